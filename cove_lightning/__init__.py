@@ -1,0 +1,67 @@
+"""True-accept rate at a guaranteed false-accept rate. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cove_lightning.callbacks.callback import COVECallback
+    from cove_lightning.data.benchmarks import load_benchmark
+    from cove_lightning.data.module import IdentityDataModule
+    from cove_lightning.data.sources import load_data
+    from cove_lightning.data.splitting import split_by_identity
+    from cove_lightning.data.synthetic import hub_model
+    from cove_lightning.encoders.encoder import Encoder
+    from cove_lightning.encoders.loading import load_encoder
+    from cove_lightning.evaluation.api import evaluate, sweep
+    from cove_lightning.evaluation.comparison import compare
+    from cove_lightning.evaluation.planning import plan
+    from cove_lightning.metrics.metric import COVEFAR
+    from cove_lightning.report.report import Report
+    from cove_lightning.verifier.verifier import Verifier
+
+# Importing torch takes seconds and Lightning more, so each name loads when it is first used.
+_HOMES = {
+    "COVEFAR": "metrics.metric",
+    "COVECallback": "callbacks.callback",
+    "Encoder": "encoders.encoder",
+    "IdentityDataModule": "data.module",
+    "Report": "report.report",
+    "Verifier": "verifier.verifier",
+    "compare": "evaluation.comparison",
+    "evaluate": "evaluation.api",
+    "hub_model": "data.synthetic",
+    "load_benchmark": "data.benchmarks",
+    "load_data": "data.sources",
+    "load_encoder": "encoders.loading",
+    "plan": "evaluation.planning",
+    "split_by_identity": "data.splitting",
+    "sweep": "evaluation.api",
+}
+
+__all__ = [
+    "COVEFAR",
+    "COVECallback",
+    "Encoder",
+    "IdentityDataModule",
+    "Report",
+    "Verifier",
+    "compare",
+    "evaluate",
+    "hub_model",
+    "load_benchmark",
+    "load_data",
+    "load_encoder",
+    "plan",
+    "split_by_identity",
+    "sweep",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Scores, ranks and budgets. Nothing here knows of Lightning, files or plots."""

@@ -1,0 +1,100 @@
+"""Integer embeddings and their exact products.
+
+The guarantee needs one pair to get one score, whatever batch or kernel computes it. Rows are rounded to integers with
+a norm under 2**12, so every partial sum of a dot product is an integer under 2**24, which float32 holds exactly.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cove_lightning.core import options
+
+CHUNK_VALUES = 1 << 17
+
+
+def scale(width: int) -> float:
+    """The length of a row before rounding, which can add up to sqrt(width) / 2."""
+    return 4095 - math.sqrt(width) / 2
+
+
+def rounding_margin(width: int) -> float:
+    """The most by which a pair's score can differ from its cosine computed in float32."""
+    relative = math.sqrt(width) / 2 / scale(width)
+    return 2 * relative + relative**2 + (2 * width + 8) * 2.0**-24
+
+
+def as_matrix(embeddings: Any, name: str = "embeddings") -> Tensor:
+    """A tensor, array or nested list as a real `(samples, width)` tensor, without a copy where possible."""
+    if not isinstance(embeddings, Tensor):
+        if isinstance(embeddings, list | tuple) and embeddings and isinstance(embeddings[0], Tensor):
+            embeddings = torch.stack(list(embeddings))
+        else:
+            array = np.asarray(embeddings)
+            if array.dtype.kind not in "fiub":
+                raise ValueError(f"{name} must hold real numbers, found {array.dtype}.")
+            embeddings = torch.from_dlpack(np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("=")))
+    if embeddings.ndim != 2 or embeddings.is_complex():
+        raise ValueError(
+            f"{name} must be real, with shape (samples, width); found {embeddings.dtype} with shape "
+            f"{tuple(embeddings.shape)}."
+        )
+    options.whole(f"The width of {name}", embeddings.shape[1], 1, options.MAX_WIDTH)
+    # Apple's GPUs have no float64.
+    return embeddings.detach().cpu() if embeddings.is_mps else embeddings.detach()
+
+
+def quantise(embeddings: Tensor) -> Tensor:
+    """Rows as int16 directions. A row without one (zero, infinite or NaN) becomes all zeros."""
+    count, width = embeddings.shape
+    vectors = torch.empty((count, width), dtype=torch.int16, device=embeddings.device)
+    step = max(1, CHUNK_VALUES * (64 if embeddings.is_cuda else 1) // width)
+    for start in range(0, count, step):
+        rows = embeddings[start : start + step].to(torch.float64, copy=True)
+        if embeddings.dtype == torch.float64:
+            # Scaling by a power of two is exact, and keeps the squares in range.
+            exponent = torch.frexp(rows.abs().amax(dim=1, keepdim=True)).exponent
+            rows *= torch.exp2(-exponent.clamp(min=-1000).double())
+        rows /= _ordered_sum(rows * rows).sqrt_()
+        rows *= scale(width)
+        vectors[start : start + step] = rows.round_().nan_to_num_(0.0, 0.0, 0.0)
+    return vectors
+
+
+def _ordered_sum(values: Tensor) -> Tensor:
+    """Row sums by folding halves together in place: `Tensor.sum` picks its order by batch and device."""
+    width = values.shape[1]
+    while width > 1:
+        half = width // 2
+        values[:, :half] += values[:, width - half : width]
+        width -= half
+    return values[:, :1]
+
+
+def require_directions(vectors: Tensor, name: str = "embeddings", rows: np.ndarray | None = None) -> None:
+    """Refuse quantised rows that have no direction. `rows` gives the numbers by which the caller knows them."""
+    blank = ((vectors.amax(dim=1) == 0) & (vectors.amin(dim=1) == 0)).nonzero().flatten().cpu().numpy()
+    if len(blank):
+        first = blank[0] if rows is None else rows[blank[0]]
+        others = f" ({len(blank):,} rows in all)" if len(blank) > 1 else ""
+        raise ValueError(
+            f"{name}: row {first} is NaN, infinite or zero{others}. Every embedding needs a direction: check the "
+            "encoder and its precision."
+        )
+
+
+def products(left: Tensor, right: Tensor) -> Tensor:
+    """Exact float32 dot products of quantised rows: `(..., n, d)` and `(..., k, d)` give `(..., n, k)`."""
+    backend = torch.backends.cuda.matmul if left.is_cuda else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    # Going to float64 is slower than overriding a lowered precision, but that setting is global to all threads.
+    dtype = torch.float32 if backend.fp32_precision in ("none", "ieee") else torch.float64
+    with torch.autocast(left.device.type, enabled=False):
+        return (left.to(dtype) @ right.to(dtype).mT).float()
+
+
+def paired_products(left: Tensor, right: Tensor) -> Tensor:
+    """Exact float32 dot products, row by row."""
+    return (left.float() * right.float()).sum(dim=-1)

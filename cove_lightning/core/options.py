@@ -1,0 +1,59 @@
+"""The choices and limits of every option, and their checks. Free of torch, so that the parser can use them."""
+
+from collections.abc import Collection
+from numbers import Integral
+from typing import Any
+
+SCORES = ("cosine", "csls", "snorm")
+SPLITS = ("random", "fixed", "group")
+
+MAX_CALIBRATION = 20_000
+MAX_WIDTH = 65_536
+MAX_DRAWS = 100_000
+MAX_DRAWN_UNITS = 200_000_000
+MIN_COHORT = 10
+MAX_COHORT = 10_000
+
+
+def share(name: str, value: Any) -> float:
+    """`value` as a float strictly between 0 and 1. Text is taken because YAML reads `1e-4` as a string."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be a number between 0 and 1, found {value!r}.") from None
+    if not 0 < number < 1:
+        raise ValueError(f"{name} must be strictly between 0 and 1, found {value!r}.")
+    return number
+
+
+def whole(name: str, value: Any, least: int, most: int | None = None) -> int:
+    """`value` as an int within the given bounds."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ValueError(f"{name} must be a whole number, found {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least:,}, found {value}.")
+    if most is not None and int(value) > most:
+        raise ValueError(f"{name} must be at most {most:,}, found {int(value):,}.")
+    return int(value)
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """`value`, if it is one of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; found {value!r}.")
+    return value
+
+
+def listed(value: Any) -> list[Any]:
+    """One value or several, as a list."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, Collection) and not isinstance(value, str) else [value]
+
+
+def cohort_top_k(score: str, value: Any) -> int | None:
+    """The k of adaptive S-norm, which no other score has."""
+    if value is None:
+        return None
+    if score != "snorm":
+        raise ValueError(f"cohort_top_k belongs to the snorm score, but the score is {score}.")
+    return whole("cohort_top_k", value, 2, MAX_COHORT)
