@@ -1,0 +1,1 @@
+"""Draws, the engine, the compared rules and diagnostics."""

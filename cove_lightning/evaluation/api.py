@@ -1,0 +1,130 @@
+"""`evaluate` and `sweep`."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from cove_lightning.core import options
+from cove_lightning.core.batch import Batch
+from cove_lightning.core.rules import DEFAULT_RULES
+from cove_lightning.evaluation.engine import Engine, Progress
+from cove_lightning.evaluation.protocol import Pools, Protocol
+from cove_lightning.evaluation.settings import Settings
+from cove_lightning.evaluation.summary import summarise
+from cove_lightning.report.report import Report
+
+
+def evaluate(
+    embeddings: Any,
+    identities: Any,
+    *,
+    far: float | Sequence[float] | None = None,
+    num_calibration: int | None = None,
+    draws: int = 100,
+    score: str = "cosine",
+    rules: str | Sequence[str] = DEFAULT_RULES,
+    confidence: float | None = None,
+    probe_in_calibration: bool = False,
+    split: str = "random",
+    calibration: Sequence[Any] | None = None,
+    cohort: float | Sequence[Any] | None = None,
+    cohort_top_k: int | None = None,
+    groups: Any = None,
+    sample_ids: Any = None,
+    diagnostics: bool = False,
+    seed: int = 0,
+) -> Report:
+    """Measure the TAR that some embeddings reach at guaranteed FARs.
+
+    Args:
+        embeddings: A tensor or array of shape `(samples, width)`. Products run on its device.
+        identities: An integer or string for each row.
+        far: One FAR or several. By default, those of 1e-1 to 1e-6 that are in reach.
+        num_calibration: Calibration identities in each draw. By default half of all, or under the fixed and group
+            splits the whole calibration side; 2,000 at most.
+        draws: How many calibration sets to average over.
+        score: `cosine`, `csls` or `snorm`.
+        rules: The rules to run beside `cove`, or `"all"`.
+        confidence: Keep the FAR of a single calibration set with this probability, not only on average.
+        probe_in_calibration: Use the stricter rule that still holds when the probe's identity is in calibration.
+        split: `random`, `fixed` (needs `calibration`) or `group` (needs `groups`).
+        calibration: The `(embeddings, identities)` pool of the fixed split. Sample ids may follow as a third item.
+        cohort: Such a pool, or the share of identities to hold out. Cohort scores take 0.2 by default.
+        cohort_top_k: For `snorm`, use only each unit's k highest cohort scores.
+        groups: A category for each row, for results by group.
+        sample_ids: An id for each row. Draws then depend on ids and not on embeddings, and repeats count once.
+        diagnostics: Also find hubs, the worst impostor pairs and likely label errors.
+        seed: Picks the draws. The global random state is neither read nor changed.
+
+    Raises:
+        ValueError: If the data or an option is unusable. An unreachable FAR is a row of the report, not an error.
+
+    Example:
+        >>> import torch
+        >>> identities = torch.arange(30).repeat(2)
+        >>> result = evaluate(torch.eye(30)[identities], identities, far=1e-2).result(1e-2)
+        >>> result.tar, result.measured_far, round(result.level, 4)
+        (1.0, 0.0, 0.0074)
+    """
+    settings = Settings.of(
+        far=far,
+        num_calibration=num_calibration,
+        draws=draws,
+        score=score,
+        rules=rules,
+        confidence=confidence,
+        probe_in_calibration=probe_in_calibration,
+        split=split,
+        cohort=cohort_share(cohort),
+        cohort_top_k=cohort_top_k,
+        diagnostics=diagnostics,
+        seed=seed,
+    )
+    report = run(make_pools(embeddings, identities, sample_ids, groups, calibration, cohort), settings)
+    for warning in report.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return report
+
+
+def sweep(embeddings: Any, identities: Any, *, num_calibration: Sequence[int], **settings: Any) -> list[Report]:
+    """One report for each calibration size. Takes every option of `evaluate`."""
+    sizes = [
+        options.whole("num_calibration", size, 1, options.MAX_CALIBRATION) for size in options.listed(num_calibration)
+    ]
+    # The largest size is the one that the data may not allow, so it goes first.
+    reports = {
+        size: evaluate(embeddings, identities, num_calibration=size, **settings)
+        for size in sorted(set(sizes), reverse=True)
+    }
+    return [reports[size] for size in sizes]
+
+
+def run(pools: Pools, settings: Settings, progress: Progress = iter) -> Report:
+    """`evaluate`, on data and settings that are already checked."""
+    return summarise(Engine(Protocol(pools, settings), progress=progress))
+
+
+def cohort_share(cohort: Any) -> Any:
+    """The `cohort` option if it is a share, or None if it is a pool."""
+    return None if isinstance(cohort, tuple | list) else cohort
+
+
+def make_pools(embeddings: Any, identities: Any, sample_ids: Any, groups: Any, calibration: Any, cohort: Any) -> Pools:
+    """The data arguments of `evaluate`, checked and quantised."""
+    return Pools(
+        Batch.of(embeddings, identities, sample_ids, groups),
+        calibration=given_pool(calibration, "calibration"),
+        cohort=given_pool(cohort, "cohort") if cohort_share(cohort) is None else None,
+    )
+
+
+def given_pool(pool: Any, name: str) -> Batch | None:
+    """An `(embeddings, identities)` option as a batch."""
+    if pool is None:
+        return None
+    if not isinstance(pool, tuple | list) or len(pool) not in (2, 3):
+        raise ValueError(f"{name} must be a pair (embeddings, identities), found {type(pool).__name__}.")
+    try:
+        return Batch.of(*pool)
+    except ValueError as error:
+        raise ValueError(f"In {name}: {error}") from None

@@ -1,0 +1,83 @@
+"""The far tail of the scores as one sparse graph, from which every draw reads its calibration pairs and hub loads.
+
+The graph only saves time. A draw that it does not reach deep enough for is computed directly, with the same result.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import comb
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from cove_lightning.core import pairs
+from cove_lightning.core.pairs import Edges
+from cove_lightning.core.ranks import kth_highest
+from cove_lightning.evaluation.impostors import Ladder
+from cove_lightning.evaluation.protocol import Protocol
+
+LEAST_EDGE_BUDGET = 8_000_000
+MOST_EDGE_BUDGET = 20_000_000
+EDGE_BUDGET_PER_SAMPLE = 160
+PILOT_DRAWS = 4
+
+
+@dataclass(frozen=True)
+class TailGraph:
+    """For every unit that ever calibrates, its scores above `floor` with trial units.
+
+    If `square`, its scores with the other calibrating units are there too.
+    """
+
+    matrix: csr_array
+    floor: float
+    square: bool
+
+
+def build_graph(
+    protocol: Protocol, orders: Sequence[int], genuine_units: np.ndarray, ladder: Ladder | None, rung: int
+) -> TailGraph | None:
+    """A graph that holds as deep an order of calibration pairs as fits in memory, or None if none fits.
+
+    The pool on the ladder's `rung` needs much the same products, so it is collected in the same pass.
+    """
+    identity = protocol.samples.identity
+    pool_units = np.empty(0, dtype=np.int64) if ladder is None else ladder.units(rung)
+    drawn = np.flatnonzero(np.bincount(protocol.draws.ravel()))
+    tried = np.union1d(genuine_units, pool_units)
+    nodes = np.union1d(drawn, tried)
+
+    calibration_pairs = comb(protocol.size, 2)
+    crossing = len(drawn) * len(tried)
+    square = comb(len(nodes), 2) <= crossing + len(protocol.draws) * calibration_pairs + comb(len(pool_units), 2)
+    scanned = comb(len(nodes), 2) if square else crossing
+    budget = min(max(LEAST_EDGE_BUDGET, EDGE_BUDGET_PER_SAMPLE * len(identity)), MOST_EDGE_BUDGET)
+    # Draws differ in how deep they reach, the more so the smaller the order.
+    depths = [order + order // 2 + 10 for order in orders]
+    fitting = [depth for depth in depths if scanned * min(1, depth / max(calibration_pairs, 1)) <= budget]
+    if not fitting:
+        return None
+    depth = max(fitting)
+    pilots = protocol.draws[:PILOT_DRAWS]
+    floor = min(kth_highest(pairs.highest_scores(protocol.units[units], depth), depth) for units in pilots)
+
+    if not square:
+        sides = identity[drawn], identity[tried]
+        edges = pairs.scan(protocol.units[drawn], protocol.units[tried], floor=floor, budget=budget, identities=sides)
+        return TailGraph(_matrix(edges, drawn, tried, len(identity)), edges.floor, square)
+
+    sharing = ladder if 2 * comb(len(pool_units), 2) >= scanned else None
+    lowest = floor if sharing is None else min(floor, sharing.floors[rung])
+    units = protocol.units if len(nodes) == len(identity) else protocol.units[nodes]
+    edges = pairs.scan(units, floor=lowest, budget=budget, identities=(identity[nodes], identity[nodes]))
+    if sharing is not None:
+        sharing.adopt(rung, nodes, edges)
+    edges = edges.above(floor)
+    left, right = np.concatenate([edges.left, edges.right]), np.concatenate([edges.right, edges.left])
+    edges = Edges(left, right, np.tile(edges.scores, 2), edges.floor)
+    return TailGraph(_matrix(edges, nodes, nodes, len(identity)), edges.floor, square)
+
+
+def _matrix(edges: Edges, rows: np.ndarray, columns: np.ndarray, size: int) -> csr_array:
+    positions = rows.astype(np.int32)[edges.left], columns.astype(np.int32)[edges.right]
+    return csr_array((edges.scores, positions), shape=(size, size))

@@ -1,0 +1,58 @@
+"""COVE's figures for each group of identities, pooled over draws."""
+
+import numpy as np
+
+from cove_lightning.core.labels import factorise
+from cove_lightning.evaluation.genuine import GenuineTrials
+from cove_lightning.evaluation.impostors import ImpostorTrials
+from cove_lightning.evaluation.protocol import Protocol
+from cove_lightning.evaluation.series import Series
+from cove_lightning.evaluation.trials import Accepted
+from cove_lightning.report.records import GroupResult
+
+
+class GroupTally:
+    """Accepted and tried identity pairs at one FAR, by the probe's group: against anyone, and within the group."""
+
+    def __init__(self, protocol: Protocol, genuine: GenuineTrials) -> None:
+        groups = protocol.samples.groups or []
+        self._names, codes = factorise(str(groups[identity]) for identity in protocol.tried)
+        self._group = np.zeros(len(groups), dtype=np.intp)
+        self._group[protocol.tried] = codes
+        self._sizes = np.bincount(codes)
+        self._genuine = genuine
+        self._accepted, self._tried, self._accepted_within, self._tried_within = np.zeros((4, len(self._names)))
+
+    def add(self, pool: ImpostorTrials, accepted: Accepted, tried: np.ndarray) -> None:
+        """Count one draw."""
+        taken = np.flatnonzero(accepted.mask() & pool.open_between(0, accepted.end, tried))
+        weights, groups = pool.weights[taken], len(self._names)
+        first, second = self._group[pool.probe_identity[taken]], self._group[pool.reference_identity[taken]]
+        self._accepted += np.bincount(first, weights, groups) + np.bincount(second, weights, groups)
+        self._accepted_within += np.bincount(first, weights * (first == second), groups)
+        present = np.bincount(self._group[pool.members], tried[pool.members], groups)
+        self._tried += present * (present.sum() - 1)
+        self._tried_within += present * (present - 1) / 2
+
+    def results(self, far: float, series: Series) -> list[GroupResult]:
+        """One row for each group, by name."""
+        group, count = self._group[self._genuine.members], len(self._names)
+        tar_sums, tar_counts = (
+            np.bincount(group, each, count) for each in (series.member_tar_sums, series.member_draws)
+        )
+        rows = [
+            GroupResult(
+                group=name,
+                far=far,
+                identities=int(self._sizes[index]),
+                tar=_ratio(tar_sums[index], tar_counts[index]),
+                measured_far=_ratio(self._accepted[index], self._tried[index]),
+                within_far=_ratio(self._accepted_within[index], self._tried_within[index]),
+            )
+            for index, name in enumerate(self._names)
+        ]
+        return sorted(rows, key=lambda row: row.group)
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole > 0 else None

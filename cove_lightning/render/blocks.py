@@ -1,0 +1,89 @@
+"""The parts of a page, whatever its format. They hold plain text only, and each format does its own escaping."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+MISSING = "-"
+
+
+@dataclass(frozen=True)
+class Text:
+    """A paragraph or a heading."""
+
+    text: str
+    kind: Literal["title", "heading", "lead", "body", "note", "warning", "item"] = "body"
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A table cell with a base64 PNG, for the formats that can show one."""
+
+    text: str
+    thumbnail: str | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `labels` columns hold words and the rest numbers. A page shows a table with a `summary` folded."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str | Cell]]
+    labels: int = 1
+    summary: str | None = None
+
+    def cells(self) -> list[list[Cell]]:
+        """The rows, every entry a `Cell`."""
+        return [[Cell(entry) if isinstance(entry, str) else entry for entry in row] for row in self.rows]
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A plot, by its file name."""
+
+    file: str
+    caption: str
+
+
+Block = Text | Table | Picture
+
+
+def printable(text: str) -> str:
+    """Text with line breaks, terminal escapes and direction overrides spelled out."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def far_text(far: float) -> str:
+    """A FAR as people write it.
+
+    >>> far_text(0.001), far_text(1.5e-4), far_text(0.05)
+    ('1e-3', '1.5e-4', '0.05')
+    """
+    if far >= 0.01:
+        return f"{far:.12g}"
+    digits, exponent = f"{far:.11e}".split("e")
+    return f"{digits.rstrip('0').rstrip('.')}e{int(exponent)}"
+
+
+def far_key(far: float) -> str:
+    """A FAR in letters, digits and underscores, which every logger and file name takes.
+
+    >>> far_key(1e-2), far_key(1.5e-4)
+    ('tar_far_1e_2', 'tar_far_1p5e_4')
+    """
+    digits, exponent = f"{far:.11e}".split("e")
+    return f"tar_far_{digits.rstrip('0').rstrip('.').replace('.', 'p')}e_{-int(exponent)}"
+
+
+def rate_text(rate: float | None) -> str:
+    """A small rate, to three figures."""
+    if rate is None:
+        return MISSING
+    return re.sub(r"e-0", "e-", f"{rate:.2e}") if 0 < rate < 0.01 else f"{rate:.3g}"
+
+
+def number(value: float | None, form: str) -> str:
+    """A number that may be missing."""
+    return MISSING if value is None else format(value, form)

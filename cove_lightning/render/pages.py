@@ -1,0 +1,67 @@
+"""Blocks as Markdown and as HTML, and rows as CSV."""
+
+import csv
+import html
+import io
+import re
+from base64 import b64encode
+from collections.abc import Iterable, Mapping, Sequence
+
+from jinja2 import Environment, PackageLoader
+
+from cove_lightning.render.blocks import Block, Picture, Table, Text, printable
+
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]{}|#~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=\S)")
+_MARKDOWN_FORMS = {
+    "title": "# {}",
+    "heading": "## {}",
+    "lead": "**{}**",
+    "warning": "> **Warning:** {}",
+    "item": "- {}",
+}
+
+
+def _escaped(text: str) -> str:
+    return html.escape(_MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(text)), quote=False)
+
+
+def to_markdown(blocks: Iterable[Block], pictures_at: str = "") -> str:
+    """A Markdown page, whose pictures are files under the relative path `pictures_at`."""
+    parts = []
+    for block in blocks:
+        if isinstance(block, Text):
+            parts.append(_MARKDOWN_FORMS.get(block.kind, "{}").format(_escaped(block.text)))
+        elif isinstance(block, Picture):
+            parts.append(f"![{_escaped(block.caption)}]({pictures_at}{block.file})\n\n{_escaped(block.caption)}")
+        else:
+            rule = ["---" if index < block.labels else "--:" for index in range(len(block.header))]
+            rows = [
+                map(_escaped, block.header),
+                rule,
+                *([_escaped(cell.text) for cell in row] for row in block.cells()),
+            ]
+            parts.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    return "\n\n".join(parts) + "\n"
+
+
+def to_html(blocks: Sequence[Block], pictures: Mapping[str, bytes], *, whole_page: bool = True) -> str:
+    """A self-contained page, or a fragment for a notebook."""
+    environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
+    environment.filters["printable"] = printable
+    environment.tests |= {
+        "table": lambda block: isinstance(block, Table),
+        "text": lambda block: isinstance(block, Text),
+    }
+    encoded = {name: b64encode(content).decode() for name, content in pictures.items()}
+    return environment.get_template("page.html").render(blocks=blocks, pictures=encoded, whole_page=whole_page)
+
+
+def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    """A table in which text that a spreadsheet would run as a formula has an apostrophe before it."""
+
+    def guarded(value: object) -> object:
+        return f"'{value}" if isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@]", value) else value
+
+    stream = io.StringIO()
+    csv.writer(stream).writerows([guarded(value) for value in row] for row in (header, *rows))
+    return stream.getvalue().encode("utf-8-sig")

@@ -1,0 +1,133 @@
+"""A report's plots. They use no pyplot state, so they are safe inside a training loop."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+from cove_lightning.core.budgets import Guarantee, least_passing
+from cove_lightning.core.rules import RULES
+from cove_lightning.render.blocks import far_text
+from cove_lightning.render.report import Plain, cove_rows
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ("#0072B2", "#000000", "#009E73", "#56B4E9", "#8C6D31", "#D55E00", "#CC79A7", "#E69F00", "#777777")
+_LOOKS = dict(zip(RULES, zip(_COLOURS, "o_s^vxD+*", strict=True), strict=True))
+WIDE = (16, 4.2)
+
+
+def _rules(report: Plain) -> dict[str, tuple[list[Plain], dict[str, Any]]]:
+    rules = {}
+    for rule in dict.fromkeys(row["rule"] for row in report["results"]):
+        rows = [row for row in report["results"] if row["rule"] == rule and row["tar"] is not None]
+        if rows:
+            colour, marker = _LOOKS.get(rule, ("#777777", "."))
+            style = {
+                "color": colour,
+                "marker": marker,
+                "linestyle": "-" if rows[0]["promise"].startswith("valid") else "--",
+                "linewidth": 2.5 if rule == "cove" else 1.2,
+                "label": f"{rule} ({rows[0]['promise']})".replace("$", r"\$"),
+            }
+            rules[rule] = sorted(rows, key=lambda row: row["far"]), style
+    return rules
+
+
+def _far_axis(axes: Axes, fars: list[float], least: float) -> None:
+    axes.set_xscale("log")
+    axes.set_xlim(least / 2, min(1, max(fars) * 2))
+    axes.set_xticks(fars, [far_text(far) for far in fars], rotation=45 if len(fars) > 7 else 0)
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlabel("FAR asked for")
+
+
+def _finish(axes: Axes, title: str) -> None:
+    axes.set_title(title, loc="left")
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(fontsize="small", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def draw_tar(axes: Axes, report: Plain) -> None:
+    """TAR against FAR for each rule, with the unreachable range shaded."""
+    for rows, style in _rules(report).values():
+        axes.plot([row["far"] for row in rows], [row["tar"] for row in rows], clip_on=False, **style)
+    settings, fars = report["settings"], sorted({row["far"] for row in report["results"]})
+    size = settings["num_calibration"]
+
+    def out_of_reach(step: int) -> bool:
+        promised = Guarantee(10 ** (-step / 50), settings["confidence"], settings["probe_in_calibration"])
+        return 1 / promised.pairs(size) > promised.far or not promised.holds(1, size)
+
+    limit = min([10 ** (-(least_passing(out_of_reach) - 1) / 50), *(row["far"] for row in cove_rows(report))])
+    _far_axis(axes, fars, min(limit, fars[0]))
+    axes.axvspan(axes.get_xlim()[0], limit, color="0.88", label=f"unreachable at m = {size:,}")
+    axes.set_ylim(0, min(1.0, axes.get_ylim()[1] * 1.05) if axes.get_ylim()[1] > 0 else 1)
+    axes.set_ylabel("TAR")
+    _finish(axes, "Genuine pairs accepted")
+
+
+def draw_far(axes: Axes, report: Plain) -> None:
+    """Measured FAR over the level for each rule."""
+    rules = _rules(report)
+    for index, (rows, style) in enumerate(rules.values()):
+        rows = [row for row in rows if row["measured_far"] is not None]
+        nudge = 1.05 ** (index - (len(rules) - 1) / 2)
+        ratios = [row["measured_far"] / row["level"] for row in rows]
+        errors = [2 * (row["measured_far_error"] or 0) / row["level"] for row in rows]
+        axes.errorbar([row["far"] * nudge for row in rows], ratios, errors, **style | {"linestyle": "none"})
+    axes.axhline(1, color="0.4", linewidth=1, label="the level")
+    if rows := cove_rows(report):
+        fars = [row["far"] for row in rows]
+        asked = [row["far"] / row["level"] for row in rows]
+        axes.hlines(asked, np.divide(fars, 1.4), np.multiply(fars, 1.4), "#B00020", ":", label="the FAR asked for")
+        _far_axis(axes, fars, min(fars))
+    axes.set_ylim(0, max(1.3, axes.get_ylim()[1]))
+    axes.set_ylabel("measured FAR / level")
+    _finish(axes, "Impostor pairs accepted")
+
+
+def draw_spread(axes: Axes, report: Plain) -> None:
+    """COVE's FAR and TAR in each draw."""
+    for row in cove_rows(report):
+        fars, tars = (np.array(row[key], dtype=float) for key in ("measured_far_by_draw", "tar_by_draw"))
+        axes.scatter(fars / row["level"], tars, s=12, alpha=0.55, linewidths=0, label=f"FAR {far_text(row['far'])}")
+    axes.axvline(1, color="0.4", linewidth=1, label="the level")
+    axes.set_xlim(left=0)
+    axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{ratio:g}"))
+    axes.set(xlabel="one calibration set's FAR / level", ylabel="its TAR")
+    _finish(axes, "Single calibration sets")
+
+
+_PLOTS: dict[str, Callable[[Axes, Plain], None]] = {"tar.png": draw_tar, "far.png": draw_far, "spread.png": draw_spread}
+
+
+def overview(report: Plain, figure: Figure | None = None) -> Figure:
+    """All the plots side by side."""
+    figure = figure or Figure(WIDE, layout="constrained")
+    for axes, draw in zip(figure.subplots(1, len(_PLOTS)), _PLOTS.values(), strict=True):
+        draw(axes, report)
+    return figure
+
+
+def pictures(report: Plain) -> dict[str, bytes]:
+    """Each plot as a PNG, by file name."""
+    files = {}
+    for name, draw in _PLOTS.items():
+        figure = Figure((7.5, 3.8), layout="constrained")
+        draw(figure.subplots(), report)
+        files[name] = png(figure)
+    return files
+
+
+def png(figure: Figure) -> bytes:
+    """A figure's bytes."""
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png", dpi=140)
+    return stream.getvalue()

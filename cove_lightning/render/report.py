@@ -1,0 +1,185 @@
+"""What a report says, as blocks. The report arrives as the plain data of its JSON."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from cove_lightning.render import guarantee
+from cove_lightning.render.blocks import MISSING, Block, Picture, Table, Text, far_text, number, rate_text
+from cove_lightning.render.diagnostics import diagnostics_blocks
+
+Plain = dict[str, Any]
+
+PICTURES = [
+    Picture("tar.png", "The TAR of each rule. Dashed lines are rules with no valid promise, or the oracle."),
+    Picture(
+        "far.png", "Measured FAR over COVE's level, with two standard errors. A valid rule keeps to the FAR asked."
+    ),
+    Picture("spread.png", "COVE in each draw: one dot for each calibration set."),
+]
+_SHIFTED = "calibration and trials use different {}, so the measured FAR shows the shift between them"
+_SPLITS = {
+    "random": "the measured FAR equals the level by construction, so it checks the arithmetic and says nothing of "
+    "deployment",
+    "fixed": _SHIFTED.format("pools"),
+    "group": _SHIFTED.format("groups"),
+}
+
+
+def title(report: Plain) -> str:
+    """Which encoder on which data, where that is known."""
+    encoder, data = ((report[part] or {}).get("name") for part in ("encoder", "data"))
+    return "COVE report" + (f": {encoder}" if encoder else "") + (f" on {data}" if data else "")
+
+
+def cove_rows(report: Plain) -> list[Plain]:
+    """COVE's rows that have figures, from the largest FAR down."""
+    rows = [row for row in report["results"] if row["rule"] == "cove" and row["tar"] is not None]
+    return sorted(rows, key=lambda row: -row["far"])
+
+
+def summary_blocks(report: Plain) -> list[Block]:
+    """The answer, the table and the remarks: what a terminal shows."""
+    return [Text(title(report), "title"), *_answer(report), *_figures(report), *diagnostics_blocks(report, brief=True)]
+
+
+def card_blocks(report: Plain) -> list[Block]:
+    """The section of a model card."""
+    pictures = PICTURES[:1] if cove_rows(report) else []
+    checkpoint = [Text(f"Checkpoint: {report['checkpoint']}")] if report["checkpoint"] else []
+    opening = [Text(title(report), "heading"), *_answer(report), *_conditions(), *checkpoint]
+    return [*opening, *_figures(report), *pictures, guarantee.CREDIT]
+
+
+def page_blocks(report: Plain) -> list[Block]:
+    """The whole report."""
+    return [
+        Text(title(report), "title"),
+        *_answer(report),
+        *_conditions(),
+        Text("Results", "heading"),
+        *_figures(report),
+        *(PICTURES if cove_rows(report) else []),
+        *_spread(report),
+        *diagnostics_blocks(report, brief=False),
+        *_groups(report),
+        Text("To run it again", "heading"),
+        Table(["setting", "value"], list(_settings(report)), labels=2),
+        guarantee.CREDIT,
+    ]
+
+
+def _answer(report: Plain) -> list[Block]:
+    rows, settings = cove_rows(report), report["settings"]
+    if not rows:
+        return [Text("There is no TAR at any FAR asked for. The notes below say why.", "lead")]
+    first, *rest = rows
+    others = "".join(f"{' and' if row is rest[-1] else ','} {row['tar']:.1%} at {far_text(row['far'])}" for row in rest)
+    return [
+        Text(
+            f"COVE accepts {first['tar']:.1%} of genuine pairs at a guaranteed FAR of {far_text(first['far'])}{others}.",
+            "lead",
+        ),
+        guarantee.promise(settings["num_calibration"], settings["confidence"], settings["probe_in_calibration"]),
+        *(Text(warning, "warning") for warning in report["warnings"]),
+    ]
+
+
+def _conditions() -> list[Block]:
+    return [Text("That holds on these conditions:"), *guarantee.CONDITIONS]
+
+
+def _figures(report: Plain) -> list[Block]:
+    settings, counts = report["settings"], report["counts"]
+    rows, idle = [], {}
+    for row in report["results"]:
+        label = [far_text(row["far"]), row["rule"], row["promise"]]
+        if not row["reachable"]:
+            rows += [[*label[:2], "unreachable", *[MISSING] * 4]] if row["rule"] == "cove" else []
+            continue
+        if row["identities_needed"] > settings["num_calibration"]:
+            idle.setdefault(row["rule"], []).append(f"{row['identities_needed']:,} at {far_text(row['far'])}")
+        error = row["measured_far_error"]
+        ratio = number(None if row["measured_far"] is None else row["measured_far"] / row["level"], ".2f")
+        rows.append(
+            [
+                *label,
+                number(row["tar"], ".4f") + ("" if row["tar_error"] is None else f"±{row['tar_error']:.4f}"),
+                rate_text(row["level"]) if row["rule"] == "cove" else "",
+                ratio + ("" if error is None else f"±{error / row['level']:.2f}"),
+                number(row["share_over_far"], ".0%"),
+            ]
+        )
+    method = (
+        f"{counts['samples']:,} samples of {counts['identities']:,} identities, {settings['score']} score. Means of "
+        f"{settings['draws']:,} draws ± one standard error. The level is COVE's exact mean FAR. Under the "
+        f"{settings['split']} split {_SPLITS.get(settings['split'], 'the measured FAR is as shown')}."
+    )
+    notes = [method, *report["notes"]]
+    notes += [
+        f"{rule} accepts nothing without more calibration identities: {', '.join(needs)}."
+        for rule, needs in idle.items()
+    ]
+    if report["shift_p_value"] is not None:
+        notes.append(f"Shift test: p = {report['shift_p_value']:.3f}. A large p certifies nothing.")
+    if skipped := (report["data"] or {}).get("skipped"):
+        notes.append(f"Unreadable samples skipped: {skipped}.")
+    header = ["FAR", "rule", "promise", "TAR", "level", "measured FAR / level", "draws over FAR"]
+    return [Table(header, rows, labels=3), *(Text(note, "note") for note in notes)]
+
+
+def _spread(report: Plain) -> list[Block]:
+    rows = [
+        [
+            far_text(row["far"]),
+            row["rule"],
+            number(row["tar_spread"], ".4f"),
+            *(rate_text(row[key]) for key in ("measured_far", "measured_far_error", "measured_far_spread")),
+            number(row["share_over_level"], ".0%") + (" (approximate)" if row["sampled"] else ""),
+        ]
+        for row in report["results"]
+        if row["reachable"]
+    ]
+    header = ["FAR", "rule", "TAR spread", "measured FAR", "its error", "its spread", "draws over the level"]
+    return [Table(header, rows, 2, "The spread over draws, as standard deviations")] if rows else []
+
+
+def _groups(report: Plain) -> Iterator[Block]:
+    if report["groups"]:
+        yield Text("Groups", "heading")
+        yield Text(
+            "The guarantee is for impostors from the whole population. Those from within one group can pass far more often."
+        )
+    for far in dict.fromkeys(row["far"] for row in report["groups"]):
+        rows = sorted((row for row in report["groups"] if row["far"] == far), key=lambda row: -(row["within_far"] or 0))
+        cells = [
+            [
+                row["group"],
+                f"{row['identities']:,}",
+                number(row["tar"], ".3f"),
+                rate_text(row["measured_far"]),
+                rate_text(row["within_far"]),
+            ]
+            for row in rows
+        ]
+        at = f"at {far_text(far)}"
+        header = ["group", "identities", f"TAR {at}", "FAR against anyone", "FAR within the group"]
+        yield Table(
+            header, cells, summary=f"COVE {at}: within a group the FAR is up to {rate_text(rows[0]['within_far'])}"
+        )
+
+
+def _settings(report: Plain) -> Iterator[list[str]]:
+    def flat(value: Any) -> str:
+        return (
+            ", ".join(f"{key} {flat(each)}" for key, each in value.items() if each is not None)
+            if isinstance(value, dict)
+            else str(value)
+        )
+
+    for part in ("encoder", "data"):
+        yield from (
+            [f"{part} {key}", flat(value)]
+            for key, value in (report[part] or {}).items()
+            if value is not None and key != "local"
+        )
+    yield from ([part, flat(report[part])] for part in ("checkpoint", "settings", "counts", "versions") if report[part])

@@ -1,0 +1,37 @@
+"""Blocks for a terminal."""
+
+from collections.abc import Iterable
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.table import Table as RichTable
+from rich.text import Text as RichText
+
+from cove_lightning.render.blocks import Block, Table, Text, printable
+
+_STYLES = {"title": "bold", "heading": "bold", "lead": "bold", "warning": "bold yellow", "note": "dim"}
+_PREFIXES = {"warning": "Warning: ", "item": "- ", "heading": "\n"}
+
+
+def to_rich(blocks: Iterable[Block]) -> Group:
+    """A renderable in which nothing is read as markup. Pictures are left out."""
+    parts: list[RenderableType] = []
+    for block in blocks:
+        if isinstance(block, Text):
+            parts.append(RichText(_PREFIXES.get(block.kind, "") + printable(block.text), _STYLES.get(block.kind, "")))
+        elif isinstance(block, Table):
+            table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1), collapse_padding=True)
+            for index, name in enumerate(block.header):
+                table.add_column(RichText(name), justify="left" if index < block.labels else "right", overflow="fold")
+            for row in block.cells():
+                table.add_row(*(RichText(printable(cell.text)) for cell in row))
+            parts.append(table)
+    return Group(*parts)
+
+
+def to_text(blocks: Iterable[Block]) -> str:
+    """The same as plain text."""
+    console = Console(width=110, color_system=None, force_jupyter=False)
+    with console.capture() as capture:
+        console.print(to_rich(blocks))
+    return "\n".join(line.rstrip() for line in capture.get().splitlines()).strip()

@@ -1,0 +1,1 @@
+"""What an evaluation found, as data that saves, loads and shows itself."""

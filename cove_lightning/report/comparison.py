@@ -1,0 +1,99 @@
+"""The outcome of `compare`."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cove_lightning.hub import files
+from cove_lightning.render import pages, terminal
+from cove_lightning.render.blocks import Block, Table, Text, far_text
+from cove_lightning.report.report import Report
+
+if TYPE_CHECKING:
+    from rich.console import Group
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How much higher one TAR is than another, and the interval's ends. With one draw there is no interval."""
+
+    far: float
+    better: str
+    worse: str
+    difference: float
+    low: float | None
+    high: float | None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Comparison:
+    """Reports on the same draws, by name, and every pair's difference at each FAR.
+
+    Attributes:
+        coverage: The share of data sets on which each interval, taken alone, is meant to hold the true difference.
+    """
+
+    format_version: int = FORMAT_VERSION
+    coverage: float
+    differences: list[Difference]
+    reports: dict[str, Report]
+
+    def ranking(self, far: float) -> list[str]:
+        """The names, from the highest TAR down."""
+        return sorted(self.reports, key=lambda name: -(self.reports[name].result(far).tar or 0))
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write comparison.json, which holds every report, and comparison.md, .html and .csv; return the folder."""
+        blocks = self._blocks()
+        rows = [list(vars(difference).values()) for difference in self.differences]
+        contents = {
+            "comparison.md": pages.to_markdown(blocks).encode(),
+            "comparison.html": pages.to_html(blocks, {}).encode(),
+            "comparison.csv": pages.to_csv(list(Difference.__annotations__), rows),
+            "comparison.json": files.to_json(self),
+        }
+        return files.write_files(folder, contents)
+
+    def _blocks(self) -> list[Block]:
+        rows = []
+        for far in dict.fromkeys(difference.far for difference in self.differences):
+            best, *rest = ranking = self.ranking(far)
+            gaps = {each.worse: _gap(each) for each in self.differences if each.far == far and each.better == best}
+            for name in ranking:
+                tar = f"{self.reports[name].result(far).tar:.4f}"
+                rows.append([far_text(far), name, tar, *(gaps[name] if name in rest else ("best", "", ""))])
+        first = next(iter(self.reports.values()))
+        method = (
+            f"COVE on the same {first.settings.draws:,} draws of {first.settings.num_calibration:,} identities. Each "
+            "interval counts the draws and the sampling of identities, and is not widened for the other comparisons. "
+            "Identities that choose an encoder must not calibrate its verifier."
+        )
+        notes = dict.fromkeys(note for report in self.reports.values() for note in report.notes)
+        return [
+            Text("COVE comparison", "title"),
+            *(
+                Text(f"For {name}: {text}", "warning")
+                for name, report in self.reports.items()
+                for text in report.warnings
+            ),
+            Table(["FAR", "name", "TAR", "behind by", f"{self.coverage:.0%} interval", "clear"], rows, labels=2),
+            *(Text(note, "note") for note in (method, *notes)),
+        ]
+
+    def __repr__(self) -> str:
+        return terminal.to_text(self._blocks())
+
+    def __rich__(self) -> "Group":
+        return terminal.to_rich(self._blocks())
+
+    def _repr_html_(self) -> str:
+        return pages.to_html(self._blocks(), {}, whole_page=False)
+
+
+def _gap(each: Difference) -> tuple[str, str, str]:
+    if each.low is None:
+        return f"{each.difference:.4f}", "needs two draws", ""
+    return f"{each.difference:.4f}", f"{each.low:.4f} to {each.high:.4f}", "yes" if each.low > 0 else "no"

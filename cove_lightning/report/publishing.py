@@ -1,0 +1,91 @@
+"""What of a report goes to the Hub, and where."""
+
+import re
+from collections.abc import Mapping
+
+from cove_lightning.hub import card, files, remote
+from cove_lightning.render import pages
+from cove_lightning.render.blocks import far_key, far_text, printable
+from cove_lightning.render.report import Plain, card_blocks, cove_rows, page_blocks
+
+DEFAULT_NAME = "default"
+
+
+def folder(name: str) -> str:
+    """Where the report of this name lies in a repository."""
+    if not re.fullmatch(r"[A-Za-z0-9_]+([.-][A-Za-z0-9_]+)*", name):
+        raise ValueError(
+            f"A report's name takes letters, digits, underscores, and single dots or hyphens; found {name!r}."
+        )
+    return f"cove/{name}/"
+
+
+def public(report: Plain) -> Plain:
+    """The report with its figures, and with nothing that names or shows the user's identities or files."""
+    numbers = {group: index for index, group in enumerate(dict.fromkeys(row["group"] for row in report["groups"]), 1)}
+    diagnostics = report["diagnostics"]
+    return report | {
+        "encoder": remote.without_local_names(report["encoder"]),
+        "data": remote.without_local_names(report["data"]),
+        "groups": [row | {"group": f"group {numbers[row['group']]}"} for row in report["groups"]],
+        "diagnostics": diagnostics
+        and diagnostics
+        | {"tails": [tail | {"hubs": []} for tail in diagnostics["tails"]], "worst_pairs": [], "near_identical": []},
+        "previews": {},
+    }
+
+
+def push(
+    reports: Mapping[str, Plain],
+    repo_id: str,
+    *,
+    private: bool,
+    create_pr: bool,
+    dry_run: bool = False,
+    token: str | None = None,
+) -> remote.Push:
+    """Push reports by name, all in one commit."""
+    from cove_lightning.render import plots
+
+    reports = {name: public(report) for name, report in reports.items()}
+    contents = {}
+    for name, report in reports.items():
+        own = {"report.json": files.to_json(report), "report.md": pages.to_markdown(page_blocks(report)).encode()}
+        contents |= {folder(name) + file: content for file, content in (own | plots.pictures(report)).items()}
+
+    def edit(text: str, url: str) -> str:
+        for name, report in reports.items():
+            page = f"{url}/blob/main/{folder(name)}report.md"
+            section = f"{pages.to_markdown(card_blocks(report), folder(name))}\n[The full report]({page})"
+            text = card.with_section(text, f"report:{name}", section)
+            text = card.with_result(text, repo_id.split("/")[1], name, _index_result(report), page)
+        return text
+
+    message = f"Report TAR at a guaranteed FAR ({', '.join(reports)})"
+    return remote.push(
+        repo_id, contents, edit, message=message, private=private, create_pr=create_pr, dry_run=dry_run, token=token
+    )
+
+
+def _index_result(report: Plain) -> Plain | None:
+    settings, data = report["settings"], report["data"] or {}
+    confidence = "" if settings["confidence"] is None else f", confidence {settings['confidence']:g}"
+    metrics = [
+        {
+            "type": far_key(row["far"]),
+            "name": f"TAR at guaranteed FAR {far_text(row['far'])} ({settings['score']}, m = {settings['num_calibration']}{confidence})",
+            "value": round(row["tar"], 6),
+        }
+        for row in cove_rows(report)
+    ]
+    dataset = {
+        "type": printable(data.get("repository") or "custom"),
+        "name": printable(data.get("name") or "custom data"),
+    }
+    if data.get("revision"):
+        dataset["revision"] = printable(data["revision"])
+    return (
+        {"task": {"type": "verification", "name": "Verification"}, "dataset": dataset, "metrics": metrics}
+        if metrics
+        else None
+    )

@@ -1,0 +1,128 @@
+"""The parts of a report. Their fields are the keys of report.json, which docs/reports.md describes."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One rule at one FAR. Figures are means over draws, and None where the FAR is unreachable.
+
+    Attributes:
+        level: COVE's mean FAR, `budget` over the number of pairs. It is at most `far`.
+        reachable: Whether COVE can accept anything at this FAR.
+        identities_needed: With fewer calibration identities than this, the rule accepts nothing.
+        tar_error, measured_far_error: Standard errors on this data, from the draws and any sampling of trials.
+        tar_spread, measured_far_spread: Standard deviations between draws.
+        share_over_level, share_over_far: The shares of draws whose FAR exceeds the level, and the FAR asked for.
+        sampled: Whether trials were sampled, which makes the oracle, the spreads and the shares approximate.
+    """
+
+    rule: str
+    far: float
+    level: float
+    budget: int
+    reachable: bool
+    promise: str
+    identities_needed: int
+    tar: float | None = None
+    tar_error: float | None = None
+    tar_spread: float | None = None
+    measured_far: float | None = None
+    measured_far_error: float | None = None
+    measured_far_spread: float | None = None
+    share_over_level: float | None = None
+    share_over_far: float | None = None
+    sampled: bool = False
+    tar_by_draw: list[float | None] = field(default_factory=list, repr=False)
+    measured_far_by_draw: list[float | None] = field(default_factory=list, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The options that `evaluate` ran with, defaults filled in."""
+
+    score: str
+    split: str
+    num_calibration: int
+    draws: int
+    seed: int
+    confidence: float | None
+    probe_in_calibration: bool
+    cohort: float | None
+    cohort_top_k: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counts:
+    """The size of the data. Under the random split the calibration and trial identities are the same ones."""
+
+    samples: int
+    identities: int
+    width: int
+    calibration_identities: int
+    trial_identities: int
+    cohort_identities: int
+    cohort_units: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupResult:
+    """COVE on one group. `measured_far` has the probe in the group, and `within_far` has the reference there too."""
+
+    group: str
+    far: float
+    identities: int
+    tar: float | None
+    measured_far: float | None
+    within_far: float | None
+
+
+@dataclass(frozen=True)
+class Hub:
+    """An identity's worst sample, and the share of impostors that pass the oracle threshold against it."""
+
+    identity: str
+    sample: str
+    rate: float
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two samples of different identities."""
+
+    identities: tuple[str, str]
+    samples: tuple[str, str]
+    score: float
+
+
+@dataclass(frozen=True)
+class LoadAcceptance:
+    """Of the genuine trials that the oracle accepts, the `share` with a hub load (3 is 3 or more), and COVE's part."""
+
+    load: int
+    share: float
+    accepted: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tail:
+    """The impostor tail at one FAR. A calibration set's `pairs` are worth `effective_pairs` independent ones."""
+
+    far: float
+    oracle_threshold: float | None
+    zoo_index: float | None
+    pairs: int
+    effective_pairs: float | None
+    acceptance_by_load: list[LoadAcceptance]
+    hubs: list[Hub]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnostics:
+    """Hubs and suspect pairs among `samples_searched` trial samples. `near_identical_count` stops at 100,000."""
+
+    tails: list[Tail]
+    worst_pairs: list[Pair]
+    near_identical_count: int
+    near_identical: list[Pair]
+    samples_searched: int

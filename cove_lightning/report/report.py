@@ -1,0 +1,144 @@
+"""The report of one evaluation."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from cove_lightning.hub import files, remote
+from cove_lightning.render import pages, terminal
+from cove_lightning.render.report import page_blocks, summary_blocks
+from cove_lightning.report import publishing
+from cove_lightning.report.records import Counts, Diagnostics, GroupResult, Result, Setup
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from rich.console import Group
+
+FORMAT_VERSION = 1
+FILE = "report.json"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Report:
+    """What an evaluation found, for one score, split, calibration size and confidence. `evaluate` makes it.
+
+    Attributes:
+        encoder, data, checkpoint: What was evaluated, where that is known.
+        warnings: Signs that the guarantee may not carry over.
+        notes: Why a figure is missing, approximate or surprising.
+        results: A row for each FAR and rule.
+        previews: A `thumbnail` or the `text` of each sample that the diagnostics name.
+    """
+
+    format_version: int = FORMAT_VERSION
+    settings: Setup
+    counts: Counts
+    encoder: dict[str, Any] | None = None
+    data: dict[str, Any] | None = None
+    checkpoint: str | None = None
+    versions: dict[str, str]
+    warnings: list[str]
+    notes: list[str]
+    shift_p_value: float | None
+    results: list[Result]
+    groups: list[GroupResult]
+    diagnostics: Diagnostics | None
+    previews: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    def result(self, far: float, rule: str = "cove") -> Result:
+        """The row of one rule at one FAR."""
+        for row in self.results:
+            if row.rule == rule and math.isclose(row.far, float(far), rel_tol=1e-12):
+                return row
+        fars = ", ".join(dict.fromkeys(f"{row.far:g}" for row in self.results))
+        rules = ", ".join(dict.fromkeys(row.rule for row in self.results))
+        raise ValueError(f"No result for {rule} at FAR {far}. The report has the FARs {fars} and the rules {rules}.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as the built-in types of report.json."""
+        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        return plain
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write report.json, report.md, report.html and the plots into a folder, and return it."""
+        from cove_lightning.render import plots
+
+        plain = self.to_dict()
+        pictures, blocks = plots.pictures(plain), page_blocks(plain)
+        texts = {
+            "report.md": pages.to_markdown(blocks).encode(),
+            "report.html": pages.to_html(blocks, pictures).encode(),
+        }
+        return files.write_files(folder, pictures | texts | {FILE: files.to_json(self)})
+
+    @classmethod
+    def load(
+        cls,
+        source: str | os.PathLike[str],
+        *,
+        name: str = publishing.DEFAULT_NAME,
+        revision: str | None = None,
+        token: str | None = None,
+    ) -> "Report":
+        """Read a report from its folder, its JSON file, or the Hub repository that it was pushed to as `name`."""
+        path = Path(source).expanduser()
+        if path.is_file() or path.suffix == ".json":
+            return parse_report(path.read_bytes(), source)
+        return parse_report(
+            remote.reader(source, publishing.folder(name), revision, token)(FILE), f"{FILE} in {source}"
+        )
+
+    def plot(self) -> "Figure":
+        """A pyplot figure of the TAR, the measured FAR and the spread over draws."""
+        from matplotlib import pyplot
+
+        from cove_lightning.render import plots
+
+        return plots.overview(self.to_dict(), pyplot.figure(figsize=plots.WIDE, layout="constrained"))
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        name: str = publishing.DEFAULT_NAME,
+        private: bool = True,
+        create_pr: bool = False,
+        dry_run: bool = False,
+        token: str | None = None,
+    ) -> remote.Push:
+        """Put the report, its plots and its card entries in a model repository, in one commit.
+
+        No embeddings, previews, identity or group names, or local paths are sent.
+
+        Args:
+            repo_id: `owner/name`. It is created if it does not exist.
+            name: A push replaces the one of the same name. Give each data set its own to keep several.
+            private: Applies to a new repository only.
+            create_pr: Open a pull request instead of committing.
+            dry_run: Read the repository and return the files, sending nothing.
+            token: By default, that of `hf auth login` or `HF_TOKEN`.
+
+        Raises:
+            OSError: If the Hub refuses or cannot be reached.
+        """
+        return publishing.push(
+            {name: self.to_dict()}, repo_id, private=private, create_pr=create_pr, dry_run=dry_run, token=token
+        )
+
+    def __repr__(self) -> str:
+        return terminal.to_text(summary_blocks(self.to_dict()))
+
+    def __rich__(self) -> "Group":
+        return terminal.to_rich(summary_blocks(self.to_dict()))
+
+    def _repr_html_(self) -> str:
+        return pages.to_html(summary_blocks(self.to_dict()), {}, whole_page=False)
+
+
+def parse_report(content: bytes, source: object) -> Report:
+    """The report in some JSON, which messages call `source`."""
+    return files.from_json(content, Report, FORMAT_VERSION, source)
