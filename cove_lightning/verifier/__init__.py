@@ -1,0 +1,1 @@
+"""The deployable verifier, and its stored form."""
