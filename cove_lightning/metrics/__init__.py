@@ -1,0 +1,1 @@
+"""The torchmetrics metric, and what the callback shares with it."""

@@ -1,0 +1,161 @@
+"""`COVEFAR`: state and synchronisation around the engine."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from cove_lightning.core import options
+from cove_lightning.core.batch import Batch, require_same_width
+from cove_lightning.core.rules import DEFAULT_RULES
+from cove_lightning.evaluation.api import cohort_share, given_pool
+from cove_lightning.evaluation.protocol import Pools
+from cove_lightning.evaluation.settings import Settings
+from cove_lightning.metrics import processes, scoring
+from cove_lightning.report.report import Report
+
+
+class COVEFAR(Metric):
+    """The true-accept rate at a guaranteed false-accept rate, over all the embeddings seen since the last reset.
+
+    `compute()` returns one scalar, the TAR that `evaluate` gives. Where the data allows none (non-finite embeddings,
+    too few identities, an unreachable FAR) it warns with the cause and returns 0. Under DDP call it on every rank.
+
+    Args:
+        far: The FAR to guarantee.
+        kwargs: Those of `torchmetrics.Metric`. The other options are those of `evaluate`.
+
+    Example:
+        >>> identities = torch.arange(30).repeat(2)
+        >>> metric = COVEFAR(far=1e-2)
+        >>> metric.update(torch.eye(30)[identities], identities)
+        >>> metric.compute().item()
+        1.0
+    """
+
+    is_differentiable = False
+    higher_is_better = True
+    full_state_update = False
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+
+    # Integers, which `.to(dtype)` leaves alone. No setting shapes them, so a collection may share them.
+    vectors: list[Tensor]
+    labels: list[Tensor]
+
+    def __init__(
+        self,
+        *,
+        far: float = 1e-3,
+        num_calibration: int | None = None,
+        draws: int = 100,
+        score: str = "cosine",
+        confidence: float | None = None,
+        probe_in_calibration: bool = False,
+        split: str = "random",
+        calibration: Sequence[Any] | None = None,
+        cohort: float | Sequence[Any] | None = None,
+        cohort_top_k: int | None = None,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        # A rank with a cached result would stay out of the gather that the others enter.
+        super().__init__(**{"compute_with_cache": False, **kwargs})
+        self.far = options.share("far", far)
+        self._settings = Settings.of(
+            far=self.far,
+            num_calibration=num_calibration,
+            draws=draws,
+            score=score,
+            confidence=confidence,
+            probe_in_calibration=probe_in_calibration,
+            split=split,
+            cohort=cohort_share(cohort),
+            cohort_top_k=cohort_top_k,
+            seed=seed,
+        )
+        self._settings.check_calibration_pool(calibration is not None)
+        self._calibration = given_pool(calibration, "calibration")
+        self._cohort = given_pool(cohort, "cohort") if cohort_share(cohort) is None else None
+        self._warned_of_padding = False
+        self.add_state("vectors", default=[], dist_reduce_fx=None)
+        self.add_state("labels", default=[], dist_reduce_fx=None)
+
+    def update(self, embeddings: Any, identities: Any, *, sample_ids: Any = None, groups: Any = None) -> None:
+        """Add a batch.
+
+        Args:
+            embeddings: Shape `(batch, width)`, in any float dtype.
+            identities: An integer or string for each row.
+            sample_ids: An id for each row. Under DDP they are how a sampler's padding is counted once.
+            groups: A category for each row, for the group split and for results by group.
+        """
+        batch = Batch.of(embeddings, identities, sample_ids, groups)
+        require_same_width([*self.vectors[:1], batch.vectors])
+        labels = json.dumps([batch.identities, batch.sample_ids, batch.groups]).encode()
+        self.vectors.append(batch.vectors)
+        self.labels.append(torch.frombuffer(bytearray(labels), dtype=torch.uint8))
+
+    def forward(self, embeddings: Any, identities: Any, *, sample_ids: Any = None, groups: Any = None) -> None:
+        """Add a batch and return None: one batch holds too few identities for a TAR of its own."""
+        # A collection that has merged its members' states still calls each member here.
+        self.vectors, self.labels = list(self.vectors), list(self.labels)
+        self.update(embeddings, identities, sample_ids=sample_ids, groups=groups)
+
+    def compute(self) -> Tensor:
+        """The TAR."""
+        tar = self._score(self._settings, with_report=False).tars[self.far]
+        return torch.tensor(tar, dtype=torch.float32, device=self.device)
+
+    def report(self, *, rules: str | Sequence[str] = DEFAULT_RULES, diagnostics: bool = False) -> Report | None:
+        """The full report, or None with a warning if the data allows none. Call it on every rank, before the reset."""
+        settings = replace(self._settings, rules=Settings.of(rules=rules).rules, diagnostics=diagnostics)
+        with self.sync_context(should_sync=self._to_sync):
+            return self._score(settings, with_report=True).report
+
+    def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
+        """Plot the present TAR, or the given ones, and return the figure and its axes."""
+        return self._plot(val, ax)
+
+    def set_dtype(self, dst_type: str | torch.dtype) -> "COVEFAR":
+        """Do nothing: the state is exact integers, which a cast would corrupt."""
+        return self
+
+    def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
+        # The stock gather aborts the process when a rank has had no update.
+        own = [(vectors.cpu(), labels.cpu()) for vectors, labels in zip(self.vectors, self.labels, strict=True)]
+        gathered = [batch for part in processes.gather(own, process_group or self.process_group) for batch in part]
+        self.vectors, self.labels = [vectors for vectors, _ in gathered], [labels for _, labels in gathered]
+
+    def _score(self, settings: Settings, *, with_report: bool) -> scoring.Outcome:
+        batches = [
+            Batch(vectors, *json.loads(labels.cpu().numpy().tobytes()))
+            for vectors, labels in zip(self.vectors, self.labels, strict=True)
+        ]
+
+        def pools() -> Pools:
+            joined = Batch.joined(batches)
+            return Pools(
+                joined.to(self.device) if self.device.type == "cuda" else joined, self._calibration, self._cohort
+            )
+
+        def work() -> scoring.Outcome:
+            return scoring.score(pools, settings, with_report=with_report)
+
+        shared = self._is_synced and processes.process_count(self.process_group) > 1
+        if shared and not self._warned_of_padding and any(batch.sample_ids is None for batch in batches):
+            self._warned_of_padding = True
+            warnings.warn(
+                "COVEFAR cannot see a distributed sampler's padding, so a repeated sample would be paired with "
+                "itself. Pass `sample_ids` to update(), or use COVECallback.",
+                stacklevel=2,
+            )
+        outcome = processes.on_first(work, self.process_group) if shared else work()
+        for warning in (*outcome.unreachable.values(), *outcome.warnings):
+            warnings.warn(f"COVEFAR: {warning}", stacklevel=2)
+        return outcome
