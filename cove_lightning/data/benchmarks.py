@@ -1,0 +1,155 @@
+"""`load_benchmark`: a benchmark's two pools, from its Hub mirror or its official archive."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow.parquet
+from huggingface_hub import HfApi
+
+from cove_lightning.core import options
+from cove_lightning.data import archives, catalogue, hub_datasets, schema
+from cove_lightning.data.catalogue import BENCHMARKS, Benchmark
+from cove_lightning.data.choices import Choices
+
+POOLS = ("calibration", "test")
+
+
+@dataclass(frozen=True)
+class _Rows:
+    images: datasets.Dataset
+    labels: list[str]
+    splits: list[str]
+    groups: list[str] | None
+    origin: dict[str, Any]
+
+
+def load_benchmark(
+    name: str,
+    *,
+    archive: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    paper_identities: bool = False,
+    check_counts: bool = True,
+) -> datasets.DatasetDict:
+    """The identity-disjoint pools `calibration` and `test`, with `image`, `identity`, and `group` where there is one.
+
+    Each pool's `info.license` states the terms.
+
+    Args:
+        name: `cub`, `cars`, `sop`, `inshop`, `landmarks` or `imagenet`.
+        archive: A folder with the official archive unpacked, or with a copy of the Hub repository.
+        revision: Another revision of the mirror than the pinned one.
+        paper_identities: For `inshop`, tell a product apart by category too, as the paper does.
+        check_counts: Refuse data whose counts are not the known ones. Otherwise only warn.
+    """
+    choices = Choices(
+        archive=None if archive is None else os.fspath(archive),
+        data_revision=revision,
+        paper_identities=paper_identities,
+        check_counts=check_counts,
+    )
+    dataset, calibrates, _ = _load(name, choices)
+    return datasets.DatasetDict(
+        {
+            pool: dataset.select(np.flatnonzero(rows))
+            for pool, rows in zip(POOLS, (calibrates, ~calibrates), strict=True)
+        }
+    )
+
+
+def read_benchmark(name: str, choices: Choices) -> schema.Source:
+    """The chosen pool or both, with a `pool` column."""
+    pools = list(POOLS) if choices.pool is None else [options.choice("pool", choices.pool, POOLS)]
+    dataset, calibrates, origin = _load(name, choices)
+    names = np.where(calibrates, *POOLS)
+    dataset = schema.with_sample_ids(dataset.add_column("pool", names.tolist()))
+    description = {"kind": "benchmark", **origin, "pools": pools, "terms": BENCHMARKS[name].terms}
+    if choices.paper_identities:
+        description["paper_identities"] = True
+    return schema.Source(dataset.select(np.flatnonzero(np.isin(names, pools))), description)
+
+
+def _load(name: str, choices: Choices) -> tuple[datasets.Dataset, np.ndarray, dict[str, Any]]:
+    benchmark = BENCHMARKS[options.choice("The benchmark", name, BENCHMARKS)]
+    if choices.paper_identities and name != "inshop":
+        raise ValueError(f"paper_identities is for inshop. The paper's identities for {name} are the usual ones.")
+    rows = _rows(name, benchmark, choices)
+    identities = [benchmark.identify(label, choices.paper_identities) for label in rows.labels]
+    calibrates = np.array(benchmark.calibrates(identities, rows.splits))
+    _check(name, benchmark, choices, identities, calibrates, official="archive" in rows.origin)
+
+    dataset = rows.images.add_column("identity", identities)
+    if rows.groups is not None:
+        # Some In-shop products are filed under two categories, and an identity has one group.
+        first = dict(sorted(zip(identities, rows.groups, strict=True), reverse=True))
+        dataset = dataset.add_column("group", [first[identity] for identity in identities])
+    dataset.info.license = benchmark.terms
+    return dataset, calibrates, rows.origin
+
+
+def _rows(name: str, benchmark: Benchmark, choices: Choices) -> _Rows:
+    if choices.archive is None:
+        with hub_datasets.explained(benchmark.repository):
+            snapshot = HfApi().snapshot_download(
+                benchmark.repository,
+                repo_type="dataset",
+                revision=choices.data_revision or benchmark.revision,
+                allow_patterns=[f"data/{split}-*.parquet" for split in benchmark.splits],
+            )
+        folder = Path(str(snapshot))
+        return _mirror(benchmark, folder, {"repository": benchmark.repository, "revision": folder.name})
+    root = Path(choices.archive).expanduser().resolve()
+    if any(root.glob("data/*.parquet")):
+        return _mirror(benchmark, root, {"copy_of": benchmark.repository})
+    entries = archives.read_archive(name, root)
+    paths, labels, splits, groups = (list(field) for field in zip(*entries, strict=True))
+    images = schema.make_dataset("image", schema.from_files("image", paths), labels).select_columns("image")
+    return _Rows(images, labels, splits, groups if benchmark.group_column else None, {"archive": "official"})
+
+
+def _mirror(benchmark: Benchmark, folder: Path, origin: dict[str, Any]) -> _Rows:
+    wanted = ["image", benchmark.identity_column, *([benchmark.group_column] if benchmark.group_column else [])]
+    images, labels, splits, groups = [], [], [], []
+    for split in benchmark.splits:
+        shards = sorted(folder.glob(f"data/{split}-*.parquet"))
+        if not shards:
+            raise ValueError(f"{benchmark.repository} should have files data/{split}-*.parquet, and has none.")
+        found = pyarrow.parquet.read_schema(shards[0]).names
+        if not set(wanted) <= set(found):
+            raise ValueError(f"{benchmark.repository} should have the columns {wanted}, and has {found}.")
+        part = datasets.Dataset.from_parquet([str(shard) for shard in shards])
+        images.append(part.select_columns("image").cast_column("image", datasets.Image()))
+        labels += schema.column(part, benchmark.identity_column)
+        splits += [split] * len(part)
+        groups += hub_datasets.named_labels(part, benchmark.group_column) if benchmark.group_column else []
+    return _Rows(datasets.concatenate_datasets(images), labels, splits, groups or None, origin)
+
+
+def _check(
+    name: str, benchmark: Benchmark, choices: Choices, identities: list[str], calibrates: np.ndarray, *, official: bool
+) -> None:
+    pools = [
+        {identity for identity, side in zip(identities, calibrates, strict=True) if side == each}
+        for each in (True, False)
+    ]
+    if shared := pools[0] & pools[1]:
+        raise ValueError(f"The pools of {name} share {len(shared):,} identities, such as {min(shared)}.")
+    expected = {"rows": benchmark.rows, "identities": benchmark.identities, "calibration rows": benchmark.pool_rows}
+    if choices.paper_identities:
+        expected["identities"] = catalogue.INSHOP_PAPER_IDENTITIES
+    if name == "inshop" and official:  # it has a few more images than the mirror
+        expected = {"rows": catalogue.INSHOP_ARCHIVE_ROWS}
+    found = {"rows": len(identities), "identities": len(pools[0] | pools[1]), "calibration rows": int(calibrates.sum())}
+    differences = [
+        f"{found[key]:,} {key}, not {count:,}" for key, count in expected.items() if count not in (None, found[key])
+    ]
+    if differences:
+        message = f"This copy of {name} has {'; '.join(differences)}."
+        if choices.check_counts:
+            raise ValueError(f"{message} Fetch it again, or set `check_counts=False` to use it as it is.")
+        warnings.warn(message, stacklevel=4)

@@ -1,0 +1,129 @@
+"""Embeddings that are already computed: npz, safetensors, Parquet, or the hub model."""
+
+import json
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from hashlib import file_digest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+from torch import Tensor
+
+from cove_lightning.core import exact, hashing
+from cove_lightning.core.labels import as_labels
+from cove_lightning.data import splitting
+from cove_lightning.data.choices import Choices
+from cove_lightning.data.synthetic import hub_model
+
+HUB_MODEL = "hub-model"
+_NAMES = {
+    "embeddings": ("embeddings", "embedding"),
+    "identities": ("identities", "identity"),
+    "sample_ids": ("sample_ids", "sample_id"),
+    "groups": ("groups", "group"),
+}
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """Embeddings with their labels, and the descriptions that reports record."""
+
+    embeddings: Tensor
+    identities: list[str]
+    sample_ids: list[str] | None = None
+    groups: list[str] | None = None
+    pools: list[str] | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+    encoder: dict[str, Any] | None = None
+
+    def __getitem__(self, rows: Sequence[int]) -> "Embedded":
+        labels = {name: getattr(self, name) for name in ("identities", "sample_ids", "groups", "pools")}
+        picked: dict[str, Any] = {name: each and [each[row] for row in rows] for name, each in labels.items()}
+        return replace(self, embeddings=self.embeddings[list(rows)], **picked)
+
+
+def holds_embeddings(source: str, choices: Choices) -> bool:
+    """Whether a source needs no encoder."""
+    path = Path(source).expanduser()
+    if path.suffix.lower() == ".parquet" and path.is_file() and choices.input_column is None:
+        import pyarrow.parquet
+
+        return any(name.lower() in _NAMES["embeddings"] for name in pyarrow.parquet.read_schema(path).names)
+    return source == HUB_MODEL or path.suffix.lower() in (".npz", ".safetensors")
+
+
+def read_embeddings(source: str, choices: Choices) -> Embedded:
+    """The arrays `embeddings` and `identities`, and `groups` and `sample_ids` if they are there."""
+    description: dict[str, Any] = {"name": source, "local": source != HUB_MODEL, "kind": "embeddings"}
+    if source == HUB_MODEL:
+        arrays: dict[str, Any] = dict(zip(("embeddings", "identities"), hub_model(), strict=True))
+    else:
+        path = Path(source).expanduser()
+        with path.open("rb") as stream:
+            description["sha256"] = file_digest(stream, "sha256").hexdigest()
+        arrays = _arrays(path, choices)
+    matrix = exact.as_matrix(arrays.pop("embeddings"))
+    labels: dict[str, Any] = {name: as_labels(each, name, len(matrix)) for name, each in arrays.items()}
+    limits = {
+        key: getattr(choices, key)
+        for key in ("max_identities", "max_per_identity")
+        if getattr(choices, key) is not None
+    }
+    found = Embedded(matrix, **labels, data=description | limits)
+    if not limits:
+        return found
+    keys = hashing.text_keys(found.sample_ids) if found.sample_ids else hashing.row_keys(exact.quantise(matrix).numpy())
+    return found[
+        splitting.limited_rows(found.identities, keys, choices.max_identities, choices.max_per_identity, choices.seed)
+    ]
+
+
+def _arrays(path: Path, choices: Choices) -> dict[str, Any]:
+    def chosen(present: Sequence[str]) -> dict[str, str]:
+        wanted: dict[str, tuple[str, ...]] = dict(_NAMES)
+        if choices.identity_column != Choices.identity_column:
+            wanted["identities"] = (choices.identity_column.lower(),)
+        if choices.group_column:
+            wanted["groups"] = (choices.group_column.lower(),)
+        names = {role: name for role, aliases in wanted.items() for name in present if name.lower() in aliases}
+        for role in ("embeddings", "identities", *(["groups"] if choices.group_column else [])):
+            if role not in names:
+                raise ValueError(f"it has no {wanted[role][0]}, only {', '.join(present)}")
+        return names
+
+    try:
+        if path.suffix.lower() == ".npz":
+            if not zipfile.is_zipfile(path):
+                raise ValueError("it is cut short, or is not an npz file")
+            with np.load(path, allow_pickle=False) as stored:
+                return {role: stored[name] for role, name in chosen(stored.files).items()}
+        if path.suffix.lower() == ".safetensors":
+            # The format has no text tensors, so labels may be JSON lists in its metadata.
+            with safetensors.safe_open(path, "pt") as stored:
+                texts = stored.metadata() or {}
+                names = chosen([*stored.keys(), *texts])
+                return {
+                    role: json.loads(texts[name]) if name in texts else stored.get_tensor(name)
+                    for role, name in names.items()
+                }
+        return _parquet_columns(path, chosen)
+    except (ValueError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
+        hint = " Save labels as strings, with `.astype(str)`." if "Object arrays" in str(error) else ""
+        raise ValueError(f"Cannot read {path}: {str(error).rstrip('.')}.{hint}") from None
+
+
+def _parquet_columns(path: Path, chosen: Any) -> dict[str, Any]:
+    import pyarrow.compute
+    import pyarrow.parquet
+
+    names = chosen(pyarrow.parquet.read_schema(path).names)
+    table = pyarrow.parquet.read_table(path, columns=list(names.values()))
+    vectors = table[names.pop("embeddings")]
+    listed = hasattr(vectors.type, "value_type") and not vectors.null_count
+    if not listed or len(pyarrow.compute.list_value_length(vectors).unique()) != 1:
+        raise ValueError("each row's embedding must be a list of numbers, all of one length")
+    matrix = pyarrow.compute.list_flatten(vectors).to_numpy().reshape(len(vectors), -1)
+    return {"embeddings": matrix} | {role: table[name].to_pylist() for role, name in names.items()}

@@ -1,0 +1,138 @@
+"""`IdentityDataModule`: labelled samples, preprocessed for an encoder."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader
+
+from cove_lightning.core import options
+from cove_lightning.data import schema, sources
+from cove_lightning.data.choices import Choices
+
+_LABELS = {"identity": "identities", "sample_id": "sample_ids", "group": "groups"}
+
+
+@dataclass(frozen=True)
+class Collator:
+    """From rows of a data set to a batch. With `skip`, unreadable rows are listed under `unreadable` instead."""
+
+    preprocessor: Any
+    modality: str
+    skip: bool = False
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        kept, decoded, unreadable = [], [], []
+        for row in rows:
+            try:
+                decoded.append(self.preprocessor.read(row[self.modality], row["sample_id"]))
+                kept.append(row)
+            except ValueError as error:
+                if not self.skip:
+                    raise
+                unreadable.append(str(error))
+        labels = {plural: [row[name] for row in kept] for name, plural in _LABELS.items() if name in rows[0]}
+        batch = {"inputs": self.preprocessor.collate(decoded) if decoded else None, **labels}
+        return batch | {"unreadable": unreadable} if self.skip else batch
+
+
+def require_same_modality(encoder: Any, modality: str) -> None:
+    """Refuse data that the encoder cannot embed."""
+    if encoder.modality != modality:
+        raise ValueError(
+            f"The data is {modality}, but the encoder embeds {encoder.modality}. Choose an encoder for {modality}."
+        )
+
+
+class IdentityDataModule(LightningDataModule):
+    """Batches of `inputs`, `identities`, `sample_ids` and perhaps `groups`, for validating and testing an `Encoder`.
+
+    Args:
+        data: What `load_data` takes, or a `datasets.Dataset` in its schema. A mapping of those, such as a benchmark's
+            pools, gives one loader for each.
+        train: Data of other identities, for `fit`.
+        test: Other data for `test`, which otherwise uses `data`.
+        encoder: Whose preprocessing to use. By default the Trainer's module, or the `Encoder` that it holds.
+        data_options: The options of `load_data`.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        train: Any = None,
+        test: Any = None,
+        encoder: Any = None,
+        batch_size: int = 32,
+        num_workers: int = 0,
+        data_options: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self._given = {"data": data, "train": train, "test": test}
+        self._encoder = encoder
+        self._choices = Choices(**data_options or {})
+        self._sources: dict[tuple[str, ...], schema.Source] = {}
+        self.batch_size = options.whole("batch_size", batch_size, 1)
+        self.num_workers = options.whole("num_workers", num_workers, 0)
+
+    @property
+    def description(self) -> dict[str, Any] | None:
+        """What reports record of the data being evaluated, if it was given by name."""
+        role = self._test_role if self.trainer and self.trainer.testing else "data"
+        return (self._sources[role,].description or None) if (role,) in self._sources else None
+
+    def train_dataloader(self) -> DataLoader:
+        if self._given["train"] is None:
+            raise ValueError("Fitting needs data of its own identities: give it as `train`.")
+        return self._loader(self._given["train"], "train")
+
+    def val_dataloader(self) -> Any:
+        return self._loaders("data")
+
+    def test_dataloader(self) -> Any:
+        return self._loaders(self._test_role)
+
+    @property
+    def _test_role(self) -> str:
+        return "data" if self._given["test"] is None else "test"
+
+    def _loaders(self, role: str) -> Any:
+        given = self._given[role]
+        if isinstance(given, Mapping):
+            return {name: self._loader(each, role, name) for name, each in given.items()}
+        return self._loader(given, role)
+
+    def _loader(self, given: Any, *key: str) -> DataLoader:
+        if key not in self._sources:
+            named = isinstance(given, str | os.PathLike)
+            self._sources[key] = sources.read_source(given, self._choices) if named else schema.Source(given)
+        dataset = schema.undecoded(self._sources[key].dataset)
+        if "sample_id" not in dataset.column_names:
+            dataset = schema.with_sample_ids(dataset)
+            self._sources[key] = schema.Source(dataset)
+        encoder, modality, training = self._find_encoder(), schema.modality_of(dataset), key == ("train",)
+        require_same_modality(encoder, modality)
+        return DataLoader(
+            dataset,
+            batch_size=self.batch_size,
+            shuffle=training,
+            num_workers=self.num_workers,
+            collate_fn=Collator(encoder.preprocessor, modality),
+            pin_memory=torch.cuda.is_available(),
+            # Without its own generator a loader draws from the global one, even when it does not shuffle.
+            generator=None if training else torch.Generator(),
+        )
+
+    def _find_encoder(self) -> Any:
+        if self._encoder is not None:
+            return self._encoder
+        modules = self.trainer.lightning_module.modules() if self.trainer else ()
+        found = [module for module in modules if hasattr(module, "preprocessor")]
+        if len(found) != 1:
+            raise ValueError(
+                f"IdentityDataModule found {len(found)} encoders to preprocess for. Give one as `encoder`."
+            )
+        return found[0]

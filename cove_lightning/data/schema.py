@@ -1,0 +1,119 @@
+"""The one schema of all data, and what is known of where it came from."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from pathlib import Path, PurePath
+from typing import Any
+
+import datasets
+
+from cove_lightning.core import options
+from cove_lightning.core.labels import as_labels
+
+# Formats that may not decode are listed too, so that they are named as unreadable and not passed over.
+_SUFFIXES = {
+    "image": "jpg jpeg jfif png webp bmp gif tif tiff pgm ppm pbm pnm jp2 avif heic heif",
+    "audio": "wav flac ogg oga opus mp3 aif aiff au m4a aac wma sph",
+    "text": "txt md",
+}
+_MODALITY_OF_SUFFIX = {f".{suffix}": modality for modality, listed in _SUFFIXES.items() for suffix in listed.split()}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set in the schema, and the `description` of it that reports record."""
+
+    dataset: datasets.Dataset
+    description: dict[str, Any] = field(default_factory=dict)
+
+
+def modality_of_file(name: str) -> str | None:
+    """What a file holds, by its suffix."""
+    return _MODALITY_OF_SUFFIX.get(name[name.rfind(".") :].lower())
+
+
+def modality_of(dataset: datasets.Dataset) -> str:
+    """The name of a data set's input column."""
+    found = [modality for modality in options.MODALITIES if modality in dataset.column_names]
+    if len(found) != 1 or "identity" not in dataset.column_names:
+        raise ValueError(
+            "The data needs an identity column and exactly one of image, text and audio; found "
+            f"{dataset.column_names}. "
+            "Rename its columns, or read it with `load_data`."
+        )
+    return found[0]
+
+
+def media_feature(modality: str, *, decode: bool) -> Any:
+    """The `datasets` type of a column. Audio is never decoded by `datasets`, which would need FFmpeg."""
+    if modality == "text":
+        return datasets.Value("string")
+    return datasets.Image(decode=decode) if modality == "image" else datasets.Audio(decode=False)
+
+
+def make_dataset(
+    modality: str, inputs: Sequence[Any], identities: Sequence[str], **labels: Sequence[str] | None
+) -> datasets.Dataset:
+    """A data set of texts, or of images or clips as paths or bytes. Labels that are None are left out."""
+    columns = {modality: inputs, "identity": identities} | {
+        name: each for name, each in labels.items() if each is not None
+    }
+    return datasets.Dataset.from_dict(columns).cast_column(modality, media_feature(modality, decode=True))
+
+
+def from_files(modality: str, paths: Iterable[str | PurePath]) -> list[str | None]:
+    """The input column for some files: their paths, or for text their content, which is None where unreadable."""
+    return [_read_text(Path(path)) if modality == "text" else str(path) for path in paths]
+
+
+def _read_text(path: Path) -> str | None:
+    try:
+        return path.read_text(encoding="utf-8-sig").strip()
+    except (OSError, UnicodeDecodeError):
+        return None
+
+
+def undecoded(dataset: datasets.Dataset) -> datasets.Dataset:
+    """The data set with images and clips as `bytes` and `path`, for the encoder to decode."""
+    modality = modality_of(dataset)
+    return dataset.with_format(None).cast_column(modality, media_feature(modality, decode=False))
+
+
+def column(dataset: datasets.Dataset, name: str) -> list[str]:
+    """A column of labels as text."""
+    if name not in dataset.column_names:
+        raise ValueError(f"The data has no column {name}. Its columns are {', '.join(dataset.column_names)}.")
+    return as_labels(dataset.select_columns(name).with_format(None)[:][name], f"The column {name}")
+
+
+def content_hashes(dataset: datasets.Dataset) -> Iterator[str | None]:
+    """A hash of each input's bytes, or None where there are none to read."""
+    modality = modality_of(dataset)
+    for batch in undecoded(dataset).select_columns(modality).iter(256):
+        for item in batch[modality]:
+            try:
+                content = item.encode() if modality == "text" else item["bytes"] or Path(item["path"]).read_bytes()
+                yield sha256(content).hexdigest()[:32]
+            except (OSError, AttributeError, TypeError):
+                yield None
+
+
+def ids_from_content(identities: Iterable[str], hashes: Iterable[str | None]) -> list[str]:
+    """Sample ids that do not depend on row order. Equal inputs of one identity are numbered, and so kept apart."""
+    copies: Counter[str] = Counter()
+    ids = []
+    for identity, digest in zip(identities, hashes, strict=True):
+        name = f"{identity}#{(digest or 'empty')[:12]}"
+        copies[name] += 1
+        ids.append(name if copies[name] == 1 else f"{name}-{copies[name]}")
+    return ids
+
+
+def with_sample_ids(dataset: datasets.Dataset) -> datasets.Dataset:
+    """The data set with a `sample_id` column, made from the content if it has none."""
+    if "sample_id" in dataset.column_names:
+        return dataset
+    ids = ids_from_content(column(dataset, "identity"), content_hashes(dataset))
+    return dataset.add_column("sample_id", ids)

@@ -1,0 +1,84 @@
+"""Seeded choices of identities and samples that do not depend on row order."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from cove_lightning.core import hashing, options
+from cove_lightning.core.labels import as_labels
+
+
+def split_by_identity(data: Any, shares: Mapping[str, float], *, identities: Any = "identity", seed: int = 0) -> Any:
+    """Cut a data set into parts that share no identity.
+
+    Args:
+        data: A `datasets.Dataset`, or anything with a length and indexing, such as a torch data set.
+        shares: Each part's share of the identities, by name. They add up to 1.
+        identities: The name of the identity column, or an identity for each row.
+        seed: Picks the parts.
+
+    Returns:
+        A `datasets.DatasetDict` for a `datasets.Dataset`, and otherwise a dict of torch `Subset`s.
+
+    Example:
+        >>> parts = split_by_identity(range(8), {"train": 0.75, "validation": 0.25}, identities=[0, 1, 2, 3] * 2)
+        >>> len(parts["train"]), len(parts["validation"])
+        (6, 2)
+    """
+    import datasets
+    from torch.utils.data import Subset
+
+    from cove_lightning.data import schema
+
+    tabular = isinstance(data, datasets.Dataset)
+    if isinstance(identities, str) and not tabular:
+        raise ValueError(
+            f"{type(data).__name__} has no columns to name. Give an identity for each row as `identities`."
+        )
+    labels = (
+        schema.column(data, identities)
+        if isinstance(identities, str)
+        else as_labels(identities, "identities", len(data))
+    )
+    rows = rows_by_part(labels, shares, seed)
+    if tabular:
+        return datasets.DatasetDict({name: data.select(part) for name, part in rows.items()})
+    return {name: Subset(data, part) for name, part in rows.items()}
+
+
+def rows_by_part(identities: Sequence[str], shares: Mapping[str, float], seed: int) -> dict[str, list[int]]:
+    """The rows of each part."""
+    if not math.isclose(sum(shares.values()), 1) or min(shares.values()) <= 0:
+        raise ValueError(f"The shares must be positive and add up to 1, found {dict(shares)}.")
+    order = hashing.shuffled(identities, "parts", seed)
+    cuts = [round(len(order) * share) for share in accumulate(shares.values(), initial=0.0)]
+    rows = {}
+    for name, (start, end) in zip(shares, pairwise(cuts), strict=True):
+        if start == end:
+            raise ValueError(f"The part {name} would get none of the {len(order):,} identities. Raise its share.")
+        members = set(order[start:end])
+        rows[name] = [row for row, identity in enumerate(identities) if identity in members]
+    return rows
+
+
+def limited_rows(
+    identities: Sequence[str], sample_keys: np.ndarray, most_identities: int | None, most_each: int | None, seed: int
+) -> list[int]:
+    """The rows of a quick first look. A larger limit keeps all that a smaller one kept."""
+    if most_identities is not None:
+        options.whole("max_identities", most_identities, 1)
+    most_each = len(identities) if most_each is None else options.whole("max_per_identity", most_each, 1)
+    kept = set(hashing.shuffled(identities, "limit", seed)[:most_identities])
+    taken: Counter[str] = Counter()
+    rows = []
+    for row in np.argsort(
+        hashing.salted(sample_keys ^ hashing.mix(hashing.text_keys(identities)), "limit", seed)
+    ).tolist():
+        if identities[row] in kept and taken[identities[row]] < most_each:
+            taken[identities[row]] += 1
+            rows.append(row)
+    return sorted(rows)

@@ -1,0 +1,1 @@
+"""Hugging Face models, and users' own, as encoders."""

@@ -1,0 +1,71 @@
+"""sentence-transformers models, with their own pooling, prompts and further layers."""
+
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cove_lightning.encoders.backbone import Backbone, Recipe, Request, describe_tokenizer
+
+
+class SentenceBackbone(Backbone):
+    """What `encode` computes, but with gradients."""
+
+    def forward(self, inputs: dict[str, Any]) -> Tensor:
+        embeddings: Tensor = self.model(dict(inputs))["sentence_embedding"]
+        return embeddings[:, : self.model.truncate_dim]
+
+    def save(self, folder: Path) -> None:
+        self.model.save_pretrained(str(folder), create_model_card=False)
+
+
+def load(request: Request, config: dict[str, Any]) -> Backbone:
+    """The model that a `modules.json` describes."""
+    modality = request.modality_among("text")
+    if find_spec("sentence_transformers") is None:
+        raise ValueError(f"{request.location} needs the text extra: run `pip install sentence-transformers`.")
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Pooling
+
+    model = SentenceTransformer(
+        request.location,
+        revision=request.commit,
+        trust_remote_code=request.trust_remote_code,
+        device="cpu",
+        model_kwargs={"dtype": torch.float32},
+    )
+    pooling = None
+    for index, layer in enumerate(model):
+        if isinstance(layer, Pooling):
+            own = layer.pooling_mode if isinstance(layer.pooling_mode, str) else "+".join(layer.pooling_mode)
+            pooling = request.pooling_among(*dict.fromkeys((own, "mean", "cls", "max")))
+            if pooling != own:
+                model[index] = Pooling(**layer.get_config_dict() | {"pooling_mode": pooling})
+    if pooling is None and request.pooling:
+        raise ValueError(f"{request.location} has no pooling layer to change.")
+    for layer in model:
+        if getattr(getattr(layer, "auto_model", None), "pooler", None) is not None and _reads_tokens(layer):
+            layer.auto_model.pooler = None  # unused, and random where the checkpoint has none
+
+    asked = model.default_prompt_name if request.prompt is None else request.prompt
+    prompt = model.prompts.get(asked, asked)
+    tokenizer = model.tokenizer
+    recipe = Recipe(
+        library="sentence-transformers",
+        architecture="+".join(
+            [config.get("model_type", "static"), *(type(layer).__name__ for layer in list(model)[1:])]
+        ),
+        modality=modality,
+        pooling=pooling,
+        prompt=prompt,
+        preprocessing=describe_tokenizer(tokenizer, model.max_seq_length) if callable(tokenizer) else {},
+        configuration=f"{model!r} {model.truncate_dim} {config}",
+    )
+    return SentenceBackbone(model, partial(model.preprocess, prompt=prompt or None), recipe)
+
+
+def _reads_tokens(layer: Any) -> bool:
+    return getattr(layer, "module_output_name", None) == "token_embeddings"

@@ -1,0 +1,81 @@
+"""transformers' image models."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from cove_lightning.encoders import transformers_base as base
+from cove_lightning.encoders.backbone import Backbone, Request, channels_last, pool_tokens
+
+_TOKENS, _MAPS, _TOWERS = ("cls", "mean", "max", "pooled"), ("pooled", "max"), ("projection", "pooled")
+# The poolings of each model type, its default first.
+POOLINGS = {
+    **dict.fromkeys(("vit", "deit", "dinov2", "dinov2_with_registers"), _TOKENS),
+    "vit_mae": _TOKENS[:3],
+    **dict.fromkeys(("resnet", "regnet", "convnext", "convnextv2", "swin"), _MAPS),
+    **dict.fromkeys(("clip", "siglip"), _TOWERS),
+}
+ANY_POOLING = _TOKENS
+_SETTINGS = ("size", "crop_size", "crop_pct", "resample", "image_mean", "image_std", "do_center_crop", "do_normalize")
+
+
+@dataclass(frozen=True)
+class _Pixels:
+    processor: Any
+
+    def __call__(self, images: list[Any]) -> Tensor:
+        pixels: Tensor = self.processor(images=images, return_tensors="pt")["pixel_values"]
+        return pixels
+
+
+class ImageBackbone(base.TransformersBackbone):
+    """`pooled` is the library's `pooler_output`. `mean` and `max` are over patches."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        pooling, config = self.recipe.pooling or "", self.model.config
+        tower = getattr(self.model, "vision_model", self.model)
+        run = self.model.get_image_features if pooling == "projection" else tower
+        resizable = self.recipe.image_size and (
+            tower is not self.model or "interpolate_pos_encoding" in inspect.signature(tower.forward).parameters
+        )
+        output = run(pixel_values=channels_last(inputs), **({"interpolate_pos_encoding": True} if resizable else {}))
+        if pooling in _TOWERS:
+            return base.features(output).flatten(1)
+        states = output.last_hidden_state
+        if states.ndim == 4:
+            return pool_tokens(states.flatten(2).mT, pooling)
+        leading = {"swin": 0, "deit": 2}.get(config.model_type, 1 + getattr(config, "num_register_tokens", 0))
+        return pool_tokens(states if pooling == "cls" else states[:, leading:], pooling)
+
+
+def load(request: Request, config: dict[str, Any]) -> Backbone:
+    """An image model, or the image tower of a CLIP-like one."""
+    model_type = config["model_type"]
+    pooling = request.pooling_among(*POOLINGS.get(model_type, ANY_POOLING))
+    if request.crop is not None:
+        raise ValueError(f"crop is for timm models. {request.location} keeps its image processor's own.")
+    # MAE hides most patches even in evaluation mode.
+    model = base.load_model(request, pooling, **({"mask_ratio": 0.0} if model_type == "vit_mae" else {}))
+    processor = base.pretrained(transformers.AutoImageProcessor, request)
+    if request.image_size:
+        processor = base.pretrained(
+            transformers.AutoImageProcessor, request, **_resized(processor.to_dict(), request.image_size)
+        )
+    settings = processor.to_dict()
+    preprocessing = {key: settings[key] for key in _SETTINGS if settings.get(key) is not None}
+    recipe = base.recipe(
+        model, modality="image", pooling=pooling, image_size=request.image_size, preprocessing=preprocessing
+    )
+    return ImageBackbone(model, _Pixels(processor), recipe)
+
+
+def _resized(settings: dict[str, Any], side: int) -> dict[str, Any]:
+    """Processor settings that end at `side` pixels and crop the same share."""
+    if not settings.get("do_center_crop"):
+        return {"size": dict.fromkeys(settings["size"], side)}
+    factor = side / settings["crop_size"]["height"]
+    size = {key: round(value * factor) for key, value in settings["size"].items()}
+    return {"size": size, "crop_size": {"height": side, "width": side}}
