@@ -62,6 +62,11 @@ class Batch:
 
         return Batch(self.vectors[list(rows)], pick(self.identities) or [], pick(self.sample_ids), pick(self.groups))
 
+    def describe(self, row: int) -> str:
+        """A row's number and labels, for messages."""
+        sample = f", sample {self.sample_ids[row]!r}" if self.sample_ids else ""
+        return f"{row} (identity {self.identities[row]!r}{sample})"
+
     def to(self, device: torch.device | str) -> "Batch":
         """The same rows on another device."""
         return replace(self, vectors=self.vectors.to(device))

@@ -5,6 +5,8 @@ a norm under 2**12, so every partial sum of a dot product is an integer under 2*
 """
 
 import math
+import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from torch import Tensor
 from cove_lightning.core import options
 
 CHUNK_VALUES = 1 << 17
+LARGE_PRODUCT = 1 << 26
 
 
 def scale(width: int) -> float:
@@ -74,11 +77,11 @@ def _ordered_sum(values: Tensor) -> Tensor:
     return values[:, :1]
 
 
-def require_directions(vectors: Tensor, name: str = "embeddings", rows: np.ndarray | None = None) -> None:
-    """Refuse quantised rows that have no direction. `rows` gives the numbers by which the caller knows them."""
+def require_directions(vectors: Tensor, name: str, describe: Callable[[int], object] = str) -> None:
+    """Refuse quantised rows that have no direction. `describe` turns a row here into what the user knows it as."""
     blank = ((vectors.amax(dim=1) == 0) & (vectors.amin(dim=1) == 0)).nonzero().flatten().cpu().numpy()
     if len(blank):
-        first = blank[0] if rows is None else rows[blank[0]]
+        first = describe(int(blank[0]))
         others = f" ({len(blank):,} rows in all)" if len(blank) > 1 else ""
         raise ValueError(
             f"{name}: row {first} is NaN, infinite or zero{others}. Every embedding needs a direction: check the "
@@ -88,11 +91,25 @@ def require_directions(vectors: Tensor, name: str = "embeddings", rows: np.ndarr
 
 def products(left: Tensor, right: Tensor) -> Tensor:
     """Exact float32 dot products of quantised rows: `(..., n, d)` and `(..., k, d)` give `(..., n, k)`."""
-    backend = torch.backends.cuda.matmul if left.is_cuda else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    # Going to float64 is slower than overriding a lowered precision, but that setting is global to all threads.
-    dtype = torch.float32 if backend.fp32_precision in ("none", "ieee") else torch.float64
     with torch.autocast(left.device.type, enabled=False):
-        return (left.to(dtype) @ right.to(dtype).mT).float()
+        if _precision_is_lowered(left):
+            # Slower than overriding the precision for a moment, but that setting is shared by all threads.
+            return (left.double() @ right.double().mT).float()
+        if left.is_cpu and left.ndim == 2 and left.numel() * len(right) >= LARGE_PRODUCT and _has_fast_onednn():
+            return torch.nn.functional.linear(left.float().to_mkldnn(), right.float()).to_dense()
+        return left.float() @ right.float().mT
+
+
+def _precision_is_lowered(tensor: Tensor) -> bool:
+    backend = torch.backends.cuda if tensor.is_cuda else torch.backends.mkldnn
+    modes = [os.environ.get(f"{prefix}_DEFAULT_FPMATH_MODE", "strict").lower() for prefix in ("ONEDNN", "DNNL")]
+    return backend.matmul.fp32_precision not in ("none", "ieee") or (tensor.is_cpu and modes != ["strict", "strict"])
+
+
+def _has_fast_onednn() -> bool:
+    """On AMD processors oneDNN runs twice as fast as the MKL kernels that `matmul` picks."""
+    onednn = torch.backends.mkldnn
+    return bool(onednn.is_available() and onednn.enabled and torch.backends.cpu.get_cpu_capability() == "AVX512")
 
 
 def paired_products(left: Tensor, right: Tensor) -> Tensor:

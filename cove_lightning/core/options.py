@@ -6,6 +6,8 @@ from typing import Any
 
 SCORES = ("cosine", "csls", "snorm")
 SPLITS = ("random", "fixed", "group")
+MODALITIES = ("image", "text", "audio")
+PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 
 MAX_CALIBRATION = 20_000
 MAX_WIDTH = 65_536
@@ -57,3 +59,8 @@ def cohort_top_k(score: str, value: Any) -> int | None:
     if score != "snorm":
         raise ValueError(f"cohort_top_k belongs to the snorm score, but the score is {score}.")
     return whole("cohort_top_k", value, 2, MAX_COHORT)
+
+
+def precision(value: Any) -> str:
+    """Lightning's name for a precision, which may be given without its second half."""
+    return choice("precision", {name.split("-")[0]: name for name in PRECISIONS}.get(str(value), value), PRECISIONS)

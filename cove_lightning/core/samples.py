@@ -1,7 +1,7 @@
 """Samples in a seeded, canonical order, which makes every later choice independent of how the rows arrived."""
 
 from collections.abc import Mapping
-from itertools import chain
+from itertools import chain, repeat
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ class Samples:
 
         device = batches[0].vectors.device
         vectors = torch.cat([batch.vectors.to(device) for batch in batches]) if batches[1:] else batches[0].vectors
-        self._sample_ids = list(chain.from_iterable(batch.sample_ids or [None] * len(batch) for batch in batches))
+        self._sample_ids = [each for batch in batches for each in batch.sample_ids or repeat(None, len(batch))]
         self.rows = self._order(vectors, identity)
         self.vectors = vectors[torch.as_tensor(self.rows, device=device)]
         self.identity = identity[self.rows].astype(np.int32)
@@ -93,7 +93,7 @@ def _check(pools: Mapping[str, Batch]) -> None:
     for name, batch in pools.items():
         if not len(batch):
             raise ValueError(f"Found no samples in {name}.")
-        exact.require_directions(batch.vectors, name)
+        exact.require_directions(batch.vectors, name, batch.describe)
         identities = set(batch.identities)
         for other, taken in seen.items():
             if shared := identities & taken:

@@ -146,10 +146,7 @@ class Protocol:
 
 
 def _completed(settings: Settings, pools: Pools) -> Settings:
-    if settings.split == "fixed" and pools.calibration is None:
-        raise ValueError("The fixed split needs a pool to calibrate on: give `calibration`.")
-    if settings.split != "fixed" and pools.calibration is not None:
-        raise ValueError(f'A calibration pool belongs to the fixed split, not {settings.split}: set `split="fixed"`.')
+    settings.check_calibration_pool(pools.calibration is not None)
     if pools.cohort is not None:
         return replace(settings, cohort=None)
     if settings.cohort is None and needs_cohort(settings.score):

@@ -55,11 +55,21 @@ class Settings:
             seed=options.whole("seed", given.seed, 0),
         )
 
+    def check_calibration_pool(self, given: bool) -> None:
+        """Refuse a fixed split without its pool, and a pool without its split."""
+        if self.split == "fixed" and not given:
+            raise ValueError("The fixed split needs a pool to calibrate on: give `calibration`.")
+        if self.split != "fixed" and given:
+            raise ValueError(f'A calibration pool belongs to the fixed split, not {self.split}: set `split="fixed"`.')
+
     def guarantee(self, far: float) -> Guarantee:
         """What these settings promise at a FAR."""
         return Guarantee(far, self.confidence, self.probe_in_calibration)
 
+    def defaults_in_reach(self, calibration_size: int) -> tuple[float, ...]:
+        """The default FARs that this many calibration identities reach."""
+        return tuple(far for far in DEFAULT_FARS if self.guarantee(far).budget(calibration_size))
+
     def fars(self, calibration_size: int) -> tuple[float, ...]:
         """The FARs to report. With none in reach the largest default stays, so that the report can say why."""
-        in_reach = tuple(far for far in DEFAULT_FARS if self.guarantee(far).budget(calibration_size))
-        return self.far or in_reach or DEFAULT_FARS[:1]
+        return self.far or self.defaults_in_reach(calibration_size) or DEFAULT_FARS[:1]

@@ -84,7 +84,7 @@ def _spliced(front: str, ours: list[list[bool]], added: list[dict[str, Any]], wa
     return edited
 
 
-def _field(mapping: yaml.Node, name: str) -> tuple[yaml.Node, Any]:
+def _field(mapping: Any, name: str) -> tuple[yaml.Node, Any]:
     for key, value in reversed(mapping.value):
         if key.value == name:
             return key, value

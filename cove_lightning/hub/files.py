@@ -53,3 +53,10 @@ def from_json(content: bytes, kind: type[Stored], newest: int, source: object) -
     raise ValueError(
         f"{source} has format {version}, and this release reads formats 1 to {newest}. Upgrade cove-lightning."
     )
+
+
+def require_folder(folder: Path) -> None:
+    """Refuse, before any long work, a place where no folder can be written."""
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise ValueError(f"Cannot write to {folder}: {existing} is not a folder that you may write in.")

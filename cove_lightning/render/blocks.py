@@ -81,7 +81,7 @@ def rate_text(rate: float | None) -> str:
     """A small rate, to three figures."""
     if rate is None:
         return MISSING
-    return re.sub(r"e-0", "e-", f"{rate:.2e}") if 0 < rate < 0.01 else f"{rate:.3g}"
+    return re.sub(r"e-0", "e-", f"{rate:.2e}") if 0 < rate < 0.009995 else f"{rate:.3g}"
 
 
 def number(value: float | None, form: str) -> str:

@@ -16,7 +16,7 @@ def diagnostics_blocks(report: dict[str, Any], *, brief: bool) -> Iterator[Block
         return
 
     def cell(identity: str, sample: str) -> Cell:
-        preview = report["previews"].get(sample, {})
+        preview = report["previews"].get(f"{identity}\n{sample}", {})
         name = sample if sample.startswith(f"{identity}/") else f"{identity}: {preview.get('text', sample)}"
         return Cell(name, preview.get("thumbnail"))
 

@@ -27,4 +27,6 @@ def promise(size: int, confidence: float | None = None, probe_in_calibration: bo
     if confidence is not None:
         return Text(f"{opening}, for at least {100 * confidence:g}% of calibration sets.")
     probe = ", even if the probe's identity is in calibration" if probe_in_calibration else ""
-    return Text(f"{opening}, on average over calibration sets{probe}. About 4 in 10 single sets run over the level.")
+    return Text(
+        f"{opening}, on average over calibration sets{probe}. Of single sets, 4 or 5 in 10 run over that average."
+    )

@@ -77,10 +77,11 @@ def draw_far(axes: Axes, report: Plain) -> None:
     rules = _rules(report)
     for index, (rows, style) in enumerate(rules.values()):
         rows = [row for row in rows if row["measured_far"] is not None]
-        nudge = 1.05 ** (index - (len(rules) - 1) / 2)
+        nudge = 1.9 ** ((index + 0.5) / len(rules) - 0.5)
         ratios = [row["measured_far"] / row["level"] for row in rows]
         errors = [2 * (row["measured_far_error"] or 0) / row["level"] for row in rows]
-        axes.errorbar([row["far"] * nudge for row in rows], ratios, errors, **style | {"linestyle": "none"})
+        style["linestyle"] = "none"
+        axes.errorbar([row["far"] * nudge for row in rows], ratios, errors, **style)
     axes.axhline(1, color="0.4", linewidth=1, label="the level")
     if rows := cove_rows(report):
         fars = [row["far"] for row in rows]

@@ -57,6 +57,10 @@ def page_blocks(report: Plain) -> list[Block]:
         *_answer(report),
         *_conditions(),
         Text("Results", "heading"),
+        Text(
+            "TAR is the share of same-identity pairs accepted, and FAR the share of impostor pairs. Each draw is one "
+            "calibration set. The oracle is a threshold that has seen the answers, and quantile is common practice."
+        ),
         *_figures(report),
         *(PICTURES if cove_rows(report) else []),
         *_spread(report),
@@ -76,7 +80,8 @@ def _answer(report: Plain) -> list[Block]:
     others = "".join(f"{' and' if row is rest[-1] else ','} {row['tar']:.1%} at {far_text(row['far'])}" for row in rest)
     return [
         Text(
-            f"COVE accepts {first['tar']:.1%} of genuine pairs at a guaranteed FAR of {far_text(first['far'])}{others}.",
+            f"COVE accepts {first['tar']:.1%} of genuine pairs at a guaranteed FAR of "
+            f"{far_text(first['far'])}{others}.",
             "lead",
         ),
         guarantee.promise(settings["num_calibration"], settings["confidence"], settings["probe_in_calibration"]),
@@ -90,7 +95,8 @@ def _conditions() -> list[Block]:
 
 def _figures(report: Plain) -> list[Block]:
     settings, counts = report["settings"], report["counts"]
-    rows, idle = [], {}
+    rows: list[list[str]] = []
+    idle: dict[str, list[str]] = {}
     for row in report["results"]:
         label = [far_text(row["far"]), row["rule"], row["promise"]]
         if not row["reachable"]:
@@ -147,7 +153,8 @@ def _groups(report: Plain) -> Iterator[Block]:
     if report["groups"]:
         yield Text("Groups", "heading")
         yield Text(
-            "The guarantee is for impostors from the whole population. Those from within one group can pass far more often."
+            "The guarantee is for impostors from the whole population. Those from within one group can pass "
+            "far more often."
         )
     for far in dict.fromkeys(row["far"] for row in report["groups"]):
         rows = sorted((row for row in report["groups"] if row["far"] == far), key=lambda row: -(row["within_far"] or 0))

@@ -48,7 +48,7 @@ def push(
     from cove_lightning.render import plots
 
     reports = {name: public(report) for name, report in reports.items()}
-    contents = {}
+    contents: dict[str, bytes] = {}
     for name, report in reports.items():
         own = {"report.json": files.to_json(report), "report.md": pages.to_markdown(page_blocks(report)).encode()}
         contents |= {folder(name) + file: content for file, content in (own | plots.pictures(report)).items()}
@@ -70,10 +70,11 @@ def push(
 def _index_result(report: Plain) -> Plain | None:
     settings, data = report["settings"], report["data"] or {}
     confidence = "" if settings["confidence"] is None else f", confidence {settings['confidence']:g}"
+    how = f"{settings['score']}, m = {settings['num_calibration']}{confidence}"
     metrics = [
         {
             "type": far_key(row["far"]),
-            "name": f"TAR at guaranteed FAR {far_text(row['far'])} ({settings['score']}, m = {settings['num_calibration']}{confidence})",
+            "name": f"TAR at guaranteed FAR {far_text(row['far'])} ({how})",
             "value": round(row["tar"], 6),
         }
         for row in cove_rows(report)

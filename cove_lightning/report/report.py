@@ -31,7 +31,7 @@ class Report:
         warnings: Signs that the guarantee may not carry over.
         notes: Why a figure is missing, approximate or surprising.
         results: A row for each FAR and rule.
-        previews: A `thumbnail` or the `text` of each sample that the diagnostics name.
+        previews: A `thumbnail` or the `text` of each sample in the diagnostics, by its identity and id on two lines.
     """
 
     format_version: int = FORMAT_VERSION

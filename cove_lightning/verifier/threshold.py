@@ -1,6 +1,6 @@
 """A valid fixed cosine threshold, for systems that cannot compute hub loads."""
 
-from math import comb
+from math import ceil, comb
 
 import numpy as np
 from torch import Tensor
@@ -20,12 +20,22 @@ def _orders(guarantee: Guarantee, size: int) -> tuple[int, int]:
     return among_all, clopper_pearson_order(guarantee.far, size // 2, guarantee.confidence)
 
 
+def identities_needed(guarantee: Guarantee) -> int:
+    """The fewest calibration identities that give a valid fixed threshold."""
+    return least_passing(lambda count: max(_orders(guarantee, count)) >= 1)
+
+
+def rounded_up(threshold: float) -> str:
+    """A threshold as text. Rounding it down would void the guarantee."""
+    return f"{ceil(threshold * 1e6) / 1e6:.6f}"
+
+
 def cosine_threshold(vectors: Tensor, guarantee: Guarantee) -> float:
     """The threshold of the valid rule that reaches deeper. That choice must not look at the scores."""
     size, width = vectors.shape
     among_all, in_matching = _orders(guarantee, size)
     if max(among_all, in_matching) < 1:
-        needed = least_passing(lambda count: max(_orders(guarantee, count)) >= 1)
+        needed = identities_needed(guarantee)
         raise ValueError(
             f"A valid fixed threshold at FAR {guarantee.far:g} needs {needed:,} calibration identities, and this "
             f"verifier has {size:,}. COVE itself needs {guarantee.identities_needed():,}."

@@ -27,7 +27,7 @@ from cove_lightning.verifier import storage, threshold
 CHUNK_VALUES = 1 << 21
 IDENTICAL_COSINE = 0.9999
 # These change an embedding. A name or a revision may differ while the weights stay the same.
-ENCODER_IDENTITY = ("weights", "modality", "pooling", "image_size", "crop", "prompt", "preprocessing")
+ENCODER_IDENTITY = ("weights", "architecture", "modality", "pooling", "image_size", "crop", "prompt", "preprocessing")
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Verifier:
         return cls.__new__(cls)._adopt(units, score, _checked_cohort(cohort), cohort_top_k, encoder)
 
     def rank(self, probes: Any, references: Any) -> Tensor:
-        """Each trial's place, from 1, among all pairs of the calibration units and its own two. Ties count against it."""
+        """Each trial's place among all pairs of the calibration units and its own two. Ties count against it."""
         ranks = [self._set.rank(*units) for units in self._chunks(probes, references)]
         return _tensor(ranks, np.int64, probes)
 
@@ -302,7 +302,7 @@ class Verifier:
     def _units(self, left: Tensor, right: Tensor, rows: np.ndarray) -> tuple[Units, Units]:
         def side(matrix: Tensor, name: str) -> Units:
             vectors = exact.quantise(matrix[torch.as_tensor(rows)].to(self._set.units.vectors.device))
-            exact.require_directions(vectors, name, rows)
+            exact.require_directions(vectors, name, rows.item)
             return self._score.units(vectors).widened()
 
         return side(left, "probes"), side(right, "references")

@@ -1,0 +1,152 @@
+"""Filling the cache through a Trainer, on as many devices as are asked for."""
+
+import logging
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningDataModule, Trainer
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from torch.utils.data import DataLoader, Dataset
+
+from cove_lightning.cli import console
+from cove_lightning.core import options
+from cove_lightning.data import schema
+from cove_lightning.data.module import Collator
+from cove_lightning.encoders.cache import EmbeddingCache
+from cove_lightning.encoders.encoder import Encoder
+from cove_lightning.metrics import processes
+
+PART_SAMPLES = 512
+MOST_WORKERS = 8
+
+
+@dataclass
+class _Batches(Dataset):
+    """Whole batches as items, so that a sample has the same batch, and the same bits, on any number of devices."""
+
+    dataset: Any
+    hashes: list[str | None]
+    collate: Collator
+    batches: list[list[int]]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        rows, modality = self.batches[index], self.collate.modality
+        columns = self.dataset[rows]
+        # The cache knows a sample by its content, so that is the only identity that it needs.
+        samples = zip(columns[modality], columns["sample_id"], rows, strict=True)
+        return self.collate(
+            [{modality: item, "sample_id": name, "identity": self.hashes[row]} for item, name, row in samples]
+        )
+
+
+class _Missing(LightningDataModule):
+    def __init__(self, batches: _Batches, workers: int | None) -> None:
+        super().__init__()
+        self._batches, self._workers = batches, workers
+
+    def val_dataloader(self) -> DataLoader:
+        assert self.trainer is not None
+        # Other nodes may not see the first one's cache.
+        self._batches.batches = self.trainer.strategy.broadcast(self._batches.batches)
+        on_cpu = self.trainer.strategy.root_device.type == "cpu"
+        spare = (os.cpu_count() or 1) // self.trainer.num_devices - (torch.get_num_threads() if on_cpu else 1)
+        workers = min(max(spare, 0), MOST_WORKERS) if self._workers is None else self._workers
+        return DataLoader(
+            self._batches,
+            batch_size=None,
+            collate_fn=_as_it_is,
+            num_workers=workers,
+            pin_memory=torch.cuda.is_available(),
+        )
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+class _Writer(Callback):
+    """Sends each rank's embeddings to the first, which writes them in parts."""
+
+    def __init__(self, cache: EmbeddingCache, total: int, batch_size: int) -> None:
+        self._cache, self._batch_size = cache, batch_size
+        self._pending: list[Mapping[str, Any]] = []
+        self._total = total
+        self.unreadable: dict[str, None] = {}
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._progress = console.Progress("Embedding", self._total)
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._pending.append(outputs)
+        self._progress.advance(self._batch_size * trainer.world_size)
+        # The sampler pads every rank to the same number of batches, so all of them flush together.
+        if len(self._pending) * self._batch_size * trainer.world_size >= PART_SAMPLES:
+            self._flush(trainer)
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._flush(trainer)
+        self._progress.close()
+        trainer.strategy.barrier()
+
+    def _flush(self, trainer: Any) -> None:
+        own = [{**step, "embeddings": step["embeddings"].float().cpu()} for step in self._pending]
+        self._pending = []
+        steps = [step for part in processes.gather(own) for step in part]
+        self.unreadable |= dict.fromkeys(message for step in steps for message in step["unreadable"])
+        steps = [step for step in steps if step["identities"]]
+        if steps and trainer.is_global_zero:
+            hashes = [digest for step in steps for digest in step["identities"]]
+            self._cache.add(hashes, torch.cat([step["embeddings"] for step in steps]))
+
+
+def fill_cache(
+    cache: EmbeddingCache, encoder: Encoder, dataset: Any, hashes: list[str | None], chosen: Mapping[str, Any]
+) -> list[str]:
+    """Embed what the cache lacks, and return a message for each sample that could not be read."""
+    size, modality = options.whole("batch_size", chosen["batch_size"], 1), schema.modality_of(dataset)
+    dataset = schema.undecoded(dataset).select_columns([modality, "sample_id"])
+    rows = list({digest or row: row for row, digest in enumerate(hashes)}.values())
+    if modality == "text":  # texts of like length need less padding
+        lengths = [len(text or "") for text in dataset[:]["text"]]
+        rows.sort(key=lambda row: (-lengths[row], hashes[row] or ""))
+    known = cache.hashes()
+    # Batches are cut before the finished rows are dropped, so that a resumed run has the batches of an unbroken one.
+    batches = [
+        [row for row in rows[start : start + size] if hashes[row] not in known] for start in range(0, len(rows), size)
+    ]
+    batches = [batch for batch in batches if batch]
+    missing = sum(map(len, batches))
+    console.say(f"Embedding {missing:,} samples; {len(rows) - missing:,} are in the cache.")
+    if not batches and chosen["num_nodes"] == 1:
+        return []
+
+    writer = _Writer(cache, missing, size)
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    # Several nodes meet even with nothing to do, and a loader cannot be empty.
+    work = _Batches(dataset, hashes, Collator(encoder.preprocessor, modality, skip=True), batches or [rows[:1]])
+    workers = None if chosen["num_workers"] is None else options.whole("num_workers", chosen["num_workers"], 0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PossibleUserWarning)
+        warnings.filterwarnings("ignore", module=r"lightning\.")
+        trainer = Trainer(
+            accelerator=chosen["accelerator"],
+            devices=chosen["devices"],
+            num_nodes=chosen["num_nodes"],
+            strategy=chosen["strategy"],
+            callbacks=[writer],
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+        )
+        trainer.validate(encoder, _Missing(work, workers), verbose=False)
+    return list(writer.unreadable)

@@ -1,0 +1,109 @@
+"""From a command's options to embeddings, whether the data needs an encoder or not."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from hashlib import sha256
+from typing import Any
+
+from cove_lightning.cli import console
+from cove_lightning.data.choices import Choices
+from cove_lightning.data.embeddings import Embedded, holds_embeddings, read_embeddings
+
+DEFAULT_DATA, DEFAULT_DATA_SIZE = "glyphs", 112
+DEFAULT_ENCODERS = {
+    "image": "timm/resnet18.a1_in1k",
+    "text": "sentence-transformers/all-MiniLM-L6-v2",
+    "audio": "facebook/wav2vec2-base-960h",
+}
+ENCODER_OPTIONS = ("pooling", "image_size", "crop", "prompt", "revision", "precision", "trust_remote_code")
+LISTED_UNREADABLE = 10
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Data whose embeddings are on disk. Every rank prepares, and only the first loads."""
+
+    source: str
+    choices: Choices
+    dataset: Any = None
+    description: Any = None
+    encoder: Any = None
+    cache: Any = None
+    hashes: Any = None
+
+    def load(self) -> Embedded:
+        """The embeddings and labels of every readable sample."""
+        if self.dataset is None:
+            return read_embeddings(self.source, self.choices)
+        from cove_lightning.data import schema
+
+        known = self.cache.hashes()
+        rows = [row for row, digest in enumerate(self.hashes) if digest in known]
+        if not rows:
+            raise ValueError(f"No sample of {self.source} could be read.")
+        dataset, hashes = self.dataset.select(rows), [self.hashes[row] for row in rows]
+        sample_ids, groups, pools = [
+            schema.column(dataset, name) if name in dataset.column_names else None
+            for name in ("sample_id", "group", "pool")
+        ]
+        identities = schema.column(dataset, "identity")
+        content = sha256(repr(sorted(zip(identities, hashes, strict=True))).encode()).hexdigest()
+        data = self.description | {"sha256": content, "skipped": len(self.hashes) - len(rows)}
+        return Embedded(self.cache.read(hashes), identities, sample_ids, groups, pools, data, self.encoder)
+
+
+def prepare(source: str, chosen: Mapping[str, Any]) -> Prepared:
+    """Read the data and embed whatever of it the cache lacks."""
+    named = {field.name: chosen[field.name] for field in fields(Choices) if field.name in chosen}
+    choices = Choices(**named, check_counts=not chosen["no_check_counts"])
+    if holds_embeddings(source, choices):
+        if chosen["encoder"] is not None:
+            raise ValueError(f"{source} holds embeddings already. Leave `encoder` out.")
+        return Prepared(source, choices)
+
+    from cove_lightning.cli.embedding import fill_cache
+    from cove_lightning.data import module, schema, sources
+    from cove_lightning.encoders.cache import EmbeddingCache
+    from cove_lightning.encoders.loading import load_encoder
+
+    quieten_libraries()
+    found = sources.read_source(source, choices)
+    dataset, modality = found.dataset, schema.modality_of(found.dataset)
+    name = chosen["encoder"] or DEFAULT_ENCODERS[modality]
+    settings = {key: chosen[key] for key in ENCODER_OPTIONS}
+    if source == DEFAULT_DATA and chosen["encoder"] is None:
+        settings["image_size"] = settings["image_size"] or DEFAULT_DATA_SIZE
+    identities = len(set(schema.column(dataset, "identity")))
+    console.say(f"{source}: {len(dataset):,} {modality} samples of {identities:,} identities. Encoder: {name}.")
+    if "terms" in found.description:
+        console.say(found.description["terms"])
+
+    encoder = load_encoder(name, modality=modality, **settings)
+    module.require_same_modality(encoder, modality)
+    description = encoder.description
+    cache, hashes = EmbeddingCache(chosen["cache_dir"], encoder, description), list(schema.content_hashes(dataset))
+    if None in hashes and not chosen["skip_unreadable"]:  # these are known at once, so do not embed the rest first
+        absent = dataset.select([row for row, digest in enumerate(hashes) if digest is None])
+        reason = "it is missing, or is not UTF-8 text" if modality == "text" else "the file is missing or locked"
+        _refuse([f"Cannot read {sample}: {reason}." for sample in schema.column(absent, "sample_id")])
+    unreadable = fill_cache(cache, encoder, dataset, hashes, chosen)
+    if unreadable and not chosen["skip_unreadable"] and console.is_first_rank():
+        _refuse(unreadable)
+    for message in unreadable:
+        console.say(f"Skipped. {message}")
+    return Prepared(source, choices, dataset, found.description, description, cache, hashes)
+
+
+def quieten_libraries() -> None:
+    """Hide the bars of steps that take a moment. Downloads keep theirs."""
+    import datasets
+    import transformers
+
+    datasets.disable_progress_bars()
+    transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+
+
+def _refuse(messages: list[str]) -> None:
+    more = [f"And {len(messages) - LISTED_UNREADABLE:,} more."] if len(messages) > LISTED_UNREADABLE else []
+    advice = "Mend or remove these, or set `skip_unreadable=True`. Finished embeddings are kept."
+    raise ValueError("\n".join([*messages[:LISTED_UNREADABLE], *more, advice]))
