@@ -15,12 +15,14 @@ def with_section(card: str, name: str, section: str) -> str:
     """The card with our section called `name` replaced, or else added at the end."""
     start, end = (f"<!-- {OWNER}:{name}:{edge} -->" for edge in ("start", "end"))
     marked = _in_style_of(card, f"{start}\n{section.strip()}\n{end}")
-    if start not in card and end not in card:
+    # Only a marker that opens a line counts, since a name in the front matter may quote one.
+    starts, ends = (list(re.finditer(f"^{re.escape(marker)}", card, re.MULTILINE)) for marker in (start, end))
+    if not starts and not ends:
         gap = "" if not card else "\n" if card.endswith("\n") else "\n\n"
         return card + _in_style_of(card, gap) + marked + _in_style_of(card, "\n")
-    if card.count(start) != 1 or card.count(end) != 1 or card.index(start) > card.index(end):
-        raise ValueError(f"The card must have {start} and then {end}, once each. Mend or delete them.")
-    return card[: card.index(start)] + marked + card[card.index(end) + len(end) :]
+    if len(starts) != 1 or len(ends) != 1 or starts[0].start() > ends[0].start():
+        raise ValueError(f"The card must have {start} and then {end}, each opening one line. Mend or delete them.")
+    return card[: starts[0].start()] + marked + card[ends[0].end() :]
 
 
 def with_result(card: str, model: str, name: str, result: dict[str, Any] | None, url: str) -> str:

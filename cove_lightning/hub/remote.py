@@ -11,7 +11,12 @@ from typing import Any
 
 import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
-from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 
 CARD = "README.md"
 ATTEMPTS = 3
@@ -140,5 +145,8 @@ def _explained(failure: str) -> Iterator[None]:
         status = error.response.status_code
         unknown = "there is no such repository or file, or it is private" if status == 404 else error.server_message
         raise OSError(f"{failure}: {_CAUSES.get(status) or unknown or 'the Hub refused'} (HTTP {status}).") from error
-    except httpx2.TransportError as error:
-        raise ConnectionError(f"{failure}: the connection broke ({error}). It is safe to try again.") from error
+    except (httpx2.TransportError, LocalEntryNotFoundError) as error:
+        cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
+        raise ConnectionError(
+            f"{failure}: the connection broke ({cause or error}). It is safe to try again."
+        ) from error
