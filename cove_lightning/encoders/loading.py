@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import HfApi
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub import HfApi, is_offline_mode, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
 
 from cove_lightning.core import options
 from cove_lightning.encoders.backbone import Backbone, Request
@@ -120,7 +120,7 @@ def _configuration_files(location: str, revision: str | None) -> tuple[dict[str,
                 path = Path(HfApi().hf_hub_download(location, file, revision=commit or revision))
                 commit = path.parent.name
             except (EntryNotFoundError, HfHubHTTPError, HFValidationError) as error:
-                if found or (isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)):
+                if _is_absent(error, location, file, commit):
                     continue
                 at = f" at the revision {revision}" if revision else ""
                 raise ValueError(
@@ -134,6 +134,17 @@ def _configuration_files(location: str, revision: str | None) -> tuple[dict[str,
             f"{location} has no config.json, so it is not a timm, transformers or sentence-transformers model."
         )
     return found, commit
+
+
+def _is_absent(error: Exception, repository: str, file: str, commit: str | None) -> bool:
+    """Tells a file that the model lacks from one that failed to arrive, without which it would embed otherwise."""
+    if isinstance(error, RemoteEntryNotFoundError):
+        return True
+    if commit is None:
+        return False
+    # Mirrors of the Hub answer with a bare 404.
+    statuses = [each.response.status_code for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError)]
+    return 404 in statuses or is_offline_mode() or try_to_load_from_cache(repository, file, revision=commit) is not None
 
 
 def _family(
