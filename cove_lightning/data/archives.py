@@ -29,12 +29,14 @@ def _cub(root: Path) -> Iterator[Entry]:
 def _cars(root: Path) -> Iterator[Entry]:
     from scipy.io import loadmat
 
-    for folder, name in (("cars_train", "cars_train_annos.mat"), ("cars_test", "cars_test_annos_withlabels.mat")):
-        path = root / name if (root / name).exists() else root / "devkit" / name
-        with path.open("rb") as stream:
-            annotations = loadmat(stream, squeeze_me=True)["annotations"]
+    for folder in ("cars_train", "cars_test"):
+        names = [f"{folder}_annos_withlabels.mat", f"{folder}_annos.mat"]
+        paths = [path for name in names for path in (root / name, root / "devkit" / name) if path.is_file()]
+        if not paths:
+            raise ValueError(f"it has no {names[folder == 'cars_train']}")
+        annotations = loadmat(paths[0], squeeze_me=True)["annotations"]
         if "class" not in annotations.dtype.names:
-            raise ValueError(f"{name} has no classes, so it is the devkit's own test file. Get the one with labels")
+            raise ValueError(f"{paths[0].name} has no classes, so it is the devkit's own. Get {names[0]}")
         for row in annotations:
             yield Entry(root / folder / str(row["fname"]), str(int(row["class"]) - 1))
 

@@ -22,14 +22,12 @@ def explained(repository: str) -> Iterator[None]:
     except GatedRepoError as error:
         raise ValueError(
             f"{repository} is gated. Accept its terms at https://huggingface.co/datasets/{repository}, then "
-            "log in with "
-            "`hf auth login`."
+            "log in with `hf auth login`."
         ) from error
     except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, httpx2.TransportError) as error:
         raise ValueError(
             f"{repository} is not a file or folder, and no such data set could be fetched from the Hub. "
-            "Check the name, "
-            "the revision and the connection; for a private data set, run `hf auth login`."
+            "Check the name, the revision and the connection; for a private data set, run `hf auth login`."
         ) from error
 
 

@@ -40,8 +40,7 @@ def modality_of(dataset: datasets.Dataset) -> str:
     if len(found) != 1 or "identity" not in dataset.column_names:
         raise ValueError(
             "The data needs an identity column and exactly one of image, text and audio; found "
-            f"{dataset.column_names}. "
-            "Rename its columns, or read it with `load_data`."
+            f"{dataset.column_names}. Rename its columns, or read it with `load_data`."
         )
     return found[0]
 
