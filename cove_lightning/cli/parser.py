@@ -23,6 +23,11 @@ class _Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise ValueError(f"{message.strip().rstrip('.')}. See {self.prog} --help.")
 
+    def _check_value_key(self, action: argparse.Action, value: Any, *arguments: Any, **keywords: Any) -> Any:
+        # A config may give one value where the flag takes several.
+        several = action.nargs == "+" and isinstance(value, str | int | float)
+        return super()._check_value_key(action, [value] if several else value, *arguments, **keywords)
+
 
 def _data_options(parser: Any, default: str, *, several: bool = False) -> None:
     add = parser.add_argument_group("data").add_argument
@@ -31,9 +36,8 @@ def _data_options(parser: Any, default: str, *, several: bool = False) -> None:
         type=str,
         nargs="+" if several else None,
         help=(
-            "a folder of identities, a table, saved embeddings, a Hub data set, hub-model, glyphs, or one "
-            "of cub, cars, "
-            f"sop, inshop, landmarks, imagenet{default}"
+            "a folder of identities, a table, saved embeddings, a Hub data set, hub-model, glyphs, or one of "
+            f"cub, cars, sop, inshop, landmarks, imagenet{default}"
         ),
     )
     add("--identity-depth", type=int, default=1, help="how many levels of folders make an identity")
@@ -74,7 +78,7 @@ def _encoder_options(parser: Any, *, several: bool = False) -> None:
     add("--crop", type=float, help="the share that a timm model's centre crop keeps")
     add("--prompt", type=str, help="text to put before each text, or the name of one of the model's prompts")
     add("--revision", type=str, help="of the model")
-    add("--precision", type=str, default="32-true", help=", ".join(options.PRECISIONS))
+    add("--precision", type=int | str, default="32-true", help=", ".join(options.PRECISIONS))
     add("--trust-remote-code", action="store_true", help="let the model's repository run its own code")
     add("--batch-size", type=int, default=32, help="samples embedded at once")
     add("--accelerator", type=str, default="auto", help="Lightning's: cpu, gpu, mps or auto")
@@ -82,7 +86,7 @@ def _encoder_options(parser: Any, *, several: bool = False) -> None:
 
 def _trainer_options(parser: Any) -> None:
     add = parser.add_argument_group("embedding with Lightning").add_argument
-    add("--devices", type=str, default="1", help="a number of GPUs or CPU processes, a list such as 0,2, or auto")
+    add("--devices", type=int | str, default="1", help="a number of GPUs or CPU processes, a list such as 0,2, or auto")
     add("--num-nodes", type=int, default=1, help="machines that take part")
     add("--strategy", choices=("auto", "ddp"), default="auto", help="Lightning's")
     add("--num-workers", type=int, help="decoding processes for each device (default: spare cores, 8 at most)")
@@ -102,7 +106,12 @@ def _score_options(add: Any, *, several: bool = False) -> None:
         default=["cosine"] if several else "cosine",
         help="how a pair is scored",
     )
-    add("--cohort", type=str, help="a share of the identities to hold out (0.2 for csls and snorm), or other data")
+    add(
+        "--cohort",
+        type=float | str,
+        metavar="COHORT",
+        help="a share of the identities to hold out (0.2 for csls and snorm), or other data",
+    )
     add("--cohort-top-k", type=int, help="adaptive S-norm: use each unit's k highest cohort scores")
     add("--seed", type=int, default=0, help="of every random choice")
 
