@@ -1,0 +1,90 @@
+import os
+
+# These are read when the libraries are imported.
+os.environ |= {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_XET": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "MPLBACKEND": "Agg",
+    "OMP_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+import datasets
+import httpx2
+import huggingface_hub.constants
+import numpy as np
+import pytest
+from hub_server import HubServer
+from small_models import save_timm
+from support import shared_file, write_photos
+
+from cove_lightning.cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path, request):
+    """Keeps each test's files in its own folder, and its writes on this machine."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets-cache")
+    send = httpx2.Client.send
+    # Real models are downloaded, but a test that has a stand-in must ask nothing else.
+    elsewhere = () if "hub" in request.fixturenames else ("GET", "HEAD")
+
+    def guarded(client, request, **options):
+        assert request.method in elsewhere or request.url.host == "127.0.0.1", f"{request.method} {request.url}"
+        return send(client, request, **options)
+
+    monkeypatch.setattr(httpx2.Client, "send", guarded)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with HubServer() as server:
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
+        monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
+        monkeypatch.setenv("HF_TOKEN", server.token)
+        yield server
+
+
+@pytest.fixture(scope="session")
+def omniglot():
+    with np.load(shared_file("omniglot_resnet18.npz")) as arrays:
+        return dict(arrays)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """Writes 30 identities of 3 photos and a small model, and returns the options that name them."""
+    write_photos(tmp_path / "photos", [f"item{index}" for index in range(30)], each=3)
+    save_timm(tmp_path / "model", "test_resnet")
+    return [
+        "--data",
+        "photos",
+        "--encoder",
+        "model",
+        "--image-size",
+        "32",
+        "--cache-dir",
+        "cache",
+        "--num-workers",
+        "0",
+    ]
+
+
+@pytest.fixture
+def cove(capsys):
+    """Runs the command in this process, checks its exit code, and returns what it printed."""
+
+    def run(*arguments, code=0):
+        found = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert found == code, printed.err
+        return printed
+
+    return run

@@ -1,0 +1,87 @@
+"""Randomly initialised models of real architectures, saved as their libraries save them."""
+
+import json
+import string
+
+import numpy as np
+import timm
+import torch
+import transformers as tf
+from PIL import Image
+
+LAYERS = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+VISION = LAYERS | {"image_size": 32, "patch_size": 8}
+WORDS = [
+    "[PAD]",
+    "[UNK]",
+    "[CLS]",
+    "[SEP]",
+    "[MASK]",
+    *string.ascii_lowercase,
+    *(f"##{c}" for c in string.ascii_lowercase),
+]
+TEXT = LAYERS | {
+    "vocab_size": len(WORDS),
+    "max_position_embeddings": 64,
+    "pad_token_id": 0,
+    "bos_token_id": 2,
+    "eos_token_id": 3,
+}
+SPEECH = LAYERS | {"conv_dim": (8,) * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+SQUARE = {"height": 32, "width": 32}
+
+TEXTS = ["lost card", "where is the transfer that i sent " * 30, "pin"]
+
+
+def images():
+    random = np.random.default_rng(0)
+    sizes = [(300, 240), (64, 90), (224, 224)]
+    return [Image.fromarray(random.integers(0, 256, (6, 6, 3), dtype=np.uint8)).resize(size) for size in sizes]
+
+
+def clips():
+    random = np.random.default_rng(0)
+    tones = [np.sin(np.arange(seconds * 16_000) * pitch) for seconds, pitch in ((1, 0.1), (10, 0.3), (1, 0.7))]
+    return [
+        {"array": (0.3 * each + random.normal(0, 0.05, len(each))).astype(np.float32), "sampling_rate": 16_000}
+        for each in tones
+    ]
+
+
+def tokenizer():
+    return tf.BertTokenizer(
+        vocab={word: index for index, word in enumerate(WORDS)},
+        model_max_length=64,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def save(folder, kind, config, *processors):
+    torch.manual_seed(0)
+    model = kind(config).eval()
+    for part in (model, *processors):
+        part.save_pretrained(folder)
+    return model
+
+
+def save_vit(folder):
+    return save(folder, tf.ViTForImageClassification, tf.ViTConfig(**VISION), tf.ViTImageProcessor(size=SQUARE))
+
+
+def save_bert(folder):
+    return save(folder, tf.BertForMaskedLM, tf.BertConfig(**TEXT), tokenizer())
+
+
+def save_wav2vec2(folder):
+    return save(folder, tf.Wav2Vec2Model, tf.Wav2Vec2Config(**SPEECH), tf.Wav2Vec2FeatureExtractor())
+
+
+def save_timm(folder, name, **arguments):
+    torch.manual_seed(0)
+    model = timm.create_model(name, pretrained=False, **arguments).eval()
+    timm.models.save_for_hf(model, str(folder), model_args=arguments, safe_serialization=True)
+    return model
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

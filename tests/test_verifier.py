@@ -1,0 +1,179 @@
+import json
+import math
+import shutil
+from itertools import combinations
+from pathlib import Path
+
+import brute_force
+import numpy as np
+import pytest
+import torch
+from support import ROOT, noisy, tied
+
+from cove_lightning import Verifier
+
+STORED = ROOT / "tests" / "stored"
+
+
+@pytest.mark.parametrize(("score", "top_k"), [("cosine", None), ("csls", None), ("snorm", None), ("snorm", 4)])
+@pytest.mark.parametrize("seed", range(8))
+def test_ranks_and_decisions_equal_the_brute_force(score, top_k, seed):
+    random = np.random.default_rng(seed)
+    embeddings, cohort = tied(seed, width=2 + seed)[0], None if score == "cosine" else tied(99, width=2 + seed)[0]
+    m = int(random.integers(2, 25))
+    a, b = np.array([random.choice(np.arange(m, len(embeddings)), 2, replace=False) for _ in range(80)]).T
+    scores, calibration = brute_force.score_matrix(embeddings, score, cohort, top_k), range(m)
+    ranks = np.array([brute_force.rank(scores, calibration, *trial) for trial in zip(a, b, strict=True)])
+    lightest = np.array([brute_force.lightest_load(scores, calibration, *trial) for trial in zip(a, b, strict=True)])
+
+    verifier, trials = (
+        Verifier(embeddings[:m], score=score, cohort=cohort, cohort_top_k=top_k),
+        (embeddings[a], embeddings[b]),
+    )
+    for far in (0.35, 0.6, 0.95):
+        assert np.array_equal(verifier.verify(*trials, far=far), ranks <= brute_force.budget(far, math.comb(m + 2, 2)))
+        variant = ranks - lightest <= brute_force.budget(far, math.comb(m + 1, 2))
+        assert np.array_equal(verifier.verify(*trials, far=far, probe_in_calibration=True), variant)
+    assert np.array_equal(verifier.rank(*trials), ranks)
+    assert np.array_equal(verifier.rank(*trials[::-1]), ranks)
+    loads = (scores[a, :m] >= scores[a, b, None]).sum(axis=1) + (scores[b, :m] >= scores[a, b, None]).sum(axis=1)
+    assert np.array_equal(verifier.explain(*trials).hub_load, loads)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_exactly_k_of_the_n_possible_trials_are_accepted(seed):
+    units = np.random.default_rng(seed).normal(size=(9, 5))
+    arrays = [
+        (Verifier(np.delete(units, [a, b], axis=0)), units[[a]], units[[b]]) for a, b in combinations(range(9), 2)
+    ]
+    for k in (1, 2, 7, 20, 35):
+        assert sum(verifier.verify(*trial, far=k / 36).item() for verifier, *trial in arrays) == k
+
+
+def test_there_is_no_single_threshold():
+    def points(*degrees):
+        return np.c_[np.cos(np.radians(degrees)), np.sin(np.radians(degrees))]
+
+    assert Verifier(points(0, 120, 240)).p_value(points(60, 3, 40), points(65, 10, 75)).tolist() == [0.1, 0.2, 0.1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_verify_agrees_with_the_p_value_at_every_boundary(dtype):
+    embeddings = noisy(1200, width=48, noise=1.3)[0].to(dtype)
+    verifier, trials = Verifier(embeddings[:900:3]), (embeddings[900:-1], embeddings[901:])
+    p_values = verifier.p_value(*trials)
+    for far in p_values.unique()[1:200:10].tolist():
+        assert torch.equal(verifier.verify(*trials, far=far), p_values <= far)
+        assert torch.equal(verifier.verify(*trials, far=math.nextafter(far, 0)), p_values < far)
+    confident = verifier.verify(*trials, far=1e-3, confidence=0.95)
+    assert torch.equal(confident, verifier.rank(*trials) <= 5)
+
+
+@pytest.mark.parametrize("length", [1e-30, 1e30])
+def test_a_pair_of_extreme_length_is_not_turned_away_early(length):
+    embeddings = noisy()[0]
+    assert Verifier(embeddings[3::3]).verify(embeddings[:1] * length, embeddings[:1] * length, far=0.01).all()
+
+
+def test_from_samples_takes_one_of_each_whatever_the_order():
+    embeddings, identities = noisy()
+    verifier, order = Verifier.from_samples(embeddings, identities), np.random.default_rng(0).permutation(120)
+    chosen = verifier.explain(embeddings, embeddings).identical
+    assert identities[chosen].tolist() == list(range(40))
+    assert torch.equal(
+        Verifier.from_samples(embeddings[order], identities[order]).explain(embeddings, embeddings).identical, chosen
+    )
+    assert not torch.equal(
+        Verifier.from_samples(embeddings, identities, seed=1).explain(embeddings, embeddings).identical, chosen
+    )
+
+
+@pytest.mark.parametrize("method", ["rank", "p_value", "verify", "explain"])
+def test_bad_trials_are_refused(method):
+    embeddings = noisy()[0]
+    verifier = Verifier(embeddings[::3], encoder={"name": "me/model"})
+    call, options = getattr(verifier, method), {"far": 0.1} if method == "verify" else {}
+    spoiled = embeddings.clone()
+    spoiled[5, 0] = torch.nan
+    with pytest.raises(ValueError, match="references: row 5 is NaN"):
+        call(embeddings, spoiled, **options)
+    with pytest.raises(ValueError, match=r"width 8, .* width 16 with me/model"):
+        call(embeddings[:, :8], embeddings[:, :8], **options)
+    with pytest.raises(ValueError, match="row by row"):
+        call(embeddings, embeddings[:3], **options)
+
+
+def test_no_trials_and_an_unreachable_far():
+    embeddings = noisy()[0]
+    verifier = Verifier(embeddings[3::3])
+    assert (
+        verifier.rank(embeddings[:0], embeddings[:0]).shape
+        == verifier.verify(embeddings[:0], embeddings[:0], far=0.1).shape
+        == (0,)
+    )
+    with pytest.warns(UserWarning, match="needs 44 calibration identities .* has 39"):
+        assert not verifier.verify(embeddings[:1], embeddings[:1], far=1e-3).any()
+
+
+def test_a_fixed_threshold_is_a_calibration_pair_plus_the_rounding_margin_or_says_what_it_needs():
+    units = noisy(60, each=1)[0].numpy()
+    verifier, cosines = Verifier(units), brute_force.score_matrix(units) / 4093**2
+    # Only the matching reaches 0.04, where the threshold is its highest pair.
+    pair = verifier.cosine_threshold(far=0.04) - 2 * 2 / 4093
+    assert np.abs(cosines - pair).min() < 1e-5
+    assert np.mean(cosines[np.triu_indices(60, 1)] > pair) < 0.15
+    assert verifier.cosine_threshold(far=0.1, confidence=0.95) == verifier.cosine_threshold(far=0.04)
+    with pytest.raises(ValueError, match=r"needs 1,998 calibration identities.* has 60. COVE itself needs 44"):
+        verifier.cosine_threshold(far=1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"score": "snorm", "cohort": noisy(seed=1)[0], "cohort_top_k": 20}])
+def test_a_saved_verifier_has_the_same_ranks(options):
+    embeddings = noisy(80)[0]
+    Verifier(embeddings[:10]).save_pretrained("saved")
+    verifier = Verifier(embeddings[:120:3], encoder={"name": "me/model"}, **options)
+    assert sorted(path.suffix for path in verifier.save_pretrained("saved").iterdir()) == [".json", ".safetensors"]
+    loaded, trials = Verifier.from_pretrained("saved"), (embeddings[120:-1], embeddings[121:])
+    assert torch.equal(loaded.rank(*trials), verifier.rank(*trials))
+    assert loaded.encoder == {"name": "me/model"}
+
+
+@pytest.mark.parametrize("score", ["cosine", "csls", "snorm"])
+def test_a_verifier_of_format_1_keeps_its_ranks(score):
+    trials = json.loads((STORED / "trials.json").read_text())
+    verifier = Verifier.from_pretrained(STORED / f"verifier_1_{score}")
+    assert verifier.rank(trials["probes"], trials["references"]).tolist() == trials["ranks"][score]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage", "message"),
+    [
+        ("*.safetensors", lambda content: content[:-9], "checksum"),
+        ("*.safetensors", lambda content: content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
+        ("*.json", lambda content: content.replace(b"csls", b"snorm"), "checksum"),
+        ("*.json", lambda content: content.replace(b'"sha256": "', b'"sha256": "../'), "checksum"),
+        ("*.json", lambda content: content[:30], "damaged"),
+        ("*.json", lambda content: content.replace(b'version": 1', b'version": 2'), "format 2.*Upgrade"),
+    ],
+)
+def test_a_damaged_verifier_is_refused(pattern, damage, message):
+    path = next(Path(shutil.copytree(STORED / "verifier_1_csls", "copy")).glob(pattern))
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        Verifier.from_pretrained("copy")
+
+
+def test_a_save_cut_off_between_its_files_leaves_the_old_verifier(monkeypatch):
+    embeddings, move = noisy()[0], Path.replace
+    Verifier(embeddings[:10]).save_pretrained("saved")
+
+    def failing(draft, target):
+        if target.suffix == ".json":
+            raise OSError("disk full")
+        move(draft, target)
+
+    monkeypatch.setattr(Path, "replace", failing)
+    with pytest.raises(OSError, match="disk full"):
+        Verifier(embeddings[:20]).save_pretrained("saved")
+    assert Verifier.from_pretrained("saved").num_calibration == 10
+    assert not list(Path("saved").glob(".*"))

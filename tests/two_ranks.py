@@ -1,0 +1,87 @@
+"""Run by test_distributed.py as two processes. Each saves what it saw in every case."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+
+import torch
+from modules import Passthrough, loader, trainer
+from support import NOISY, noisy, one_hot
+from torch.utils.data import DataLoader, IterableDataset
+
+from cove_lightning import COVEFAR, COVECallback
+from cove_lightning.metrics import scoring
+
+NAMES = ["007", "7", "zèbre", *map(str, range(100, 117))]
+
+
+def with_singleton():
+    """121 rows, so that the sampler repeats the first: a singleton. Two distinct samples have equal vectors."""
+    embeddings, identities = noisy()
+    embeddings[1] = embeddings[0]
+    return torch.cat([torch.ones(1, 16), embeddings]), torch.cat([torch.tensor([99]), identities])
+
+
+class FirstRankOnly(IterableDataset):
+    def __iter__(self):
+        return iter(loader(*noisy(), ids=True).dataset if os.environ["LOCAL_RANK"] == "0" else [])
+
+
+class WithMetric(Passthrough):
+    def __init__(self):
+        super().__init__()
+        self.metric = COVEFAR(**NOISY)
+
+    def validation_step(self, batch, batch_idx):
+        self.metric(**batch)
+        self.log("metric", self.metric)
+        return batch
+
+
+def by_callback(data, module=None, fit=False, **options):
+    callback = COVECallback(**NOISY, **options)
+    run = trainer(callback, devices=2, strategy="ddp", max_epochs=1, enable_checkpointing=False)
+    if fit:
+        run.fit(Passthrough(), loader(*noisy(4)), data)
+    else:
+        run.validate(module or Passthrough(), data, verbose=False)
+    logged = {key: value.item() for key, value in run.callback_metrics.items()}
+    return logged | {"report": callback.report and callback.report.to_dict() | {"checkpoint": None}}
+
+
+def by_metric(batches, **options):
+    metric = COVEFAR(**options or NOISY)
+    for batch in batches:
+        metric.update(*batch)
+    first, report = metric.compute().item(), metric.report()
+    return {"tars": [first, metric.compute().item()], "report": report and report.to_dict()}
+
+
+def main():
+    rank, scored, score = int(os.environ["LOCAL_RANK"]), [], scoring.score
+    scoring.score = lambda *given, **options: scored.append(1) or score(*given, **options)
+    embeddings, identities = noisy()
+    spoiled = embeddings.index_fill(0, torch.tensor(5), torch.nan)
+    vectors, labels = (each[rank::2].flip(0) if rank else each[::2] for each in one_hot())
+    uneven = torch.arange(120)[100:].split(3) if rank else [torch.arange(100)]
+    cases = {
+        "padding": lambda: by_callback(loader(*with_singleton()), save_report=True),
+        "padding in fit": lambda: by_callback(loader(*with_singleton()), fit=True),
+        "padding with ids": lambda: by_callback(loader(*with_singleton(), ids=True), WithMetric()),
+        "callback, empty rank": lambda: by_callback(DataLoader(FirstRankOnly(), batch_size=16)),
+        "callback, NaN": lambda: by_callback(loader(spoiled, identities)),
+        "uneven": lambda: by_metric([(embeddings[rows], identities[rows]) for rows in uneven]),
+        "empty rank": lambda: by_metric([(embeddings, identities)] if rank else []),
+        "NaN": lambda: by_metric([(spoiled[rank::2], identities[rank::2])]),
+        "text": lambda: by_metric([(vectors, [NAMES[each] for each in labels])], far=0.01, num_calibration=13),
+    }
+    seen = {}
+    for name, case in cases.items():
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            seen[name] = case() | {"warnings": [str(each.message) for each in caught if "COVE" in str(each.message)]}
+    Path(f"rank{rank}.json").write_text(json.dumps({"cases": seen, "scored": len(scored)}))
+
+
+if __name__ == "__main__":
+    main()
