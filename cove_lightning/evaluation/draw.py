@@ -34,7 +34,7 @@ class Draw:
         self._highest = np.empty(0)
         if graph is not None:
             rows = graph.matrix[self.units]
-            self._neighbours, self._neighbour_scores = rows.indices, rows.data
+            self._neighbours = {graph.floor: (rows.indices, rows.data)}
             if graph.square:
                 calibrates = np.zeros(len(protocol.samples), dtype=bool)
                 calibrates[self.units] = True
@@ -76,8 +76,7 @@ class Draw:
         end = trials.above(threshold).end
         in_graph = self._graph is not None and self._graph.floor <= threshold
         if in_graph:
-            high = self._neighbour_scores > threshold
-            owners, scores = self._neighbours[high], self._neighbour_scores[high]
+            owners, scores = self._neighbours_above(threshold)
             most_load = np.bincount(owners, minlength=len(self.protocol.samples))
         else:
             most_load = np.full(len(self.protocol.samples), self.protocol.size)
@@ -91,8 +90,22 @@ class Draw:
             return Accepted(end, NOTHING)
 
         asked, bars = np.concatenate([trials.probes[band], trials.references[band]]), np.tile(trials.scores[band], 2)
-        loads = pairs.count_reaching(owners, scores, asked, bars) if in_graph else self._loads(asked, bars, threshold)
+        if in_graph:
+            wanted = np.zeros(len(most_load), dtype=bool)
+            wanted[asked] = True
+            useful = np.flatnonzero(wanted.take(owners) & (scores >= bars.min()))
+            loads = pairs.count_reaching(owners.take(useful), scores.take(useful), asked, bars)
+        else:
+            loads = self._loads(asked, bars, threshold)
         return Accepted(end, band[loads.reshape(2, -1).sum(axis=0) > room])
+
+    def _neighbours_above(self, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+        """The graph's scores with this draw's units that pass a threshold, and the other unit of each."""
+        if threshold not in self._neighbours:
+            owners, scores = self._neighbours[max(floor for floor in self._neighbours if floor < threshold)]
+            high = np.flatnonzero(scores > threshold)
+            self._neighbours[threshold] = owners.take(high), scores.take(high)
+        return self._neighbours[threshold]
 
     def _loads(self, asked: np.ndarray, bars: np.ndarray, floor: float) -> np.ndarray:
         """For each unit asked, how many of its scores with calibration units reach its bar, which is above `floor`."""

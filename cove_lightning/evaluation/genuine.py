@@ -13,6 +13,8 @@ from cove_lightning.evaluation.trials import Accepted, Trials
 
 MOST_PAIRS = 1 << 21
 UNITS_AT_ONCE = 2048
+# One binary search takes about as long as counting this many trials.
+SEARCH_COST = 32
 
 
 class GenuineTrials(Trials):
@@ -34,7 +36,10 @@ class GenuineTrials(Trials):
 
     def rates(self, accepted: Accepted) -> np.ndarray:
         """Each member's TAR."""
-        counts = np.searchsorted(self._keys, self._bases + accepted.end) - self._starts
+        if accepted.end < SEARCH_COST * len(self.members):
+            counts = np.bincount(self._member[: accepted.end], minlength=len(self.members))
+        else:
+            counts = np.searchsorted(self._keys, self._bases + accepted.end) - self._starts
         return (counts - np.bincount(self._member[accepted.rejected], minlength=len(counts))) / self.pair_counts
 
 
