@@ -1,0 +1,70 @@
+"""Timing, peak memory and synthetic data for the speed benchmarks."""
+
+import multiprocessing
+import platform
+import resource
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import torch
+
+from cove_lightning import hub_model
+
+
+def embeddings_for(counts, width):
+    """`counts[i]` samples of identity i: the hub model's centres with more noise, turned into `width` dimensions."""
+    random = torch.Generator().manual_seed(0)
+    centres = torch.from_numpy(hub_model(num_identities=len(counts), samples_per_identity=1)[0])
+    turn = torch.randn(centres.shape[1], width, generator=random)
+    identities = np.repeat(np.arange(len(counts)), counts)
+    embeddings = torch.empty(len(identities), width)
+    for start in range(0, len(identities), 4096):  # in parts, so that making the data is not the peak of memory
+        latent = centres[identities[start : start + 4096]]
+        embeddings[start : start + 4096] = (latent + 0.14 * torch.randn(latent.shape, generator=random)) @ turn
+    return embeddings, identities
+
+
+def timed(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def side_by_side(works, rounds=5):
+    """The median seconds of each. They take turns, so that a busy moment hurts all alike."""
+    times = [[timed(work) for work in works.values()] for _ in range(rounds)]
+    return dict(zip(works, map(statistics.median, zip(*times, strict=True)), strict=True))
+
+
+def peak_gigabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def _measure(make, work):
+    data = make()
+    before, start = peak_gigabytes(), time.perf_counter()
+    result = work(*data)
+    return result, time.perf_counter() - start, peak_gigabytes(), peak_gigabytes() - before
+
+
+def in_own_process(make, work):
+    """The result of `work(*make())`, its seconds, the peak gigabytes, and how many of them the work added."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(_measure, make, work).result()
+
+
+def table(header, rows):
+    """Print Markdown, a row as soon as it is measured."""
+    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def announce():
+    print(
+        f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, torch "
+        f"{torch.__version__}"
+    )

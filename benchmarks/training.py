@@ -1,0 +1,53 @@
+"""What the metric and the callback cost a training loop: python benchmarks/training.py"""
+
+import statistics
+from functools import partial
+
+import datasets
+import torch
+from lightning.pytorch import Trainer
+from measuring import announce, table, timed
+
+from cove_lightning import COVEFAR, COVECallback, IdentityDataModule, load_data, load_encoder
+
+IMAGES = 8000
+
+
+class TimedCallback(COVECallback):
+    """Two whole epochs differ by more noise than the callback costs, so its hooks are timed within one."""
+
+    seconds = 0.0
+
+    def on_validation_batch_end(self, *arguments):
+        self.seconds += timed(partial(super().on_validation_batch_end, *arguments))
+
+    def on_validation_epoch_end(self, *arguments):
+        self.seconds += timed(partial(super().on_validation_epoch_end, *arguments))
+
+
+def update_costs():
+    metric, embeddings, identities = COVEFAR(), torch.randn(32, 512), torch.arange(32)
+    seconds = [timed(partial(metric.update, embeddings, identities)) for _ in range(10_000)]
+    for name, part in (("first 100", seconds[:100]), ("last 100 of 10,000", seconds[-100:])):
+        yield name, f"{1e6 * statistics.median(part):.0f}"
+
+
+if __name__ == "__main__":
+    announce()
+    table(["update, batches of 32 x 512", "microseconds"], update_costs())
+    glyphs = load_data("glyphs")
+    # The glyphs are too few, so some come again, mirrored and as other identities.
+    mirrored = glyphs.select(range(IMAGES - len(glyphs))).map(
+        lambda row: {"image": row["image"].transpose(0), "identity": f"mirrored {row['identity']}"}
+    )
+    data, callback = IdentityDataModule(datasets.concatenate_datasets([glyphs, mirrored])), TimedCallback()
+    encoder, trainer = (
+        load_encoder("timm/resnet18.a1_in1k"),
+        Trainer(callbacks=[callback], logger=False, devices=1, enable_progress_bar=False),
+    )
+    epoch = timed(partial(trainer.validate, encoder, data, verbose=False))
+    share = callback.seconds / (epoch - callback.seconds)
+    table(
+        ["ResNet-18, 224 px", "epoch seconds", "in the callback", "added"],
+        [[f"{IMAGES:,} images", f"{epoch:.1f}", f"{callback.seconds:.2f}", f"{share:.1%}"]],
+    )
