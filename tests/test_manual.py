@@ -1,0 +1,76 @@
+"""Runs each page's Python and commands in order. A stand-in Hub serves small models under the names that they use."""
+
+import re
+import shlex
+import string
+
+import pytest
+import small_models
+import torch
+from support import ROOT, write_photos
+from test_benchmarks import serve
+
+from cove_lightning.cli.parser import command_parsers
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These need several devices or the real benchmarks, so they are only parsed.
+TOO_LARGE = {"--devices", "--config"}
+
+
+@pytest.fixture
+def users_files(tmp_path, hub):
+    savers = {
+        "timm/resnet18.a1_in1k": lambda folder: small_models.save_timm(folder, "test_resnet"),
+        "facebook/dinov2-small": small_models.save_vit,
+        "sentence-transformers/all-MiniLM-L6-v2": small_models.save_bert,
+    }
+    for name, save in savers.items():
+        save(tmp_path / "models" / name)
+        hub.add(name, {path.name: path.read_bytes() for path in (tmp_path / "models" / name).iterdir()})
+    write_photos(tmp_path / "photos", ["mug", *map(str, range(39))])
+    words = [first + second for first in "ab" for second in string.ascii_lowercase]
+    (tmp_path / "questions.csv").write_text(
+        "text,identity\n" + "".join(f"{each} x,{each}\n{each} y,{each}\n" for each in words)
+    )
+    (tmp_path / "labelled.csv").write_text("first,second,same\n" + "".join(f"{each} x,{each} y,1\n" for each in words))
+    (tmp_path / "pairs.csv").write_text("probe,reference\nlost card,card lost\n")
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+
+
+def examples(page):
+    return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if re.search(r"^(cove |```python)", page.read_text(), re.MULTILINE)],
+    ids=lambda page: page.name,
+)
+def test_the_examples_run(page, users_files, hub, capsys):
+    from cove_lightning.cli.main import main
+
+    if page.name == "benchmarks.md":
+        labels = [row % 100 + 100 * (row >= 5864) for row in range(11_788)]
+        serve(hub, "cub", train={"label": labels[:5994]}, test={"label": labels[5994:]})
+    names = {}
+    for language, text in examples(page):
+        if language == "python":
+            with torch.random.fork_rng():
+                exec(compile(text, page.name, "exec"), names)
+        for _, command, *arguments in (
+            shlex.split(line, comments=True) for line in text.splitlines() if line.startswith("cove ")
+        ):
+            if TOO_LARGE & set(arguments):
+                assert command_parsers()[command].parse_args(arguments)
+            else:
+                assert main([command, *arguments]) in ((0, 1) if command == "verify" else (0,)), capsys.readouterr().err
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in [
+            each.lower().replace(" ", "-") for each in re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        ]
