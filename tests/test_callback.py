@@ -172,3 +172,26 @@ def test_a_failed_push_loses_neither_the_run_nor_the_report(hub):
     with pytest.warns(UserWarning, match="did not accept the token.*saved in"):
         assert trainer(callback).validate(Passthrough(), NoisyData()) == [{KEY: tar(*noisy())}]
     assert Report.load("cove/val") == callback.report
+
+
+def test_a_loader_or_a_stage_of_another_task_is_left_out():
+    class TwoTasks(Passthrough):
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            return None if dataloader_idx == 0 else batch
+
+        def test_step(self, batch, batch_idx):
+            return None
+
+    runner = trainer(COVECallback(**NOISY))
+    assert list(runner.validate(TwoTasks(), [loader(*noisy())] * 2, verbose=False)[0]) == ["val_1_tar_far_5e_2"]
+    with pytest.warns(UserWarning, match="from test_step, found NoneType"):
+        assert runner.test(TwoTasks(), loader(*noisy()), verbose=False) == [{}]
+    with pytest.raises(ValueError, match="from validation_step, found NoneType"):
+        runner.validate(TwoTasks(), loader(*noisy()))
+
+
+def test_seeking_the_lowest_tar_is_warned_of():
+    with pytest.warns(UserWarning, match=r'ModelCheckpoint seeks the lowest.*mode="max"'):
+        trainer(COVECallback(**NOISY), ModelCheckpoint(monitor="val_tar_far_5e_2"), max_epochs=1).fit(
+            Passthrough(), NoisyData()
+        )

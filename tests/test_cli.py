@@ -153,7 +153,7 @@ def test_verify_decides_a_pair_with_exit_codes(verify):
 
 def test_verify_decides_a_table_and_flags_calibration_units(verify, tmp_path):
     own = "".join(f"../photos/item0/{index}.png;b/0.png\n" for index in range(3))
-    (tmp_path / "new/pairs.csv").write_text(f"Probe;Reference\n=1+1/0.png;=1+1/1.png\n{own}")
+    (tmp_path / "new/pairs.csv").write_text(f"Probe;Reference;ID;score\n=1+1/0.png;=1+1/1.png;007;9\n{own}")
     assert (
         "identical to a calibration unit" in verify("--pairs", "new/pairs.csv", "--output", "decided.csv", code=3).err
     )
@@ -163,6 +163,7 @@ def test_verify_decides_a_table_and_flags_calibration_units(verify, tmp_path):
         "'=1+1/0.png",
         Verifier.from_pretrained("cove-verifier").p_value(*embeddings.chunk(2)).item(),
     )
+    assert (first["id"], first["input_score"]) == ("007", "9")
     assert "True" in [row["calibration_unit"] for row in others]
 
 
@@ -189,3 +190,19 @@ def test_calibrate_holds_identities_back_and_takes_a_cohort(cove):
     ]
     assert [roles.count(role) for role in ("held back", "cohort", "calibration")] == [30, 20, 50]
     assert Verifier.from_pretrained("cove-verifier").num_calibration == 50
+    Verifier(noisy()[0]).save_pretrained("cove-verifier")
+    assert not Path("cove-verifier/identities.csv").exists()
+
+
+def test_verifying_texts_guards_against_what_only_looks_like_a_match(cove, tmp_path):
+    small_models.save_bert(tmp_path / "model")
+    (tmp_path / "texts.csv").write_text("text,identity\n" + "".join(f"{each},{each}\n" for each in "abcdefghij"))
+    said = cove("calibrate", "--data", "texts.csv", "--encoder", "model", "--confidence", 0.9).err
+    assert "Give --confidence 0.9 to cove verify too" in said
+    verify = "verify", "--verifier", "cove-verifier", "--far", 0.1
+    assert "different texts with one embedding: 1" in cove(*verify, "бета", "гиря").err
+    assert "Warning" not in cove(*verify, "Lost  card", "lost card").err
+    (tmp_path / "a.txt").write_text("lost card")
+    assert "--text-files" in cove(*verify, "a.txt", "a.txt", code=2).err
+    assert "accept" in cove(*verify, "a.txt", "a.txt", "--text-files").out
+    assert "Give the folder" in cove(*verify, "--verifier", "cove-verifier/verifier.json", "x", "y", code=2).err

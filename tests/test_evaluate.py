@@ -211,3 +211,11 @@ def test_omniglot_approximate_reference_values(omniglot, options, budget, tar, o
     for rule, expected in (("cove", tar), ("oracle", oracle)):
         mean = np.mean([report.result(1e-3, rule).tar for report in reports])
         assert expected is None or mean == pytest.approx(expected, rel=0.07)
+
+
+def test_a_column_of_labels_is_taken_and_repeated_rows_are_noted():
+    embeddings, identities = noisy()
+    plain = evaluate(embeddings, identities, **NOISY)
+    assert (evaluate(embeddings, identities[:, None], **NOISY), plain.notes) == (plain, [])
+    (note,) = evaluate(embeddings.repeat(2, 1), identities.repeat(2), **NOISY).notes
+    assert "of their identity: 120." in note

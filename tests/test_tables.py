@@ -60,7 +60,7 @@ def test_other_formats_and_encodings(tmp_path):
     [
         (CLEAN.encode("cp1252"), "not utf-8 text.*encoding"),
         (CLEAN.encode("utf-16"), "not utf-8 text"),
-        (CLEAN.replace("identity", "label"), "no header with the columns identity.*label"),
+        (CLEAN.replace("identity", "label"), "no header with the columns identity.*label.*`identity_column`"),
         (CLEAN.replace("text", "question"), "Name one of question, identity as `input_column`"),
         (CLEAN.replace("NA,7", "NA,"), "line 3: identity is empty"),
         (CLEAN.replace("NA,7", "one, two,7"), "line 3: 3 cells under 2 headers"),
@@ -91,6 +91,13 @@ def test_pairs_join_into_identities_and_contradictions_are_counted(tmp_path):
         assert dict(read(tmp_path, table, **options)) == dict(zip("abcdef", "aaadee", strict=True))
     with pytest.raises(ValueError, match="line 5: same is 'maybe'"):
         read(tmp_path, table.replace("no", "maybe"), **options)
+
+
+def test_labels_that_look_alike_are_one(tmp_path):
+    one, other = "caf\u00e9 noir", "cafe\u0301\u00a0noir"
+    assert read(tmp_path, f"text,identity\na,{one}\nb,{other}\n") == [("a", one), ("b", one)]
+    pairs = f"x;y;same\na;{one};1,00\nb;{other};1.0E+00\n"
+    assert [identity for _, identity in read(tmp_path, pairs, pair_columns=["x", "y", "same"])] == ["a"] * 3
 
 
 def test_a_parquet_file_may_hold_its_images(tmp_path):

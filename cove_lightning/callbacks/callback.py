@@ -96,6 +96,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._repository = None if push_to_hub is None else remote.check_repository(push_to_hub)
         self._hub_options = {"private": hub_private, "create_pr": hub_create_pr}
         self._batches: dict[int, list[Batch]] = defaultdict(list)
+        self._passed_over: set[int] = set()
         self.reports: dict[str, Report] = {}
 
     @property
@@ -128,14 +129,11 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         step = outputs if self._extract is None else self._extract(pl_module, outputs, batch)
-        if step is None and self._extract is not None:
+        if step is None:
+            self._passed_over.add(dataloader_idx)
             return
-        if not isinstance(step, Mapping) or not {"embeddings", "identities"} <= set(step):
-            found = f"the keys {list(step)}" if isinstance(step, Mapping) else type(step).__name__
-            raise ValueError(
-                f'COVECallback needs a mapping with "embeddings" and "identities" from each step, found {found}. '
-                "Return one, or pass `extract=lambda module, outputs, batch: {...}`."
-            )
+        if not isinstance(step, Mapping) or any(step.get(key) is None for key in ("embeddings", "identities")):
+            raise ValueError(self._unusable(trainer, step))
         rows = Batch.of(step["embeddings"], step["identities"], step.get("sample_ids"), step.get("groups"))
         if len(rows):
             self._batches[dataloader_idx].append(rows)
@@ -171,11 +169,36 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
     def _start(self, trainer: Any, stage: str) -> None:
         self._batches.clear()
+        self._passed_over.clear()
         prefixes = [(each, prefix) for each in _ours(trainer) for prefix in each._layout(trainer, stage)[1].values()]
         _require_distinct([key for each, prefix in prefixes for key in each._keys(prefix).values()])
 
+    def _unusable(self, trainer: Any, step: Any) -> str:
+        found = type(step).__name__
+        if isinstance(step, Mapping):
+            found = f"the keys {[key for key, value in step.items() if value is not None]}"
+        wanted = 'COVECallback needs a mapping with "embeddings" and "identities" from'
+        if self._extract is not None:
+            return f"{wanted} `extract`, found {found}."
+        return (
+            f"{wanted} {'test' if trainer.testing else 'validation'}_step, found {found}. Return one, or pass "
+            "`extract=lambda module, outputs, batch: {...}`."
+        )
+
+    def _idle_loaders(self, trainer: Any, batches: Mapping[int, list[Batch]]) -> set[int]:
+        """The loaders of other tasks: those whose every batch was passed over, on every rank."""
+        passed, used = (
+            set().union(*each) for each in zip(*processes.gather((self._passed_over, set(batches))), strict=True)
+        )
+        if passed and not used and self._extract is None:
+            if not trainer.testing:
+                raise ValueError(self._unusable(trainer, None))
+            warnings.warn(f"{self._unusable(trainer, None)} Nothing is logged.", stacklevel=2)
+        return passed - used
+
     def _finish(self, trainer: Any, module: Any, stage: str) -> None:
         batches, self._batches = self._batches, defaultdict(list)
+        idle = self._idle_loaders(trainer, batches)
         if trainer.sanity_checking:
             return
         if processes.process_count() > 1:
@@ -198,6 +221,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
         fresh = {}
         for index, prefix in prefixes.items():
+            if index in idle:
+                continue
             outcome = processes.on_first(partial(score, index))
             for far, key in self._keys(prefix).items():
                 # The value is the same on every rank, and a maximum, unlike a mean, leaves it so to the bit.
@@ -212,6 +237,11 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def _warn(self, trainer: Any, prefix: str, outcome: scoring.Outcome) -> None:
         monitored = {getattr(callback, "monitor", None) for callback in trainer.callbacks}
         keys, messages = self._keys(prefix), list(outcome.warnings)
+        messages += [
+            f'{type(each).__name__} seeks the lowest {each.monitor}, but a higher TAR is better. Give it mode="max".'
+            for each in trainer.callbacks
+            if getattr(each, "monitor", None) in keys.values() and getattr(each, "mode", None) == "min"
+        ]
         for far, message in outcome.unreachable.items():
             if keys[far] in monitored:
                 message += f" {keys[far]} is monitored, but will stay 0 and pick no best epoch."

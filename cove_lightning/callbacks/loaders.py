@@ -43,8 +43,8 @@ def without_padding(batches: list[Batch], loader: Any) -> list[Batch]:
     rows = sum(map(len, batches))
     if sampler is None or rows > len(sampler):
         warnings.warn(
-            "COVECallback cannot tell whether processes repeat each other's samples: the loader has no "
-            "DistributedSampler, or a sample gives several rows. Return `sample_ids` from the step.",
+            "COVECallback cannot tell whether processes repeat each other's samples, which would raise the TAR: "
+            "the loader has no DistributedSampler, or a sample gives several rows. Return `sample_ids` from the step.",
             stacklevel=2,
         )
         return batches

@@ -1,6 +1,7 @@
 """`cove calibrate`."""
 
 from collections.abc import Mapping
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,9 @@ from cove_lightning.data.embeddings import Embedded
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE, Settings
 from cove_lightning.hub import files
 from cove_lightning.render import guarantee, pages
-from cove_lightning.render.blocks import MISSING, Block, Table, Text, far_text, rate_text
-from cove_lightning.verifier import threshold
+from cove_lightning.render.blocks import MISSING, Block, Table, Text, count_text, far_text, rate_text
+from cove_lightning.verifier import storage, threshold
 from cove_lightning.verifier.verifier import Verifier
-
-ROLES_FILE = "identities.csv"
 
 
 def run(chosen: Mapping[str, Any]) -> int:
@@ -61,10 +60,18 @@ def run(chosen: Mapping[str, Any]) -> int:
         encoder=everyone.encoder,
     )
     folder = verifier.save_pretrained(chosen["output"])
-    roles = sorted((role, identity) for role, part in parts.items() for identity in set(part.identities))
-    files.write_files(folder, {ROLES_FILE: pages.to_csv(["role", "identity"], roles)})
+    roles = {
+        (role, identity, sample)
+        for role, part in parts.items()
+        for identity, sample in zip_longest(part.identities, part.sample_ids or (), fillvalue="")
+    }
+    files.write_files(folder, {storage.ROLES: pages.to_csv(["role", "identity", "sample"], sorted(roles))})
     console.show(_describe(verifier, settings, gallery, parts))
-    console.say(f"Saved the verifier in {folder}. {ROLES_FILE} lists each identity's role, and is never pushed.")
+    console.say(f"Saved the verifier in {folder}. {storage.ROLES} lists each identity's role, and is never pushed.")
+    if settings.confidence is not None:
+        console.say(
+            f"Warning: a verifier stores no confidence. Give `confidence={settings.confidence}` to cove verify too."
+        )
     return 0
 
 
@@ -99,7 +106,7 @@ def _describe(
             rate_text(level) if level else f"needs {promised.identities_needed():,} identities",
             fixed,
         ]
-        rows.append(row + ([f"up to {gallery * far:,.3g}" if level else MISSING] if gallery else []))
+        rows.append(row + ([f"up to {count_text(gallery * far)}" if level else MISSING] if gallery else []))
     header = ["FAR", "COVE's level", "fixed cosine threshold", *(["false accepts a query"] if gallery else [])]
     counts = ", ".join(f"{len(set(part.identities)):,} {role}" for role, part in parts.items())
     return [

@@ -171,7 +171,7 @@ def _calibrate() -> ArgumentParser:
     add = parser.add_argument_group("calibration").add_argument
     add("--hold-back", type=float, help="a share of the identities to leave out, which may then be enrolled or tried")
     add("--far", type=float, nargs="+", help="FARs at which to describe the verifier (default: those in reach)")
-    add("--confidence", type=float, help="describe it at this confidence")
+    add("--confidence", type=float, help="describe it at this confidence; give it to cove verify too")
     add("--gallery-size", type=int, help="for the false accepts to expect of each query")
     _score_options(add)
     _data_options(parser, "")

@@ -5,7 +5,7 @@ from typing import Any
 
 from cove_lightning.cli import console
 from cove_lightning.evaluation.planning import PlanRow, plan
-from cove_lightning.render.blocks import Table, Text, far_text, number, rate_text
+from cove_lightning.render.blocks import Table, Text, count_text, far_text, rate_text
 
 
 def run(chosen: Mapping[str, Any]) -> int:
@@ -33,7 +33,7 @@ def run(chosen: Mapping[str, Any]) -> int:
             "the FAR falls."
         )
     if chosen["gallery_size"] is not None:
-        columns["false accepts a query"] = lambda row: number(row.false_accepts, ",.3g")
+        columns["false accepts a query"] = lambda row: count_text(row.false_accepts)
     table = Table(list(columns), [[cell(row) for cell in columns.values()] for row in rows], labels=3)
     console.show([table, *(Text(note, "note") for note in notes)])
     return 0

@@ -38,7 +38,8 @@ def as_matrix(embeddings: Any, name: str = "embeddings") -> Tensor:
         else:
             array = np.asarray(embeddings)
             if array.dtype.kind not in "fiub":
-                raise ValueError(f"{name} must hold real numbers, found {array.dtype}.")
+                hint = " Embed texts and files first." if array.dtype.kind == "U" else ""
+                raise ValueError(f"{name} must hold real numbers, found {array.dtype}.{hint}")
             embeddings = torch.from_dlpack(np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("=")))
     if embeddings.ndim != 2 or embeddings.is_complex():
         raise ValueError(

@@ -8,6 +8,8 @@ import numpy as np
 
 def as_labels(values: Any, name: str, count: int | None = None) -> list[str]:
     """Integers or strings as text, one for each of `count` rows."""
+    if getattr(values, "shape", None) in ((), (count, 1)):  # a column, or a batch of one that was squeezed
+        values = values.reshape(-1) if hasattr(values, "reshape") else values
     items = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(items, str | bytes | Mapping | Set) or not isinstance(items, Iterable):
         raise ValueError(f"{name} must be a sequence with one label for each row, found {type(items).__name__}.")
@@ -24,7 +26,8 @@ def _as_text(item: Any, name: str, row: int) -> str:
     if isinstance(value, int | str):
         return str(value)
     # Floats are refused because large ids may already have been rounded into one another.
-    raise ValueError(f"{name} must be a flat sequence of integers or strings, but row {row} holds {value!r:.60}.")
+    hint = " Cast whole numbers to an integer type." if isinstance(value, float) and value.is_integer() else ""
+    raise ValueError(f"{name} must be a flat sequence of integers or strings, but row {row} holds {value!r:.60}.{hint}")
 
 
 def factorise(labels: Iterable[str]) -> tuple[list[str], np.ndarray]:

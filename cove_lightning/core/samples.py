@@ -22,6 +22,7 @@ class Samples:
         names, keys, pool, counts, starts: For each identity its label, hash, pool name, and run of units.
         vectors, identity, turn, rows: For each unit its row of integers, identity, place in the run, and input row.
         unlike_repeats: How many dropped rows repeated a sample id with a clearly different embedding.
+        copies: How many kept rows equal an earlier one of their identity.
     """
 
     def __init__(self, pools: Mapping[str, Batch], seed: int) -> None:
@@ -83,6 +84,7 @@ class Samples:
         places = np.arange(len(order))
         copy = (places - np.maximum.accumulate(np.where(repeats, 0, places))).astype(np.uint64)
         order, copy = order[~dropped], copy[~dropped]
+        self.copies = len(order) - len(np.unique(hashing.mix(contents[order]) ^ self.keys[identity[order]]))
         shuffle = hashing.mix(hashing.mix(keys[order] ^ self.keys[identity[order]]) + copy)
         return order[np.lexsort((shuffle, identity[order]))]
 

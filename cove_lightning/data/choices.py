@@ -25,3 +25,9 @@ class Choices:
     max_identities: int | None = None
     max_per_identity: int | None = None
     seed: int = 0
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """Those limits for a quick look that are set."""
+        limits = {"max_identities": self.max_identities, "max_per_identity": self.max_per_identity}
+        return {name: value for name, value in limits.items() if value is not None}

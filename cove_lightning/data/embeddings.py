@@ -67,13 +67,8 @@ def read_embeddings(source: str, choices: Choices) -> Embedded:
         arrays = _arrays(path, choices)
     matrix = exact.as_matrix(arrays.pop("embeddings"))
     labels: dict[str, Any] = {name: as_labels(each, name, len(matrix)) for name, each in arrays.items()}
-    limits = {
-        key: getattr(choices, key)
-        for key in ("max_identities", "max_per_identity")
-        if getattr(choices, key) is not None
-    }
-    found = Embedded(matrix, **labels, data=description | limits)
-    if not limits:
+    found = Embedded(matrix, **labels, data=description | choices.limits)
+    if not choices.limits:
         return found
     keys = hashing.text_keys(found.sample_ids) if found.sample_ids else hashing.row_keys(exact.quantise(matrix).numpy())
     return found[

@@ -51,12 +51,7 @@ def read_source(source: str | os.PathLike[str], choices: Choices) -> schema.Sour
             raise ValueError(f"`{option}` does not apply to {source}, which is read as {kind} data. Leave it out.")
 
     dataset = schema.with_sample_ids(found.dataset)
-    limits = {
-        key: getattr(choices, key)
-        for key in ("max_identities", "max_per_identity")
-        if getattr(choices, key) is not None
-    }
-    if limits:
+    if choices.limits:
         keys = hashing.text_keys(schema.column(dataset, "sample_id"))
         identities = schema.column(dataset, "identity")
         dataset = dataset.select(
@@ -64,7 +59,9 @@ def read_source(source: str | os.PathLike[str], choices: Choices) -> schema.Sour
         )
     local = kind in ("folder", "table", "pairs")
     return replace(
-        found, dataset=dataset, description={"name": os.fspath(source), "local": local} | found.description | limits
+        found,
+        dataset=dataset,
+        description={"name": os.fspath(source), "local": local} | found.description | choices.limits,
     )
 
 

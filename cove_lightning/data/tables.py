@@ -5,6 +5,7 @@ import io
 import json
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -25,6 +26,11 @@ _ROUNDED_NUMBER = re.compile(r"\d[.,]\d+E\+\d+")
 def column_key(name: str) -> str:
     """A header, however it is cased and spaced."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def tidy_label(text: str) -> str:
+    """One spelling for texts that look the same, since two would make two identities."""
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def tidy_path(cell: str) -> str:
@@ -67,7 +73,7 @@ class Table:
 
     def labels(self, name: str) -> list[str]:
         """A column of identities, groups or ids."""
-        labels = [unicodedata.normalize("NFC", text) for text in self.texts(name)]
+        labels = list(map(tidy_label, self.texts(name)))
         for label, place in zip(labels, self.places, strict=True):
             if _ROUNDED_NUMBER.fullmatch(label):
                 raise ValueError(
@@ -96,14 +102,20 @@ class Table:
         if modality in (None, "text") and key not in FILE_COLUMNS:
             if mostly_media and key != "text":
                 raise ValueError(f"{name} of {self.path} lists {commonest} files, but text is wanted here.")
+            if all(value.isdigit() for value in values):
+                warnings.warn(f"{name} of {self.path} holds only numbers, which are embedded as texts.", stacklevel=2)
             return "text", list(values), None
         paths = [tidy_path(value) for value in values]
         folder = self.path.parent.resolve()
         return str(modality), schema.from_files(str(modality), (folder / path for path in paths)), paths
 
 
-def read_table(path: Path, needed: Sequence[str], encoding: str = "utf-8-sig") -> Table:
-    """A table that has the `needed` columns. In a CSV they mark the header, and so settle the delimiter too."""
+def read_table(path: Path, needed: Sequence[str], named_by: str, encoding: str) -> Table:
+    """A table that has the `needed` columns. In a CSV they mark the header, and so settle the delimiter too.
+
+    `named_by` is the option that names other columns, for messages.
+    """
+    advice = f"Name the right ones with {named_by}."
     if path.suffix.lower() == ".parquet":
         stored = pyarrow.parquet.read_table(path)
         names, rows = (
@@ -120,7 +132,9 @@ def read_table(path: Path, needed: Sequence[str], encoding: str = "utf-8-sig") -
             ) from None
         is_json = path.suffix.lower() in (".jsonl", ".ndjson")
         names, rows = (
-            _json_lines(path, text) if is_json else _delimited(path, text, [column_key(name) for name in needed])
+            _json_lines(path, text)
+            if is_json
+            else _delimited(path, text, [column_key(name) for name in needed], advice)
         )
     keys = [column_key(name) for name in names]
     if repeated := [key for key in keys if key and keys.count(key) > 1]:
@@ -129,10 +143,9 @@ def read_table(path: Path, needed: Sequence[str], encoding: str = "utf-8-sig") -
     if not rows:
         raise ValueError(f"{path} has no rows.")
     columns = {key: [row[index] for _, row in rows] for index, key in enumerate(keys) if key}
-    table = Table(path, columns, [place for place, _ in rows])
-    for name in needed:
-        table.require(name)
-    return table
+    if absent := [name for name in needed if column_key(name) not in columns]:
+        raise ValueError(f"{path} has no column {absent[0]}. Its columns are {', '.join(columns)}. {advice}")
+    return Table(path, columns, [place for place, _ in rows])
 
 
 def _json_lines(path: Path, text: str) -> tuple[list[str], list[tuple[str, list[Any]]]]:
@@ -162,7 +175,7 @@ def _rows(text: str, delimiter: str, *, strict: bool) -> Iterator[tuple[int, lis
             ) from None
 
 
-def _delimited(path: Path, text: str, needed: list[str]) -> tuple[list[str], list[tuple[str, list[Any]]]]:
+def _delimited(path: Path, text: str, needed: list[str], advice: str) -> tuple[list[str], list[tuple[str, list[Any]]]]:
     openings = [
         (delimiter, *row)
         for delimiter in DELIMITERS
@@ -170,9 +183,10 @@ def _delimited(path: Path, text: str, needed: list[str]) -> tuple[list[str], lis
     ]
     headers = [each for each in openings if len(each[2]) > 1 and set(needed) <= set(map(column_key, each[2]))]
     if not headers:
-        widest = max((row for _, _, row in sorted(openings, key=lambda each: each[1])), key=len, default=[])
-        hint = " It looks like UTF-16: save it as UTF-8, or give its `encoding`." if "\0" in text else ""
-        raise ValueError(f"{path} has no header with the columns {', '.join(needed)}; found {widest!r:.200}.{hint}")
+        by_line = (row for _, _, row in sorted(openings, key=lambda each: each[1]))
+        widest = max(by_line, key=lambda row: sum(map(bool, row)), default=[])
+        advice = "It looks like UTF-16: save it as UTF-8, or give its `encoding`." if "\0" in text else advice
+        raise ValueError(f"{path} has no header with the columns {', '.join(needed)}; found {widest!r:.200}. {advice}")
     delimiter, start, names = min(headers, key=lambda each: each[1])
     while not names[-1].strip():
         names.pop()

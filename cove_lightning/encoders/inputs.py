@@ -51,6 +51,7 @@ def read_text(source: Any) -> str:
     """A text that has something in it."""
     if not isinstance(source, str) or not source.strip():
         raise ValueError("it is empty, or is not UTF-8 text")
+    source.encode()  # half of a surrogate pair raises here, and not deep in a tokenizer
     return source
 
 

@@ -48,7 +48,18 @@ def repeats(protocol: Protocol) -> list[str]:
     count = protocol.samples.unlike_repeats
     text = (
         f"{count:,} rows repeat an identity and sample id with a different embedding, and were left out. Check that "
-        "`sample_ids` are unique over the whole data set, and that no random augmentation is on."
+        "`sample_ids` are unique over the whole data set, that no random augmentation is on, and that a metric is "
+        "reset after each epoch."
+    )
+    return [text] if count else []
+
+
+def copies(protocol: Protocol) -> list[str]:
+    """A remark if some genuine trials pair equal embeddings."""
+    count = protocol.samples.copies
+    text = (
+        f"Samples with the very embedding of another of their identity: {count:,}. Such pairs are easy, and raise the "
+        "TAR. If they are repeats, remove them, or give them the same sample id."
     )
     return [text] if count else []
 

@@ -28,7 +28,12 @@ def summarise(engine: Engine) -> Report:
         diagnostics=diagnose(engine) if settings.diagnostics and engine.reachable else None,
         shift_p_value=shift_p_value,
         warnings=[*remarks.over_level(engine), *remarks.shift_warning(shift_p_value), *remarks.repeats(protocol)],
-        notes=[*dict.fromkeys(remarks.missing_tars(engine).values()), *remarks.ties(engine), *_sampling(engine)],
+        notes=[
+            *dict.fromkeys(remarks.missing_tars(engine).values()),
+            *remarks.ties(engine),
+            *remarks.copies(protocol),
+            *_sampling(engine),
+        ],
         versions={"python": platform.python_version()}
         | {name: version(name) for name in ("cove-lightning", "torch", "numpy")},
     )

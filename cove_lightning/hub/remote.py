@@ -62,6 +62,8 @@ def reader(
         return lambda name: (
             folder / prefix / name if (folder / prefix / name).exists() else folder / name
         ).read_bytes()
+    if folder.is_file():
+        raise NotADirectoryError(f"{source} is a file. Give the folder that holds it.")
     if not isinstance(source, str) or not _REPOSITORY.fullmatch(source):
         raise FileNotFoundError(f"{source} is not a folder, nor the owner/name of a Hub repository.")
     api = HfApi(token=token)

@@ -84,6 +84,15 @@ def rate_text(rate: float | None) -> str:
     return re.sub(r"e-0", "e-", f"{rate:.2e}") if 0 < rate < 0.009995 else f"{rate:.3g}"
 
 
+def count_text(count: float | None) -> str:
+    """An expected count, which may be a fraction.
+
+    >>> count_text(0.01234), count_text(1000.0)
+    ('0.0123', '1,000')
+    """
+    return number(count, ",.0f" if count and count >= 100 else ".3g")
+
+
 def number(value: float | None, form: str) -> str:
     """A number that may be missing."""
     return MISSING if value is None else format(value, form)

@@ -17,7 +17,8 @@ def diagnostics_blocks(report: dict[str, Any], *, brief: bool) -> Iterator[Block
 
     def cell(identity: str, sample: str) -> Cell:
         preview = report["previews"].get(f"{identity}\n{sample}", {})
-        name = sample if sample.startswith(f"{identity}/") else f"{identity}: {preview.get('text', sample)}"
+        shown_as = preview.get("text", sample)
+        name = shown_as if f"{shown_as}/".startswith(f"{identity}/") else f"{shown_as} ({identity})"
         return Cell(name, preview.get("thumbnail"))
 
     def pair_table(pairs: list[dict[str, Any]], score: str) -> Table:

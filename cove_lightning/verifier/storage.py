@@ -16,6 +16,7 @@ from cove_lightning.hub import files
 
 FORMAT_VERSION = 1
 MANIFEST = "verifier.json"
+ROLES = "identities.csv"  # written by `cove calibrate`, and never pushed
 UNITS = "verifier-{}.safetensors"
 UNITS_PATTERN = UNITS.format("[0-9a-f]" * 12)
 

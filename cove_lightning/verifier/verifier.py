@@ -208,6 +208,7 @@ class Verifier:
         for stale in folder.glob(storage.UNITS_PATTERN):
             if stale.name not in contents:
                 stale.unlink()
+                (folder / storage.ROLES).unlink(missing_ok=True)  # it would name the wrong identities as safe to enrol
         return folder
 
     @classmethod
