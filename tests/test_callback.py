@@ -12,8 +12,11 @@ from lightning.pytorch.utilities import CombinedLoader
 from modules import NoisyData, Passthrough, loader, trainer
 from support import NOISY, ROOT, noisy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import DataLoader, DistributedSampler
 
 from cove_lightning import COVECallback, Report, evaluate
+from cove_lightning.callbacks.loaders import without_padding
+from cove_lightning.core.batch import Batch
 
 KEY = "val_tar_far_5e_2"
 
@@ -195,3 +198,11 @@ def test_seeking_the_lowest_tar_is_warned_of():
         trainer(COVECallback(**NOISY), ModelCheckpoint(monitor="val_tar_far_5e_2"), max_epochs=1).fit(
             Passthrough(), NoisyData()
         )
+
+
+def test_padding_is_not_guessed_at_when_a_step_drops_rows():
+    data = DataLoader(range(7), batch_size=4, sampler=DistributedSampler(range(7), 2, 1))
+    whole, short = ([Batch.of(torch.eye(4)[:rows], range(rows))] for rows in (4, 3))
+    assert len(without_padding(whole, data, 1)[0]) == 3
+    with pytest.warns(UserWarning, match="one row each"):
+        without_padding(short, data, 1)

@@ -64,6 +64,7 @@ def test_the_main_job_on_audio(cove, tmp_path):
         ("evaluate --data hub-model --split group", "at least two groups"),
         ("evaluate --data hub-model --encoder x", "Leave --encoder out"),
         ("evaluate --data hub-model --output /dev/null/out", "Cannot write"),
+        ("evaluate --data hub-model --pool test", "--pool does not apply"),
         ("compare --data hub-model", "at least two"),
         ("calibrate", "--data"),
         ("verify --far 0.1", "verifier"),
@@ -128,6 +129,7 @@ def test_compare_ranks_files_and_scores(cove):
     (difference,) = json.loads(Path("cove-output/comparison.json").read_text())["differences"]
     assert (difference["better"], difference["low"] > 0) == ("good.npz", True)
     assert "csls" in cove("compare", "--data", "poor.npz", "--score", "cosine", "csls", "--draws", 3).out
+    assert "sample ids" in cove("compare", "--data", "good.npz", "poor.npz", "--max-per-identity", 2, code=2).err
     np.savez("other.npz", **dict(zip(("embeddings", "identities"), noisy(50), strict=True)))
     assert "same samples" in cove("compare", "--data", "good.npz", "other.npz", code=2).err
 

@@ -4,6 +4,7 @@ import json
 from functools import partial
 
 import pytest
+import safetensors.torch
 import small_models as small
 import timm
 import torch
@@ -275,3 +276,43 @@ def test_a_users_own_module():
         Encoder(model[0], transform=to_tensor).embed(images())
     with pytest.raises(ValueError, match="cannot be rebuilt"):
         encoder.save_pretrained("saved")
+
+
+@pytest.mark.parametrize("library", ["timm", "sentence-transformers"])
+def test_weights_that_a_library_would_leave_random_are_refused(tmp_path, library):
+    if library == "timm":
+        small.save_timm(tmp_path / "model", "test_resnet")
+    else:
+        from sentence_transformers import SentenceTransformer
+
+        small.save_bert(tmp_path / "bert")
+        SentenceTransformer(str(tmp_path / "bert")).save_pretrained("model", create_model_card=False)
+        with pytest.raises(ValueError, match="no text for the prompt 'query'"):
+            load_encoder("model", prompt="query")
+    load_encoder("model")
+    weights = safetensors.torch.load_file("model/model.safetensors")
+    lost = next(name for name in weights if name.endswith(("conv2.weight", "query.weight")))
+    safetensors.torch.save_file(
+        {name: each.clone() for name, each in weights.items() if name != lost}, "model/model.safetensors"
+    )
+    with pytest.raises(ValueError, match="no trained values for 1 weights"):
+        load_encoder("model")
+
+
+def test_a_tuned_clip_gives_features_and_not_class_scores(tmp_path):
+    small.save_timm(tmp_path, "vit_base_patch32_clip_224.laion2b", embed_dim=24, depth=1, num_classes=5)
+    assert load_encoder(tmp_path).embed(images()).shape == (3, 24)
+
+
+@pytest.mark.parametrize("change", [{"do_rescale": False}, {"rescale_factor": 0.5}])
+def test_other_preprocessing_is_another_encoder(tmp_path, change):
+    small.save_vit(tmp_path)
+    verifier = Verifier(torch.eye(16), encoder=load_encoder(tmp_path))
+    small.edit_json(tmp_path / "preprocessor_config.json", **change)
+    with pytest.raises(ValueError, match="preprocessing"):
+        verifier.check_encoder(load_encoder(tmp_path))
+
+
+def test_inputs_follow_weights_that_were_moved_alone():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+    assert Encoder(model.to("meta"), transform=to_tensor).embed(images()[:1]).is_meta

@@ -26,6 +26,7 @@ def rotated_by_exif(path):
         lambda path: UPRIGHT.quantize().save(path, "gif"),
         lambda path: Image.fromarray(GREYS.astype(np.uint16) * 257).save(path, "png"),
         lambda path: Image.fromarray(GREYS.astype(np.float32) / 255).save(path, "tiff"),
+        lambda path: Image.fromarray(GREYS.astype(np.int32)).save(path, "tiff"),
         rotated_by_exif,
     ],
 )

@@ -158,3 +158,10 @@ def test_self_log_counts_each_epoch_alone(precision):
     run.fit(Logging(), NoisyData())
     embeddings, identities = noisy()
     assert run.callback_metrics["val_tar"] == expected(embeddings[:, :6], identities)
+
+
+def test_an_empty_batch_fixes_no_width():
+    metric = COVEFAR(**NOISY)
+    metric.update(torch.empty(0, 1), [])
+    metric.update(*noisy())
+    assert metric.compute() == pytest.approx(evaluate(*noisy(), **NOISY).result(0.05).tar)

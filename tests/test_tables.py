@@ -84,6 +84,11 @@ def test_paths_are_relative_to_the_table_and_may_come_from_windows(tmp_path):
     ]
 
 
+def test_text_files_are_read_under_any_header(tmp_path):
+    (tmp_path / "a.txt").write_text("The content")
+    assert read(tmp_path, "document,identity\na.txt,x\n", input_column="document") == [("The content", "x")]
+
+
 def test_pairs_join_into_identities_and_contradictions_are_counted(tmp_path):
     table = "q1,q2,same\nb,a,1\nb,c,TRUE\na,c,0\nc,d,no\ne,f,yes\n"
     options = {"pair_columns": ["q1", "q2", "same"]}

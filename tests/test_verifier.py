@@ -177,3 +177,9 @@ def test_a_save_cut_off_between_its_files_leaves_the_old_verifier(monkeypatch):
         Verifier(embeddings[:20]).save_pretrained("saved")
     assert Verifier.from_pretrained("saved").num_calibration == 10
     assert not list(Path("saved").glob(".*"))
+
+
+def test_a_cohort_taken_from_the_calibration_samples_is_warned_of():
+    embeddings, identities = noisy()
+    with pytest.warns(UserWarning, match=r"30 cohort rows equal samples.*voids the guarantee"):
+        Verifier.from_samples(embeddings, identities, score="csls", cohort=embeddings[:30])

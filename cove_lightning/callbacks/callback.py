@@ -96,6 +96,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._repository = None if push_to_hub is None else remote.check_repository(push_to_hub)
         self._hub_options = {"private": hub_private, "create_pr": hub_create_pr}
         self._batches: dict[int, list[Batch]] = defaultdict(list)
+        self._steps: Counter[int] = Counter()
         self._passed_over: set[int] = set()
         self.reports: dict[str, Report] = {}
 
@@ -129,6 +130,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         step = outputs if self._extract is None else self._extract(pl_module, outputs, batch)
+        self._steps[dataloader_idx] += 1
         if step is None:
             self._passed_over.add(dataloader_idx)
             return
@@ -170,6 +172,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def _start(self, trainer: Any, stage: str) -> None:
         self._batches.clear()
         self._passed_over.clear()
+        self._steps.clear()
         prefixes = [(each, prefix) for each in _ours(trainer) for prefix in each._layout(trainer, stage)[1].values()]
         _require_distinct([key for each, prefix in prefixes for key in each._keys(prefix).values()])
 
@@ -190,11 +193,14 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         passed, used = (
             set().union(*each) for each in zip(*processes.gather((self._passed_over, set(batches))), strict=True)
         )
-        if passed and not used and self._extract is None:
-            if not trainer.testing:
-                raise ValueError(self._unusable(trainer, None))
+        if not passed or used:
+            return passed - used
+        if trainer.testing:
             warnings.warn(f"{self._unusable(trainer, None)} Nothing is logged.", stacklevel=2)
-        return passed - used
+            return passed
+        if self._extract is None:
+            raise ValueError(self._unusable(trainer, None))
+        return set()  # a monitored key must still be logged
 
     def _finish(self, trainer: Any, module: Any, stage: str) -> None:
         batches, self._batches = self._batches, defaultdict(list)
@@ -203,7 +209,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             return
         if processes.process_count() > 1:
             for index, loader in enumerate(_loaders(trainer, stage).values()):
-                own = [batch.to("cpu") for batch in loaders.without_padding(batches[index], loader)]
+                own = [batch.to("cpu") for batch in loaders.without_padding(batches[index], loader, self._steps[index])]
                 batches[index] = [batch for part in processes.gather(own) for batch in part]
         calibrating, prefixes = self._layout(trainer, stage)
 

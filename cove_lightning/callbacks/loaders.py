@@ -34,17 +34,19 @@ def key_part(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]", "_", name)
 
 
-def without_padding(batches: list[Batch], loader: Any) -> list[Batch]:
+def without_padding(batches: list[Batch], loader: Any, steps: int) -> list[Batch]:
     """One rank's batches, less the sample that a distributed sampler repeats to even out the ranks."""
     if all(batch.sample_ids is not None for batch in batches):
         return batches  # repeats are found by id
     samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
     sampler = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
     rows = sum(map(len, batches))
-    if sampler is None or rows > len(sampler):
+    whole = sampler is not None and steps == len(loader) and not getattr(loader.batch_sampler, "drop_last", False)
+    if sampler is None or rows > len(sampler) or (whole and rows < len(sampler)):
         warnings.warn(
             "COVECallback cannot tell whether processes repeat each other's samples, which would raise the TAR: "
-            "the loader has no DistributedSampler, or a sample gives several rows. Return `sample_ids` from the step.",
+            "the loader has no DistributedSampler, or samples do not give one row each. Return `sample_ids` from "
+            "the step.",
             stacklevel=2,
         )
         return batches

@@ -33,6 +33,8 @@ def run(chosen: Mapping[str, Any]) -> int:
     loaded = {name: each.load() for name, each in prepared.items()}
     pools = {name: own for name, (own, _) in loaded.items()}
     _require_same_samples(pools)
+    if chosen["max_per_identity"] and any(not own.embeddings.sample_ids for own in list(pools.values())[1:]):
+        raise ValueError("Without sample ids, `max_per_identity` would keep other samples of each file. Leave it out.")
     comparison = compare_pools(
         pools, scores, replace(settings.pop(), cohort_top_k=chosen["cohort_top_k"]), console.track_draws
     )

@@ -57,8 +57,9 @@ def prepare(source: str, chosen: Mapping[str, Any]) -> Prepared:
     named = {field.name: chosen[field.name] for field in fields(Choices) if field.name in chosen}
     choices = Choices(**named, check_counts=not chosen["no_check_counts"])
     if holds_embeddings(source, choices):
-        if chosen["encoder"] is not None:
-            raise ValueError(f"{source} holds embeddings already. Leave `encoder` out.")
+        if given := [key for key in ("encoder", *ENCODER_OPTIONS) if chosen[key] and key != "precision"]:
+            raise ValueError(f"{source} holds embeddings already. Leave `{given[0]}` out.")
+        choices.require_applicable(source, "embeddings")
         return Prepared(source, choices)
 
     from cove_lightning.cli.embedding import fill_cache

@@ -3,6 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+_READERS_OF = {
+    **dict.fromkeys(("pool", "archive", "paper_identities"), ("benchmark",)),
+    **dict.fromkeys(("data_config", "data_split"), ("hub",)),
+    "input_column": ("table", "hub"),
+    "group_column": ("table", "hub", "embeddings"),
+    "data_revision": ("benchmark", "hub"),
+    "identity_depth": ("folder",),
+    "pair_columns": ("pairs",),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
@@ -31,3 +41,9 @@ class Choices:
         """Those limits for a quick look that are set."""
         limits = {"max_identities": self.max_identities, "max_per_identity": self.max_per_identity}
         return {name: value for name, value in limits.items() if value is not None}
+
+    def require_applicable(self, source: object, kind: str) -> None:
+        """Refuse options that this kind of source would ignore."""
+        for option, kinds in _READERS_OF.items():
+            if getattr(self, option) != getattr(Choices, option) and kind not in kinds:
+                raise ValueError(f"`{option}` does not apply to {source}, which is read as {kind} data. Leave it out.")

@@ -14,14 +14,6 @@ from cove_lightning.data.catalogue import BENCHMARKS
 from cove_lightning.data.choices import Choices
 
 GLYPHS = "glyphs"
-_READER_OF = {
-    **dict.fromkeys(("pool", "archive", "paper_identities"), ("benchmark",)),
-    **dict.fromkeys(("data_config", "data_split"), ("hub",)),
-    **dict.fromkeys(("input_column", "group_column"), ("table", "hub")),
-    "data_revision": ("benchmark", "hub"),
-    "identity_depth": ("folder",),
-    "pair_columns": ("pairs",),
-}
 
 
 def load_data(source: str | os.PathLike[str], **choices: Any) -> datasets.Dataset:
@@ -46,10 +38,7 @@ def read_source(source: str | os.PathLike[str], choices: Choices) -> schema.Sour
     built_in = isinstance(source, str) and source in (GLYPHS, *BENCHMARKS)
     found = _read_built_in(str(source), choices) if built_in else _read_path(source, path.absolute(), choices)
     kind = found.description["kind"]
-    for option, kinds in _READER_OF.items():
-        if getattr(choices, option) != getattr(Choices(), option) and kind not in kinds:
-            raise ValueError(f"`{option}` does not apply to {source}, which is read as {kind} data. Leave it out.")
-
+    choices.require_applicable(source, kind)
     dataset = schema.with_sample_ids(found.dataset)
     if choices.limits:
         keys = hashing.text_keys(schema.column(dataset, "sample_id"))

@@ -87,21 +87,21 @@ class Table:
     ) -> tuple[str, list[str | None], list[str] | None]:
         """What some cells stand for: the modality, the input column and, if they are files, their tidied paths.
 
-        Cells are files if their column is called so, or if most of them end like images or clips.
+        Cells are files if their column is called so, or if most of them end like the names of files.
         """
         kinds = [schema.modality_of_file(value) for value in values]
         commonest = max(("image", "audio", "text"), key=kinds.count)
-        mostly_media = commonest != "text" and 2 * kinds.count(commonest) > len(kinds)
+        mostly_files = 2 * kinds.count(commonest) > len(kinds)
         key = column_key(name)
         if key in ("image", "audio", "text"):
             modality = modality or key
-        elif mostly_media or (key in FILE_COLUMNS and any(kinds)):
+        elif mostly_files or (key in FILE_COLUMNS and any(kinds)):
             modality = modality or commonest
         if modality is None and key in FILE_COLUMNS:
             raise ValueError(f"The suffixes in {name} of {self.path} do not say what the files hold. Give `modality`.")
-        if modality in (None, "text") and key not in FILE_COLUMNS:
-            if mostly_media and key != "text":
-                raise ValueError(f"{name} of {self.path} lists {commonest} files, but text is wanted here.")
+        if modality == "text" != commonest and mostly_files and key != "text":
+            raise ValueError(f"{name} of {self.path} lists {commonest} files, but text is wanted here.")
+        if modality in (None, "text") and key not in FILE_COLUMNS and not (mostly_files and commonest == "text"):
             if all(value.isdigit() for value in values):
                 warnings.warn(f"{name} of {self.path} holds only numbers, which are embedded as texts.", stacklevel=2)
             return "text", list(values), None

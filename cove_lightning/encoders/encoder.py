@@ -91,6 +91,11 @@ class Encoder(LightningModule):
         }
         return Preprocessor(decoders[self.modality], self.backbone.preprocess)
 
+    @property
+    def _weights_device(self) -> torch.device:
+        """`device` goes stale when the model is moved on its own, or by a parent that is not Lightning's."""
+        return next((each.device for each in self.parameters()), self.device)
+
     def preprocess(self, samples: Sequence[Any]) -> Any:
         """What `forward` takes, from paths, bytes, `PIL` images or texts."""
         steps = self.preprocessor
@@ -106,7 +111,7 @@ class Encoder(LightningModule):
             order = torch.cat([part["rows"] for part in inputs]).argsort()
             return torch.cat([self(part["inputs"]) for part in inputs])[order]
         lowered = _AUTOCAST[self._precision]
-        with nullcontext() if lowered is None else torch.autocast(self.device.type, dtype=lowered):
+        with nullcontext() if lowered is None else torch.autocast(self._weights_device.type, dtype=lowered):
             embeddings = self.backbone(inputs)
         if not isinstance(embeddings, Tensor) or embeddings.ndim != 2:
             found = tuple(embeddings.shape) if isinstance(embeddings, Tensor) else type(embeddings).__name__
@@ -126,7 +131,7 @@ class Encoder(LightningModule):
                     self.preprocess(samples[start : start + batch_size]) for start in range(0, len(samples), batch_size)
                 )
                 return torch.cat(
-                    [self(self.transfer_batch_to_device(each, self.device, 0)).float() for each in batches]
+                    [self(self.transfer_batch_to_device(each, self._weights_device, 0)).float() for each in batches]
                 )
         finally:
             for module, training in modes.items():

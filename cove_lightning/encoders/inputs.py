@@ -20,6 +20,8 @@ def read_image(source: Any) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion would clip everything over 255 to white.
         values, white = np.asarray(image), 1.0 if image.mode == "F" else 65535
+        if image.mode == "I" and values.max() <= 255:  # 32 bits say nothing of the range in use
+            white = 255
         if not 0 <= values.min() <= values.max() <= white:
             raise ValueError(f"its grey values are not between 0 and {white}")
         image = Image.fromarray(np.round(values * (255 / white)).astype(np.uint8))

@@ -2,8 +2,10 @@
 
 import json
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +79,7 @@ def load_encoder(
             )
     request = replace(request, commit=commit)
     config = json.loads(found.get("config.json", b"{}"))
-    with torch.random.fork_rng(devices=[]):  # building a model draws initial weights
-        backbone = _family(request, config, "modules.json" in found)(request, config)
+    backbone = _wholly_trained(partial(_family(request, config, "modules.json" in found), request, config), location)
     encoder = Encoder(backbone, precision=precision)
     encoder._origin = {
         "name": f"timm/{timm_name}" if timm_name else location,
@@ -87,6 +88,23 @@ def load_encoder(
         "commit": commit,
     }
     return encoder
+
+
+def _wholly_trained(load: Callable[[], Backbone], location: str) -> Backbone:
+    """Libraries fill in missing weights at random, some silently. Those are the ones that differ between two loads."""
+    with torch.random.fork_rng(devices=[]):
+        state, backbone = torch.get_rng_state(), load()
+        if torch.equal(state, torch.get_rng_state()):
+            return backbone
+        with warnings.catch_warnings(action="ignore"):
+            again = dict(load().model.named_parameters())
+    random = [name for name, each in backbone.model.named_parameters() if not each.allclose(again[name], 0, 0, True)]
+    if random:
+        raise ValueError(
+            f"{location} has no trained values for {len(random)} weights, such as {random[0]}, so its embeddings would "
+            "be random. Check that its weights file belongs to its config, and that their names have no prefix."
+        )
+    return backbone
 
 
 def _location(name: str | os.PathLike[str], revision: str | None) -> tuple[str, str | None]:

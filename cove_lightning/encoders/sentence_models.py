@@ -52,6 +52,10 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
 
     asked = model.default_prompt_name if request.prompt is None else request.prompt
     prompt = model.prompts.get(asked, asked)
+    if request.prompt and not prompt:
+        raise ValueError(
+            f"{request.location} has no text for the prompt {asked!r}. Give the text, such as '{asked}: '."
+        )
     tokenizer = model.tokenizer
     recipe = Recipe(
         library="sentence-transformers",

@@ -38,9 +38,8 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     )
     tag = pretrained.get("tag", "")
     # An untuned CLIP keeps its projection where a classifier would be.
-    projects = (
-        "clip" in f"{architecture}.{tag}" and "ft_" not in tag and "_in1" not in tag and config.get("num_classes")
-    )
+    projects = "clip" in f"{architecture}.{tag}" and "ft_" not in tag and "_in1" not in tag
+    projects = projects and _has_published_head(f"{architecture}.{tag}", config.get("num_classes"))
     pooling = request.pooling_among(*(["projection"] if projects else []), "pooled", "cls", "mean", "max")
     if projects and tag.startswith("openai") and architecture.startswith("vit") and "quickgelu" not in architecture:
         warnings.warn(
@@ -76,3 +75,8 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         configuration=repr(model) + str(getattr(model, "global_pool", "")),
     )
     return TimmBackbone(model, EachAlone(timm.data.create_transform(**data)), recipe)
+
+
+def _has_published_head(name: str, outputs: int | None) -> bool:
+    """A model that was tuned from a published one keeps its tag, but not the size of its last layer."""
+    return bool(outputs) and name in timm.list_pretrained() and outputs == timm.get_pretrained_cfg(name).num_classes

@@ -49,6 +49,7 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     preprocessing = {"sampling_rate": extractor.sampling_rate, "normalize": getattr(extractor, "do_normalize", False)}
     recipe = base.recipe(
         model,
+        extractor,
         modality="audio",
         pooling=pooling,
         preprocessing=preprocessing | ({"max_seconds": extractor.chunk_length} if whisper else {}),

@@ -54,9 +54,9 @@ def load_model(request: Request, pooling: str, kind: Any = None, **arguments: An
     return model
 
 
-def recipe(model: Any, **fields: Any) -> Recipe:
-    """The recipe of a loaded model."""
-    configuration = model.config.to_json_string()
+def recipe(model: Any, *processors: Any, **fields: Any) -> Recipe:
+    """The recipe of a loaded model, with its image processor or feature extractor."""
+    configuration = "".join(part.to_json_string() for part in (model.config, *processors))
     return Recipe(library="transformers", architecture=model.config.model_type, configuration=configuration, **fields)
 
 

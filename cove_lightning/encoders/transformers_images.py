@@ -19,7 +19,8 @@ POOLINGS = {
     **dict.fromkeys(("clip", "siglip"), _TOWERS),
 }
 ANY_POOLING = _TOKENS
-_SETTINGS = ("size", "crop_size", "crop_pct", "resample", "image_mean", "image_std", "do_center_crop", "do_normalize")
+_SETTINGS = ("size", "crop_size", "crop_pct", "resample", "image_mean", "image_std", "rescale_factor")
+_STEPS = ("do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_pad")
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,9 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
             transformers.AutoImageProcessor, request, **_resized(processor.to_dict(), request.image_size)
         )
     settings = processor.to_dict()
-    preprocessing = {key: settings[key] for key in _SETTINGS if settings.get(key) is not None}
+    preprocessing = {key: settings[key] for key in (*_SETTINGS, *_STEPS) if settings.get(key) is not None}
     recipe = base.recipe(
-        model, modality="image", pooling=pooling, image_size=request.image_size, preprocessing=preprocessing
+        model, processor, modality="image", pooling=pooling, image_size=request.image_size, preprocessing=preprocessing
     )
     return ImageBackbone(model, _Pixels(processor), recipe)
 

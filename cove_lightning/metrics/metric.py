@@ -96,6 +96,8 @@ class COVEFAR(Metric):
             groups: A category for each row, for the group split and for results by group.
         """
         batch = Batch.of(embeddings, identities, sample_ids, groups)
+        if not len(batch):
+            return
         require_same_width([*self.vectors[:1], batch.vectors])
         labels = json.dumps([batch.identities, batch.sample_ids, batch.groups]).encode()
         self.vectors.append(batch.vectors)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core import exact, options, shift
+from cove_lightning.core import exact, hashing, options, shift
 from cove_lightning.core.batch import Batch, require_same_width
 from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.ranks import CalibrationSet
@@ -76,7 +76,8 @@ class Verifier:
         cohort_top_k: int | None = None,
         encoder: Any = None,
     ) -> None:
-        self._adopt(_checked(calibration, "calibration"), score, _checked_cohort(cohort), cohort_top_k, encoder)
+        vectors = _checked(calibration, "calibration")
+        self._adopt(vectors, score, _checked_cohort(cohort, vectors), cohort_top_k, encoder)
 
     def _adopt(self, vectors: Tensor, score: str, cohort: Tensor | None, top_k: int | None, encoder: Any) -> "Verifier":
         options.whole("The number of calibration identities", len(vectors), 1, options.MAX_CALIBRATION)
@@ -108,7 +109,7 @@ class Verifier:
         """Calibrate on one sample of each identity, chosen uniformly by the seed and whatever the row order."""
         samples = _samples(embeddings, identities, sample_ids, seed)
         units = samples.vectors[torch.as_tensor(samples.starts)]
-        return cls.__new__(cls)._adopt(units, score, _checked_cohort(cohort), cohort_top_k, encoder)
+        return cls.__new__(cls)._adopt(units, score, _checked_cohort(cohort, samples.vectors), cohort_top_k, encoder)
 
     def rank(self, probes: Any, references: Any) -> Tensor:
         """Each trial's place among all pairs of the calibration units and its own two. Ties count against it."""
@@ -336,8 +337,19 @@ def _checked(embeddings: Any, name: str) -> Tensor:
     return vectors
 
 
-def _checked_cohort(cohort: Any) -> Tensor | None:
-    return None if cohort is None else _checked(cohort, "cohort")
+def _checked_cohort(cohort: Any, calibrating: Tensor) -> Tensor | None:
+    if cohort is None:
+        return None
+    vectors = _checked(cohort, "cohort")
+    # The cohort comes without identities, so equal rows are the only sign of an overlap.
+    own, theirs = (hashing.row_keys(each.cpu().numpy()) for each in (vectors, calibrating))
+    if shared := int(np.isin(own, theirs).sum()):
+        warnings.warn(
+            f"{shared:,} cohort rows equal samples of the calibration identities. An overlap voids the guarantee, and "
+            "can multiply the FAR many times: take the cohort from other identities.",
+            stacklevel=3,
+        )
+    return vectors
 
 
 def _samples(embeddings: Any, identities: Any, sample_ids: Any, seed: int) -> Samples:
