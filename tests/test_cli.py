@@ -29,6 +29,18 @@ def test_the_command_the_callback_and_evaluate_agree(cove, photos):
     assert Path("cove-output/report.html").read_text().count("data:image/png") > 20
 
 
+def test_a_second_run_ignores_the_first_ones_plots_and_the_report_tells_of_the_data(cove, photos, tmp_path):
+    shutil.copy("photos/item0/0.png", "photos/item1/copy.png")
+    (tmp_path / "shop").mkdir()
+    for group in "ab":
+        shutil.copytree("photos", f"shop/{group}")
+    for _ in range(2):
+        printed = cove("evaluate", *photos, "--output", "photos/out", "--draws", 2).out
+        assert Report.load("photos/out").counts.identities == 30
+        assert "more than one identity: 1." in printed
+    assert "from one group" in cove("evaluate", *photos[2:], "--data", "shop", "--identity-depth", 2, "--draws", 2).out
+
+
 def test_the_main_job_on_real_questions(cove):
     cove("evaluate", "--data", shared_file("banking77.csv"), "--max-per-identity", 4, "--far", 1e-2, "--diagnostics")
     report = Report.load("cove-output")
@@ -54,7 +66,8 @@ def test_the_main_job_on_audio(cove, tmp_path):
         ("evalute", "not a command"),
         ("evaluate --fra 0.1", "--fra"),
         ("evaluate --far 2", "strictly between 0 and 1"),
-        ("evaluate --far x", "far"),
+        ("evaluate --far 1%", "--far: Expected a number"),
+        ("compare --encoder a --encoder b", "--encoder A B"),
         ("evaluate --draws 1000000000", "at most 100,000"),
         ("evaluate --num-calibration 50000", "at most 20,000"),
         ("evaluate --data absent", "not a file, a folder"),

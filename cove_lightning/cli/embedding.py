@@ -125,7 +125,7 @@ def fill_cache(
     ]
     batches = [batch for batch in batches if batch]
     missing = sum(map(len, batches))
-    console.say(f"Embedding {missing:,} samples; {len(rows) - missing:,} are in the cache.")
+    console.say(f"Embedding {missing:,} distinct samples; {len(rows) - missing:,} are in the cache.")
     if not batches and chosen["num_nodes"] == 1:
         return []
 

@@ -1,5 +1,6 @@
 """From a command's options to embeddings, whether the data needs an encoder or not."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from hashlib import sha256
@@ -48,7 +49,9 @@ class Prepared:
         ]
         identities = schema.column(dataset, "identity")
         content = sha256(repr(sorted(zip(identities, hashes, strict=True))).encode()).hexdigest()
-        data = self.description | {"sha256": content, "skipped": len(self.hashes) - len(rows)}
+        owners = Counter(digest for _, digest in set(zip(identities, hashes, strict=True)))
+        counts = {"skipped": len(self.hashes) - len(rows), "shared_inputs": sum(each > 1 for each in owners.values())}
+        data = self.description | {"sha256": content} | counts
         return Embedded(self.cache.read(hashes), identities, sample_ids, groups, pools, data, self.encoder)
 
 
@@ -62,13 +65,16 @@ def prepare(source: str, chosen: Mapping[str, Any]) -> Prepared:
         choices.require_applicable(source, "embeddings")
         return Prepared(source, choices)
 
-    from cove_lightning.cli.embedding import fill_cache
-    from cove_lightning.data import module, schema, sources
-    from cove_lightning.encoders.cache import EmbeddingCache
-    from cove_lightning.encoders.loading import load_encoder
+    from cove_lightning.data import schema, sources
 
     quieten_libraries()
     found = sources.read_source(source, choices)
+    # Lightning is slow to import, so a mistake in the data is reported first.
+    from cove_lightning.cli.embedding import fill_cache
+    from cove_lightning.data import module
+    from cove_lightning.encoders.cache import EmbeddingCache
+    from cove_lightning.encoders.loading import load_encoder
+
     dataset, modality = found.dataset, schema.modality_of(found.dataset)
     name = chosen["encoder"] or DEFAULT_ENCODERS[modality]
     settings = {key: chosen[key] for key in ENCODER_OPTIONS}

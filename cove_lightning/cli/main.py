@@ -34,6 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = console.show_warning
             if command not in parsers:
                 raise ValueError(f"{command} is not a command. The commands are {', '.join(parsers)}.")
+            parsers[command].require_single_lists(rest)
             chosen = parsers[command].parse_args(rest).as_dict()
             code: int = import_module(f"cove_lightning.cli.{command}").run(chosen)
             return code

@@ -1,12 +1,16 @@
 """The command line's options. Nothing here may import torch, so that `--help` answers at once."""
 
 import argparse
+import re
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from jsonargparse import ArgumentParser, DefaultHelpFormatter
 
 from cove_lightning.core import options
 from cove_lightning.core.rules import DEFAULT_RULES, RULES
+
+_KINDS = {"float": "a number, such as 0.01 or 1e-3", "int": "a whole number", "str": "text"}
 
 
 class _Help(DefaultHelpFormatter):
@@ -21,7 +25,16 @@ class _Parser(ArgumentParser):
         super().__init__(formatter_class=_Help, print_config=None, allow_abbrev=False, **settings)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        message = re.sub(r'Parser key "(\w+)"( element \d+)?:\s*', r"`\1`: ", message)
+        message = re.sub(r"a <class '(\w+)'>", lambda match: _KINDS.get(match[1], match[1]), message)
         raise ValueError(f"{message.strip().rstrip('.')}. See {self.prog} --help.")
+
+    def require_single_lists(self, arguments: Sequence[str]) -> None:
+        """Refuse a repeated flag that takes several values, whose first ones would be dropped."""
+        flags = [argument.partition("=")[0] for argument in arguments]
+        for action in self._actions:
+            if action.nargs == "+" and flags.count(flag := action.option_strings[0]) > 1:
+                self.error(f"Give {flag} once, with all its values: {flag} A B")
 
     def _check_value_key(self, action: argparse.Action, value: Any, *arguments: Any, **keywords: Any) -> Any:
         # A config may give one value where the flag takes several.
@@ -116,7 +129,7 @@ def _score_options(add: Any, *, several: bool = False) -> None:
     add("--seed", type=int, default=0, help="of every random choice")
 
 
-def _evaluation(description: str, *, several: bool) -> ArgumentParser:
+def _evaluation(description: str, *, several: bool) -> _Parser:
     parser = _Parser(description=description, usage="%(prog)s [options]")
     parser.add_argument("--config", action="config", help="a YAML file of these options; later ones win")
     parser.add_argument("--output", type=str, default="cove-output", help="the folder to write to")
@@ -151,7 +164,7 @@ def _evaluation(description: str, *, several: bool) -> ArgumentParser:
     return parser
 
 
-def _plan() -> ArgumentParser:
+def _plan() -> _Parser:
     parser = _Parser(description="Say how many identities a FAR takes, or which FARs some identities reach.")
     add = parser.add_argument
     add("--far", type=float, nargs="+", help="the FARs to plan for (default: 1e-1 to 1e-6)")
@@ -162,7 +175,7 @@ def _plan() -> ArgumentParser:
     return parser
 
 
-def _calibrate() -> ArgumentParser:
+def _calibrate() -> _Parser:
     parser = _Parser(
         description="Save a verifier: one sample of each identity.", usage="%(prog)s --data DATA [options]"
     )
@@ -180,7 +193,7 @@ def _calibrate() -> ArgumentParser:
     return parser
 
 
-def _verify() -> ArgumentParser:
+def _verify() -> _Parser:
     parser = _Parser(
         description="Decide one pair, or a table of pairs. Exits with 0 if all are accepted, 1 if any is rejected, 2 "
         "on an error, and 3 if a sample is a calibration unit.",
@@ -205,7 +218,7 @@ def _verify() -> ArgumentParser:
     return parser
 
 
-def _push() -> ArgumentParser:
+def _push() -> _Parser:
     parser = _Parser(description="Push a saved report, or with --verifier a saved verifier, to the Hub.")
     parser.add_argument("folder", help="where it was saved")
     parser.add_argument("repository", help="owner/name")
@@ -217,7 +230,7 @@ def _push() -> ArgumentParser:
     return parser
 
 
-def command_parsers() -> dict[str, ArgumentParser]:
+def command_parsers() -> dict[str, _Parser]:
     """Each command's parser, by the name of its module."""
     parsers = {
         "evaluate": _evaluation("Measure an encoder's TAR at guaranteed FARs.", several=False),

@@ -128,7 +128,7 @@ def read_table(path: Path, needed: Sequence[str], named_by: str, encoding: str) 
         except (UnicodeDecodeError, LookupError) as error:
             raise ValueError(
                 f"{path} is not {encoding.removesuffix('-sig')} text ({error}). Save it as UTF-8, or give "
-                "its `encoding`."
+                "its `encoding`: a Western European Excel writes cp1252."
             ) from None
         is_json = path.suffix.lower() in (".jsonl", ".ndjson")
         names, rows = (

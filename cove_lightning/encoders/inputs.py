@@ -7,7 +7,7 @@ from math import gcd
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 
 def read_image(source: Any) -> Image.Image:
@@ -15,8 +15,11 @@ def read_image(source: Any) -> Image.Image:
     if isinstance(source, Image.Image):
         image = ImageOps.exif_transpose(source)
     else:
-        with Image.open(_file(source)) as opened:
-            image = ImageOps.exif_transpose(opened)
+        try:
+            with Image.open(_file(source)) as opened:
+                image = ImageOps.exif_transpose(opened)
+        except UnidentifiedImageError:
+            raise ValueError("it is damaged, or in a format such as HEIC that must be converted first") from None
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion would clip everything over 255 to white.
         values, white = np.asarray(image), 1.0 if image.mode == "F" else 65535

@@ -1,6 +1,8 @@
 """What a report says, as blocks. The report arrives as the plain data of its JSON."""
 
 from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from cove_lightning.render import guarantee
@@ -18,10 +20,17 @@ PICTURES = [
 ]
 _SHIFTED = "calibration and trials use different {}, so the measured FAR shows the shift between them"
 _SPLITS = {
-    "random": "the measured FAR equals the level by construction, so it checks the arithmetic and says nothing of "
+    "random": "the measured FAR estimates the level by construction, so it checks the arithmetic and says nothing of "
     "deployment",
     "fixed": _SHIFTED.format("pools"),
     "group": _SHIFTED.format("groups"),
+}
+_DATA_NOTES = {
+    "skipped": "Unreadable samples skipped: {}.",
+    "shared_inputs": "Inputs that stand under more than one identity: {}. Diagnostics show them.",
+    "contradictions": "Pairs labelled different but joined by a chain of matches: {}.",
+    "nested": "Every identity's folder holds only further folders. If those are the identities, raise the identity "
+    "depth.",
 }
 
 
@@ -39,7 +48,8 @@ def cove_rows(report: Plain) -> list[Plain]:
 
 def summary_blocks(report: Plain) -> list[Block]:
     """The answer, the table and the remarks: what a terminal shows."""
-    return [Text(title(report), "title"), *_answer(report), *_figures(report), *diagnostics_blocks(report, brief=True)]
+    opening = [Text(title(report), "title"), *_answer(report), *_figures(report)]
+    return [*opening, *_groups_in_brief(report), *diagnostics_blocks(report, brief=True)]
 
 
 def card_blocks(report: Plain) -> list[Block]:
@@ -127,8 +137,7 @@ def _figures(report: Plain) -> list[Block]:
     ]
     if report["shift_p_value"] is not None:
         notes.append(f"Shift test: p = {report['shift_p_value']:.3f}. A large p certifies nothing.")
-    if skipped := (report["data"] or {}).get("skipped"):
-        notes.append(f"Unreadable samples skipped: {skipped}.")
+    notes += [text.format(value) for key, text in _DATA_NOTES.items() if (value := (report["data"] or {}).get(key))]
     header = ["FAR", "rule", "promise", "TAR", "level", "measured FAR / level", "draws over FAR"]
     return [Table(header, rows, labels=3), *(Text(note, "note") for note in notes)]
 
@@ -147,6 +156,15 @@ def _spread(report: Plain) -> list[Block]:
     ]
     header = ["FAR", "rule", "TAR spread", "measured FAR", "its error", "its spread", "draws over the level"]
     return [Table(header, rows, 2, "The spread over draws, as standard deviations")] if rows else []
+
+
+def _groups_in_brief(report: Plain) -> Iterator[Block]:
+    worst = [
+        f"{rate_text(max(row['within_far'] or 0 for row in rows))} at {far_text(far)}"
+        for far, rows in groupby(report["groups"], itemgetter("far"))
+    ]
+    if worst:
+        yield Text(f"For impostors from one group the FAR is up to {', '.join(worst)}. The saved page has each group.")
 
 
 def _groups(report: Plain) -> Iterator[Block]:

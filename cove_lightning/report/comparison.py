@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rich.console import Group
 
 FORMAT_VERSION = 1
+FEW_IDENTITIES = 100
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,14 @@ class Comparison:
         method = (
             f"COVE on the same {first.settings.draws:,} draws of {first.settings.num_calibration:,} identities. Each "
             "interval counts the draws and the sampling of identities, and is not widened for the other comparisons. "
+            "A gap is clear if its interval leaves out zero. "
             "Identities that choose an encoder must not calibrate its verifier."
         )
+        if first.counts.trial_identities < FEW_IDENTITIES:
+            method += f" With fewer than {FEW_IDENTITIES} identities the intervals are rough, and may be too narrow."
         notes = dict.fromkeys(note for report in self.reports.values() for note in report.notes)
         return [
-            Text("COVE comparison", "title"),
+            Text("COVE comparison" + (f" on {first.data['name']}" if first.data else ""), "title"),
             *(
                 Text(f"For {name}: {text}", "warning")
                 for name, report in self.reports.items()
