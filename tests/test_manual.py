@@ -71,6 +71,6 @@ def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()
-        assert not anchor or anchor in [
-            each.lower().replace(" ", "-") for each in re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-        ]
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
