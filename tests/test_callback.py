@@ -45,6 +45,18 @@ def test_keys_under_validate_and_test():
     assert list(callbacks[0].reports) == ["val", "test"]
 
 
+def test_many_small_batches_are_joined_without_loss():
+    callback = COVECallback(**NOISY)
+    trainer(callback).validate(Passthrough(), loader(*noisy(), batch_size=1), verbose=False)
+    assert replace(callback.report, checkpoint=None) == evaluate(*noisy(), **NOISY)
+
+    batches = []
+    for row in range(130):
+        Batch.of(torch.ones(1, 3 if row == 100 else 2), [row]).append_to(batches)
+    assert len(batches[0]) == 64
+    assert [name for batch in batches for name in batch.identities] == list(map(str, range(130)))
+
+
 def test_short_runs():
     run = trainer(COVECallback(**NOISY), fast_dev_run=True)
     with pytest.warns(UserWarning, match="num_calibration is 20"):

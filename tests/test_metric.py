@@ -45,6 +45,16 @@ def test_options_mean_what_they_do_in_evaluate(options):
     assert fed(COVEFAR(**NOISY, **options), *noisy()).compute() == expected(*noisy(), **options) > 0
 
 
+def test_small_batches_are_kept_in_few_pieces_even_in_a_shared_state():
+    embeddings, identities = noisy()
+    names = [f"line\n\r\u2028{identity}" for identity in identities.tolist()]
+    collection = MetricCollection({"first": COVEFAR(**NOISY), "second": COVEFAR(**NOISY, seed=1)})
+    for row in range(120):
+        (collection if row % 3 == 2 else collection.update)(embeddings[row : row + 1], names[row : row + 1])
+    assert collection.compute() == {"first": expected(embeddings, names), "second": expected(embeddings, names, seed=1)}
+    assert len(collection["first"].vectors) < 64
+
+
 def test_compute_scores_no_impostor_trial(monkeypatch):
     value = expected(*noisy())
     monkeypatch.setattr(engine, "Ladder", None)

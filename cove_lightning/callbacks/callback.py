@@ -138,7 +138,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             raise ValueError(self._unusable(trainer, step))
         rows = Batch.of(step["embeddings"], step["identities"], step.get("sample_ids"), step.get("groups"))
         if len(rows):
-            self._batches[dataloader_idx].append(rows)
+            rows.append_to(self._batches[dataloader_idx])
 
     on_test_batch_end = on_validation_batch_end
 

@@ -1,6 +1,7 @@
 """Checked, quantised embeddings with their labels, in the caller's row order."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from cove_lightning.core import exact
 from cove_lightning.core.labels import as_labels
+
+MERGED_AT_ONCE = 64
+SMALL_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,13 @@ class Batch:
 
         return Batch(self.vectors[list(rows)], pick(self.identities) or [], pick(self.sample_ids), pick(self.groups))
 
+    def append_to(self, batches: list["Batch"]) -> None:
+        """Add these rows to a list, whose small batches are joined now and then."""
+        batches.append(self)
+        if ends_in_small_pieces([batch.vectors for batch in batches[-MERGED_AT_ONCE:]]):
+            with suppress(ValueError):  # batches that do not fit together are reported when they are scored
+                batches[-MERGED_AT_ONCE:] = [Batch.joined(batches[-MERGED_AT_ONCE:])]
+
     def describe(self, row: int) -> str:
         """A row's number and labels, for messages."""
         sample = f", sample {self.sample_ids[row]!r}" if self.sample_ids else ""
@@ -70,6 +81,12 @@ class Batch:
     def to(self, device: torch.device | str) -> "Batch":
         """The same rows on another device."""
         return replace(self, vectors=self.vectors.to(device))
+
+
+def ends_in_small_pieces(matrices: Sequence[Tensor]) -> bool:
+    """Whether to join the last `MERGED_AT_ONCE`. Kept apart, they fragment the heap to several times their size."""
+    tail = matrices[-MERGED_AT_ONCE:]
+    return len(tail) == MERGED_AT_ONCE and all(matrix.nbytes < SMALL_BYTES for matrix in tail)
 
 
 def require_same_width(matrices: Sequence[Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from cove_lightning.core import options
-from cove_lightning.core.batch import Batch, require_same_width
+from cove_lightning.core.batch import MERGED_AT_ONCE, Batch, ends_in_small_pieces, require_same_width
 from cove_lightning.core.rules import DEFAULT_RULES
 from cove_lightning.evaluation.api import cohort_share, given_pool
 from cove_lightning.evaluation.protocol import Pools
@@ -45,6 +45,7 @@ class COVEFAR(Metric):
     plot_upper_bound = 1.0
 
     # Integers, which `.to(dtype)` leaves alone. No setting shapes them, so a collection may share them.
+    # `labels` holds a line of JSON for each batch.
     vectors: list[Tensor]
     labels: list[Tensor]
 
@@ -99,9 +100,13 @@ class COVEFAR(Metric):
         if not len(batch):
             return
         require_same_width([*self.vectors[:1], batch.vectors])
-        labels = json.dumps([batch.identities, batch.sample_ids, batch.groups]).encode()
+        labels = json.dumps([batch.identities, batch.sample_ids, batch.groups]).encode() + b"\n"
         self.vectors.append(batch.vectors)
         self.labels.append(torch.frombuffer(bytearray(labels), dtype=torch.uint8))
+        if ends_in_small_pieces(self.vectors):
+            for state in (self.vectors, self.labels):
+                tail = state[-MERGED_AT_ONCE:]
+                state[-MERGED_AT_ONCE:] = [torch.cat([piece.to(tail[0].device) for piece in tail])]
 
     def forward(self, embeddings: Any, identities: Any, *, sample_ids: Any = None, groups: Any = None) -> None:
         """Add a batch and return None: one batch holds too few identities for a TAR of its own."""
@@ -134,11 +139,14 @@ class COVEFAR(Metric):
         gathered = [batch for part in processes.gather(own, process_group or self.process_group) for batch in part]
         self.vectors, self.labels = [vectors for vectors, _ in gathered], [labels for _, labels in gathered]
 
+    def _batches(self) -> Iterator[Batch]:
+        for vectors, labels in zip(self.vectors, self.labels, strict=True):
+            lines = [json.loads(line) for line in labels.cpu().numpy().tobytes().splitlines()]
+            for rows, line in zip(vectors.split([len(line[0]) for line in lines]), lines, strict=True):
+                yield Batch(rows, *line)
+
     def _score(self, settings: Settings, *, with_report: bool) -> scoring.Outcome:
-        batches = [
-            Batch(vectors, *json.loads(labels.cpu().numpy().tobytes()))
-            for vectors, labels in zip(self.vectors, self.labels, strict=True)
-        ]
+        batches = list(self._batches())
 
         def pools() -> Pools:
             joined = Batch.joined(batches)
