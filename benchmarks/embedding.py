@@ -55,10 +55,9 @@ if __name__ == "__main__":
         write_photos(photos)
         loops = {
             f"bare loop, batch {size}, {workers} workers": partial(bare, photos, size, workers)
-            for size in (8, 32)
-            for workers in (0, 2)
+            for size, workers in ((8, 0), (16, 0), (32, 0), (16, 2))
         }
-        times = side_by_side(loops | {"cove, default options": partial(command, photos)}, rounds=3)
+        times = side_by_side(loops | {"cove, default options": partial(command, photos)})
         best = min(times[name] for name in loops)
         table(
             [f"{PHOTOS:,} JPEGs, ResNet-18", "images a second", "of the best bare loop"],

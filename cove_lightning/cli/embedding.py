@@ -108,11 +108,18 @@ class _Writer(Callback):
             self._cache.add(hashes, torch.cat([step["embeddings"] for step in steps]))
 
 
+def _batch_size(chosen: Mapping[str, Any]) -> int:
+    if chosen["batch_size"] is not None:
+        return options.whole("batch_size", chosen["batch_size"], 1)
+    # On a CPU, the activations of a larger batch are mapped afresh at every step, which is slower.
+    return 32 if chosen["accelerator"] != "cpu" and torch.cuda.is_available() else 16
+
+
 def fill_cache(
     cache: EmbeddingCache, encoder: Encoder, dataset: Any, hashes: list[str | None], chosen: Mapping[str, Any]
 ) -> list[str]:
     """Embed what the cache lacks, and return a message for each sample that could not be read."""
-    size, modality = options.whole("batch_size", chosen["batch_size"], 1), schema.modality_of(dataset)
+    size, modality = _batch_size(chosen), schema.modality_of(dataset)
     dataset = schema.undecoded(dataset).select_columns([modality, "sample_id"])
     rows = list({digest or row: row for row, digest in enumerate(hashes)}.values())
     if modality == "text":  # texts of like length need less padding

@@ -93,7 +93,7 @@ def _encoder_options(parser: Any, *, several: bool = False) -> None:
     add("--revision", type=str, help="of the model")
     add("--precision", type=int | str, default="32-true", help=", ".join(options.PRECISIONS))
     add("--trust-remote-code", action="store_true", help="let the model's repository run its own code")
-    add("--batch-size", type=int, default=32, help="samples embedded at once")
+    add("--batch-size", type=int, help="samples embedded at once (default: 32 on a CUDA GPU, else 16)")
     add("--accelerator", type=str, default="auto", help="Lightning's: cpu, gpu, mps or auto")
 
 
