@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch.utils.data import DataLoader, Dataset
 
-from cove_lightning.cli import console
+from cove_lightning.cli import console, devices
 from cove_lightning.core import options
 from cove_lightning.data import schema
 from cove_lightning.data.module import Collator
@@ -112,7 +112,7 @@ def _batch_size(chosen: Mapping[str, Any]) -> int:
     if chosen["batch_size"] is not None:
         return options.whole("batch_size", chosen["batch_size"], 1)
     # On a CPU, the activations of a larger batch are mapped afresh at every step, which is slower.
-    return 32 if chosen["accelerator"] != "cpu" and torch.cuda.is_available() else 16
+    return 32 if devices.uses_cuda(chosen) else 16
 
 
 def fill_cache(

@@ -7,9 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
-from cove_lightning.cli import console, inputs
+from cove_lightning.cli import console, devices, inputs
 from cove_lightning.cli.parser import command_parsers
 from cove_lightning.core import options
 from cove_lightning.core.batch import Batch
@@ -99,7 +97,7 @@ class Run:
         if main.pools and len(set(main.pools)) > 1:
             parts = self._by_pool(parts)
             data["cohort_pool"] = "calibration" if "cohort" in parts and "cohort" not in data else None
-        device = "cuda" if self.chosen["accelerator"] != "cpu" and torch.cuda.is_available() else "cpu"
+        device = "cuda" if devices.uses_cuda(self.chosen) else "cpu"
         batches = {
             role: Batch.of(part.embeddings, part.identities, part.sample_ids, part.groups).to(device)
             for role, part in parts.items()
