@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 from cove_lightning import load_data
-from cove_lightning.cli import inputs
-from cove_lightning.cli.parser import command_parsers
+from cove_lightning.workflows import inputs
+from cove_lightning.workflows.requests import Embedding
 
 MODEL, PHOTOS = "timm/resnet18.a1_in1k", 2000
 
@@ -44,8 +44,7 @@ def bare(root, batch_size, workers):
 def command(root):
     """From the folder to embeddings in memory, with an empty cache: listing, hashing and writing are all counted."""
     with tempfile.TemporaryDirectory() as cache:
-        chosen = command_parsers()["evaluate"].parse_args(["--encoder", MODEL, "--cache-dir", cache]).as_dict()
-        return inputs.prepare(str(root), chosen).load()
+        return inputs.prepare(str(root), Embedding.among({"encoder": MODEL, "cache_dir": cache})).load()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 python benchmarks/paper.py --data omniglot --identity-depth 2 --draws 500 --output paper
 """
 
+import sys
 import warnings
 from functools import partial
 from pathlib import Path
@@ -13,9 +14,10 @@ from matplotlib.figure import Figure
 from measuring import table
 
 from cove_lightning import evaluate, hub_model, sweep
-from cove_lightning.cli import inputs
-from cove_lightning.cli.parser import command_parsers
+from cove_lightning.cli import console
+from cove_lightning.cli.parser import parse
 from cove_lightning.core.rules import RULES
+from cove_lightning.workflows.runs import PreparedRun
 
 FARS = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5)
 SIZES = (30, 100, 300, 1000)
@@ -142,18 +144,15 @@ def experiments(name, embeddings, identities, splits, common, folder):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "At FAR|The trial identities")  # the shifts are made on purpose
-    chosen = command_parsers()["evaluate"].parse_args().as_dict()
-    data, folder, draws = (
-        inputs.prepare(chosen["data"] or inputs.DEFAULT_DATA, chosen).load(),
-        Path(chosen["output"]),
-        chosen["draws"],
-    )
+    options = parse("evaluate", sys.argv[1:])
+    run, folder = options.planned[0], Path(options.output)
+    data, draws = PreparedRun.of(run, console.FEEDBACK).load()[0].embeddings, run.settings.draws
     folder.mkdir(parents=True, exist_ok=True)
     real = {"sample_ids": data.sample_ids, "draws": draws}
-    by_group = partial(evaluate, data.embeddings, data.identities, groups=data.groups, split="group", **real)
+    by_group = partial(evaluate, data.vectors, data.identities, groups=data.groups, split="group", **real)
     columns = {
         "real data": experiments(
-            "real data", data.embeddings, data.identities, [by_group] * SHIFT_SEEDS if data.groups else [], real, folder
+            "real data", data.vectors, data.identities, [by_group] * SHIFT_SEEDS if data.groups else [], real, folder
         )
     }
     for share in (0, 0.01, 0.03):

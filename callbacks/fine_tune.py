@@ -58,7 +58,7 @@ if __name__ == "__main__":
         IdentityDataModule(parts["validation"], train=parts["train"]),
     )
     best = ModelCheckpoint(monitor=KEY, mode="max")
-    trainer = Trainer(max_epochs=options.epochs, callbacks=[COVECallback(far=1e-2), best])
+    trainer = Trainer(max_epochs=options.epochs, log_every_n_steps=10, callbacks=[COVECallback(far=1e-2), best])
     before = trainer.validate(model, data, verbose=False)[0][KEY]
     trainer.fit(model, data)
     print(

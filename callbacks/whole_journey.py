@@ -19,7 +19,10 @@ if __name__ == "__main__":
     model, callback = ProxyLearner(parts["train"]["identity"]), COVECallback(far=1e-2)
     data = IdentityDataModule(parts["validation"], train=parts["train"], test=parts["test"])
     trainer = Trainer(
-        max_epochs=options.epochs, devices=1, callbacks=[callback, ModelCheckpoint(monitor=KEY, mode="max")]
+        max_epochs=options.epochs,
+        log_every_n_steps=10,
+        devices=1,
+        callbacks=[callback, ModelCheckpoint(monitor=KEY, mode="max")],
     )
     trainer.fit(model, data)
     trainer.test(model, data, ckpt_path="best")  # this also leaves the best weights in the model

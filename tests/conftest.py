@@ -1,4 +1,5 @@
 import os
+import warnings
 
 # These are read when the libraries are imported.
 os.environ |= {
@@ -81,12 +82,17 @@ def photos(tmp_path):
 
 @pytest.fixture
 def cove(capsys):
-    """Runs the command in this process, checks its exit code, and returns what it printed."""
+    """Runs the command in this process, checks its exit code, and returns what it printed.
 
-    def run(*arguments, code=0):
-        found = main([str(argument) for argument in arguments])
+    A warning of ours is an error here too, unless the test names a part of it as `warns`.
+    """
+
+    def run(*arguments, code=0, warns=None):
+        with warnings.catch_warnings(action="default" if warns else None):
+            found = main([str(argument) for argument in arguments])
         printed = capsys.readouterr()
         assert found == code, printed.err
+        assert warns is None or warns in printed.err, printed.err
         return printed
 
     return run

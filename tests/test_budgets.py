@@ -7,30 +7,31 @@ import numpy as np
 import pytest
 
 from cove_lightning import plan
-from cove_lightning.core.budgets import Guarantee, exceedance_bound
-from cove_lightning.core.rules import THRESHOLD_RULES
+from cove_lightning.core.budgets import Guarantee, eligible_pairs, rarely_exceeds
+from cove_lightning.core.rules import RULES, Cove
+from cove_lightning.core.shapes import Shape
 
 
 def test_fewest_identities():
-    assert [Guarantee(10.0**-power).identities_needed() for power in range(2, 7)] == [13, 44, 140, 446, 1413]
+    assert [Cove(Guarantee(10.0**-power)).identities_needed() for power in range(2, 7)] == [13, 44, 140, 446, 1413]
 
 
 def test_budget_is_the_largest_whose_float_level_is_within_the_far():
     for m in range(1, 40):
         pairs = math.comb(m + 2, 2)
         for far in (0.3, 0.07, 0.01, 1 / pairs, 2 / pairs, math.nextafter(2 / pairs, 0)):
-            assert Guarantee(far).budget(m) == brute_force.budget(far, pairs)
+            assert Cove(Guarantee(far)).budget(Shape(m)) == brute_force.budget(far, pairs)
 
 
 @pytest.mark.parametrize(("m", "far", "budget"), [(300, 1e-3, 5), (800, 1e-3, 46), (1000, 1e-4, 6), (3000, 1e-4, 66)])
 def test_budgets_at_95_percent(m, far, budget):
-    assert Guarantee(far, 0.95).budget(m) == budget
+    assert Cove(Guarantee(far, 0.95)).budget(Shape(m)) == budget
 
 
 @pytest.mark.parametrize("confidence", [0.5, 0.9, 0.99])
 def test_confident_budgets_equal_a_search(confidence):
     for m in (10, 25, 45):
-        assert Guarantee(0.1, confidence).budget(m) == brute_force.confident_budget(0.1, m, confidence)
+        assert Cove(Guarantee(0.1, confidence)).budget(Shape(m)) == brute_force.confident_budget(0.1, m, confidence)
 
 
 @pytest.mark.parametrize(("m", "trials"), [(2, 2), (3, 2), (4, 2), (2, 3)])
@@ -50,17 +51,20 @@ def test_the_moment_inequality_by_counting(m, trials):
             bound = math.prod(k + (i - 1) * (2 * k + 4 * i - 5) for i in range(1, trials + 1))
             accepted = sum(rank <= k for rank in worst)
             assert accepted <= bound
-            assert exceedance_bound(k, m, 0.9) <= Fraction(bound, len(worst)) / Fraction(0.9) ** trials
+            eligible = list(eligible_pairs(k, Shape(m)))[:trials]
+            assert math.prod(eligible) == bound
+            risk = Fraction(bound, len(worst)) / Fraction(0.9) ** trials
+            assert risk >= 1 or rarely_exceeds(eligible, Shape(m), 0.9, 1 - risk)
             closest = max(closest, accepted / bound)
     assert closest > 0.1
 
 
-@pytest.mark.parametrize("rule", THRESHOLD_RULES)
+@pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize("far", [0.3, 0.1, 0.013])
-def test_identities_needed_by_a_rule_is_the_least(rule, far):
-    order, needed = THRESHOLD_RULES[rule].order, THRESHOLD_RULES[rule].identities_needed(far)
-    assert order(far, needed) >= 1
-    assert all(order(far, size) < 1 for size in range(1, needed))
+def test_identities_needed_by_a_rule_is_the_least(name, far):
+    rule = RULES[name](Guarantee(far))
+    assert rule.budget(Shape(rule.identities_needed())) >= 1
+    assert all(rule.budget(Shape(size)) < 1 for size in range(1, rule.identities_needed()))
 
 
 def test_plan_from_identities_zoo_index_and_gallery():

@@ -13,7 +13,8 @@ from cove_lightning import Encoder, Report
 KILLED_PART_WAY = """
 import itertools, os, signal, sys
 from cove_lightning import Encoder
-from cove_lightning.cli import embedding, main
+from cove_lightning.cli import main
+from cove_lightning.workflows import embedding
 embedding.PART_SAMPLES, calls = 16, itertools.count(1)
 def hook(module, inputs):
     if isinstance(module, Encoder) and next(calls) == 5:

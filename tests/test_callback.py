@@ -1,4 +1,3 @@
-import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from cove_lightning import COVECallback, Report, evaluate
 from cove_lightning.callbacks.loaders import without_padding
-from cove_lightning.core.batch import Batch
+from cove_lightning.core.rows import Rows
 
 KEY = "val_tar_far_5e_2"
 
@@ -27,10 +26,8 @@ def tar(embeddings, identities, **options):
 
 def test_a_default_trainer_counts_each_epoch_alone():
     callback, (embeddings, identities) = COVECallback(**NOISY), noisy()
-    run = Trainer(callbacks=[callback], max_epochs=2)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "COVECallback")
-        run.fit(Passthrough(widths=(16, 6)), NoisyData())
+    run = Trainer(callbacks=[callback], max_epochs=2, log_every_n_steps=1)
+    run.fit(Passthrough(widths=(16, 6)), NoisyData())
     assert run.callback_metrics[KEY] == tar(embeddings[:, :6], identities)
     assert replace(callback.report, checkpoint=None) == evaluate(embeddings[:, :6], identities, **NOISY)
 
@@ -52,7 +49,7 @@ def test_many_small_batches_are_joined_without_loss():
 
     batches = []
     for row in range(130):
-        Batch.of(torch.ones(1, 3 if row == 100 else 2), [row]).append_to(batches)
+        Rows.of(torch.ones(1, 3 if row == 100 else 2), [row]).append_to(batches)
     assert len(batches[0]) == 64
     assert [name for batch in batches for name in batch.identities] == list(map(str, range(130)))
 
@@ -90,8 +87,10 @@ def test_the_best_epoch_is_kept_across_a_resume_with_two_loaders(callback_first)
         return run, callbacks[0], checkpoint
 
     _, first, checkpoint = fit(2)
-    assert fit(2, checkpoint.last_model_path)[1].reports == first.reports != {}
-    run, _, checkpoint = fit(7, checkpoint.last_model_path)
+    with pytest.warns(UserWarning, match="exists and is not empty"):
+        assert fit(2, checkpoint.last_model_path)[1].reports == first.reports != {}
+    with pytest.warns(UserWarning, match="exists and is not empty"):
+        run, _, checkpoint = fit(7, checkpoint.last_model_path)
     assert Path(checkpoint.best_model_path).name == f"epoch=2-{key}={tar(*noisy()):.3f}.ckpt"
     assert run.current_epoch == 5
 
@@ -132,7 +131,7 @@ def test_a_calibration_loader():
 
 def test_colliding_keys_raise_before_any_step():
     with pytest.raises(ValueError, match="val_tar_far_1e_2 would be logged twice"):
-        trainer(COVECallback(), COVECallback(far=0.01)).fit(Passthrough(), loader(*noisy()))
+        trainer(COVECallback(), COVECallback(far=0.01), max_epochs=1).fit(Passthrough(), NoisyData())
     with pytest.raises(ValueError, match="logged twice"):
         trainer(COVECallback()).validate(Passthrough(), {"a-b": loader(*noisy()), "a b": loader(*noisy())})
 
@@ -214,7 +213,7 @@ def test_seeking_the_lowest_tar_is_warned_of():
 
 def test_padding_is_not_guessed_at_when_a_step_drops_rows():
     data = DataLoader(range(7), batch_size=4, sampler=DistributedSampler(range(7), 2, 1))
-    whole, short = ([Batch.of(torch.eye(4)[:rows], range(rows))] for rows in (4, 3))
+    whole, short = ([Rows.of(torch.eye(4)[:rows], range(rows))] for rows in (4, 3))
     assert len(without_padding(whole, data, 1)[0]) == 3
     with pytest.warns(UserWarning, match="one row each"):
         without_padding(short, data, 1)

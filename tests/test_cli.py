@@ -13,8 +13,7 @@ from modules import trainer
 from support import ROOT, noisy, shared_file, write_photos
 
 from cove_lightning import COVECallback, IdentityDataModule, Report, Verifier, evaluate, load_data, load_encoder
-from cove_lightning.cli import runs
-from cove_lightning.cli.parser import command_parsers
+from cove_lightning.cli.parser import parse
 
 
 def test_the_command_the_callback_and_evaluate_agree(cove, photos):
@@ -119,10 +118,9 @@ def test_a_config_with_runs_and_a_sweep(cove, tmp_path):
 def test_every_config_loads(path):
     import timm
 
-    chosen = command_parsers()["evaluate"].parse_args(["--config", str(path)]).as_dict()
-    for each in runs.expand(chosen):
-        assert all(settings.draws == (100 if path.stem == "encoders" else 500) for settings in runs.settings_of(each))
-        assert each["encoder"].removeprefix("timm/") in timm.list_pretrained()
+    for run in parse("evaluate", ["--config", str(path)]).planned:
+        assert all(settings.draws == (100 if path.stem == "encoders" else 500) for settings in run.sweep)
+        assert run.embedding.model.encoder.removeprefix("timm/") in timm.list_pretrained()
 
 
 def test_the_lightning_cli_config_logs_its_keys(monkeypatch):
@@ -215,7 +213,7 @@ def test_verifying_texts_guards_against_what_only_looks_like_a_match(cove, tmp_p
     said = cove("calibrate", "--data", "texts.csv", "--encoder", "model", "--confidence", 0.9).err
     assert "Give --confidence 0.9 to cove verify too" in said
     verify = "verify", "--verifier", "cove-verifier", "--far", 0.1
-    assert "different texts with one embedding: 1" in cove(*verify, "бета", "гиря").err
+    cove(*verify, "бета", "гиря", warns="different texts with one embedding: 1")
     assert "Warning" not in cove(*verify, "Lost  card", "lost card").err
     (tmp_path / "a.txt").write_text("lost card")
     assert "--text-files" in cove(*verify, "a.txt", "a.txt", code=2).err

@@ -9,18 +9,18 @@ from support import noisy, tied
 
 from cove_lightning import evaluate, hub_model
 from cove_lightning.core import pairs
-from cove_lightning.core.batch import Batch
+from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import RULES
-from cove_lightning.evaluation import engine, genuine, graph, impostors, thresholds, trials
-from cove_lightning.evaluation.protocol import Pools, Protocol
+from cove_lightning.evaluation.engine import bootstrap, genuine, graph, impostors, loop, trials
+from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import Settings
 
 
 def lay_out(embeddings, identities, groups=None, **options):
     """The input rows of each draw, of the trial pool and of the cohort. Only this much is taken from the package."""
-    protocol = Protocol(Pools(Batch.of(embeddings, identities, None, groups)), Settings.of(**options))
-    rows = protocol.samples.rows
-    return rows[protocol.draws], rows[np.isin(protocol.samples.identity, protocol.tried)], rows[protocol.cohort]
+    protocol = Protocol(RowsByRole(Rows.of(embeddings, identities, groups=groups)), Settings(**options))
+    rows = protocol.population.rows
+    return rows[protocol.draws], rows[np.isin(protocol.population.identity, protocol.tried)], rows[protocol.cohort]
 
 
 def assert_equals_brute_force(embeddings, identities, groups=None, **options):
@@ -55,7 +55,7 @@ def assert_equals_brute_force(embeddings, identities, groups=None, **options):
                     bar = brute_force.oracle(scores, identities, pool, Fraction(budget, array_pairs))
                 else:
                     bar = brute_force.threshold(
-                        row.rule, row.far, scores, calibration, thresholds.resampled_counts(m, 0, index)
+                        row.rule, row.far, scores, calibration, bootstrap.resampled_counts(m, 0, index)
                     )
                 expected = brute_force.rates(lambda a, b, bar=bar: scores[a, b] > bar, identities, rows)
             assert (row.tar_by_draw[index], row.measured_far_by_draw[index]) == pytest.approx(expected, abs=1e-12), row
@@ -95,14 +95,14 @@ def test_the_graph_only_saves_time(way, monkeypatch):
     if way == "rectangular graph":  # few trial units, as in a very large data set
         monkeypatch.setattr(trials, "MOST_UNITS", 60)
     graphs = []
-    monkeypatch.setattr(engine, "build_graph", lambda *given: graphs.append(graph.build_graph(*given)) or graphs[-1])
+    monkeypatch.setattr(loop, "build_graph", lambda *given: graphs.append(graph.build_graph(*given)) or graphs[-1])
     expected = evaluate(embeddings, identities, **options)
     assert graphs[0].square == (way != "rectangular graph")
 
     def shallow(protocol, orders, *rest):
         return graph.build_graph(protocol, [min(orders)], *rest)
 
-    monkeypatch.setattr(engine, "build_graph", shallow if way == "shallow graph" else lambda *given: None)
+    monkeypatch.setattr(loop, "build_graph", shallow if way == "shallow graph" else lambda *given: None)
     assert evaluate(embeddings, identities, **options) == expected
 
 
@@ -118,7 +118,7 @@ def test_sampled_trials_are_unbiased_and_their_errors_count_the_sampling(monkeyp
     embeddings, identities = (each.numpy() for each in noisy(150, each=8))
     options = {"far": 0.05, "num_calibration": 40, "draws": 40, "rules": "cove"}
     whole = [evaluate(embeddings, identities, seed=seed, **options).result(0.05) for seed in range(40)]
-    monkeypatch.setattr(impostors, "POOL_EDGES", 600)
+    monkeypatch.setattr(impostors, "RUNG_EDGES", 600)
     monkeypatch.setattr(genuine, "MOST_PAIRS", 150)
     reports = [evaluate(embeddings, identities, seed=seed, **options) for seed in range(40)]
     assert "at most 2 of each" in reports[0].notes[0]

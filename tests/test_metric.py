@@ -8,7 +8,7 @@ from support import NOISY, noisy, one_hot
 from torchmetrics import MetricCollection, MetricTracker
 
 from cove_lightning import COVEFAR, evaluate
-from cove_lightning.evaluation import engine
+from cove_lightning.evaluation.engine import loop
 
 
 def expected(embeddings, identities, **options):
@@ -57,7 +57,7 @@ def test_small_batches_are_kept_in_few_pieces_even_in_a_shared_state():
 
 def test_compute_scores_no_impostor_trial(monkeypatch):
     value = expected(*noisy())
-    monkeypatch.setattr(engine, "Ladder", None)
+    monkeypatch.setattr(loop, "Ladder", None)
     assert fed(COVEFAR(**NOISY), *noisy()).compute() == value
 
 

@@ -1,15 +1,20 @@
+"""The shape of the package: what imports what, and what is decided where."""
+
 import ast
+from importlib.util import resolve_name
 
 import pytest
 from support import ROOT, run_python
 
 import cove_lightning
+from cove_lightning.core.rules import RULES
 
 PACKAGE = ROOT / "cove_lightning"
-BASE = {"core", "hub", "render"}
+BASE = {"core", "storage", "hub", "render"}
 SCORING = BASE | {"report", "verifier", "evaluation"}
 MAY_IMPORT = {
     "core": set(),
+    "storage": set(),
     "hub": set(),
     "render": {"core"},
     "report": BASE,
@@ -18,19 +23,60 @@ MAY_IMPORT = {
     "metrics": SCORING,
     "callbacks": SCORING | {"metrics"},
     "data": {"core"},
-    "encoders": {"core", "hub"},
-    "cli": SCORING | {"metrics", "callbacks", "data", "encoders"},
+    "encoders": {"core", "storage", "hub"},
+    "workflows": SCORING | {"metrics", "data", "encoders"},
+    "cli": BASE | {"report", "verifier", "evaluation", "workflows"},
 }
+HUB_MODEL_AND_DATA_LIBRARIES = ["huggingface_hub", "httpx2", "transformers", "timm", "datasets", "pyarrow"]
+
+
+def imported(source, package):
+    """The full name of everything that some source imports from this project, relatively too."""
+    names = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            names |= {f"{module}.{alias.name}" for alias in node.names}
+    return {name.partition(".")[2] for name in names if name.split(".")[0] == "cove_lightning"}
+
+
+def imported_by(path):
+    return imported(path.read_text(), ".".join(path.parent.relative_to(ROOT).parts))
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("from ...cli import main", "cli.main"),
+        ("from ... import cli", "cli"),
+        ("from cove_lightning import Verifier", "Verifier"),
+        ("def f():\n    import cove_lightning.cli.main as other", "cli.main"),
+    ],
+)
+def test_every_way_to_import_is_seen(line, name):
+    assert imported(line, "cove_lightning.core.rules") == {name}
 
 
 @pytest.mark.parametrize("layer", sorted(path.parent.name for path in PACKAGE.glob("*/__init__.py")))
 def test_imports_point_one_way(layer):
-    nodes = [node for path in (PACKAGE / layer).glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
-    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    assert {
-        name.partition(".")[2].split(".")[0] for name in modules if name.startswith("cove_lightning")
-    } <= MAY_IMPORT[layer] | {layer}
+    for path in (PACKAGE / layer).rglob("*.py"):
+        assert {name.split(".")[0] for name in imported_by(path)} <= MAY_IMPORT[layer] | {layer}, path
+
+
+@pytest.mark.parametrize("reader", ["measurements", "summary", "remarks", "diagnostics"])
+def test_what_reads_measurements_cannot_start_a_scan(reader):
+    scanning = ("evaluation.engine", "core.pairs", "core.calibration", "core.shift")
+    assert not [name for name in imported_by(PACKAGE / "evaluation" / f"{reader}.py") if name.startswith(scanning)]
+
+
+def test_only_the_rules_spell_their_names():
+    # "cove" is also the folder that reports are kept in.
+    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("core/rules/*.py")):
+        tests = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Compare))
+        texts = {each.value for node in tests for each in ast.walk(node) if isinstance(each, ast.Constant)}
+        assert not texts & set(RULES), path
 
 
 def test_every_export_loads_and_no_submodule_shares_its_name():
@@ -38,13 +84,37 @@ def test_every_export_loads_and_no_submodule_shares_its_name():
     assert not {path.stem for path in PACKAGE.iterdir()} & set(cove_lightning.__all__)
 
 
-@pytest.mark.parametrize(
-    ("program", "absent"),
-    [
-        ("from cove_lightning.cli.main import main; main(['--help']); assert not main(['plan'])", ["torch"]),
-        ("from cove_lightning import COVEFAR, COVECallback, Verifier, evaluate", ["datasets", "timm"]),
-    ],
-)
-def test_heavy_libraries_are_not_needed(program, absent):
-    blocked = f"import sys; sys.modules.update(dict.fromkeys({absent + ['jsonargparse'] * ('datasets' in absent)}))"
-    assert run_python("-c", f"{blocked}; {program}; print('ran')").stdout.endswith("ran\n")
+def test_help_and_plan_need_no_torch():
+    program = (
+        "import sys; sys.modules['torch'] = None; from cove_lightning.cli.main import main; "
+        "main(['--help']); assert 'numpy' not in sys.modules; sys.exit(main(['plan']))"
+    )
+    assert "1,413" in run_python("-c", program).stdout
+
+
+USING_THEM = """
+import sys
+
+def loaded():
+    return {name for name in sys.modules if name.split(".")[0] in sys.argv[1:]}
+
+from cove_lightning import Report, Verifier, evaluate, hub_model
+data = hub_model(num_identities=40)
+Report.load(evaluate(*data, draws=2).save("report"))
+Verifier.from_pretrained(Verifier.from_samples(*data).save_pretrained("verifier"))
+print(sorted(loaded()))
+
+# torchmetrics itself imports transformers wherever that is installed.
+import lightning.pytorch, pytorch_lightning, torchmetrics
+theirs = loaded()
+from cove_lightning import COVEFAR, COVECallback
+metric = COVEFAR(far=0.1)
+metric.update(*data)
+metric.compute()
+COVECallback(push_to_hub="me/model")
+print(sorted(loaded() - theirs))
+"""
+
+
+def test_scoring_loads_no_hub_model_or_data_library():
+    assert run_python("-c", USING_THEM, *HUB_MODEL_AND_DATA_LIBRARIES).stdout == "[]\n[]\n"

@@ -21,6 +21,9 @@ def test_ranks_and_decisions_equal_the_brute_force(score, top_k, seed):
     random = np.random.default_rng(seed)
     embeddings, cohort = tied(seed, width=2 + seed)[0], None if score == "cosine" else tied(99, width=2 + seed)[0]
     m = int(random.integers(2, 25))
+    if cohort is not None:  # on so coarse a grid, some cohort rows would equal calibration rows
+        taken = {*map(tuple, brute_force.quantise(embeddings[:m]))}
+        cohort = np.tile(cohort[[tuple(row) not in taken for row in brute_force.quantise(cohort)]], (2, 1))
     a, b = np.array([random.choice(np.arange(m, len(embeddings)), 2, replace=False) for _ in range(80)]).T
     scores, calibration = brute_force.score_matrix(embeddings, score, cohort, top_k), range(m)
     ranks = np.array([brute_force.rank(scores, calibration, *trial) for trial in zip(a, b, strict=True)])

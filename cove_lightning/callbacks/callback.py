@@ -14,16 +14,16 @@ import torch
 
 from cove_lightning.callbacks import loaders, outputs
 from cove_lightning.core import options
-from cove_lightning.core.batch import Batch
+from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import DEFAULT_RULES
-from cove_lightning.evaluation.api import cohort_share, given_pool
-from cove_lightning.evaluation.protocol import Pools
+from cove_lightning.evaluation.protocol import RowsByRole, given_rows
 from cove_lightning.evaluation.settings import Settings
-from cove_lightning.hub import files, remote
+from cove_lightning.hub import remote
 from cove_lightning.metrics import processes, scoring
 from cove_lightning.render.blocks import far_key, far_text
 from cove_lightning.report import publishing
 from cove_lightning.report.report import Report, parse_report
+from cove_lightning.storage import files
 
 
 # Lightning ships under two names, and each Trainer wants its own base class.
@@ -70,32 +70,21 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         hub_private: bool = True,
         hub_create_pr: bool = False,
     ) -> None:
-        self._settings = Settings.of(
-            far=options.listed(far),
-            num_calibration=num_calibration,
-            draws=draws,
-            score=score,
-            rules=rules,
-            confidence=confidence,
-            probe_in_calibration=probe_in_calibration,
-            split=split or ("random" if calibration_loader is None else "fixed"),
-            cohort=cohort_share(cohort),
-            cohort_top_k=cohort_top_k,
-            diagnostics=diagnostics,
-            seed=seed,
-        )
+        split = split or ("random" if calibration_loader is None else "fixed")
+        self._settings = Settings.of_call(locals(), far=options.listed(far))
+        self._fars = self._settings.far or ()
         if (self._settings.split == "fixed") != (calibration_loader is not None):
             raise ValueError(
                 "The fixed split and `calibration_loader` go together. Name that loader, and leave `split` out."
             )
-        self._cohort = given_pool(cohort, "cohort") if cohort_share(cohort) is None else None
+        _, self._cohort = given_rows(locals())
         self._name = loaders.key_part(name) if name else None
         self._extract = extract
         self._calibration_loader = calibration_loader
         self._save_report = save_report
         self._repository = None if push_to_hub is None else remote.check_repository(push_to_hub)
         self._hub_options = {"private": hub_private, "create_pr": hub_create_pr}
-        self._batches: dict[int, list[Batch]] = defaultdict(list)
+        self._batches: dict[int, list[Rows]] = defaultdict(list)
         self._steps: Counter[int] = Counter()
         self._passed_over: set[int] = set()
         self.reports: dict[str, Report] = {}
@@ -107,7 +96,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
     @property
     def state_key(self) -> str:
-        return f"COVECallback[{self._name or ''}:{','.join(map(far_key, self._settings.far))}]"
+        return f"COVECallback[{self._name or ''}:{','.join(map(far_key, self._fars))}]"
 
     def state_dict(self) -> dict[str, Any]:
         # Text, because checkpoints are loaded with weights_only.
@@ -136,7 +125,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             return
         if not isinstance(step, Mapping) or any(step.get(key) is None for key in ("embeddings", "identities")):
             raise ValueError(self._unusable(trainer, step))
-        rows = Batch.of(step["embeddings"], step["identities"], step.get("sample_ids"), step.get("groups"))
+        rows = Rows.among(step)
         if len(rows):
             rows.append_to(self._batches[dataloader_idx])
 
@@ -152,7 +141,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         return "_".join(part for part in (stage, self._name, loader and loaders.key_part(loader)) if part)
 
     def _keys(self, prefix: str) -> dict[float, str]:
-        return {far: f"{prefix}_{far_key(far)}" for far in self._settings.far}
+        return {far: f"{prefix}_{far_key(far)}" for far in self._fars}
 
     def _layout(self, trainer: Any, stage: str) -> tuple[int | None, dict[int, str]]:
         """The index of the calibration loader, and the key prefix of each loader that is scored."""
@@ -188,7 +177,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             "`extract=lambda module, outputs, batch: {...}`."
         )
 
-    def _idle_loaders(self, trainer: Any, batches: Mapping[int, list[Batch]]) -> set[int]:
+    def _idle_loaders(self, trainer: Any, batches: Mapping[int, list[Rows]]) -> set[int]:
         """The loaders of other tasks: those whose every batch was passed over, on every rank."""
         passed, used = (
             set().union(*each) for each in zip(*processes.gather((self._passed_over, set(batches))), strict=True)
@@ -213,13 +202,13 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
                 batches[index] = [batch for part in processes.gather(own) for batch in part]
         calibrating, prefixes = self._layout(trainer, stage)
 
-        def joined(index: int) -> Batch:
-            rows = Batch.joined(batches[index])
+        def joined(index: int) -> Rows:
+            rows = Rows.joined(batches[index])
             return rows.to(module.device) if module.device.type == "cuda" else rows
 
         def score(index: int) -> scoring.Outcome:
             outcome = scoring.score(
-                lambda: Pools(joined(index), None if calibrating is None else joined(calibrating), self._cohort),
+                lambda: RowsByRole(joined(index), None if calibrating is None else joined(calibrating), self._cohort),
                 self._settings,
                 with_report=True,
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from cove_lightning.core.batch import Batch
+from cove_lightning.core.rows import Rows
 
 
 def named_loaders(loaders: Any) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def key_part(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]", "_", name)
 
 
-def without_padding(batches: list[Batch], loader: Any, steps: int) -> list[Batch]:
+def without_padding(batches: list[Rows], loader: Any, steps: int) -> list[Rows]:
     """One rank's batches, less the sample that a distributed sampler repeats to even out the ranks."""
     if all(batch.sample_ids is not None for batch in batches):
         return batches  # repeats are found by id

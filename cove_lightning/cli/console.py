@@ -1,21 +1,17 @@
 """What the commands print. Results go to standard output and all else to standard error, from the first rank only."""
 
-import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cove_lightning.render.blocks import Block, printable
+from cove_lightning.workflows.feedback import Feedback, is_first_rank
 
 _OPTION = re.compile(r'`([a-z_]+)(?:="?([^`"]+)"?)?`')
 PROGRESS_SECONDS = 10
-
-
-def is_first_rank() -> bool:
-    """Whether this is the one process that writes, under any launcher that Lightning knows."""
-    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
 
 
 def as_flags(message: str) -> str:
@@ -53,36 +49,31 @@ def show(result: Any) -> None:
     Console(width=None if sys.stdout.isatty() else 110).print(result if blocks is None else terminal.to_rich(blocks))
 
 
-class Progress:
-    """A bar in a terminal, and in a log an occasional line."""
+class _Printed(Feedback):
+    """Progress is a bar in a terminal, and in a log an occasional line."""
 
-    def __init__(self, label: str, total: int) -> None:
+    def say(self, message: str) -> None:
+        say(message)
+
+    def in_callers_terms(self, message: str) -> str:
+        return as_flags(message)
+
+    @contextmanager
+    def progress(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
         from tqdm import tqdm
 
-        self._label, self._total, self._done, self._said = label, total, 0, time.monotonic()
-        self._bar = tqdm(desc=label, total=total, leave=False, disable=None if is_first_rank() else True)
+        done, said = 0, time.monotonic()
 
-    def advance(self, count: int) -> None:
-        """Count finished work."""
-        self._done = min(self._done + count, self._total)
-        self._bar.update(self._done - self._bar.n)
-        if self._bar.disable and time.monotonic() - self._said > PROGRESS_SECONDS:
-            self._said = time.monotonic()
-            say(f"{self._label}: {self._done:,} of {self._total:,}")
+        def advance(count: int) -> None:
+            nonlocal done, said
+            done = min(done + count, total)
+            bar.update(done - bar.n)
+            if bar.disable and time.monotonic() - said > PROGRESS_SECONDS:
+                said = time.monotonic()
+                say(f"{label}: {done:,} of {total:,}")
 
-    def close(self) -> None:
-        """Take the bar away."""
-        self._bar.close()
+        with tqdm(desc=label, total=total, leave=False, disable=None if is_first_rank() else True) as bar:
+            yield advance
 
 
-def track_draws(draws: range) -> Iterable[int]:
-    """The draws, with progress shown."""
-
-    def tracked() -> Iterator[int]:
-        progress = Progress("Draws", len(draws))
-        for draw in draws:
-            yield draw
-            progress.advance(1)
-        progress.close()
-
-    return tracked()
+FEEDBACK = _Printed()

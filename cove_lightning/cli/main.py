@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 from cove_lightning.cli import console
-from cove_lightning.cli.parser import command_parsers
+from cove_lightning.cli.parser import COMMANDS, parse
 
 ERROR, INTERRUPTED = 2, 130
 
@@ -16,10 +16,9 @@ ERROR, INTERRUPTED = 2, 130
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code."""
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    parsers = command_parsers()
     if command in ("-h", "--help"):
         listing = "".join(
-            f"  {name:<10} {str(parser.description).split('. ')[0].rstrip('.')}.\n" for name, parser in parsers.items()
+            f"  {name:<10} {each.description.split('. ')[0].rstrip('.')}.\n" for name, each in COMMANDS.items()
         )
         print(
             f"usage: cove COMMAND [options]\n\nTAR at a guaranteed false-accept rate.\n\n{listing}\nRun cove COMMAND "
@@ -32,11 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = console.show_warning
-            if command not in parsers:
-                raise ValueError(f"{command} is not a command. The commands are {', '.join(parsers)}.")
-            parsers[command].require_single_lists(rest)
-            chosen = parsers[command].parse_args(rest).as_dict()
-            code: int = import_module(f"cove_lightning.cli.{command}").run(chosen)
+            options = parse(command, rest)
+            code: int = import_module(f"cove_lightning.cli.{command}").run(options)
             return code
     except KeyboardInterrupt:
         console.say("Interrupted. Finished embeddings are kept.")

@@ -1,15 +1,33 @@
-"""Rank budgets: how high a trial must rank, among all pairs, to be accepted at a FAR."""
+"""The arithmetic of budgets: how many pairs a FAR allows, on average or at a confidence."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import lru_cache
-from math import comb
 
 from cove_lightning.core import options
+from cove_lightning.core.shapes import Shape
 
 MOMENTS = 32
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """A FAR, and the sense in which it must hold."""
+
+    far: float
+    confidence: float | None = None
+    probe_in_calibration: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "far", options.share("far", self.far))
+        if self.confidence is not None:
+            object.__setattr__(self, "confidence", options.share("confidence", self.confidence))
+            if self.probe_in_calibration:
+                raise ValueError(
+                    "`probe_in_calibration` holds only on average over calibration sets, so it cannot take a "
+                    "`confidence`. Use one or the other."
+                )
 
 
 def largest_count(share: float, total: int) -> int:
@@ -30,72 +48,43 @@ def least_passing(passes: Callable[[int], bool]) -> int:
     return high
 
 
-def exceedance_bound(budget: int, calibration_size: int, far: float) -> Fraction:
-    """An upper bound on the chance that one calibration set's own FAR is over `far`. See docs/guarantee.md."""
-    bound = best = Fraction(1)
-    for moment in range(1, MOMENTS + 1):
-        eligible = budget + (moment - 1) * (2 * budget + 4 * moment - 5)
-        bound *= Fraction(eligible, comb(calibration_size + 2 * moment, 2)) / Fraction(far)
-        best = min(best, bound)
-    return best
+def largest_passing(passes: Callable[[int], bool], most: int) -> int:
+    """The largest integer up to `most` that passes a test which, once false, stays false. Zero if none does."""
+    return bisect_left(range(1, most + 1), True, key=lambda count: not passes(count))
 
 
-@dataclass(frozen=True)
-class Guarantee:
-    """A FAR, and the sense in which it must hold.
+def eligible_pairs(budget: int, shape: Shape) -> Iterable[int]:
+    """For j = 1, 2, ...: among how many pairs the first of j accepted trials must be. See docs/guarantee.md."""
+    for others in range(MOMENTS):
+        # Each unit of a trial may be outranked by its pairs with the other trials' units.
+        depth = budget + shape.between(2) // 2 * others
+        yield budget + others * (2 * depth - 1)
 
-    >>> Guarantee(1e-3).budget(800), Guarantee(1e-3, confidence=0.95).budget(800), Guarantee(1e-3).identities_needed()
-    (321, 46, 44)
-    """
 
-    far: float
-    confidence: float | None = None
-    probe_in_calibration: bool = False
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "far", options.share("far", self.far))
-        if self.confidence is not None:
-            object.__setattr__(self, "confidence", options.share("confidence", self.confidence))
-            if self.probe_in_calibration:
-                raise ValueError(
-                    "probe_in_calibration holds only on average over calibration sets, so it cannot take a "
-                    "confidence. Use one or the other."
-                )
-
-    def pairs(self, calibration_size: int) -> int:
-        """The number of pairs among which a trial is ranked."""
-        return comb(calibration_size + (1 if self.probe_in_calibration else 2), 2)
-
-    def budget(self, calibration_size: int) -> int:
-        """The worst rank that is accepted. Zero means that the FAR is unreachable."""
-        return _budget(self, calibration_size)
-
-    def level(self, calibration_size: int) -> float:
-        """The FAR that the budget gives on average."""
-        return self.budget(calibration_size) / self.pairs(calibration_size)
-
-    def identities_needed(self) -> int:
-        """The fewest calibration identities that reach the FAR."""
-        return least_passing(lambda size: 1 / self.pairs(size) <= self.far and self.holds(1, size))
-
-    def worst_rank(self, calibration_size: int) -> int:
-        """No trial with a higher plain rank is accepted."""
-        budget = self.budget(calibration_size)
-        if not self.probe_in_calibration or budget == 0:
-            return budget
-        if calibration_size <= 2:
-            return comb(calibration_size + 2, 2)
-        # The lightest calibration unit carries at most the mean load, 2 (rank - 1) / m.
-        return (calibration_size * budget - 2) // (calibration_size - 2)
-
-    def holds(self, budget: int, calibration_size: int) -> bool:
-        """Whether a budget that keeps the FAR on average also keeps it at the confidence."""
-        if self.confidence is None:
+def rarely_exceeds(eligible: Iterable[int], shape: Shape, far: float, confidence: float) -> bool:
+    """Whether some moment shows, exactly, that at most 1 - `confidence` of calibration sets have a FAR over `far`."""
+    rate, risk = Fraction(far), 1 - Fraction(confidence)
+    bound, allowed = risk.denominator, risk.numerator
+    for trials, count in enumerate(eligible, 1):
+        bound *= count * rate.denominator
+        allowed *= shape.pairs(trials) * rate.numerator
+        if bound <= allowed:
             return True
-        return exceedance_bound(budget, calibration_size, self.far) <= 1 - Fraction(self.confidence)
+    return False
 
 
-@lru_cache(maxsize=1024)
-def _budget(guarantee: Guarantee, size: int) -> int:
-    marginal = largest_count(guarantee.far, guarantee.pairs(size))
-    return bisect_left(range(1, marginal + 1), True, key=lambda budget: not guarantee.holds(budget, size))
+def clopper_pearson_order(far: float, pairs: int, confidence: float) -> int:
+    """One more than the largest count of independent `pairs` whose upper confidence bound is within `far`."""
+    from scipy.special import betaincc  # slow to import, and the parser needs only the rules' names
+
+    # The upper bound on k of n is within `far` exactly when P(Binomial(n, far) <= k) is within the risk.
+    def too_many(accepted: int) -> bool:
+        return bool(betaincc(accepted + 1.0, float(pairs - accepted), far) > 1 - confidence)
+
+    return bisect_left(range(int(far * pairs) + 1), True, key=too_many) if pairs else 0
+
+
+def relative_error(rate: float, calibration_size: int, zoo_index: float) -> float:
+    """The relative standard error of the share of calibration pairs in a tail of mass `rate`."""
+    size = max(calibration_size, 2)
+    return ((4 * (size - 2) * zoo_index * rate**2 + 2 * rate * (1 - rate)) / (size * (size - 1))) ** 0.5 / rate

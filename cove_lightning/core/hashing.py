@@ -24,6 +24,11 @@ def salted(keys: np.ndarray, *purpose: object) -> np.ndarray:
     return mix(mix(keys) + text_keys([repr(purpose)]))
 
 
+def identity_keys(names: Iterable[str], seed: int) -> np.ndarray:
+    """The keys from which every choice among identities follows."""
+    return salted(text_keys(names), "identities", seed)
+
+
 def row_keys(rows: np.ndarray) -> np.ndarray:
     """A 64-bit key for each row of integers."""
     multipliers = salted(np.arange(rows.shape[1], dtype=np.uint64), "columns") | np.uint64(1)

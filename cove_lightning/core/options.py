@@ -1,4 +1,4 @@
-"""The choices and limits of every option, and their checks. Free of torch, so that the parser can use them."""
+"""The choices and limits of options, and the checks of single values. Free of torch, for the parser's sake."""
 
 from collections.abc import Collection
 from numbers import Integral
@@ -64,3 +64,8 @@ def cohort_top_k(score: str, value: Any) -> int | None:
 def precision(value: Any) -> str:
     """Lightning's name for a precision, which may be given without its second half."""
     return choice("precision", {name.split("-")[0]: name for name in PRECISIONS}.get(str(value), value), PRECISIONS)
+
+
+def holds_rows(value: Any) -> bool:
+    """Whether an option that takes either a share or embeddings with their labels was given the latter."""
+    return isinstance(value, tuple | list)

@@ -3,46 +3,32 @@
 import json
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
-from torch import Tensor
 
-from cove_lightning.core import exact, hashing
-from cove_lightning.core.labels import as_labels
+from cove_lightning.core import hashing
+from cove_lightning.core.rows import HEADERS, Rows
 from cove_lightning.data import splitting
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.synthetic import hub_model
 
 HUB_MODEL = "hub-model"
-_NAMES = {
-    "embeddings": ("embeddings", "embedding"),
-    "identities": ("identities", "identity"),
-    "sample_ids": ("sample_ids", "sample_id"),
-    "groups": ("groups", "group"),
-}
+_NAMES = {"embeddings": ("embeddings", "embedding")} | {name: (name, header) for name, header in HEADERS.items()}
 
 
 @dataclass(frozen=True)
 class Embedded:
-    """Embeddings with their labels, and the descriptions that reports record."""
+    """Rows, with the descriptions that reports record and, for a benchmark, each row's pool."""
 
-    embeddings: Tensor
-    identities: list[str]
-    sample_ids: list[str] | None = None
-    groups: list[str] | None = None
-    pools: list[str] | None = None
-    data: dict[str, Any] = field(default_factory=dict)
+    rows: Rows
+    data: dict[str, Any]
     encoder: dict[str, Any] | None = None
-
-    def __getitem__(self, rows: Sequence[int]) -> "Embedded":
-        labels = {name: getattr(self, name) for name in ("identities", "sample_ids", "groups", "pools")}
-        picked: dict[str, Any] = {name: each and [each[row] for row in rows] for name, each in labels.items()}
-        return replace(self, embeddings=self.embeddings[list(rows)], **picked)
+    pools: list[str] | None = None
 
 
 def holds_embeddings(source: str, choices: Choices) -> bool:
@@ -65,26 +51,20 @@ def read_embeddings(source: str, choices: Choices) -> Embedded:
         with path.open("rb") as stream:
             description["sha256"] = file_digest(stream, "sha256").hexdigest()
         arrays = _arrays(path, choices)
-    matrix = exact.as_matrix(arrays.pop("embeddings"))
-    labels: dict[str, Any] = {name: as_labels(each, name, len(matrix)) for name, each in arrays.items()}
-    found = Embedded(matrix, **labels, data=description | choices.limits)
-    if not choices.limits:
-        return found
-    keys = hashing.text_keys(found.sample_ids) if found.sample_ids else hashing.row_keys(exact.quantise(matrix).numpy())
-    return found[
-        splitting.limited_rows(found.identities, keys, choices.max_identities, choices.max_per_identity, choices.seed)
-    ]
+    rows = Rows.among(arrays)
+    if choices.limits:
+        keys = hashing.text_keys(rows.sample_ids) if rows.sample_ids else hashing.row_keys(rows.vectors.numpy())
+        limits = choices.max_identities, choices.max_per_identity
+        rows = rows[splitting.limited_rows(rows.identities, keys, *limits, choices.seed)]
+    return Embedded(rows, description | choices.limits)
 
 
 def _arrays(path: Path, choices: Choices) -> dict[str, Any]:
     def chosen(present: Sequence[str]) -> dict[str, str]:
-        wanted: dict[str, tuple[str, ...]] = dict(_NAMES)
-        if choices.identity_column != Choices.identity_column:
-            wanted["identities"] = (choices.identity_column.lower(),)
-        if choices.group_column:
-            wanted["groups"] = (choices.group_column.lower(),)
+        named = {role: (name.lower(),) for role, header in HEADERS.items() if (name := choices.column_of(header))}
+        wanted = _NAMES | named
         names = {role: name for role, aliases in wanted.items() for name in present if name.lower() in aliases}
-        for role in ("embeddings", "identities", *(["groups"] if choices.group_column else [])):
+        for role in ("embeddings", "identities", *named):
             if role not in names:
                 raise ValueError(f"it has no {wanted[role][0]}, only {', '.join(present)}")
         return names

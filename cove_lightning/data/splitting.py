@@ -1,14 +1,12 @@
 """Seeded choices of identities and samples that do not depend on row order."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
-from cove_lightning.core import hashing, options
+from cove_lightning.core import hashing, roles
 from cove_lightning.core.labels import as_labels
 
 
@@ -44,34 +42,17 @@ def split_by_identity(data: Any, shares: Mapping[str, float], *, identities: Any
         if isinstance(identities, str)
         else as_labels(identities, "identities", len(data))
     )
-    rows = rows_by_part(labels, shares, seed)
+    rows = roles.rows_by_role(labels, shares, seed)
     if tabular:
         return datasets.DatasetDict({name: data.select(part) for name, part in rows.items()})
     return {name: Subset(data, part) for name, part in rows.items()}
-
-
-def rows_by_part(identities: Sequence[str], shares: Mapping[str, float], seed: int) -> dict[str, list[int]]:
-    """The rows of each part."""
-    if not math.isclose(sum(shares.values()), 1) or min(shares.values()) <= 0:
-        raise ValueError(f"The shares must be positive and add up to 1, found {dict(shares)}.")
-    order = hashing.shuffled(identities, "parts", seed)
-    cuts = [round(len(order) * share) for share in accumulate(shares.values(), initial=0.0)]
-    rows = {}
-    for name, (start, end) in zip(shares, pairwise(cuts), strict=True):
-        if start == end:
-            raise ValueError(f"The part {name} would get none of the {len(order):,} identities. Raise its share.")
-        members = set(order[start:end])
-        rows[name] = [row for row, identity in enumerate(identities) if identity in members]
-    return rows
 
 
 def limited_rows(
     identities: Sequence[str], sample_keys: np.ndarray, most_identities: int | None, most_each: int | None, seed: int
 ) -> list[int]:
     """The rows of a quick first look. A larger limit keeps all that a smaller one kept."""
-    if most_identities is not None:
-        options.whole("max_identities", most_identities, 1)
-    most_each = len(identities) if most_each is None else options.whole("max_per_identity", most_each, 1)
+    most_each = most_each or len(identities)
     kept = set(hashing.shuffled(identities, "limit", seed)[:most_identities])
     taken: Counter[str] = Counter()
     rows = []

@@ -16,7 +16,7 @@ from huggingface_hub import constants
 from torch import Tensor
 
 from cove_lightning.encoders.encoder import Encoder
-from cove_lightning.hub import files
+from cove_lightning.storage import files
 
 # Raise this when a change here or in decoding alters embeddings.
 FORMAT_VERSION = 1

@@ -16,7 +16,7 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidat
 from cove_lightning.core import options
 from cove_lightning.encoders.backbone import Backbone, Request
 from cove_lightning.encoders.encoder import OPTIONS_FILE, SAVED_OPTIONS, Encoder
-from cove_lightning.hub import files
+from cove_lightning.storage import files
 
 MOST_PIXELS_A_SIDE = 4096
 

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from cove_lightning.core import options
-from cove_lightning.core.batch import Batch
 from cove_lightning.core.rules import DEFAULT_RULES
-from cove_lightning.evaluation.engine import Engine, Progress
-from cove_lightning.evaluation.protocol import Pools, Protocol
+from cove_lightning.evaluation.engine.loop import Progress, measure
+from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.summary import summarise
 from cove_lightning.report.report import Report
@@ -53,7 +52,7 @@ def evaluate(
         cohort_top_k: For `snorm`, use only each unit's k highest cohort scores.
         groups: A category for each row, for results by group.
         sample_ids: An id for each row. Draws then depend on ids and not on embeddings, and repeats count once.
-        diagnostics: Also find hubs, the worst impostor pairs and likely label errors.
+        diagnostics: Also find look-alikes, the worst impostor pairs and likely label errors.
         seed: Picks the draws. The global random state is neither read nor changed.
 
     Raises:
@@ -66,21 +65,9 @@ def evaluate(
         >>> result.tar, result.measured_far, round(result.level, 4)
         (1.0, 0.0, 0.0074)
     """
-    settings = Settings.of(
-        far=far,
-        num_calibration=num_calibration,
-        draws=draws,
-        score=score,
-        rules=rules,
-        confidence=confidence,
-        probe_in_calibration=probe_in_calibration,
-        split=split,
-        cohort=cohort_share(cohort),
-        cohort_top_k=cohort_top_k,
-        diagnostics=diagnostics,
-        seed=seed,
-    )
-    report = run(make_pools(embeddings, identities, sample_ids, groups, calibration, cohort), settings)
+    arguments = locals()
+    settings = Settings.of_call(arguments)
+    report = run(RowsByRole.of_call(arguments), settings)
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=2)
     return report
@@ -99,32 +86,7 @@ def sweep(embeddings: Any, identities: Any, *, num_calibration: Sequence[int], *
     return [reports[size] for size in sizes]
 
 
-def run(pools: Pools, settings: Settings, progress: Progress = iter) -> Report:
+def run(data: RowsByRole, settings: Settings, progress: Progress = iter) -> Report:
     """`evaluate`, on data and settings that are already checked."""
-    return summarise(Engine(Protocol(pools, settings), progress=progress))
-
-
-def cohort_share(cohort: Any) -> Any:
-    """The `cohort` option if it is a share, or None if it is a pool."""
-    return None if isinstance(cohort, tuple | list) else cohort
-
-
-def make_pools(embeddings: Any, identities: Any, sample_ids: Any, groups: Any, calibration: Any, cohort: Any) -> Pools:
-    """The data arguments of `evaluate`, checked and quantised."""
-    return Pools(
-        Batch.of(embeddings, identities, sample_ids, groups),
-        calibration=given_pool(calibration, "calibration"),
-        cohort=given_pool(cohort, "cohort") if cohort_share(cohort) is None else None,
-    )
-
-
-def given_pool(pool: Any, name: str) -> Batch | None:
-    """An `(embeddings, identities)` option as a batch."""
-    if pool is None:
-        return None
-    if not isinstance(pool, tuple | list) or len(pool) not in (2, 3):
-        raise ValueError(f"{name} must be a pair (embeddings, identities), found {type(pool).__name__}.")
-    try:
-        return Batch.of(*pool)
-    except ValueError as error:
-        raise ValueError(f"In {name}: {error}") from None
+    protocol = Protocol(data, settings)
+    return summarise(protocol, measure(protocol, progress=progress))

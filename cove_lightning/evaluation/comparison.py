@@ -1,7 +1,8 @@
 """Several encoders or scores on the same draws, with an interval on each difference."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from inspect import signature
 from itertools import combinations
 from typing import Any
 
@@ -9,27 +10,17 @@ import numpy as np
 from scipy.special import ndtri
 
 from cove_lightning.core import hashing, options
+from cove_lightning.core.rules import Cove
 from cove_lightning.core.scores import needs_cohort
-from cove_lightning.evaluation.api import cohort_share, make_pools
-from cove_lightning.evaluation.engine import Engine, Progress
-from cove_lightning.evaluation.impostors import Ladder
-from cove_lightning.evaluation.protocol import Pools, Protocol
-from cove_lightning.evaluation.series import Estimate
+from cove_lightning.evaluation.api import evaluate
+from cove_lightning.evaluation.engine.loop import Progress, measure
+from cove_lightning.evaluation.measurements import Measurements, Rate
+from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE, Settings
 from cove_lightning.evaluation.summary import summarise
 from cove_lightning.report.comparison import Comparison, Difference
 
-RESAMPLES = 200
 COVERAGE = 0.95
-
-
-@dataclass(frozen=True)
-class _Tars:
-    """One contender's TAR at one FAR: in each draw, and under each reweighting of the identities."""
-
-    mean: float
-    by_draw: np.ndarray
-    resampled: np.ndarray
 
 
 def compare(
@@ -62,37 +53,51 @@ def compare(
             raise ValueError(f"A calibration or cohort pool needs embeddings by name too, and has none for {name!r}.")
         return (pool[0][name], *pool[1:])
 
-    checked = Settings.of(cohort=cohort_share(cohort), **{**settings, "cohort_top_k": None})
+    call = signature(evaluate).bind(embeddings, identities, groups=groups, sample_ids=sample_ids, **settings).arguments
+    checked = Settings.of_call(call | {"cohort": cohort}, cohort_top_k=None)
     encoders = {
-        str(name): make_pools(matrix, identities, sample_ids, groups, own(calibration, name), own(cohort, name))
+        str(name): RowsByRole.of_call(
+            call | {"embeddings": matrix, "calibration": own(calibration, name), "cohort": own(cohort, name)}
+        )
         for name, matrix in (embeddings if named else {"": embeddings}).items()
     }
-    return compare_pools(encoders, options.listed(score), replace(checked, cohort_top_k=settings.get("cohort_top_k")))
+    return compare_rows(encoders, by_score(checked, options.listed(score), settings.get("cohort_top_k")))
 
 
-def compare_pools(
-    encoders: Mapping[str, Pools], scores: Sequence[str], settings: Settings, progress: Progress = iter
-) -> Comparison:
-    """`compare`, on checked data. `settings.cohort_top_k` applies to `snorm` alone."""
+def by_score(settings: Settings, scores: Sequence[str], cohort_top_k: int | None) -> list[Settings]:
+    """Settings for each score that share their draws. `cohort_top_k` applies to `snorm` alone."""
     scores = list(dict.fromkeys(options.choice("score", score, options.SCORES) for score in scores))
-    if len(encoders) * len(scores) < 2:
-        raise ValueError("A comparison needs at least two encoders or two scores.")
-    top_k = options.cohort_top_k("snorm" if "snorm" in scores else scores[0], settings.cohort_top_k)
     if settings.cohort is None and any(map(needs_cohort, scores)):
         settings = replace(settings, cohort=DEFAULT_COHORT_SHARE)
-
-    reports, tars = {}, {}
-    for encoder, pools in _with_common_ids(encoders).items():
-        for score in scores:
-            name = contender_name(encoder, score, len(encoders), len(scores))
-            own = replace(settings, score=score, cohort_top_k=top_k if score == "snorm" else None)
-            engine = Engine(Protocol(pools, own), progress=progress)
-            reports[name], tars[name] = summarise(engine), _resampled_tars(engine)
-    differences = [
-        _difference(far, one, other, tars[one][far], tars[other][far])
-        for far in next(iter(tars.values()))
-        for one, other in combinations(sorted(tars, key=lambda name: -tars[name][far].mean), 2)
+    return [
+        replace(settings, score=score, cohort_top_k=cohort_top_k if score == "snorm" or "snorm" not in scores else None)
+        for score in scores
     ]
+
+
+def compare_rows(
+    encoders: Mapping[str, RowsByRole], scores: Sequence[Settings], progress: Progress = iter
+) -> Comparison:
+    """`compare`, on checked data and the settings of each score."""
+    if len(encoders) * len(scores) < 2:
+        raise ValueError("A comparison needs at least two encoders or two scores.")
+    reports, measured = {}, {}
+    for encoder, data in _with_common_ids(encoders).items():
+        for settings in scores:
+            name, protocol = (
+                contender_name(encoder, settings.score, len(encoders), len(scores)),
+                Protocol(data, settings),
+            )
+            measured[name] = measure(protocol, reweight=True, progress=progress)
+            reports[name] = summarise(protocol, measured[name])
+    differences = []
+    for far in next(iter(measured.values())).reweighted_tars:
+        rule = scores[0].cove(far)
+        tars = {name: each.tar(rule) or 0.0 for name, each in measured.items()}
+        for better, worse in combinations(sorted(tars, key=tars.__getitem__, reverse=True), 2):
+            gap, reach = tars[better] - tars[worse], _half_interval(rule, measured[better], measured[worse])
+            low, high = (None, None) if reach is None else (gap - reach, gap + reach)
+            differences.append(Difference(far, better, worse, gap, low, high))
     return Comparison(reports=reports, differences=differences, coverage=COVERAGE)
 
 
@@ -101,13 +106,13 @@ def contender_name(encoder: str, score: str, encoders: int, scores: int) -> str:
     return score if encoders == 1 else encoder if scores == 1 else f"{encoder}, {score}"
 
 
-def _with_common_ids(encoders: Mapping[str, Pools]) -> dict[str, Pools]:
+def _with_common_ids(encoders: Mapping[str, RowsByRole]) -> dict[str, RowsByRole]:
     """Draws follow sample ids. Rows without any get one from all the encoders' embeddings of them."""
     result = dict(encoders)
-    for role, first in vars(next(iter(encoders.values()))).items():
-        if first is None or first.sample_ids is not None or len(encoders) == 1:
+    for role, first in next(iter(encoders.values())).present().items():
+        if first.sample_ids is not None or len(encoders) == 1:
             continue
-        batches = {name: getattr(pools, role) for name, pools in encoders.items()}
+        batches = {name: getattr(data, role) for name, data in encoders.items()}
         keys = np.sum([hashing.mix(hashing.row_keys(each.vectors.cpu().numpy())) for each in batches.values()], axis=0)
         copies: dict[tuple[str, int], int] = {}
         ids = []
@@ -119,47 +124,7 @@ def _with_common_ids(encoders: Mapping[str, Pools]) -> dict[str, Pools]:
     return result
 
 
-def _resampled_tars(engine: Engine) -> dict[float, _Tars]:
-    """How the TAR moves when identities are reweighted, both as genuine trials and as the tail that sets the bar.
-
-    Each draw keeps its place in the impostor tail, and the reweighted tail gives the score at that place. Hub loads
-    are left out here: they shift the TAR, but hardly its variation.
-    """
-    protocol, tars = engine.protocol, {}
-    fars = {far: mean for far in engine.reachable if (mean := engine.tar(far)) is not None}
-    if not fars or engine.ladder is None:
-        return {}
-    genuine = engine.genuine
-    tail_side = protocol.calibrating if len(protocol.calibrating) > 1 else protocol.tried
-    ladder = engine.ladder if np.array_equal(tail_side, protocol.tried) else Ladder(protocol, tail_side)
-    genuine_weights = 1 / genuine.pair_counts[np.searchsorted(genuine.members, genuine.probe_identity)]
-    for far, mean in fars.items():
-        series = engine.series["cove", far]
-        pool = ladder.reaching(far, series.thresholds.min())
-        places = pool.cumulative_far[[pool.above(threshold).end for threshold in series.thresholds]]
-        pool = ladder.holding(far, min(1, 2 * places.max()))
-        end = int(np.searchsorted(pool.cumulative_far, 4 * places.max())) + 100
-        passed = np.searchsorted(-genuine.scores, -np.r_[pool.scores[: end + 1], pool.floor])
-        resampled = np.empty(RESAMPLES)
-        for index in range(RESAMPLES):
-            # Exponential weights, by identity key, so that every contender sees the same ones.
-            uniform = (hashing.salted(protocol.samples.keys, "reweight", index) + 0.5) / 2.0**64
-            weight = -np.log(uniform)
-            members = weight[pool.members]
-            tail = np.cumsum(
-                pool.weights[:end] * weight[pool.probe_identity[:end]] * weight[pool.reference_identity[:end]]
-            )
-            bars = np.searchsorted(tail, places * (members.sum() ** 2 - (members**2).sum()) / 2, side="right")
-            accepted = np.r_[0, np.cumsum(genuine_weights * weight[genuine.probe_identity])]
-            resampled[index] = accepted[passed[bars]].mean() / weight[genuine.members].sum()
-        tars[far] = _Tars(mean, series.tar, resampled)
-    return tars
-
-
-def _difference(far: float, better: str, worse: str, high: _Tars, low: _Tars) -> Difference:
-    error = Estimate.of(high.by_draw - low.by_draw, float(np.std(high.resampled - low.resampled, ddof=1))).error
-    gap = high.mean - low.mean
-    reach = None if error is None else float(ndtri((1 + COVERAGE) / 2)) * error
-    return Difference(
-        far, better, worse, gap, None if reach is None else gap - reach, None if reach is None else gap + reach
-    )
+def _half_interval(rule: Cove, one: Measurements, other: Measurements) -> float | None:
+    between_identities = float(np.std(one.reweighted_tars[rule.far] - other.reweighted_tars[rule.far], ddof=1))
+    error = Rate(one.figures[rule].tar.by_draw - other.figures[rule].tar.by_draw, between_identities).error
+    return None if error is None else float(ndtri((1 + COVERAGE) / 2)) * error

@@ -4,12 +4,36 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cove_lightning.core import options
-from cove_lightning.core.budgets import Guarantee
-from cove_lightning.core.rules import PAC_CONFIDENCE, THRESHOLD_RULES, promise, relative_error
-from cove_lightning.evaluation.settings import DEFAULT_FARS
+from cove_lightning.core.budgets import Guarantee, relative_error
+from cove_lightning.core.declarations import Options, like, option, whole
+from cove_lightning.core.rules import RULES, Cove, Rule
+from cove_lightning.core.rules.compared import PAC_CONFIDENCE
+from cove_lightning.core.shapes import Shape
+from cove_lightning.evaluation.settings import DEFAULT_FARS, Settings
 
 SMALLEST_FAR = 1e-15
+
+
+def _zoo_index(name: str, value: float) -> float:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be zero or more, found {value}.")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planning(Options):
+    """The options of `plan`."""
+
+    far: tuple[float, ...] | None = like(Settings, "far", "the FARs to plan for (default: 1e-1 to 1e-6)")
+    num_calibration: int | None = option(
+        None, "the calibration identities at hand", whole(1, 10**9), aliases=["--identities"]
+    )
+    confidence: float | None = like(Settings, "confidence")
+    probe_in_calibration: bool = like(Settings, "probe_in_calibration")
+    zoo_index: float | None = option(
+        None, "from a report's diagnostics, for the spread between calibration sets", _zoo_index
+    )
+    gallery_size: int | None = option(None, "for the false accepts to expect of each query", whole(1))
 
 
 @dataclass(frozen=True)
@@ -58,40 +82,31 @@ def plan(
         >>> [row.identities_needed for row in plan(far=1e-3)]
         [44, 146, 3998, 1998, 5990]
     """
-    size = None if num_calibration is None else options.whole("num_calibration", num_calibration, 1, 10**9)
-    gallery = None if gallery_size is None else options.whole("gallery_size", gallery_size, 1)
-    if zoo_index is not None and not 0 <= zoo_index < math.inf:
-        raise ValueError(f"zoo_index must be zero or more, found {zoo_index}.")
+    return plan_rows(Planning.among(locals(), confidence=None if probe_in_calibration else confidence))
 
-    def row(rule: str, guarantee: Guarantee, needed: int) -> PlanRow:
-        reachable = None if size is None else size >= needed
-        level = guarantee.level(size) if size and rule == "cove" else None
-        spread = None
-        if zoo_index is not None and rule == "cove":
-            rate = guarantee.level(size or needed)
-            spread = rate * relative_error(rate, size or needed, zoo_index) if rate else None
-        expected = None if gallery is None or reachable is False else gallery * (level or guarantee.far)
-        return PlanRow(
-            rule,
-            promise(rule, guarantee.confidence),
-            guarantee.far,
-            guarantee.confidence,
-            needed,
-            reachable,
-            level,
-            spread,
-            expected,
-        )
 
-    rows = []
-    for each in DEFAULT_FARS if far is None else options.listed(far):
-        marginal = Guarantee(each, None, probe_in_calibration)
-        if marginal.far < SMALLEST_FAR:
-            raise ValueError(f"far must be at least {SMALLEST_FAR:g}, found {each}.")
-        rows.append(row("cove", marginal, marginal.identities_needed()))
-        if not probe_in_calibration:
-            confident = Guarantee(each, confidence)
-            rows.append(row("cove", confident, confident.identities_needed()))
-            valid = {name: rule for name, rule in THRESHOLD_RULES.items() if rule.promise.startswith("valid")}
-            rows += [row(name, marginal, rule.identities_needed(marginal.far)) for name, rule in valid.items()]
-    return rows
+def plan_rows(planning: Planning) -> list[PlanRow]:
+    """`plan`, on checked options."""
+    rules: list[Rule] = []
+    for far in planning.far or DEFAULT_FARS:
+        if far < SMALLEST_FAR:
+            raise ValueError(f"far must be at least {SMALLEST_FAR:g}, found {far}.")
+        if planning.probe_in_calibration:
+            rules.append(Cove(Guarantee(far, planning.confidence, probe_in_calibration=True)))
+            continue
+        rules += [Cove(Guarantee(far)), Cove(Guarantee(far, planning.confidence or PAC_CONFIDENCE))]
+        rules += [kind(Guarantee(far)) for kind in RULES.values() if kind.valid and not kind.ranks]
+    return [_row(rule, planning) for rule in rules]
+
+
+def _row(rule: Rule, planning: Planning) -> PlanRow:
+    size, needed = planning.num_calibration, rule.identities_needed()
+    reachable = None if size is None else size >= needed
+    rate = rule.yardstick.level(Shape(size or needed)) if rule.ranks else None
+    level, spread, expected = rate if size else None, None, None
+    if rate and planning.zoo_index is not None:
+        spread = rate * relative_error(rate, size or needed, planning.zoo_index)
+    if planning.gallery_size is not None and reachable is not False:
+        expected = planning.gallery_size * (level or rule.far)
+    confidence = rule.guarantee.confidence
+    return PlanRow(rule.name, rule.promise, rule.far, confidence, needed, reachable, level, spread, expected)

@@ -1,59 +1,64 @@
-"""The settings of an evaluation, checked once."""
+"""The settings of an evaluation."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
 
 from cove_lightning.core import options
 from cove_lightning.core.budgets import Guarantee
-from cove_lightning.core.rules import DEFAULT_RULES, RULES
+from cove_lightning.core.declarations import Options, option, several, switch, whole
+from cove_lightning.core.rules import DEFAULT_RULES, RULES, Cove, Rule
+from cove_lightning.core.shapes import Shape
 
 DEFAULT_FARS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 DEFAULT_MOST_CALIBRATION = 2000
 DEFAULT_COHORT_SHARE = 0.2
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The options of `evaluate` other than its data. An empty `far` stands for the default FARs in reach."""
+def _rule_names(name: str, value: Any) -> tuple[str, ...]:
+    named = [options.choice("Each rule", rule, (*RULES, "all")) for rule in options.listed(value)]
+    return tuple(RULES if "all" in named else dict.fromkeys([Cove.name, *named]))
 
-    far: tuple[float, ...] = ()
-    num_calibration: int | None = None
-    draws: int = 100
-    score: str = "cosine"
-    cohort: float | None = None
-    cohort_top_k: int | None = None
-    rules: tuple[str, ...] = DEFAULT_RULES
-    confidence: float | None = None
-    probe_in_calibration: bool = False
-    split: str = "random"
-    diagnostics: bool = False
-    seed: int = 0
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    """The options of `evaluate` other than its data. `cohort` is the share to hold out."""
+
+    far: tuple[float, ...] | None = option(
+        None, "the FARs to guarantee (default: those of 1e-1 to 1e-6 in reach)", several(options.share)
+    )
+    num_calibration: int | None = option(
+        None, "calibration identities (default: half, 2000 at most)", whole(1, options.MAX_CALIBRATION)
+    )
+    draws: int = option(100, "calibration sets to average over", whole(1, options.MAX_DRAWS))
+    rules: tuple[str, ...] = option(
+        DEFAULT_RULES, f"all, or some of {', '.join(RULES)}", _rule_names, choices=(*RULES, "all"), metavar="RULE"
+    )
+    confidence: float | None = option(
+        None, "keep the FAR of a single calibration set with this probability", options.share
+    )
+    probe_in_calibration: bool = switch("keep the FAR even if the probe's identity calibrates")
+    split: str = option("random", "fixed and group measure a shift", choices=options.SPLITS)
+    diagnostics: bool = switch("find look-alikes, the worst impostor pairs and likely label errors")
+    score: str = option("cosine", "how a pair is scored", choices=options.SCORES)
+    cohort: float | None = option(
+        None, "a share of the identities to hold out", lambda _, value: options.share("A cohort share", value)
+    )
+    cohort_top_k: int | None = option(
+        None, "adaptive S-norm: use each unit's k highest cohort scores", whole(2, options.MAX_COHORT)
+    )
+    seed: int = option(0, "of every random choice", whole(0))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.cohort_top_k(self.score, self.cohort_top_k)
+        self.guarantee(0.5)  # it refuses promises that do not go together
 
     @classmethod
-    def of(cls, *, far: Any = None, rules: Any = DEFAULT_RULES, **others: Any) -> "Settings":
-        """Check what a user gave, and convert it to built-in types."""
-        given = cls(**others)
-        fars = () if far is None else tuple(dict.fromkeys(options.share("far", each) for each in options.listed(far)))
-        if far is not None and not fars:
-            raise ValueError("far is empty. Give at least one FAR.")
-        named = [options.choice("Each rule", rule, (*RULES, "all")) for rule in options.listed(rules)]
-        size = given.num_calibration
-        return replace(
-            given,
-            far=fars,
-            rules=RULES if "all" in named else tuple(dict.fromkeys(["cove", *named])),
-            num_calibration=None
-            if size is None
-            else options.whole("num_calibration", size, 1, options.MAX_CALIBRATION),
-            draws=options.whole("draws", given.draws, 1, options.MAX_DRAWS),
-            score=options.choice("score", given.score, options.SCORES),
-            cohort=None if given.cohort is None else options.share("A cohort share", given.cohort),
-            cohort_top_k=options.cohort_top_k(given.score, given.cohort_top_k),
-            confidence=given.guarantee(0.5).confidence,
-            probe_in_calibration=bool(given.probe_in_calibration),
-            split=options.choice("split", given.split, options.SPLITS),
-            seed=options.whole("seed", given.seed, 0),
-        )
+    def of_call(cls, arguments: Mapping[str, Any], **changes: Any) -> Self:
+        """The settings among a public function's arguments, where `cohort` may be rows instead of a share."""
+        cohort = arguments.get("cohort")
+        return cls.among(arguments, cohort=None if options.holds_rows(cohort) else cohort, **changes)
 
     def check_calibration_pool(self, given: bool) -> None:
         """Refuse a fixed split without its pool, and a pool without its split."""
@@ -66,10 +71,18 @@ class Settings:
         """What these settings promise at a FAR."""
         return Guarantee(far, self.confidence, self.probe_in_calibration)
 
-    def defaults_in_reach(self, calibration_size: int) -> tuple[float, ...]:
-        """The default FARs that this many calibration identities reach."""
-        return tuple(far for far in DEFAULT_FARS if self.guarantee(far).budget(calibration_size))
+    def cove(self, far: float) -> Cove:
+        """The rule that every evaluation runs."""
+        return Cove(self.guarantee(far))
 
-    def fars(self, calibration_size: int) -> tuple[float, ...]:
+    def rules_at(self, far: float) -> list[Rule]:
+        """The rules that were asked for."""
+        return [RULES[name](self.guarantee(far)) for name in self.rules]
+
+    def defaults_in_reach(self, shape: Shape) -> tuple[float, ...]:
+        """The default FARs that such a calibration set reaches."""
+        return tuple(far for far in DEFAULT_FARS if self.cove(far).reaches(shape))
+
+    def fars(self, shape: Shape) -> tuple[float, ...]:
         """The FARs to report. With none in reach the largest default stays, so that the report can say why."""
-        return self.far or self.defaults_in_reach(calibration_size) or DEFAULT_FARS[:1]
+        return self.far or self.defaults_in_reach(shape) or DEFAULT_FARS[:1]

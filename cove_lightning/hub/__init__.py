@@ -1,1 +1,1 @@
-"""Moves files, to disk and to the Hugging Face Hub. It knows nothing of what they hold."""
+"""Talks to the Hugging Face Hub. It knows nothing of what the files hold."""

@@ -1,32 +1,14 @@
-"""Downloads from the Hub, and pushes to it as one commit."""
+"""Names of repositories, what may be sent to them, and reading from a folder or the Hub alike."""
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-import httpx2
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
-from huggingface_hub.errors import (
-    HfHubHTTPError,
-    LocalEntryNotFoundError,
-    RemoteEntryNotFoundError,
-    RepositoryNotFoundError,
-)
-
 CARD = "README.md"
-ATTEMPTS = 3
-CONFLICTS = (409, 412)
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_CAUSES = {
-    401: "the Hub did not accept the token. Run `hf auth login`, or set HF_TOKEN",
-    403: "the token may not do this there. Use one with write access, or open a pull request",
-    **dict.fromkeys(CONFLICTS, "the repository kept changing, and nothing was overwritten. Try again"),
-}
 
 
 @dataclass(frozen=True)
@@ -66,89 +48,6 @@ def reader(
         raise NotADirectoryError(f"{source} is a file. Give the folder that holds it.")
     if not isinstance(source, str) or not _REPOSITORY.fullmatch(source):
         raise FileNotFoundError(f"{source} is not a folder, nor the owner/name of a Hub repository.")
-    api = HfApi(token=token)
+    from cove_lightning.hub import client
 
-    def read(name: str) -> bytes:
-        nonlocal revision
-        with _explained(f"{source} is not a folder, and {prefix}{name} could not be read from the Hub"):
-            path = Path(api.hf_hub_download(source, prefix + name, revision=revision))
-        # The cache files a download under its commit. Later files must come from the same one.
-        revision = path.parents[(prefix + name).count("/")].name
-        return path.read_bytes()
-
-    return read
-
-
-def push(
-    repo_id: str,
-    files: Mapping[str, bytes],
-    edit_card: Callable[[str, str], str],
-    *,
-    replaces: str | None = None,
-    message: str,
-    private: bool,
-    create_pr: bool,
-    dry_run: bool,
-    token: str | None,
-) -> Push:
-    """Commit files and an edit of the card together, on top of the very commit whose card was read.
-
-    Args:
-        edit_card: From the present card and the repository's URL to the new card.
-        replaces: A pattern for files of an earlier push, which are deleted unless they are sent again.
-    """
-    api = HfApi(token=token)
-    check_repository(repo_id)
-    url = f"{api.endpoint}/{repo_id}"
-    attempts_left = ATTEMPTS
-    with _explained(f"The push to {repo_id} failed"):
-        while True:
-            head, present, card = _read_head(api, repo_id, create=not dry_run, private=private)
-            contents = {**files, CARD: edit_card(card, url).encode()}
-            if dry_run:
-                return Push(None, contents)
-            stale = [path for path in present if replaces and fnmatch(path, replaces) and path not in contents]
-            operations: list[CommitOperationAdd | CommitOperationDelete] = [
-                *(CommitOperationAdd(path, content) for path, content in contents.items()),
-                *(CommitOperationDelete(path) for path in stale),
-            ]
-            try:
-                commit = api.create_commit(
-                    repo_id, operations, commit_message=message, parent_commit=head, create_pr=create_pr
-                )
-                return Push(commit.pr_url or commit.commit_url, contents)
-            except HfHubHTTPError as error:
-                attempts_left -= 1
-                if error.response.status_code not in CONFLICTS or not attempts_left:
-                    raise
-
-
-def _read_head(api: HfApi, repo_id: str, *, create: bool, private: bool) -> tuple[str | None, list[str], str]:
-    """The head commit, its files and its card."""
-    try:
-        info = api.model_info(repo_id)
-    except RepositoryNotFoundError:
-        if not create:
-            return None, [], ""
-        api.create_repo(repo_id, private=private, exist_ok=True)
-        info = api.model_info(repo_id)
-    try:
-        card = Path(api.hf_hub_download(repo_id, CARD, revision=info.sha)).read_bytes().decode()
-    except RemoteEntryNotFoundError:
-        card = ""
-    return info.sha, [sibling.rfilename for sibling in info.siblings or []], card
-
-
-@contextmanager
-def _explained(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except HfHubHTTPError as error:
-        status = error.response.status_code
-        unknown = "there is no such repository or file, or it is private" if status == 404 else error.server_message
-        raise OSError(f"{failure}: {_CAUSES.get(status) or unknown or 'the Hub refused'} (HTTP {status}).") from error
-    except (httpx2.TransportError, LocalEntryNotFoundError) as error:
-        cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
-        raise ConnectionError(
-            f"{failure}: the connection broke ({cause or error}). It is safe to try again."
-        ) from error
+    return client.reader(source, prefix, revision, token)

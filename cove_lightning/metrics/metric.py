@@ -3,7 +3,6 @@
 import json
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,10 +10,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from cove_lightning.core import options
-from cove_lightning.core.batch import MERGED_AT_ONCE, Batch, ends_in_small_pieces, require_same_width
+from cove_lightning.core.rows import MERGED_AT_ONCE, Rows, ends_in_small_pieces, require_same_width
 from cove_lightning.core.rules import DEFAULT_RULES
-from cove_lightning.evaluation.api import cohort_share, given_pool
-from cove_lightning.evaluation.protocol import Pools
+from cove_lightning.evaluation.protocol import RowsByRole, given_rows
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.metrics import processes, scoring
 from cove_lightning.report.report import Report
@@ -68,21 +66,9 @@ class COVEFAR(Metric):
         # A rank with a cached result would stay out of the gather that the others enter.
         super().__init__(**{"compute_with_cache": False, **kwargs})
         self.far = options.share("far", far)
-        self._settings = Settings.of(
-            far=self.far,
-            num_calibration=num_calibration,
-            draws=draws,
-            score=score,
-            confidence=confidence,
-            probe_in_calibration=probe_in_calibration,
-            split=split,
-            cohort=cohort_share(cohort),
-            cohort_top_k=cohort_top_k,
-            seed=seed,
-        )
+        self._settings = Settings.of_call(locals())
         self._settings.check_calibration_pool(calibration is not None)
-        self._calibration = given_pool(calibration, "calibration")
-        self._cohort = given_pool(cohort, "cohort") if cohort_share(cohort) is None else None
+        self._calibration, self._cohort = given_rows(locals())
         self._warned_of_padding = False
         self.add_state("vectors", default=[], dist_reduce_fx=None)
         self.add_state("labels", default=[], dist_reduce_fx=None)
@@ -96,11 +82,11 @@ class COVEFAR(Metric):
             sample_ids: An id for each row. Under DDP they are how a sampler's padding is counted once.
             groups: A category for each row, for the group split and for results by group.
         """
-        batch = Batch.of(embeddings, identities, sample_ids, groups)
+        batch = Rows.among(locals())
         if not len(batch):
             return
         require_same_width([*self.vectors[:1], batch.vectors])
-        labels = json.dumps([batch.identities, batch.sample_ids, batch.groups]).encode() + b"\n"
+        labels = json.dumps(list(batch.labels.values())).encode() + b"\n"
         self.vectors.append(batch.vectors)
         self.labels.append(torch.frombuffer(bytearray(labels), dtype=torch.uint8))
         if ends_in_small_pieces(self.vectors):
@@ -121,7 +107,7 @@ class COVEFAR(Metric):
 
     def report(self, *, rules: str | Sequence[str] = DEFAULT_RULES, diagnostics: bool = False) -> Report | None:
         """The full report, or None with a warning if the data allows none. Call it on every rank, before the reset."""
-        settings = replace(self._settings, rules=Settings.of(rules=rules).rules, diagnostics=diagnostics)
+        settings = Settings.among(vars(self._settings), rules=rules, diagnostics=diagnostics)
         with self.sync_context(should_sync=self._to_sync):
             return self._score(settings, with_report=True).report
 
@@ -139,23 +125,23 @@ class COVEFAR(Metric):
         gathered = [batch for part in processes.gather(own, process_group or self.process_group) for batch in part]
         self.vectors, self.labels = [vectors for vectors, _ in gathered], [labels for _, labels in gathered]
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[Rows]:
         for vectors, labels in zip(self.vectors, self.labels, strict=True):
             lines = [json.loads(line) for line in labels.cpu().numpy().tobytes().splitlines()]
             for rows, line in zip(vectors.split([len(line[0]) for line in lines]), lines, strict=True):
-                yield Batch(rows, *line)
+                yield Rows(rows, *line)
 
     def _score(self, settings: Settings, *, with_report: bool) -> scoring.Outcome:
         batches = list(self._batches())
 
-        def pools() -> Pools:
-            joined = Batch.joined(batches)
-            return Pools(
+        def data() -> RowsByRole:
+            joined = Rows.joined(batches)
+            return RowsByRole(
                 joined.to(self.device) if self.device.type == "cuda" else joined, self._calibration, self._cohort
             )
 
         def work() -> scoring.Outcome:
-            return scoring.score(pools, settings, with_report=with_report)
+            return scoring.score(data, settings, with_report=with_report)
 
         shared = self._is_synced and processes.process_count(self.process_group) > 1
         if shared and not self._warned_of_padding and any(batch.sample_ids is None for batch in batches):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from cove_lightning.evaluation import remarks
-from cove_lightning.evaluation.engine import Engine
-from cove_lightning.evaluation.protocol import Pools, Protocol
+from cove_lightning.evaluation.engine.loop import measure, measure_tar
+from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.summary import summarise
 from cove_lightning.report.report import Report
@@ -27,23 +27,23 @@ class Outcome:
     report: Report | None = None
 
 
-def score(pools: Callable[[], Pools], settings: Settings, *, with_report: bool) -> Outcome:
+def score(data: Callable[[], RowsByRole], settings: Settings, *, with_report: bool) -> Outcome:
     """Evaluate. Without a report, only the TAR is paid for."""
+    fars = settings.far or ()
     try:
-        protocol = Protocol(pools(), settings)
+        protocol = Protocol(data(), settings)
     except ValueError as error:
-        return Outcome(dict.fromkeys(settings.far, 0.0), [f"{error} The TAR is given as 0."], {})
-    engine = Engine(protocol, measure_far=with_report)
-    report = summarise(engine) if with_report else None
-    tars = {far: engine.tar(far) or 0.0 for far in settings.far}
-    missing = {far: f"{reason} The TAR is given as 0." for far, reason in remarks.missing_tars(engine).items()}
-    warnings = [*(report.warnings if report else remarks.repeats(protocol))]
-    warnings += [reason for far, reason in missing.items() if far in engine.reachable]
-    warnings += remarks.ties(engine) if not any(tars.values()) else []
+        return Outcome(dict.fromkeys(fars, 0.0), [f"{error} The TAR is given as 0."], {})
+    measured = measure(protocol) if with_report else measure_tar(protocol)
+    tars = {far: measured.tar(settings.cove(far)) or 0.0 for far in fars}
+    missing = {far: f"{why} The TAR is given as 0." for far, why in remarks.missing_tars(protocol, measured).items()}
+    warnings = remarks.warnings_of(protocol, measured)
+    warnings += [reason for far, reason in missing.items() if far in protocol.reachable]
+    warnings += remarks.ties(measured) if not any(tars.values()) else []
     return Outcome(
         tars=tars,
         warnings=warnings,
-        unreachable={far: reason for far, reason in missing.items() if far not in engine.reachable},
-        in_reach=min(engine.reachable or settings.defaults_in_reach(protocol.size), default=None),
-        report=report,
+        unreachable={far: reason for far, reason in missing.items() if far not in protocol.reachable},
+        in_reach=min(protocol.reachable or settings.defaults_in_reach(protocol.shape), default=None),
+        report=summarise(protocol, measured) if with_report else None,
     )

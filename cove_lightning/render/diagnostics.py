@@ -10,7 +10,7 @@ PAGE_ROWS = 10
 
 
 def diagnostics_blocks(report: dict[str, Any], *, brief: bool) -> Iterator[Block]:
-    """The tail, its hubs and the suspect pairs. Nothing if diagnostics were not asked for."""
+    """The tail, its look-alikes and the suspect pairs. Nothing if diagnostics were not asked for."""
     found, shown = report["diagnostics"], BRIEF_ROWS if brief else PAGE_ROWS
     if not found or not found["tails"]:
         return
@@ -25,9 +25,9 @@ def diagnostics_blocks(report: dict[str, Any], *, brief: bool) -> Iterator[Block
         rows = [[*map(cell, pair["identities"], pair["samples"]), f"{pair['score']:.4f}"] for pair in pairs[:shown]]
         return Table(["one sample", "the other", score], rows, labels=2)  # type: ignore[arg-type]
 
-    yield Text("Hubs", "heading")
+    yield Text("Look-alikes", "heading")
     yield Text(
-        "A hub scores highly against many identities. The zoo index is 0 when there are none; as it grows, the "
+        "A look-alike scores highly against many identities. The zoo index is 0 when there are none; as it grows, the "
         "calibration pairs are worth fewer independent ones, and single calibration sets stray further."
     )
     rows = []
@@ -38,11 +38,11 @@ def diagnostics_blocks(report: dict[str, Any], *, brief: bool) -> Iterator[Block
     yield Table(["FAR", "zoo index", "pairs", "effective pairs", "kept at hub load 0 / 1 / 2 / 3+"], rows)
     yield Text("Kept: of the genuine pairs that the oracle accepts, the share that COVE accepts too.", "note")
 
-    # The strictest FAR has too few passing impostors to rank hubs by, so take the one nearest 1e-3.
+    # The strictest FAR has too few passing impostors to rank look-alikes by, so take the one nearest 1e-3.
     tail = min(found["tails"], key=lambda tail: max(tail["far"] / 1e-3, 1e-3 / tail["far"]))
     if tail["hubs"]:
-        hubs = [(cell(hub["identity"], hub["sample"]), f"{hub['rate']:.2%}") for hub in tail["hubs"][:shown]]
-        yield Table(["worst hubs", f"impostors passed at FAR {far_text(tail['far'])}"], hubs)
+        worst = [(cell(each["identity"], each["sample"]), f"{each['rate']:.2%}") for each in tail["hubs"][:shown]]
+        yield Table(["worst look-alikes", f"impostors passed at FAR {far_text(tail['far'])}"], worst)
 
     if found["worst_pairs"]:
         yield Text("The highest-scoring impostor pairs", "heading")

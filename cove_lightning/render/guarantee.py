@@ -30,3 +30,12 @@ def promise(size: int, confidence: float | None = None, probe_in_calibration: bo
     return Text(
         f"{opening}, on average over calibration sets{probe}. Of single sets, 4 or 5 in 10 run over that average."
     )
+
+
+def about_verifier(score: str, size: int) -> list[Text]:
+    """What a model card says of a verifier."""
+    use = Text(
+        f"It decides pairs by the {score} score, at the FAR that you ask for. Load it with Verifier.from_pretrained in "
+        "cove-lightning. It holds one embedding of each calibration identity."
+    )
+    return [use, promise(size), *CONDITIONS]

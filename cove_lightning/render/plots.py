@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from cove_lightning.core.budgets import Guarantee, least_passing
-from cove_lightning.core.rules import RULES
+from cove_lightning.core.rules import RULES, Cove, rule_named
+from cove_lightning.core.shapes import Shape
 from cove_lightning.render.blocks import far_text
 from cove_lightning.render.report import Plain, cove_rows
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#000000", "#009E73", "#56B4E9", "#8C6D31", "#D55E00", "#CC79A7", "#E69F00", "#777777")
-_LOOKS = dict(zip(RULES, zip(_COLOURS, "o_s^vxD+*", strict=True), strict=True))
+_LOOKS = dict(zip(RULES, zip(cycle(_COLOURS), cycle("o_s^vxD+*P")), strict=False))
 WIDE = (16, 4.2)
 
 
@@ -29,8 +31,8 @@ def _rules(report: Plain) -> dict[str, tuple[list[Plain], dict[str, Any]]]:
             style = {
                 "color": colour,
                 "marker": marker,
-                "linestyle": "-" if rows[0]["promise"].startswith("valid") else "--",
-                "linewidth": 2.5 if rule == "cove" else 1.2,
+                "linestyle": "-" if rule_named(rule).valid else "--",
+                "linewidth": 2.5 if rule_named(rule).ranks else 1.2,
                 "label": f"{rule} ({rows[0]['promise']})".replace("$", r"\$"),
             }
             rules[rule] = sorted(rows, key=lambda row: row["far"]), style
@@ -62,7 +64,7 @@ def draw_tar(axes: Axes, report: Plain) -> None:
 
     def out_of_reach(step: int) -> bool:
         promised = Guarantee(10 ** (-step / 50), settings["confidence"], settings["probe_in_calibration"])
-        return 1 / promised.pairs(size) > promised.far or not promised.holds(1, size)
+        return not Cove(promised).reaches(Shape(size))
 
     limit = min([10 ** (-(least_passing(out_of_reach) - 1) / 50), *(row["far"] for row in cove_rows(report))])
     _far_axis(axes, fars, min(limit, fars[0]))

@@ -5,6 +5,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from cove_lightning.core.rules import Cove, rule_named
 from cove_lightning.render import guarantee
 from cove_lightning.render.blocks import MISSING, Block, Picture, Table, Text, far_text, number, rate_text
 from cove_lightning.render.diagnostics import diagnostics_blocks
@@ -42,7 +43,7 @@ def title(report: Plain) -> str:
 
 def cove_rows(report: Plain) -> list[Plain]:
     """COVE's rows that have figures, from the largest FAR down."""
-    rows = [row for row in report["results"] if row["rule"] == "cove" and row["tar"] is not None]
+    rows = [row for row in report["results"] if row["rule"] == Cove.name and row["tar"] is not None]
     return sorted(rows, key=lambda row: -row["far"])
 
 
@@ -108,9 +109,9 @@ def _figures(report: Plain) -> list[Block]:
     rows: list[list[str]] = []
     idle: dict[str, list[str]] = {}
     for row in report["results"]:
-        label = [far_text(row["far"]), row["rule"], row["promise"]]
+        label, ranks = [far_text(row["far"]), row["rule"], row["promise"]], rule_named(row["rule"]).ranks
         if not row["reachable"]:
-            rows += [[*label[:2], "unreachable", *[MISSING] * 4]] if row["rule"] == "cove" else []
+            rows += [[*label[:2], "unreachable", *[MISSING] * 4]] if ranks else []
             continue
         if row["identities_needed"] > settings["num_calibration"]:
             idle.setdefault(row["rule"], []).append(f"{row['identities_needed']:,} at {far_text(row['far'])}")
@@ -120,7 +121,7 @@ def _figures(report: Plain) -> list[Block]:
             [
                 *label,
                 number(row["tar"], ".4f") + ("" if row["tar_error"] is None else f"±{row['tar_error']:.4f}"),
-                rate_text(row["level"]) if row["rule"] == "cove" else "",
+                rate_text(row["level"]) if ranks else "",
                 ratio + ("" if error is None else f"±{error / row['level']:.2f}"),
                 number(row["share_over_far"], ".0%"),
             ]

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cove_lightning.hub import files
 from cove_lightning.render import pages, terminal
 from cove_lightning.render.blocks import Block, Table, Text, far_text
 from cove_lightning.report.report import Report
+from cove_lightning.storage import files
 
 if TYPE_CHECKING:
     from rich.console import Group

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Mapping
 
-from cove_lightning.hub import card, files, remote
+from cove_lightning.hub import card, remote
 from cove_lightning.render import pages
 from cove_lightning.render.blocks import far_key, far_text, printable
 from cove_lightning.render.report import Plain, card_blocks, cove_rows, page_blocks
+from cove_lightning.storage import files
 
 DEFAULT_NAME = "default"
 
@@ -45,6 +46,7 @@ def push(
     token: str | None = None,
 ) -> remote.Push:
     """Push reports by name, all in one commit."""
+    from cove_lightning.hub import client
     from cove_lightning.render import plots
 
     reports = {name: public(report) for name, report in reports.items()}
@@ -62,7 +64,7 @@ def push(
         return text
 
     message = f"Report TAR at a guaranteed FAR ({', '.join(reports)})"
-    return remote.push(
+    return client.push(
         repo_id, contents, edit, message=message, private=private, create_pr=create_pr, dry_run=dry_run, token=token
     )
 

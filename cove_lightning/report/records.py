@@ -78,7 +78,7 @@ class GroupResult:
 
 
 @dataclass(frozen=True)
-class Hub:
+class Lookalike:
     """An identity's worst sample, and the share of impostors that pass the oracle threshold against it."""
 
     identity: str
@@ -114,12 +114,12 @@ class Tail:
     pairs: int
     effective_pairs: float | None
     acceptance_by_load: list[LoadAcceptance]
-    hubs: list[Hub]
+    hubs: list[Lookalike]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnostics:
-    """Hubs and suspect pairs among `samples_searched` trial samples. `near_identical_count` stops at 100,000."""
+    """Look-alikes and suspect pairs among `samples_searched` trial samples. `near_identical_count` stops at 100,000."""
 
     tails: list[Tail]
     worst_pairs: list[Pair]

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from cove_lightning.hub import files, remote
+from cove_lightning.hub import remote
 from cove_lightning.render import pages, terminal
 from cove_lightning.render.report import page_blocks, summary_blocks
 from cove_lightning.report import publishing
 from cove_lightning.report.records import Counts, Diagnostics, GroupResult, Result, Setup
+from cove_lightning.storage import files
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -2,9 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from math import comb
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +12,20 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import exact, hashing, options, shift
-from cove_lightning.core.batch import Batch, require_same_width
 from cove_lightning.core.budgets import Guarantee
-from cove_lightning.core.ranks import CalibrationSet
-from cove_lightning.core.samples import Samples
-from cove_lightning.core.scores import Units, make_score, needs_cohort
-from cove_lightning.hub import card, files, remote
+from cove_lightning.core.calibration import CalibrationSet
+from cove_lightning.core.population import Population
+from cove_lightning.core.rows import Rows, require_same_width
+from cove_lightning.core.rules import Cove
+from cove_lightning.core.scores import make_score, needs_cohort
+from cove_lightning.hub import remote
 from cove_lightning.render import guarantee as wording
-from cove_lightning.render import pages
-from cove_lightning.render.blocks import Text
-from cove_lightning.verifier import storage, threshold
+from cove_lightning.verifier import publishing, threshold
+from cove_lightning.verifier.encoder_record import EncoderRecord, description_of
+from cove_lightning.verifier.storage import VERIFIER, Manifest
+from cove_lightning.verifier.trials import AskedTrials
 
-CHUNK_VALUES = 1 << 21
 IDENTICAL_COSINE = 0.9999
-# These change an embedding. A name or a revision may differ while the weights stay the same.
-ENCODER_IDENTITY = ("weights", "architecture", "modality", "pooling", "image_size", "crop", "prompt", "preprocessing")
 
 
 @dataclass(frozen=True)
@@ -90,7 +88,7 @@ class Verifier:
         self._set = CalibrationSet(self._score.units(vectors))
         self.score = score
         self.num_calibration, self.width = vectors.shape
-        self.encoder = None if encoder is None else _description(encoder)
+        self.encoder = None if encoder is None else description_of(encoder)
         return self
 
     @classmethod
@@ -107,14 +105,31 @@ class Verifier:
         encoder: Any = None,
     ) -> "Verifier":
         """Calibrate on one sample of each identity, chosen uniformly by the seed and whatever the row order."""
-        samples = _samples(embeddings, identities, sample_ids, seed)
-        units = samples.vectors[torch.as_tensor(samples.starts)]
-        return cls.__new__(cls)._adopt(units, score, _checked_cohort(cohort, samples.vectors), cohort_top_k, encoder)
+        population = _population(Rows.among(locals()), seed)
+        units, others = (
+            population.vectors[torch.as_tensor(population.starts)],
+            _checked_cohort(cohort, population.vectors),
+        )
+        return cls.__new__(cls)._adopt(units, score, others, cohort_top_k, encoder)
+
+    @classmethod
+    def _from_roles(
+        cls, roles: Mapping[str, Rows], seed: int, score: str, top_k: int | None, encoder: Any
+    ) -> "Verifier":
+        """`from_samples`, on the rows of `calibration` and perhaps `cohort`. No two roles may share an identity."""
+        population = Population(roles, seed)
+        cohort = population.spread_over(population.of_role("cohort"), options.MAX_COHORT, options.MAX_COHORT)
+        chosen = population.starts[population.of_role("calibration")]
+        units, others = (population.vectors[torch.as_tensor(each)] for each in (chosen, cohort))
+        return cls.__new__(cls)._adopt(units, score, others if len(others) else None, top_k, encoder)
 
     def rank(self, probes: Any, references: Any) -> Tensor:
         """Each trial's place among all pairs of the calibration units and its own two. Ties count against it."""
-        ranks = [self._set.rank(*units) for units in self._chunks(probes, references)]
-        return _tensor(ranks, np.int64, probes)
+        trials = self._trials(probes, references)
+        ranks = np.empty(len(trials), dtype=np.int64)
+        for rows, *units in trials.chunks():
+            ranks[rows] = self._set.rank(*units)
+        return trials.answer(ranks)
 
     def p_value(self, probes: Any, references: Any) -> Tensor:
         """The least FAR at which each trial is accepted, in float64."""
@@ -136,36 +151,26 @@ class Verifier:
             confidence: Keep it for this one calibration set with this probability, not only on average.
             probe_in_calibration: Keep it even if the probe's identity is in calibration.
         """
-        guarantee = Guarantee(far, confidence, probe_in_calibration)
-        if not guarantee.budget(self.num_calibration):
-            warnings.warn(self._unreachable(guarantee), stacklevel=2)
-        left, right = self._matrices(probes, references)
-        bar = self._set.kth(guarantee.worst_rank(self.num_calibration))
-        accepted = np.zeros(len(left), dtype=bool)
-        step = max(1, CHUNK_VALUES // self.width)
-        for start in range(0, len(left), step):
-            rows = start + self._hopeful(left[start : start + step], right[start : start + step], bar)
-            for some in np.array_split(rows, -(-len(rows) // self._step)) if len(rows) else ():
-                accepted[some] = self._set.accepts(*self._units(left, right, some), guarantee)
-        return _tensor([accepted], np.bool_, probes)
+        rule = Cove(Guarantee(far, confidence, probe_in_calibration))
+        if unreachable := self._unreachable(rule):
+            warnings.warn(f"{unreachable} Nothing is accepted.", stacklevel=2)
+        trials = self._trials(probes, references)
+        accepted = np.zeros(len(trials), dtype=bool)
+        for rows, left, right in trials.chunks(trials.hopeful(rule.threshold(self._set))):
+            accepted[rows] = self._set.accepts(left, right, rule)
+        return trials.answer(accepted)
 
     def explain(self, probes: Any, references: Any) -> Evidence:
         """Each trial's score, rank, p-value and hub load, and whether it holds a calibration unit."""
-        scores, ranks, loads, identical = [], [], [], []
-        for left, right in self._chunks(probes, references):
+        trials = self._trials(probes, references)
+        scores, ranks, loads, identical = (np.empty(len(trials), kind) for kind in (float, np.int64, np.int64, bool))
+        for rows, left, right in trials.chunks():
             raw = left.paired(right).cpu().numpy()
-            scores.append(left.readable(raw))
-            ranks.append(self._set.rank(left, right))
-            loads.append(self._set.hub_load(left, right, raw))
-            identical.append(self._is_unit(left.vectors) | self._is_unit(right.vectors))
-        rank = _tensor(ranks, np.int64, probes)
-        return Evidence(
-            score=_tensor(scores, np.float64, probes),
-            rank=rank,
-            p_value=self._p_values(rank),
-            hub_load=_tensor(loads, np.int64, probes),
-            identical=_tensor(identical, np.bool_, probes),
-        )
+            scores[rows], ranks[rows] = left.readable(raw), self._set.rank(left, right)
+            loads[rows] = self._set.hub_load(left, right, raw)
+            identical[rows] = self._is_unit(left.vectors) | self._is_unit(right.vectors)
+        score, rank, hub_load, is_unit = map(trials.answer, (scores, ranks, loads, identical))
+        return Evidence(score=score, rank=rank, p_value=self._p_values(rank), hub_load=hub_load, identical=is_unit)
 
     def cosine_threshold(self, *, far: float, confidence: float | None = None) -> float:
         """A fixed threshold for a vector database: accepting cosines strictly above it keeps the FAR.
@@ -177,40 +182,23 @@ class Verifier:
 
     def shift_test(self, embeddings: Any, identities: Any, *, seed: int = 0) -> float:
         """A p-value: small if these new identities have heavier impostor tails. A large one certifies nothing."""
-        samples = _samples(embeddings, identities, None, seed)
-        self._require_width(samples.vectors, "embeddings")
-        if min(len(samples.names), self.num_calibration) < 2:
+        population = _population(Rows.of(self._encoder.matrix(embeddings, "embeddings"), identities), seed)
+        if min(len(population.names), self.num_calibration) < 2:
             raise ValueError(
                 f"The shift test needs two identities on each side; found {self.num_calibration} in calibration and "
-                f"{len(samples.names)} new."
+                f"{len(population.names)} new."
             )
         own = self._set.units.vectors[: shift.MOST_IDENTITIES]
-        new = samples.vectors[torch.as_tensor(samples.starts[: shift.MOST_IDENTITIES])].to(own)
+        new = population.vectors[torch.as_tensor(population.starts[: shift.MOST_IDENTITIES])].to(own)
         return shift.shift_p_value(self._score.units(torch.cat([own, new])), len(own), seed)
 
     def check_encoder(self, encoder: Any) -> None:
         """Raise a ValueError unless this `Encoder` embeds as the one that calibrated did."""
-        if self.encoder is None:
-            raise ValueError("This verifier records no encoder. Calibrate it with `encoder=` to have it checked.")
-        given = _description(encoder)
-        if differing := [key for key in ENCODER_IDENTITY if given.get(key) != self.encoder.get(key)]:
-            details = "; ".join(
-                f"{key} {given.get(key)!s:.200}, not {self.encoder.get(key)!s:.200}" for key in differing
-            )
-            raise ValueError(
-                f"This verifier was calibrated with {self._encoder_name}, and cannot be used with "
-                f"{given.get('name') or 'this encoder'}: it has {details}. Use the same encoder, or calibrate again."
-            )
+        self._encoder.check(encoder)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
         """Write the verifier into a folder, atomically, and return the folder."""
-        contents = self._files(self.encoder)
-        folder = files.write_files(folder, contents)
-        for stale in folder.glob(storage.UNITS_PATTERN):
-            if stale.name not in contents:
-                stale.unlink()
-                (folder / storage.ROLES).unlink(missing_ok=True)  # it would name the wrong identities as safe to enrol
-        return folder
+        return VERIFIER.save(folder, VERIFIER.pack(*self._stored()))
 
     @classmethod
     def from_pretrained(
@@ -222,7 +210,7 @@ class Verifier:
         device: str | torch.device = "cpu",
     ) -> "Verifier":
         """Load a verifier from a folder or a Hub repository. Its ranks are those that it had when saved."""
-        manifest, tensors = storage.unpack(remote.reader(source, "", revision, token), source)
+        manifest, tensors = VERIFIER.load(source, revision, token)
         units, cohort = tensors["calibration"].to(device), tensors.get("cohort")
         return cls.__new__(cls)._adopt(units, manifest.score, cohort, manifest.cohort_top_k, manifest.encoder)
 
@@ -236,94 +224,38 @@ class Verifier:
         token: str | None = None,
     ) -> remote.Push:
         """Upload the verifier, which holds the calibration embeddings. Options are those of `Report.push_to_hub`."""
-        encoder = remote.without_local_names(self.encoder)
-        blocks = [
-            Text("COVE verifier", "heading"),
-            Text(
-                f"It decides pairs of embeddings from {(encoder or {}).get('name') or 'its own encoder'} by the "
-                f"{self.score} score, at the FAR that you ask for. Load it with Verifier.from_pretrained in "
-                "cove-lightning. It holds one embedding of each calibration identity."
-            ),
-            wording.promise(self.num_calibration),
-            *wording.CONDITIONS,
-            wording.CREDIT,
-        ]
-        return remote.push(
-            repo_id,
-            self._files(encoder),
-            lambda text, _: card.with_section(text, "verifier", pages.to_markdown(blocks)),
-            replaces=storage.UNITS_PATTERN,
-            message="Add a COVE verifier",
-            private=private,
-            create_pr=create_pr,
-            dry_run=dry_run,
-            token=token,
-        )
+        about = wording.about_verifier(self.score, self.num_calibration)
+        how = {"private": private, "create_pr": create_pr, "dry_run": dry_run, "token": token}
+        manifest, tensors = self._stored()
+        return publishing.push(VERIFIER, manifest, tensors, about, repo_id, **how)
 
     def __repr__(self) -> str:
         return f"Verifier(num_calibration={self.num_calibration}, width={self.width}, score={self.score!r})"
 
     @property
-    def _encoder_name(self) -> str:
-        return (self.encoder or {}).get("name") or "an unnamed encoder"
+    def _encoder(self) -> EncoderRecord:
+        return EncoderRecord(VERIFIER.noun, self.width, self.encoder)
 
-    @property
-    def _step(self) -> int:
-        return max(1, CHUNK_VALUES // max(self.width, self.num_calibration))
-
-    def _unreachable(self, guarantee: Guarantee) -> str:
+    def _unreachable(self, rule: Cove) -> str | None:
+        """Why a rule accepts nothing here, if that is so."""
+        if rule.budget(self._set.shape):
+            return None
         return (
-            f"FAR {guarantee.far:g} is unreachable, so nothing is accepted: it needs {guarantee.identities_needed():,} "
-            f"calibration identities with these settings, and this verifier has {self.num_calibration:,}."
+            f"FAR {rule.far:g} is unreachable: it needs {rule.identities_needed():,} calibration identities with these "
+            f"settings, and this verifier has {self.num_calibration:,}."
         )
 
-    def _files(self, encoder: dict[str, Any] | None) -> dict[str, bytes]:
-        manifest = storage.Manifest(score=self.score, cohort_top_k=self._score.top_k, encoder=encoder)
+    def _stored(self) -> tuple[Manifest, dict[str, Tensor]]:
+        manifest = Manifest(score=self.score, cohort_top_k=self._score.top_k, encoder=self.encoder)
         cohort = {} if self._score.cohort is None else {"cohort": self._score.cohort}
-        return storage.pack(manifest, {"calibration": self._set.units.vectors, **cohort})
+        return manifest, {"calibration": self._set.units.vectors, **cohort}
+
+    def _trials(self, probes: Any, references: Any) -> AskedTrials:
+        return AskedTrials(probes, references, self._set.units, self._encoder)
 
     def _p_values(self, ranks: Tensor) -> Tensor:
         # Dividing on the CPU rounds as the rank budget does.
-        return (ranks.cpu().double() / comb(self.num_calibration + 2, 2)).to(ranks.device)
-
-    def _require_width(self, matrix: Tensor, name: str) -> None:
-        if matrix.shape[1] != self.width:
-            raise ValueError(
-                f"The {name} have width {matrix.shape[1]}, but this verifier was calibrated at width {self.width} "
-                f"with {self._encoder_name}. Embed them with the same encoder."
-            )
-
-    def _matrices(self, probes: Any, references: Any) -> tuple[Tensor, Tensor]:
-        left, right = exact.as_matrix(probes, "probes"), exact.as_matrix(references, "references")
-        self._require_width(left, "probes")
-        self._require_width(right, "references")
-        if len(left) != len(right):
-            raise ValueError(f"Probes and references pair row by row, but there are {len(left):,} and {len(right):,}.")
-        return left, right
-
-    def _units(self, left: Tensor, right: Tensor, rows: np.ndarray) -> tuple[Units, Units]:
-        def side(matrix: Tensor, name: str) -> Units:
-            vectors = exact.quantise(matrix[torch.as_tensor(rows)].to(self._set.units.vectors.device))
-            exact.require_directions(vectors, name, rows.item)
-            return self._score.units(vectors).widened()
-
-        return side(left, "probes"), side(right, "references")
-
-    def _chunks(self, probes: Any, references: Any) -> Iterator[tuple[Units, Units]]:
-        left, right = self._matrices(probes, references)
-        for start in range(0, len(left), self._step):
-            yield self._units(left, right, np.arange(start, min(start + self._step, len(left))))
-
-    def _hopeful(self, left: Tensor, right: Tensor, bar: float) -> np.ndarray:
-        """The rows that a plain float32 cosine cannot turn away. Rows of extreme or no length are among them."""
-        if needs_cohort(self.score):
-            return np.arange(len(left))
-        left, right = left.float(), right.to(left.device).float()
-        lengths = torch.stack([torch.linalg.vector_norm(side, dim=1) for side in (left, right)])
-        cosines = (left * right).sum(dim=1) / lengths.prod(dim=0)
-        hopeless = cosines < bar / exact.scale(self.width) ** 2 - exact.rounding_margin(self.width)
-        hopeless &= ((lengths > 1e-12) & (lengths < 1e12)).all(dim=0)
-        return np.flatnonzero(~hopeless.cpu().numpy())
+        return (ranks.cpu().double() / self._set.shape.pairs(1)).to(ranks.device)
 
     def _is_unit(self, vectors: Tensor) -> np.ndarray:
         own = self._set.units.vectors
@@ -352,17 +284,5 @@ def _checked_cohort(cohort: Any, calibrating: Tensor) -> Tensor | None:
     return vectors
 
 
-def _samples(embeddings: Any, identities: Any, sample_ids: Any, seed: int) -> Samples:
-    return Samples({"embeddings": Batch.of(embeddings, identities, sample_ids)}, options.whole("seed", seed, 0))
-
-
-def _description(encoder: Any) -> dict[str, Any]:
-    description = getattr(encoder, "description", encoder)
-    if not isinstance(description, Mapping):
-        raise ValueError(f"encoder must be an Encoder or its description, found {type(encoder).__name__}.")
-    return dict(description)
-
-
-def _tensor(parts: list[np.ndarray], dtype: type[np.generic], like: Any) -> Tensor:
-    device = like.device if isinstance(like, Tensor) and not like.is_mps else "cpu"
-    return torch.from_numpy(np.concatenate([np.empty(0, dtype), *parts])).to(device)
+def _population(rows: Rows, seed: int) -> Population:
+    return Population({"embeddings": rows}, options.whole("seed", seed, 0))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cove_lightning.core.pairs import Edges
-from cove_lightning.core.samples import Samples
+from cove_lightning.core.population import Population
 
 MOST_SAMPLES_EACH = 256
 MOST_UNITS = 1 << 17
@@ -34,12 +34,12 @@ class Trials:
         sampled: Whether any sample of the identities that could take part is left out.
     """
 
-    def __init__(self, samples: Samples, units: np.ndarray, eligible: np.ndarray, edges: Edges) -> None:
+    def __init__(self, population: Population, units: np.ndarray, eligible: np.ndarray, edges: Edges) -> None:
         """`edges` are positions in `units`, which are a uniform choice among the `eligible` identities' samples."""
-        self.samples, self.units, self.floor = samples, units, edges.floor
-        self.members, self.kept = np.unique(samples.identity[units], return_counts=True)
-        self.sampled = bool(len(units) < samples.counts[eligible].sum())
-        self._left_out = 1 - len(self.members) / len(eligible) * self.kept / samples.counts[self.members]
+        self.population, self.units, self.floor = population, units, edges.floor
+        self.members, self.kept = np.unique(population.identity[units], return_counts=True)
+        self.sampled = bool(len(units) < population.counts[eligible].sum())
+        self._left_out = 1 - len(self.members) / len(eligible) * self.kept / population.counts[self.members]
 
         # Ties are ordered by their units, so that sums of weights come out the same for any block size.
         order = np.argsort(-edges.scores)
@@ -51,15 +51,15 @@ class Trials:
         keys = np.sort((run << bits | low) << bits | high)
         mask = (1 << bits) - 1
         self.probes, self.references = units[keys >> bits & mask], units[keys & mask]
-        self.probe_identity = samples.identity[self.probes].astype(np.intp)
-        self.reference_identity = samples.identity[self.references].astype(np.intp)
+        self.probe_identity = population.identity[self.probes].astype(np.intp)
+        self.reference_identity = population.identity[self.references].astype(np.intp)
 
     def __len__(self) -> int:
         return len(self.scores)
 
-    def above(self, threshold: float) -> Accepted:
-        """The trials that score strictly above a threshold, which must not be under the floor."""
-        return Accepted(int(np.searchsorted(self._ascending, -threshold)), NOTHING)
+    def count_above(self, threshold: float) -> int:
+        """How many trials score strictly above a threshold, which must not be under the floor."""
+        return int(np.searchsorted(self._ascending, -threshold))
 
     def open_between(self, start: int, end: int, tried: np.ndarray) -> np.ndarray:
         """Which trials of a range have both identities among those tried in a draw."""

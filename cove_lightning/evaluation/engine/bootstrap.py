@@ -1,4 +1,4 @@
-"""The thresholds that the compared rules take from a draw."""
+"""The threshold of the bootstrap rule."""
 
 from math import comb
 
@@ -6,24 +6,10 @@ import numpy as np
 
 from cove_lightning.core import hashing, pairs
 from cove_lightning.core.budgets import largest_count
-from cove_lightning.core.ranks import kth_highest
-from cove_lightning.core.rules import ThresholdRule
 from cove_lightning.core.scores import Units
-from cove_lightning.evaluation.draw import Draw
 
 RESAMPLES = 200
 BOOTSTRAP_QUANTILE = 0.95
-
-
-def threshold(rule: ThresholdRule, far: float, order: int, draw: Draw) -> float:
-    """The raw score that a trial must exceed. `order` is the rule's own, for this FAR and size."""
-    if order < 1 or rule.pairs == "all":
-        return draw.kth(order)
-    units = draw.calibration.units
-    if rule.pairs == "matching":
-        half = len(units) // 2  # the units come in random order, so any fixed matching is a random one
-        return kth_highest(np.sort(units[:half].paired(units[half : 2 * half]).cpu().numpy()), order)
-    return bootstrap(units, far, resampled_counts(len(units), draw.protocol.settings.seed, draw.index))
 
 
 def resampled_counts(size: int, seed: int, draw: int) -> np.ndarray:
@@ -31,7 +17,7 @@ def resampled_counts(size: int, seed: int, draw: int) -> np.ndarray:
     return hashing.generator("bootstrap", seed, draw).multinomial(size, np.full(size, 1 / size), RESAMPLES)
 
 
-def bootstrap(units: Units, far: float, counts: np.ndarray) -> float:
+def threshold(units: Units, far: float, counts: np.ndarray) -> float:
     """The 95th percentile of the resamples' `quantile` thresholds, each pair weighted by its two counts."""
     totals = (len(units) ** 2 - (counts**2).sum(axis=1)) // 2
     orders = np.array([largest_count(far, int(total)) + 1 for total in totals])

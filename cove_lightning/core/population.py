@@ -7,30 +7,30 @@ import numpy as np
 import torch
 
 from cove_lightning.core import exact, hashing
-from cove_lightning.core.batch import Batch, require_same_width
 from cove_lightning.core.labels import factorise
+from cove_lightning.core.rows import Rows, require_same_width
 
 SAME_SAMPLE_COSINE = 0.999
 
 
-class Samples:
-    """The rows of some named pools, grouped by identity. Identities, and each one's samples, are in hashed order.
+class Population:
+    """The rows of some roles, grouped by identity. Identities, and each one's samples, are in hashed order.
 
     So the first few identities, or the first few samples of an identity, are a uniform choice.
 
     Attributes:
-        names, keys, pool, counts, starts: For each identity its label, hash, pool name, and run of units.
+        names, keys, role, counts, starts: For each identity its label, hash, role, and run of units.
         vectors, identity, turn, rows: For each unit its row of integers, identity, place in the run, and input row.
         unlike_repeats: How many dropped rows repeated a sample id with a clearly different embedding.
         copies: How many kept rows equal an earlier one of their identity.
     """
 
-    def __init__(self, pools: Mapping[str, Batch], seed: int) -> None:
-        _check(pools)
+    def __init__(self, roles: Mapping[str, Rows], seed: int) -> None:
+        _check(roles)
         self.seed = seed
-        batches = list(pools.values())
+        batches = list(roles.values())
         names, codes = factorise(chain.from_iterable(batch.identities for batch in batches))
-        keys = hashing.salted(hashing.text_keys(names), "identities", seed)
+        keys = hashing.identity_keys(names, seed)
         by_key = np.argsort(keys)
         self.names, self.keys = [names[index] for index in by_key], keys[by_key]
         identity = np.argsort(by_key)[codes]
@@ -46,19 +46,23 @@ class Samples:
         self.turn = np.arange(len(self.rows)) - self.starts[self.identity]
 
         sizes = np.array([len(batch) for batch in batches])
-        self._row_in_pool = np.concatenate([np.arange(size) for size in sizes])
-        self.pool = np.array(list(pools))[np.searchsorted(sizes.cumsum(), self.rows[self.starts], side="right")]
+        self._row_in_role = np.concatenate([np.arange(size) for size in sizes])
+        self.role = np.array(list(roles))[np.searchsorted(sizes.cumsum(), self.rows[self.starts], side="right")]
         groups = _groups(batches)
         self.groups = [groups.get(name) for name in self.names] if groups else None
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def sample_name(self, unit: int) -> str:
-        """A unit's sample id or, without one, its row in the input."""
+    def named(self, unit: int) -> tuple[str, str]:
+        """A unit's identity, and its sample id or, without one, its row in the input."""
         row = self.rows[unit]
         sample_id = self._sample_ids[row]
-        return f"row {self._row_in_pool[row]}" if sample_id is None else sample_id
+        return self.names[self.identity[unit]], f"row {self._row_in_role[row]}" if sample_id is None else sample_id
+
+    def of_role(self, role: str) -> np.ndarray:
+        """The identities whose rows came under a role."""
+        return np.flatnonzero(self.role == role)
 
     def spread_over(self, identities: np.ndarray, most_each: int, most: int) -> np.ndarray:
         """Units of some identities, one of each in turn, so that every prefix is spread evenly over them."""
@@ -89,10 +93,10 @@ class Samples:
         return order[np.lexsort((shuffle, identity[order]))]
 
 
-def _check(pools: Mapping[str, Batch]) -> None:
-    require_same_width([batch.vectors for batch in pools.values()])
+def _check(roles: Mapping[str, Rows]) -> None:
+    require_same_width([batch.vectors for batch in roles.values()])
     seen: dict[str, set[str]] = {}
-    for name, batch in pools.items():
+    for name, batch in roles.items():
         if not len(batch):
             raise ValueError(f"Found no samples in {name}.")
         exact.require_directions(batch.vectors, name, batch.describe)
@@ -106,7 +110,7 @@ def _check(pools: Mapping[str, Batch]) -> None:
         seen[name] = identities
 
 
-def _groups(batches: list[Batch]) -> dict[str, str]:
+def _groups(batches: list[Rows]) -> dict[str, str]:
     groups: dict[str, str] = {}
     for batch in batches:
         for identity, group in zip(batch.identities, batch.groups or (), strict=False):

@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,13 @@ from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch.utils.data import DataLoader, Dataset
 
-from cove_lightning.cli import console, devices
-from cove_lightning.core import options
 from cove_lightning.data import schema
 from cove_lightning.data.module import Collator
 from cove_lightning.encoders.cache import EmbeddingCache
 from cove_lightning.encoders.encoder import Encoder
 from cove_lightning.metrics import processes
+from cove_lightning.workflows.feedback import Feedback
+from cove_lightning.workflows.requests import Machine
 
 PART_SAMPLES = 512
 MOST_WORKERS = 8
@@ -74,27 +74,23 @@ def _as_it_is(batch: Any) -> Any:
 class _Writer(Callback):
     """Sends each rank's embeddings to the first, which writes them in parts."""
 
-    def __init__(self, cache: EmbeddingCache, total: int, batch_size: int) -> None:
+    def __init__(self, cache: EmbeddingCache, batch_size: int, advance: Callable[[int], None]) -> None:
         self._cache, self._batch_size = cache, batch_size
         self._pending: list[Mapping[str, Any]] = []
-        self._total = total
+        self._advance = advance
         self.unreadable: dict[str, None] = {}
-
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._progress = console.Progress("Embedding", self._total)
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         self._pending.append(outputs)
-        self._progress.advance(self._batch_size * trainer.world_size)
+        self._advance(self._batch_size * trainer.world_size)
         # The sampler pads every rank to the same number of batches, so all of them flush together.
         if len(self._pending) * self._batch_size * trainer.world_size >= PART_SAMPLES:
             self._flush(trainer)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._flush(trainer)
-        self._progress.close()
         trainer.strategy.barrier()
 
     def _flush(self, trainer: Any) -> None:
@@ -108,18 +104,17 @@ class _Writer(Callback):
             self._cache.add(hashes, torch.cat([step["embeddings"] for step in steps]))
 
 
-def _batch_size(chosen: Mapping[str, Any]) -> int:
-    if chosen["batch_size"] is not None:
-        return options.whole("batch_size", chosen["batch_size"], 1)
-    # On a CPU, the activations of a larger batch are mapped afresh at every step, which is slower.
-    return 32 if devices.uses_cuda(chosen) else 16
-
-
 def fill_cache(
-    cache: EmbeddingCache, encoder: Encoder, dataset: Any, hashes: list[str | None], chosen: Mapping[str, Any]
+    cache: EmbeddingCache,
+    encoder: Encoder,
+    dataset: Any,
+    hashes: list[str | None],
+    machine: Machine,
+    feedback: Feedback,
 ) -> list[str]:
     """Embed what the cache lacks, and return a message for each sample that could not be read."""
-    size, modality = _batch_size(chosen), schema.modality_of(dataset)
+    # On a CPU, the activations of a larger batch are mapped afresh at every step, which is slower.
+    size, modality = machine.batch_size or (32 if machine.uses_cuda else 16), schema.modality_of(dataset)
     dataset = schema.undecoded(dataset).select_columns([modality, "sample_id"])
     rows = list({digest or row: row for row, digest in enumerate(hashes)}.values())
     if modality == "text":  # texts of like length need less padding
@@ -132,28 +127,27 @@ def fill_cache(
     ]
     batches = [batch for batch in batches if batch]
     missing = sum(map(len, batches))
-    console.say(f"Embedding {missing:,} distinct samples; {len(rows) - missing:,} are in the cache.")
-    if not batches and chosen["num_nodes"] == 1:
+    feedback.say(f"Embedding {missing:,} distinct samples; {len(rows) - missing:,} are in the cache.")
+    if not batches and machine.num_nodes == 1:
         return []
 
-    writer = _Writer(cache, missing, size)
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     # Several nodes meet even with nothing to do, and a loader cannot be empty.
     work = _Batches(dataset, hashes, Collator(encoder.preprocessor, modality, skip=True), batches or [rows[:1]])
-    workers = None if chosen["num_workers"] is None else options.whole("num_workers", chosen["num_workers"], 0)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), feedback.progress("Embedding", missing) as advance:
+        writer = _Writer(cache, size, advance)
         warnings.simplefilter("ignore", PossibleUserWarning)
         warnings.filterwarnings("ignore", module=r"lightning\.")
         trainer = Trainer(
-            accelerator=chosen["accelerator"],
-            devices=chosen["devices"],
-            num_nodes=chosen["num_nodes"],
-            strategy=chosen["strategy"],
+            accelerator=machine.accelerator,
+            devices=machine.devices,
+            num_nodes=machine.num_nodes,
+            strategy=machine.strategy,
             callbacks=[writer],
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
         )
-        trainer.validate(encoder, _Missing(work, workers), verbose=False)
+        trainer.validate(encoder, _Missing(work, machine.num_workers), verbose=False)
     return list(writer.unreadable)

@@ -11,9 +11,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from cove_lightning.core import pairs
+from cove_lightning.core.calibration import kth_highest
 from cove_lightning.core.pairs import Edges
-from cove_lightning.core.ranks import kth_highest
-from cove_lightning.evaluation.impostors import Ladder
+from cove_lightning.evaluation.engine.impostors import Ladder
 from cove_lightning.evaluation.protocol import Protocol
 
 LEAST_EDGE_BUDGET = 8_000_000
@@ -39,17 +39,17 @@ def build_graph(
 ) -> TailGraph | None:
     """A graph that holds as deep an order of calibration pairs as fits in memory, or None if none fits.
 
-    The pool on the ladder's `rung` needs much the same products, so it is collected in the same pass.
+    The ladder's `rung` needs much the same products, so its trials are collected in the same pass.
     """
-    identity = protocol.samples.identity
-    pool_units = np.empty(0, dtype=np.int64) if ladder is None else ladder.units(rung)
+    identity = protocol.population.identity
+    rung_units = np.empty(0, dtype=np.int64) if ladder is None else ladder.units(rung)
     drawn = np.flatnonzero(np.bincount(protocol.draws.ravel()))
-    tried = np.union1d(genuine_units, pool_units)
+    tried = np.union1d(genuine_units, rung_units)
     nodes = np.union1d(drawn, tried)
 
-    calibration_pairs = comb(protocol.size, 2)
+    calibration_pairs = protocol.shape.pairs()
     crossing = len(drawn) * len(tried)
-    square = comb(len(nodes), 2) <= crossing + len(protocol.draws) * calibration_pairs + comb(len(pool_units), 2)
+    square = comb(len(nodes), 2) <= crossing + len(protocol.draws) * calibration_pairs + comb(len(rung_units), 2)
     scanned = comb(len(nodes), 2) if square else crossing
     budget = min(max(LEAST_EDGE_BUDGET, EDGE_BUDGET_PER_SAMPLE * len(identity)), MOST_EDGE_BUDGET)
     # Draws differ in how deep they reach, the more so the smaller the order.
@@ -66,7 +66,7 @@ def build_graph(
         edges = pairs.scan(protocol.units[drawn], protocol.units[tried], floor=floor, budget=budget, identities=sides)
         return TailGraph(_matrix(edges, drawn, tried, len(identity)), edges.floor, square)
 
-    sharing = ladder if 2 * comb(len(pool_units), 2) >= scanned else None
+    sharing = ladder if 2 * comb(len(rung_units), 2) >= scanned else None
     lowest = floor if sharing is None else min(floor, sharing.floors[rung])
     units = protocol.units if len(nodes) == len(identity) else protocol.units[nodes]
     edges = pairs.scan(units, floor=lowest, budget=budget, identities=(identity[nodes], identity[nodes]))

@@ -3,40 +3,38 @@
 import numpy as np
 
 from cove_lightning.core.labels import factorise
-from cove_lightning.evaluation.genuine import GenuineTrials
-from cove_lightning.evaluation.impostors import ImpostorTrials
+from cove_lightning.evaluation.engine.impostors import ImpostorTrials
+from cove_lightning.evaluation.engine.series import Series
+from cove_lightning.evaluation.engine.trials import Accepted
 from cove_lightning.evaluation.protocol import Protocol
-from cove_lightning.evaluation.series import Series
-from cove_lightning.evaluation.trials import Accepted
 from cove_lightning.report.records import GroupResult
 
 
 class GroupTally:
     """Accepted and tried identity pairs at one FAR, by the probe's group: against anyone, and within the group."""
 
-    def __init__(self, protocol: Protocol, genuine: GenuineTrials) -> None:
-        groups = protocol.samples.groups or []
+    def __init__(self, protocol: Protocol) -> None:
+        groups = protocol.population.groups or []
         self._names, codes = factorise(str(groups[identity]) for identity in protocol.tried)
         self._group = np.zeros(len(groups), dtype=np.intp)
         self._group[protocol.tried] = codes
         self._sizes = np.bincount(codes)
-        self._genuine = genuine
         self._accepted, self._tried, self._accepted_within, self._tried_within = np.zeros((4, len(self._names)))
 
-    def add(self, pool: ImpostorTrials, accepted: Accepted, tried: np.ndarray) -> None:
+    def add(self, impostors: ImpostorTrials, accepted: Accepted, tried: np.ndarray) -> None:
         """Count one draw."""
-        taken = np.flatnonzero(accepted.mask() & pool.open_between(0, accepted.end, tried))
-        weights, groups = pool.weights[taken], len(self._names)
-        first, second = self._group[pool.probe_identity[taken]], self._group[pool.reference_identity[taken]]
+        taken = np.flatnonzero(accepted.mask() & impostors.open_between(0, accepted.end, tried))
+        weights, groups = impostors.weights[taken], len(self._names)
+        first, second = self._group[impostors.probe_identity[taken]], self._group[impostors.reference_identity[taken]]
         self._accepted += np.bincount(first, weights, groups) + np.bincount(second, weights, groups)
         self._accepted_within += np.bincount(first, weights * (first == second), groups)
-        present = np.bincount(self._group[pool.members], tried[pool.members], groups)
+        present = np.bincount(self._group[impostors.members], tried[impostors.members], groups)
         self._tried += present * (present.sum() - 1)
         self._tried_within += present * (present - 1) / 2
 
     def results(self, far: float, series: Series) -> list[GroupResult]:
         """One row for each group, by name."""
-        group, count = self._group[self._genuine.members], len(self._names)
+        group, count = self._group[series.genuine.members], len(self._names)
         tar_sums, tar_counts = (
             np.bincount(group, each, count) for each in (series.member_tar_sums, series.member_draws)
         )

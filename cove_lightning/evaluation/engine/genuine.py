@@ -1,15 +1,16 @@
 """The genuine trials of an evaluation, and each identity's share of them that is accepted."""
 
 from bisect import bisect_left
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from cove_lightning.core.pairs import Edges
 from cove_lightning.core.scores import Units
-from cove_lightning.evaluation import trials
+from cove_lightning.evaluation.engine import trials
+from cove_lightning.evaluation.engine.trials import Accepted, Trials
 from cove_lightning.evaluation.protocol import Protocol
-from cove_lightning.evaluation.trials import Accepted, Trials
 
 MOST_PAIRS = 1 << 21
 UNITS_AT_ONCE = 2048
@@ -21,11 +22,11 @@ class GenuineTrials(Trials):
     """Chosen from the data and the seed alone, so that a TAR never depends on what else is asked for."""
 
     def __init__(self, protocol: Protocol) -> None:
-        samples = protocol.samples
-        eligible = protocol.tried[samples.counts[protocol.tried] > 1]
+        population = protocol.population
+        eligible = protocol.tried[population.counts[protocol.tried] > 1]
         identities = eligible[: trials.MOST_UNITS // 2]
-        units = np.sort(samples.spread_over(identities, _cap(samples.counts[identities]), trials.MOST_UNITS))
-        super().__init__(samples, units, eligible, _pairs_within(protocol.units, units, samples.identity[units]))
+        units = np.sort(population.spread_over(identities, _cap(population.counts[identities]), trials.MOST_UNITS))
+        super().__init__(population, units, eligible, _pairs_within(protocol.units, units, population.identity[units]))
 
         self.pair_counts = self.kept * (self.kept - 1) // 2
         self._member = np.searchsorted(self.members, self.probe_identity)
@@ -33,6 +34,11 @@ class GenuineTrials(Trials):
         self._keys = np.sort(self._member * len(self) + np.arange(len(self)))
         self._bases = np.arange(len(self.members)) * len(self)
         self._starts = np.cumsum(self.pair_counts) - self.pair_counts
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """Each trial's share of its identity."""
+        return 1 / self.pair_counts[self._member]
 
     def rates(self, accepted: Accepted) -> np.ndarray:
         """Each member's TAR."""

@@ -1,0 +1,110 @@
+"""One calibration set, and the counts of trials against it, computed directly from products."""
+
+import numpy as np
+import torch
+
+from cove_lightning.core import pairs
+from cove_lightning.core.rules import Cove
+from cove_lightning.core.scores import Units
+from cove_lightning.core.shapes import Shape
+
+
+class CalibrationSet:
+    """One unit from each of m identities. Methods take a bounded number of trials, as probes and references."""
+
+    def __init__(self, units: Units) -> None:
+        self.units = units.widened()
+        self.shape = Shape(len(units))
+        self._highest = np.empty(0, dtype=np.float32)
+
+    def highest(self, count: int) -> np.ndarray:
+        """At least the `count` highest pair scores, or all there are, in ascending order."""
+        highest = self._highest
+        if len(highest) < min(count, self.shape.pairs()):
+            highest = self._highest = pairs.highest_scores(self.units, count)
+        return highest
+
+    def kth(self, order: int) -> float:
+        """The `order`-th highest pair score."""
+        return kth_highest(self.highest(order), order)
+
+    def kth_matched(self, order: int) -> float:
+        """The same among pairs that share no unit. They are a random matching if the units are in random order."""
+        half = self.shape.matching
+        return kth_highest(np.sort(self.units[:half].paired(self.units[half : 2 * half]).cpu().numpy()), order)
+
+    def hub_load(self, probes: Units, references: Units, scores: np.ndarray) -> np.ndarray:
+        """How many scores of the probe or the reference against calibration units reach the trial's own."""
+        bars = torch.as_tensor(scores, device=self.units.vectors.device)
+        loads = [(side.against(self.units) >= bars[:, None]).sum(dim=1) for side in (probes, references)]
+        return (loads[0] + loads[1]).cpu().numpy()
+
+    def rank(self, probes: Units, references: Units) -> np.ndarray:
+        """Each trial's place among all the pairs that it makes with this set."""
+        scores = probes.paired(references).cpu().numpy()
+        return 1 + reaching(self.highest(self.shape.pairs()), scores) + self.hub_load(probes, references, scores)
+
+    def accepts(self, probes: Units, references: Units, rule: Cove) -> np.ndarray:
+        """A rule's decisions."""
+        counts = _DirectCounts(self, probes, references)
+        accepted = counts.scores > rule.threshold(self)
+        accepted[rule.rejected(self, counts)] = False
+        return accepted
+
+    def lightest_load(self, probes: Units, references: Units) -> np.ndarray:
+        """The fewest pairs reaching a trial's score that any one calibration unit takes part in."""
+        scores, size = probes.paired(references).cpu().numpy(), self.shape.size
+        lightest = np.full(len(scores), size + 1)
+        for start in range(0, size, pairs.BLOCK):
+            band = self.units[start : start + pairs.BLOCK]
+            among = band.against(self.units).cpu().numpy()
+            np.fill_diagonal(among[:, start:], -np.inf)
+            among.sort(axis=1)
+            loads = np.stack([reaching(row, scores) for row in among])
+            for side in (probes, references):
+                loads += band.against(side).cpu().numpy() >= scores
+            lightest = np.minimum(lightest, loads.min(axis=0))
+        return lightest
+
+
+class _DirectCounts:
+    """`Counts`, each computed when it is asked for."""
+
+    def __init__(self, calibration: CalibrationSet, probes: Units, references: Units) -> None:
+        self._calibration, self._sides = calibration, (probes, references)
+        self.scores = probes.paired(references).cpu().numpy()
+
+    def between(self, floor: float, ceiling: float) -> np.ndarray:
+        return np.flatnonzero((self.scores > floor) & (self.scores <= ceiling))
+
+    def pairs_reaching(self, trials: np.ndarray) -> np.ndarray:
+        # The rule's threshold has already brought in every pair above it.
+        return reaching(self._calibration.highest(0), self.scores[trials])
+
+    def most_load(self, floor: float) -> int:
+        return self._calibration.shape.most_load
+
+    def load_bounds(self, trials: np.ndarray, floor: float) -> int:
+        return self.most_load(floor)
+
+    def hub_loads(self, trials: np.ndarray, floor: float) -> np.ndarray:
+        return self._calibration.hub_load(*self._units(trials), self.scores[trials])
+
+    def lightest_loads(self, trials: np.ndarray) -> np.ndarray:
+        return self._calibration.lightest_load(*self._units(trials))
+
+    def _units(self, trials: np.ndarray) -> tuple[Units, Units]:
+        probes, references = self._sides
+        return self._sides if len(trials) == len(probes) else (probes[trials], references[trials])
+
+
+def reaching(ascending: np.ndarray, bars: np.ndarray) -> np.ndarray:
+    """How many of some sorted scores are at least each bar."""
+    return len(ascending) - np.searchsorted(ascending, bars)
+
+
+def kth_highest(ascending: np.ndarray, order: int) -> float:
+    """The `order`-th highest score. Nothing is above order zero, and everything is above an order past the end."""
+    if order < 1:
+        return np.inf
+    return float(ascending[-order]) if order <= len(ascending) else -np.inf

@@ -1,0 +1,62 @@
+"""The one splitter of identities into roles, such as cohort, calibration and held back."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from cove_lightning.core import hashing
+
+Lottery = Callable[[list[str], int], np.ndarray]
+
+
+def parts_lottery(names: list[str], seed: int) -> np.ndarray:
+    """The tickets by which data is cut into parts before it is evaluated or calibrated."""
+    return hashing.salted(hashing.text_keys(names), "parts", seed)
+
+
+def cohort_lottery(names: list[str], seed: int) -> np.ndarray:
+    """The tickets by which an evaluation holds out its cohort, unrelated to how its data was cut before."""
+    return hashing.salted(hashing.identity_keys(names, seed), "cohort")
+
+
+def split_identities(
+    identities: Sequence[str],
+    shares: Mapping[str, float],
+    seed: int,
+    *,
+    lottery: Lottery = parts_lottery,
+    least_rows: Mapping[str, int] | None = None,
+) -> dict[str, set[str]]:
+    """The identities of each role, from the identity of each row. Row order plays no part.
+
+    Args:
+        shares: Each role's share of the identities.
+        least_rows: For some roles, the rows that they need. Such a role grows at the cost of the next.
+    """
+    if not math.isclose(sum(shares.values()), 1) or min(shares.values()) <= 0:
+        raise ValueError(f"The shares must be positive and add up to 1, found {dict(shares)}.")
+    sizes = Counter(identities)
+    names = list(sizes)
+    order = [names[index] for index in np.argsort(lottery(names, seed))]
+    rows_before = np.cumsum([0, *(sizes[name] for name in order)])
+    roles, start = {}, 0
+    for role, share in zip(shares, accumulate(shares.values()), strict=True):
+        enough = int(np.searchsorted(rows_before, rows_before[start] + (least_rows or {}).get(role, 0)))
+        end = min(max(round(len(order) * share), enough), len(order))
+        roles[role], start = set(order[start:end]), end
+    return roles
+
+
+def rows_by_role(identities: Sequence[str], shares: Mapping[str, float], seed: int) -> dict[str, list[int]]:
+    """The rows of each role, none of which may be empty."""
+    rows = {}
+    for role, members in split_identities(identities, shares, seed).items():
+        if not members:
+            raise ValueError(
+                f"The part {role} would get none of the {len(set(identities)):,} identities. Raise its share."
+            )
+        rows[role] = [row for row, identity in enumerate(identities) if identity in members]
+    return rows

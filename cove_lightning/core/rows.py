@@ -1,0 +1,115 @@
+"""Labelled rows: checked, quantised embeddings with their labels, in the caller's order."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cove_lightning.core import exact
+from cove_lightning.core.labels import as_labels
+
+MERGED_AT_ONCE = 64
+SMALL_BYTES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of a data set, whatever they were read from.
+
+    Each field after `vectors` is a column of labels, named as in Python calls. Its `header` is its name in a table. The
+    metric's stored state lists the columns in this order, so a new one goes last. A row without a direction is all
+    zeros here, and is refused when it is scored.
+    """
+
+    vectors: Tensor
+    identities: list[str] = field(metadata={"header": "identity"})
+    sample_ids: list[str] | None = field(default=None, metadata={"header": "sample_id"})
+    groups: list[str] | None = field(default=None, metadata={"header": "group"})
+
+    @classmethod
+    def of(cls, embeddings: Any, identities: Any, **labels: Any) -> "Rows":
+        """Check and convert what a user gave."""
+        matrix = exact.as_matrix(embeddings)
+        given = {"identities": identities} | {name: each for name, each in labels.items() if each is not None}
+        columns: dict[str, Any] = {name: as_labels(each, name, len(matrix)) for name, each in given.items()}
+        return cls(exact.quantise(matrix), **columns)
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any]) -> "Rows":
+        """The rows in a mapping that may hold more, such as a step's output or a function's arguments."""
+        return cls.of(values["embeddings"], **{name: values.get(name) for name in HEADERS})
+
+    @classmethod
+    def given_as(cls, name: str, value: Any) -> "Rows":
+        """The rows of an option that is `(embeddings, identities)`, with perhaps sample ids as a third item."""
+        if not isinstance(value, tuple | list) or len(value) not in (2, 3):
+            raise ValueError(f"{name} must be a pair (embeddings, identities), found {type(value).__name__}.")
+        try:
+            return cls.among(dict(zip(("embeddings", *HEADERS), value, strict=False)))
+        except ValueError as error:
+            raise ValueError(f"In {name}: {error}") from None
+
+    @classmethod
+    def joined(cls, batches: Sequence["Rows"]) -> "Rows":
+        """All the rows of several batches."""
+        batches = [batch for batch in batches if len(batch)]
+        if not batches:
+            raise ValueError("Found no samples.")
+        require_same_width([batch.vectors for batch in batches])
+        columns: dict[str, Any] = {}
+        for name in HEADERS:
+            parts = [getattr(batch, name) for batch in batches]
+            if None not in parts:
+                columns[name] = list(chain.from_iterable(parts))
+            elif any(parts):
+                raise ValueError(f"Some batches have {name} and some do not. Give them always or never.")
+        device = batches[0].vectors.device
+        return cls(torch.cat([batch.vectors.to(device) for batch in batches]), **columns)
+
+    @property
+    def labels(self) -> dict[str, list[str] | None]:
+        """Every column of labels, by name."""
+        return {name: getattr(self, name) for name in HEADERS}
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    def __getitem__(self, rows: Sequence[int]) -> "Rows":
+        picked: dict[str, Any] = {name: each and [each[row] for row in rows] for name, each in self.labels.items()}
+        return Rows(self.vectors[list(rows)], **picked)
+
+    def append_to(self, batches: list["Rows"]) -> None:
+        """Add these rows to a list, whose small batches are joined now and then."""
+        batches.append(self)
+        if ends_in_small_pieces([batch.vectors for batch in batches[-MERGED_AT_ONCE:]]):
+            with suppress(ValueError):  # batches that do not fit together are reported when they are scored
+                batches[-MERGED_AT_ONCE:] = [Rows.joined(batches[-MERGED_AT_ONCE:])]
+
+    def describe(self, row: int) -> str:
+        """A row's number and labels, for messages."""
+        sample = f", sample {self.sample_ids[row]!r}" if self.sample_ids else ""
+        return f"{row} (identity {self.identities[row]!r}{sample})"
+
+    def to(self, device: torch.device | str) -> "Rows":
+        """The same rows on another device."""
+        return replace(self, vectors=self.vectors.to(device))
+
+
+HEADERS: dict[str, str] = {each.name: each.metadata["header"] for each in fields(Rows) if each.metadata}
+
+
+def ends_in_small_pieces(matrices: Sequence[Tensor]) -> bool:
+    """Whether to join the last `MERGED_AT_ONCE`. Kept apart, they fragment the heap to several times their size."""
+    tail = matrices[-MERGED_AT_ONCE:]
+    return len(tail) == MERGED_AT_ONCE and all(matrix.nbytes < SMALL_BYTES for matrix in tail)
+
+
+def require_same_width(matrices: Sequence[Tensor]) -> None:
+    """Refuse embeddings that cannot come from one encoder."""
+    widths = sorted({matrix.shape[1] for matrix in matrices})
+    if len(widths) > 1:
+        raise ValueError(f"Embeddings must all have one width, found {' and '.join(map(str, widths))}.")

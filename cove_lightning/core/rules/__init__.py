@@ -1,0 +1,26 @@
+"""Rules, which turn a guarantee and a calibration set into decisions. Free of NumPy, so that `--help` is quick."""
+
+from cove_lightning.core.rules import compared
+from cove_lightning.core.rules.base import Rule
+from cove_lightning.core.rules.cove import Cove
+
+RULES: dict[str, type[Rule]] = {
+    rule.name: rule
+    for rule in (
+        Cove,
+        compared.Oracle,
+        compared.UConformal,
+        compared.Disjoint,
+        compared.DisjointPAC,
+        compared.Quantile,
+        compared.Binomial,
+        compared.PairConformal,
+        compared.Bootstrap,
+    )
+}
+DEFAULT_RULES = (Cove.name, compared.Oracle.name, compared.Quantile.name)
+
+
+def rule_named(name: str) -> type[Rule]:
+    """The rule of a stored row. One from a later release is shown as a rule with no promise."""
+    return RULES.get(name, Rule)

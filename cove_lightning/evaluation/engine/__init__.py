@@ -1,0 +1,1 @@
+"""The engine: `loop.measure` turns a protocol into measurements. Nothing else in `evaluation` scores pairs."""

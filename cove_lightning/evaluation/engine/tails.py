@@ -1,0 +1,103 @@
+"""What lies in the impostor tail: look-alikes, the worst pairs, and what hub loads cost."""
+
+import numpy as np
+
+from cove_lightning.core import exact, hashing, pairs
+from cove_lightning.core.calibration import CalibrationSet
+from cove_lightning.core.population import Population
+from cove_lightning.core.scores import Score
+from cove_lightning.evaluation.engine.genuine import GenuineTrials
+from cove_lightning.evaluation.engine.impostors import ImpostorTrials, Ladder
+from cove_lightning.evaluation.measurements import ImpostorTail, ScoredPairs, Suspects
+from cove_lightning.evaluation.protocol import Protocol
+from cove_lightning.report.records import LoadAcceptance
+
+LISTED = 10
+NEAR_IDENTICAL = 0.999
+MOST_NEAR_IDENTICAL = 100_000
+LOAD_DRAWS = 50
+LOAD_TRIALS = 1000
+HEAVY_LOAD = 3
+
+
+def impostor_tail(protocol: Protocol, ladder: Ladder, far: float) -> ImpostorTail:
+    """The tail that the oracle accepts at a FAR."""
+    threshold = ladder.oracle(far)
+    impostors = ladder.reaching(far, threshold)
+    rates, zoo_index = _unit_rates(impostors, threshold)
+    order = np.argsort(-rates, kind="stable")
+    first_of_each = np.unique(protocol.population.identity[impostors.units[order]], return_index=True)[1]
+    worst = order[np.sort(first_of_each)[:LISTED]]
+    return ImpostorTail(
+        threshold=float(protocol.units.readable(np.array(threshold))) if np.isfinite(threshold) else None,
+        zoo_index=zoo_index,
+        lookalikes={int(impostors.units[each]): float(rates[each]) for each in worst if rates[each] > 0},
+    )
+
+
+def suspects(protocol: Protocol, genuine: GenuineTrials, ladder: Ladder) -> Suspects:
+    """The pairs to look at, among the samples of the largest rung."""
+    impostors = ladder.trials(0)
+    scores = protocol.units.readable(impostors.scores[:LISTED])
+    count, near_identical = _near_identical(protocol.population, impostors.units)
+    return Suspects(
+        acceptance_by_load={
+            far: _acceptance_by_load(protocol, genuine, far, ladder.oracle(far)) for far in protocol.reachable
+        },
+        worst_pairs=ScoredPairs(impostors.probes[:LISTED], impostors.references[:LISTED], scores),
+        near_identical_count=count,
+        near_identical=near_identical,
+        samples_searched=len(impostors.units),
+    )
+
+
+def _unit_rates(impostors: ImpostorTrials, threshold: float) -> tuple[np.ndarray, float | None]:
+    """Each unit's impostor rate at a threshold, and the zoo index: their variance over their squared mean."""
+    end, others = impostors.count_above(threshold), len(impostors.members) - 1
+    kept, population = impostors.kept_by_identity, impostors.population
+    units = np.r_[impostors.probes[:end], impostors.references[:end]]
+    against = np.r_[impostors.reference_identity[:end], impostors.probe_identity[:end]]
+    meetings, hits = np.unique(units * len(kept) + against, return_counts=True)
+    unit, identity = np.divmod(meetings, len(kept))
+    shares = hits / kept[identity]
+    sums, squares = (np.bincount(unit, each, len(population))[impostors.units] for each in (shares, shares**2))
+    if not end or others < 2:
+        return sums / others, None
+    weights = 1 / kept[population.identity[impostors.units]]
+    # Products over two different identities estimate the squared rate without the binomial noise of its estimate.
+    squared_rate = np.average((sums**2 - squares) / (others * (others - 1)), weights=weights)
+    return sums / others, max(0.0, float(squared_rate / np.average(sums / others, weights=weights) ** 2 - 1))
+
+
+def _acceptance_by_load(
+    protocol: Protocol, genuine: GenuineTrials, far: float, threshold: float
+) -> list[LoadAcceptance]:
+    """Of the genuine trials that the oracle accepts, the share that COVE accepts too, by hub load."""
+    end, random = genuine.count_above(threshold), hashing.generator("hub load", protocol.settings.seed)
+    met, taken = np.zeros((2, HEAVY_LOAD + 1))
+    for units in protocol.draws[:LOAD_DRAWS]:
+        candidates = np.flatnonzero(~np.isin(genuine.probe_identity[:end], protocol.population.identity[units]))
+        chosen = random.permutation(candidates)[:LOAD_TRIALS]
+        if not len(chosen):
+            continue
+        calibration = CalibrationSet(protocol.units[units])
+        probes, references = protocol.units[genuine.probes[chosen]], protocol.units[genuine.references[chosen]]
+        load = np.minimum(calibration.hub_load(probes, references, genuine.scores[chosen]), HEAVY_LOAD)
+        accepted = calibration.accepts(probes, references, protocol.settings.cove(far))
+        weights = genuine.weights[chosen] * (len(candidates) / len(chosen))
+        met += np.bincount(load, weights, len(met))
+        taken += np.bincount(load, weights * accepted, len(met))
+    return [
+        LoadAcceptance(int(load), float(met[load] / met.sum()), float(taken[load] / met[load]))
+        for load in np.flatnonzero(met)
+    ]
+
+
+def _near_identical(population: Population, units: np.ndarray) -> tuple[int, ScoredPairs]:
+    """How many impostor pairs are near-identical by cosine, whatever the score, and the closest of them."""
+    plain, identity = Score().units(population.vectors)[units], population.identity[units]
+    floor = float(int(NEAR_IDENTICAL * exact.scale(population.vectors.shape[1]) ** 2))
+    edges = pairs.scan(plain, floor=floor, budget=MOST_NEAR_IDENTICAL, identities=(identity, identity))
+    count = len(edges) if edges.floor == floor else MOST_NEAR_IDENTICAL
+    edges = edges.where(np.lexsort((edges.right, edges.left, -edges.scores))[: 10 * LISTED])
+    return count, ScoredPairs(units[edges.left], units[edges.right], plain.readable(edges.scores))

@@ -1,0 +1,123 @@
+"""What the engine found, as plain values. Samples are named by their position in the protocol's population."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cove_lightning.core.rules import Rule
+from cove_lightning.report.records import GroupResult, LoadAcceptance
+
+# Sums of weights are rounded, so a rate that equals a bound can come out a hair over it.
+ROUNDING = 1 + 1e-9
+
+
+@dataclass(frozen=True)
+class Rate:
+    """A rate in each draw. A draw that leaves no trial to make has NaN, whatever the scores.
+
+    Attributes:
+        shared_error: From sampling that all draws share, so that more draws do not shrink it.
+    """
+
+    by_draw: np.ndarray
+    shared_error: float = 0.0
+
+    @property
+    def mean(self) -> float | None:
+        """The mean over draws."""
+        return float(np.nanmean(self.by_draw)) if self._count else None
+
+    @property
+    def spread(self) -> float | None:
+        """The standard deviation between draws."""
+        return float(np.nanstd(self.by_draw, ddof=1)) if self._count > 1 else None
+
+    @property
+    def error(self) -> float | None:
+        """The standard error of the mean."""
+        spread = self.spread
+        return None if spread is None else float(np.hypot(spread / self._count**0.5, self.shared_error))
+
+    def share_over(self, bound: float) -> float | None:
+        """The share of draws that exceed a bound."""
+        return float(np.mean(self.by_draw[np.isfinite(self.by_draw)] > bound * ROUNDING)) if self._count else None
+
+    @property
+    def _count(self) -> int:
+        return int(np.isfinite(self.by_draw).sum())
+
+
+@dataclass(frozen=True)
+class Figures:
+    """One rule at one FAR. `sampled` says whether any figure rests on a sample of the trials."""
+
+    tar: Rate
+    far: Rate
+    sampled: bool
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Which trials stood in for all of them.
+
+    Attributes:
+        genuine: The samples, the identities and the most samples of one identity, if any were left out.
+        impostors: For each FAR that was measured on a part, the sizes of those parts in samples.
+    """
+
+    genuine: tuple[int, int, int] | None = None
+    impostors: dict[float, list[int]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ScoredPairs:
+    """Pairs of samples, from the highest score down, on the scale that users know."""
+
+    first: np.ndarray
+    second: np.ndarray
+    scores: np.ndarray
+
+
+@dataclass(frozen=True)
+class ImpostorTail:
+    """The impostors above the oracle's threshold. `lookalikes` has the share that each of the worst passes."""
+
+    threshold: float | None
+    zoo_index: float | None
+    lookalikes: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """What diagnostics found among `samples_searched` trial samples."""
+
+    acceptance_by_load: dict[float, list[LoadAcceptance]]
+    worst_pairs: ScoredPairs
+    near_identical_count: int
+    near_identical: ScoredPairs
+    samples_searched: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurements:
+    """The outcome of one protocol.
+
+    Attributes:
+        figures: Those of each rule that could be run.
+        tied: Whether a long run of equal scores spans the strictest FAR's budget.
+        tails: By FAR, where diagnostics or a FAR over its level call for it.
+        reweighted_tars: By FAR, COVE's TAR under each reweighting of the identities, if that was asked for.
+    """
+
+    figures: dict[Rule, Figures] = field(default_factory=dict)
+    groups: list[GroupResult] = field(default_factory=list)
+    sampling: Sampling = Sampling()
+    tied: bool = False
+    shift_p_value: float | None = None
+    tails: dict[float, ImpostorTail] = field(default_factory=dict)
+    suspects: Suspects | None = None
+    reweighted_tars: dict[float, np.ndarray] = field(default_factory=dict)
+
+    def tar(self, rule: Rule) -> float | None:
+        """A rule's mean TAR, or None where there is none."""
+        return self.figures[rule].tar.mean if rule in self.figures else None

@@ -1,0 +1,1 @@
+"""Writes and reads files on disk. It knows nothing of what they hold."""

@@ -1,0 +1,87 @@
+"""Evaluating several runs, each saved in a folder of its own, with one table of them all."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cove_lightning.core.rules import Cove
+from cove_lightning.core.rules.compared import Oracle, Quantile
+from cove_lightning.render import pages
+from cove_lightning.render.blocks import MISSING, Block, Table, Text, far_text, number
+from cove_lightning.report.report import Report
+from cove_lightning.storage import files
+from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
+from cove_lightning.workflows.requests import Run
+from cove_lightning.workflows.runs import PreparedRun, check, folder_name
+
+# The figures of the paper's Table 1, by their keys in a run's `published`.
+_FIGURES = {
+    "far_over_level": ("FAR / level", ".2f"),
+    "tar": ("COVE TAR", ".3f"),
+    "oracle_tar": ("oracle TAR", ".3f"),
+    "quantile_far_over_far": ("quantile FAR / far", ".1f"),
+    "share_over_level": ("draws over level", ".0%"),
+}
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One report of a run, and where it is. A run that is the only one has no name."""
+
+    name: str
+    run: Run
+    report: Report
+    folder: Path
+
+
+def evaluate_runs(runs: Sequence[Run], output: Path, feedback: Feedback = SILENT) -> Iterator[Saved]:
+    """Each run's report at each calibration size, as soon as it is saved."""
+    names = [str(run.name or f"run {index}") for index, run in enumerate(runs, 1)] if runs[1:] else [""]
+    if len(set(map(folder_name, names))) < len(names):
+        raise ValueError("Two runs would write to one folder. Give each its own name.")
+    for run in runs:
+        check(run)
+        if unknown := [key for key in run.published or () if key not in _FIGURES]:
+            raise ValueError(f"A run's published values are among {', '.join(_FIGURES)}; found {unknown[0]}.")
+    files.require_folder(output)
+    prepared = [PreparedRun.of(run, feedback) for run in runs]
+    if not is_first_rank():
+        return
+    for name, each in zip(names, prepared, strict=True):
+        for report in each.reports():
+            size = f"m{report.settings.num_calibration}" if each.run.sweep[1:] else ""
+            yield Saved(name, each.run, report, report.save(output / (name and folder_name(name)) / size))
+
+
+def save_summary(saved: Sequence[Saved], output: Path) -> list[Block]:
+    """Write summary.md and return its blocks, unless a single report says it all."""
+    published = any(each.run.published for each in saved)
+    if len(saved) < 2 and not published:
+        return []
+    header = ["run", "m", "FAR", *(label for label, _ in _FIGURES.values())]
+    blocks: list[Block] = [Text("All runs", "title"), Table(header, [row for each in saved for row in _rows(each)])]
+    if published:
+        blocks.append(Text("Published values are in brackets.", "note"))
+    files.write_files(output, {"summary.md": pages.to_markdown(blocks).encode()})
+    return blocks
+
+
+def _rows(saved: Saved) -> Iterator[list[str]]:
+    report, published = saved.report, saved.run.published or {}
+    by_rule = {(row.rule, row.far): row for row in report.results if row.measured_far is not None}
+    for far in dict.fromkeys(far for _, far in by_rule):
+        cove, oracle, quantile = (by_rule.get((rule.name, far)) for rule in (Cove, Oracle, Quantile))
+        if cove is None:
+            continue
+        values = (
+            (cove.measured_far or 0) / cove.level,
+            cove.tar,
+            oracle.tar if oracle else None,
+            (quantile.measured_far or 0) / far if quantile else None,
+            cove.share_over_level,
+        )
+        cells = [
+            number(value, form) + (f" ({float(published[key]):{form}})" if key in published else "")
+            for value, (key, (_, form)) in zip(values, _FIGURES.items(), strict=True)
+        ]
+        yield [saved.name or MISSING, f"{report.settings.num_calibration:,}", far_text(far), *cells]

@@ -1,0 +1,31 @@
+"""Thumbnails and texts of the samples that a report's diagnostics name."""
+
+import io
+from base64 import b64encode
+from typing import Any
+
+from cove_lightning.data import schema
+from cove_lightning.encoders.inputs import read_image
+from cove_lightning.report.records import Diagnostics
+
+THUMBNAIL_SIDE = 96
+PREVIEW_CHARACTERS = 200
+
+
+def previews(dataset: Any, found: Diagnostics) -> dict[str, dict[str, str]]:
+    """The `previews` field of a report."""
+    named = {(each.identity, each.sample) for tail in found.tails for each in tail.hubs}
+    for pair in (*found.worst_pairs, *found.near_identical):
+        named.update(zip(pair.identities, pair.samples, strict=True))
+    labels = zip(schema.column(dataset, "identity"), schema.column(dataset, "sample_id"), strict=True)
+    shown = {}
+    for row in schema.undecoded(dataset).select([index for index, label in enumerate(labels) if label in named]):
+        key = f"{row['identity']}\n{row['sample_id']}"
+        if "text" in row:
+            shown[key] = {"text": row["text"][:PREVIEW_CHARACTERS]}
+        elif "image" in row:
+            image, stream = read_image(row["image"]), io.BytesIO()
+            image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+            image.save(stream, "png")
+            shown[key] = {"thumbnail": b64encode(stream.getvalue()).decode()}
+    return shown

@@ -1,0 +1,155 @@
+"""The options of each workflow. Free of torch, so that the parser can build its flags from them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from cove_lightning.core import options
+from cove_lightning.core.budgets import Guarantee
+from cove_lightning.core.declarations import Options, like, option, section, several, switch, whole
+from cove_lightning.data.choices import Choices
+from cove_lightning.evaluation.planning import Planning
+from cove_lightning.evaluation.settings import Settings
+
+DEFAULT_DATA = "glyphs"
+_SOURCES = (
+    "a folder of identities, a table, saved embeddings, a Hub data set, hub-model, glyphs, or one of cub, cars, sop, "
+    "inshop, landmarks, imagenet"
+)
+
+
+def _share_or_source(name: str, value: Any) -> float | str:
+    try:
+        share = float(value)
+    except ValueError:
+        return str(value)
+    return options.share("A cohort share", share)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Options):
+    """Which encoder to load, and the options of `load_encoder`, which checks them."""
+
+    encoder: str | None = option(None, "a Hub name, timm name or folder (default: a small model for the data)")
+    pooling: str | None = option(None, "another output than the model's usual one, such as cls or mean")
+    image_size: int | None = option(None, "in pixels a side")
+    crop: float | None = option(None, "the share that a timm model's centre crop keeps")
+    prompt: str | None = option(None, "text to put before each text, or the name of one of the model's prompts")
+    revision: str | None = option(None, "of the model")
+    precision: int | str = option("32-true", ", ".join(options.PRECISIONS))
+    trust_remote_code: bool = switch("let the model's repository run its own code")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine(Options):
+    """Where embedding runs. None of this changes a result."""
+
+    batch_size: int | None = option(None, "samples embedded at once (default: 32 on a CUDA GPU, else 16)", whole(1))
+    accelerator: str = option("auto", "Lightning's: cpu, gpu, mps or auto")
+    devices: int | str = option("1", "a number of GPUs or CPU processes, a list such as 0,2, or auto")
+    num_nodes: int = option(1, "machines that take part", whole(1))
+    strategy: str = option("auto", "Lightning's", choices=("auto", "ddp"))
+    num_workers: int | None = option(
+        None, "decoding processes for each device (default: spare cores, 8 at most)", whole(0)
+    )
+    cache_dir: str | None = option(None, "where embeddings are kept (default: in the Hugging Face cache)")
+
+    @property
+    def uses_cuda(self) -> bool:
+        """Whether there is a CUDA GPU, and the accelerator allows it."""
+        import torch
+
+        return self.accelerator != "cpu" and torch.cuda.is_available()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding(Options):
+    """How a source of data becomes rows."""
+
+    reading: Choices = section(Choices)
+    skip_unreadable: bool = switch("leave unreadable samples out, and count them in the report")
+    model: Model = section(Model, "encoder")
+    machine: Machine = section(Machine, "embedding with Lightning")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Options):
+    """One source of data under one encoder, evaluated at one calibration size or several.
+
+    Attributes:
+        name: What tells it from other runs.
+        published: Figures to print beside its own.
+    """
+
+    data: str | None = option(None, f"{_SOURCES} (default: {DEFAULT_DATA})")
+    calibration: str | None = option(None, "the data to calibrate on under the fixed split, unless it is a benchmark's")
+    cohort: float | str | None = option(
+        None,
+        "a share of the identities to hold out (0.2 for csls and snorm), or other data",
+        _share_or_source,
+        metavar="COHORT",
+    )
+    num_calibration: tuple[int, ...] | None = option(
+        None,
+        "calibration identities; several make a sweep (default: half, 2000 at most)",
+        several(whole(1, options.MAX_CALIBRATION)),
+    )
+    settings: Settings = section(Settings, "evaluation", without=("cohort", "num_calibration"))
+    embedding: Embedding = section(Embedding, "reading the data")
+    name: str | None = None
+    published: dict[str, float] | None = None
+
+    @property
+    def sweep(self) -> list[Settings]:
+        """The settings at each calibration size."""
+        share = self.cohort if isinstance(self.cohort, float) else None
+        return [replace(self.settings, num_calibration=size, cohort=share) for size in self.num_calibration or [None]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibrating(Options):
+    """The making of a verifier."""
+
+    data: str | None = like(Run, "data", _SOURCES)
+    output: str = option("cove-verifier", "the folder to write to")
+    hold_back: float | None = option(
+        None, "a share of the identities to leave out, which may then be enrolled or tried", options.share
+    )
+    far: tuple[float, ...] | None = like(Settings, "far", "FARs at which to describe it (default: those in reach)")
+    confidence: float | None = like(Settings, "confidence", "describe it at this confidence")
+    gallery_size: int | None = like(Planning, "gallery_size")
+    score: str = like(Settings, "score")
+    cohort: float | str | None = like(Run, "cohort")
+    cohort_top_k: int | None = like(Settings, "cohort_top_k")
+    seed: int = like(Settings, "seed")
+    embedding: Embedding = section(Embedding, "reading the data")
+
+    @cached_property
+    def settings(self) -> Settings:
+        """The options that it shares with an evaluation."""
+        return Settings.among(vars(self), cohort=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verifying(Options):
+    """Some pairs to decide with a saved verifier."""
+
+    samples: tuple[str, ...] | None = option(
+        None, "two files, or two texts", positional=True, nargs="*", metavar="PROBE REFERENCE"
+    )
+    verifier: str = option(None, "a folder or Hub repository", required=True)
+    far: float = option(None, "the FAR to keep", options.share, required=True)
+    confidence: float | None = like(Settings, "confidence")
+    probe_in_calibration: bool = like(Settings, "probe_in_calibration")
+    text_files: bool = switch("the texts are in the files named")
+    pairs: str | None = option(None, "a table of pairs")
+    pair_columns: tuple[str, ...] = option(("probe", "reference"), "of that table", nargs=2, metavar="NAME")
+    encoding: str = like(Choices, "encoding", "of that table")
+    encoder: str | None = like(Model, "encoder", "where the verifier's encoder is now, if it has moved")
+    trust_remote_code: bool = like(Model, "trust_remote_code")
+    batch_size: int = option(32, "samples embedded at once", whole(1))
+
+    @property
+    def guarantee(self) -> Guarantee:
+        """What the decisions must keep."""
+        return Guarantee(self.far, self.confidence, self.probe_in_calibration)
