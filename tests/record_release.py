@@ -1,0 +1,381 @@
+"""Records what a release promises: its interface, its figures, and one file of every format that it writes.
+
+At each release run `python tests/record_release.py`, and commit the new folder in tests/stored/releases. The
+test_promises files hold all later code to every such folder, so a folder is never recorded again or edited.
+
+Only public names are used, so that the same functions can describe a release and the code that follows it.
+"""
+
+import contextlib
+import inspect
+import io
+import json
+import shutil
+import sys
+import tempfile
+from importlib.metadata import version
+from itertools import product
+from pathlib import Path
+
+import huggingface_hub.constants
+import numpy as np
+import pytest
+import torch
+from hub_server import HubServer
+from lightning.pytorch import LightningDataModule, LightningModule
+from modules import Passthrough, loader, trainer
+from small_models import TEXTS, images, save_bert, save_timm, save_vit
+from support import write_photos
+from torchmetrics import Metric
+
+import cove_lightning as cove
+from cove_lightning.cli.main import main
+from cove_lightning.cli.parser import command_parsers
+
+RELEASES = Path(__file__).resolve().parent / "stored" / "releases"
+SMALL = {"far": [0.2, 0.02], "num_calibration": 30, "draws": 4}
+METRIC = SMALL | {"far": 0.02}
+ROWS_IN_METRIC = 250
+CACHE_LIBRARIES = ("transformers", "tokenizers")
+VERIFY_FAR = 0.05
+# No signature shows these. Add each new one, with its default.
+DATA_OPTIONS = {
+    **dict.fromkeys(("modality", "input_column", "group_column", "pair_columns", "pool", "archive")),
+    **dict.fromkeys(("data_config", "data_split", "data_revision", "max_identities", "max_per_identity")),
+    "identity_depth": 1,
+    "identity_column": "identity",
+    "encoding": "utf-8-sig",
+    "paper_identities": False,
+    "check_counts": True,
+    "seed": 0,
+}
+# The callback's options, and how its loaders are arranged.
+LAYOUTS = {
+    "one loader": ({}, lambda first, second: first),
+    "named": ({"name": "my faces", "far": [0.1, 0.025, 0.0015]}, lambda first, second: first),
+    "list of loaders": ({"far": 0.01}, lambda first, second: [first, second]),
+    "mapping of loaders": ({"far": 0.01, "name": "id"}, lambda first, second: {"in-door": first, "out": second}),
+    "calibration loader": ({"far": 0.01, "calibration_loader": 0}, lambda first, second: [first, second]),
+    "calibration loader and two more": (
+        {"far": 0.01, "calibration_loader": "pool"},
+        lambda first, second: {"pool": first, "day": second, "night": second},
+    ),
+}
+
+
+def releases():
+    return sorted(path for path in RELEASES.iterdir() if path.is_dir())
+
+
+def read_json(path):
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def plain(value):
+    return json.loads(json.dumps(value, default=repr))
+
+
+def read_rows(release):
+    with np.load(release / "rows.npz") as arrays:
+        return dict(arrays) | {"embeddings": arrays["embeddings"].astype(np.float32)}
+
+
+def halves(rows):
+    """Two sets of rows with no identity in common."""
+    first = rows["identities"] < 100
+    return [{name: column[chosen] for name, column in rows.items()} for chosen in (first, ~first)]
+
+
+def as_pool(rows):
+    return rows["embeddings"], rows["identities"], rows["sample_ids"]
+
+
+def as_loader(rows):
+    return loader(rows["embeddings"], rows["identities"], ids=True, batch_size=128)
+
+
+def full_report(rows):
+    """A report in which every part is filled, near-identical pairs included."""
+    embeddings = rows["embeddings"].copy()
+    embeddings[-1] = embeddings[0]
+    return cove.evaluate(**rows | {"embeddings": embeddings}, **SMALL, rules="all", diagnostics=True)
+
+
+def comparison(rows):
+    return cove.compare(**rows, **SMALL, rules="cove", score=["cosine", "csls"])
+
+
+def public_objects(rows):
+    """One object of each kind that a user can hold."""
+    report, compared = full_report(rows), comparison(rows)
+    vectors, tail = rows["embeddings"], report.diagnostics.tails[0]
+    verifier = cove.Verifier.from_samples(vectors, rows["identities"])
+    return {
+        "COVEFAR": cove.COVEFAR(),
+        "COVECallback": cove.COVECallback(),
+        "Encoder": cove.Encoder(torch.nn.Identity(), transform=torch.as_tensor),
+        "IdentityDataModule": cove.IdentityDataModule("photos"),
+        "Verifier": verifier,
+        "Evidence": verifier.explain(vectors[:1], vectors[1:2]),
+        "Push": verifier.push_to_hub("owner/name", dry_run=True),
+        "PlanRow": cove.plan(far=0.1)[0],
+        "Comparison": compared,
+        "Difference": compared.differences[0],
+        "Report": report,
+        "Report.settings": report.settings,
+        "Report.counts": report.counts,
+        "Report.results[]": report.results[0],
+        "Report.groups[]": report.groups[0],
+        "Report.diagnostics": report.diagnostics,
+        "Report.diagnostics.worst_pairs[]": report.diagnostics.worst_pairs[0],
+        "Report.diagnostics.near_identical[]": report.diagnostics.near_identical[0],
+        "Report.diagnostics.tails[]": tail,
+        "Report.diagnostics.tails[].hubs[]": tail.hubs[0],
+        "Report.diagnostics.tails[].acceptance_by_load[]": tail.acceptance_by_load[0],
+    }
+
+
+def signature(function):
+    """The parameters in order, each with its kind and any default."""
+    return {
+        name: {"kind": each.kind.name.lower()}
+        | ({} if each.default is each.empty else {"default": plain(each.default)})
+        for name, each in inspect.signature(function).parameters.items()
+    }
+
+
+def flags(parser):
+    """Each flag by its key, which is also its name in a config file."""
+    return {
+        action.dest: {
+            "names": action.option_strings,
+            "values": 1 if action.nargs is None else action.nargs,
+            "default": plain(action.default),
+            "choices": action.choices and list(action.choices),
+            "required": action.required or action.dest in getattr(parser, "required_args", ()),
+        }
+        for action in parser._actions
+    }
+
+
+def logged(rows, layout):
+    options, arrange = LAYOUTS[layout]
+    callback, keys = cove.COVECallback(draws=2, **options), set()
+    loaders = arrange(*map(as_loader, halves(rows)))
+    for stage in ("validate", "test"):
+        running = trainer(callback)
+        getattr(running, stage)(Passthrough(), loaders, verbose=False)
+        keys |= set(running.callback_metrics)
+    return {"state_key": callback.state_key, "keys": sorted(keys), "reports": sorted(callback.reports)}
+
+
+def figures(rows, options):
+    """The TAR and the measured FAR of each rule at each FAR."""
+    first, second = halves(rows)
+    data = second | {"calibration": as_pool(first)} if options["split"] == "fixed" else rows
+    report = cove.evaluate(**data, **options)
+    return {f"{row.rule} at {row.far}": [row.tar, row.measured_far] for row in report.results}
+
+
+def evidence(verifier, rows):
+    vectors = halves(rows)[1]["embeddings"]
+    probes, references = vectors[:20], vectors[1:21]
+    found = verifier.explain(probes, references)
+    return {
+        "accepted": verifier.verify(probes, references, far=0.02).tolist(),
+        **{name: getattr(found, name).tolist() for name in ("rank", "p_value", "hub_load", "score")},
+    }
+
+
+def encoder_samples(encoder):
+    return TEXTS if encoder.modality == "text" else images()
+
+
+def verify_arguments(folder):
+    """The command that decides the pairs in a calibrated verifier's folder."""
+    places = ["--verifier", folder / "verifier", "--encoder", folder / "encoder"]
+    return ["verify", *places, "--json", "--far", VERIFY_FAR]
+
+
+def checkpoint_callbacks():
+    return [cove.COVECallback(**SMALL), cove.COVECallback(**METRIC, name="csls", score="csls")]
+
+
+def update(metric, rows, start, stop):
+    for first in range(start, stop, 100):
+        batch = {name: column[first : min(first + 100, stop)] for name, column in rows.items()}
+        metric.update(batch.pop("embeddings"), batch.pop("identities"), **batch)
+
+
+def _write_json(path, value):
+    def text(part, indent):
+        inner = part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
+        fits = len(json.dumps(part)) < 140 and not any(isinstance(each, dict) for each in inner)
+        if fits or not inner:
+            return json.dumps(part)
+        if isinstance(part, list):
+            return "[" + ", ".join(text(each, indent) for each in part) + "]"
+        lines = [f"{indent} {json.dumps(key)}: {text(each, indent + ' ')}" for key, each in part.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+
+    Path(path).write_text(text(value, "") + "\n", encoding="utf-8")
+
+
+def _run(*arguments, code=0):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main([str(argument) for argument in arguments]) == code
+    return printed.getvalue()
+
+
+def _copy_with_relative_names(path, folder):
+    Path(folder, path.name).write_bytes(path.read_bytes().replace(f"{Path.cwd()}/".encode(), b""))
+
+
+def _record_rows():
+    """Small integers, which every machine rounds alike. They are stored because NumPy's streams may change."""
+    random = np.random.default_rng(0)
+    identities = np.repeat(np.arange(200), random.integers(1, 5, 200))
+    embeddings = random.integers(-9, 10, (200, 12))[identities] + random.integers(-8, 9, (len(identities), 12))
+    np.savez_compressed(
+        "rows.npz",
+        embeddings=embeddings.astype(np.int8),
+        identities=identities,
+        sample_ids=[f"s{row}" for row in range(len(identities))],
+        groups=[f"g{identity % 4}" for identity in identities],
+    )
+    return read_rows(Path())
+
+
+def _members(instance):
+    """The public methods and attributes that the package gives an object, apart from those of its libraries."""
+
+    class Bare(Metric):
+        update = compute = len
+
+    inherited = {name for base in (Bare(), LightningModule(), LightningDataModule()) for name in vars(base)}
+    ours = [kind for kind in type(instance).__mro__ if kind.__module__.startswith("cove_lightning")]
+    names = {name for kind in ours for name in vars(kind)} | (set(getattr(instance, "__dict__", ())) - inherited)
+    found = {name: getattr(instance, name) for name in sorted(names) if not name.startswith("_")}
+    methods = {name: signature(each) for name, each in found.items() if inspect.isroutine(each)}
+    return {"attributes": [name for name in found if name not in methods], "methods": methods}
+
+
+def _record_interface(rows):
+    options = {name: each["default"] for name, each in signature(cove.evaluate).items() if "default" in each}
+    interface = {
+        "names": {name: signature(getattr(cove, name)) for name in cove.__all__},
+        "objects": {name: _members(each) for name, each in public_objects(rows).items()},
+        "keyword_options": {"load_data": DATA_OPTIONS, "sweep": options, "compare": options},
+        "commands": {name: flags(parser) for name, parser in command_parsers().items()},
+        "verify_columns": list(read_json(Path("text", "decisions.json"))[0]),
+        "callback": {layout: logged(rows, layout) for layout in LAYOUTS},
+    }
+    _write_json("interface.json", interface)
+
+
+def _record_figures(rows):
+    promises = {"mean": {}, "confidence": {"confidence": 0.8}, "probe in calibration": {"probe_in_calibration": True}}
+    scores = {score: {"score": score} for score in ("cosine", "csls", "snorm")}
+    scores["adaptive snorm"] = {"score": "snorm", "cohort_top_k": 12}
+    cases = {}
+    for score, split, promise in product(scores, ("random", "fixed", "group"), promises):
+        options = SMALL | scores[score] | promises[promise] | {"split": split, "rules": "all"}
+        cases[f"{score}, {split}, {promise}"] = {"options": options, "figures": figures(rows, options)}
+    _write_json("figures.json", cases)
+
+
+def _record_reports(rows):
+    with tempfile.TemporaryDirectory() as pages:
+        shutil.copy(full_report(rows).save(pages) / "report.json", ".")
+        shutil.copy(comparison(rows).save(pages) / "comparison.json", ".")
+
+
+def _record_verifiers(rows):
+    first = halves(rows)[0]
+    own = first["identities"] < 70
+    for score, top_k in (("cosine", None), ("csls", None), ("snorm", 12)):
+        cohort = None if score == "cosine" else first["embeddings"][~own]
+        verifier = cove.Verifier.from_samples(
+            first["embeddings"][own], first["identities"][own], score=score, cohort=cohort, cohort_top_k=top_k
+        )
+        _write_json(verifier.save_pretrained(f"verifiers/{score}") / "evidence.json", evidence(verifier, rows))
+
+
+def _record_calibration(folder, data, pairs, cache):
+    """Calibrate with the encoder in the folder, and note what it embeds and what the verifier decides."""
+    places = ["--encoder", folder / "encoder", "--output", folder / "verifier", "--cache-dir", cache]
+    _run("calibrate", "--data", data, *places, "--hold-back", 0.2, "--num-workers", 0, "--accelerator", "cpu")
+    # The checksum leaves out the encoder's description, so its name can be made relative.
+    _copy_with_relative_names(folder / "verifier" / "verifier.json", folder / "verifier")
+    lines = ["probe,reference", *map(",".join, pairs)]
+    (folder / "pairs.csv").write_text("\n".join(lines) + "\n")
+    printed = _run(*verify_arguments(folder), "--pairs", folder / "pairs.csv", code=1)
+    _write_json(folder / "decisions.json", [json.loads(line) for line in printed.splitlines()])
+    encoder = cove.load_encoder(folder / "encoder")
+    _write_json(folder / "embeddings.json", encoder.embed(encoder_samples(encoder)).double().numpy().round(6).tolist())
+
+
+def _record_encoders(scratch):
+    save_bert(scratch / "bert")
+    cove.load_encoder(scratch / "bert", pooling="max", prompt="q ").save_pretrained("text/encoder")
+    random = np.random.default_rng(0)
+    words = ["".join(random.choice(list("abcdefghijklmnopqrstuvwxyz"), 9)) for _ in range(34)]
+    texts = [f"item{index},{word} {ending}" for index, word in enumerate(words[:30]) for ending in "ab"]
+    Path("text/texts.csv").write_text("\n".join(["identity,text", *texts]) + "\n")
+    pairs = [(f"{probe} a", f"{reference} b") for probe in words[30:32] for reference in words[30:]]
+    _record_calibration(Path("text"), "text/texts.csv", pairs, "text/cache")
+    # Only the command's reports describe their encoder and data, and hold previews.
+    places = ["--data", "text/texts.csv", "--encoder", "text/encoder", "--cache-dir", "text/cache"]
+    _run("evaluate", *places, "--far", 0.1, "--draws", 2, "--diagnostics", "--output", scratch / "report")
+    _copy_with_relative_names(scratch / "report" / "report.json", "text")
+    _write_json("text/libraries.json", {name: version(name) for name in CACHE_LIBRARIES})
+
+    save_vit(scratch / "vit")
+    cove.load_encoder(scratch / "vit", pooling="mean").save_pretrained("image/encoder")
+    save_timm(scratch / "timm", "test_vit", embed_dim=16, depth=1, patch_size=8, img_size=32, num_classes=0)
+    cove.load_encoder(scratch / "timm", image_size=32, crop=0.9).save_pretrained("timm/encoder")
+    write_photos(scratch / "photos", [f"item{index}" for index in range(30)])
+    write_photos(Path("photos"), ["first", "second"], seed=1)
+    pairs = [
+        (f"../photos/{one}/0.png", f"../photos/{other}/1.png") for one, other in product(("first", "second"), repeat=2)
+    ]
+    for folder in ("image", "timm"):
+        _record_calibration(Path(folder), scratch / "photos", pairs, scratch / "cache")
+
+
+def _record_training(rows):
+    callbacks = checkpoint_callbacks()
+    running = trainer(*callbacks, max_epochs=1, limit_train_batches=1, enable_checkpointing=False)
+    running.fit(Passthrough(), as_loader(rows), as_loader(rows))
+    running.save_checkpoint("callback.ckpt")
+
+    metric = cove.COVEFAR(**METRIC)
+    metric.persistent(True)
+    update(metric, rows, 0, ROWS_IN_METRIC)
+    torch.save(metric.state_dict(), "metric.pt")
+    stored = metric.compute().item()
+    update(metric, rows, ROWS_IN_METRIC, len(rows["identities"]))
+    _write_json("metric.json", {"stored rows": stored, "all rows": metric.compute().item()})
+
+
+def record(target):
+    if target.exists():
+        sys.exit(f"{target} exists. A release is recorded once.")
+    with tempfile.TemporaryDirectory() as temporary, HubServer() as hub, pytest.MonkeyPatch.context() as patch:
+        scratch = Path(temporary).resolve()
+        # A dry run of a push reads its repository.
+        patch.setattr(huggingface_hub.constants, "ENDPOINT", hub.url)
+        patch.setenv("HF_TOKEN", hub.token)
+        (scratch / "release").mkdir()
+        patch.chdir(scratch / "release")
+        rows = _record_rows()
+        _record_encoders(scratch)
+        for step in (_record_interface, _record_figures, _record_reports, _record_verifiers, _record_training):
+            step(rows)
+        for path in Path().rglob("*"):
+            assert path.is_dir() or bytes(scratch) not in path.read_bytes(), f"{path} names this machine's folders."
+        shutil.copytree(".", target)
+
+
+if __name__ == "__main__":
+    record(RELEASES / version("cove-lightning"))
