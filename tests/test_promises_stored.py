@@ -1,0 +1,179 @@
+"""What users stored with a release opens whole. record_release.py wrote these files."""
+
+import csv
+import json
+import shutil
+from hashlib import sha256
+from importlib.metadata import version
+from math import comb
+from pathlib import Path
+
+import numpy as np
+import pytest
+import record_release as recording
+import torch
+import transformers
+from lightning.pytorch.callbacks import LambdaCallback
+from modules import Passthrough, trainer
+from record_release import read_json, read_rows
+
+from cove_lightning import COVEFAR, Encoder, Report, Verifier, load_encoder
+
+CALIBRATED = ["text", "image", "timm"]
+
+
+@pytest.fixture(params=recording.releases(), ids=lambda path: path.name)
+def release(request, tmp_path):
+    """A copy, so that no code under test can change the record."""
+    return shutil.copytree(request.param, tmp_path / "release")
+
+
+def known_part(found, stored):
+    """`found` without the keys that were added since `stored` was written."""
+    if isinstance(found, dict) and isinstance(stored, dict):
+        return {key: known_part(found[key], stored[key]) for key in stored if key in found}
+    if isinstance(found, list) and isinstance(stored, list) and len(found) == len(stored):
+        return list(map(known_part, found, stored))
+    return found
+
+
+def assert_holds(found, stored):
+    assert known_part(found, stored) == stored
+
+
+@pytest.mark.parametrize("folder", [".", "text"], ids=["of arrays", "of the command"])
+def test_a_report_opens_whole_and_saves_again(release, folder):
+    stored, report = read_json(release / folder / "report.json"), Report.load(release / folder)
+    assert_holds(report.to_dict(), stored)
+    for row in stored["results"]:
+        assert report.result(row["far"], row["rule"]).tar == row["tar"]
+    assert_holds(read_json(report.save("again") / "report.json"), stored)
+    assert f"{report.results[0].tar:.4f}" in Path("again/report.md").read_text()
+
+
+def test_a_comparison_keeps_its_format_and_its_reports_open(release):
+    # A comparison has no loader, so programs read its JSON themselves.
+    stored = read_json(release / "comparison.json")
+    for report in stored["reports"].values():
+        Path("one.json").write_text(json.dumps(report))
+        assert_holds(Report.load("one.json").to_dict(), report)
+    written = read_json(recording.comparison(read_rows(release)).save("again") / "comparison.json")
+    assert set(stored) <= set(written)
+    assert list(written["reports"]) == list(stored["reports"])
+    assert written["coverage"] == stored["coverage"]
+    for new, old in zip(written["differences"], stored["differences"], strict=True):
+        assert known_part(new, old) == pytest.approx(old)
+
+
+@pytest.mark.parametrize("score", ["cosine", "csls", "snorm"])
+def test_a_verifier_gives_the_same_evidence(release, score):
+    folder, rows = release / "verifiers" / score, read_rows(release)
+    verifier = Verifier.from_pretrained(folder)
+    assert verifier.score == score
+    for each in (verifier, Verifier.from_pretrained(verifier.save_pretrained("again"))):
+        assert recording.evidence(each, rows) == read_json(folder / "evidence.json")
+
+
+@pytest.mark.parametrize("kind", CALIBRATED)
+def test_a_saved_encoder_keeps_its_options_and_embeddings(release, kind):
+    encoder = load_encoder(release / kind / "encoder")
+    stored = read_json(release / kind / "verifier" / "verifier.json")["encoder"]
+    assert_holds(encoder.description, {key: stored[key] for key in stored.keys() - {"name", "library_version"}})
+    embeddings = encoder.embed(recording.encoder_samples(encoder))
+    np.testing.assert_allclose(embeddings, read_json(release / kind / "embeddings.json"), atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", CALIBRATED)
+def test_a_calibrated_verifier_keeps_its_decisions(release, kind, cove):
+    folder = release / kind
+    verifier = Verifier.from_pretrained(folder / "verifier")
+    assert_holds(verifier.encoder, read_json(folder / "verifier" / "verifier.json")["encoder"])
+    with (folder / "verifier" / "identities.csv").open(encoding="utf-8-sig") as stream:
+        calibrating = {row["identity"] for row in csv.DictReader(stream) if row["role"] == "calibration"}
+    assert verifier.num_calibration == len(calibrating)
+
+    printed = cove(*recording.verify_arguments(folder), "--pairs", folder / "pairs.csv", code=1)
+    stored = read_json(folder / "decisions.json")
+    assert {row["decision"] for row in stored} == {"accept", "reject"}
+    # Another processor may round an embedding otherwise, and move a pair past its nearest neighbours.
+    slack = {"score": 1e-3, "hub_load": 2, "p_value": 5 / comb(verifier.num_calibration + 2, 2)}
+    for line, old in zip(printed.out.splitlines(), stored, strict=True):
+        new = json.loads(line)
+        assert set(read_json(release / "interface.json")["verify_columns"]) <= set(new)
+        assert known_part(new, old) == old | {key: pytest.approx(old[key], abs=most) for key, most in slack.items()}
+
+
+def test_a_pair_may_follow_the_far(release, cove):
+    # A flag that came to take several values would swallow these.
+    pair = read_json(release / "text" / "decisions.json")[0]
+    printed = cove(*recording.verify_arguments(release / "text"), pair["probe"], pair["reference"])
+    assert json.loads(printed.out)["decision"] == pair["decision"] == "accept"
+
+
+def cache_folder_name(folder):
+    """What format 1 calls this encoder's cache under the installed libraries, whose versions are part of the name."""
+    described = read_json(folder / "verifier" / "verifier.json")["encoder"]
+    deciding = {key: value for key, value in described.items() if key not in ("name", "local", "revision")}
+    deciding["library_version"] = version("transformers")
+    configuration = transformers.AutoModel.from_pretrained(folder / "encoder").config.to_json_string()
+    key = json.dumps([deciding, configuration, [version("tokenizers")]], sort_keys=True)
+    return f"v1-{sha256(key.encode()).hexdigest()[:24]}"
+
+
+def test_a_cache_serves_so_that_nothing_is_embedded(release, cove, monkeypatch):
+    folder = release / "text"
+    (stored,) = (folder / "cache").iterdir()
+    name = cache_folder_name(folder)
+    if all(version(library) == then for library, then in read_json(folder / "libraries.json").items()):
+        assert name == stored.name
+    stored.rename(stored.with_name(name))
+    monkeypatch.setattr(Encoder, "forward", lambda *_: pytest.fail("A text was embedded again."))
+    before = set((folder / "cache").rglob("*.safetensors"))
+
+    places = ["--data", folder / "texts.csv", "--encoder", folder / "encoder", "--cache-dir", folder / "cache"]
+    cove("calibrate", *places, "--hold-back", 0.2, "--num-workers", 0, "--output", "again")
+    assert set((folder / "cache").rglob("*.safetensors")) == before
+    probes, references = np.random.default_rng(0).normal(size=(2, 200, 16))
+    old, new = (Verifier.from_pretrained(each).rank(probes, references) for each in (folder / "verifier", "again"))
+    assert new.tolist() == old.tolist()
+    with (folder / "verifier" / "identities.csv").open() as then, Path("again/identities.csv").open() as now:
+        assert_holds(list(csv.DictReader(now)), list(csv.DictReader(then)))
+
+
+def test_a_trainer_resumes_with_the_reports_of_a_checkpoint(release):
+    path, callbacks, restored = release / "callback.ckpt", recording.checkpoint_callbacks(), {}
+
+    def note_reports(*_):
+        for callback in callbacks:
+            restored[callback.state_key] = {key: report.to_dict() for key, report in callback.reports.items()}
+
+    running = trainer(
+        *callbacks,
+        LambdaCallback(on_train_start=note_reports),
+        max_epochs=2,
+        limit_train_batches=1,
+        enable_checkpointing=False,
+    )
+    batches = recording.as_loader(read_rows(release))
+    running.fit(Passthrough(), batches, batches, ckpt_path=path, weights_only=True)
+
+    states = torch.load(path, weights_only=True)["callbacks"]
+    stored = {key: {name: json.loads(text) for name, text in each["reports"].items()} for key, each in states.items()}
+    assert len(stored) == len(callbacks)
+    assert_holds(restored, stored)
+    for callback in callbacks:
+        (earlier,) = stored[callback.state_key].values()
+        assert callback.report.checkpoint == "weights at step 2"
+        assert callback.report.results[0].tar == earlier["results"][0]["tar"]
+
+
+def test_a_metric_takes_its_state_back_and_goes_on(release):
+    rows, stored, metric = read_rows(release), read_json(release / "metric.json"), COVEFAR(**recording.METRIC)
+    metric.persistent(True)
+    metric.load_state_dict(torch.load(release / "metric.pt", weights_only=True))
+    # torchmetrics counts calls of update, and a loaded state has had none.
+    with pytest.warns(UserWarning, match="was called before the ``update`` method"):
+        assert metric.compute().item() == stored["stored rows"]
+    recording.update(metric, rows, recording.ROWS_IN_METRIC, len(rows["identities"]))
+    assert metric.compute().item() == stored["all rows"] != stored["stored rows"]
+    assert {group.group for group in metric.report().groups} == set(rows["groups"])
