@@ -1,37 +1,185 @@
 """Identities, groups and sample ids. All are kept as text, so 7 and "7" are one label and "007" is another."""
 
-from collections.abc import Iterable, Mapping, Set
+import math
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
+# What data sets, data frames, databases and spreadsheets write where they have no label.
+_PLACEHOLDER = re.compile(
+    r"-1([.,]0+)?|-+|\?+|n[/.]?a\.?|na[nt]|none|null|nil|\\n|undefined|unknown|unlabell?ed|missing"
+    r"|[(<](na|null|none|blank)[)>]|#(n/?a|nv|ref|value|name|div/0|num|null|error)[!?]?",
+    re.IGNORECASE,
+)
+_INVISIBLE = " \t\r\n\ufeff\u200b\u200e\u200f"  # with the byte-order mark, and the marks that pasting leaves
+_SCIENTIFIC = re.compile(r"-?\d(?:[.,](\d+))?[Ee]\+(\d{1,3})")
+_DECIMAL = re.compile(r"(-?\d+)[.,](\d{1,2})")  # three decimals may be thousands
+_THOUSANDS = re.compile(r"-?\d{1,3}([,.' ])\d{3}(\1\d{3})*")
+_KEPT_DIGITS = 15  # of a number, by a spreadsheet or a 64-bit float
+_FULLY_SHOWN_DIGITS = 11
 
-def as_labels(values: Any, name: str, count: int | None = None) -> list[str]:
-    """Integers or strings as text, one for each of `count` rows."""
+
+def tidy_label(text: str) -> str:
+    """One spelling for texts that look the same, since two would make two identities."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").strip(_INVISIBLE)
+    return text.rstrip("\0").strip().replace("\r\n", "\n")  # fixed-width exports pad with NUL, which NumPy drops
+
+
+def as_labels(values: Any, name: str, count: int | None = None, *, allow_missing: bool = False) -> list[str]:
+    """Integers or strings as tidy text, one for each of `count` rows. Only their types and number are checked.
+
+    With `allow_missing`, None and NaN become the blank label, as an empty cell of a table does.
+    """
     if getattr(values, "shape", None) in ((), (count, 1)):  # a column, or a batch of one that was squeezed
         values = values.reshape(-1) if hasattr(values, "reshape") else values
     items = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(items, str | bytes | Mapping | Set) or not isinstance(items, Iterable):
         raise ValueError(f"{name} must be a sequence with one label for each row, found {type(items).__name__}.")
-    labels = [item if type(item) is str else _as_text(item, name, row) for row, item in enumerate(items)]
+    labels = [
+        str(item) if type(item) is int else tidy_label(_as_text(item, name, row, allow_missing))
+        for row, item in enumerate(items)
+    ]
     if count is not None and len(labels) != count:
         raise ValueError(f"Found {count:,} embeddings but {len(labels):,} {name}. Give one for each row.")
     return labels
 
 
-def _as_text(item: Any, name: str, row: int) -> str:
+def _as_text(item: Any, name: str, row: int, allow_missing: bool) -> str:
+    if type(item) is str:
+        return item
     value = item.tolist() if hasattr(item, "tolist") else item
     if isinstance(value, bytes):
-        return value.decode()
+        return value.decode(errors="backslashreplace")
     if isinstance(value, int | str):
         return str(value)
+    if allow_missing and is_missing(value):
+        return ""
     # Floats are refused because large ids may already have been rounded into one another.
     hint = " Cast whole numbers to an integer type." if isinstance(value, float) and value.is_integer() else ""
     raise ValueError(f"{name} must be a flat sequence of integers or strings, but row {row} holds {value!r:.60}.{hint}")
 
 
+def is_missing(value: Any) -> bool:
+    """Whether a value is None, NaN or pandas' NA."""
+    return value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType"
+
+
 def factorise(labels: Iterable[str]) -> tuple[list[str], np.ndarray]:
     """The distinct labels as first met, and each label's position among them."""
     positions: dict[str, int] = {}
-    codes = np.array([positions.setdefault(label, len(positions)) for label in labels], dtype=np.int64)
+    codes = np.fromiter((positions.setdefault(label, len(positions)) for label in labels), dtype=np.int64)
     return list(positions), codes
+
+
+def ignored_labels(ignore_identities: Any) -> frozenset[str]:
+    """The option `ignore_identities` as tidy labels. One label may stand for a list of one."""
+    given = [ignore_identities] if isinstance(ignore_identities, str | int | np.integer) else ignore_identities
+    given = () if given is None else list(given) if isinstance(given, Set) else given
+    return frozenset(as_labels(given, "`ignore_identities`", allow_missing=True))
+
+
+def kept_rows(identities: Sequence[str], ignored: Collection[str]) -> list[int]:
+    """The rows whose identity is not among the `ignored_labels`."""
+    return [row for row, identity in enumerate(identities) if identity not in ignored]
+
+
+def check_identities(identities: Iterable[str]) -> list[str]:
+    """Refuse blank and damaged identities, and return a warning for each doubt about the others.
+
+    Example:
+        >>> check_identities(["7", "007", "-1"])[0].split(".")[0]
+        "The identity '-1' looks like a mark for no label, but its samples count as one identity"
+    """
+    distinct = set(identities)
+    if damaged := find_damage(distinct):
+        raise ValueError(f"An identity is {damaged[1]}")
+    doubts = [
+        f"The identity {label!r} looks like a mark for no label, but its samples count as one identity. To leave them "
+        f"out, add {label!r} to `ignore_identities`."
+        for label in sorted(filter(_PLACEHOLDER.fullmatch, distinct))
+    ]
+    return doubts + [f"An identity is {cause}" for _, cause, _ in _numeric_faults(distinct)] + _look_alikes(distinct)
+
+
+def find_damage(identities: Collection[str]) -> tuple[str, str] | None:
+    """One of these distinct identities that cannot be trusted, and words that follow "the identity is" to say why."""
+    if "" in identities:
+        return "", "empty. Fill it in, or leave such samples out by adding '' to `ignore_identities`."
+    return next(((label, cause) for label, cause, certain in _numeric_faults(identities) if certain), None)
+
+
+def rounding_of(label: str) -> str | None:
+    """Words that follow "the label is", if it is a number in a notation that has lost some of its digits."""
+    if not (match := _SCIENTIFIC.fullmatch(label)):
+        return None
+    decimals, digits = len(match[1] or ""), int(match[2]) + 1
+    # R writes the id 100000 as 1e+05, and loses nothing.
+    if digits > _KEPT_DIGITS or (digits > decimals + 1 and (decimals or digits > _FULLY_SHOWN_DIGITS)):
+        return (
+            f"{label}, a long number that a spreadsheet has rounded, so different ones may have merged. Export the "
+            "ids again from their source, as text."
+        )
+    return None
+
+
+def _look_alikes(identities: Iterable[str]) -> list[str]:
+    """Labels that differ only in how they were typed. They are not joined, since some data means the difference."""
+    first: dict[str, str] = {}
+    twins = [(twin, label) for label in sorted(identities) if (twin := first.setdefault(_gist(label), label)) != label]
+    return [
+        f"Identities that differ from another only in case, spacing or notation: {len(twins):,}, such as {one!r} and "
+        f"{other!r}. They count as different. If they are the same, write them in one way."
+        for one, other in twins[:1]
+    ]
+
+
+def _gist(label: str) -> str:
+    if len(label) < 2 and not label.isdecimal():  # in a set of characters, a and A are two
+        return label
+    if label.isascii() and label.isalnum():  # most labels, for which the rest is slow and does nothing
+        return label.lower()
+    text = " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
+    if match := _THOUSANDS.fullmatch(text):
+        return text.replace(match[1], "")
+    return f"{float(text.replace(',', '.')):.15g}" if _SCIENTIFIC.fullmatch(text) else text
+
+
+def _numeric_faults(identities: Iterable[str]) -> list[tuple[str, str, bool]]:
+    """For each harm that ids take as numbers: a label that shows it, the cause, and whether it is certain."""
+    numbers = [label for label in identities if label[-1:].isdigit()]
+    whole = {label for label in numbers if label.removeprefix("-").isdecimal()}
+    others = sorted(label for label in numbers if label not in whole and label.removeprefix("-")[0].isdigit())
+    faults = [(label, cause, True) for label in others if (cause := rounding_of(label))][:1]
+
+    decimals = [match for label in others if (match := _DECIMAL.fullmatch(label))]
+    round_ones = [match for match in decimals if not match[2].strip("0")]
+    if twin := next((match for match in round_ones if match[1] in whole), None):
+        cause = (
+            f"{twin[0]} and another is {twin[1]}, so one identity may have been split in two. Write each id in one "
+            "way, or put a letter before ids that differ."
+        )
+        # Beside 7.1 and 7.2, as in a code of diagnoses, 7.0 may well be another thing than 7.
+        faults.append((twin[0], cause, len(round_ones) == len(decimals)))
+    return faults + _zeroed_ends(whole)
+
+
+def _zeroed_ends(whole: Iterable[str]) -> list[tuple[str, str, bool]]:
+    """A spreadsheet writes zeros from the 16th digit on. One id can end so by chance, but all of them cannot."""
+    long = {label: digits for label in whole if len(digits := label.lstrip("-0")) > _KEPT_DIGITS}
+    zeroed = {label: digits for label, digits in long.items() if not digits[_KEPT_DIGITS:].strip("0")}
+    by_chance = sum(0.1 ** (len(digits) - _KEPT_DIGITS) for digits in long.values())
+    if not zeroed or (len(zeroed) < len(long) and len(zeroed) < 5 + 3 * by_chance):
+        return []
+    zeros = sum(len(digits) - _KEPT_DIGITS for digits in zeroed.values())
+    # Ids that are round by design, such as whole seconds in nanoseconds, stop well short of the 15th digit.
+    cut_there = any(digits[_KEPT_DIGITS - 2 :].strip("0") for digits in zeroed.values())
+    cause = (
+        f"{min(zeroed)}, and {len(zeroed):,} of the {len(long):,} long ids have only zeros after their 15th digit, as "
+        "when a spreadsheet has rounded them, so different ones may have merged. Export the ids again from their "
+        "source, as text, or put a letter before ids that are right."
+    )
+    return [(min(zeroed), cause, len(zeroed) == len(long) and zeros >= 4 and cut_there)]

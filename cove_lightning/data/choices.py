@@ -9,7 +9,7 @@ from cove_lightning.core.declarations import Options, option, switch, whole
 _READERS_OF = {
     **dict.fromkeys(("pool", "archive", "paper_identities"), ("benchmark",)),
     **dict.fromkeys(("data_config", "data_split"), ("hub",)),
-    "input_column": ("table", "hub"),
+    "input_column": ("table", "hub", "embeddings"),
     "group_column": ("table", "hub", "embeddings"),
     "data_revision": ("benchmark", "hub"),
     "identity_depth": ("folder",),
@@ -37,6 +37,7 @@ class Choices(Options):
     archive: str | None = option(None, "a folder with a benchmark's official archive unpacked")
     paper_identities: bool = switch("use the paper's In-shop identities")
     check_counts: bool = switch("only warn if a benchmark's counts are off", default=True)
+    ignore_identities: Sequence[str] | None = option(None, "labels to leave out, such as -1", metavar="LABEL")
     max_identities: int | None = option(None, "keep this many identities, for a quick look", whole(1))
     max_per_identity: int | None = option(None, "keep this many samples of each", whole(1))
     seed: int = option(0, "of every random choice")
