@@ -6,6 +6,7 @@ import os
 import shutil
 
 import datasets
+import huggingface_hub.constants
 import numpy as np
 import pytest
 import small_models
@@ -15,6 +16,8 @@ from support import shared_file
 
 from cove_lightning import Report, load_benchmark, load_data
 from cove_lightning.data.catalogue import BENCHMARKS
+from cove_lightning.data.choices import Choices
+from cove_lightning.data.sources import read_source
 
 pytestmark = pytest.mark.filterwarnings("ignore:This copy of")
 
@@ -196,6 +199,89 @@ def test_any_hub_data_set_fetches_one_split(hub):
         load_data("me/products", data_split="test")
     with pytest.raises(ValueError, match="no such data set"):
         load_data("me/absent")
+
+
+@pytest.fixture(params=["offline mode", "no connection"])
+def disconnect(request, hub, monkeypatch):
+    def cut():
+        if request.param == "offline mode":
+            monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        hub.shutdown()
+        hub.server_close()
+
+    return cut
+
+
+def test_a_cached_hub_data_set_is_read_offline(hub, disconnect):
+    files = {f"data/{split}-0.parquet": parquet(identity=[split, "old"]) for split in ("train", "test", "validation")}
+    repository = hub.add("me/MyProducts", files)
+    repository.refs["v1"] = repository.refs["main"]
+    repository.commit(files | {"data/test-0.parquet": parquet(identity=["new"])})
+
+    def read(**options):
+        found = read_source("me/MyProducts", Choices(**options))
+        return list(found.dataset["sample_id"]), found.description
+
+    asked = [{"data_split": "train"}, {"data_split": "test"}, {"data_split": "test", "data_revision": "v1"}]
+    online = [read(**options) for options in asked]
+    disconnect()
+    with pytest.warns(UserWarning, match="read from the cache"):
+        assert [read(**options) for options in asked] == online
+    for options in ({}, {"data_split": "validation"}, {"data_split": "test", "data_revision": "v2"}):
+        with pytest.raises(ValueError, match=r"cannot be reached\. The cache holds the split test"):
+            read(**options)
+    with pytest.raises(ValueError, match="No such data set is in the cache"):
+        load_data("me/absent")
+
+
+@pytest.mark.parametrize("name", ["cub", "landmarks"])
+def test_a_cached_benchmark_is_read_offline(hub, disconnect, name):
+    files = {f"data/{split}-0.parquet": parquet(label=[0, 150]) for split in ("train", "test")}
+    hub.add(BENCHMARKS[name].repository, files, sha=BENCHMARKS["cub"].revision)
+    online = identities(load_benchmark(name, check_counts=False))
+    disconnect()
+    assert identities(load_benchmark(name, check_counts=False)) == online
+
+
+def test_a_damaged_shard_is_named(hub, tmp_path):
+    whole = parquet(label=[0, 150])
+    (tmp_path / "copy/data").mkdir(parents=True)
+    for damaged in (whole[:100], whole[:4] + b"\xff" * 20 + whole[24:]):
+        for name, content in {"train-0": whole, "test-0": whole, "test-1": damaged}.items():
+            (tmp_path / f"copy/data/{name}.parquet").write_bytes(content)
+        with pytest.raises(ValueError, match=r"data/test-1\.parquet: it is cut short, damaged"):
+            load_benchmark("cub", archive="copy")
+        hub.add("me/rows", {"data/test-0.parquet": damaged})
+        with pytest.raises(ValueError, match=r"A file of me/rows at \w+ is damaged"):
+            load_data("me/rows")
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "message"),
+    [
+        ("cars", {"cars_train_annos.mat": b"MATLAB 5.0"}, r"cars_train_annos\.mat is damaged"),
+        ("cub", {"image_class_labels.txt": b"1 1\n2"}, r"line 2 of .*image_class_labels\.txt is damaged"),
+        ("cub", {"image_class_labels.txt": b"1 1", "images.txt": b"2 b.jpg"}, "no class for image 2"),
+        ("sop", {"Ebay_train.txt": b"\xff\xfe"}, r"Ebay_train\.txt is not text"),
+        ("inshop", {"Eval/list_eval_partition.txt": b"1\nheader\nimg/a id train"}, "line 3 of .*partition"),
+    ],
+)
+def test_a_damaged_listing_is_named(tmp_path, name, files, message):
+    (tmp_path / "Eval").mkdir()
+    for path, content in files.items():
+        (tmp_path / path).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        load_benchmark(name, archive=tmp_path)
+    with pytest.raises(ValueError, match="is a file: unpack it"):
+        load_benchmark(name, archive=tmp_path / path)
+
+
+def test_a_missing_image_goes_by_its_path(tmp_path):
+    listings, images, _ = ARCHIVES["sop"]
+    for path, text in listings.items():
+        (tmp_path / path).write_text(text)
+    ids = load_data("sop", archive=str(tmp_path), check_counts=False)["sample_id"]
+    assert list(ids) == [str(tmp_path / image) for image in images]
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)

@@ -1,9 +1,15 @@
+import os
+import socket
+
 import numpy as np
 import pytest
 import soundfile
 from support import write_photos
 
 from cove_lightning import hub_model, load_data, split_by_identity
+from cove_lightning.data.choices import Choices
+from cove_lightning.data.schema import content_hashes
+from cove_lightning.data.sources import read_source
 
 
 def test_no_folder_name_is_taken_for_a_split_and_no_image_is_lost(tmp_path):
@@ -92,3 +98,57 @@ def test_hubs_lean_towards_one_direction():
     lean = np.bincount(identities, embeddings[:, 0]) / 4
     assert np.mean(lean > 0.84) == pytest.approx(0.03, abs=0.01)
     assert np.median(lean) == pytest.approx(0.6 / np.hypot(0.6, 1), abs=0.02)
+
+
+def test_clutter_gives_the_clean_result_and_is_counted_and_told_of(tmp_path):
+    root = write_photos(tmp_path / "photos", ["a", "recycled", "trash"])
+    clean = list(load_data(root)["sample_id"])
+    systems = ["a/@eaDir/0.png", "#recycle", "#Recycle/a", "$RECYCLE.BIN", "@Recycle", "RECYCLER", "#snapshot/x/a"]
+    write_photos(root, [*systems, "a/.@__thumb", ".Trash-1000"])
+    for name in ("a/0.CR2", "a/scan", "a/0.txt", "a/Thumbs.db", "a/._0.png", "README.md", os.fsdecode(b"a/\xe9.png")):
+        (root / name).write_bytes(b"x")
+    os.mkfifo(root / "a/pipe.png")
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind("photos/a/socket.png")
+    with pytest.warns(UserWarning, match="left out") as told:
+        found = read_source(root, Choices())
+    assert list(found.dataset["sample_id"]) == clean
+    assert len(clean) == 6
+    assert found.description["left_out"] == {
+        "unknown_suffix": 2,
+        "other_modality": 1,
+        "not_utf8_names": 1,
+        "not_files": 2,
+        "hidden": 2,
+        "system_folders": 7,
+        "notes": 1,
+        "system_files": 2,
+    }
+    examples = ["a/0.CR2", "a/0.txt", "a/\\xe9.png", "a/pipe.png", ".Trash-1000", "#Recycle"]
+    assert all(f"such as {name}." in str(each.message) for name, each in zip(examples, told, strict=True))
+
+
+def test_odd_names_are_read(tmp_path):
+    root = write_photos(tmp_path / "photos", ["two\nlines", "x" * 255, "a::b [1]*", "café", "cafe\u0301"], each=1)
+    data = load_data(root)
+    assert [image.size for image in data["image"]] == [(32, 32)] * 5
+    assert (len(set(data["identity"])), len(set(data["sample_id"]))) == (4, 5)
+
+
+def test_what_cannot_be_read_is_named_and_never_waited_for(tmp_path):
+    with pytest.raises(ValueError, match=r"caf\\xe9/a/0\.png is not UTF-8"):
+        load_data(write_photos(tmp_path / os.fsdecode(b"caf\xe9"), ["a"]))
+    (tmp_path / "raw/a").mkdir(parents=True)
+    (tmp_path / "raw/a/0.CR2").touch()
+    with pytest.raises(ValueError, match=r"Found no .* no known suffix.* a/0\.CR2"):
+        load_data("raw")
+    for suffix in ("png", "txt"):
+        os.mkfifo(f"pipe.{suffix}")
+        (tmp_path / "list.csv").write_text(f"path,identity\npipe.{suffix},a\n{'x' * 300}.{suffix},a\n\0.{suffix},a\n")
+        assert list(content_hashes(load_data("list.csv"))) == [None] * 3
+
+
+@pytest.mark.parametrize("option", [{"encoding": "cp1252"}, {"identity_column": "sku"}, {"check_counts": False}])
+def test_an_option_without_effect_says_so(tmp_path, option):
+    with pytest.warns(UserWarning, match=f"`{next(iter(option))}.*` has no effect"):
+        assert len(load_data(write_photos(tmp_path / "photos", ["a"]), **option)) == 2

@@ -1,4 +1,10 @@
+import csv
+import io
 import json
+import os
+import threading
+import tracemalloc
+import warnings
 
 import datasets
 import numpy as np
@@ -9,6 +15,9 @@ import safetensors.torch
 from support import noisy, write_photos
 
 from cove_lightning import Report, evaluate, load_data
+from cove_lightning.data import tables
+from cove_lightning.data.choices import Choices
+from cove_lightning.data.sources import read_source
 
 ROWS = [("zèbre, 1; 2", "007"), ("NA", "7"), ("null", "NA")]
 CLEAN = 'text,identity\n"zèbre, 1; 2",007\nNA,7\nnull,NA\n'
@@ -68,6 +77,7 @@ def test_other_formats_and_encodings(tmp_path):
         (CLEAN.replace("NA,7", "NA,1.11085E+11"), "line 3.*spreadsheet has rounded"),
         ("text,identity,Identity\na,b,c\n", "two columns called identity"),
         ("text,identity\n", "no rows"),
+        ("\n", "is empty"),
     ],
 )
 def test_an_ambiguous_table_names_the_cause(tmp_path, content, message):
@@ -89,6 +99,7 @@ def test_text_files_are_read_under_any_header(tmp_path):
     assert read(tmp_path, "document,identity\na.txt,x\n", input_column="document") == [("The content", "x")]
 
 
+@pytest.mark.filterwarnings("ignore:The matches in")
 def test_pairs_join_into_identities_and_contradictions_are_counted(tmp_path):
     table = "q1,q2,same\nb,a,1\nb,c,TRUE\na,c,0\nc,d,no\ne,f,yes\n"
     options = {"pair_columns": ["q1", "q2", "same"]}
@@ -138,3 +149,126 @@ def test_unusable_embeddings_files_name_the_cause(cove, tmp_path):
         "ragged.parquet": "one length",
     }.items():
         assert cause in cove("evaluate", "--data", name, code=2).err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-8", "UTF8", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("second", ['"group",text,identity\nh,two,b\n', "Identity,group,text\nb,h,two\n"])
+def test_joined_files_may_each_have_a_mark_and_a_header(tmp_path, encoding, second):
+    content = f"\ufeffgroup,text,identity\ng,one,a\n\ufeff{second}".encode(encoding)
+    assert read(tmp_path, content, encoding=encoding) == [("one", "a"), ("two", "b")]
+    assert list(load_data("table.csv", encoding=encoding)["group"]) == ["g", "h"]
+
+
+def test_marks_in_json_lines_and_under_another_encoding(tmp_path):
+    line = '{"text": "é", "identity": 1}\n'.encode("utf-8-sig")
+    assert read(tmp_path, line * 2, "table.jsonl", encoding="utf-8") == [("é", "1")] * 2
+    with pytest.warns(UserWarning, match="marked as UTF-8"):
+        assert read(tmp_path, CLEAN.encode("utf-8-sig"), encoding="cp1252") == ROWS
+
+
+@pytest.mark.filterwarnings("ignore:.*a row on each line")
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "texts",
+    [['"Wait," she said.', "b", "c"], ['"Retro mug', "b", 'screen 27"'], ["a", '"never closed', "c"], ['"', '"', "c"]],
+)
+def test_a_tsv_without_quoting_has_a_row_on_each_line(tmp_path, texts, order):
+    rows = list(zip(texts, "xyz", strict=True))
+    content = "".join("\t".join(row[::order]) + "\n" for row in [("text", "identity"), *rows])
+    assert read(tmp_path, content, "table.tsv") == rows
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("text", ['"Wait," she said.', "two\nlines", "a\ttab", "def f():\n\treturn 1"])
+def test_a_tsv_with_quoting_keeps_its_cells(tmp_path, text, order):
+    rows, stream = [(text, "x"), ("b", "y")], io.StringIO()
+    csv.writer(stream, delimiter="\t").writerows(row[::order] for row in [("text", "identity"), *rows])
+    assert read(tmp_path, stream.getvalue(), "table.tsv") == rows
+
+
+def test_a_tsv_that_can_be_read_both_ways_or_neither_says_so(tmp_path):
+    with pytest.warns(UserWarning, match="a row on each line.*Retro"):
+        read(tmp_path, 'identity\ttext\na\t"Retro\nb\t27"\n', "table.tsv")
+    with pytest.raises(ValueError, match=r"line 2.*quote"):
+        read(tmp_path, 'identity\ttext\na\t"two\nlin', "table.tsv")
+
+
+def test_a_long_cell_is_read_and_the_limit_of_csv_is_left_alone(tmp_path):
+    limit, text = csv.field_size_limit(), "word," * 30_000
+    assert read(tmp_path, f'text,identity\n"{text}",a\n') == [(text, "a")]
+    with pytest.raises(ValueError, match="two columns"):
+        read(tmp_path, "text,text,identity\na,b,c\n")
+    assert csv.field_size_limit() == limit < len(text)
+
+
+def test_a_table_may_come_through_a_pipe(tmp_path):
+    os.mkfifo("piped.csv")
+    threading.Thread(target=(tmp_path / "piped.csv").write_text, args=(CLEAN,), daemon=True).start()
+    assert list(load_data("piped.csv")["identity"]) == ["007", "7", "NA"]
+
+
+def test_two_columns_of_inputs_are_both_named(tmp_path):
+    (tmp_path / "faq.md").write_text("the whole")
+    table = "text,identity,file_name\na part,x,faq.md\n"
+    with pytest.warns(UserWarning, match="columns file_name and text, and only file_name is read"):
+        assert read(tmp_path, table) == [("the whole", "x")]
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert read(tmp_path, table, input_column="text") == [("a part", "x")]
+
+
+def test_identities_from_pairs_are_only_assumed_to_be_distinct(tmp_path):
+    choices, table = Choices(pair_columns=["p", "q", "same"]), "p,q,same\na,b,1\nc,d,1\ne,f,1\na,c,0\nd,b,0\n"
+    (tmp_path / "pairs.csv").write_text(table)
+    with pytest.warns(UserWarning, match="3 identities, which may not be distinct: no row tells 2 of their 3"):
+        assert read_source("pairs.csv", choices).description["assumed_distinct"] == 2
+    (tmp_path / "pairs.csv").write_text(table + "e,a,0\nc,f,0\n")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert read_source("pairs.csv", choices).description["assumed_distinct"] == 0
+
+
+def test_memory_follows_the_texts_and_not_the_pairs(tmp_path):
+    rows = "".join(f"{'question ' * 50}{row % 100},{'answer ' * 50}{row % 99},0\n" for row in range(20_000))
+    (tmp_path / "pairs.csv").write_text("p,q,same\n" + rows)
+    tracemalloc.start()
+    try:
+        with pytest.warns(UserWarning, match="may not be distinct"):
+            assert len(read_source("pairs.csv", Choices(pair_columns=["p", "q", "same"])).dataset) == 199
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < len(rows) / 3
+
+
+@pytest.mark.parametrize("name", ["table.csv", "table.parquet"])
+def test_the_limit_on_rows(tmp_path, monkeypatch, name):
+    (tmp_path / "table.csv").write_text(CLEAN)
+    pyarrow.parquet.write_table(pyarrow.table({"text": list("abc"), "identity": list("xyz")}), "table.parquet")
+    monkeypatch.setattr(tables, "MOST_ROWS", 3)
+    assert len(load_data(name)) == 3
+    monkeypatch.setattr(tables, "MOST_ROWS", 2)
+    with pytest.raises(ValueError, match=f"{name} has more than 2 rows"):
+        load_data(name)
+
+
+@pytest.mark.parametrize("inputs", [{"text": ["a"]}, {"image": [{"bytes": b"x", "path": "a.png"}]}])
+def test_a_damaged_parquet_file_is_named(tmp_path, inputs):
+    pyarrow.parquet.write_table(pyarrow.table({**inputs, "identity": ["x"]}), "whole.parquet")
+    whole = (tmp_path / "whole.parquet").read_bytes()
+    for name, content in {"cut": whole[:-20], "empty": b"", "inside": whole[:4] + b"\xff" * 20 + whole[24:]}.items():
+        (tmp_path / f"{name}.parquet").write_bytes(content)
+        with pytest.raises(ValueError, match=rf"{name}\.parquet: it is cut short, damaged"):
+            load_data(f"{name}.parquet")
+
+
+def test_other_unusable_files_and_idle_options_are_explained(tmp_path):
+    np.save("array.npy", np.eye(2))
+    with pytest.raises(ValueError, match=r"array\.npy is one array.*npz"):
+        load_data("array.npy")
+    with pytest.raises(ValueError, match=r"line 1: text is .* not whole UTF-8"):
+        read(tmp_path, '{"text": "\\ud83d", "identity": 1}', "table.jsonl")
+    with pytest.raises(ValueError, match="`encoding` is 'ansi-ish'"):
+        read(tmp_path, CLEAN, encoding="ansi-ish")
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a"], "identity": ["x"]}), "table.parquet")
+    with pytest.warns(UserWarning, match="`encoding` has no effect on .*table.parquet"):
+        load_data("table.parquet", encoding="cp1252")

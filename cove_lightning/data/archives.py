@@ -1,8 +1,9 @@
 """The benchmarks' official archives, unpacked in a folder."""
 
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cove_lightning.data import schema
 
@@ -16,25 +17,47 @@ class Entry(NamedTuple):
     group: str | None = None
 
 
-def _lines(path: Path) -> list[list[str]]:
-    return [line.split() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+def _lines(path: Path, form: str, headers: int = 0) -> list[list[str]]:
+    """The fields of a listing's lines, which must each have this form."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not text") from None
+    rows = [(number, line.split()) for number, line in enumerate(lines, 1) if line.strip()][headers:]
+    if not rows:
+        raise ValueError(f"{path} lists nothing")
+    for number, fields in rows:
+        if not re.fullmatch(form, " ".join(fields)):
+            raise ValueError(f"line {number} of {path} is damaged or cut short: {' '.join(fields)!r:.80}")
+    return [fields for _, fields in rows]
 
 
 def _cub(root: Path) -> Iterator[Entry]:
-    classes = {image: int(label) for image, label in _lines(root / "image_class_labels.txt")}
-    for image, path in _lines(root / "images.txt"):
+    classes = {image: int(label) for image, label in _lines(root / "image_class_labels.txt", r"\d+ \d+")}
+    for image, path in _lines(root / "images.txt", r"\d+ \S+"):
+        if image not in classes:
+            raise ValueError(f"image_class_labels.txt has no class for image {image} of images.txt")
         yield Entry(root / "images" / path, str(classes[image] - 1))
 
 
-def _cars(root: Path) -> Iterator[Entry]:
+def _annotations(path: Path) -> Any:
     from scipy.io import loadmat
 
+    try:
+        annotations = loadmat(path, squeeze_me=True)["annotations"].reshape(-1)
+        annotations["fname"]
+    except Exception as error:  # SciPy raises whatever its parser runs into
+        raise ValueError(f"{path} is damaged or holds no annotations ({error!r})") from error
+    return annotations
+
+
+def _cars(root: Path) -> Iterator[Entry]:
     for folder in ("cars_train", "cars_test"):
         names = [f"{folder}_annos_withlabels.mat", f"{folder}_annos.mat"]
         paths = [path for name in names for path in (root / name, root / "devkit" / name) if path.is_file()]
         if not paths:
             raise ValueError(f"it has no {names[folder == 'cars_train']}")
-        annotations = loadmat(paths[0], squeeze_me=True)["annotations"]
+        annotations = _annotations(paths[0])
         if "class" not in annotations.dtype.names:
             raise ValueError(f"{paths[0].name} has no classes, so it is the devkit's own. Get {names[0]}")
         for row in annotations:
@@ -43,13 +66,13 @@ def _cars(root: Path) -> Iterator[Entry]:
 
 def _sop(root: Path) -> Iterator[Entry]:
     for split in ("train", "test"):
-        for _, label, _, path in _lines(root / f"Ebay_{split}.txt")[1:]:
+        for _, label, _, path in _lines(root / f"Ebay_{split}.txt", r"\S+ \S+ \S+ \S+", headers=1):
             yield Entry(root / path, label, split, path.split("/")[0].removesuffix("_final"))
 
 
 def _inshop(root: Path) -> Iterator[Entry]:
     images = root / "Img" if (root / "Img" / "img").is_dir() else root
-    for path, _, _ in _lines(root / "Eval" / "list_eval_partition.txt")[2:]:
+    for path, _, _ in _lines(root / "Eval" / "list_eval_partition.txt", r"([^/ ]+/){4}\S+ \S+ \S+", headers=2):
         parts = path.split("/")
         yield Entry(images / path, "_".join(parts[1:4]), group=parts[2])
 
@@ -76,7 +99,7 @@ def read_archive(name: str, root: Path) -> list[Entry]:
         raise ValueError(f"{name} has no official archive. Give a copy of its Hub repository, with a data folder.")
     try:
         entries = list(READERS[name](root))
-    except (OSError, ValueError, KeyError) as error:
+    except (OSError, ValueError) as error:
         raise ValueError(
             f"{root} is not a whole {name} archive: {error}. See docs/benchmarks.md for its layout."
         ) from error

@@ -8,11 +8,10 @@ from typing import Any
 
 import datasets
 import numpy as np
-import pyarrow.parquet
 from huggingface_hub import HfApi
 
 from cove_lightning.core import options
-from cove_lightning.data import archives, catalogue, hub_datasets, schema
+from cove_lightning.data import archives, catalogue, hub_datasets, parquet, schema
 from cove_lightning.data.catalogue import BENCHMARKS, Benchmark
 from cove_lightning.data.choices import Choices
 
@@ -104,6 +103,12 @@ def _rows(name: str, benchmark: Benchmark, choices: Choices) -> _Rows:
         folder = Path(str(snapshot))
         return _mirror(benchmark, folder, {"repository": benchmark.repository, "revision": folder.name})
     root = Path(choices.archive).expanduser().resolve()
+    if not root.is_dir():
+        raise ValueError(
+            f"`archive` must be a folder, and {root} is {'a file: unpack it' if root.exists() else 'missing'}."
+        )
+    if choices.data_revision is not None:
+        warnings.warn("A revision has no effect on a local `archive`. Leave it out.", stacklevel=4)
     if any(root.glob("data/*.parquet")):
         return _mirror(benchmark, root, {"copy_of": benchmark.repository})
     entries = archives.read_archive(name, root)
@@ -118,11 +123,15 @@ def _mirror(benchmark: Benchmark, folder: Path, origin: dict[str, Any]) -> _Rows
     for split in benchmark.splits:
         shards = sorted(folder.glob(f"data/{split}-*.parquet"))
         if not shards:
-            raise ValueError(f"{benchmark.repository} should have files data/{split}-*.parquet, and has none.")
-        found = pyarrow.parquet.read_schema(shards[0]).names
-        if not set(wanted) <= set(found):
-            raise ValueError(f"{benchmark.repository} should have the columns {wanted}, and has {found}.")
-        part = datasets.Dataset.from_parquet([str(shard) for shard in shards])
+            raise ValueError(
+                f"{folder} should have files data/{split}-*.parquet of {benchmark.repository}, and has none."
+            )
+        for shard in shards:
+            if not set(wanted) <= set(found := parquet.read_schema(shard).names):
+                raise ValueError(
+                    f"{shard} should have the columns {wanted} of {benchmark.repository}, and has {found}."
+                )
+        part = hub_datasets.from_parquet(shards)
         images.append(part.select_columns("image").cast_column("image", datasets.Image()))
         labels += schema.column(part, benchmark.identity_column)
         splits += [split] * len(part)

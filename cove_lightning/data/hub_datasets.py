@@ -1,17 +1,30 @@
 """Any data set that `datasets` can load, with a named identity column."""
 
-from collections.abc import Iterator
+import glob
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import datasets
 import httpx2
+import pyarrow
+from datasets.exceptions import DatasetGenerationError
 from huggingface_hub import HfApi
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+)
 
-from cove_lightning.data import schema
+from cove_lightning.core.labels import tidy_label
+from cove_lightning.data import hub_cache, parquet, schema, vectors
 from cove_lightning.data.choices import Choices
-from cove_lightning.data.tables import column_key
+from cove_lightning.data.headers import column_key
+
+_UNREACHABLE = (OfflineModeIsEnabled, httpx2.TransportError)
+_DAMAGE = (DatasetGenerationError, pyarrow.ArrowInvalid)
 
 
 @contextmanager
@@ -24,7 +37,7 @@ def explained(repository: str) -> Iterator[None]:
             f"{repository} is gated. Accept its terms at https://huggingface.co/datasets/{repository}, then "
             "log in with `hf auth login`."
         ) from error
-    except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, httpx2.TransportError) as error:
+    except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, *_UNREACHABLE) as error:
         raise ValueError(
             f"{repository} is not a file or folder, and no such data set could be fetched from the Hub. "
             "Check the name, the revision and the connection; for a private data set, run `hf auth login`."
@@ -32,9 +45,32 @@ def explained(repository: str) -> Iterator[None]:
 
 
 def read_hub_dataset(repository: str, choices: Choices) -> schema.Source:
-    """One split, of which only its own files are fetched."""
+    """One split, from the Hub or, if that cannot be reached, from the cache."""
     with explained(repository):
-        commit = HfApi().dataset_info(repository, revision=choices.data_revision).sha
+        read = _fetch if _is_reachable(repository, choices.data_revision) else hub_cache.read_cached
+        loaded, commit, split = read(repository, choices)
+    source = in_schema(loaded, choices, repository)
+    place = {"repository": repository, "revision": commit, "config": choices.data_config, "split": split}
+    return schema.Source(source.dataset, {"kind": "hub", **place, **source.description})
+
+
+def _is_reachable(repository: str, revision: str | None) -> bool:
+    try:
+        HfApi().dataset_info(repository, revision=revision)
+    except _UNREACHABLE:
+        return False
+    except HfHubHTTPError as error:
+        if error.response.status_code < 500:
+            raise
+        return False
+    return True
+
+
+def _fetch(repository: str, choices: Choices) -> tuple[datasets.Dataset, str, str]:
+    """The split, of which only its own files are fetched, with its commit and its name."""
+    # This also notes in the cache which commit a branch or tag stands for.
+    commit = HfApi().resolve_revision(repository, repo_type="dataset", revision=choices.data_revision).resolved
+    try:
         builder = datasets.load_dataset_builder(repository, choices.data_config, revision=commit)
         splits = {str(name): list(files) for name, files in builder.config.data_files.items()}
         split = choices.data_split or (next(iter(splits)) if len(splits) == 1 else None)
@@ -48,24 +84,36 @@ def read_hub_dataset(repository: str, choices: Choices) -> schema.Source:
             split=split,
             verification_mode="no_checks",
         )
-    source = in_schema(loaded, choices)
-    place = {"repository": repository, "revision": commit, "config": choices.data_config, "split": split}
-    return schema.Source(source.dataset, {"kind": "hub", **place, **source.description})
+    except _DAMAGE as error:
+        raise ValueError(
+            f"A file of {repository} at {commit} is damaged: {error.__cause__ or error} Choose another `data_revision`."
+        ) from error
+    return loaded, commit, str(split)
+
+
+def from_parquet(paths: Sequence[Path]) -> datasets.Dataset:
+    """Parquet files as one data set."""
+    try:
+        return datasets.Dataset.from_parquet([glob.escape(str(path)) for path in paths])  # it takes patterns
+    except (*_DAMAGE, OSError, ValueError) as error:
+        for path in paths:  # `datasets` does not say which is at fault
+            parquet.require_whole(path)
+        raise ValueError(f"Cannot read {', '.join(map(str, paths))}: {error.__cause__ or error}") from error
 
 
 def read_media_parquet(path: Path, choices: Choices) -> schema.Source:
     """A Parquet file that holds its images or clips itself."""
-    source = in_schema(datasets.Dataset.from_parquet(str(path)), choices)
+    source = in_schema(from_parquet([path]), choices, path)
     return schema.Source(source.dataset, {"kind": "table", **source.description})
 
 
-def in_schema(dataset: datasets.Dataset, choices: Choices) -> schema.Source:
+def in_schema(dataset: datasets.Dataset, choices: Choices, origin: object) -> schema.Source:
     """A data set's chosen columns under the schema's names."""
     names = {column_key(name): name for name in dataset.column_names}
 
     def named(wanted: str) -> str:
         if column_key(wanted) not in names:
-            raise ValueError(f"The data has no column {wanted}. Its columns are {', '.join(dataset.column_names)}.")
+            raise ValueError(f"{origin} has no column {wanted}. Its columns are {', '.join(dataset.column_names)}.")
         return names[column_key(wanted)]
 
     kinds = {name: _modality(name, feature) for name, feature in dataset.features.items()}
@@ -77,6 +125,8 @@ def in_schema(dataset: datasets.Dataset, choices: Choices) -> schema.Source:
         if len(fitting) != 1:
             raise ValueError(f"Name the column to embed as `input_column`: one of {', '.join(dataset.column_names)}.")
         source = fitting[0]
+    if kinds[source] in (None, "text") and vectors.are_vectors(dataset.select_columns(source)[:100][source]):
+        raise vectors.not_samples(origin, source)
     modality = kinds[source] or choices.modality or "text"
     group = named(choices.group_column) if choices.group_column else names.get("group")
     columns = {"identity": named(choices.identity_column), "group": group, "sample_id": names.get("sample_id")}
@@ -86,7 +136,7 @@ def in_schema(dataset: datasets.Dataset, choices: Choices) -> schema.Source:
     result = result.cast_column(modality, schema.media_feature(modality, decode=True))
     for role, name in columns.items():
         if name:
-            result = result.add_column(role, named_labels(dataset, name))
+            result = result.add_column(role, named_labels(dataset, name, allow_missing=role == "identity"))
     return schema.Source(result, {"columns": {"input": source, **columns}})
 
 
@@ -95,13 +145,15 @@ def _modality(name: str, feature: object) -> str | None:
     return by_type or (column_key(name) if column_key(name) in ("image", "audio", "text") else None)
 
 
-def named_labels(dataset: datasets.Dataset, name: str) -> list[str]:
+def named_labels(dataset: datasets.Dataset, name: str, *, allow_missing: bool = False) -> list[str]:
     """A column of labels as text, with classes by name."""
-    labels, feature = schema.column(dataset, name), dataset.features[name]
+    labels, feature = schema.column(dataset, name, allow_missing=allow_missing), dataset.features[name]
     if not isinstance(feature, datasets.ClassLabel):
         return labels
-    if "-1" in labels:
+    if set(labels) == {"-1"} or ("-1" in labels and not allow_missing):
         raise ValueError(f"{labels.count('-1'):,} rows have no {name}: it is -1. Choose a split that has labels.")
     # Two classes can share a name, as ImageNet's two cranes do.
-    distinct = len(set(feature.names)) == len(feature.names)
-    return [feature.names[int(label)] for label in labels] if distinct else labels
+    if len(set(feature.names)) < len(feature.names):
+        return labels
+    names = {str(number): tidy_label(each) for number, each in enumerate(feature.names)}
+    return [names.get(label, label) for label in labels]

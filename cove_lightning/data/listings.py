@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,10 +10,11 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from cove_lightning.core.labels import factorise
-from cove_lightning.data import schema
+from cove_lightning.core.labels import factorise, tidy_label
+from cove_lightning.data import schema, vectors
 from cove_lightning.data.choices import Choices
-from cove_lightning.data.tables import FILE_COLUMNS, Table, read_table, tidy_label
+from cove_lightning.data.headers import column_key
+from cove_lightning.data.tables import FILE_COLUMNS, INPUT_COLUMNS, Table, label_columns, read_table, tidy_path
 
 _SAME = dict.fromkeys(("1", "true", "yes", "same"), True) | dict.fromkeys(("0", "false", "no", "different"), False)
 _DECIMALS = re.compile(r"(?<=^[01])([.,]0*)?(e\+?0+)?$")
@@ -21,64 +23,133 @@ _DECIMALS = re.compile(r"(?<=^[01])([.,]0*)?(e\+?0+)?$")
 def read_samples(path: Path, choices: Choices) -> schema.Source:
     """A row for each sample: a path or a text, and its identity."""
     table = read_table(
-        path, [choices.identity_column], "`identity_column`, or for pairs `pair_columns`", choices.encoding
+        path,
+        [choices.identity_column],
+        "`identity_column`, or for pairs `pair_columns`",
+        choices.encoding,
+        keep=[*([choices.input_column] if choices.input_column else INPUT_COLUMNS), *label_columns(choices)],
     )
-    usual = [*([choices.modality] if choices.modality else []), *FILE_COLUMNS, "image", "audio", "text"]
-    name = table.require(choices.input_column) if choices.input_column else table.find(*usual)
-    if name is None:
-        raise ValueError(
-            f"{path} has no column path, image, audio or text. Name one of {', '.join(table.columns)} as "
-            "`input_column`."
-        )
-    modality, inputs, paths = table.inputs(table.texts(name, required=False), name, choices.modality)
-    group = table.require(choices.group_column) if choices.group_column else table.find("group")
-    ids = table.labels("sample_id") if table.find("sample_id") else paths
+    name = table.require(choices.input_column) if choices.input_column else _input_column(table, choices)
+    cells = _cells(table, name, required=False)
+    modality, are_files = _meaning(table, name, cells, choices.modality)
+    labels = table.labels(choices)
+    paths = list(map(tidy_path, cells)) if are_files else None
     dataset = schema.make_dataset(
         modality,
-        inputs,
-        table.labels(choices.identity_column),
-        group=table.labels(group) if group else None,
-        sample_id=ids,
+        cells if paths is None else _from_files(table, modality, paths),
+        labels["identity"],
+        group=labels.get("group"),
+        sample_id=labels.get("sample_id", paths),
     )
-    columns = {"input": name, "identity": choices.identity_column, "group": group}
+    columns = {"input": name, "identity": choices.identity_column, "group": table.group_column(choices)}
     return schema.Source(dataset, {"kind": "table", "columns": columns})
+
+
+def _input_column(table: Table, choices: Choices) -> str:
+    name = table.find(*([choices.modality] if choices.modality else []), *INPUT_COLUMNS)
+    embedded = [key for key in vectors.COLUMNS if key in table.names]
+    if name is None and embedded:
+        raise vectors.not_samples(table.path, embedded[0])
+    if name is None:
+        raise ValueError(
+            f"{table.path} has no column path, image, audio or text. Name one of {', '.join(table.names)} as "
+            "`input_column`."
+        )
+    taken = {name, *map(column_key, label_columns(choices))}
+    others = [key for key in (*INPUT_COLUMNS, *embedded) if key in table.names and key not in taken]
+    # A modality that is given settles the choice, unless it leaves several columns of paths.
+    if others := [key for key in others if choices.modality is None or {name, key} <= set(FILE_COLUMNS)]:
+        warnings.warn(
+            f"{table.path} has the columns {name} and {' and '.join(others)}, and only {name} is read. Choose one as "
+            "`input_column`.",
+            stacklevel=2,
+        )
+    return name
+
+
+def _cells(table: Table, name: str, *, required: bool) -> list[str]:
+    if vectors.are_vectors(table.columns[table.require(name)]):
+        raise vectors.not_samples(table.path, name)
+    return table.texts(name, required=required)
+
+
+def _meaning(table: Table, name: str, cells: Sequence[str], modality: str | None) -> tuple[str, bool]:
+    """The modality of some cells, and whether they are files: so if their column is called so, or most end so."""
+    kinds = Counter(map(schema.modality_of_file, cells))
+    commonest = max(("image", "audio", "text"), key=lambda kind: kinds[kind])
+    mostly_files = 2 * kinds[commonest] > len(cells)
+    key = column_key(name)
+    if key in ("image", "audio", "text"):
+        modality = modality or key
+    elif mostly_files or (key in FILE_COLUMNS and kinds[commonest]):
+        modality = modality or commonest
+    if modality is None and key in FILE_COLUMNS:
+        raise ValueError(f"The suffixes in {name} of {table.path} do not say what the files hold. Give `modality`.")
+    if modality == "text" != commonest and mostly_files and key != "text":
+        raise ValueError(f"{name} of {table.path} lists {commonest} files, but text is wanted here.")
+    if modality in (None, "text") and key not in FILE_COLUMNS and not (mostly_files and commonest == "text"):
+        if all(cell.isdigit() for cell in cells):
+            warnings.warn(f"{name} of {table.path} holds only numbers, which are embedded as texts.", stacklevel=2)
+        return "text", False
+    return str(modality), True
+
+
+def _from_files(table: Table, modality: str, paths: Sequence[str]) -> list[str | None]:
+    folder = table.path.parent.resolve()
+    return schema.from_files(modality, (folder / path for path in paths))
 
 
 def read_pairs(path: Path, choices: Choices) -> schema.Source:
     """A row for each labelled pair. Samples joined by a chain of matches are one identity."""
     names: Sequence[str] = choices.pair_columns or ()
-    if len(names) != 3:
+    if len(names) != 3 or len(set(map(column_key, names))) != 3:
         raise ValueError(
-            f"pair_columns names three columns: one sample, the other, and their label. Found {len(names)}."
+            f"`pair_columns` names three columns: one sample, the other, and their label. Found {list(names)}."
         )
-    table = read_table(path, names, "`pair_columns`", choices.encoding)
-    modality, inputs, paths = table.inputs(table.texts(names[0]) + table.texts(names[1]), names[0], choices.modality)
-    keys = paths or [tidy_label(str(text)) for text in inputs]
-    samples, codes = factorise(keys)
-    (left, right), same = codes.reshape(2, -1), _matches(table, names[2])
+    table = read_table(path, names, "`pair_columns`", choices.encoding, keep=())
+    cells = _cells(table, names[0], required=True) + _cells(table, names[1], required=True)
+    modality, are_files = _meaning(table, names[0], cells, choices.modality)
+    # Each sample is tidied and read once, however many pairs it stands in.
+    spellings, spelling_of_cell = factorise(cells)
+    keys = list(map(tidy_path if are_files else tidy_label, spellings))
+    samples, sample_of_spelling = factorise(keys)
+    (left, right), same = sample_of_spelling[spelling_of_cell].reshape(2, -1), _matches(table, names[2])
     graph = coo_array((np.ones(same.sum()), (left[same], right[same])), shape=(len(samples),) * 2)
-    component = connected_components(graph, directed=False)[1]
+    count, component = connected_components(graph, directed=False)
 
     # Naming each identity by its first sample in sorted order keeps row order out of it.
     label: dict[int, str] = {}
     for sample, joined in sorted(zip(samples, component.tolist(), strict=True)):
         label.setdefault(joined, sample)
-    contradictions = np.flatnonzero(~same & (component[left] == component[right]))
+    one, other = component[left].astype(np.int64), component[right].astype(np.int64)
+    contradictions = np.flatnonzero(~same & (one == other))
     if len(contradictions):
         warnings.warn(
             f"Pairs labelled different but joined by a chain of matches: {len(contradictions):,}, the first on "
             f"{table.places[contradictions[0]]}. Each counts as one identity.",
             stacklevel=2,
         )
-    input_of = dict(sorted(zip(keys, inputs, strict=True), key=str))
-    identities = [label[joined] for joined in component.tolist()]
-    dataset = schema.make_dataset(modality, [input_of[key] for key in samples], identities, sample_id=samples)
-    return schema.Source(dataset, {"kind": "pairs", "pairs": len(same), "contradictions": len(contradictions)})
+    told_apart = len(np.unique((np.minimum(one, other) * count + np.maximum(one, other))[one != other]))
+    if assumed := count * (count - 1) // 2 - told_apart:
+        warnings.warn(
+            f"The matches in {path} chain its samples into {count:,} identities, which may not be distinct: no row "
+            f"tells {assumed:,} of their {assumed + told_apart:,} pairs apart. The guarantee holds only if they are. "
+            "If you know who each sample is, give a table with an identity column.",
+            stacklevel=2,
+        )
+    spelling_of = dict(sorted(zip(keys, spellings, strict=True), key=str))
+    inputs = _from_files(table, modality, samples) if are_files else [spelling_of[key] for key in samples]
+    dataset = schema.make_dataset(modality, inputs, [label[joined] for joined in component.tolist()], sample_id=samples)
+    counts = {"pairs": len(same), "contradictions": len(contradictions), "assumed_distinct": int(assumed)}
+    return schema.Source(dataset, {"kind": "pairs", **counts})
 
 
 def _matches(table: Table, name: str) -> np.ndarray:
-    words = [_DECIMALS.sub("", str(value).strip().casefold()) for value in table.columns[table.require(name)]]
-    for word, place in zip(words, table.places, strict=True):
+    written, codes = factorise(map(str, table.columns[table.require(name)]))
+    words = [_DECIMALS.sub("", tidy_label(each).casefold()) for each in written]
+    for code, word in enumerate(words):
         if word not in _SAME:
-            raise ValueError(f"{table.path}, {place}: {name} is {word!r}. Use 1 or 0, true or false, or yes or no.")
-    return np.array([_SAME[word] for word in words])
+            raise table.fault(
+                int(np.argmax(codes == code)), name, f"{word!r}. Use 1 or 0, true or false, or yes or no."
+            )
+    return np.array([_SAME[word] for word in words])[codes]

@@ -1,9 +1,10 @@
 """The one schema of all data, and what is known of where it came from."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from hashlib import sha256
+from hashlib import file_digest, sha256
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -64,13 +65,29 @@ def make_dataset(
 
 def from_files(modality: str, paths: Iterable[str | PurePath]) -> list[str | None]:
     """The input column for some files: their paths, or for text their content, which is None where unreadable."""
-    return [_read_text(Path(path)) if modality == "text" else str(path) for path in paths]
+    if modality == "text":
+        return [_read_text(Path(path)) for path in paths]
+    names = list(map(str, paths))
+    if odd := next((name for name in names if not is_utf8(name)), None):
+        raise ValueError(f"The path {shown(odd)} is not UTF-8. Rename the file or folder.")
+    return list(names)
+
+
+def is_utf8(name: str) -> bool:
+    """Whether a name from the file system can be stored as text."""
+    return name.isascii() or not any("\ud800" <= character <= "\udfff" for character in name)
+
+
+def shown(path: str | PurePath) -> str:
+    """A path for a message: on one line, and with the bytes that are not UTF-8 escaped."""
+    text = os.fsencode(path).decode(errors="backslashreplace")
+    return text if text.isprintable() else repr(text)
 
 
 def _read_text(path: Path) -> str | None:
     try:
-        return path.read_text(encoding="utf-8-sig").strip()
-    except (OSError, UnicodeDecodeError):
+        return path.read_text(encoding="utf-8-sig").strip() if path.is_file() else None  # a pipe would never end
+    except (OSError, ValueError):
         return None
 
 
@@ -80,11 +97,12 @@ def undecoded(dataset: datasets.Dataset) -> datasets.Dataset:
     return dataset.with_format(None).cast_column(modality, media_feature(modality, decode=False))
 
 
-def column(dataset: datasets.Dataset, name: str) -> list[str]:
+def column(dataset: datasets.Dataset, name: str, *, allow_missing: bool = False) -> list[str]:
     """A column of labels as text."""
     if name not in dataset.column_names:
         raise ValueError(f"The data has no column {name}. Its columns are {', '.join(dataset.column_names)}.")
-    return as_labels(dataset.select_columns(name).with_format(None)[:][name], f"The column {name}")
+    values = dataset.select_columns(name).with_format(None)[:][name]
+    return as_labels(values, f"The column {name}", allow_missing=allow_missing)
 
 
 def content_hashes(dataset: datasets.Dataset) -> Iterator[str | None]:
@@ -93,10 +111,17 @@ def content_hashes(dataset: datasets.Dataset) -> Iterator[str | None]:
     for batch in undecoded(dataset).select_columns(modality).iter(256):
         for item in batch[modality]:
             try:
-                content = item.encode() if modality == "text" else item["bytes"] or Path(item["path"]).read_bytes()
-                yield sha256(content).hexdigest()[:32]
+                content = item.encode() if modality == "text" else item["bytes"]
+                yield sha256(content).hexdigest()[:32] if content or modality == "text" else _hash_of(item["path"])
             except (OSError, AttributeError, TypeError):
                 yield None
+
+
+def _hash_of(name: str) -> str | None:
+    if not Path(name).is_file():
+        return None
+    with Path(name).open("rb") as stream:
+        return file_digest(stream, "sha256").hexdigest()[:32]
 
 
 def ids_from_content(identities: Iterable[str], hashes: Iterable[str | None]) -> list[str]:
@@ -114,5 +139,10 @@ def with_sample_ids(dataset: datasets.Dataset) -> datasets.Dataset:
     """The data set with a `sample_id` column, made from the content if it has none."""
     if "sample_id" in dataset.column_names:
         return dataset
-    ids = ids_from_content(column(dataset, "identity"), content_hashes(dataset))
+    hashes, modality = list(content_hashes(dataset)), modality_of(dataset)
+    ids = ids_from_content(column(dataset, "identity"), hashes)
+    if modality != "text" and None in hashes:  # a missing file has no content, and messages must lead to it
+        rows = [row for row, digest in enumerate(hashes) if digest is None]
+        for row, item in zip(rows, undecoded(dataset).select(rows)[:][modality], strict=True):
+            ids[row] = (item or {}).get("path") or ids[row]
     return dataset.add_column("sample_id", ids)

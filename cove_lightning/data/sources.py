@@ -1,19 +1,21 @@
 """`load_data`: from one string to the reader that knows it."""
 
 import os
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import datasets
-import pyarrow.parquet
+import pyarrow
 
-from cove_lightning.core import hashing, options
-from cove_lightning.data import benchmarks, folders, hub_datasets, listings, schema, splitting, tables
+from cove_lightning.core import hashing, labels, options
+from cove_lightning.data import benchmarks, folders, hub_datasets, listings, parquet, schema, splitting, tables
 from cove_lightning.data.catalogue import BENCHMARKS
 from cove_lightning.data.choices import Choices
 
 GLYPHS = "glyphs"
+_EMBEDDING_SUFFIXES = (".npy", ".npz", ".safetensors")
 
 
 def load_data(source: str | os.PathLike[str], **choices: Any) -> datasets.Dataset:
@@ -39,6 +41,8 @@ def read_source(source: str | os.PathLike[str], choices: Choices) -> schema.Sour
     found = _read_built_in(str(source), choices) if built_in else _read_path(source, path.absolute(), choices)
     kind = found.description["kind"]
     choices.require_applicable(source, kind)
+    _warn_of_idle_options(source, found, choices)
+    found = _without_ignored(source, found, choices)
     dataset = schema.with_sample_ids(found.dataset)
     if choices.limits:
         keys = hashing.text_keys(schema.column(dataset, "sample_id"))
@@ -52,6 +56,39 @@ def read_source(source: str | os.PathLike[str], choices: Choices) -> schema.Sour
         dataset=dataset,
         description={"name": os.fspath(source), "local": local} | found.description | choices.limits,
     )
+
+
+def _warn_of_idle_options(source: object, found: schema.Source, choices: Choices) -> None:
+    kind = found.description["kind"]
+    applies = {
+        "encoding": kind in ("table", "pairs"),  # which say so themselves where it does not
+        "identity_column": kind in ("table", "hub"),
+        "check_counts": kind == "benchmark",
+        "modality": choices.modality == schema.modality_of(found.dataset),
+    }
+    for option, has_effect in applies.items():
+        if not has_effect and getattr(choices, option) != getattr(Choices, option):
+            name = "check_counts=False" if option == "check_counts" else option
+            warnings.warn(
+                f"`{name}` has no effect on {source}, which is read as {kind} data. Leave it out.", stacklevel=4
+            )
+
+
+def _without_ignored(source: object, found: schema.Source, choices: Choices) -> schema.Source:
+    """The samples that count. Damage to their identities is refused here, before anything is embedded."""
+    identities, ignored = schema.column(found.dataset, "identity"), labels.ignored_labels(choices.ignore_identities)
+    distinct = set(identities)
+    if absent := sorted(ignored - distinct):
+        warnings.warn(f"`ignore_identities` names {absent!r:.200}, which {source} does not have.", stacklevel=4)
+    # The identities of pairs are named after their samples, which may be any text.
+    if found.description["kind"] != "pairs" and (damaged := labels.find_damage(distinct - ignored)):
+        raise ValueError(f"An identity of {source} is {damaged[1]}")
+    if not ignored:
+        return found
+    rows = labels.kept_rows(identities, ignored)
+    if not rows:
+        raise ValueError(f"`ignore_identities` names every identity of {source}. Name fewer.")
+    return schema.Source(found.dataset.select(rows), found.description | {"ignored": len(identities) - len(rows)})
 
 
 def _read_built_in(name: str, choices: Choices) -> schema.Source:
@@ -72,12 +109,21 @@ def _read_path(source: str | os.PathLike[str], path: Path, choices: Choices) -> 
             and source.count("/") == 1
             and all(source.split("/"))
             and source[0] not in ".~"
-            and suffix not in tables.SUFFIXES
+            and suffix not in (*tables.SUFFIXES, *_EMBEDDING_SUFFIXES)
         ):
             return hub_datasets.read_hub_dataset(source, choices)
         raise ValueError(
             f"{source} is not a file, a folder, a Hub data set's owner/name, or one of "
             f"{', '.join((GLYPHS, *BENCHMARKS))}."
+        )
+    if suffix == ".npy":
+        raise ValueError(
+            f"{source} is one array, with no identities. Save both in an npz file: "
+            'np.savez("data.npz", embeddings=embeddings, identities=identities).'
+        )
+    if suffix in _EMBEDDING_SUFFIXES:
+        raise ValueError(
+            f"{source} holds embeddings, not samples. Give it to the command, or its arrays to `evaluate()`."
         )
     if suffix not in tables.SUFFIXES:
         raise ValueError(
@@ -85,7 +131,8 @@ def _read_path(source: str | os.PathLike[str], path: Path, choices: Choices) -> 
         )
     if choices.pair_columns is not None:
         return listings.read_pairs(path, choices)
-    if suffix == ".parquet" and any(_holds_media(field.type) for field in pyarrow.parquet.read_schema(path)):
+    if suffix == ".parquet" and any(_holds_media(field.type) for field in parquet.read_schema(path)):
+        tables.warn_of_idle_encoding(path, choices.encoding)
         return hub_datasets.read_media_parquet(path, choices)
     return listings.read_samples(path, choices)
 

@@ -1,36 +1,26 @@
-"""CSV, TSV, JSON Lines and Parquet files, as people save them, read into columns of text."""
+"""CSV, TSV, JSON Lines, Parquet and Excel files, as people save them, read into columns."""
 
-import csv
-import io
-import json
-import re
-import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import pyarrow.parquet
+from cove_lightning.core import labels as label_rules
+from cove_lightning.data import parquet, text_tables, workbooks
+from cove_lightning.data.choices import Choices
+from cove_lightning.data.headers import Row, column_key
 
-from cove_lightning.data import schema
-
-SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet")
-DELIMITERS = ",;\t|"
-HEADER_WITHIN = 30
+BINARY_SUFFIXES = (".parquet", ".xlsx")
+_JSON_SUFFIXES = (".jsonl", ".ndjson")
+SUFFIXES = (".csv", ".tsv", ".txt", *_JSON_SUFFIXES, *BINARY_SUFFIXES)
 FILE_COLUMNS = ("path", "file", "file_name", "filename", "file_path", "filepath", "image_path", "audio_path")
-_ROUNDED_NUMBER = re.compile(r"\d[.,]\d+E\+\d+")
-
-
-def column_key(name: str) -> str:
-    """A header, however it is cased and spaced."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
-
-
-def tidy_label(text: str) -> str:
-    """One spelling for texts that look the same, since two would make two identities."""
-    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
+INPUT_COLUMNS = (*FILE_COLUMNS, "image", "audio", "text")
+MOST_ROWS = 10_000_000
+_SHARED_CELLS = 2**17
 
 
 def tidy_path(cell: str) -> str:
@@ -39,12 +29,27 @@ def tidy_path(cell: str) -> str:
 
 
 @dataclass(frozen=True)
+class Places:
+    """Where in its file each row stands, such as "line 7"."""
+
+    unit: str
+    numbers: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, row: int) -> str:
+        return f"{self.unit} {self.numbers[row]}"
+
+
+@dataclass(frozen=True)
 class Table:
-    """Columns by `column_key`, and where in the file each row stands."""
+    """Columns by `column_key`. `names` also lists those that were not kept."""
 
     path: Path
     columns: dict[str, list[Any]]
-    places: list[str]
+    places: Places
+    names: list[str]
 
     def find(self, *names: str) -> str | None:
         """The first of these columns that the table has."""
@@ -55,152 +60,150 @@ class Table:
         key = self.find(*names)
         if key is None:
             raise ValueError(
-                f"{self.path} has no column {' or '.join(names)}. Its columns are {', '.join(self.columns)}."
+                f"{self.path} has no column {' or '.join(names)}. Its columns are {', '.join(self.names)}."
             )
         return key
+
+    def fault(self, row: int, name: str, cause: str) -> ValueError:
+        """The error for one cell."""
+        return ValueError(f"{self.path}, {self.places[row]}: {name} is {cause}")
 
     def texts(self, name: str, *, required: bool = True) -> list[str]:
         """A column as trimmed text. Nothing is read as a number or as missing: "007" and "NA" stay as they are."""
         texts = []
-        for value, place in zip(self.columns[self.require(name)], self.places, strict=True):
-            if not isinstance(value, str | int | None):
-                raise ValueError(f"{self.path}, {place}: {name} is {value!r:.40}, and must be text or a whole number.")
-            text = "" if value is None else str(value).replace("\r\n", "\n").strip()
+        for row, value in enumerate(self.columns[self.require(name)]):
+            try:
+                text = _as_text(value)
+            except UnicodeError:
+                raise self.fault(row, name, f"{value!r:.40}, which is not whole UTF-8 text. Mend it.") from None
+            if text is None:
+                raise self.fault(row, name, f"{value!r:.40}, and must be text or an integer.")
             if required and not text:
-                raise ValueError(f"{self.path}, {place}: {name} is empty. Fill it in, or delete the row.")
+                raise self.fault(row, name, "empty. Fill it in, or delete the row.")
             texts.append(text)
         return texts
 
-    def labels(self, name: str) -> list[str]:
-        """A column of identities, groups or ids."""
-        labels = list(map(tidy_label, self.texts(name)))
-        for label, place in zip(labels, self.places, strict=True):
-            if _ROUNDED_NUMBER.fullmatch(label):
-                raise ValueError(
-                    f"{self.path}, {place}: {name} is {label}, a long number that a spreadsheet has rounded, so "
-                    "different ones may have merged. Export the column as text."
-                )
-        return labels
+    def labels(self, choices: Choices) -> dict[str, list[str]]:
+        """`identity`, and `group` and `sample_id` if they are there. Rows to be ignored are given, but not checked."""
+        ignored = label_rules.ignored_labels(choices.ignore_identities)
+        identities = self._tidied(choices.identity_column)
+        if damaged := label_rules.find_damage(set(identities) - ignored):
+            raise self.fault(identities.index(damaged[0]), choices.identity_column, damaged[1])
+        found = {"identity": identities}
+        for role, name in {"group": self.group_column(choices), "sample_id": self.find("sample_id")}.items():
+            if name:
+                found[role] = self._tidied(name)
+                for row, label in enumerate(found[role]):
+                    cause = label_rules.rounding_of(label) if label else "empty. Fill it in, or delete the row."
+                    if cause and identities[row] not in ignored:
+                        raise self.fault(row, name, cause)
+        return found
 
-    def inputs(
-        self, values: Sequence[str], name: str, modality: str | None
-    ) -> tuple[str, list[str | None], list[str] | None]:
-        """What some cells stand for: the modality, the input column and, if they are files, their tidied paths.
+    def group_column(self, choices: Choices) -> str | None:
+        """The key of the groups, if there are any."""
+        return self.require(choices.group_column) if choices.group_column else self.find("group")
 
-        Cells are files if their column is called so, or if most of them end like the names of files.
-        """
-        kinds = [schema.modality_of_file(value) for value in values]
-        commonest = max(("image", "audio", "text"), key=kinds.count)
-        mostly_files = 2 * kinds.count(commonest) > len(kinds)
-        key = column_key(name)
-        if key in ("image", "audio", "text"):
-            modality = modality or key
-        elif mostly_files or (key in FILE_COLUMNS and any(kinds)):
-            modality = modality or commonest
-        if modality is None and key in FILE_COLUMNS:
-            raise ValueError(f"The suffixes in {name} of {self.path} do not say what the files hold. Give `modality`.")
-        if modality == "text" != commonest and mostly_files and key != "text":
-            raise ValueError(f"{name} of {self.path} lists {commonest} files, but text is wanted here.")
-        if modality in (None, "text") and key not in FILE_COLUMNS and not (mostly_files and commonest == "text"):
-            if all(value.isdigit() for value in values):
-                warnings.warn(f"{name} of {self.path} holds only numbers, which are embedded as texts.", stacklevel=2)
-            return "text", list(values), None
-        paths = [tidy_path(value) for value in values]
-        folder = self.path.parent.resolve()
-        return str(modality), schema.from_files(str(modality), (folder / path for path in paths)), paths
+    def _tidied(self, name: str) -> list[str]:
+        return list(map(label_rules.tidy_label, self.texts(name, required=False)))
 
 
-def read_table(path: Path, needed: Sequence[str], named_by: str, encoding: str) -> Table:
-    """A table that has the `needed` columns. In a CSV they mark the header, and so settle the delimiter too.
+def _as_text(value: Any) -> str | None:
+    if isinstance(value, bytes):
+        value = value.decode()
+    if isinstance(value, str):
+        if not value.isascii():
+            value.encode()  # JSON can hold half of a character, which nothing can store or embed
+        return value.replace("\r\n", "\n").strip()
+    return str(value) if isinstance(value, int) else "" if label_rules.is_missing(value) else None
 
-    `named_by` is the option that names other columns, for messages.
+
+def label_columns(choices: Choices) -> list[str]:
+    """The columns that `Table.labels` may read."""
+    return [choices.identity_column, choices.group_column or "group", "sample_id"]
+
+
+def read_table(
+    path: Path, needed: Sequence[str], named_by: str, encoding: str, *, keep: Collection[str] | None = None
+) -> Table:
+    """A table that has the `needed` columns, which mark the header of a CSV file or a sheet.
+
+    `named_by` is the option that names other columns, for messages. With `keep`, only those columns are held.
     """
-    advice = f"Name the right ones with {named_by}."
-    if path.suffix.lower() == ".parquet":
-        stored = pyarrow.parquet.read_table(path)
-        names, rows = (
-            stored.column_names,
-            [(f"row {index + 1}", list(row.values())) for index, row in enumerate(stored.to_pylist())],
-        )
+    with opened_rows(path, needed, named_by, encoding, keep=keep) as rows:
+        return collect(path, rows, needed, named_by, keep=keep)
+
+
+@contextmanager
+def opened_rows(
+    path: Path, needed: Sequence[str], named_by: str, encoding: str, *, keep: Collection[str] | None = None
+) -> Iterator[Iterator[Row]]:
+    """The rows that are not empty, read one at a time."""
+    suffix, keys, advice = path.suffix.lower(), list(map(column_key, needed)), f"Name the right ones with {named_by}."
+    warn_of_idle_encoding(path, encoding)
+    rows: Generator[Row, None, None]
+    if suffix == ".parquet":
+        if parquet.count_rows(path) > MOST_ROWS:
+            raise _too_long(path)
+        rows = parquet.parquet_rows(path, None if keep is None else {*keys, *map(column_key, keep)})
+    elif suffix == ".xlsx":
+        rows = workbooks.workbook_rows(path, keys, advice)
+    elif suffix in _JSON_SUFFIXES:
+        rows = text_tables.json_rows(path, encoding)
     else:
-        try:
-            text = path.read_bytes().decode(encoding)
-        except (UnicodeDecodeError, LookupError) as error:
-            raise ValueError(
-                f"{path} is not {encoding.removesuffix('-sig')} text ({error}). Save it as UTF-8, or give "
-                "its `encoding`: a Western European Excel writes cp1252."
-            ) from None
-        is_json = path.suffix.lower() in (".jsonl", ".ndjson")
-        names, rows = (
-            _json_lines(path, text)
-            if is_json
-            else _delimited(path, text, [column_key(name) for name in needed], advice)
-        )
-    keys = [column_key(name) for name in names]
-    if repeated := [key for key in keys if key and keys.count(key) > 1]:
-        raise ValueError(f"{path} has two columns called {repeated[0]}. Rename or delete one.")
-    rows = [(place, row) for place, row in rows if any(cell is not None and str(cell).strip() for cell in row)]
-    if not rows:
+        rows = text_tables.delimited_rows(path, keys, advice, encoding)
+    with closing(rows):
+        yield (row for row in rows if any(map(_is_filled, row[2])))
+
+
+def warn_of_idle_encoding(path: Path, encoding: str) -> None:
+    """Only a table that is text has an encoding to choose."""
+    if path.suffix.lower() in BINARY_SUFFIXES and encoding != Choices.encoding:
+        warnings.warn(f"`encoding` has no effect on {path}, which stores its own. Leave it out.", stacklevel=2)
+
+
+def _is_filled(cell: Any) -> bool:
+    return bool(cell.strip()) if isinstance(cell, str) else not label_rules.is_missing(cell)
+
+
+def collect(
+    path: Path, rows: Iterator[Row], needed: Sequence[str], named_by: str, *, keep: Collection[str] | None = None
+) -> Table:
+    """Rows as columns. A cell that a row lacks is None."""
+    kept = None if keep is None else set(map(column_key, [*needed, *keep]))
+    columns: dict[str, list[Any]] = {}
+    names: dict[str, None] = {}
+    numbers, header, sources = array("q"), None, []
+    # Labels, and the samples of pairs, repeat over many rows, which then share one string.
+    shared = lru_cache(_SHARED_CELLS)(lambda text: text)
+    for number, keys, cells in rows:
+        if keys != header:
+            header, positions = keys, {key: index for index, key in enumerate(keys) if key}
+            if repeated := [key for index, key in enumerate(keys) if key and positions[key] != index]:
+                raise ValueError(f"{path} has two columns called {repeated[0]}. Rename or delete one.")
+            names |= dict.fromkeys(positions)
+            new = [key for key in positions if key not in columns and (kept is None or key in kept)]
+            columns |= {key: [None] * len(numbers) for key in new}
+            sources = [(column, positions.get(key)) for key, column in columns.items()]
+        if len(numbers) == MOST_ROWS:
+            raise _too_long(path)
+        numbers.append(number)
+        for column, index in sources:
+            cell = None if index is None else cells[index]
+            column.append(shared(cell) if type(cell) is str else cell)
+    if not numbers:
         raise ValueError(f"{path} has no rows.")
-    columns = {key: [row[index] for _, row in rows] for index, key in enumerate(keys) if key}
     if absent := [name for name in needed if column_key(name) not in columns]:
-        raise ValueError(f"{path} has no column {absent[0]}. Its columns are {', '.join(columns)}. {advice}")
-    return Table(path, columns, [place for place, _ in rows])
+        raise ValueError(
+            f"{path} has no column {absent[0]}. Its columns are {', '.join(names)}. "
+            f"Name the right ones with {named_by}."
+        )
+    return Table(path, columns, Places(unit_of(path), numbers), list(names))
 
 
-def _json_lines(path: Path, text: str) -> tuple[list[str], list[tuple[str, list[Any]]]]:
-    records = []
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        if line.strip():
-            try:
-                records.append((f"line {number}", {column_key(key): value for key, value in json.loads(line).items()}))
-            except (json.JSONDecodeError, AttributeError):
-                raise ValueError(f"{path}, line {number}: each line must be one whole JSON object.") from None
-    names = list(dict.fromkeys(name for _, record in records for name in record))
-    return names, [(place, [record.get(name) for name in names]) for place, record in records]
+def unit_of(path: Path) -> str:
+    """What the rows of a file are numbered by."""
+    return "row" if path.suffix.lower() in BINARY_SUFFIXES else "line"
 
 
-def _rows(text: str, delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the line that it starts on."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=strict)
-    line = 1
-    try:
-        for row in reader:
-            yield line, row
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if strict:
-            raise ValueError(
-                f"line {line}: {error}. A cell that holds a quote must be quoted, with its own quotes doubled."
-            ) from None
-
-
-def _delimited(path: Path, text: str, needed: list[str], advice: str) -> tuple[list[str], list[tuple[str, list[Any]]]]:
-    openings = [
-        (delimiter, *row)
-        for delimiter in DELIMITERS
-        for row in islice(_rows(text, delimiter, strict=False), HEADER_WITHIN)
-    ]
-    headers = [each for each in openings if len(each[2]) > 1 and set(needed) <= set(map(column_key, each[2]))]
-    if not headers:
-        by_line = (row for _, _, row in sorted(openings, key=lambda each: each[1]))
-        widest = max(by_line, key=lambda row: sum(map(bool, row)), default=[])
-        advice = "It looks like UTF-16: save it as UTF-8, or give its `encoding`." if "\0" in text else advice
-        raise ValueError(f"{path} has no header with the columns {', '.join(needed)}; found {widest!r:.200}. {advice}")
-    delimiter, start, names = min(headers, key=lambda each: each[1])
-    while not names[-1].strip():
-        names.pop()
-    body = "\n" * start + "".join(islice(io.StringIO(text, newline=""), start, None))
-    rows: list[tuple[str, list[Any]]] = []
-    try:
-        for line, row in _rows(body, delimiter, strict=True):
-            if any(cell.strip() for cell in row[len(names) :]):
-                raise ValueError(
-                    f"line {line}: {len(row)} cells under {len(names)} headers. Quote cells that hold {delimiter!r}."
-                )
-            row = [*row, *[""] * len(names)][: len(names)]
-            if list(map(column_key, row)) != list(map(column_key, names)):  # joined files repeat their header
-                rows.append((f"line {line}", row))
-    except ValueError as error:
-        raise ValueError(f"{path}, {error}") from None
-    return names, rows
+def _too_long(path: Path) -> ValueError:
+    return ValueError(f"{path} has more than {MOST_ROWS:,} rows, the most that a table may have. Save a part of it.")

@@ -1,0 +1,49 @@
+"""The header of a table whose rows are only cells, as in a CSV file or a sheet."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+HEADER_WITHIN = 30
+
+# A row's number in its file, the keys of its columns, and a cell for each.
+Row = tuple[int, tuple[str, ...], Sequence[Any]]
+
+
+def column_key(name: str) -> str:
+    """A header, however it is cased and spaced."""
+    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().casefold())
+
+
+def keys_of(names: Iterable[str]) -> tuple[str, ...]:
+    """The keys of a header, up to its last name."""
+    keys = list(map(column_key, names))
+    while keys and not keys[-1]:
+        keys.pop()
+    return tuple(keys)
+
+
+def is_header(cells: Sequence[str], needed: Sequence[str]) -> bool:
+    """Whether a row names the `needed` keys."""
+    return len(cells) > 1 and set(needed) <= set(map(column_key, cells))
+
+
+def no_header(source: object, rows: Iterable[Sequence[str]], needed: Sequence[str], advice: str) -> ValueError:
+    """The error for a table without them, which shows the row that is most like a header."""
+    widest = max(rows, key=lambda row: (sum(cell.strip()[:1].isalpha() for cell in row), any(row)), default=[])
+    if not any(widest):
+        return ValueError(f"{source} is empty, or its first {HEADER_WITHIN} rows are. It must start with a header.")
+    return ValueError(f"{source} has no header with the columns {', '.join(needed)}; found {widest!r:.200}. {advice}")
+
+
+def under_headers(rows: Iterable[tuple[int, list[str]]], header: Sequence[str], needed: Sequence[str]) -> Iterator[Row]:
+    """Each row with its keys. Joined files bring a header each, perhaps with the columns in another order."""
+    keys = keys_of(header)
+    word = needed[0].partition("_")[0]  # a quick test that spares nearly every row the exact one
+    for number, cells in rows:
+        if word in "".join(cells).casefold() and is_header(cells, needed):
+            shared = {key for key in keys_of(cells) if key in keys} - {""}
+            if len(shared) > 1 and 2 * len(shared) > len(keys_of(cells)):
+                keys = keys_of(cells)
+                continue
+        yield number, keys, cells + [""] * (len(keys) - len(cells))

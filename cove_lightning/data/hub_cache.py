@@ -1,0 +1,87 @@
+"""A Hub data set from the cache of `datasets`, for when the Hub cannot be reached.
+
+`datasets` files a split under a hash of its list of files, and without the Hub that list is not known.
+"""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import datasets
+from datasets.naming import camelcase_to_snakecase, filenames_for_dataset_split
+from huggingface_hub import HfApi
+from huggingface_hub.errors import RevisionResolutionError
+
+from cove_lightning.data.choices import Choices
+
+
+@dataclass(frozen=True)
+class _Copy:
+    commit: str
+    config: str
+    split: str
+    rows: int
+    files: list[str]
+
+
+def read_cached(repository: str, choices: Choices) -> tuple[datasets.Dataset, str, str]:
+    """The chosen split, its commit and its name."""
+    copies = _copies(repository)
+    try:
+        revision = HfApi().resolve_revision(
+            repository, repo_type="dataset", revision=choices.data_revision, local_files_only=True
+        )
+        commit = revision.resolved
+    except RevisionResolutionError:
+        commit = choices.data_revision or (copies[-1].commit if copies else "")
+    fitting = [
+        copy
+        for copy in copies
+        if copy.commit == commit
+        and choices.data_config in (None, copy.config)
+        and choices.data_split in (None, copy.split)
+    ]
+    if choices.data_config is None:
+        fitting = [copy for copy in fitting if copy.config == "default"] or fitting
+    if len({(copy.config, copy.split) for copy in fitting}) != 1:
+        held = sorted({f"the split {copy.split} of {copy.config} at {copy.commit}" for copy in copies})
+        raise ValueError(
+            f"{repository} is not a file or folder, and the Hub cannot be reached. "
+            + (
+                f"The cache holds {'; '.join(held)}. Choose one with `data_split`, `data_config` and `data_revision`."
+                if held
+                else "No such data set is in the cache. Check the name and the connection, and unset HF_HUB_OFFLINE."
+            )
+        )
+    copy = max(fitting, key=lambda each: each.rows)  # another program may have cached only some of the split's files
+    try:
+        dataset = datasets.concatenate_datasets([datasets.Dataset.from_file(file) for file in copy.files])
+        if len(dataset) != copy.rows:
+            raise ValueError(f"{len(dataset):,} rows of {copy.rows:,}")
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"The cached copy of {repository} is damaged ({error}). Delete {Path(copy.files[0]).parent}, and run again "
+            "with a connection."
+        ) from None
+    warnings.warn(
+        f"The Hub cannot be reached, so {repository} is read from the cache: {copy.rows:,} rows of the split "
+        f"{copy.split} of {copy.config}, at {copy.commit}.",
+        stacklevel=2,
+    )
+    return dataset, copy.commit, copy.split
+
+
+def _copies(repository: str) -> list[_Copy]:
+    """Every cached split, the latest last."""
+    owner, name = repository.split("/")
+    root = Path(datasets.config.HF_DATASETS_CACHE).expanduser() / f"{owner}___{camelcase_to_snakecase(name)}"
+    copies = []
+    for record in sorted(root.glob("*/*/*/dataset_info.json"), key=lambda path: path.stat().st_mtime):
+        folder = record.parent
+        if folder.suffix == ".incomplete":
+            continue
+        info = datasets.DatasetInfo.from_directory(str(folder))
+        for split, about in (info.splits or {}).items():
+            files = filenames_for_dataset_split(str(folder), info.dataset_name, split, "arrow", about.shard_lengths)
+            copies.append(_Copy(folder.name, info.config_name, str(split), about.num_examples, files))
+    return copies
