@@ -101,7 +101,7 @@ if __name__ == "__main__":
             "evaluate": partial(cove, *data),
             "COVE alone, 1e-2 to 1e-5": partial(cove, *data, far=wide, rules="cove"),
             "all rules but bootstrap, 1e-2 to 1e-5": partial(
-                cove, *data, far=wide, rules=[rule for rule in RULES if rule != "bootstrap"]
+                cove, *data, far=wide, rules=[rule for rule in RULES if rule not in ("bootstrap", "cove_capped")]
             ),
         }
     )

@@ -21,7 +21,7 @@ from cove_lightning.workflows.runs import PreparedRun
 
 FARS = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5)
 SIZES = (30, 100, 300, 1000)
-QUICK_RULES = [rule for rule in RULES if rule != "bootstrap"]
+QUICK_RULES = [rule for rule in RULES if rule not in ("bootstrap", "cove_capped")]
 SCORES, SHIFT_SEEDS = ("cosine", "csls", "snorm"), 10
 
 

@@ -72,3 +72,15 @@ def run_python(*arguments, timeout=240, **options):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def labelled(seed, identities, *columns, width=4):
+    """The arguments of `evaluate` for tied data, with some of the columns sides, sessions and groups."""
+    embeddings, labels = tied(seed, identities, width)
+    random = np.random.default_rng([seed, 1])
+    extra = {
+        "sides": random.choice(["probe", "reference"], len(labels)),
+        "sessions": random.integers(0, 3, len(labels)),
+        "groups": random.choice(list("abc"), identities)[labels],
+    }
+    return {"embeddings": embeddings, "identities": labels} | {name: extra[name] for name in columns}

@@ -62,7 +62,7 @@ def test_the_moment_inequality_by_counting(m, trials):
 @pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize("far", [0.3, 0.1, 0.013])
 def test_identities_needed_by_a_rule_is_the_least(name, far):
-    rule = RULES[name](Guarantee(far))
+    rule = RULES[name](Guarantee(far, 0.9 if RULES[name].needs_confidence else None))
     assert rule.budget(Shape(rule.identities_needed())) >= 1
     assert all(rule.budget(Shape(size)) < 1 for size in range(1, rule.identities_needed()))
 

@@ -8,10 +8,11 @@ import pytest
 from support import noisy, tied
 
 from cove_lightning import evaluate, hub_model
-from cove_lightning.core import pairs
+from cove_lightning.core import genuine, pairs
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import RULES
-from cove_lightning.evaluation.engine import bootstrap, genuine, graph, impostors, loop, trials
+from cove_lightning.core.shapes import Shape
+from cove_lightning.evaluation.engine import bootstrap, graph, impostors, loop, trials
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import Settings
 
@@ -20,7 +21,11 @@ def lay_out(embeddings, identities, groups=None, **options):
     """The input rows of each draw, of the trial pool and of the cohort. Only this much is taken from the package."""
     protocol = Protocol(RowsByRole(Rows.of(embeddings, identities, groups=groups)), Settings(**options))
     rows = protocol.population.rows
-    return rows[protocol.draws], rows[np.isin(protocol.population.identity, protocol.tried)], rows[protocol.cohort]
+    return (
+        rows[protocol.whole.draws],
+        rows[np.isin(protocol.population.identity, protocol.tried)],
+        rows[protocol.cohort],
+    )
 
 
 def assert_equals_brute_force(embeddings, identities, groups=None, **options):
@@ -42,6 +47,8 @@ def assert_equals_brute_force(embeddings, identities, groups=None, **options):
 
         for row in report.results:
             confidence = options.get("confidence")
+            if row.rule == "cove_capped":
+                continue  # test_layouts.py holds it to the brute force
             budget = (
                 brute_force.confident_budget(row.far, m, confidence)
                 if confidence
@@ -55,7 +62,7 @@ def assert_equals_brute_force(embeddings, identities, groups=None, **options):
                     bar = brute_force.oracle(scores, identities, pool, Fraction(budget, array_pairs))
                 else:
                     bar = brute_force.threshold(
-                        row.rule, row.far, scores, calibration, bootstrap.resampled_counts(m, 0, index)
+                        row.rule, row.far, scores, calibration, bootstrap.resampled_counts(Shape(m), 0, index)
                     )
                 expected = brute_force.rates(lambda a, b, bar=bar: scores[a, b] > bar, identities, rows)
             assert (row.tar_by_draw[index], row.measured_far_by_draw[index]) == pytest.approx(expected, abs=1e-12), row
@@ -67,7 +74,7 @@ def assert_equals_brute_force(embeddings, identities, groups=None, **options):
 def test_every_rule_and_score_equals_the_brute_force(score, top_k, seed):
     options = {"score": score, "cohort_top_k": top_k, "num_calibration": 14, "rules": "all", "draws": 3}
     report = assert_equals_brute_force(*tied(seed, 36), far=(0.5, 0.3, 0.05, 0.01), **options)
-    assert all(report.result(0.5, rule).tar > 0 for rule in RULES)
+    assert all(report.result(0.5, rule).tar > 0 for rule in RULES if not RULES[rule].needs_confidence)
 
 
 @pytest.mark.parametrize("m", [1, 2, 3, 9])

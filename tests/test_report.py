@@ -112,7 +112,8 @@ def test_reports_with_missing_figures_still_render(options):
 
 def test_format_1_opens_whole_and_unknown_keys_are_ignored():
     stored = json.loads(STORED.read_text())
-    assert Report.load(STORED).to_dict() == stored
+    loaded = Report.load(STORED).to_dict()
+    assert loaded == loaded | stored | {"settings": loaded["settings"] | stored["settings"]}
     stored["results"][0]["later"] = stored["later"] = 1
     Path("report.json").write_text(json.dumps(stored), encoding="utf-8-sig")
     assert Report.load(".") == Report.load(STORED)
@@ -124,7 +125,7 @@ def test_format_1_opens_whole_and_unknown_keys_are_ignored():
         (lambda text: text[:200], "damaged"),
         (lambda text: "[]", "damaged"),
         (lambda text: text.replace('"reachable": true', '"reachable": "yes"'), r"results\[0\].reachable"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "format 2.*Upgrade"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 3'), "format 3.*Upgrade"),
     ],
 )
 def test_a_damaged_report_is_refused(damage, message):

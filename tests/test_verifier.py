@@ -156,7 +156,7 @@ def test_a_verifier_of_format_1_keeps_its_ranks(score):
         ("*.json", lambda content: content.replace(b"csls", b"snorm"), "checksum"),
         ("*.json", lambda content: content.replace(b'"sha256": "', b'"sha256": "../'), "checksum"),
         ("*.json", lambda content: content[:30], "damaged"),
-        ("*.json", lambda content: content.replace(b'version": 1', b'version": 2'), "format 2.*Upgrade"),
+        ("*.json", lambda content: content.replace(b'version": 1', b'version": 3'), "format 3.*Upgrade"),
     ],
 )
 def test_a_damaged_verifier_is_refused(pattern, damage, message):

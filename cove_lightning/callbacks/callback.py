@@ -58,9 +58,13 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         confidence: float | None = None,
         probe_in_calibration: bool = False,
         split: str | None = None,
-        cohort: float | Sequence[Any] | None = None,
+        cohort: float | Sequence[Any] | Mapping[str, Any] | None = None,
         cohort_top_k: int | None = None,
         diagnostics: bool = False,
+        template_size: int | None = None,
+        per_group: bool = False,
+        ignore_identities: Sequence[int | str] | None = None,
+        rule: str = "cove",
         seed: int = 0,
         name: str | None = None,
         extract: Callable[[Any, Any, Any], Mapping[str, Any] | None] | None = None,
@@ -71,7 +75,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         hub_create_pr: bool = False,
     ) -> None:
         split = split or ("random" if calibration_loader is None else "fixed")
-        self._settings = Settings.of_call(locals(), far=options.listed(far))
+        self._settings = scoring.check_rule(rule, Settings.of_call(locals(), far=options.listed(far)))
+        self._rule = rule
         self._fars = self._settings.far or ()
         if (self._settings.split == "fixed") != (calibration_loader is not None):
             raise ValueError(
@@ -210,6 +215,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             outcome = scoring.score(
                 lambda: RowsByRole(joined(index), None if calibrating is None else joined(calibrating), self._cohort),
                 self._settings,
+                self._rule,
                 with_report=True,
             )
             return replace(outcome, report=outcome.report and outputs.with_provenance(outcome.report, trainer, module))

@@ -2,6 +2,7 @@
 
 from cove_lightning.cli import console
 from cove_lightning.core.shapes import Shape
+from cove_lightning.evaluation.settings import DEFAULT_FARS
 from cove_lightning.render import guarantee
 from cove_lightning.render.blocks import MISSING, Block, Table, Text, count_text, far_text, rate_text
 from cove_lightning.verifier import storage, threshold
@@ -27,9 +28,11 @@ def run(options: Calibrating) -> int:
 def _describe(done: Calibrated, options: Calibrating) -> list[Block]:
     verifier, parts, settings, gallery = done.verifier, done.parts, options.settings, options.gallery_size
     size, rows = verifier.num_calibration, []
-    for far in settings.fars(Shape(size)):
+    for far in (
+        settings.far or [far for far in DEFAULT_FARS if settings.cove(far).reaches(Shape(size))] or DEFAULT_FARS[:1]
+    ):
         rule = settings.cove(far)
-        level, needed = rule.level(Shape(size)), threshold.identities_needed(rule.guarantee)
+        level, needed = rule.level(Shape(size)), threshold.identities_needed(rule.guarantee, False)
         fixed = (
             f"needs {needed:,} identities"
             if needed > size

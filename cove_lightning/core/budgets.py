@@ -9,6 +9,7 @@ from cove_lightning.core import options
 from cove_lightning.core.shapes import Shape
 
 MOMENTS = 32
+SMALLEST_FAR = 1e-30
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Guarantee:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "far", options.share("far", self.far))
+        if self.far < SMALLEST_FAR:
+            raise ValueError(f"far must be at least {SMALLEST_FAR:g}, found {self.far}. No data set could reach it.")
         if self.confidence is not None:
             object.__setattr__(self, "confidence", options.share("confidence", self.confidence))
             if self.probe_in_calibration:
@@ -84,7 +87,6 @@ def clopper_pearson_order(far: float, pairs: int, confidence: float) -> int:
     return bisect_left(range(int(far * pairs) + 1), True, key=too_many) if pairs else 0
 
 
-def relative_error(rate: float, calibration_size: int, zoo_index: float) -> float:
+def relative_error(rate: float, shape: Shape, zoo_index: float) -> float:
     """The relative standard error of the share of calibration pairs in a tail of mass `rate`."""
-    size = max(calibration_size, 2)
-    return ((4 * (size - 2) * zoo_index * rate**2 + 2 * rate * (1 - rate)) / (size * (size - 1))) ** 0.5 / rate
+    return ((shape.adjacent * zoo_index * rate**2 + rate * (1 - rate)) / max(shape.pairs(), 1)) ** 0.5 / rate

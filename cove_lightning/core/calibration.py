@@ -1,28 +1,39 @@
 """One calibration set, and the counts of trials against it, computed directly from products."""
 
+import threading
+from collections.abc import Callable
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from cove_lightning.core import pairs
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scores import Units
-from cove_lightning.core.shapes import Shape
+
+# Threads that start together would each build a table of the same pairs. A lock of each set's own would not pickle.
+_BUILDING = threading.Lock()
 
 
 class CalibrationSet:
-    """One unit from each of m identities. Methods take a bounded number of trials, as probes and references."""
+    """One unit from each of m identities, probes first. Methods take a bounded number of trials."""
 
     def __init__(self, units: Units) -> None:
         self.units = units.widened()
-        self.shape = Shape(len(units))
+        self.shape = units.shape
+        probes = self.shape.probes
+        # What a trial's probe, and then its reference, is scored against.
+        self._facing = (self.units,) * 2 if probes is None else (self.units[probes:], self.units[:probes])
         self._highest = np.empty(0, dtype=np.float32)
 
     def highest(self, count: int) -> np.ndarray:
         """At least the `count` highest pair scores, or all there are, in ascending order."""
-        highest = self._highest
-        if len(highest) < min(count, self.shape.pairs()):
-            highest = self._highest = pairs.highest_scores(self.units, count)
-        return highest
+        wanted = min(count, self.shape.pairs())
+        if len(self._highest) < wanted:
+            with _BUILDING:
+                if len(self._highest) < wanted:
+                    self._highest = pairs.highest_scores(self.units, count)
+        return self._highest
 
     def kth(self, order: int) -> float:
         """The `order`-th highest pair score."""
@@ -30,14 +41,22 @@ class CalibrationSet:
 
     def kth_matched(self, order: int) -> float:
         """The same among pairs that share no unit. They are a random matching if the units are in random order."""
-        half = self.shape.matching
-        return kth_highest(np.sort(self.units[:half].paired(self.units[half : 2 * half]).cpu().numpy()), order)
+        count = self.shape.matching
+        second = count if self.shape.probes is None else self.shape.probes
+        return kth_highest(np.sort(self.units[:count].paired(self.units[second : second + count]).cpu().numpy()), order)
 
     def hub_load(self, probes: Units, references: Units, scores: np.ndarray) -> np.ndarray:
         """How many scores of the probe or the reference against calibration units reach the trial's own."""
         bars = torch.as_tensor(scores, device=self.units.vectors.device)
-        loads = [(side.against(self.units) >= bars[:, None]).sum(dim=1) for side in (probes, references)]
-        return (loads[0] + loads[1]).cpu().numpy()
+        return self._count(probes, references, lambda block: block >= bars[:, None])
+
+    def load_above(self, probes: Units, references: Units, floor: float) -> np.ndarray:
+        """How many of those scores are strictly above a floor."""
+        return self._count(probes, references, lambda block: block > floor)
+
+    def _count(self, probes: Units, references: Units, counts: Callable[[Tensor], Tensor]) -> np.ndarray:
+        first, second = self._facing
+        return (counts(probes.against(first)).sum(dim=1) + counts(references.against(second)).sum(dim=1)).cpu().numpy()
 
     def rank(self, probes: Units, references: Units) -> np.ndarray:
         """Each trial's place among all the pairs that it makes with this set."""
@@ -89,6 +108,9 @@ class _DirectCounts:
 
     def hub_loads(self, trials: np.ndarray, floor: float) -> np.ndarray:
         return self._calibration.hub_load(*self._units(trials), self.scores[trials])
+
+    def loads_above(self, trials: np.ndarray, floor: float) -> np.ndarray:
+        return self._calibration.load_above(*self._units(trials), floor)
 
     def lightest_loads(self, trials: np.ndarray) -> np.ndarray:
         return self._calibration.lightest_load(*self._units(trials))

@@ -49,5 +49,8 @@ class Counts(Protocol):
     def hub_loads(self, trials: np.ndarray, floor: float) -> np.ndarray:
         """How many scores of each trial's units against calibration units reach its own."""
 
+    def loads_above(self, trials: np.ndarray, floor: float) -> np.ndarray:
+        """How many of those scores are strictly above `floor`."""
+
     def lightest_loads(self, trials: np.ndarray) -> np.ndarray:
         """The fewest pairs reaching each trial's score that any one calibration unit takes part in."""

@@ -34,9 +34,20 @@ def as_matrix(embeddings: Any, name: str = "embeddings") -> Tensor:
     """A tensor, array or nested list as a real `(samples, width)` tensor, without a copy where possible."""
     if not isinstance(embeddings, Tensor):
         if isinstance(embeddings, list | tuple) and embeddings and isinstance(embeddings[0], Tensor):
+            if len(shapes := {tuple(each.shape) for each in embeddings}) > 1:
+                raise ValueError(
+                    f"{name} is a list of tensors of unlike shapes, such as {min(shapes)} and {max(shapes)}. Give one "
+                    "row of one width in each; if these are batches, join them with torch.cat."
+                )
             embeddings = torch.stack(list(embeddings))
         else:
-            array = np.asarray(embeddings)
+            try:
+                array = np.asarray(embeddings)
+            except ValueError:
+                raise ValueError(
+                    f"{name} is a list whose items have unlike shapes. Give one row of one width in each; if these are "
+                    "batches, join them with numpy.concatenate."
+                ) from None
             if array.dtype.kind not in "fiub":
                 hint = " Embed texts and files first." if array.dtype.kind == "U" else ""
                 raise ValueError(f"{name} must hold real numbers, found {array.dtype}.{hint}")

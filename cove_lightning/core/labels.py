@@ -4,9 +4,11 @@ import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+Label = TypeVar("Label")
 
 # What data sets, data frames, databases and spreadsheets write where they have no label.
 _PLACEHOLDER = re.compile(
@@ -68,9 +70,9 @@ def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType"
 
 
-def factorise(labels: Iterable[str]) -> tuple[list[str], np.ndarray]:
+def factorise(labels: Iterable[Label]) -> tuple[list[Label], np.ndarray]:
     """The distinct labels as first met, and each label's position among them."""
-    positions: dict[str, int] = {}
+    positions: dict[Label, int] = {}
     codes = np.fromiter((positions.setdefault(label, len(positions)) for label in labels), dtype=np.int64)
     return list(positions), codes
 

@@ -1,6 +1,6 @@
 """The choices and limits of options, and the checks of single values. Free of torch, for the parser's sake."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -15,17 +15,31 @@ MAX_DRAWS = 100_000
 MAX_DRAWN_UNITS = 200_000_000
 MIN_COHORT = 10
 MAX_COHORT = 10_000
+MAX_TEMPLATE = 10_000
 
 
 def share(name: str, value: Any) -> float:
     """`value` as a float strictly between 0 and 1. Text is taken because YAML reads `1e-4` as a string."""
     try:
         number = float(value)
+        if _is_narrow(value):
+            number = _shortest_decimal(value)
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be a number between 0 and 1, found {value!r}.") from None
     if not 0 < number < 1:
         raise ValueError(f"{name} must be strictly between 0 and 1, found {value!r}.")
     return number
+
+
+def _is_narrow(value: Any) -> bool:
+    return str(getattr(value, "dtype", "")).endswith(("float32", "float16"))
+
+
+def _shortest_decimal(value: Any) -> float:
+    """The decimal that a number of low precision stands for: a float32 0.01 is a hair under 0.01."""
+    decimals = (float(f"{float(value):.{digits}g}") for digits in range(1, 10))
+    narrowed = value.new_tensor if hasattr(value, "new_tensor") else value.dtype.type
+    return next((each for each in decimals if float(narrowed(each)) == float(value)), float(value))
 
 
 def whole(name: str, value: Any, least: int, most: int | None = None) -> int:
@@ -48,7 +62,10 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
 
 def listed(value: Any) -> list[Any]:
     """One value or several, as a list."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        if not _is_narrow(value):
+            return listed(value.tolist())
+        return list((value.to_numpy() if hasattr(value, "to_numpy") else value).reshape(-1))
     return list(value) if isinstance(value, Collection) and not isinstance(value, str) else [value]
 
 
@@ -68,4 +85,9 @@ def precision(value: Any) -> str:
 
 def holds_rows(value: Any) -> bool:
     """Whether an option that takes either a share or embeddings with their labels was given the latter."""
-    return isinstance(value, tuple | list)
+    return isinstance(value, tuple | list | Mapping)
+
+
+def no_proof(option: str, other: str) -> str:
+    """The refusal of two options under which the guarantee is not proved."""
+    return f"There is no proof of the guarantee for `{option}` together with `{other}`. Leave one of them out."

@@ -28,6 +28,10 @@ class Edges:
         """The edges that a mask or an index picks."""
         return Edges(self.left[keep], self.right[keep], self.scores[keep], self.floor)
 
+    def renumbered(self, positions: np.ndarray) -> "Edges":
+        """The same edges, with each unit at a new position."""
+        return Edges(positions[self.left], positions[self.right], self.scores, self.floor)
+
     def above(self, floor: float) -> "Edges":
         """The same edges with a floor at least this high."""
         if floor <= self.floor:
@@ -43,17 +47,42 @@ class Edges:
         return self.above(float(np.partition(self.scores, cut)[cut]))
 
 
-def score_blocks(rows: Units, columns: Units | None = None) -> Iterator[tuple[int, int, Tensor]]:
-    """Blocks of raw scores with their offsets. Without `columns`, each pair of rows comes once and the rest is -inf."""
+def score_blocks(rows: Units, columns: Units | None = None) -> Iterator[tuple[np.ndarray, np.ndarray, Tensor]]:
+    """Blocks of raw scores, with the positions of their rows and columns.
+
+    Without `columns`, each pair of rows comes once and the rest is -inf. With sides, only unlike ones meet.
+    """
     size = BLOCK * (8 if rows.vectors.is_cuda else 1)
     others = rows if columns is None else columns
-    for top in range(0, len(rows), size):
-        band = rows[top : top + size].widened()
-        for side in range(top if columns is None else 0, len(others), size):
-            block = band.against(others[side : side + size])
-            if columns is None and side == top:
-                block.masked_fill_(torch.ones_like(block, dtype=torch.bool).tril_(), -torch.inf)
-            yield top, side, block
+    triangular = columns is None and rows.is_reference is None
+    for down, across in _meetings(rows, others)[: 1 if columns is None else 2]:
+        for top in range(0, len(down), size):
+            band = _taken(rows, down[top : top + size]).widened()
+            for start in range(top if triangular else 0, len(across), size):
+                block = band.against(_taken(others, across[start : start + size]))
+                if triangular and start == top:
+                    block.masked_fill_(torch.ones_like(block, dtype=torch.bool).tril_(), -torch.inf)
+                yield down[top : top + size], across[start : start + size], block
+
+
+def _meetings(rows: Units, columns: Units) -> list[tuple[np.ndarray, np.ndarray]]:
+    down, across = np.arange(len(rows), dtype=np.int32), np.arange(len(columns), dtype=np.int32)
+    if rows.is_reference is None or columns.is_reference is None:
+        return [(down, across)]
+    return [(down[rows.is_reference == side], across[columns.is_reference != side]) for side in (False, True)]
+
+
+def _taken(units: Units, ascending: np.ndarray) -> Units:
+    """A slice spares a copy."""
+    first, last = int(ascending[0]), int(ascending[-1])
+    return units[first : last + 1] if last - first + 1 == len(ascending) else units[ascending]
+
+
+def edges_above(rows: np.ndarray, columns: np.ndarray, block: Tensor, floor: float) -> Edges:
+    """The pairs of one of those blocks that score above a floor."""
+    found, scores = _entries_above(block, floor)
+    left, right = np.divmod(found.astype(np.int32), block.shape[1])
+    return Edges(rows.take(left), columns.take(right), scores, floor)
 
 
 def _entries_above(block: Tensor, floor: float) -> tuple[np.ndarray, np.ndarray]:
@@ -83,12 +112,10 @@ def scan(
         budget: The most edges to return.
         identities: Those of the rows and of the columns, to leave out genuine pairs.
     """
-    parts: list[Edges] = []
-    held = 0
-    for top, side, block in score_blocks(rows, columns):
-        found, scores = _entries_above(block, floor)
-        left, right = np.divmod(found.astype(np.int32), block.shape[1])
-        part = Edges(left + top, right + side, scores, floor)
+    nothing = np.empty(0, dtype=np.int32)
+    parts, held = [Edges(nothing, nothing, np.empty(0, dtype=np.float32), floor)], 0
+    for block in score_blocks(rows, columns):
+        part = edges_above(*block, floor)
         if identities is not None:
             part = part.where(identities[0][part.left] != identities[1][part.right])
         parts.append(part)
@@ -109,7 +136,7 @@ def _joined(parts: list[Edges], floor: float) -> Edges:
 
 def highest_scores(units: Units, count: int) -> np.ndarray:
     """The `count` highest raw scores among pairs of `units`, or all of them, in ascending order."""
-    parts: list[np.ndarray] = []
+    parts = [np.empty(0, dtype=np.float32)]
     floor, held = -np.inf, 0
     for _, _, block in score_blocks(units):
         parts.append(_entries_above(block, floor)[1])

@@ -1,122 +1,168 @@
-"""Samples in a seeded, canonical order, which makes every later choice independent of how the rows arrived."""
+"""Samples by identity, in a seeded order that makes every later choice independent of how the rows arrived."""
 
-from collections.abc import Mapping
-from itertools import chain, repeat
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from cove_lightning.core import exact, hashing
-from cove_lightning.core.labels import factorise
-from cove_lightning.core.rows import Rows, require_same_width
+from cove_lightning.core import exact, hashing, templates
+from cove_lightning.core.shapes import Shape
 
-SAME_SAMPLE_COSINE = 0.999
+NO_UNIT = -1
 
 
+@dataclass(frozen=True, kw_only=True)
 class Population:
-    """The rows of some roles, grouped by identity. Identities, and each one's samples, are in hashed order.
+    """Units in runs. A run is an identity's samples or, with two sides, its samples of one side, probes first.
 
-    So the first few identities, or the first few samples of an identity, are a uniform choice.
+    Identities, and the units of each run, are in hashed order. So the first few of either are a uniform choice.
+    `intake.take_in` makes one.
 
     Attributes:
-        names, keys, role, counts, starts: For each identity its label, hash, role, and run of units.
-        vectors, identity, turn, rows: For each unit its row of integers, identity, place in the run, and input row.
-        unlike_repeats: How many dropped rows repeated a sample id with a clearly different embedding.
-        copies: How many kept rows equal an earlier one of their identity.
+        names, keys, role, groups: For each identity its label, its hash, the role that it came under, and its group.
+        vectors, identity, rows: For each unit its row of integers, its identity, and its row among all those given.
+        is_reference, session: For each unit its side and its session, where those are known.
+        sample_ids, row_in_role: For each row given.
     """
 
-    def __init__(self, roles: Mapping[str, Rows], seed: int) -> None:
-        _check(roles)
-        self.seed = seed
-        batches = list(roles.values())
-        names, codes = factorise(chain.from_iterable(batch.identities for batch in batches))
-        keys = hashing.identity_keys(names, seed)
-        by_key = np.argsort(keys)
-        self.names, self.keys = [names[index] for index in by_key], keys[by_key]
-        identity = np.argsort(by_key)[codes]
-
-        device = batches[0].vectors.device
-        vectors = torch.cat([batch.vectors.to(device) for batch in batches]) if batches[1:] else batches[0].vectors
-        self._sample_ids = [each for batch in batches for each in batch.sample_ids or repeat(None, len(batch))]
-        self.rows = self._order(vectors, identity)
-        self.vectors = vectors[torch.as_tensor(self.rows, device=device)]
-        self.identity = identity[self.rows].astype(np.int32)
-        self.counts = np.bincount(self.identity)
-        self.starts = np.cumsum(self.counts) - self.counts
-        self.turn = np.arange(len(self.rows)) - self.starts[self.identity]
-
-        sizes = np.array([len(batch) for batch in batches])
-        self._row_in_role = np.concatenate([np.arange(size) for size in sizes])
-        self.role = np.array(list(roles))[np.searchsorted(sizes.cumsum(), self.rows[self.starts], side="right")]
-        groups = _groups(batches)
-        self.groups = [groups.get(name) for name in self.names] if groups else None
+    names: list[str]
+    keys: np.ndarray
+    role: np.ndarray
+    groups: list[str | None] | None
+    vectors: Tensor
+    identity: np.ndarray
+    rows: np.ndarray
+    is_reference: np.ndarray | None
+    session: np.ndarray | None
+    sample_ids: list[str | None]
+    row_in_role: np.ndarray
 
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def two_sided(self) -> bool:
+        """Whether probes and references are unlike."""
+        return self.is_reference is not None
+
+    @cached_property
+    def run(self) -> np.ndarray:
+        """Each unit's run."""
+        return self.identity if self.is_reference is None else 2 * self.identity + self.is_reference
+
+    def counts_among(self, units: np.ndarray | slice) -> np.ndarray:
+        """How many of some units are in each run, with a row for each identity and a column for each side."""
+        sides = 1 + self.two_sided
+        return np.bincount(self.run[units], minlength=len(self.names) * sides).reshape(-1, sides)
+
+    @cached_property
+    def run_counts(self) -> np.ndarray:
+        """The same for all the units."""
+        return self.counts_among(slice(None))
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """How many units each identity has."""
+        return self.run_counts.sum(axis=1)
+
+    @cached_property
+    def _run_starts(self) -> np.ndarray:
+        return self.run_counts.cumsum() - self.run_counts.ravel()
+
+    @cached_property
+    def turn(self) -> np.ndarray:
+        """Each unit's place in its run."""
+        return np.arange(len(self)) - self._run_starts[self.run]
+
     def named(self, unit: int) -> tuple[str, str]:
         """A unit's identity, and its sample id or, without one, its row in the input."""
         row = self.rows[unit]
-        sample_id = self._sample_ids[row]
-        return self.names[self.identity[unit]], f"row {self._row_in_role[row]}" if sample_id is None else sample_id
+        sample_id = self.sample_ids[row]
+        return self.names[self.identity[unit]], f"row {self.row_in_role[row]}" if sample_id is None else sample_id
 
     def of_role(self, role: str) -> np.ndarray:
         """The identities whose rows came under a role."""
         return np.flatnonzero(self.role == role)
 
+    def sided(self, units: np.ndarray) -> tuple[Tensor, np.ndarray | None]:
+        """The vectors of some units, and their sides if there are two."""
+        return self.vectors[torch.as_tensor(units)], None if self.is_reference is None else self.is_reference[units]
+
+    def shape_of(self, units: np.ndarray) -> Shape:
+        """How some units pair with each other."""
+        return Shape(len(units), None if self.is_reference is None else int((~self.is_reference[units]).sum()))
+
+    def one_of_each(self, identities: np.ndarray, tickets: np.ndarray | None = None) -> np.ndarray:
+        """A unit of each identity: its first, or the one that its ticket picks.
+
+        With two sides, the first half of the identities are asked for a probe and the rest for a reference. One that
+        lacks its side gives `NO_UNIT`. Taking its other side instead would bias the calibration.
+        """
+        runs = 2 * identities + (np.arange(len(identities)) >= len(identities) // 2) if self.two_sided else identities
+        counts = self.run_counts.ravel()[runs]
+        turns = 0 if tickets is None else (hashing.mix(tickets) % np.maximum(counts, 1).astype(np.uint64)).astype(int)
+        return np.where(counts > 0, self._run_starts[runs] + turns, NO_UNIT)
+
+    def representatives(self, identities: np.ndarray) -> np.ndarray:
+        """The first unit of each identity that has what it is asked for."""
+        units = self.one_of_each(identities)
+        return units[units != NO_UNIT]
+
     def spread_over(self, identities: np.ndarray, most_each: int, most: int) -> np.ndarray:
-        """Units of some identities, one of each in turn, so that every prefix is spread evenly over them."""
+        """Units of some identities, one of each run in turn, so that every prefix is spread evenly over them."""
         chosen = np.zeros(len(self.names), dtype=bool)
         chosen[identities] = True
         units = np.flatnonzero(chosen[self.identity] & (self.turn < most_each))
-        return units[np.argsort(self.turn[units], kind="stable")][:most]
+        units = units[np.argsort(self.turn[units], kind="stable")]
+        if self.is_reference is not None:  # the sides take turns too, so that a small one is not crowded out
+            side = self.is_reference[units]
+            units = units[np.argsort(np.where(side, side.cumsum(), (~side).cumsum()), kind="stable")]
+        return units[:most]
 
-    def _order(self, vectors: torch.Tensor, identity: np.ndarray) -> np.ndarray:
-        contents = hashing.row_keys(vectors.cpu().numpy())
-        has_id = np.array([sample_id is not None for sample_id in self._sample_ids])
-        keys = contents.copy()
-        keys[has_id] = hashing.text_keys(sample_id for sample_id in self._sample_ids if sample_id is not None)
-        order = np.lexsort((contents, keys, identity))
-        repeats = np.r_[False, (np.diff(identity[order]) == 0) & (np.diff(keys[order]) == 0)]
+    def part(self, units: np.ndarray, is_reference: np.ndarray | None) -> tuple["Population", np.ndarray]:
+        """Some units in ascending order, with these sides; and which identity here each identity of the part is."""
+        present, identity = np.unique(self.identity[units], return_inverse=True)
+        part = replace(
+            self._with_units(units, is_reference),
+            names=[self.names[each] for each in present],
+            keys=self.keys[present],
+            role=self.role[present],
+            groups=self.groups and [self.groups[each] for each in present],
+            identity=identity.astype(np.int32),
+        )
+        return part, present
 
-        dropped = repeats & has_id[order]
-        at = np.flatnonzero(dropped & np.r_[False, np.diff(contents[order]) != 0])
-        dots = exact.paired_products(vectors[torch.as_tensor(order[at])], vectors[torch.as_tensor(order[at - 1])])
-        self.unlike_repeats = int((dots < SAME_SAMPLE_COSINE * exact.scale(vectors.shape[1]) ** 2).sum())
+    def with_templates(self, size: int) -> "Population":
+        """Each identity's first `size` references pooled into its only one. With one side, the rest are its probes."""
+        candidates = self.is_reference if self.is_reference is not None else np.ones(len(self), dtype=bool)
+        members = candidates & (self.turn < size) & (self.run_counts.ravel()[self.run] >= size)
+        parts = np.flatnonzero(members).reshape(-1, size)
+        if not len(parts):
+            raise ValueError(
+                f"No identity has the {size:,} {'references' if self.two_sided else 'samples'} that a template takes. "
+                "Lower `template_size`."
+            )
+        probes = np.flatnonzero(~candidates if self.two_sided else ~members)
+        units, is_reference = np.r_[probes, parts[:, 0]], np.arange(len(probes) + len(parts)) >= len(probes)
+        order = np.lexsort((is_reference, self.identity[units]))
+        result = self._with_units(units[order], is_reference[order])
+        pooled = exact.quantise(templates.pooled(self.vectors[torch.as_tensor(parts)]))
+        exact.require_directions(pooled, "templates", lambda row: f"of {self.named(parts[row, 0])[0]!r}")
+        result.vectors[torch.as_tensor(is_reference[order])] = pooled
+        if self.session is None:
+            return result
+        # A template has the sessions of all its samples, so a probe from any of them shares its session.
+        meetings = self.identity.astype(np.int64) * (self.session.max() + 1) + self.session
+        return replace(result, session=np.where(np.isin(meetings, meetings[members]), -1, self.session)[units[order]])
 
-        # Equal rows without ids are distinct samples. Numbering them keeps a cap from taking all or none.
-        places = np.arange(len(order))
-        copy = (places - np.maximum.accumulate(np.where(repeats, 0, places))).astype(np.uint64)
-        order, copy = order[~dropped], copy[~dropped]
-        self.copies = len(order) - len(np.unique(hashing.mix(contents[order]) ^ self.keys[identity[order]]))
-        shuffle = hashing.mix(hashing.mix(keys[order] ^ self.keys[identity[order]]) + copy)
-        return order[np.lexsort((shuffle, identity[order]))]
-
-
-def _check(roles: Mapping[str, Rows]) -> None:
-    require_same_width([batch.vectors for batch in roles.values()])
-    seen: dict[str, set[str]] = {}
-    for name, batch in roles.items():
-        if not len(batch):
-            raise ValueError(f"Found no samples in {name}.")
-        exact.require_directions(batch.vectors, name, batch.describe)
-        identities = set(batch.identities)
-        for other, taken in seen.items():
-            if shared := identities & taken:
-                raise ValueError(
-                    f"{other} and {name} share {len(shared):,} identities, such as {min(shared)!r}. The guarantee "
-                    "needs them disjoint: remove these from one side, or relabel them if they only share a label."
-                )
-        seen[name] = identities
-
-
-def _groups(batches: list[Rows]) -> dict[str, str]:
-    groups: dict[str, str] = {}
-    for batch in batches:
-        for identity, group in zip(batch.identities, batch.groups or (), strict=False):
-            if groups.setdefault(identity, group) != group:
-                raise ValueError(
-                    f"Identity {identity!r} is in two groups, {groups[identity]!r} and {group!r}. Give each identity "
-                    "one group, or make the group part of its label if these are different identities."
-                )
-    return groups
+    def _with_units(self, units: np.ndarray, is_reference: np.ndarray | None) -> "Population":
+        return replace(
+            self,
+            vectors=self.vectors[torch.as_tensor(units)],
+            identity=self.identity[units],
+            rows=self.rows[units],
+            is_reference=is_reference,
+            session=None if self.session is None else self.session[units],
+        )

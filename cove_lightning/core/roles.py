@@ -14,7 +14,7 @@ Lottery = Callable[[list[str], int], np.ndarray]
 
 def parts_lottery(names: list[str], seed: int) -> np.ndarray:
     """The tickets by which data is cut into parts before it is evaluated or calibrated."""
-    return hashing.salted(hashing.text_keys(names), "parts", seed)
+    return hashing.salted(hashing.text_keys(names), "parts", int(seed))
 
 
 def cohort_lottery(names: list[str], seed: int) -> np.ndarray:
@@ -23,14 +23,14 @@ def cohort_lottery(names: list[str], seed: int) -> np.ndarray:
 
 
 def split_identities(
-    identities: Sequence[str],
+    identities: Sequence[str] | Mapping[str, int],
     shares: Mapping[str, float],
     seed: int,
     *,
     lottery: Lottery = parts_lottery,
     least_rows: Mapping[str, int] | None = None,
 ) -> dict[str, set[str]]:
-    """The identities of each role, from the identity of each row. Row order plays no part.
+    """The identities of each role, from each row's identity or each identity's count. Row order plays no part.
 
     Args:
         shares: Each role's share of the identities.

@@ -1,6 +1,6 @@
 """Labelled rows: checked, quantised embeddings with their labels, in the caller's order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from itertools import chain
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import exact
-from cove_lightning.core.labels import as_labels
+from cove_lightning.core.labels import as_labels, kept_rows
 
 MERGED_AT_ONCE = 64
 SMALL_BYTES = 1 << 22
+PROBE, REFERENCE = "probe", "reference"
+_SIDES = {PROBE: PROBE, "query": PROBE, REFERENCE: REFERENCE, "gallery": REFERENCE}
 
 
 @dataclass(frozen=True)
@@ -22,20 +24,28 @@ class Rows:
 
     Each field after `vectors` is a column of labels, named as in Python calls. Its `header` is its name in a table. The
     metric's stored state lists the columns in this order, so a new one goes last. A row without a direction is all
-    zeros here, and is refused when it is scored.
+    zeros here. Like a row of an unknown side, it is refused when it is scored.
     """
 
     vectors: Tensor
     identities: list[str] = field(metadata={"header": "identity"})
     sample_ids: list[str] | None = field(default=None, metadata={"header": "sample_id"})
     groups: list[str] | None = field(default=None, metadata={"header": "group"})
+    sides: list[str] | None = field(default=None, metadata={"header": "side"})
+    sessions: list[str] | None = field(default=None, metadata={"header": "session"})
 
     @classmethod
     def of(cls, embeddings: Any, identities: Any, **labels: Any) -> "Rows":
         """Check and convert what a user gave."""
         matrix = exact.as_matrix(embeddings)
         given = {"identities": identities} | {name: each for name, each in labels.items() if each is not None}
-        columns: dict[str, Any] = {name: as_labels(each, name, len(matrix)) for name, each in given.items()}
+        if isinstance(given.get("sides"), str):
+            given["sides"] = [given["sides"]] * len(matrix)
+        columns: dict[str, Any] = {
+            name: as_labels(each, name, len(matrix), allow_missing=name == "identities") for name, each in given.items()
+        }
+        if "sides" in columns:
+            columns["sides"] = [_SIDES.get(side.casefold(), side) for side in columns["sides"]]
         return cls(exact.quantise(matrix), **columns)
 
     @classmethod
@@ -45,11 +55,16 @@ class Rows:
 
     @classmethod
     def given_as(cls, name: str, value: Any) -> "Rows":
-        """The rows of an option that is `(embeddings, identities)`, with perhaps sample ids as a third item."""
-        if not isinstance(value, tuple | list) or len(value) not in (2, 3):
-            raise ValueError(f"{name} must be a pair (embeddings, identities), found {type(value).__name__}.")
+        """The rows of an option: a mapping with a step's keys, or `(embeddings, identities)` and perhaps sample ids."""
+        if isinstance(value, tuple | list) and len(value) in (2, 3):
+            value = dict(zip(("embeddings", *HEADERS), value, strict=False))
+        if not isinstance(value, Mapping) or not {"embeddings", "identities"} <= set(value):
+            raise ValueError(
+                f"{name} must be a pair (embeddings, identities), or a mapping with those keys; found "
+                f"{list(value) if isinstance(value, Mapping) else type(value).__name__}."
+            )
         try:
-            return cls.among(dict(zip(("embeddings", *HEADERS), value, strict=False)))
+            return cls.among(value)
         except ValueError as error:
             raise ValueError(f"In {name}: {error}") from None
 
@@ -81,6 +96,10 @@ class Rows:
     def __getitem__(self, rows: Sequence[int]) -> "Rows":
         picked: dict[str, Any] = {name: each and [each[row] for row in rows] for name, each in self.labels.items()}
         return Rows(self.vectors[list(rows)], **picked)
+
+    def without(self, identities: Collection[str] | None) -> "Rows":
+        """The rows of all other identities."""
+        return self[kept_rows(self.identities, set(identities))] if identities else self
 
     def append_to(self, batches: list["Rows"]) -> None:
         """Add these rows to a list, whose small batches are joined now and then."""

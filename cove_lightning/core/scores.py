@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import exact, options
+from cove_lightning.core.shapes import Shape
 
 CSLS_NEIGHBOURS = 10
 COHORT_BLOCK_VALUES = 1 << 21
@@ -17,13 +18,16 @@ class Score:
 
     name = "cosine"
 
-    def __init__(self, cohort: Tensor | None = None, top_k: int | None = None) -> None:
+    def __init__(
+        self, cohort: Tensor | None = None, cohort_is_reference: np.ndarray | None = None, top_k: int | None = None
+    ) -> None:
         self.cohort = cohort
+        self.cohort_is_reference = cohort_is_reference
         self.top_k = top_k
 
-    def units(self, vectors: Tensor) -> "Units":
-        """Quantised rows, ready to be scored."""
-        return Units(self, vectors, vectors.new_empty((len(vectors), 0), dtype=torch.float64))
+    def units(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
+        """Quantised rows, ready to be scored, with each one's side if there are two."""
+        return Units(self, vectors, vectors.new_empty((len(vectors), 0), dtype=torch.float64), is_reference)
 
     def adjust(self, dots: Tensor, left: Tensor, right: Tensor) -> Tensor:
         """Raw scores from dot products and their units' statistics, which lie along the last axis."""
@@ -35,14 +39,25 @@ class Score:
 
 
 class CohortScore(Score):
-    """A score that describes each unit by its dot products with the cohort."""
+    """A score that describes each unit by its dot products with the cohort, or with the cohort's other side."""
 
     cohort: Tensor
 
-    def units(self, vectors: Tensor) -> "Units":
-        cohort = self.cohort.float()
+    def units(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
+        if is_reference is None or self.cohort_is_reference is None:
+            return Units(self, vectors, self._statistics(vectors, self.cohort), is_reference)
+        side, other = torch.as_tensor(is_reference), torch.as_tensor(self.cohort_is_reference)
+        parts = (
+            self._statistics(vectors[~side], self.cohort[other]),
+            self._statistics(vectors[side], self.cohort[~other]),
+        )
+        in_given_order = torch.as_tensor(np.argsort(np.argsort(is_reference, kind="stable")))
+        return Units(self, vectors, torch.cat(parts)[in_given_order], is_reference)
+
+    def _statistics(self, vectors: Tensor, cohort: Tensor) -> Tensor:
+        cohort = cohort.float()
         blocks = vectors.split(max(1, COHORT_BLOCK_VALUES // len(cohort)))
-        return Units(self, vectors, torch.cat([self.describe(exact.products(block, cohort)) for block in blocks]))
+        return torch.cat([self.describe(exact.products(block, cohort)) for block in blocks])
 
     def describe(self, dots: Tensor) -> Tensor:
         """Float64 statistics, a row for each unit, that do not depend on the batch or the cohort's order."""
@@ -99,39 +114,50 @@ def needs_cohort(name: str) -> bool:
     return issubclass(_SCORES[name], CohortScore)
 
 
-def make_score(name: str, cohort: Tensor | None = None, top_k: int | None = None) -> Score:
-    """The named score, with its quantised cohort if it needs one."""
+def make_score(
+    name: str, cohort: Tensor | None = None, is_reference: np.ndarray | None = None, *, top_k: int | None = None
+) -> Score:
+    """The named score, with its quantised cohort if it needs one, and that cohort's sides if there are two."""
     top_k = options.cohort_top_k(options.choice("score", name, _SCORES), top_k)
     if not needs_cohort(name):
         return Score()
     if cohort is None:
         raise ValueError(f"The {name} score needs a cohort: embeddings of identities outside calibration and trials.")
     options.whole("The number of cohort units", len(cohort), options.MIN_COHORT, options.MAX_COHORT)
-    if top_k is not None and top_k > len(cohort):
-        raise ValueError(f"cohort_top_k is {top_k}, but the cohort has only {len(cohort)} units.")
-    return _SCORES[name](cohort, top_k)
+    fewest, where = len(cohort), ""
+    if is_reference is not None:
+        fewest, where = min(int(is_reference.sum()), int((~is_reference).sum())), " on one side"
+        options.whole("The number of cohort units on each side", fewest, options.MIN_COHORT)
+    if top_k is not None and top_k > fewest:
+        raise ValueError(f"cohort_top_k is {top_k}, but the cohort has only {fewest} units{where}.")
+    return _SCORES[name](cohort, is_reference, top_k)
 
 
 @dataclass(frozen=True)
 class Units:
-    """Quantised samples with the statistics that their score needs."""
+    """Quantised samples with the statistics that their score needs. A scan pairs only those of unlike sides."""
 
     score: Score
     vectors: Tensor
     statistics: Tensor
+    is_reference: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.vectors)
 
     def __getitem__(self, index: slice | np.ndarray) -> "Units":
-        if isinstance(index, slice):
-            return Units(self.score, self.vectors[index], self.statistics[index])
-        rows = torch.as_tensor(index, device=self.vectors.device)
-        return Units(self.score, self.vectors[rows], self.statistics[rows])
+        rows = index if isinstance(index, slice) else torch.as_tensor(index, device=self.vectors.device)
+        sides = None if self.is_reference is None else self.is_reference[index]
+        return Units(self.score, self.vectors[rows], self.statistics[rows], sides)
+
+    @property
+    def shape(self) -> Shape:
+        """How they pair with each other."""
+        return Shape(len(self), None if self.is_reference is None else int((~self.is_reference).sum()))
 
     def widened(self) -> "Units":
         """The same units in float32, to spare a conversion each time they are scored."""
-        return Units(self.score, self.vectors.float(), self.statistics)
+        return Units(self.score, self.vectors.float(), self.statistics, self.is_reference)
 
     def against(self, other: "Units") -> Tensor:
         """Raw scores of every unit here with every unit there."""

@@ -2,7 +2,9 @@
 
 import json
 import zipfile
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import file_digest
 from pathlib import Path
@@ -12,6 +14,7 @@ import numpy as np
 import safetensors
 
 from cove_lightning.core import hashing
+from cove_lightning.core.labels import ignored_labels
 from cove_lightning.core.rows import HEADERS, Rows
 from cove_lightning.data import splitting
 from cove_lightning.data.choices import Choices
@@ -34,24 +37,37 @@ class Embedded:
 def holds_embeddings(source: str, choices: Choices) -> bool:
     """Whether a source needs no encoder."""
     path = Path(source).expanduser()
-    if path.suffix.lower() == ".parquet" and path.is_file() and choices.input_column is None:
-        import pyarrow.parquet
+    if source == HUB_MODEL or _holds_arrays(path, choices):
+        return True
+    from cove_lightning.data import vectors
 
-        return any(name.lower() in _NAMES["embeddings"] for name in pyarrow.parquet.read_schema(path).names)
-    return source == HUB_MODEL or path.suffix.lower() in (".npz", ".safetensors")
+    return vectors.holds_vectors(path, choices)
+
+
+def _holds_arrays(path: Path, choices: Choices) -> bool:
+    if path.suffix.lower() == ".parquet" and path.is_file() and choices.input_column is None:
+        from cove_lightning.data import parquet
+
+        return any(name.lower() in _NAMES["embeddings"] for name in parquet.read_schema(path).names)
+    return path.suffix.lower() in (".npz", ".safetensors")
 
 
 def read_embeddings(source: str, choices: Choices) -> Embedded:
-    """The arrays `embeddings` and `identities`, and `groups` and `sample_ids` if they are there."""
+    """The arrays `embeddings` and `identities`, and the other labels that are there."""
     description: dict[str, Any] = {"name": source, "local": source != HUB_MODEL, "kind": "embeddings"}
     if source == HUB_MODEL:
         arrays: dict[str, Any] = dict(zip(("embeddings", "identities"), hub_model(), strict=True))
     else:
+        from cove_lightning.data import vectors
+
         path = Path(source).expanduser()
         with path.open("rb") as stream:
             description["sha256"] = file_digest(stream, "sha256").hexdigest()
-        arrays = _arrays(path, choices)
-    rows = Rows.among(arrays)
+        arrays = _arrays(path, choices) if _holds_arrays(path, choices) else vectors.read_vectors(path, choices)
+    everyone = Rows.among(arrays)
+    rows = everyone.without(ignored_labels(choices.ignore_identities))
+    if len(rows) < len(everyone):
+        description["ignored"] = len(everyone) - len(rows)
     if choices.limits:
         keys = hashing.text_keys(rows.sample_ids) if rows.sample_ids else hashing.row_keys(rows.vectors.numpy())
         limits = choices.max_identities, choices.max_per_identity
@@ -69,33 +85,40 @@ def _arrays(path: Path, choices: Choices) -> dict[str, Any]:
                 raise ValueError(f"it has no {wanted[role][0]}, only {', '.join(present)}")
         return names
 
-    try:
+    if path.suffix.lower() == ".parquet":
+        from cove_lightning.data import parquet
+
+        with parquet.opened(path) as file, _named_in_errors(path):
+            names = chosen(file.schema_arrow.names)
+            return _parquet_columns(file.read(list(names.values())), names)
+    with _named_in_errors(path):
         if path.suffix.lower() == ".npz":
             if not zipfile.is_zipfile(path):
                 raise ValueError("it is cut short, or is not an npz file")
             with np.load(path, allow_pickle=False) as stored:
                 return {role: stored[name] for role, name in chosen(stored.files).items()}
-        if path.suffix.lower() == ".safetensors":
-            # The format has no text tensors, so labels may be JSON lists in its metadata.
-            with safetensors.safe_open(path, "pt") as stored:
-                texts = stored.metadata() or {}
-                names = chosen([*stored.keys(), *texts])
-                return {
-                    role: json.loads(texts[name]) if name in texts else stored.get_tensor(name)
-                    for role, name in names.items()
-                }
-        return _parquet_columns(path, chosen)
-    except (ValueError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
+        # The format has no text tensors, so labels may be JSON lists in its metadata.
+        with safetensors.safe_open(path, "pt") as stored:
+            texts = stored.metadata() or {}
+            names = chosen([*stored.keys(), *texts])
+            return {
+                role: json.loads(texts[name]) if name in texts else stored.get_tensor(name)
+                for role, name in names.items()
+            }
+
+
+@contextmanager
+def _named_in_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, EOFError, zlib.error, zipfile.BadZipFile, safetensors.SafetensorError) as error:
         hint = " Save labels as strings, with `.astype(str)`." if "Object arrays" in str(error) else ""
         raise ValueError(f"Cannot read {path}: {str(error).rstrip('.')}.{hint}") from None
 
 
-def _parquet_columns(path: Path, chosen: Any) -> dict[str, Any]:
+def _parquet_columns(table: Any, names: dict[str, str]) -> dict[str, Any]:
     import pyarrow.compute
-    import pyarrow.parquet
 
-    names = chosen(pyarrow.parquet.read_schema(path).names)
-    table = pyarrow.parquet.read_table(path, columns=list(names.values()))
     vectors = table[names.pop("embeddings")]
     listed = hasattr(vectors.type, "value_type") and not vectors.null_count
     if not listed or len(pyarrow.compute.list_value_length(vectors).unique()) != 1:

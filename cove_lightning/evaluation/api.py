@@ -1,12 +1,12 @@
 """`evaluate` and `sweep`."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cove_lightning.core import options
 from cove_lightning.core.rules import DEFAULT_RULES
-from cove_lightning.evaluation.engine.loop import Progress, measure
+from cove_lightning.evaluation.engine.measuring import Progress, measure, no_progress
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.summary import summarise
@@ -25,11 +25,16 @@ def evaluate(
     confidence: float | None = None,
     probe_in_calibration: bool = False,
     split: str = "random",
-    calibration: Sequence[Any] | None = None,
-    cohort: float | Sequence[Any] | None = None,
+    calibration: Sequence[Any] | Mapping[str, Any] | None = None,
+    cohort: float | Sequence[Any] | Mapping[str, Any] | None = None,
     cohort_top_k: int | None = None,
     groups: Any = None,
     sample_ids: Any = None,
+    sides: Any = None,
+    sessions: Any = None,
+    template_size: int | None = None,
+    per_group: bool = False,
+    ignore_identities: Sequence[int | str] | None = None,
     diagnostics: bool = False,
     seed: int = 0,
 ) -> Report:
@@ -44,14 +49,21 @@ def evaluate(
         draws: How many calibration sets to average over.
         score: `cosine`, `csls` or `snorm`.
         rules: The rules to run beside `cove`, or `"all"`.
-        confidence: Keep the FAR of a single calibration set with this probability, not only on average.
+        confidence: Keep the FAR of a single calibration set with this probability, not only on average. It adds
+            the rule `cove_capped`, which keeps that promise with more matches.
         probe_in_calibration: Use the stricter rule that still holds when the probe's identity is in calibration.
         split: `random`, `fixed` (needs `calibration`) or `group` (needs `groups`).
-        calibration: The `(embeddings, identities)` pool of the fixed split. Sample ids may follow as a third item.
+        calibration: The `(embeddings, identities)` pool of the fixed split, or a mapping with those keys and
+            any of `sample_ids`, `groups` and `sides`.
         cohort: Such a pool, or the share of identities to hold out. Cohort scores take 0.2 by default.
         cohort_top_k: For `snorm`, use only each unit's k highest cohort scores.
         groups: A category for each row, for results by group.
         sample_ids: An id for each row. Draws then depend on ids and not on embeddings, and repeats count once.
+        sides: `probe` or `reference` for each row, where the two are unlike. `query` and `gallery` mean the same.
+        sessions: A camera, video or recording for each row. A genuine trial then crosses sessions.
+        template_size: Make each identity's reference the mean of this many of its samples.
+        per_group: Calibrate each group by itself, so that the FAR holds within each.
+        ignore_identities: Labels that name nobody, such as -1. Their rows are left out.
         diagnostics: Also find look-alikes, the worst impostor pairs and likely label errors.
         seed: Picks the draws. The global random state is neither read nor changed.
 
@@ -68,7 +80,7 @@ def evaluate(
     arguments = locals()
     settings = Settings.of_call(arguments)
     report = run(RowsByRole.of_call(arguments), settings)
-    for warning in report.warnings:
+    for warning in (*report.label_warnings, *report.warnings):
         warnings.warn(warning, stacklevel=2)
     return report
 
@@ -86,7 +98,7 @@ def sweep(embeddings: Any, identities: Any, *, num_calibration: Sequence[int], *
     return [reports[size] for size in sizes]
 
 
-def run(data: RowsByRole, settings: Settings, progress: Progress = iter) -> Report:
+def run(data: RowsByRole, settings: Settings, progress: Progress = no_progress) -> Report:
     """`evaluate`, on data and settings that are already checked."""
     protocol = Protocol(data, settings)
     return summarise(protocol, measure(protocol, progress=progress))

@@ -1,5 +1,6 @@
 """Several encoders or scores on the same draws, with an interval on each difference."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from inspect import signature
@@ -13,7 +14,7 @@ from cove_lightning.core import hashing, options
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scores import needs_cohort
 from cove_lightning.evaluation.api import evaluate
-from cove_lightning.evaluation.engine.loop import Progress, measure
+from cove_lightning.evaluation.engine.measuring import Progress, measure, no_progress
 from cove_lightning.evaluation.measurements import Measurements, Rate
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE, Settings
@@ -28,8 +29,8 @@ def compare(
     identities: Any,
     *,
     score: str | Sequence[str] = "cosine",
-    calibration: Sequence[Any] | None = None,
-    cohort: float | Sequence[Any] | None = None,
+    calibration: Sequence[Any] | Mapping[str, Any] | None = None,
+    cohort: float | Sequence[Any] | Mapping[str, Any] | None = None,
     groups: Any = None,
     sample_ids: Any = None,
     **settings: Any,
@@ -41,17 +42,18 @@ def compare(
             compare scores.
         identities: An integer or string for each row.
         score: One score or several. Each encoder is run with each.
-        calibration: As in `evaluate`, with a mapping like `embeddings` as its first item.
+        calibration: As in `evaluate`, with its embeddings by name too.
         cohort: Likewise, or a share. If any score needs a cohort, it is held out for all.
     """
     named = isinstance(embeddings, Mapping)
 
     def own(pool: Any, name: str) -> Any:
-        if not named or not isinstance(pool, tuple | list):
+        if not named or not options.holds_rows(pool):
             return pool
-        if not isinstance(pool[0], Mapping) or name not in pool[0]:
+        by_name = pool.get("embeddings") if isinstance(pool, Mapping) else pool[0]
+        if not isinstance(by_name, Mapping) or name not in by_name:
             raise ValueError(f"A calibration or cohort pool needs embeddings by name too, and has none for {name!r}.")
-        return (pool[0][name], *pool[1:])
+        return {**pool, "embeddings": by_name[name]} if isinstance(pool, Mapping) else (by_name[name], *pool[1:])
 
     call = signature(evaluate).bind(embeddings, identities, groups=groups, sample_ids=sample_ids, **settings).arguments
     checked = Settings.of_call(call | {"cohort": cohort}, cohort_top_k=None)
@@ -61,7 +63,13 @@ def compare(
         )
         for name, matrix in (embeddings if named else {"": embeddings}).items()
     }
-    return compare_rows(encoders, by_score(checked, options.listed(score), settings.get("cohort_top_k")))
+    comparison = compare_rows(encoders, by_score(checked, options.listed(score), settings.get("cohort_top_k")))
+    for warning in next(iter(comparison.reports.values())).label_warnings:
+        warnings.warn(warning, stacklevel=2)
+    for name, report in comparison.reports.items():
+        for warning in report.warnings:
+            warnings.warn(f"For {name}: {warning}", stacklevel=2)
+    return comparison
 
 
 def by_score(settings: Settings, scores: Sequence[str], cohort_top_k: int | None) -> list[Settings]:
@@ -76,7 +84,7 @@ def by_score(settings: Settings, scores: Sequence[str], cohort_top_k: int | None
 
 
 def compare_rows(
-    encoders: Mapping[str, RowsByRole], scores: Sequence[Settings], progress: Progress = iter
+    encoders: Mapping[str, RowsByRole], scores: Sequence[Settings], progress: Progress = no_progress
 ) -> Comparison:
     """`compare`, on checked data and the settings of each score."""
     if len(encoders) * len(scores) < 2:
@@ -91,14 +99,15 @@ def compare_rows(
             measured[name] = measure(protocol, reweight=True, progress=progress)
             reports[name] = summarise(protocol, measured[name])
     differences = []
-    for far in next(iter(measured.values())).reweighted_tars:
+    for far in next(iter(measured.values())).reweighted:
         rule = scores[0].cove(far)
         tars = {name: each.tar(rule) or 0.0 for name, each in measured.items()}
         for better, worse in combinations(sorted(tars, key=tars.__getitem__, reverse=True), 2):
             gap, reach = tars[better] - tars[worse], _half_interval(rule, measured[better], measured[worse])
             low, high = (None, None) if reach is None else (gap - reach, gap + reach)
             differences.append(Difference(far, better, worse, gap, low, high))
-    return Comparison(reports=reports, differences=differences, coverage=COVERAGE)
+    version = max(report.format_version for report in reports.values())
+    return Comparison(reports=reports, differences=differences, coverage=COVERAGE, format_version=version)
 
 
 def contender_name(encoder: str, score: str, encoders: int, scores: int) -> str:
@@ -114,9 +123,11 @@ def _with_common_ids(encoders: Mapping[str, RowsByRole]) -> dict[str, RowsByRole
             continue
         batches = {name: getattr(data, role) for name, data in encoders.items()}
         keys = np.sum([hashing.mix(hashing.row_keys(each.vectors.cpu().numpy())) for each in batches.values()], axis=0)
-        copies: dict[tuple[str, int], int] = {}
+        if first.sessions:
+            keys += hashing.text_keys(first.sessions)
+        copies: dict[tuple[str, int, str], int] = {}
         ids = []
-        for row in zip(first.identities, keys.tolist(), strict=True):
+        for row in zip(first.identities, keys.tolist(), first.sides or first.identities, strict=True):
             copies[row] = copies.get(row, 0) + 1
             ids.append(f"{row[1]:016x}-{copies[row]}")
         for name, batch in batches.items():
@@ -125,6 +136,6 @@ def _with_common_ids(encoders: Mapping[str, RowsByRole]) -> dict[str, RowsByRole
 
 
 def _half_interval(rule: Cove, one: Measurements, other: Measurements) -> float | None:
-    between_identities = float(np.std(one.reweighted_tars[rule.far] - other.reweighted_tars[rule.far], ddof=1))
+    between_identities = float(np.std(one.reweighted[rule.far].tars - other.reweighted[rule.far].tars, ddof=1))
     error = Rate(one.figures[rule].tar.by_draw - other.figures[rule].tar.by_draw, between_identities).error
     return None if error is None else float(ndtri((1 + COVERAGE) / 2)) * error

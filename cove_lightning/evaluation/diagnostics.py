@@ -13,14 +13,14 @@ def diagnose(protocol: Protocol, measured: Measurements) -> Diagnostics | None:
         return None
     population, tails = protocol.population, []
     for far, tail in measured.tails.items():
-        level = protocol.settings.cove(far).level(protocol.shape)
-        error = None if tail.zoo_index is None else relative_error(level, protocol.size, tail.zoo_index)
+        level = protocol.whole.level(protocol.settings.cove(far))
+        error = None if tail.zoo_index is None else relative_error(level, protocol.whole.shape, tail.zoo_index)
         tails.append(
             Tail(
                 far=far,
                 oracle_threshold=tail.threshold,
                 zoo_index=tail.zoo_index,
-                pairs=protocol.shape.pairs(),
+                pairs=protocol.whole.shape.pairs(),
                 effective_pairs=None if error is None else (1 - level) / (level * error**2),
                 acceptance_by_load=found.acceptance_by_load[far],
                 hubs=[Lookalike(*population.named(unit), rate) for unit, rate in tail.lookalikes.items()],

@@ -49,11 +49,17 @@ class Rate:
 
 @dataclass(frozen=True)
 class Figures:
-    """One rule at one FAR. `sampled` says whether any figure rests on a sample of the trials."""
+    """One rule at one FAR.
+
+    Attributes:
+        sampled: Whether any figure rests on a sample of the trials.
+        identities_tried: For each draw, the identities that its TAR is a mean over.
+    """
 
     tar: Rate
     far: Rate
     sampled: bool
+    identities_tried: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -63,10 +69,27 @@ class Sampling:
     Attributes:
         genuine: The samples, the identities and the most samples of one identity, if any were left out.
         impostors: For each FAR that was measured on a part, the sizes of those parts in samples.
+        cells, crossings: Under `per_group`, how many cells had their trials sampled; and how many cells between two
+            groups were measured, if not all were.
     """
 
     genuine: tuple[int, int, int] | None = None
     impostors: dict[float, list[int]] = field(default_factory=dict)
+    cells: int = 0
+    crossings: int | None = None
+
+
+@dataclass(frozen=True)
+class Reweighted:
+    """Under each reweighting of the identities, the weight of the genuine trials accepted and of all of them."""
+
+    accepted: np.ndarray
+    tried: np.ndarray
+
+    @property
+    def tars(self) -> np.ndarray:
+        """The TAR under each."""
+        return self.accepted / self.tried
 
 
 @dataclass(frozen=True)
@@ -104,19 +127,21 @@ class Measurements:
 
     Attributes:
         figures: Those of each rule that could be run.
+        cells: The same within each group, under `per_group`.
         tied: Whether a long run of equal scores spans the strictest FAR's budget.
         tails: By FAR, where diagnostics or a FAR over its level call for it.
-        reweighted_tars: By FAR, COVE's TAR under each reweighting of the identities, if that was asked for.
+        reweighted: By FAR, COVE's TAR under each reweighting of the identities, if that was asked for.
     """
 
     figures: dict[Rule, Figures] = field(default_factory=dict)
+    cells: dict[str, dict[Rule, Figures]] = field(default_factory=dict)
     groups: list[GroupResult] = field(default_factory=list)
     sampling: Sampling = Sampling()
     tied: bool = False
     shift_p_value: float | None = None
     tails: dict[float, ImpostorTail] = field(default_factory=dict)
     suspects: Suspects | None = None
-    reweighted_tars: dict[float, np.ndarray] = field(default_factory=dict)
+    reweighted: dict[float, Reweighted] = field(default_factory=dict)
 
     def tar(self, rule: Rule) -> float | None:
         """A rule's mean TAR, or None where there is none."""

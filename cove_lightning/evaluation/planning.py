@@ -1,17 +1,26 @@
 """What a FAR costs in identities, before there is any data."""
 
 import math
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from cove_lightning.core import options
 from cove_lightning.core.budgets import Guarantee, relative_error
-from cove_lightning.core.declarations import Options, like, option, whole
+from cove_lightning.core.declarations import Options, like, option, switch, whole
 from cove_lightning.core.rules import RULES, Cove, Rule
 from cove_lightning.core.rules.compared import PAC_CONFIDENCE
 from cove_lightning.core.shapes import Shape
 from cove_lightning.evaluation.settings import DEFAULT_FARS, Settings
 
 SMALLEST_FAR = 1e-15
+
+
+class _Default(float):
+    """A value that the caller did not give."""
+
+
+_USUAL_CONFIDENCE = _Default(PAC_CONFIDENCE)
 
 
 def _zoo_index(name: str, value: float) -> float:
@@ -33,6 +42,8 @@ class Planning(Options):
     zoo_index: float | None = option(
         None, "from a report's diagnostics, for the spread between calibration sets", _zoo_index
     )
+    two_sided: bool = switch("plan for unlike probes and references, as with two catalogues or with templates")
+    num_groups: int | None = option(None, "plan for a guarantee in each of this many groups of like size", whole(1))
     gallery_size: int | None = option(None, "for the false accepts to expect of each query", whole(1))
 
 
@@ -63,30 +74,41 @@ def plan(
     *,
     far: float | Sequence[float] | None = None,
     num_calibration: int | None = None,
-    confidence: float = PAC_CONFIDENCE,
+    confidence: float = _USUAL_CONFIDENCE,
     probe_in_calibration: bool = False,
     zoo_index: float | None = None,
     gallery_size: int | None = None,
+    two_sided: bool = False,
+    num_groups: int | None = None,
 ) -> list[PlanRow]:
     """For each FAR, a row for COVE, for COVE at a confidence, and for each valid threshold rule.
 
     Args:
         far: One FAR or several. By default 1e-1 to 1e-6.
         num_calibration: The calibration identities at hand, to learn which FARs are in reach.
-        confidence: That of the second COVE row.
+        confidence: That of the second COVE row. If you give one, `cove_capped` gets a row too.
         probe_in_calibration: Plan for the variant alone. No other rule covers such a probe.
         zoo_index: From a report's diagnostics, to learn the spread between calibration sets.
         gallery_size: References that each query is checked against.
+        two_sided: Plan for unlike probes and references, as with two catalogues or with templates.
+        num_groups: Plan for `per_group` on this many groups of like size. Counts are then for all of them together.
 
     Example:
         >>> [row.identities_needed for row in plan(far=1e-3)]
         [44, 146, 3998, 1998, 5990]
     """
-    return plan_rows(Planning.among(locals(), confidence=None if probe_in_calibration else confidence))
+    planning = Planning.among(locals(), confidence=None if confidence is _USUAL_CONFIDENCE else confidence)
+    if planning.probe_in_calibration and planning.confidence:
+        warnings.warn("`confidence` has no effect here: `probe_in_calibration` holds only on average.", stacklevel=2)
+        planning = replace(planning, confidence=None)
+    return plan_rows(planning)
 
 
 def plan_rows(planning: Planning) -> list[PlanRow]:
     """`plan`, on checked options."""
+    for other in ("two_sided", "num_groups"):
+        if planning.probe_in_calibration and getattr(planning, other):
+            raise ValueError(options.no_proof("probe_in_calibration", other))
     rules: list[Rule] = []
     for far in planning.far or DEFAULT_FARS:
         if far < SMALLEST_FAR:
@@ -96,16 +118,23 @@ def plan_rows(planning: Planning) -> list[PlanRow]:
             continue
         rules += [Cove(Guarantee(far)), Cove(Guarantee(far, planning.confidence or PAC_CONFIDENCE))]
         rules += [kind(Guarantee(far)) for kind in RULES.values() if kind.valid and not kind.ranks]
+        rules += [
+            kind(Guarantee(far, planning.confidence))
+            for kind in RULES.values()
+            if kind.needs_confidence and planning.confidence
+        ]
     return [_row(rule, planning) for rule in rules]
 
 
 def _row(rule: Rule, planning: Planning) -> PlanRow:
-    size, needed = planning.num_calibration, rule.identities_needed()
-    reachable = None if size is None else size >= needed
-    rate = rule.yardstick.level(Shape(size or needed)) if rule.ranks else None
+    size, groups = planning.num_calibration, planning.num_groups or 1
+    needed = groups * rule.identities_needed(planning.two_sided)
+    shape = Shape.balanced((size or needed) // groups, planning.two_sided)
+    reachable = None if size is None else rule.reaches(shape)
+    rate = rule.yardstick.level(shape) if rule.ranks else None
     level, spread, expected = rate if size else None, None, None
     if rate and planning.zoo_index is not None:
-        spread = rate * relative_error(rate, size or needed, planning.zoo_index)
+        spread = rate * relative_error(rate, shape, planning.zoo_index)
     if planning.gallery_size is not None and reachable is not False:
         expected = planning.gallery_size * (level or rule.far)
     confidence = rule.guarantee.confidence

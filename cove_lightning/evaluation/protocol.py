@@ -6,15 +6,16 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
-from cove_lightning.core import hashing, options, roles
-from cove_lightning.core.budgets import least_passing
-from cove_lightning.core.population import Population
+from cove_lightning.core import genuine, hashing, options, roles
+from cove_lightning.core.intake import take_in
+from cove_lightning.core.population import NO_UNIT
 from cove_lightning.core.rows import Rows
+from cove_lightning.core.rules import Rule
 from cove_lightning.core.scores import make_score, needs_cohort
-from cove_lightning.core.shapes import Shape
-from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE, DEFAULT_MOST_CALIBRATION, Settings
+from cove_lightning.evaluation.cells import Cell
+from cove_lightning.evaluation.grouping import Grouping
+from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE, DEFAULT_FARS, DEFAULT_MOST_CALIBRATION, Settings
 
 
 @dataclass(frozen=True)
@@ -45,17 +46,19 @@ def given_rows(arguments: Mapping[str, Any]) -> tuple[Rows | None, Rows | None]:
 
 
 class Protocol:
-    """An evaluation, laid out and checked.
+    """An evaluation, laid out and checked. Making one scores nothing.
 
     Attributes:
         calibrating, tried: The identities that may calibrate and be tried. They are the same under the random split.
         cohort: The cohort's units.
-        size: The number m of calibration identities in a draw.
+        size: The number m of identities in a draw.
     """
 
     def __init__(self, data: RowsByRole, settings: Settings) -> None:
         self.settings = settings = _completed(settings, data)
-        self.population = population = Population(data.present(), settings.seed)
+        present = {role: rows.without(settings.ignore_identities) for role, rows in data.present().items()}
+        self.intake = take_in(present, settings.seed, settings.template_size)
+        self.population = population = self.intake.population
 
         self.calibrating, self.tried = self._split()
         held_out = population.of_role("cohort") if settings.cohort is None else self._cohort_identities()
@@ -63,62 +66,71 @@ class Protocol:
         self.cohort = population.spread_over(held_out, options.MAX_COHORT, options.MAX_COHORT)
         self.cohort_identities = len(held_out)
 
-        self.size = settings.num_calibration or self._default_size(len(self.calibrating))
+        self.size = settings.num_calibration or self.default_size(len(self.calibrating))
         self._check()
-        self.shape = Shape(self.size)
-        self.fars = settings.fars(self.shape)
-        self.reachable = [far for far in self.fars if settings.cove(far).reaches(self.shape)]
-        cohort = population.vectors[torch.as_tensor(self.cohort)]
-        self.units = make_score(settings.score, cohort, settings.cohort_top_k).units(population.vectors)
+        self._score = make_score(settings.score, *population.sided(self.cohort), top_k=settings.cohort_top_k)
 
     @cached_property
-    def draws(self) -> np.ndarray:
-        """The calibration units of each draw, one row each, in an order that is itself random."""
-        population, keys = self.population, self.population.keys[self.calibrating]
-        draws = np.empty((self.settings.draws, self.size), dtype=np.int32)
-        for index, units in enumerate(draws):
+    def whole(self) -> Cell:
+        """All the data as one cell."""
+        keys, drawn, draws = self.population.keys[self.calibrating], [], []
+        for index in range(self.settings.draws):
             tickets = hashing.salted(keys, "draw", index)
             winners = np.argpartition(tickets, self.size - 1)[: self.size]
             winners = winners[np.argsort(tickets[winners])]
-            chosen = self.calibrating[winners]
-            turn = hashing.mix(tickets[winners]) % population.counts[chosen].astype(np.uint64)
-            units[:] = population.starts[chosen] + turn.astype(np.int64)
-        return draws
+            units = self.population.one_of_each(self.calibrating[winners], tickets[winners])
+            drawn.append(self.calibrating[winners].astype(np.int32))
+            draws.append(units[units != NO_UNIT].astype(np.int32))
+        return Cell(
+            settings=self.settings,
+            population=self.population,
+            score=self._score,
+            calibrating=self.calibrating,
+            tried=self.tried,
+            drawn=drawn,
+            draws=draws,
+        )
 
-    def explain_unreachable(self, far: float) -> str:
-        """Why a FAR is out of reach, and what would bring it in."""
-        settings = self.settings
-        needed = settings.cove(far).identities_needed()
-        at = "" if settings.confidence is None else f" at confidence {settings.confidence:g}"
-        text = f"FAR {far:g} is unreachable{at} with m = {self.size:,}. It needs {needed:,} calibration identities"
-        if needed > options.MAX_CALIBRATION:
-            return f"{text}, over the limit of {options.MAX_CALIBRATION:,}: ask for a larger FAR."
-        where = "in all" if settings.split == "random" else "on the calibration side"
-        setting = f"set `num_calibration={needed}` with {self._with_cohort(needed + self._spared):,} {where}"
-        found = f"Found {self._identities_found:,}."
-        if needed > DEFAULT_MOST_CALIBRATION:
-            return f"{text}: {setting}. {found}"
-        by_default = self._with_cohort(least_passing(lambda count: self._default_size(count) >= needed))
-        how = "with these settings" if settings.num_calibration is None else "if `num_calibration` is left out"
-        return f"{text}: {by_default:,} {where} {how}, or {setting}. {found}"
+    @cached_property
+    def grouping(self) -> Grouping | None:
+        """The cells of the groups, if each is calibrated alone."""
+        return Grouping.of(self.whole) if self.settings.per_group else None
 
     @property
-    def _spared(self) -> int:
-        """Identities of the calibration side that must stay out of a draw to be tried."""
+    def calibrated(self) -> Cell | Grouping:
+        """Whichever of the two the rules are run on."""
+        return self.grouping or self.whole
+
+    @cached_property
+    def defaults_in_reach(self) -> tuple[float, ...]:
+        """The default FARs that most draws reach, under `per_group` in some group."""
+        cells = self.grouping.within.values() if self.grouping else [self.whole]
+        return tuple(far for far in DEFAULT_FARS if any(self.settings.cove(far).reaches(each.shape) for each in cells))
+
+    @property
+    def fars(self) -> tuple[float, ...]:
+        """The FARs to report. With none in reach the largest default stays, so that the report can say why."""
+        return self.settings.far or self.defaults_in_reach or DEFAULT_FARS[:1]
+
+    @cached_property
+    def rules(self) -> list[Rule]:
+        """The rules to run: those asked for, at each FAR that their yardstick reaches."""
+        asked = (rule for far in self.fars for rule in self.settings.rules_at(far))
+        return [rule for rule in asked if self.calibrated.reaches(rule.yardstick)]
+
+    @property
+    def reachable(self) -> list[float]:
+        """The FARs that COVE reaches."""
+        return [far for far in self.fars if self.settings.cove(far) in self.rules]
+
+    @property
+    def spared(self) -> int:
+        """Identities that could calibrate, but must stay out of a draw to be tried."""
         return 2 if self.settings.split == "random" else 0
 
-    @property
-    def _identities_found(self) -> int:
-        return len(self.calibrating) + (0 if self.settings.cohort is None else self.cohort_identities)
-
-    def _default_size(self, available: int) -> int:
+    def default_size(self, available: int) -> int:
+        """The m that is taken when this many identities can calibrate."""
         return min(available // 2 if self.settings.split == "random" else available, DEFAULT_MOST_CALIBRATION)
-
-    def _with_cohort(self, rest: int) -> int:
-        share = self.settings.cohort
-        if share is None:
-            return rest
-        return least_passing(lambda total: total - max(round(share * total), self.cohort_identities) >= rest)
 
     def _split(self) -> tuple[np.ndarray, np.ndarray]:
         population = self.population
@@ -138,9 +150,9 @@ class Protocol:
     def _cohort_identities(self) -> np.ndarray:
         share, population = self.settings.cohort, self.population
         assert share is not None
-        units = np.isin(population.identity, self.calibrating)
+        on_each_side = population.run_counts.min(axis=1)
         cohort = roles.split_identities(
-            [population.names[identity] for identity in population.identity[units].tolist()],
+            {population.names[each]: int(on_each_side[each]) for each in self.calibrating},
             {"cohort": share, "rest": 1 - share},
             self.settings.seed,
             lottery=roles.cohort_lottery,
@@ -151,21 +163,18 @@ class Protocol:
     def _check(self) -> None:
         beside = f" beside the cohort's {self.cohort_identities:,}" if self.cohort_identities else ""
         available = len(self.calibrating)
-        if len(self.tried) < 2 or available <= self._spared:
-            counts = f"{available}" if self._spared else f"{available} to calibrate and {len(self.tried)} to try"
+        if len(self.tried) < 2 or available <= self.spared:
+            counts = f"{available}" if self.spared else f"{available} to calibrate and {len(self.tried)} to try"
             raise ValueError(
                 f"Too few identities: found {counts}{beside}. An evaluation needs at least one to calibrate and two "
                 "others for an impostor trial. Check that the labels name identities, and that all the data arrived."
             )
-        if self.population.counts[self.tried].max() < 2:
+        if not len(genuine.having_trials(self.population, self.tried)):
+            raise ValueError(self._why_no_genuine_trial())
+        if self.size > available - self.spared:
             raise ValueError(
-                f"Each of the {len(self.tried):,} identities has a single sample, so there is no genuine trial and no "
-                "TAR. At least one identity needs two samples."
-            )
-        if self.size > available - self._spared:
-            raise ValueError(
-                f"num_calibration is {self.size:,}, which takes {self.size + self._spared:,} identities; found "
-                f"{available:,}{beside}. Add identities, or set `num_calibration={available - self._spared}` or less."
+                f"num_calibration is {self.size:,}, which takes {self.size + self.spared:,} identities; found "
+                f"{available:,}{beside}. Add identities, or set `num_calibration={available - self.spared}` or less."
             )
         if self.size * self.settings.draws > options.MAX_DRAWN_UNITS:
             raise ValueError(
@@ -173,9 +182,27 @@ class Protocol:
                 f"in all. Set `draws={options.MAX_DRAWN_UNITS // self.size}` or less."
             )
 
+    def _why_no_genuine_trial(self) -> str:
+        if len(genuine.having_trials(replace(self.population, session=None), self.tried)):
+            cause, cure = "stays within one session", "samples from two sessions. Check `sessions`"
+        elif self.settings.template_size:
+            cause, cure = "lacks a probe or a template", "a probe beside its template. Lower `template_size`"
+        elif self.population.two_sided:
+            cause, cure = "stands on one side only", "both a probe and a reference. Check `sides`"
+        else:
+            cause, cure = "has a single sample", "two samples"
+        return (
+            f"Each of the {len(self.tried):,} identities {cause}, so there is no genuine trial and no TAR. At least "
+            f"one identity needs {cure}."
+        )
+
 
 def _completed(settings: Settings, data: RowsByRole) -> Settings:
     settings.check_calibration_pool(data.calibration is not None)
+    if settings.probe_in_calibration and data.embeddings.sides:
+        raise ValueError(options.no_proof("probe_in_calibration", "sides"))
+    if settings.per_group and not all(rows.groups for rows in (data.embeddings, data.calibration) if rows is not None):
+        raise ValueError("`per_group` needs the group of every identity that calibrates or is tried. Give `groups`.")
     if data.cohort is not None:
         return replace(settings, cohort=None)
     if settings.cohort is None and needs_cohort(settings.score):

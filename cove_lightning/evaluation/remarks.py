@@ -1,8 +1,14 @@
 """What a reader should be told beside the figures. No remark names an identity, so all of them can be published."""
 
+from collections.abc import Sequence
+
 from scipy.special import gammaincc
 
+from cove_lightning.core import genuine
 from cove_lightning.core.budgets import relative_error
+from cove_lightning.core.rules import Rule
+from cove_lightning.core.shapes import Shape
+from cove_lightning.evaluation import reach
 from cove_lightning.evaluation.measurements import Measurements
 from cove_lightning.evaluation.protocol import Protocol
 
@@ -16,21 +22,36 @@ def warnings_of(protocol: Protocol, measured: Measurements) -> list[str]:
 
 def notes_of(protocol: Protocol, measured: Measurements) -> list[str]:
     """Why a figure is missing, approximate or surprising."""
-    missing = dict.fromkeys(missing_tars(protocol, measured).values())
-    return [*missing, *ties(measured), *_copies(protocol), *_sampling(protocol, measured)]
+    leads = [protocol.settings.cove(far) for far in protocol.fars]
+    missing = dict.fromkeys(missing_tars(protocol, measured, leads).values())
+    small = [remark for rule in leads if rule in protocol.rules for remark in reach.small_groups(protocol, rule)]
+    return [*missing, *small, *ties(measured), *_left_out(protocol), *copies(protocol), *_sampling(protocol, measured)]
 
 
-def missing_tars(protocol: Protocol, measured: Measurements) -> dict[float, str]:
-    """For each FAR without a TAR, the reason."""
+def missing_tars(protocol: Protocol, measured: Measurements, rules: Sequence[Rule]) -> dict[Rule, str]:
+    """For each of some rules that has no TAR, the reason."""
     no_trials = (
         "No draw left an identity with two samples to try, so there is no TAR. Add samples, lower "
         "`num_calibration` or raise `draws`."
     )
     return {
-        far: no_trials if far in protocol.reachable else protocol.explain_unreachable(far)
-        for far in protocol.fars
-        if measured.tar(protocol.settings.cove(far)) is None
+        rule: no_trials if rule in protocol.rules else reach.explain_unreachable(protocol, rule.yardstick)
+        for rule in rules
+        if measured.tar(rule) is None
     }
+
+
+def _left_out(protocol: Protocol) -> list[str]:
+    """A remark if sides, templates or sessions leave some identities without a genuine trial."""
+    population = protocol.population
+    count = len(protocol.tried) - len(genuine.having_trials(population, protocol.tried))
+    if not count or not (population.two_sided or population.session is not None):
+        return []
+    pair = "a probe and a template" if protocol.settings.template_size else "a probe and a reference"
+    needs = (pair if population.two_sided else "two samples") + (
+        "" if population.session is None else " of unlike sessions"
+    )
+    return [f"{count:,} of {len(protocol.tried):,} identities lack {needs}, and so count towards the FAR alone."]
 
 
 def ties(measured: Measurements) -> list[str]:
@@ -43,7 +64,7 @@ def ties(measured: Measurements) -> list[str]:
 
 
 def _repeats(protocol: Protocol) -> list[str]:
-    count = protocol.population.unlike_repeats
+    count = protocol.intake.unlike_repeats
     text = (
         f"{count:,} rows repeat an identity and sample id with a different embedding, and were left out. Check that "
         "`sample_ids` are unique over the whole data set, that no random augmentation is on, and that a metric is "
@@ -52,8 +73,9 @@ def _repeats(protocol: Protocol) -> list[str]:
     return [text] if count else []
 
 
-def _copies(protocol: Protocol) -> list[str]:
-    count = protocol.population.copies
+def copies(protocol: Protocol) -> list[str]:
+    """A remark if some genuine trials pair equal embeddings."""
+    count = protocol.intake.copies
     text = (
         f"Samples with the very embedding of another of their identity: {count:,}. Such pairs are easy, and raise the "
         "TAR. If they are repeats, remove them, or give them the same sample id."
@@ -74,12 +96,13 @@ def _over_level(protocol: Protocol, measured: Measurements) -> list[str]:
     warnings = []
     for far, tail in measured.tails.items():
         rule = protocol.settings.cove(far)
-        level, rate = rule.level(protocol.shape), measured.figures[rule].far
+        level, rate = protocol.calibrated.level(rule), measured.figures[rule].far
         if rate.mean is None or rate.mean <= level:
             continue
         # More draws do not average out the luck of which identities each pool holds.
-        sizes = len(protocol.calibrating), len(protocol.tried)
-        variance = sum(relative_error(level, size, tail.zoo_index or 0.0) ** 2 for size in sizes)
+        pools = (protocol.calibrating, protocol.tried)
+        shapes = (Shape.balanced(len(each), protocol.population.two_sided) for each in pools)
+        variance = sum(relative_error(level, shape, tail.zoo_index or 0.0) ** 2 for shape in shapes)
         variance += ((rate.error or 0.0) / rate.mean) ** 2
         # The ratio is positive and skewed, so a gamma with mean 1 fits it better than a normal.
         if gammaincc(1 / variance, rate.mean / level / variance) <= SIGNIFICANCE:
@@ -93,11 +116,15 @@ def _over_level(protocol: Protocol, measured: Measurements) -> list[str]:
 
 def _sampling(protocol: Protocol, measured: Measurements) -> list[str]:
     parts = []
-    if genuine := measured.sampling.genuine:
-        parts.append("genuine trials use {:,} samples of {:,} identities, at most {} of each".format(*genuine))
+    if sizes_of_genuine := measured.sampling.genuine:
+        parts.append("genuine trials use {:,} samples of {:,} identities, at most {} of each".format(*sizes_of_genuine))
     for far, sizes in measured.sampling.impostors.items():
         span = f"{sizes[0]:,}" + (f" to {sizes[-1]:,}" if sizes[1:] else "")
         parts.append(f"impostor trials at FAR {far:g} use {span} samples")
+    if count := measured.sampling.cells:
+        parts.append(f"{count:,} cells use a part of their samples")
+    if count := measured.sampling.crossings or 0:
+        parts.append(f"the measured FAR and the level between groups come from {count:,} pairs of groups")
     total = int(protocol.population.counts[protocol.tried].sum())
     text = (
         f"Trials were sampled from {total:,} samples: {'; '.join(parts)}. Ranks are exact, means are unbiased and "

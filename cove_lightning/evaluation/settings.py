@@ -8,7 +8,6 @@ from cove_lightning.core import options
 from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.declarations import Options, option, several, switch, whole
 from cove_lightning.core.rules import DEFAULT_RULES, RULES, Cove, Rule
-from cove_lightning.core.shapes import Shape
 
 DEFAULT_FARS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 DEFAULT_MOST_CALIBRATION = 2000
@@ -17,7 +16,14 @@ DEFAULT_COHORT_SHARE = 0.2
 
 def _rule_names(name: str, value: Any) -> tuple[str, ...]:
     named = [options.choice("Each rule", rule, (*RULES, "all")) for rule in options.listed(value)]
-    return tuple(RULES if "all" in named else dict.fromkeys([Cove.name, *named]))
+    everyone = [name for name, rule in RULES.items() if not rule.needs_confidence]
+    return tuple(everyone if "all" in named else dict.fromkeys([Cove.name, *named]))
+
+
+def _labels(name: str, value: Any) -> tuple[str, ...]:
+    from cove_lightning.core.labels import ignored_labels  # it brings NumPy, which --help does without
+
+    return tuple(sorted(ignored_labels(value)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +44,10 @@ class Settings(Options):
         None, "keep the FAR of a single calibration set with this probability", options.share
     )
     probe_in_calibration: bool = switch("keep the FAR even if the probe's identity calibrates")
+    template_size: int | None = option(
+        None, "a reference is the mean of this many samples", whole(1, options.MAX_TEMPLATE)
+    )
+    per_group: bool = switch("calibrate each group by itself, so that the FAR holds within each")
     split: str = option("random", "fixed and group measure a shift", choices=options.SPLITS)
     diagnostics: bool = switch("find look-alikes, the worst impostor pairs and likely label errors")
     score: str = option("cosine", "how a pair is scored", choices=options.SCORES)
@@ -47,12 +57,25 @@ class Settings(Options):
     cohort_top_k: int | None = option(
         None, "adaptive S-norm: use each unit's k highest cohort scores", whole(2, options.MAX_COHORT)
     )
+    ignore_identities: tuple[str, ...] | None = option(
+        None, "labels to leave out, such as -1", _labels, metavar="LABEL"
+    )
     seed: int = option(0, "of every random choice", whole(0))
 
     def __post_init__(self) -> None:
         super().__post_init__()
         options.cohort_top_k(self.score, self.cohort_top_k)
-        self.guarantee(0.5)  # it refuses promises that do not go together
+        if self.confidence is not None:
+            confident = (name for name, rule in RULES.items() if rule.needs_confidence)
+            object.__setattr__(self, "rules", tuple(dict.fromkeys((*self.rules, *confident))))
+        self.rules_at(min(self.far or DEFAULT_FARS))  # these refuse a promise that cannot be made
+        for other in ("template_size", "per_group"):
+            if self.probe_in_calibration and getattr(self, other):
+                raise ValueError(options.no_proof("probe_in_calibration", other))
+        if self.per_group and self.split == "group":
+            raise ValueError(
+                "`per_group` calibrates each group on itself, which the group split never does. Leave one out."
+            )
 
     @classmethod
     def of_call(cls, arguments: Mapping[str, Any], **changes: Any) -> Self:
@@ -78,11 +101,3 @@ class Settings(Options):
     def rules_at(self, far: float) -> list[Rule]:
         """The rules that were asked for."""
         return [RULES[name](self.guarantee(far)) for name in self.rules]
-
-    def defaults_in_reach(self, shape: Shape) -> tuple[float, ...]:
-        """The default FARs that such a calibration set reaches."""
-        return tuple(far for far in DEFAULT_FARS if self.cove(far).reaches(shape))
-
-    def fars(self, shape: Shape) -> tuple[float, ...]:
-        """The FARs to report. With none in reach the largest default stays, so that the report can say why."""
-        return self.far or self.defaults_in_reach(shape) or DEFAULT_FARS[:1]

@@ -9,26 +9,38 @@ import numpy as np
 
 from cove_lightning.core.rules import Rule
 from cove_lightning.evaluation import remarks
+from cove_lightning.evaluation.cells import Cell
 from cove_lightning.evaluation.diagnostics import diagnose
+from cove_lightning.evaluation.grouping import Grouping
 from cove_lightning.evaluation.measurements import Figures, Measurements
 from cove_lightning.evaluation.protocol import Protocol
-from cove_lightning.report.records import Counts, Result, Setup
+from cove_lightning.report.records import CellResult, Counts, Result, Setup
 from cove_lightning.report.report import Report
 
 
 def summarise(protocol: Protocol, measured: Measurements) -> Report:
     """The report of an evaluation."""
-    rules = [rule for far in protocol.fars for rule in protocol.settings.rules_at(far)]
-    recorded: dict[str, Any] = {each.name: getattr(protocol.settings, each.name) for each in fields(Setup)}
-    recorded["num_calibration"] = protocol.size
+    settings, population = protocol.settings, protocol.population
+    rules = [rule for far in protocol.fars for rule in settings.rules_at(far)]
+    known = {"two_sided": population.two_sided, "across_sessions": population.session is not None}
+    recorded: dict[str, Any] = vars(settings) | known | {"num_calibration": protocol.size}
+    recorded["ignore_identities"] = list(settings.ignore_identities or ())
+    setup = Setup(**{each.name: recorded[each.name] for each in fields(Setup)})
     return Report(
-        settings=Setup(**recorded),
+        format_version=setup.format_needed,
+        settings=setup,
         counts=_counts(protocol),
-        results=[_result(protocol, rule, measured.figures.get(rule)) for rule in rules],
+        results=[Result(**_row(protocol, protocol.calibrated, rule, measured.figures.get(rule))) for rule in rules],
+        cells=[
+            _cell_row(protocol, name, cell, rule, measured.cells.get(name, {}).get(rule))
+            for name, cell in (protocol.grouping.within if protocol.grouping else {}).items()
+            for rule in rules
+        ],
         groups=measured.groups,
         diagnostics=diagnose(protocol, measured),
         shift_p_value=measured.shift_p_value,
         warnings=remarks.warnings_of(protocol, measured),
+        label_warnings=protocol.intake.label_warnings,
         notes=remarks.notes_of(protocol, measured),
         versions={"python": platform.python_version()}
         | {name: version(name) for name in ("cove-lightning", "torch", "numpy")},
@@ -38,7 +50,7 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
 def _counts(protocol: Protocol) -> Counts:
     population = protocol.population
     return Counts(
-        samples=len(population),
+        samples=protocol.intake.samples,
         identities=len(population.names),
         width=population.vectors.shape[1],
         calibration_identities=len(protocol.calibrating),
@@ -48,8 +60,15 @@ def _counts(protocol: Protocol) -> Counts:
     )
 
 
-def _result(protocol: Protocol, rule: Rule, figures: Figures | None) -> Result:
-    level = rule.yardstick.level(protocol.shape)
+def _cell_row(protocol: Protocol, name: str, cell: Cell, rule: Rule, figures: Figures | None) -> CellResult:
+    row = _row(protocol, cell, rule, figures) | {"reachable": cell.reaches(rule.yardstick)}
+    # Each draw's figure for each of thousands of groups would swell the report.
+    brief: dict[str, Any] = {key: value for key, value in row.items() if not key.endswith("_by_draw")}
+    return CellResult(group=name, identities=len(cell.tried), num_calibration=cell.shape.size, **brief)
+
+
+def _row(protocol: Protocol, calibrated: Cell | Grouping, rule: Rule, figures: Figures | None) -> dict[str, Any]:
+    level = calibrated.level(rule.yardstick)
     measured: dict[str, Any] = {}
     if figures:
         for name, rate in (("tar", figures.tar), ("measured_far", figures.far)):
@@ -64,13 +83,12 @@ def _result(protocol: Protocol, rule: Rule, figures: Figures | None) -> Result:
             "share_over_far": figures.far.share_over(rule.far),
             "sampled": figures.sampled,
         }
-    return Result(
-        rule=rule.name,
-        far=rule.far,
-        level=level,
-        budget=rule.yardstick.budget(protocol.shape),
-        reachable=figures is not None,
-        promise=rule.promise,
-        identities_needed=rule.identities_needed(),
-        **measured,
-    )
+    return measured | {
+        "rule": rule.name,
+        "far": rule.far,
+        "level": level,
+        "budget": calibrated.budget(rule.yardstick),
+        "reachable": figures is not None,
+        "promise": rule.promise,
+        "identities_needed": rule.identities_needed(protocol.population.two_sided),
+    }

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ class COVEFAR(Metric):
 
     Args:
         far: The FAR to guarantee.
+        rule: Whose TAR to give. Under `confidence`, `cove_capped` keeps the same promise with more matches.
         kwargs: Those of `torchmetrics.Metric`. The other options are those of `evaluate`.
 
     Example:
@@ -46,6 +47,7 @@ class COVEFAR(Metric):
     # `labels` holds a line of JSON for each batch.
     vectors: list[Tensor]
     labels: list[Tensor]
+    _rule = "cove"
 
     def __init__(
         self,
@@ -57,23 +59,37 @@ class COVEFAR(Metric):
         confidence: float | None = None,
         probe_in_calibration: bool = False,
         split: str = "random",
-        calibration: Sequence[Any] | None = None,
-        cohort: float | Sequence[Any] | None = None,
+        calibration: Sequence[Any] | Mapping[str, Any] | None = None,
+        cohort: float | Sequence[Any] | Mapping[str, Any] | None = None,
         cohort_top_k: int | None = None,
+        template_size: int | None = None,
+        per_group: bool = False,
+        ignore_identities: Sequence[int | str] | None = None,
+        rule: str = "cove",
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
         # A rank with a cached result would stay out of the gather that the others enter.
         super().__init__(**{"compute_with_cache": False, **kwargs})
         self.far = options.share("far", far)
-        self._settings = Settings.of_call(locals())
+        self._settings = scoring.check_rule(rule, Settings.of_call(locals()))
+        self._rule = rule
         self._settings.check_calibration_pool(calibration is not None)
         self._calibration, self._cohort = given_rows(locals())
         self._warned_of_padding = False
         self.add_state("vectors", default=[], dist_reduce_fx=None)
         self.add_state("labels", default=[], dist_reduce_fx=None)
 
-    def update(self, embeddings: Any, identities: Any, *, sample_ids: Any = None, groups: Any = None) -> None:
+    def update(
+        self,
+        embeddings: Any,
+        identities: Any,
+        *,
+        sample_ids: Any = None,
+        groups: Any = None,
+        sides: Any = None,
+        sessions: Any = None,
+    ) -> None:
         """Add a batch.
 
         Args:
@@ -81,6 +97,8 @@ class COVEFAR(Metric):
             identities: An integer or string for each row.
             sample_ids: An id for each row. Under DDP they are how a sampler's padding is counted once.
             groups: A category for each row, for the group split and for results by group.
+            sides: `probe` or `reference`, for each row or for the whole batch.
+            sessions: A camera, video or recording for each row.
         """
         batch = Rows.among(locals())
         if not len(batch):
@@ -94,11 +112,20 @@ class COVEFAR(Metric):
                 tail = state[-MERGED_AT_ONCE:]
                 state[-MERGED_AT_ONCE:] = [torch.cat([piece.to(tail[0].device) for piece in tail])]
 
-    def forward(self, embeddings: Any, identities: Any, *, sample_ids: Any = None, groups: Any = None) -> None:
+    def forward(
+        self,
+        embeddings: Any,
+        identities: Any,
+        *,
+        sample_ids: Any = None,
+        groups: Any = None,
+        sides: Any = None,
+        sessions: Any = None,
+    ) -> None:
         """Add a batch and return None: one batch holds too few identities for a TAR of its own."""
         # A collection that has merged its members' states still calls each member here.
         self.vectors, self.labels = list(self.vectors), list(self.labels)
-        self.update(embeddings, identities, sample_ids=sample_ids, groups=groups)
+        self.update(embeddings, identities, sample_ids=sample_ids, groups=groups, sides=sides, sessions=sessions)
 
     def compute(self) -> Tensor:
         """The TAR."""
@@ -107,7 +134,9 @@ class COVEFAR(Metric):
 
     def report(self, *, rules: str | Sequence[str] = DEFAULT_RULES, diagnostics: bool = False) -> Report | None:
         """The full report, or None with a warning if the data allows none. Call it on every rank, before the reset."""
-        settings = Settings.among(vars(self._settings), rules=rules, diagnostics=diagnostics)
+        settings = Settings.among(
+            vars(self._settings), rules=[*options.listed(rules), self._rule], diagnostics=diagnostics
+        )
         with self.sync_context(should_sync=self._to_sync):
             return self._score(settings, with_report=True).report
 
@@ -141,7 +170,7 @@ class COVEFAR(Metric):
             )
 
         def work() -> scoring.Outcome:
-            return scoring.score(data, settings, with_report=with_report)
+            return scoring.score(data, settings, self._rule, with_report=with_report)
 
         shared = self._is_synced and processes.process_count(self.process_group) > 1
         if shared and not self._warned_of_padding and any(batch.sample_ids is None for batch in batches):

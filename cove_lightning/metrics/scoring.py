@@ -1,10 +1,12 @@
 """Scoring inside a training loop, where unusable data must give a reason and not an exception."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from cove_lightning.core import options
+from cove_lightning.core.rules import RULES
 from cove_lightning.evaluation import remarks
-from cove_lightning.evaluation.engine.loop import measure, measure_tar
+from cove_lightning.evaluation.engine.measuring import measure, measure_tar
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.summary import summarise
@@ -27,23 +29,31 @@ class Outcome:
     report: Report | None = None
 
 
-def score(data: Callable[[], RowsByRole], settings: Settings, *, with_report: bool) -> Outcome:
+def check_rule(name: str, settings: Settings) -> Settings:
+    """The settings, with the rule whose TAR is to be given among their rules. It must be one with a proof."""
+    options.choice("rule", name, [each.name for each in RULES.values() if each.valid])
+    return replace(settings, rules=(*settings.rules, name))
+
+
+def score(data: Callable[[], RowsByRole], settings: Settings, rule: str, *, with_report: bool) -> Outcome:
     """Evaluate. Without a report, only the TAR is paid for."""
-    fars = settings.far or ()
+    rules = [RULES[rule](settings.guarantee(far)) for far in settings.far or ()]
     try:
         protocol = Protocol(data(), settings)
     except ValueError as error:
-        return Outcome(dict.fromkeys(fars, 0.0), [f"{error} The TAR is given as 0."], {})
-    measured = measure(protocol) if with_report else measure_tar(protocol)
-    tars = {far: measured.tar(settings.cove(far)) or 0.0 for far in fars}
-    missing = {far: f"{why} The TAR is given as 0." for far, why in remarks.missing_tars(protocol, measured).items()}
-    warnings = remarks.warnings_of(protocol, measured)
-    warnings += [reason for far, reason in missing.items() if far in protocol.reachable]
+        return Outcome({each.far: 0.0 for each in rules}, [f"{error} The TAR is given as 0."], {})
+    measured = measure(protocol) if with_report else measure_tar(protocol, rules)
+    tars = {each.far: measured.tar(each) or 0.0 for each in rules}
+    missing = {
+        each: f"{why} The TAR is given as 0." for each, why in remarks.missing_tars(protocol, measured, rules).items()
+    }
+    warnings = [*protocol.intake.label_warnings, *remarks.warnings_of(protocol, measured)]
+    warnings += [reason for each, reason in missing.items() if each in protocol.rules]
     warnings += remarks.ties(measured) if not any(tars.values()) else []
     return Outcome(
         tars=tars,
         warnings=warnings,
-        unreachable={far: reason for far, reason in missing.items() if far not in protocol.reachable},
-        in_reach=min(protocol.reachable or settings.defaults_in_reach(protocol.shape), default=None),
+        unreachable={each.far: reason for each, reason in missing.items() if each not in protocol.rules},
+        in_reach=min(protocol.reachable or protocol.defaults_in_reach, default=None),
         report=summarise(protocol, measured) if with_report else None,
     )

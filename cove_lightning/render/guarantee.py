@@ -1,5 +1,8 @@
 """The guarantee and its conditions, in the words that every page uses."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from cove_lightning.render.blocks import Text
 
 CONDITIONS = [
@@ -21,21 +24,48 @@ CREDIT = Text(
 )
 
 
-def promise(size: int, confidence: float | None = None, probe_in_calibration: bool = False) -> Text:
+def promise(
+    size: int, confidence: float | None = None, probe_in_calibration: bool = False, *, per_group: bool = False
+) -> Text:
     """What calibrating on `size` identities promises."""
-    opening = f"With {size:,} calibration identities, an impostor pair drawn like them is accepted at most at that FAR"
+    pair = "an impostor pair from any one group, or any two," if per_group else "an impostor pair"
+    opening = f"With {size:,} calibration identities, {pair} drawn like them is accepted at most at that FAR"
     if confidence is not None:
-        return Text(f"{opening}, for at least {100 * confidence:g}% of calibration sets.")
+        each = " That holds for each group or pair of groups, not for all at once." if per_group else ""
+        return Text(f"{opening}, for at least {100 * confidence:g}% of calibration sets.{each}")
     probe = ", even if the probe's identity is in calibration" if probe_in_calibration else ""
     return Text(
         f"{opening}, on average over calibration sets{probe}. Of single sets, 4 or 5 in 10 run over that average."
     )
 
 
-def about_verifier(score: str, size: int) -> list[Text]:
+def layout(*, two_sided: bool, template_size: int | None, across_sessions: bool = False) -> list[Text]:
+    """What a trial is, where that is not any two samples."""
+    sentences = []
+    if template_size:
+        sentences.append(
+            f"Each trial pairs a probe with a template, the mean of {template_size:,} samples. Deployment must build "
+            "its templates in the same way."
+        )
+    elif two_sided:
+        sentences.append("Each trial pairs a probe with a reference. Nothing is promised for two samples of one side.")
+    if across_sessions:
+        sentences.append(
+            "A genuine trial crosses sessions. The FAR is over all impostors, and may be higher within one session."
+        )
+    return [Text(" ".join(sentences))] if sentences else []
+
+
+def about_verifier(manifest: Mapping[str, Any], size: int) -> list[Text]:
     """What a model card says of a verifier."""
+    stored = manifest["promise"]
     use = Text(
-        f"It decides pairs by the {score} score, at the FAR that you ask for. Load it with Verifier.from_pretrained in "
-        "cove-lightning. It holds one embedding of each calibration identity."
+        f"It decides pairs by the {manifest['score']} score, at {stored or 'the FAR that you ask for'}. Load it with "
+        "Verifier.from_pretrained in cove-lightning. It holds one embedding of each calibration identity."
     )
-    return [use, promise(size), *CONDITIONS]
+    return [
+        use,
+        promise(size, stored and stored.confidence, per_group=bool(manifest["groups"])),
+        *layout(two_sided=manifest["probes"] is not None, template_size=manifest["template_size"]),
+        *CONDITIONS,
+    ]

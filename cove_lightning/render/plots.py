@@ -17,7 +17,18 @@ from cove_lightning.render.blocks import far_text
 from cove_lightning.render.report import Plain, cove_rows
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072B2", "#000000", "#009E73", "#56B4E9", "#8C6D31", "#D55E00", "#CC79A7", "#E69F00", "#777777")
+_COLOURS = (
+    "#0072B2",
+    "#000000",
+    "#009E73",
+    "#56B4E9",
+    "#8C6D31",
+    "#D55E00",
+    "#CC79A7",
+    "#E69F00",
+    "#777777",
+    "#5D3A9B",
+)
 _LOOKS = dict(zip(RULES, zip(cycle(_COLOURS), cycle("o_s^vxD+*P")), strict=False))
 WIDE = (16, 4.2)
 
@@ -60,11 +71,11 @@ def draw_tar(axes: Axes, report: Plain) -> None:
     for rows, style in _rules(report).values():
         axes.plot([row["far"] for row in rows], [row["tar"] for row in rows], clip_on=False, **style)
     settings, fars = report["settings"], sorted({row["far"] for row in report["results"]})
-    size = settings["num_calibration"]
+    size = max((row["num_calibration"] for row in report["cells"]), default=settings["num_calibration"])
 
     def out_of_reach(step: int) -> bool:
         promised = Guarantee(10 ** (-step / 50), settings["confidence"], settings["probe_in_calibration"])
-        return not Cove(promised).reaches(Shape(size))
+        return not Cove(promised).reaches(Shape.balanced(size, settings["two_sided"]))
 
     limit = min([10 ** (-(least_passing(out_of_reach) - 1) / 50), *(row["far"] for row in cove_rows(report))])
     _far_axis(axes, fars, min(limit, fars[0]))
@@ -78,14 +89,14 @@ def draw_far(axes: Axes, report: Plain) -> None:
     """Measured FAR over the level for each rule."""
     rules = _rules(report)
     for index, (rows, style) in enumerate(rules.values()):
-        rows = [row for row in rows if row["measured_far"] is not None]
+        rows = [row for row in rows if row["measured_far"] is not None and row["level"]]
         nudge = 1.9 ** ((index + 0.5) / len(rules) - 0.5)
         ratios = [row["measured_far"] / row["level"] for row in rows]
         errors = [2 * (row["measured_far_error"] or 0) / row["level"] for row in rows]
         style["linestyle"] = "none"
         axes.errorbar([row["far"] * nudge for row in rows], ratios, errors, **style)
     axes.axhline(1, color="0.4", linewidth=1, label="the level")
-    if rows := cove_rows(report):
+    if rows := [row for row in cove_rows(report) if row["level"]]:
         fars = [row["far"] for row in rows]
         asked = [row["far"] / row["level"] for row in rows]
         axes.hlines(asked, np.divide(fars, 1.4), np.multiply(fars, 1.4), "#B00020", ":", label="the FAR asked for")
@@ -97,7 +108,7 @@ def draw_far(axes: Axes, report: Plain) -> None:
 
 def draw_spread(axes: Axes, report: Plain) -> None:
     """COVE's FAR and TAR in each draw."""
-    for row in cove_rows(report):
+    for row in (row for row in cove_rows(report) if row["level"]):
         fars, tars = (np.array(row[key], dtype=float) for key in ("measured_far_by_draw", "tar_by_draw"))
         axes.scatter(fars / row["level"], tars, s=12, alpha=0.55, linewidths=0, label=f"FAR {far_text(row['far'])}")
     axes.axvline(1, color="0.4", linewidth=1, label="the level")

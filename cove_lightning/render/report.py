@@ -1,12 +1,10 @@
 """What a report says, as blocks. The report arrives as the plain data of its JSON."""
 
 from collections.abc import Iterator
-from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
 from cove_lightning.core.rules import Cove, rule_named
-from cove_lightning.render import guarantee
+from cove_lightning.render import groups, guarantee
 from cove_lightning.render.blocks import MISSING, Block, Picture, Table, Text, far_text, number, rate_text
 from cove_lightning.render.diagnostics import diagnostics_blocks
 
@@ -26,7 +24,13 @@ _SPLITS = {
     "fixed": _SHIFTED.format("pools"),
     "group": _SHIFTED.format("groups"),
 }
+_ASSUMED_DISTINCT = (
+    "The identities were chained together from labelled pairs, and some that no row tells apart may be the same. The "
+    "FAR is guaranteed only if they are all distinct."
+)
 _DATA_NOTES = {
+    "ignored": "Samples left out by their label: {}.",
+    "cut": "Samples longer than the encoder reads, and so cut: {}.",
     "skipped": "Unreadable samples skipped: {}.",
     "shared_inputs": "Inputs that stand under more than one identity: {}. Diagnostics show them.",
     "contradictions": "Pairs labelled different but joined by a chain of matches: {}.",
@@ -50,7 +54,7 @@ def cove_rows(report: Plain) -> list[Plain]:
 def summary_blocks(report: Plain) -> list[Block]:
     """The answer, the table and the remarks: what a terminal shows."""
     opening = [Text(title(report), "title"), *_answer(report), *_figures(report)]
-    return [*opening, *_groups_in_brief(report), *diagnostics_blocks(report, brief=True)]
+    return [*opening, *groups.in_brief(report), *diagnostics_blocks(report, brief=True)]
 
 
 def card_blocks(report: Plain) -> list[Block]:
@@ -76,7 +80,7 @@ def page_blocks(report: Plain) -> list[Block]:
         *(PICTURES if cove_rows(report) else []),
         *_spread(report),
         *diagnostics_blocks(report, brief=False),
-        *_groups(report),
+        *groups.in_full(report),
         Text("To run it again", "heading"),
         Table(["setting", "value"], list(_settings(report)), labels=2),
         guarantee.CREDIT,
@@ -87,17 +91,27 @@ def _answer(report: Plain) -> list[Block]:
     rows, settings = cove_rows(report), report["settings"]
     if not rows:
         return [Text("There is no TAR at any FAR asked for. The notes below say why.", "lead")]
-    first, *rest = rows
-    others = "".join(f"{' and' if row is rest[-1] else ','} {row['tar']:.1%} at {far_text(row['far'])}" for row in rest)
+    sure = not (report["data"] or {}).get("assumed_distinct")
+    capped = [row for row in report["results"] if rule_named(row["rule"]).needs_confidence and row["tar"] is not None]
     return [
-        Text(
-            f"COVE accepts {first['tar']:.1%} of genuine pairs at a guaranteed FAR of "
-            f"{far_text(first['far'])}{others}.",
-            "lead",
+        Text(f"COVE accepts {_tars(rows, 'a guaranteed FAR' if sure else 'a FAR')}.", "lead"),
+        *([Text(f"With the same promise, {capped[0]['rule']} accepts {_tars(capped, 'a FAR')}.")] if capped else []),
+        *([] if sure else [Text(_ASSUMED_DISTINCT, "warning")]),
+        guarantee.promise(
+            settings["num_calibration"],
+            settings["confidence"],
+            settings["probe_in_calibration"],
+            per_group=settings["per_group"],
         ),
-        guarantee.promise(settings["num_calibration"], settings["confidence"], settings["probe_in_calibration"]),
-        *(Text(warning, "warning") for warning in report["warnings"]),
+        *guarantee.layout(**{key: settings[key] for key in ("two_sided", "template_size", "across_sessions")}),
+        *(Text(warning, "warning") for warning in (*report["label_warnings"], *report["warnings"])),
     ]
+
+
+def _tars(rows: list[Plain], what: str) -> str:
+    first, *rest = sorted(rows, key=lambda row: -row["far"])
+    others = "".join(f"{' and' if row is rest[-1] else ','} {row['tar']:.1%} at {far_text(row['far'])}" for row in rest)
+    return f"{first['tar']:.1%} of genuine pairs at {what} of {far_text(first['far'])}{others}"
 
 
 def _conditions() -> list[Block]:
@@ -115,8 +129,10 @@ def _figures(report: Plain) -> list[Block]:
             continue
         if row["identities_needed"] > settings["num_calibration"]:
             idle.setdefault(row["rule"], []).append(f"{row['identities_needed']:,} at {far_text(row['far'])}")
-        error = row["measured_far_error"]
-        ratio = number(None if row["measured_far"] is None else row["measured_far"] / row["level"], ".2f")
+        error = row["measured_far_error"] if row["level"] else None
+        ratio = number(
+            None if row["measured_far"] is None or not row["level"] else row["measured_far"] / row["level"], ".2f"
+        )
         rows.append(
             [
                 *label,
@@ -126,9 +142,10 @@ def _figures(report: Plain) -> list[Block]:
                 number(row["share_over_far"], ".0%"),
             ]
         )
+    capped = ", and for cove_capped a bound on it" if settings["confidence"] else ""
     method = (
         f"{counts['samples']:,} samples of {counts['identities']:,} identities, {settings['score']} score. Means of "
-        f"{settings['draws']:,} draws ± one standard error. The level is COVE's exact mean FAR. Under the "
+        f"{settings['draws']:,} draws ± one standard error. The level is COVE's exact mean FAR{capped}. Under the "
         f"{settings['split']} split {_SPLITS.get(settings['split'], 'the measured FAR is as shown')}."
     )
     notes = [method, *report["notes"]]
@@ -139,6 +156,12 @@ def _figures(report: Plain) -> list[Block]:
     if report["shift_p_value"] is not None:
         notes.append(f"Shift test: p = {report['shift_p_value']:.3f}. A large p certifies nothing.")
     notes += [text.format(value) for key, text in _DATA_NOTES.items() if (value := (report["data"] or {}).get(key))]
+    if left_out := (report["data"] or {}).get("left_out"):
+        notes.append(
+            f"Files left out: {', '.join(f'{count:,} ({reason})' for reason, count in left_out.items())}.".replace(
+                "_", " "
+            )
+        )
     header = ["FAR", "rule", "promise", "TAR", "level", "measured FAR / level", "draws over FAR"]
     return [Table(header, rows, labels=3), *(Text(note, "note") for note in notes)]
 
@@ -159,45 +182,10 @@ def _spread(report: Plain) -> list[Block]:
     return [Table(header, rows, 2, "The spread over draws, as standard deviations")] if rows else []
 
 
-def _groups_in_brief(report: Plain) -> Iterator[Block]:
-    worst = [
-        f"{rate_text(max(row['within_far'] or 0 for row in rows))} at {far_text(far)}"
-        for far, rows in groupby(report["groups"], itemgetter("far"))
-    ]
-    if worst:
-        yield Text(f"For impostors from one group the FAR is up to {', '.join(worst)}. The saved page has each group.")
-
-
-def _groups(report: Plain) -> Iterator[Block]:
-    if report["groups"]:
-        yield Text("Groups", "heading")
-        yield Text(
-            "The guarantee is for impostors from the whole population. Those from within one group can pass "
-            "far more often."
-        )
-    for far in dict.fromkeys(row["far"] for row in report["groups"]):
-        rows = sorted((row for row in report["groups"] if row["far"] == far), key=lambda row: -(row["within_far"] or 0))
-        cells = [
-            [
-                row["group"],
-                f"{row['identities']:,}",
-                number(row["tar"], ".3f"),
-                rate_text(row["measured_far"]),
-                rate_text(row["within_far"]),
-            ]
-            for row in rows
-        ]
-        at = f"at {far_text(far)}"
-        header = ["group", "identities", f"TAR {at}", "FAR against anyone", "FAR within the group"]
-        yield Table(
-            header, cells, summary=f"COVE {at}: within a group the FAR is up to {rate_text(rows[0]['within_far'])}"
-        )
-
-
 def _settings(report: Plain) -> Iterator[list[str]]:
     def flat(value: Any) -> str:
         return (
-            ", ".join(f"{key} {flat(each)}" for key, each in value.items() if each is not None)
+            ", ".join(f"{key} {flat(each)}" for key, each in value.items() if each not in (None, []))
             if isinstance(value, dict)
             else str(value)
         )

@@ -13,7 +13,6 @@ from cove_lightning.storage import files
 if TYPE_CHECKING:
     from rich.console import Group
 
-FORMAT_VERSION = 1
 FEW_IDENTITIES = 100
 
 
@@ -37,7 +36,7 @@ class Comparison:
         coverage: The share of data sets on which each interval, taken alone, is meant to hold the true difference.
     """
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     coverage: float
     differences: list[Difference]
     reports: dict[str, Report]
@@ -83,6 +82,7 @@ class Comparison:
                 for name, report in self.reports.items()
                 for text in report.warnings
             ),
+            *(Text(text, "warning") for text in first.label_warnings),
             Table(["FAR", "name", "TAR", "behind by", f"{self.coverage:.0%} interval", "clear"], rows, labels=2),
             *(Text(note, "note") for note in (method, *notes)),
         ]

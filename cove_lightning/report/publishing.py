@@ -10,6 +10,7 @@ from cove_lightning.render.report import Plain, card_blocks, cove_rows, page_blo
 from cove_lightning.storage import files
 
 DEFAULT_NAME = "default"
+_DOUBTED_LABELS = "Some identity labels may name nobody, or spell one identity in two ways."
 
 
 def folder(name: str) -> str:
@@ -23,15 +24,18 @@ def folder(name: str) -> str:
 
 def public(report: Plain) -> Plain:
     """The report with its figures, and with nothing that names or shows the user's identities or files."""
-    numbers = {group: index for index, group in enumerate(dict.fromkeys(row["group"] for row in report["groups"]), 1)}
+    groups = dict.fromkeys(row["group"] for row in (*report["groups"], *report["cells"]))
+    numbered = {group: f"group {index}" for index, group in enumerate(groups, 1)}
     diagnostics = report["diagnostics"]
     return report | {
         "encoder": remote.without_local_names(report["encoder"]),
         "data": remote.without_local_names(report["data"]),
-        "groups": [row | {"group": f"group {numbers[row['group']]}"} for row in report["groups"]],
+        "settings": report["settings"] | {"ignore_identities": []},
+        **{key: [row | {"group": numbered[row["group"]]} for row in report[key]] for key in ("groups", "cells")},
         "diagnostics": diagnostics
         and diagnostics
         | {"tails": [tail | {"hubs": []} for tail in diagnostics["tails"]], "worst_pairs": [], "near_identical": []},
+        "label_warnings": [_DOUBTED_LABELS] if report["label_warnings"] else [],
         "previews": {},
     }
 

@@ -8,8 +8,9 @@ class Result:
     """One rule at one FAR. Figures are means over draws, and None where the FAR is unreachable.
 
     Attributes:
-        level: COVE's mean FAR, `budget` over the number of pairs. It is at most `far`.
-        reachable: Whether COVE can accept anything at this FAR.
+        level: COVE's mean FAR, `budget` over the number of pairs. It is at most `far`. Where draws differ
+            in size it is their mean, and `budget` their median. For `cove_capped` both are that rule's own.
+        reachable: Whether COVE can accept anything at this FAR, in some draw.
         identities_needed: With fewer calibration identities than this, the rule accepts nothing.
         tar_error, measured_far_error: Standard errors on this data, from the draws and any sampling of trials.
         tar_spread, measured_far_spread: Standard deviations between draws.
@@ -38,8 +39,17 @@ class Result:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CellResult(Result):
+    """The same within one group that is calibrated by itself. A typical draw takes `num_calibration` from it."""
+
+    group: str
+    identities: int
+    num_calibration: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Setup:
-    """The options that `evaluate` ran with, defaults filled in."""
+    """The options that `evaluate` ran with, defaults filled in, and whether its data had sides and sessions."""
 
     score: str
     split: str
@@ -50,6 +60,16 @@ class Setup:
     probe_in_calibration: bool
     cohort: float | None
     cohort_top_k: int | None
+    two_sided: bool = False
+    template_size: int | None = None
+    across_sessions: bool = False
+    per_group: bool = False
+    ignore_identities: list[str] = field(default_factory=list)
+
+    @property
+    def format_needed(self) -> int:
+        """The oldest format whose readers would not misread a report with these settings."""
+        return 2 if self.two_sided or self.across_sessions or self.per_group else 1
 
 
 @dataclass(frozen=True, kw_only=True)

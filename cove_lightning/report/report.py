@@ -2,24 +2,27 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from cove_lightning.core import options
+from cove_lightning.core.labels import as_labels
 from cove_lightning.hub import remote
 from cove_lightning.render import pages, terminal
 from cove_lightning.render.report import page_blocks, summary_blocks
 from cove_lightning.report import publishing
-from cove_lightning.report.records import Counts, Diagnostics, GroupResult, Result, Setup
+from cove_lightning.report.records import CellResult, Counts, Diagnostics, GroupResult, Result, Setup
 from cove_lightning.storage import files
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from rich.console import Group
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE = "report.json"
 
 
@@ -30,12 +33,14 @@ class Report:
     Attributes:
         encoder, data, checkpoint: What was evaluated, where that is known.
         warnings: Signs that the guarantee may not carry over.
+        label_warnings: Doubts about the identities. They name some, and so are never pushed.
         notes: Why a figure is missing, approximate or surprising.
         results: A row for each FAR and rule.
+        cells: Under `per_group`, the same for each group.
         previews: A `thumbnail` or the `text` of each sample in the diagnostics, by its identity and id on two lines.
     """
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     settings: Setup
     counts: Counts
     encoder: dict[str, Any] | None = None
@@ -43,17 +48,26 @@ class Report:
     checkpoint: str | None = None
     versions: dict[str, str]
     warnings: list[str]
+    label_warnings: list[str] = field(default_factory=list)
     notes: list[str]
     shift_p_value: float | None
     results: list[Result]
+    cells: list[CellResult] = field(default_factory=list)
     groups: list[GroupResult]
     diagnostics: Diagnostics | None
     previews: dict[str, dict[str, str]] = field(default_factory=dict)
 
-    def result(self, far: float, rule: str = "cove") -> Result:
-        """The row of one rule at one FAR."""
-        for row in self.results:
-            if row.rule == rule and math.isclose(row.far, float(far), rel_tol=1e-12):
+    def result(self, far: float, rule: str = "cove", *, group: int | str | None = None) -> Result:
+        """The row of one rule at one FAR: for all the data or, under `per_group`, within one group."""
+        rows: Sequence[Result] = self.results
+        if group is not None:
+            (name,) = as_labels([group], "group")
+            if not (rows := [row for row in self.cells if row.group == name]):
+                names = ", ".join(dict.fromkeys(row.group for row in self.cells))
+                known = f"Its groups are {names:.300}" if names else "Evaluate with `per_group=True` to get them"
+                raise ValueError(f"The report has no results for the group {name!r}. {known}.")
+        for row in rows:
+            if row.rule == rule and math.isclose(row.far, options.share("far", far), rel_tol=1e-12):
                 return row
         fars = ", ".join(dict.fromkeys(f"{row.far:g}" for row in self.results))
         rules = ", ".join(dict.fromkeys(row.rule for row in self.results))

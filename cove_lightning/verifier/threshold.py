@@ -2,14 +2,14 @@
 
 from math import ceil
 
-from torch import Tensor
+import numpy as np
 
 from cove_lightning.core import exact, hashing
 from cove_lightning.core.budgets import Guarantee, clopper_pearson_order, least_passing
 from cove_lightning.core.calibration import CalibrationSet
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.rules.compared import Disjoint
-from cove_lightning.core.scores import Score
+from cove_lightning.core.scores import Score, Units
 from cove_lightning.core.shapes import Shape
 
 
@@ -21,9 +21,9 @@ def _orders(guarantee: Guarantee, shape: Shape) -> tuple[int, int]:
     return among_all, clopper_pearson_order(guarantee.far, shape.matching, guarantee.confidence)
 
 
-def identities_needed(guarantee: Guarantee) -> int:
+def identities_needed(guarantee: Guarantee, two_sided: bool) -> int:
     """The fewest calibration identities that give a valid fixed threshold."""
-    return least_passing(lambda count: max(_orders(guarantee, Shape(count))) >= 1)
+    return least_passing(lambda count: max(_orders(guarantee, Shape.balanced(count, two_sided))) >= 1)
 
 
 def rounded_up(threshold: float) -> str:
@@ -31,21 +31,23 @@ def rounded_up(threshold: float) -> str:
     return f"{ceil(threshold * 1e6) / 1e6:.6f}"
 
 
-def cosine_threshold(vectors: Tensor, guarantee: Guarantee) -> float:
+def cosine_threshold(calibration: Units, guarantee: Guarantee) -> float:
     """The threshold of the valid rule that reaches deeper. That choice must not look at the scores."""
-    size, width = vectors.shape
-    shape = Shape(size)
+    shape, (size, width) = calibration.shape, calibration.vectors.shape
     among_all, in_matching = _orders(guarantee, shape)
     if max(among_all, in_matching) < 1:
-        needed = identities_needed(guarantee)
+        needed = identities_needed(guarantee, shape.two_sided)
         raise ValueError(
             f"A valid fixed threshold at FAR {guarantee.far:g} needs {needed:,} calibration identities, and this "
-            f"verifier has {size:,}. COVE itself needs {Cove(guarantee).identities_needed():,}."
+            f"verifier has {size:,}. COVE itself needs {Cove(guarantee).identities_needed(shape.two_sided):,}."
         )
-    units = Score().units(vectors)
+    units = Score().units(calibration.vectors, calibration.is_reference)
     if among_all / (shape.pairs() + 1) >= in_matching / (shape.matching + 1):
         raw = CalibrationSet(units).kth(among_all)
     else:
-        raw = CalibrationSet(units[hashing.generator("matching").permutation(size)]).kth_matched(in_matching)
+        order = hashing.generator("matching").permutation(size)
+        if units.is_reference is not None:
+            order = order[np.argsort(units.is_reference[order], kind="stable")]
+        raw = CalibrationSet(units[order]).kth_matched(in_matching)
     # The other system scores unrounded embeddings, so allow for the most that rounding can move a cosine.
     return raw / exact.scale(width) ** 2 + exact.rounding_margin(width)

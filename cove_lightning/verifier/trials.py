@@ -9,48 +9,51 @@ from torch import Tensor
 
 from cove_lightning.core import exact
 from cove_lightning.core.scores import Units, needs_cohort
+from cove_lightning.verifier.cells import Cells
 from cove_lightning.verifier.encoder_record import EncoderRecord
 
 CHUNK_VALUES = 1 << 21
 
 
 class AskedTrials:
-    """Probes and references that pair row by row, to be scored against some calibration units."""
+    """Probes and references that pair row by row, and the rows of each cell among them."""
 
-    def __init__(self, probes: Any, references: Any, calibration: Units, encoder: EncoderRecord) -> None:
+    def __init__(self, probes: Any, references: Any, groups: Any, cells: Cells, encoder: EncoderRecord) -> None:
         self._probes, self._references = encoder.matrix(probes, "probes"), encoder.matrix(references, "references")
         if len(self._probes) != len(self._references):
             raise ValueError(
                 f"Probes and references pair row by row, but there are {len(self._probes):,} and "
                 f"{len(self._references):,}."
             )
-        self._calibration, self._width = calibration, encoder.width
+        self._calibration, self._width = cells.whole.units, encoder.width
+        self.by_cell = list(cells.split(groups, len(self)))
         self._device = probes.device if isinstance(probes, Tensor) and not probes.is_mps else "cpu"
 
     def __len__(self) -> int:
         return len(self._probes)
 
-    def chunks(self, rows: np.ndarray | None = None) -> Iterator[tuple[np.ndarray, Units, Units]]:
-        """Some rows or all, in parts, each with its probes and references."""
-        rows = np.arange(len(self)) if rows is None else rows
+    def chunks(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Units, Units]]:
+        """Some rows in parts, each with its probes and references."""
         step = max(1, CHUNK_VALUES // max(self._width, len(self._calibration)))
         for start in range(0, len(rows), step):
             some = rows[start : start + step]
             yield some, self._units(self._probes, "probes", some), self._units(self._references, "references", some)
 
-    def hopeful(self, bar: float) -> np.ndarray:
-        """The rows that a plain float32 cosine cannot put under a raw score, and those of extreme or no length."""
-        if needs_cohort(self._calibration.score.name) or not len(self):
-            return np.arange(len(self))
+    def hopeful(self, rows: np.ndarray, bar: float) -> np.ndarray:
+        """Those rows that a plain float32 cosine cannot put under a raw score, and those of extreme or no length."""
+        if needs_cohort(self._calibration.score.name) or not len(rows):
+            return rows
         least = bar / exact.scale(self._width) ** 2 - exact.rounding_margin(self._width)
         step, found = max(1, CHUNK_VALUES // self._width), []
-        for start in range(0, len(self), step):
-            left = self._probes[start : start + step].float()
-            right = self._references[start : start + step].to(left.device).float()
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            taken = slice(start, start + step) if len(rows) == len(self) else torch.as_tensor(some)
+            left = self._probes[taken].float()
+            right = self._references[taken].to(left.device).float()
             lengths = torch.stack([torch.linalg.vector_norm(side, dim=1) for side in (left, right)])
             hopeless = (left * right).sum(dim=1) / lengths.prod(dim=0) < least
             hopeless &= ((lengths > 1e-12) & (lengths < 1e12)).all(dim=0)
-            found.append(start + np.flatnonzero(~hopeless.cpu().numpy()))
+            found.append(some[~hopeless.cpu().numpy()])
         return np.concatenate(found)
 
     def answer(self, values: np.ndarray) -> Tensor:
@@ -60,4 +63,5 @@ class AskedTrials:
     def _units(self, matrix: Tensor, name: str, rows: np.ndarray) -> Units:
         vectors = exact.quantise(matrix[torch.as_tensor(rows)].to(self._calibration.vectors.device))
         exact.require_directions(vectors, name, rows.item)
-        return self._calibration.score.units(vectors).widened()
+        side = None if self._calibration.is_reference is None else np.full(len(rows), name == "references")
+        return self._calibration.score.units(vectors, side).widened()

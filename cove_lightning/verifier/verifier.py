@@ -2,8 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,37 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core import exact, hashing, options, shift
-from cove_lightning.core.budgets import Guarantee
-from cove_lightning.core.calibration import CalibrationSet
+from cove_lightning.core import exact, options, shift, templates
+from cove_lightning.core.labels import ignored_labels
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import Rows, require_same_width
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scores import make_score, needs_cohort
 from cove_lightning.hub import remote
 from cove_lightning.render import guarantee as wording
-from cove_lightning.verifier import publishing, threshold
+from cove_lightning.verifier import auditing, choosing, evidence, publishing, threshold
+from cove_lightning.verifier.cells import Cells
+from cove_lightning.verifier.choosing import Chosen
 from cove_lightning.verifier.encoder_record import EncoderRecord, description_of
-from cove_lightning.verifier.storage import VERIFIER, Manifest
+from cove_lightning.verifier.manifest import VERIFIER, VerifierManifest
+from cove_lightning.verifier.promise import Promise, rule_asked
 from cove_lightning.verifier.trials import AskedTrials
 
-IDENTICAL_COSINE = 0.9999
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """Why trials rank as they do. Each field has one entry for each trial.
-
-    Attributes:
-        hub_load: How many scores of the probe or the reference against calibration units reach the trial's own.
-        identical: Whether the probe or the reference is a calibration unit, which the guarantee does not cover.
-    """
-
-    score: Tensor
-    rank: Tensor
-    p_value: Tensor
-    hub_load: Tensor
-    identical: Tensor
+LISTED_CELLS = 3
 
 
 class Verifier:
@@ -53,10 +38,19 @@ class Verifier:
     Args:
         calibration: One embedding from each of m distinct identities. Products run on its device. `from_samples`
             picks them for you.
+        references: Where probes and references are unlike, one reference from each of some further identities.
+            `calibration` then holds the probes.
         score: `cosine`, `csls` or `snorm`.
-        cohort: For the last two, embeddings of identities in neither calibration nor trials.
+        cohort: For the last two, embeddings of identities in neither calibration nor trials. With two sides, a mapping
+            with `embeddings` and `sides`.
         cohort_top_k: For `snorm`, use only each unit's k highest cohort scores.
+        far: A FAR to remember, which `verify` keeps when it is given none.
+        confidence: Remember to keep it for this one calibration set with this probability.
+        rule: That promise's rule, `cove` or `cove_capped`. Under a confidence the second is the default.
         encoder: The `Encoder` that made the embeddings, or its `description`, to be recorded and checked.
+
+    Attributes:
+        promise: The remembered `far`, `confidence` and `rule`, or None.
 
     Example:
         >>> angles = torch.tensor([0.0, 120, 240, 60, 3, 65, 10]).deg2rad()
@@ -68,25 +62,41 @@ class Verifier:
     def __init__(
         self,
         calibration: Any,
+        references: Any = None,
         *,
         score: str = "cosine",
         cohort: Any = None,
         cohort_top_k: int | None = None,
+        far: float | None = None,
+        confidence: float | None = None,
+        rule: str | None = None,
         encoder: Any = None,
     ) -> None:
-        vectors = _checked(calibration, "calibration")
-        self._adopt(vectors, score, _checked_cohort(cohort, vectors), cohort_top_k, encoder)
+        chosen = choosing.as_given(calibration, references)
+        others = choosing.given_cohort(cohort, chosen.vectors, references is not None)
+        self._adopt(chosen, others, score, cohort_top_k, None, Promise.of(far, confidence, rule), encoder)
 
-    def _adopt(self, vectors: Tensor, score: str, cohort: Tensor | None, top_k: int | None, encoder: Any) -> "Verifier":
+    def _adopt(
+        self,
+        chosen: Chosen,
+        cohort: Chosen | None,
+        score: str,
+        top_k: int | None,
+        template_size: int | None,
+        promise: Promise | None,
+        encoder: Any,
+    ) -> "Verifier":
+        vectors = chosen.vectors
         options.whole("The number of calibration identities", len(vectors), 1, options.MAX_CALIBRATION)
-        if cohort is not None:
-            require_same_width([vectors, cohort])
-            cohort = cohort.to(vectors.device)
-        self._score = make_score(score, cohort, top_k)
-        if cohort is not None and not needs_cohort(score):
-            raise ValueError(f"The {score} score takes no cohort. Choose csls or snorm, or leave the cohort out.")
-        self._set = CalibrationSet(self._score.units(vectors))
-        self.score = score
+        if cohort is None:
+            scoring = make_score(score, top_k=top_k)
+        else:
+            require_same_width([vectors, cohort.vectors])
+            scoring = make_score(score, cohort.vectors.to(vectors.device), cohort.is_reference, top_k=top_k)
+            if not needs_cohort(score):
+                raise ValueError(f"The {score} score takes no cohort. Choose csls or snorm, or leave the cohort out.")
+        self._cells = Cells(scoring.units(vectors, chosen.is_reference), chosen.groups)
+        self.score, self.template_size, self.promise = score, template_size, promise
         self.num_calibration, self.width = vectors.shape
         self.encoder = None if encoder is None else description_of(encoder)
         return self
@@ -99,98 +109,165 @@ class Verifier:
         *,
         seed: int = 0,
         sample_ids: Any = None,
+        sides: Any = None,
+        template_size: int | None = None,
+        groups: Any = None,
+        per_group: bool = False,
+        ignore_identities: Sequence[int | str] | None = None,
         score: str = "cosine",
         cohort: Any = None,
         cohort_top_k: int | None = None,
+        far: float | None = None,
+        confidence: float | None = None,
+        rule: str | None = None,
         encoder: Any = None,
     ) -> "Verifier":
-        """Calibrate on one sample of each identity, chosen uniformly by the seed and whatever the row order."""
-        population = _population(Rows.among(locals()), seed)
-        units, others = (
-            population.vectors[torch.as_tensor(population.starts)],
-            _checked_cohort(cohort, population.vectors),
-        )
-        return cls.__new__(cls)._adopt(units, score, others, cohort_top_k, encoder)
+        """Calibrate on one sample of each identity, chosen uniformly by the seed and whatever the row order.
 
-    @classmethod
-    def _from_roles(
-        cls, roles: Mapping[str, Rows], seed: int, score: str, top_k: int | None, encoder: Any
-    ) -> "Verifier":
-        """`from_samples`, on the rows of `calibration` and perhaps `cohort`. No two roles may share an identity."""
-        population = Population(roles, seed)
-        cohort = population.spread_over(population.of_role("cohort"), options.MAX_COHORT, options.MAX_COHORT)
-        chosen = population.starts[population.of_role("calibration")]
-        units, others = (population.vectors[torch.as_tensor(each)] for each in (chosen, cohort))
-        return cls.__new__(cls)._adopt(units, score, others if len(others) else None, top_k, encoder)
-
-    def rank(self, probes: Any, references: Any) -> Tensor:
-        """Each trial's place among all pairs of the calibration units and its own two. Ties count against it."""
-        trials = self._trials(probes, references)
-        ranks = np.empty(len(trials), dtype=np.int64)
-        for rows, *units in trials.chunks():
-            ranks[rows] = self._set.rank(*units)
-        return trials.answer(ranks)
-
-    def p_value(self, probes: Any, references: Any) -> Tensor:
-        """The least FAR at which each trial is accepted, in float64."""
-        return self._p_values(self.rank(probes, references))
+        With `sides` or `template_size`, half of the identities are asked for a probe and half for a reference. With
+        `per_group`, each pair of groups is calibrated by itself. The options are those of `evaluate` and `Verifier`.
+        """
+        roles = {"calibration": Rows.among(locals()).without(ignored_labels(ignore_identities))}
+        if template_size is not None:
+            template_size = options.whole("template_size", template_size, 1, options.MAX_TEMPLATE)
+        if groups is not None and not per_group:
+            warnings.warn("`groups` has no effect on a verifier without `per_group=True`.", stacklevel=2)
+        if isinstance(cohort, Mapping) and "identities" in cohort:
+            roles["cohort"], cohort = Rows.given_as("cohort", cohort), None
+        promise = Promise.of(far, confidence, rule)
+        chosen, others = choosing.from_roles(roles, seed, template_size, bool(per_group))
+        others = others or choosing.given_cohort(cohort, roles["calibration"].vectors, chosen.probes is not None)
+        return cls.__new__(cls)._adopt(chosen, others, score, cohort_top_k, template_size, promise, encoder)
 
     def verify(
         self,
         probes: Any,
         references: Any,
         *,
-        far: float,
+        far: float | None = None,
         confidence: float | None = None,
         probe_in_calibration: bool = False,
+        rule: str | None = None,
+        groups: Any = None,
     ) -> Tensor:
-        """Which trials are accepted. With neither option this is `p_value <= far`, only faster.
+        """Which trials are accepted. With `far` alone this is `p_value <= far`, only faster.
 
         Args:
-            far: The FAR to keep. If it is unreachable, a warning says so and nothing is accepted.
+            far: The FAR to keep, by default the stored promise. If it is unreachable, a warning says so and nothing is
+                accepted.
             confidence: Keep it for this one calibration set with this probability, not only on average.
             probe_in_calibration: Keep it even if the probe's identity is in calibration.
+            rule: `cove` or, under a confidence, `cove_capped`, which accepts more.
+            groups: If it was calibrated `per_group`, a pair: the groups of the probes, and those of the references.
         """
-        rule = Cove(Guarantee(far, confidence, probe_in_calibration))
-        if unreachable := self._unreachable(rule):
-            warnings.warn(f"{unreachable} Nothing is accepted.", stacklevel=2)
-        trials = self._trials(probes, references)
+        chosen = self._rule(far, confidence, rule, probe_in_calibration)
+        trials = self._trials(probes, references, groups)
+        self._warn_of_unreachable(chosen, [pair for pair, _ in trials.by_cell])
         accepted = np.zeros(len(trials), dtype=bool)
-        for rows, left, right in trials.chunks(trials.hopeful(rule.threshold(self._set))):
-            accepted[rows] = self._set.accepts(left, right, rule)
+        for pair, in_cell in trials.by_cell:
+            calibration = self._cells.set_of(pair)
+            for rows, left, right in trials.chunks(trials.hopeful(in_cell, chosen.threshold(calibration))):
+                accepted[rows] = calibration.accepts(left, right, chosen)
         return trials.answer(accepted)
 
-    def explain(self, probes: Any, references: Any) -> Evidence:
-        """Each trial's score, rank, p-value and hub load, and whether it holds a calibration unit."""
-        trials = self._trials(probes, references)
-        scores, ranks, loads, identical = (np.empty(len(trials), kind) for kind in (float, np.int64, np.int64, bool))
-        for rows, left, right in trials.chunks():
-            raw = left.paired(right).cpu().numpy()
-            scores[rows], ranks[rows] = left.readable(raw), self._set.rank(left, right)
-            loads[rows] = self._set.hub_load(left, right, raw)
-            identical[rows] = self._is_unit(left.vectors) | self._is_unit(right.vectors)
-        score, rank, hub_load, is_unit = map(trials.answer, (scores, ranks, loads, identical))
-        return Evidence(score=score, rank=rank, p_value=self._p_values(rank), hub_load=hub_load, identical=is_unit)
+    def rank(self, probes: Any, references: Any, *, groups: Any = None) -> Tensor:
+        """Each trial's place among all pairs of the calibration units and its own two. Ties count against it."""
+        trials = self._trials(probes, references, groups)
+        return trials.answer(self._ranks(trials)[0])
 
-    def cosine_threshold(self, *, far: float, confidence: float | None = None) -> float:
+    def p_value(self, probes: Any, references: Any, *, groups: Any = None) -> Tensor:
+        """The least FAR at which each trial is accepted, in float64."""
+        trials = self._trials(probes, references, groups)
+        return trials.answer(np.divide(*self._ranks(trials)))
+
+    def explain(
+        self,
+        probes: Any,
+        references: Any,
+        *,
+        far: float | None = None,
+        confidence: float | None = None,
+        rule: str | None = None,
+        groups: Any = None,
+    ) -> evidence.Evidence:
+        """Each trial's score, rank, p-value and hub load; and, with a FAR given or stored, its decision and why."""
+        deciding = self.promise or any(each is not None for each in (far, confidence, rule))
+        chosen = self._rule(far, confidence, rule) if deciding else None
+        return evidence.gather(self._cells, self._trials(probes, references, groups), chosen)
+
+    def template(self, samples: Any) -> Tensor:
+        """References pooled as in calibration, of shape `(templates, width)`.
+
+        Args:
+            samples: The `template_size` embeddings of one identity, or `(templates, template_size, width)` for several.
+        """
+        if self.template_size is None:
+            raise ValueError("This verifier was not calibrated on templates. Calibrate it with `template_size`.")
+        shape = tuple(samples.shape) if hasattr(samples, "shape") else (len(samples), self.width)
+        if len(shape) not in (2, 3) or shape[-2] != self.template_size:
+            raise ValueError(
+                f"A template here is the mean of exactly {self.template_size} samples, and another number would void "
+                f"the guarantee. Found the shape {shape}."
+            )
+        vectors = exact.quantise(
+            self._encoder.matrix(samples.reshape(-1, shape[-1]) if shape[2:] else samples, "samples")
+        )
+        exact.require_directions(vectors, "samples")
+        return templates.pooled(vectors.reshape(-1, self.template_size, self.width))
+
+    def audit(
+        self,
+        embeddings: Any,
+        identities: Any,
+        *,
+        sample_ids: Any = None,
+        sides: Any = None,
+        sessions: Any = None,
+        groups: Any = None,
+        far: float | None = None,
+        confidence: float | None = None,
+        rule: str | None = None,
+        seed: int = 0,
+    ) -> auditing.Audit:
+        """The FAR and TAR that this verifier has on new, labelled identities, with 95% intervals.
+
+        Give single samples: templates are pooled here. An identity with a sample that is a calibration unit is left
+        out, with a warning.
+        """
+        return self._audit(Rows.among(locals()), self._rule(far, confidence, rule), seed)
+
+    def cosine_threshold(
+        self, *, far: float | None = None, confidence: float | None = None, groups: Sequence[int | str] | None = None
+    ) -> float:
         """A fixed threshold for a vector database: accepting cosines strictly above it keeps the FAR.
+
+        Args:
+            groups: If it was calibrated `per_group`, the probe's group and the reference's. Each pair has its own.
 
         Raises:
             ValueError: With the number of identities needed, if there are too few. It is far more than COVE's.
         """
-        return threshold.cosine_threshold(self._set.units.vectors, Guarantee(far, confidence))
+        ((pair, _),) = self._cells.split(groups, 1)
+        return threshold.cosine_threshold(self._cells.set_of(pair).units, self._rule(far, confidence, None).guarantee)
 
-    def shift_test(self, embeddings: Any, identities: Any, *, seed: int = 0) -> float:
+    def shift_test(self, embeddings: Any, identities: Any, *, sides: Any = None, seed: int = 0) -> float:
         """A p-value: small if these new identities have heavier impostor tails. A large one certifies nothing."""
-        population = _population(Rows.of(self._encoder.matrix(embeddings, "embeddings"), identities), seed)
-        if min(len(population.names), self.num_calibration) < 2:
+        if self._cells.groups is not None:
+            raise ValueError(
+                "The shift test pools all groups, so it would flag a change in their shares, which this verifier "
+                "withstands. Use its audit."
+            )
+        population = self._population(Rows.among(locals()), seed)
+        own, units = (
+            self._cells.whole.units,
+            population.representatives(np.arange(len(population.names))[: shift.MOST_IDENTITIES]),
+        )
+        if not (own.shape.pairs() and population.shape_of(units).pairs()):
             raise ValueError(
                 f"The shift test needs two identities on each side; found {self.num_calibration} in calibration and "
                 f"{len(population.names)} new."
             )
-        own = self._set.units.vectors[: shift.MOST_IDENTITIES]
-        new = population.vectors[torch.as_tensor(population.starts[: shift.MOST_IDENTITIES])].to(own)
-        return shift.shift_p_value(self._score.units(torch.cat([own, new])), len(own), seed)
+        return shift.against_calibration(own, *population.sided(units), seed)
 
     def check_encoder(self, encoder: Any) -> None:
         """Raise a ValueError unless this `Encoder` embeds as the one that calibrated did."""
@@ -210,9 +287,12 @@ class Verifier:
         device: str | torch.device = "cpu",
     ) -> "Verifier":
         """Load a verifier from a folder or a Hub repository. Its ranks are those that it had when saved."""
-        manifest, tensors = VERIFIER.load(source, revision, token)
-        units, cohort = tensors["calibration"].to(device), tensors.get("cohort")
-        return cls.__new__(cls)._adopt(units, manifest.score, cohort, manifest.cohort_top_k, manifest.encoder)
+        saved, tensors = VERIFIER.load(source, revision, token)
+        chosen = Chosen(tensors["calibration"].to(device), saved.probes, saved.groups)
+        cohort = Chosen(tensors["cohort"], saved.cohort_probes) if "cohort" in tensors else None
+        return cls.__new__(cls)._adopt(
+            chosen, cohort, saved.score, saved.cohort_top_k, saved.template_size, saved.promise, saved.encoder
+        )
 
     def push_to_hub(
         self,
@@ -223,66 +303,79 @@ class Verifier:
         dry_run: bool = False,
         token: str | None = None,
     ) -> remote.Push:
-        """Upload the verifier, which holds the calibration embeddings. Options are those of `Report.push_to_hub`."""
-        about = wording.about_verifier(self.score, self.num_calibration)
-        how = {"private": private, "create_pr": create_pr, "dry_run": dry_run, "token": token}
+        """Upload the verifier, with its calibration embeddings and group names. Options are as for a `Report`."""
         manifest, tensors = self._stored()
+        about = wording.about_verifier(vars(manifest), self.num_calibration)
+        how = {"private": private, "create_pr": create_pr, "dry_run": dry_run, "token": token}
         return publishing.push(VERIFIER, manifest, tensors, about, repo_id, **how)
 
     def __repr__(self) -> str:
-        return f"Verifier(num_calibration={self.num_calibration}, width={self.width}, score={self.score!r})"
+        promise = f", promise={str(self.promise)!r}" if self.promise else ""
+        return f"Verifier(num_calibration={self.num_calibration}, width={self.width}, score={self.score!r}{promise})"
 
     @property
     def _encoder(self) -> EncoderRecord:
         return EncoderRecord(VERIFIER.noun, self.width, self.encoder)
 
-    def _unreachable(self, rule: Cove) -> str | None:
-        """Why a rule accepts nothing here, if that is so."""
-        if rule.budget(self._set.shape):
-            return None
-        return (
-            f"FAR {rule.far:g} is unreachable: it needs {rule.identities_needed():,} calibration identities with these "
-            f"settings, and this verifier has {self.num_calibration:,}."
+    def _rule(self, far: float | None, confidence: float | None, rule: str | None, variant: bool = False) -> Cove:
+        if variant and (self._cells.groups is not None or self._cells.whole.shape.two_sided):
+            other = "per_group" if self._cells.groups else "template_size" if self.template_size else "sides"
+            raise ValueError(options.no_proof("probe_in_calibration", other))
+        return rule_asked(self.promise, far, confidence, rule, variant)
+
+    def _trials(self, probes: Any, references: Any, groups: Any) -> AskedTrials:
+        return AskedTrials(probes, references, groups, self._cells, self._encoder)
+
+    def _ranks(self, trials: AskedTrials) -> np.ndarray:
+        """Each trial's rank, and among how many pairs."""
+        found = np.empty((2, len(trials)), dtype=np.int64)
+        for pair, in_cell in trials.by_cell:
+            calibration = self._cells.set_of(pair)
+            for rows, *units in trials.chunks(in_cell):
+                found[0, rows], found[1, rows] = calibration.rank(*units), calibration.shape.pairs(1)
+        return found
+
+    def _warn_of_unreachable(self, rule: Cove, pairs: Sequence[tuple[str, str] | None]) -> None:
+        if reasons := [reason for pair in pairs if (reason := self._cells.unreachable(rule, pair))]:
+            more = f" So it is in {len(reasons) - LISTED_CELLS:,} more cells." if reasons[LISTED_CELLS:] else ""
+            where = " there" if self._cells.groups else ""
+            warnings.warn(f"{' '.join(reasons[:LISTED_CELLS])}{more} Nothing is accepted{where}.", stacklevel=3)
+
+    def _population(self, rows: Rows, seed: int) -> Population:
+        """New samples, laid out as those of calibration were."""
+        self._encoder.matrix(rows.vectors, "embeddings")
+        rows = rows.to(self._cells.whole.units.vectors.device)
+        population = choosing.population_of({"embeddings": rows}, seed, self.template_size)
+        if population.two_sided != self._cells.whole.shape.two_sided:
+            advice = "one side. Leave `sides` out" if population.two_sided else "two sides. Give `sides`"
+            raise ValueError(f"This verifier was calibrated on {advice}.")
+        if self._cells.groups is not None and not rows.groups:
+            raise ValueError("This verifier was calibrated for each group. Give `groups`.")
+        return population
+
+    def _audit(self, rows: Rows, rule: Cove, seed: int) -> auditing.Audit:
+        population = self._population(rows, seed)
+        known = np.unique(population.identity[evidence.is_unit(self._cells, population.vectors)])
+        if len(known):
+            warnings.warn(
+                f"{len(known):,} identities have a sample that is a calibration unit, and were left out of the audit.",
+                stacklevel=3,
+            )
+        groups = sorted(set(rows.groups or ())) if self._cells.groups else None
+        self._warn_of_unreachable(rule, [None] if groups is None else [(name, name) for name in groups])
+        return auditing.audit(self._cells, rule, population, np.setdiff1d(np.arange(len(population.names)), known))
+
+    def _stored(self) -> tuple[VerifierManifest, dict[str, Tensor]]:
+        units = self._cells.whole.units
+        cohort, cohort_sides = units.score.cohort, units.score.cohort_is_reference
+        manifest = VerifierManifest(
+            score=self.score,
+            cohort_top_k=units.score.top_k,
+            encoder=self.encoder,
+            probes=units.shape.probes,
+            cohort_probes=None if cohort_sides is None else int((~cohort_sides).sum()),
+            groups=self._cells.groups,
+            template_size=self.template_size,
+            promise=self.promise,
         )
-
-    def _stored(self) -> tuple[Manifest, dict[str, Tensor]]:
-        manifest = Manifest(score=self.score, cohort_top_k=self._score.top_k, encoder=self.encoder)
-        cohort = {} if self._score.cohort is None else {"cohort": self._score.cohort}
-        return manifest, {"calibration": self._set.units.vectors, **cohort}
-
-    def _trials(self, probes: Any, references: Any) -> AskedTrials:
-        return AskedTrials(probes, references, self._set.units, self._encoder)
-
-    def _p_values(self, ranks: Tensor) -> Tensor:
-        # Dividing on the CPU rounds as the rank budget does.
-        return (ranks.cpu().double() / self._set.shape.pairs(1)).to(ranks.device)
-
-    def _is_unit(self, vectors: Tensor) -> np.ndarray:
-        own = self._set.units.vectors
-        lengths = exact.paired_products(vectors, vectors).double()[:, None] * exact.paired_products(own, own)
-        return (exact.products(vectors, own) > IDENTICAL_COSINE * lengths.sqrt()).any(dim=1).cpu().numpy()
-
-
-def _checked(embeddings: Any, name: str) -> Tensor:
-    vectors = exact.quantise(exact.as_matrix(embeddings, name))
-    exact.require_directions(vectors, name)
-    return vectors
-
-
-def _checked_cohort(cohort: Any, calibrating: Tensor) -> Tensor | None:
-    if cohort is None:
-        return None
-    vectors = _checked(cohort, "cohort")
-    # The cohort comes without identities, so equal rows are the only sign of an overlap.
-    own, theirs = (hashing.row_keys(each.cpu().numpy()) for each in (vectors, calibrating))
-    if shared := int(np.isin(own, theirs).sum()):
-        warnings.warn(
-            f"{shared:,} cohort rows equal samples of the calibration identities. An overlap voids the guarantee, and "
-            "can multiply the FAR many times: take the cohort from other identities.",
-            stacklevel=3,
-        )
-    return vectors
-
-
-def _population(rows: Rows, seed: int) -> Population:
-    return Population({"embeddings": rows}, options.whole("seed", seed, 0))
+        return manifest, {"calibration": units.vectors} | ({} if cohort is None else {"cohort": cohort})

@@ -10,7 +10,7 @@ from cove_lightning.core.scores import needs_cohort
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE
 from cove_lightning.render import pages
 from cove_lightning.storage import files
-from cove_lightning.verifier import storage
+from cove_lightning.verifier import choosing, storage
 from cove_lightning.verifier.verifier import Verifier
 from cove_lightning.workflows import inputs
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
@@ -44,7 +44,14 @@ def calibrate(request: Calibrating, feedback: Feedback = SILENT) -> Calibrated |
     parts = {role: everyone.rows[rows] for role, rows in by_role.items()}
     if cohort:
         parts["cohort"] = cohort[0].rows
-    verifier = Verifier._from_roles(parts, settings.seed, settings.score, settings.cohort_top_k, everyone.encoder)
+    verifier = Verifier.__new__(Verifier)._adopt(
+        *choosing.from_roles(parts, settings.seed, None, False),
+        settings.score,
+        settings.cohort_top_k,
+        None,
+        None,
+        everyone.encoder,
+    )
     folder = verifier.save_pretrained(request.output)
     listed = {
         (role, identity, sample)

@@ -43,7 +43,7 @@ def compare_runs(
         not own.embeddings.sample_ids for own in [*data.values()][1:]
     ):
         raise ValueError("Without sample ids, `max_per_identity` would keep other samples of each file. Leave it out.")
-    comparison = compare_rows(data, settings, feedback.track_draws)
+    comparison = compare_rows(data, settings, feedback.progress)
     reports = {
         label: prepared[name].finish(comparison.reports[label], provenance)
         for name, (_, provenance) in loaded.items()

@@ -25,12 +25,5 @@ class Feedback:
         """A function that counts finished work."""
         yield lambda count: None
 
-    def track_draws(self, draws: range) -> Iterator[int]:
-        """The draws, each counted when it is done."""
-        with self.progress("Draws", len(draws)) as advance:
-            for draw in draws:
-                yield draw
-                advance(1)
-
 
 SILENT = Feedback()

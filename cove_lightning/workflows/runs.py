@@ -48,7 +48,7 @@ class PreparedRun:
         """The report at each calibration size."""
         data, provenance = self.load()
         for settings in self.run.sweep:
-            yield self.finish(api.run(data, settings, self.feedback.track_draws), provenance)
+            yield self.finish(api.run(data, settings, self.feedback.progress), provenance)
 
     def load(self) -> tuple[RowsByRole, dict[str, Any]]:
         """The rows, and the `encoder` and `data` fields of their reports."""

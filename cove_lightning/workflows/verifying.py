@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from cove_lightning.core.rules import Cove
-from cove_lightning.verifier.verifier import IDENTICAL_COSINE, Verifier
+from cove_lightning.verifier.evidence import IDENTICAL_COSINE
+from cove_lightning.verifier.verifier import Verifier
 from cove_lightning.workflows.requests import Verifying
 
 
 def decide(verifier: Verifier, request: Verifying) -> dict[str, list[Any]]:
     """The columns of a table of decisions, followed by the other columns of the user's own table."""
-    if unreachable := verifier._unreachable(Cove(request.guarantee)):
+    if unreachable := verifier._cells.unreachable(Cove(request.guarantee), None):
         raise ValueError(unreachable)
     if verifier.encoder is None:
         raise ValueError("This verifier was calibrated on saved embeddings, so it has no encoder. Use it from Python.")

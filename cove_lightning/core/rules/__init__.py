@@ -2,6 +2,7 @@
 
 from cove_lightning.core.rules import compared
 from cove_lightning.core.rules.base import Rule
+from cove_lightning.core.rules.capped import Capped
 from cove_lightning.core.rules.cove import Cove
 
 RULES: dict[str, type[Rule]] = {
@@ -16,8 +17,10 @@ RULES: dict[str, type[Rule]] = {
         compared.Binomial,
         compared.PairConformal,
         compared.Bootstrap,
+        Capped,
     )
 }
+RANKING_RULES = {name: rule for name, rule in RULES.items() if issubclass(rule, Cove)}
 DEFAULT_RULES = (Cove.name, compared.Oracle.name, compared.Quantile.name)
 
 

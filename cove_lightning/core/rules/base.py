@@ -32,6 +32,11 @@ class Rule:
     valid: ClassVar[bool] = False
     ranks: ClassVar[bool] = False
     sees_trials: ClassVar[bool] = False
+    needs_confidence: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.needs_confidence and self.guarantee.confidence is None:
+            raise ValueError(f"The rule {self.name} keeps the FAR at a confidence. Set `confidence=0.95`, or another.")
 
     @property
     def far(self) -> float:
@@ -57,9 +62,9 @@ class Rule:
     def _budget(self, shape: Shape) -> int:
         raise NotImplementedError
 
-    def identities_needed(self) -> int:
+    def identities_needed(self, two_sided: bool = False) -> int:
         """The fewest calibration identities with which it accepts anything."""
-        return least_passing(lambda size: self.reaches(Shape(size)))
+        return least_passing(lambda size: self.reaches(Shape.balanced(size, two_sided)))
 
     def reaches(self, shape: Shape) -> bool:
         """Whether it can accept anything."""

@@ -1,1 +1,1 @@
-"""The engine: `loop.measure` turns a protocol into measurements. Nothing else in `evaluation` scores pairs."""
+"""The engine: `measuring.measure` turns a protocol into measurements. Nothing else in `evaluation` scores pairs."""

@@ -1,25 +1,29 @@
 """The threshold of the bootstrap rule."""
 
-from math import comb
-
 import numpy as np
 
 from cove_lightning.core import hashing, pairs
 from cove_lightning.core.budgets import largest_count
 from cove_lightning.core.scores import Units
+from cove_lightning.core.shapes import Shape
 
 RESAMPLES = 200
 BOOTSTRAP_QUANTILE = 0.95
 
 
-def resampled_counts(size: int, seed: int, draw: int) -> np.ndarray:
-    """How often each calibration identity comes up in each resample."""
-    return hashing.generator("bootstrap", seed, draw).multinomial(size, np.full(size, 1 / size), RESAMPLES)
+def resampled_counts(shape: Shape, seed: int, draw: int) -> np.ndarray:
+    """How often each calibration identity comes up in each resample. Each side is resampled by itself."""
+    random = hashing.generator("bootstrap", seed, draw)
+    sizes = [shape.size] if shape.probes is None else [shape.probes, shape.size - shape.probes]
+    return np.hstack([random.multinomial(size, np.full(size, 1 / size), RESAMPLES) for size in sizes])
 
 
 def threshold(units: Units, far: float, counts: np.ndarray) -> float:
     """The 95th percentile of the resamples' `quantile` thresholds, each pair weighted by its two counts."""
-    totals = (len(units) ** 2 - (counts**2).sum(axis=1)) // 2
+    shape = units.shape
+    totals = (
+        np.full(len(counts), shape.pairs()) if shape.two_sided else (len(units) ** 2 - (counts**2).sum(axis=1)) // 2
+    )
     orders = np.array([largest_count(far, int(total)) + 1 for total in totals])
     depth = 2 * int(orders.max()) + 50
     while True:
@@ -34,6 +38,6 @@ def threshold(units: Units, far: float, counts: np.ndarray) -> float:
             for weights, order, total in zip(counts, orders, totals, strict=True)
         ]
         percentile = float(np.quantile(found, BOOTSTRAP_QUANTILE, method="inverted_cdf"))
-        if percentile > -np.inf or depth >= comb(len(units), 2):
+        if percentile > -np.inf or depth >= shape.pairs():
             return percentile
         depth *= 8

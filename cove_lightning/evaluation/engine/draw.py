@@ -7,11 +7,11 @@ import numpy as np
 from cove_lightning.core import pairs
 from cove_lightning.core.calibration import CalibrationSet, kth_highest, reaching
 from cove_lightning.core.rules import Rule
+from cove_lightning.evaluation.cells import Cell
 from cove_lightning.evaluation.engine import bootstrap
 from cove_lightning.evaluation.engine.graph import TailGraph
 from cove_lightning.evaluation.engine.impostors import Ladder
 from cove_lightning.evaluation.engine.trials import NOTHING, Accepted, Trials
-from cove_lightning.evaluation.protocol import Protocol
 
 UNITS_AT_ONCE = 1024
 
@@ -25,26 +25,21 @@ class Draw:
         highest: The highest calibration pairs, in ascending order.
     """
 
-    def __init__(
-        self, protocol: Protocol, index: int, graph: TailGraph | None, ladder: Ladder | None, deepest: int
-    ) -> None:
+    def __init__(self, cell: Cell, index: int, graph: TailGraph | None, ladder: Ladder | None, deepest: int) -> None:
         """No order past `deepest` will be asked for."""
-        self.protocol, self.index, self._ladder = protocol, index, ladder
-        self.units, self.shape = protocol.draws[index], protocol.shape
-        self.tried = np.zeros(len(protocol.population.names), dtype=bool)
-        self.tried[protocol.tried] = True
-        self.tried[protocol.population.identity[self.units]] = False
+        self.cell, self.index, self._ladder = cell, index, ladder
+        self.units, self.shape = cell.draws[index], cell.shapes[index]
+        self.tried = cell.tried_in(index)
 
         highest = np.empty(0)
         self._neighbours: dict[float, tuple[np.ndarray, np.ndarray]] = {}
         self._degrees: dict[float, np.ndarray] = {}
         if graph is not None:
-            rows = graph.matrix[self.units]
-            self._neighbours[graph.floor] = rows.indices, rows.data
+            self._neighbours[graph.floor] = owners, scores = graph.neighbours(self.units)
             if graph.square:
-                calibrates = np.zeros(len(protocol.population), dtype=bool)
+                calibrates = np.zeros(len(cell.population), dtype=bool)
                 calibrates[self.units] = True
-                highest = np.sort(rows.data[calibrates.take(rows.indices)])[::2]  # each pair stands twice
+                highest = np.sort(scores[calibrates.take(owners)])[::2]  # each pair stands twice
         if len(highest) < min(deepest, self.shape.pairs()):
             highest = self.calibration.highest(deepest)
         self.highest = highest.astype(np.float64)
@@ -52,7 +47,7 @@ class Draw:
     @cached_property
     def calibration(self) -> CalibrationSet:
         """The draw's units, for computing directly."""
-        return CalibrationSet(self.protocol.units[self.units])
+        return CalibrationSet(self.cell.units[self.units])
 
     def kth(self, order: int) -> float:
         return kth_highest(self.highest, order)
@@ -61,7 +56,7 @@ class Draw:
         return self.calibration.kth_matched(order) if order > 0 else np.inf
 
     def bootstrap(self, far: float) -> float:
-        counts = bootstrap.resampled_counts(len(self.units), self.protocol.settings.seed, self.index)
+        counts = bootstrap.resampled_counts(self.shape, self.cell.settings.seed, self.index)
         return bootstrap.threshold(self.calibration.units, far, counts)
 
     def oracle(self, far: float) -> float:
@@ -70,8 +65,9 @@ class Draw:
 
     def accepted(self, rule: Rule, trials: Trials, threshold: float) -> Accepted:
         """What a rule with this threshold accepts, among the trials whose identities this draw tries."""
-        rejected = rule.rejected(self, _GraphCounts(self, trials))
-        return Accepted(trials.count_above(threshold), NOTHING if rejected is None else rejected)
+        end = trials.count_above(threshold)
+        rejected = rule.rejected(self, _GraphCounts(self, trials)) if end else None
+        return Accepted(end, NOTHING if rejected is None else rejected)
 
     def neighbours_above(self, floor: float) -> tuple[np.ndarray, np.ndarray] | None:
         """The scores with calibration units above a floor, and their other units. None if the graph lacks some."""
@@ -87,7 +83,7 @@ class Draw:
     def degrees(self, floor: float) -> np.ndarray | None:
         """How many of those each unit has."""
         if floor not in self._degrees and (neighbours := self.neighbours_above(floor)):
-            self._degrees[floor] = np.bincount(neighbours[0], minlength=len(self.protocol.population))
+            self._degrees[floor] = np.bincount(neighbours[0], minlength=len(self.cell.population))
         return self._degrees.get(floor)
 
 
@@ -115,22 +111,30 @@ class _GraphCounts:
         return degrees.take(self._trials.probes[trials]) + degrees.take(self._trials.references[trials])
 
     def hub_loads(self, trials: np.ndarray, floor: float) -> np.ndarray:
-        asked = np.concatenate([self._trials.probes[trials], self._trials.references[trials]])
-        return self._reaching(asked, np.tile(self._trials.scores[trials], 2), floor).reshape(2, -1).sum(axis=0)
+        return self._loads(trials, self._trials.scores[trials], floor)
+
+    def loads_above(self, trials: np.ndarray, floor: float) -> np.ndarray:
+        if self._draw.degrees(floor) is not None:
+            return np.asarray(self.load_bounds(trials, floor))
+        return self._loads(trials, np.full(len(trials), np.nextafter(floor, np.inf)), floor)
 
     def lightest_loads(self, trials: np.ndarray) -> np.ndarray:
-        units, lightest = self._draw.protocol.units, self._draw.calibration.lightest_load
+        units, lightest = self._draw.cell.units, self._draw.calibration.lightest_load
         parts = np.array_split(trials, -(-len(trials) // UNITS_AT_ONCE))
         return np.concatenate(
             [lightest(units[self._trials.probes[some]], units[self._trials.references[some]]) for some in parts]
         )
+
+    def _loads(self, trials: np.ndarray, bars: np.ndarray, floor: float) -> np.ndarray:
+        asked = np.concatenate([self._trials.probes[trials], self._trials.references[trials]])
+        return self._reaching(asked, np.tile(bars, 2), floor).reshape(2, -1).sum(axis=0)
 
     def _reaching(self, asked: np.ndarray, bars: np.ndarray, floor: float) -> np.ndarray:
         """For each unit asked, how many of its scores with calibration units reach its bar, which is above `floor`."""
         draw = self._draw
         if neighbours := draw.neighbours_above(floor):
             owners, scores = neighbours
-            wanted = np.zeros(len(draw.protocol.population), dtype=bool)
+            wanted = np.zeros(len(draw.cell.population), dtype=bool)
             wanted[asked] = True
             useful = np.flatnonzero(wanted.take(owners) & (scores >= bars.min()))
             return pairs.count_reaching(owners.take(useful), scores.take(useful), asked, bars)
@@ -138,7 +142,7 @@ class _GraphCounts:
         loads = np.empty(len(asked), dtype=np.int64)
         for start in range(0, len(units), UNITS_AT_ONCE):
             here = np.flatnonzero((position >= start) & (position < start + UNITS_AT_ONCE))
-            some = draw.protocol.units[units[start : start + UNITS_AT_ONCE]]
+            some = draw.cell.units[units[start : start + UNITS_AT_ONCE]]
             edges = pairs.scan(some, draw.calibration.units, floor=floor)
             loads[here] = pairs.count_reaching(edges.left, edges.scores, position[here] - start, bars[here])
         return loads

@@ -5,7 +5,6 @@ The graph only saves time. A draw that it does not reach deep enough for is comp
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import comb
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -13,13 +12,14 @@ from scipy.sparse import csr_array
 from cove_lightning.core import pairs
 from cove_lightning.core.calibration import kth_highest
 from cove_lightning.core.pairs import Edges
+from cove_lightning.evaluation.cells import Cell
 from cove_lightning.evaluation.engine.impostors import Ladder
-from cove_lightning.evaluation.protocol import Protocol
 
 LEAST_EDGE_BUDGET = 8_000_000
 MOST_EDGE_BUDGET = 20_000_000
 EDGE_BUDGET_PER_SAMPLE = 160
 PILOT_DRAWS = 4
+FEW_EDGES = 20_000
 
 
 @dataclass(frozen=True)
@@ -33,42 +33,53 @@ class TailGraph:
     floor: float
     square: bool
 
+    def neighbours(self, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The other unit and the score of every edge of some units. Slicing the matrix costs more than a small draw."""
+        starts = self.matrix.indptr.take(units)
+        sizes = self.matrix.indptr.take(units + 1) - starts
+        if sizes.sum() > FEW_EDGES:
+            rows = self.matrix[units]
+            return rows.indices, rows.data
+        places = np.arange(sizes.sum()) + np.repeat(starts - sizes.cumsum() + sizes, sizes)
+        return self.matrix.indices.take(places), self.matrix.data.take(places)
+
 
 def build_graph(
-    protocol: Protocol, orders: Sequence[int], genuine_units: np.ndarray, ladder: Ladder | None, rung: int
+    cell: Cell, orders: Sequence[int], genuine_units: np.ndarray, ladder: Ladder | None, rung: int
 ) -> TailGraph | None:
     """A graph that holds as deep an order of calibration pairs as fits in memory, or None if none fits.
 
     The ladder's `rung` needs much the same products, so its trials are collected in the same pass.
     """
-    identity = protocol.population.identity
+    identity = cell.population.identity
     rung_units = np.empty(0, dtype=np.int64) if ladder is None else ladder.units(rung)
-    drawn = np.flatnonzero(np.bincount(protocol.draws.ravel()))
+    drawn = np.flatnonzero(np.bincount(np.concatenate(cell.draws)))
     tried = np.union1d(genuine_units, rung_units)
     nodes = np.union1d(drawn, tried)
 
-    calibration_pairs = protocol.shape.pairs()
-    crossing = len(drawn) * len(tried)
-    square = comb(len(nodes), 2) <= crossing + len(protocol.draws) * calibration_pairs + comb(len(rung_units), 2)
-    scanned = comb(len(nodes), 2) if square else crossing
+    calibration_pairs = cell.shape.pairs()
+    all_pairs, rung_pairs = (cell.population.shape_of(units).pairs() for units in (nodes, rung_units))
+    crossing = len(drawn) * len(tried) // (1 + cell.population.two_sided)
+    square = all_pairs <= crossing + len(cell.draws) * calibration_pairs + rung_pairs
+    scanned = all_pairs if square else crossing
     budget = min(max(LEAST_EDGE_BUDGET, EDGE_BUDGET_PER_SAMPLE * len(identity)), MOST_EDGE_BUDGET)
     # Draws differ in how deep they reach, the more so the smaller the order.
     depths = [order + order // 2 + 10 for order in orders]
     fitting = [depth for depth in depths if scanned * min(1, depth / max(calibration_pairs, 1)) <= budget]
-    if not fitting:
+    if not fitting or not calibration_pairs:
         return None
     depth = max(fitting)
-    pilots = protocol.draws[:PILOT_DRAWS]
-    floor = min(kth_highest(pairs.highest_scores(protocol.units[units], depth), depth) for units in pilots)
+    pilots = cell.draws[:PILOT_DRAWS]
+    floor = min(kth_highest(pairs.highest_scores(cell.units[units], depth), depth) for units in pilots)
 
     if not square:
         sides = identity[drawn], identity[tried]
-        edges = pairs.scan(protocol.units[drawn], protocol.units[tried], floor=floor, budget=budget, identities=sides)
+        edges = pairs.scan(cell.units[drawn], cell.units[tried], floor=floor, budget=budget, identities=sides)
         return TailGraph(_matrix(edges, drawn, tried, len(identity)), edges.floor, square)
 
-    sharing = ladder if 2 * comb(len(rung_units), 2) >= scanned else None
+    sharing = ladder if 2 * rung_pairs >= scanned else None
     lowest = floor if sharing is None else min(floor, sharing.floors[rung])
-    units = protocol.units if len(nodes) == len(identity) else protocol.units[nodes]
+    units = cell.units if len(nodes) == len(identity) else cell.units[nodes]
     edges = pairs.scan(units, floor=lowest, budget=budget, identities=(identity[nodes], identity[nodes]))
     if sharing is not None:
         sharing.adopt(rung, nodes, edges)

@@ -6,20 +6,22 @@ smallest sees every score of a few. A threshold is measured on the largest rung 
 
 from collections.abc import Sequence
 from functools import cached_property
-from math import comb, isqrt
+from math import isqrt
 
 import numpy as np
 
 from cove_lightning.core import pairs
 from cove_lightning.core.calibration import kth_highest
+from cove_lightning.core.impostors import identity_pairs, partners
 from cove_lightning.core.pairs import Edges
 from cove_lightning.core.population import Population
+from cove_lightning.evaluation.cells import Cell
 from cove_lightning.evaluation.engine import trials as sampling
 from cove_lightning.evaluation.engine.trials import Accepted, Trials
 from cove_lightning.evaluation.measurements import ROUNDING
-from cove_lightning.evaluation.protocol import Protocol
 
 RUNG_EDGES = 1 << 20
+LEAST_RUNG_EDGES = 1 << 15
 
 
 class ImpostorTrials(Trials):
@@ -27,55 +29,57 @@ class ImpostorTrials(Trials):
 
     def __init__(self, population: Population, units: np.ndarray, eligible: np.ndarray, edges: Edges) -> None:
         super().__init__(population, units, eligible, edges)
-        self.kept_by_identity = kept = np.bincount(population.identity[units], minlength=len(population.names))
-        self.weights = 1 / (kept[self.probe_identity] * kept[self.reference_identity])
+        self.kept_by_run = population.counts_among(units)
+        kept, self._present = self.kept_by_run.ravel(), self.kept_by_run[self.members] > 0
+        self.weights = 1 / (kept[population.run[self.probes]] * kept[population.run[self.references]])
 
-    def identity_pairs(self, weights: np.ndarray) -> float:
-        """The total weight of the pairs of members, from a weight for every identity. A mask counts the pairs."""
-        members = weights[self.members].astype(np.float64)
-        return float(members.sum() ** 2 - (members**2).sum()) / 2
+    def identity_pairs(self, weights: np.ndarray | None = None) -> float:
+        """The number of pairs of members, or their total weight from a weight or a mask for every identity."""
+        return identity_pairs(self._present if weights is None else self._present * weights[self.members, None])
 
     @cached_property
     def cumulative_far(self) -> np.ndarray:
         """Entry i is the rung's FAR when its first i trials are accepted."""
-        return np.r_[0, np.cumsum(self.weights)] / self.identity_pairs(self.kept_by_identity > 0)
+        return np.r_[0, np.cumsum(self.weights)] / max(self.identity_pairs(), 1)
 
     def rates(self, tried: np.ndarray, accepted: Sequence[Accepted]) -> list[float]:
         """A draw's FAR under each of several rules. It is NaN if the draw leaves the rung no pair to try."""
-        identity_pairs = self.identity_pairs(tried)
-        if not identity_pairs:
+        if not (total := self.identity_pairs(tried)):
             return [np.nan] * len(accepted)
         end = max(each.end for each in accepted)
         weights = self.weights[:end] * self.open_between(0, end, tried)
         return [
-            float((weights[: each.end] * each.mask() if len(each.rejected) else weights[: each.end]).sum())
-            / identity_pairs
+            float((weights[: each.end] * each.mask() if len(each.rejected) else weights[: each.end]).sum()) / total
             for each in accepted
         ]
 
-    def member_rates(self, threshold: float) -> np.ndarray:
-        """Each member's FAR against the others at a threshold."""
-        end = self.count_above(threshold)
+    def influences(self, threshold: float) -> np.ndarray:
+        """How far each member pulls the FAR at a threshold, as its term in a mean over the members."""
+        end, total = self.count_above(threshold), max(self.identity_pairs(), 1)
         sides = (self.probe_identity[:end], self.reference_identity[:end])
-        totals = sum(np.bincount(side, self.weights[:end], len(self.kept_by_identity)) for side in sides)
-        return np.asarray(totals)[self.members] / (len(self.members) - 1)
+        accepted = np.sum([np.bincount(side, self.weights[:end], len(self.kept_by_run)) for side in sides], axis=0)
+        expected = self.cumulative_far[end] * (partners(self._present) * self._present).sum(axis=1)
+        return (accepted[self.members] - expected) * len(self.members) / total
 
 
 class Ladder:
     """The rungs over some identities, of which 0 is the largest. Each is scanned when it is first needed."""
 
-    def __init__(self, protocol: Protocol, identities: np.ndarray) -> None:
-        self._protocol, self._identities = protocol, identities
-        self._units = protocol.population.spread_over(identities, sampling.MOST_SAMPLES_EACH, sampling.MOST_UNITS)
+    def __init__(self, cell: Cell, identities: np.ndarray) -> None:
+        self._cell, self._identities = cell, identities
+        self._units = cell.population.spread_over(identities, sampling.MOST_SAMPLES_EACH, sampling.MOST_UNITS)
         self._sizes = [len(self._units)]
-        complete = isqrt(2 * RUNG_EDGES)
+        self._edges = min(RUNG_EDGES, max(int(RUNG_EDGES * cell.share), LEAST_RUNG_EDGES))
+        complete = isqrt(2 * self._edges)
         while self._sizes[-1] > complete:
             self._sizes.append(max(self._sizes[-1] // 2, complete))
+        shapes = [cell.population.shape_of(self._units[:size]) for size in self._sizes]
+        self._depths = [self._edges / max(shape.pairs(), 1) for shape in shapes]
         self._trials: dict[int, ImpostorTrials] = {}
         self._oracles: dict[float, float] = {}
         self._pilot = self._scan(len(self._sizes) - 1, -np.inf)
         ascending = np.sort(self._pilot.scores)
-        orders = [max(1, round(self._depth(rung) * len(ascending))) for rung in range(len(self._sizes) - 1)]
+        orders = [max(1, round(self._depths[rung] * len(ascending))) for rung in range(len(self._sizes) - 1)]
         self.floors = [*(kth_highest(ascending, order) for order in orders), -np.inf]
 
     def units(self, rung: int) -> np.ndarray:
@@ -85,7 +89,7 @@ class Ladder:
     def first_rung(self, far: float) -> int:
         """The largest rung worth scanning for a FAR: its tail holds the FAR twice over."""
         last = len(self._sizes) - 1
-        return next((rung for rung in range(last) if self._depth(rung) >= 2 * far), last)
+        return next((rung for rung in range(last) if self._depths[rung] >= 2 * far), last)
 
     def trials(self, rung: int) -> ImpostorTrials:
         """The trials of a rung."""
@@ -121,24 +125,19 @@ class Ladder:
     def adopt(self, rung: int, units: np.ndarray, edges: Edges) -> None:
         """Take a rung from a scan over `units`, a superset of its own, if that scan went deep enough."""
         if edges.floor <= self.floors[rung] and rung not in self._trials:
-            position = np.full(len(self._protocol.population), -1, dtype=np.int32)
+            position = np.full(len(self._cell.population), -1, dtype=np.int32)
             position[self.units(rung)] = np.arange(self._sizes[rung])
             position, edges = position[units], edges.above(self.floors[rung])
-            moved = Edges(position[edges.left], position[edges.right], edges.scores, edges.floor)
-            self._keep(rung, moved.where((moved.left >= 0) & (moved.right >= 0)).at_most(4 * RUNG_EDGES))
+            moved = edges.renumbered(position)
+            self._keep(rung, moved.where((moved.left >= 0) & (moved.right >= 0)).at_most(4 * self._edges))
 
     def _level(self, far: float) -> float:
-        return self._protocol.settings.cove(far).level(self._protocol.shape)
-
-    def _depth(self, rung: int) -> float:
-        return RUNG_EDGES / comb(self._sizes[rung], 2)
+        return self._cell.level(self._cell.settings.cove(far))
 
     def _scan(self, rung: int, floor: float) -> Edges:
         units = self.units(rung)
-        identity = self._protocol.population.identity[units]
-        return pairs.scan(
-            self._protocol.units[units], floor=floor, budget=4 * RUNG_EDGES, identities=(identity, identity)
-        )
+        identity = self._cell.population.identity[units]
+        return pairs.scan(self._cell.units[units], floor=floor, budget=4 * self._edges, identities=(identity, identity))
 
     def _keep(self, rung: int, edges: Edges) -> None:
-        self._trials[rung] = ImpostorTrials(self._protocol.population, self.units(rung), self._identities, edges)
+        self._trials[rung] = ImpostorTrials(self._cell.population, self.units(rung), self._identities, edges)

@@ -4,47 +4,48 @@ Each draw keeps its place in the impostor tail, and the reweighted tail gives th
 left out here: they shift the TAR, but hardly its variation.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 
 from cove_lightning.core import hashing
-from cove_lightning.evaluation.engine.genuine import GenuineTrials
+from cove_lightning.core.impostors import identity_pairs
+from cove_lightning.core.rules import Rule
 from cove_lightning.evaluation.engine.impostors import Ladder
-from cove_lightning.evaluation.engine.series import Series
-from cove_lightning.evaluation.protocol import Protocol
+from cove_lightning.evaluation.engine.loop import Pass
+from cove_lightning.evaluation.measurements import Reweighted
 
 RESAMPLES = 200
 
 
-def tars(
-    protocol: Protocol, genuine: GenuineTrials, ladder: Ladder, series: Mapping[float, Series]
-) -> dict[float, np.ndarray]:
-    """For each FAR that has a TAR, that TAR under each reweighting."""
-    if len(protocol.calibrating) > 1 and not np.array_equal(protocol.calibrating, protocol.tried):
-        ladder = Ladder(protocol, protocol.calibrating)
+def tars(done: Pass, rules: Sequence[Rule]) -> dict[float, Reweighted]:
+    """For each FAR that has a TAR, the genuine trials accepted under each reweighting."""
+    cell, ladder = done.cell, done.ladder
+    apart = not np.array_equal(cell.calibrating, cell.tried)
+    if ladder is None or (apart and identity_pairs(cell.population.run_counts[cell.calibrating] > 0)):
+        ladder = Ladder(cell, cell.calibrating)
     return {
-        far: _reweighted(protocol, genuine, ladder, far, each.thresholds)
-        for far, each in series.items()
-        if np.isfinite(each.tar).any()
+        rule.far: _reweighted(done, ladder, rule.far, done.series[rule].thresholds)
+        for rule in rules
+        if np.isfinite(done.series[rule].tar).any()
     }
 
 
-def _reweighted(
-    protocol: Protocol, genuine: GenuineTrials, ladder: Ladder, far: float, thresholds: np.ndarray
-) -> np.ndarray:
+def _reweighted(done: Pass, ladder: Ladder, far: float, thresholds: np.ndarray) -> Reweighted:
+    genuine = done.genuine
     impostors = ladder.reaching(far, thresholds.min())
     places = impostors.cumulative_far[[impostors.count_above(threshold) for threshold in thresholds]]
     impostors = ladder.holding(far, min(1, 2 * places.max()))
     end = int(np.searchsorted(impostors.cumulative_far, 4 * places.max())) + 100
     passed = np.searchsorted(-genuine.scores, -np.r_[impostors.scores[: end + 1], impostors.floor])
     probes, references = impostors.probe_identity[:end], impostors.reference_identity[:end]
-    resampled = np.empty(RESAMPLES)
+    accepted, tried = np.empty((2, RESAMPLES))
     for index in range(RESAMPLES):
         # Exponential weights, by identity key, so that every contender sees the same ones.
-        weight = -np.log((hashing.salted(protocol.population.keys, "reweight", index) + 0.5) / 2.0**64)
+        weight = -np.log((hashing.salted(done.cell.population.keys, "reweight", index) + 0.5) / 2.0**64)
         tail = np.cumsum(impostors.weights[:end] * weight[probes] * weight[references])
         bars = np.searchsorted(tail, places * impostors.identity_pairs(weight), side="right")
-        accepted = np.r_[0, np.cumsum(genuine.weights * weight[genuine.probe_identity])]
-        resampled[index] = accepted[passed[bars]].mean() / weight[genuine.members].sum()
-    return resampled
+        so_far = np.r_[0, np.cumsum(genuine.weights * weight[genuine.probe_identity])]
+        accepted[index] = np.mean(so_far[passed[bars]] * (thresholds < np.inf))
+        tried[index] = weight[genuine.members].sum()
+    return Reweighted(accepted, tried)

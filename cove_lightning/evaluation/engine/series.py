@@ -17,14 +17,15 @@ class Series:
     def __init__(self, draws: int, genuine: GenuineTrials) -> None:
         self.genuine = genuine
         self.tar, self.far, self.thresholds = np.full((3, draws), np.nan)
+        self.identities_tried = np.zeros(draws, dtype=np.int64)
         self.member_tar_sums = np.zeros(len(genuine.members))
         self.member_draws = np.zeros(len(genuine.members), dtype=np.int64)
         self.rungs: dict[ImpostorTrials, list[int]] = defaultdict(list)  # the draws that each one measured
 
-    def add_genuine(self, draw: int, threshold: float, member_rates: np.ndarray, tried: np.ndarray) -> None:
+    def add_genuine(self, draw: int, member_rates: np.ndarray, tried: np.ndarray) -> None:
         """Record a draw's TAR, from those of the identities that it tried."""
-        self.thresholds[draw] = threshold
-        if tried.any():
+        self.identities_tried[draw] = count = np.count_nonzero(tried)
+        if count:
             self.tar[draw] = member_rates[tried].mean()
         self.member_tar_sums += member_rates * tried
         self.member_draws += tried
@@ -37,7 +38,8 @@ class Series:
     def figures(self, threshold_sampled: bool = False) -> Figures:
         """The finished figures."""
         sampled = threshold_sampled or any(trials.sampled for trials in (self.genuine, *self.rungs))
-        return Figures(Rate(self.tar, self._shared_tar_error()), Rate(self.far, self._shared_far_error()), sampled)
+        tar, far = Rate(self.tar, self._shared_tar_error()), Rate(self.far, self._shared_far_error())
+        return Figures(tar, far, sampled, self.identities_tried)
 
     def _shared_tar_error(self) -> float:
         seen = self.member_draws > 0
@@ -51,8 +53,7 @@ class Series:
         for impostors, draws in self.rungs.items():
             if impostors.sampled:
                 typical = np.sort(self.thresholds[draws])[(len(draws) - 1) // 2]
-                # Each identity stands at either end of a trial, hence twice its rate.
-                shared += len(draws) / len(self.far) * impostors.sampling_error(2 * impostors.member_rates(typical))
+                shared += len(draws) / len(self.far) * impostors.sampling_error(impostors.influences(typical))
         return shared
 
 

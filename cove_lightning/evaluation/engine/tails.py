@@ -4,12 +4,13 @@ import numpy as np
 
 from cove_lightning.core import exact, hashing, pairs
 from cove_lightning.core.calibration import CalibrationSet
+from cove_lightning.core.impostors import partners
 from cove_lightning.core.population import Population
 from cove_lightning.core.scores import Score
+from cove_lightning.evaluation.cells import Cell
 from cove_lightning.evaluation.engine.genuine import GenuineTrials
 from cove_lightning.evaluation.engine.impostors import ImpostorTrials, Ladder
 from cove_lightning.evaluation.measurements import ImpostorTail, ScoredPairs, Suspects
-from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.report.records import LoadAcceptance
 
 LISTED = 10
@@ -20,30 +21,28 @@ LOAD_TRIALS = 1000
 HEAVY_LOAD = 3
 
 
-def impostor_tail(protocol: Protocol, ladder: Ladder, far: float) -> ImpostorTail:
+def impostor_tail(cell: Cell, ladder: Ladder, far: float) -> ImpostorTail:
     """The tail that the oracle accepts at a FAR."""
     threshold = ladder.oracle(far)
     impostors = ladder.reaching(far, threshold)
     rates, zoo_index = _unit_rates(impostors, threshold)
     order = np.argsort(-rates, kind="stable")
-    first_of_each = np.unique(protocol.population.identity[impostors.units[order]], return_index=True)[1]
+    first_of_each = np.unique(cell.population.identity[impostors.units[order]], return_index=True)[1]
     worst = order[np.sort(first_of_each)[:LISTED]]
     return ImpostorTail(
-        threshold=float(protocol.units.readable(np.array(threshold))) if np.isfinite(threshold) else None,
+        threshold=float(cell.units.readable(np.array(threshold))) if np.isfinite(threshold) else None,
         zoo_index=zoo_index,
         lookalikes={int(impostors.units[each]): float(rates[each]) for each in worst if rates[each] > 0},
     )
 
 
-def suspects(protocol: Protocol, genuine: GenuineTrials, ladder: Ladder) -> Suspects:
+def suspects(cell: Cell, genuine: GenuineTrials, ladder: Ladder, fars: list[float]) -> Suspects:
     """The pairs to look at, among the samples of the largest rung."""
     impostors = ladder.trials(0)
-    scores = protocol.units.readable(impostors.scores[:LISTED])
-    count, near_identical = _near_identical(protocol.population, impostors.units)
+    scores = cell.units.readable(impostors.scores[:LISTED])
+    count, near_identical = _near_identical(cell.population, impostors.units)
     return Suspects(
-        acceptance_by_load={
-            far: _acceptance_by_load(protocol, genuine, far, ladder.oracle(far)) for far in protocol.reachable
-        },
+        acceptance_by_load={far: _acceptance_by_load(cell, genuine, far, ladder.oracle(far)) for far in fars},
         worst_pairs=ScoredPairs(impostors.probes[:LISTED], impostors.references[:LISTED], scores),
         near_identical_count=count,
         near_identical=near_identical,
@@ -53,37 +52,36 @@ def suspects(protocol: Protocol, genuine: GenuineTrials, ladder: Ladder) -> Susp
 
 def _unit_rates(impostors: ImpostorTrials, threshold: float) -> tuple[np.ndarray, float | None]:
     """Each unit's impostor rate at a threshold, and the zoo index: their variance over their squared mean."""
-    end, others = impostors.count_above(threshold), len(impostors.members) - 1
-    kept, population = impostors.kept_by_identity, impostors.population
+    end, population, kept = impostors.count_above(threshold), impostors.population, impostors.kept_by_run.ravel()
+    runs = population.run[impostors.units]
+    others = partners(impostors.kept_by_run > 0).ravel()[runs]
     units = np.r_[impostors.probes[:end], impostors.references[:end]]
-    against = np.r_[impostors.reference_identity[:end], impostors.probe_identity[:end]]
+    against = population.run[np.r_[impostors.references[:end], impostors.probes[:end]]]
     meetings, hits = np.unique(units * len(kept) + against, return_counts=True)
-    unit, identity = np.divmod(meetings, len(kept))
-    shares = hits / kept[identity]
+    unit, run = np.divmod(meetings, len(kept))
+    shares = hits / kept[run]
     sums, squares = (np.bincount(unit, each, len(population))[impostors.units] for each in (shares, shares**2))
-    if not end or others < 2:
-        return sums / others, None
-    weights = 1 / kept[population.identity[impostors.units]]
+    rates = sums / np.maximum(others, 1)
+    if not end or others.min() < 2:
+        return rates, None
     # Products over two different identities estimate the squared rate without the binomial noise of its estimate.
-    squared_rate = np.average((sums**2 - squares) / (others * (others - 1)), weights=weights)
-    return sums / others, max(0.0, float(squared_rate / np.average(sums / others, weights=weights) ** 2 - 1))
+    squared_rate = np.average((sums**2 - squares) / (others * (others - 1)), weights=1 / kept[runs])
+    return rates, max(0.0, float(squared_rate / np.average(rates, weights=1 / kept[runs]) ** 2 - 1))
 
 
-def _acceptance_by_load(
-    protocol: Protocol, genuine: GenuineTrials, far: float, threshold: float
-) -> list[LoadAcceptance]:
+def _acceptance_by_load(cell: Cell, genuine: GenuineTrials, far: float, threshold: float) -> list[LoadAcceptance]:
     """Of the genuine trials that the oracle accepts, the share that COVE accepts too, by hub load."""
-    end, random = genuine.count_above(threshold), hashing.generator("hub load", protocol.settings.seed)
+    end, random = genuine.count_above(threshold), hashing.generator("hub load", cell.settings.seed)
     met, taken = np.zeros((2, HEAVY_LOAD + 1))
-    for units in protocol.draws[:LOAD_DRAWS]:
-        candidates = np.flatnonzero(~np.isin(genuine.probe_identity[:end], protocol.population.identity[units]))
+    for draw, units in enumerate(cell.draws[:LOAD_DRAWS]):
+        candidates = np.flatnonzero(cell.tried_in(draw)[genuine.probe_identity[:end]])
         chosen = random.permutation(candidates)[:LOAD_TRIALS]
         if not len(chosen):
             continue
-        calibration = CalibrationSet(protocol.units[units])
-        probes, references = protocol.units[genuine.probes[chosen]], protocol.units[genuine.references[chosen]]
+        calibration = CalibrationSet(cell.units[units])
+        probes, references = cell.units[genuine.probes[chosen]], cell.units[genuine.references[chosen]]
         load = np.minimum(calibration.hub_load(probes, references, genuine.scores[chosen]), HEAVY_LOAD)
-        accepted = calibration.accepts(probes, references, protocol.settings.cove(far))
+        accepted = calibration.accepts(probes, references, cell.settings.cove(far))
         weights = genuine.weights[chosen] * (len(candidates) / len(chosen))
         met += np.bincount(load, weights, len(met))
         taken += np.bincount(load, weights * accepted, len(met))

@@ -39,7 +39,7 @@ class Trials:
         self.population, self.units, self.floor = population, units, edges.floor
         self.members, self.kept = np.unique(population.identity[units], return_counts=True)
         self.sampled = bool(len(units) < population.counts[eligible].sum())
-        self._left_out = 1 - len(self.members) / len(eligible) * self.kept / population.counts[self.members]
+        self._left_out = 1 - len(self.members) / max(len(eligible), 1) * self.kept / population.counts[self.members]
 
         # Ties are ordered by their units, so that sums of weights come out the same for any block size.
         order = np.argsort(-edges.scores)
@@ -50,7 +50,9 @@ class Trials:
         bits = len(units).bit_length()
         keys = np.sort((run << bits | low) << bits | high)
         mask = (1 << bits) - 1
-        self.probes, self.references = units[keys >> bits & mask], units[keys & mask]
+        self.probes, self.references = first, second = units[keys >> bits & mask], units[keys & mask]
+        if population.is_reference is not None:
+            self.probes, self.references = np.where(population.is_reference[first], (second, first), (first, second))
         self.probe_identity = population.identity[self.probes].astype(np.intp)
         self.reference_identity = population.identity[self.references].astype(np.intp)
 

@@ -1,0 +1,63 @@
+"""Which pairs within an identity are genuine trials. They depend on the data and the seed alone."""
+
+from bisect import bisect_left
+
+import numpy as np
+import torch
+
+from cove_lightning.core.pairs import Edges
+from cove_lightning.core.population import Population
+from cove_lightning.core.scores import Units
+
+MOST_PAIRS = 1 << 21
+UNITS_AT_ONCE = 2048
+
+
+def having_trials(population: Population, identities: np.ndarray) -> np.ndarray:
+    """Those of some identities that have a pair which crosses sides and sessions, where there are any."""
+    counts = population.run_counts[identities]
+    found = _pair_counts(counts) > 0
+    if population.session is not None:
+        # If the sides are both there and the sessions are not all one, some pair crosses both.
+        changes = (np.diff(population.session) != 0) & (np.diff(population.identity) == 0)
+        found &= np.isin(identities, population.identity[1:][changes])
+    return identities[found]
+
+
+def sampled_units(population: Population, identities: np.ndarray, most_each: int, most: int) -> np.ndarray:
+    """As many units of each identity as keep the trials within their budgets, in ascending order."""
+    identities = identities[: most // 2]
+    counts = population.run_counts[identities]
+
+    def too_many(cap: int) -> bool:
+        kept = np.minimum(counts, cap)
+        return bool(kept.sum() > most or _pair_counts(kept).sum() > MOST_PAIRS)
+
+    return np.sort(
+        population.spread_over(identities, 2 + bisect_left(range(3, most_each + 1), True, key=too_many), most)
+    )
+
+
+def trials_among(population: Population, everyone: Units, units: np.ndarray) -> Edges:
+    """The genuine trials among some ascending units, by their positions. Identities of one size share products."""
+    _, starts, sizes = np.unique(population.identity[units], return_index=True, return_counts=True)
+    left, right, scores = [np.empty(0, dtype=int)], [np.empty(0, dtype=int)], [np.empty(0, dtype=np.float32)]
+    for size in np.unique(sizes):
+        first, second = np.triu_indices(size, 1)
+        runs = starts[sizes == size][:, None] + np.arange(size)
+        for chunk in np.array_split(runs, -(-runs.size // UNITS_AT_ONCE)):
+            together = everyone[units[chunk]].widened()
+            matrices = together.against(together).cpu()
+            scores.append(matrices[:, torch.from_numpy(first), torch.from_numpy(second)].flatten().numpy())
+            left.append(chunk[:, first].ravel())
+            right.append(chunk[:, second].ravel())
+    edges = Edges(np.concatenate(left), np.concatenate(right), np.concatenate(scores), -np.inf)
+    for label in (population.is_reference, population.session):
+        if label is not None:
+            edges = edges.where(label[units[edges.left]] != label[units[edges.right]])
+    return edges
+
+
+def _pair_counts(counts: np.ndarray) -> np.ndarray:
+    """From the sizes of each identity's runs to its pairs."""
+    return counts.prod(axis=1) if counts.shape[1] == 2 else counts[:, 0] * (counts[:, 0] - 1) // 2

@@ -1,0 +1,142 @@
+"""From the rows of some roles to one population: checked as a whole, ordered, and rid of repeats."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import torch
+
+from cove_lightning.core import exact, hashing
+from cove_lightning.core.labels import check_identities, factorise
+from cove_lightning.core.population import Population
+from cove_lightning.core.rows import PROBE, REFERENCE, Rows, require_same_width
+
+SAME_SAMPLE_COSINE = 0.999
+
+
+@dataclass(frozen=True)
+class Intake:
+    """A population, and what was noticed while it was made.
+
+    Attributes:
+        samples: How many distinct samples there were, before any were pooled into templates.
+        unlike_repeats: How many dropped rows repeated a sample id with a clearly different embedding.
+        copies: How many kept rows equal an earlier one of their identity and side.
+        label_warnings: Doubts about the identities, which name them.
+    """
+
+    population: Population
+    samples: int
+    unlike_repeats: int
+    copies: int
+    label_warnings: list[str]
+
+
+def take_in(roles: Mapping[str, Rows], seed: int, template_size: int | None = None) -> Intake:
+    """The population of some roles that share no identity."""
+    _check(roles)
+    batches = list(roles.values())
+    names, codes = factorise(_column(batches, "identities"))
+    label_warnings = check_identities(names)
+    keys = hashing.identity_keys(names, seed)
+    by_key = np.argsort(keys)
+    names, keys, identity = [names[index] for index in by_key], keys[by_key], np.argsort(by_key)[codes]
+
+    device = batches[0].vectors.device
+    vectors = torch.cat([batch.vectors.to(device) for batch in batches]) if batches[1:] else batches[0].vectors
+    sample_ids, sessions = _column(batches, "sample_ids"), _column(batches, "sessions")
+    is_reference = np.array(_column(batches, "sides")) == REFERENCE if batches[0].sides else None
+    runs, run_keys = identity, keys[identity]
+    if is_reference is not None:
+        runs, run_keys = 2 * identity + is_reference, np.where(is_reference, hashing.mix(run_keys), run_keys)
+    # Equal rows of unlike sessions are told apart by those, so that their order is no matter of chance.
+    marks = hashing.text_keys(each or "" for each in sessions) if any(sessions) else np.uint64(0)
+    rows, unlike_repeats, copies = _order(vectors, runs, run_keys, sample_ids, marks)
+
+    sizes, groups = [len(batch) for batch in batches], _groups(batches)
+    role = np.empty(len(names), dtype=object)
+    role[identity] = np.repeat(list(roles), sizes)
+    population = Population(
+        names=names,
+        keys=keys,
+        role=role,
+        groups=[groups.get(name) for name in names] if groups else None,
+        vectors=vectors[torch.as_tensor(rows, device=device)],
+        identity=identity[rows].astype(np.int32),
+        rows=rows,
+        is_reference=None if is_reference is None else is_reference[rows],
+        session=factorise(sessions)[1][rows] if any(sessions) else None,
+        sample_ids=sample_ids,
+        row_in_role=np.concatenate([np.arange(size) for size in sizes]),
+    )
+    if template_size is not None:
+        population = population.with_templates(template_size)
+    return Intake(population, len(rows), unlike_repeats, copies, label_warnings)
+
+
+def _column(batches: Sequence[Rows], name: str) -> list[Any]:
+    return [each for batch in batches for each in getattr(batch, name) or repeat(None, len(batch))]
+
+
+def _order(
+    vectors: torch.Tensor, runs: np.ndarray, run_keys: np.ndarray, sample_ids: list[str | None], marks: Any
+) -> tuple[np.ndarray, int, int]:
+    """The rows to keep, by run and then in hashed order; the unlike repeats among the rest; and the copies kept."""
+    contents = hashing.row_keys(vectors.cpu().numpy())
+    has_id = np.array([sample_id is not None for sample_id in sample_ids])
+    keys = contents ^ marks
+    keys[has_id] = hashing.text_keys(sample_id for sample_id in sample_ids if sample_id is not None)
+    order = np.lexsort((contents ^ marks, keys, runs))
+    repeats = np.r_[False, (np.diff(runs[order]) == 0) & (np.diff(keys[order]) == 0)]
+
+    dropped = repeats & has_id[order]
+    at = np.flatnonzero(dropped & np.r_[False, np.diff(contents[order]) != 0])
+    dots = exact.paired_products(vectors[torch.as_tensor(order[at])], vectors[torch.as_tensor(order[at - 1])])
+    unlike_repeats = int((dots < SAME_SAMPLE_COSINE * exact.scale(vectors.shape[1]) ** 2).sum())
+
+    # Equal rows without ids are distinct samples. Numbering them keeps a cap from taking all or none.
+    places = np.arange(len(order))
+    copy = (places - np.maximum.accumulate(np.where(repeats, 0, places))).astype(np.uint64)
+    order, copy = order[~dropped], copy[~dropped]
+    copies = len(order) - len(np.unique(hashing.mix(contents[order]) ^ run_keys[order]))
+    shuffle = hashing.mix(hashing.mix(keys[order] ^ run_keys[order]) + copy)
+    return order[np.lexsort((shuffle, runs[order]))], unlike_repeats, copies
+
+
+def _check(roles: Mapping[str, Rows]) -> None:
+    require_same_width([batch.vectors for batch in roles.values()])
+    seen: dict[str, set[str]] = {}
+    sided = [name for name, batch in roles.items() if batch.sides]
+    for name, batch in roles.items():
+        if not len(batch):
+            raise ValueError(f"Found no samples in {name}.")
+        exact.require_directions(batch.vectors, name, batch.describe)
+        if sided and not batch.sides:
+            raise ValueError(
+                f"The rows of {sided[0]} have sides, and those of {name} do not. Give `sides` for both; in Python, a "
+                "calibration pool or a cohort takes them as a mapping with embeddings, identities and sides."
+            )
+        if unknown := set(batch.sides or ()) - {PROBE, REFERENCE}:
+            raise ValueError(f"A side is probe or reference, or else query or gallery; {name} has {min(unknown)!r}.")
+        identities = set(batch.identities)
+        for other, taken in seen.items():
+            if shared := identities & taken:
+                raise ValueError(
+                    f"{other} and {name} share {len(shared):,} identities, such as {min(shared)!r}. The guarantee "
+                    "needs them disjoint: remove these from one of the two, or relabel them if they only share a label."
+                )
+        seen[name] = identities
+
+
+def _groups(batches: list[Rows]) -> dict[str, str]:
+    groups: dict[str, str] = {}
+    for batch in batches:
+        for identity, group in zip(batch.identities, batch.groups or (), strict=False):
+            if groups.setdefault(identity, group) != group:
+                raise ValueError(
+                    f"Identity {identity!r} is in two groups, {groups[identity]!r} and {group!r}. Give each identity "
+                    "one group, or make the group part of its label if these are different identities."
+                )
+    return groups

@@ -1,0 +1,122 @@
+"""Cells: the parts of an evaluation that are each calibrated alone. Without `per_group`, the whole is the only one."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import median_low
+
+import numpy as np
+
+from cove_lightning.core import impostors
+from cove_lightning.core.population import NO_UNIT, Population
+from cove_lightning.core.rules import Cove, Rule
+from cove_lightning.core.scores import Score, Units
+from cove_lightning.core.shapes import Shape
+from cove_lightning.evaluation.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    """Some units, with the calibration sets that are drawn from them.
+
+    Attributes:
+        calibrating, tried: The identities that may calibrate and be tried. They are the same under the random split.
+        drawn: For each draw, the identities that it takes out of the trials.
+        draws: For each draw, its calibration units: probes first, and otherwise in random order.
+        share: The part of the engine's memory and time that it may take.
+    """
+
+    settings: Settings
+    population: Population
+    score: Score
+    calibrating: np.ndarray
+    tried: np.ndarray
+    drawn: Sequence[np.ndarray]
+    draws: Sequence[np.ndarray]
+    share: float = 1.0
+    statistics_from: tuple["Cell", np.ndarray] | None = None
+
+    @cached_property
+    def units(self) -> Units:
+        """Every unit, ready to be scored. A part keeps the cohort statistics that it has in the whole."""
+        if self.statistics_from is None:
+            return self.score.units(self.population.vectors, self.population.is_reference)
+        whole, units = self.statistics_from
+        return replace(whole.units[units], is_reference=self.population.is_reference)
+
+    @cached_property
+    def shapes(self) -> list[Shape]:
+        """The shape of each draw."""
+        return [self.population.shape_of(units) for units in self.draws]
+
+    @cached_property
+    def _shape_counts(self) -> Counter[Shape]:
+        return Counter(self.shapes)
+
+    @cached_property
+    def shape(self) -> Shape:
+        """The shape of a typical draw."""
+        return sorted(self.shapes, key=lambda shape: shape.pairs(1))[(len(self.shapes) - 1) // 2]
+
+    def level(self, rule: Cove) -> float:
+        """A rule's mean level over the draws."""
+        return sum(rule.level(shape) * (count / len(self.shapes)) for shape, count in self._shape_counts.items())
+
+    def budget(self, rule: Rule) -> int:
+        """Its median budget."""
+        return median_low(rule.budget(shape) for shape in self.shapes)
+
+    def depth(self, rule: Rule) -> int:
+        """The most calibration pairs that it reads in any draw."""
+        return max(map(rule.depth, self._shape_counts))
+
+    def reaches(self, rule: Rule) -> bool:
+        """Whether it can accept anything in some draw."""
+        return any(map(rule.reaches, self._shape_counts))
+
+    def tried_in(self, draw: int) -> np.ndarray:
+        """For each identity, whether a draw's trials use it."""
+        tried = self._may_be_tried.copy()
+        tried[self.drawn[draw]] = False
+        return tried
+
+    @cached_property
+    def _may_be_tried(self) -> np.ndarray:
+        return np.isin(np.arange(len(self.population.names)), self.tried)
+
+    @cached_property
+    def impostor_pairs(self) -> np.ndarray:
+        """For each draw, how many pairs of identities its impostor trials stand for."""
+        present = self.population.run_counts > 0
+        return np.array([impostors.identity_pairs(present[self.tried_in(draw)]) for draw in range(len(self.draws))])
+
+    def part(self, units: np.ndarray, is_reference: np.ndarray | None, share: float) -> "Cell":
+        """The cell of some ascending units, under the same draws. A draw that misses a side of it accepts nothing."""
+        population, present = self.population.part(units, is_reference)
+        unit_at, identity_at = _positions(units, len(self.population)), _positions(present, len(self.population.names))
+        draws = [_found(unit_at, each) for each in self.draws]
+        if is_reference is not None:
+            draws = [each[np.argsort(is_reference[each], kind="stable")] for each in draws]
+            draws = [each if population.shape_of(each).pairs() else each[:0] for each in draws]
+        return replace(
+            self,
+            population=population,
+            calibrating=_found(identity_at, self.calibrating),
+            tried=_found(identity_at, self.tried),
+            drawn=[_found(identity_at, each) for each in self.drawn],
+            draws=draws,
+            share=share,
+            statistics_from=(self, units),
+        )
+
+
+def _positions(members: np.ndarray, total: int) -> np.ndarray:
+    positions = np.full(total, NO_UNIT, dtype=np.int32)
+    positions[members] = np.arange(len(members))
+    return positions
+
+
+def _found(positions: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    found = positions.take(wanted)
+    return found[found != NO_UNIT]

@@ -1,0 +1,82 @@
+"""The engine as one function, from a protocol to plain measurements."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+from cove_lightning.core.rules import Rule
+from cove_lightning.evaluation.cells import Cell
+from cove_lightning.evaluation.engine import checks, pooling, reweighting, tails
+from cove_lightning.evaluation.engine.genuine import GenuineTrials
+from cove_lightning.evaluation.engine.impostors import Ladder
+from cove_lightning.evaluation.engine.loop import Pass, run_draws
+from cove_lightning.evaluation.engine.series import sampling_of
+from cove_lightning.evaluation.measurements import Measurements
+from cove_lightning.evaluation.protocol import Protocol
+
+# From a label and a total to a context whose value counts finished work.
+Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
+
+
+def no_progress(label: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+    """Progress that nobody sees."""
+    return nullcontext(lambda count: None)
+
+
+def measure(protocol: Protocol, *, reweight: bool = False, progress: Progress = no_progress) -> Measurements:
+    """All that a report needs. With `reweight`, also what a comparison's intervals need."""
+    settings, grouping = protocol.settings, protocol.grouping
+    # A guarantee for each group survives a change in the groups' shares, which the shift test would flag.
+    measured = Measurements(shift_p_value=None if grouping else checks.shift_p_value(protocol.whole))
+    if not protocol.rules:
+        return measured
+    leads = [settings.cove(far) for far in protocol.reachable]
+
+    def measured_cell(cell: Cell, advance: Callable[[int], None]) -> tuple[Measurements, Pass]:
+        tally = leads if protocol.population.groups and not grouping else []
+        done = run_draws(cell, protocol.rules, measure_far=True, tally=tally, advance=advance)
+        found = replace(
+            measured,
+            figures=done.figures(),
+            groups=[row for rule, each in done.tallies.items() for row in each.results(rule.far, done.series[rule])],
+            sampling=sampling_of(done.genuine, done.series),
+            tied=checks.tied(cell, leads),
+            reweighted=reweighting.tars(done, leads) if reweight else {},
+        )
+        return found, done
+
+    cells = grouping.cells if grouping else [protocol.whole]
+    with progress("Draws", len(cells) * settings.draws) as advance:
+        if grouping is None:
+            found, done = measured_cell(protocol.whole, advance)
+            return _explained(protocol, found, done)
+        return _explained(protocol, pooling.pooled(grouping, [measured_cell(cell, advance)[0] for cell in cells]), None)
+
+
+def measure_tar(protocol: Protocol, rules: Sequence[Rule]) -> Measurements:
+    """The TAR alone of some of the protocol's rules, which takes no impostor trial."""
+    if not (rules := [rule for rule in rules if rule in protocol.rules]):
+        return Measurements()
+    parts = []
+    for cell in protocol.grouping.within.values() if protocol.grouping else [protocol.whole]:
+        figures = run_draws(cell, rules, measure_far=False).figures()
+        nothing = not any(each.tar.mean for each in figures.values())
+        parts.append(Measurements(figures=figures, tied=nothing and checks.tied(cell, rules)))
+    return pooling.pooled(protocol.grouping, parts) if protocol.grouping else parts[0]
+
+
+def _explained(protocol: Protocol, measured: Measurements, done: Pass | None) -> Measurements:
+    """The measurements with the tails that diagnostics, or a FAR over its level, call for. These span all groups."""
+    settings, whole, fars = protocol.settings, protocol.whole, protocol.reachable
+    if not settings.diagnostics:
+        rates = {far: measured.figures[settings.cove(far)].far.mean or 0 for far in fars if settings.split != "random"}
+        fars = [far for far, rate in rates.items() if rate > protocol.calibrated.level(settings.cove(far))]
+    if not fars or not whole.impostor_pairs.any():
+        return measured
+    ladder = done.ladder if done and done.ladder else Ladder(whole, whole.tried)
+    measured = replace(measured, tails={far: tails.impostor_tail(whole, ladder, far) for far in fars})
+    if not settings.diagnostics:
+        return measured
+    return replace(
+        measured, suspects=tails.suspects(whole, done.genuine if done else GenuineTrials(whole), ladder, fars)
+    )

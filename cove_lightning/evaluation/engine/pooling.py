@@ -1,0 +1,60 @@
+"""From the measurements of each cell to those of the whole."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cove_lightning.core.rules import Rule
+from cove_lightning.evaluation.grouping import MOST_CROSSINGS, Grouping
+from cove_lightning.evaluation.measurements import Figures, Measurements, Rate, Reweighted, Sampling
+
+
+def pooled(grouping: Grouping, parts: Sequence[Measurements]) -> Measurements:
+    """`parts` follow `grouping.cells`. Where only the TAR was measured, they stop before the crossings."""
+    rules = dict.fromkeys(rule for part in parts for rule in part.figures)
+    reweighted = {
+        far: [part.reweighted[far] for part in parts if far in part.reweighted]
+        for part in parts
+        for far in part.reweighted
+    }
+    return Measurements(
+        figures={rule: _figures(grouping, parts, rule) for rule in rules},
+        cells={name: part.figures for name, part in zip(grouping.within, parts, strict=False)},
+        sampling=Sampling(
+            cells=sum(bool(part.sampling.genuine or part.sampling.impostors) for part in parts),
+            crossings=len(grouping.crossings) if grouping.sampled else None,
+        ),
+        tied=any(part.tied for part in parts),
+        reweighted={
+            far: Reweighted(
+                np.sum([each.accepted for each in own], axis=0), np.sum([each.tried for each in own], axis=0)
+            )
+            for far, own in reweighted.items()
+        },
+    )
+
+
+def _figures(grouping: Grouping, parts: Sequence[Measurements], rule: Rule) -> Figures:
+    cells = [index for index, part in enumerate(parts) if rule in part.figures]
+    figures = [parts[index].figures[rule] for index in cells]
+    tried = np.array([each.identities_tried for each in figures])
+    weights = grouping.weights[cells]
+    far = _mean([each.far for each in figures], weights)
+    across = [each.far.mean for index, each in zip(cells, figures, strict=True) if index >= len(grouping.within)]
+    if grouping.sampled and len(means := [mean for mean in across if mean is not None]) > 1:
+        share = grouping.weights[len(grouping.within) :].sum(axis=0).mean()
+        far = Rate(far.by_draw, float(np.hypot(far.shared_error, share * np.std(means, ddof=1) / MOST_CROSSINGS**0.5)))
+    sampled = grouping.sampled or any(each.sampled for each in figures)
+    return Figures(_mean([each.tar for each in figures], tried), far, sampled, tried.sum(axis=0))
+
+
+def _mean(rates: Sequence[Rate], weights: np.ndarray) -> Rate:
+    """The weighted mean in each draw. A cell that had no trial in a draw has no say in it."""
+    by_draw = np.array([rate.by_draw for rate in rates])
+    weights = weights * np.isfinite(by_draw)
+    totals = weights.sum(axis=0)
+    means = np.divide(
+        (weights * np.nan_to_num(by_draw)).sum(axis=0), totals, out=np.full(len(totals), np.nan), where=totals > 0
+    )
+    shares = weights.sum(axis=1) / max(totals.sum(), 1e-300)
+    return Rate(means, float(np.linalg.norm(shares * [rate.shared_error for rate in rates])))

@@ -1,0 +1,25 @@
+"""The content of verifier.json."""
+
+from dataclasses import dataclass
+
+from cove_lightning.verifier.promise import Promise
+from cove_lightning.verifier.storage import Format, Manifest
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifierManifest(Manifest):
+    """Each field here changes decisions, so a verifier that uses one is format 2.
+
+    Attributes:
+        probes, cohort_probes: With two sides, how many of the units, and of the cohort's, are probes. They come first.
+        groups: Each unit's group, if the groups are calibrated apart.
+    """
+
+    probes: int | None = None
+    cohort_probes: int | None = None
+    groups: list[str] | None = None
+    template_size: int | None = None
+    promise: Promise | None = None
+
+
+VERIFIER = Format("verifier", VerifierManifest, newest=2, required="calibration")
