@@ -67,6 +67,10 @@ def test_identities_needed_by_a_rule_is_the_least(name, far):
     assert all(rule.budget(Shape(size)) < 1 for size in range(1, rule.identities_needed()))
 
 
+def test_a_high_confidence_is_reached_only_by_the_later_moments():
+    assert Cove(Guarantee(0.2, 1 - 1e-9)).budget(Shape(120)) == brute_force.confident_budget(0.2, 120, 1 - 1e-9) > 0
+
+
 def test_plan_from_identities_zoo_index_and_gallery():
     rows = {
         (row.rule, row.confidence, row.far): row for row in plan(num_calibration=800, zoo_index=4, gallery_size=5000)

@@ -133,3 +133,25 @@ def test_the_interval_of_a_comparison_covers_the_truth_at_about_its_rate():
         by_draws_alone += abs(gap.difference - truth) <= 1.96 * by_draw.std(ddof=1) / np.sqrt(30)
     assert 0.9 <= covered / 150 < 1
     assert by_draws_alone / 150 < 0.7
+
+
+def unlike_sides(seed):
+    """A population whose references are cleaner than its probes, and lean one way."""
+    embeddings, identities = hub_model(num_identities=1400, samples_per_identity=2, hub_share=0.03, seed=seed)
+    embeddings[::2] += np.random.default_rng(seed).normal(0, 0.1, embeddings[::2].shape)
+    embeddings[1::2, 0] += 0.5
+    return {"embeddings": embeddings, "identities": identities, "sides": ["probe", "reference"] * 1400}
+
+
+def test_two_sides_hold_their_level():
+    row = evaluate(**unlike_sides(0), far=1e-2, num_calibration=60, draws=500, rules="cove").result(1e-2)
+    assert abs(row.measured_far - row.level) < 3 * row.measured_far_error < 0.25 * row.level
+
+
+@pytest.mark.parametrize("sides", [None, ["probe", "reference"] * 1400])
+def test_the_capped_rule_keeps_single_sets_within_the_far_with_a_larger_budget(sides):
+    data = unlike_sides(1) | {"sides": sides}
+    report = evaluate(**data, far=1e-2, num_calibration=300, draws=300, rules="cove", confidence=0.95)
+    capped, plain = report.result(1e-2, "cove_capped"), report.result(1e-2)
+    assert capped.share_over_far <= 0.05
+    assert capped.budget > 2 * plain.budget

@@ -11,7 +11,8 @@ from matplotlib import pyplot
 from support import HOSTILE, ROOT, noisy
 
 from cove_lightning import Report, compare, evaluate
-from cove_lightning.render.blocks import printable
+from cove_lightning.render import pages
+from cove_lightning.render.blocks import Table, printable
 
 STORED = ROOT / "tests" / "stored" / "report_1.json"
 
@@ -153,3 +154,22 @@ def test_a_failed_save_leaves_the_old_report(monkeypatch):
 def test_a_missing_result_lists_those_present():
     with pytest.raises(ValueError, match=r"FARs 0\.05 and the rules cove, oracle, quantile"):
         evaluate(*noisy(), far=0.05, draws=1).result(0.01)
+
+
+@pytest.mark.parametrize("text", ["=1", "+1", "-1", "@SUM(A1)", " =1", "\t1", "\r1"])
+def test_every_start_of_a_formula_is_guarded_in_a_csv(text):
+    assert list(csv.reader(io.StringIO(pages.to_csv([text], [[-1]]).decode("utf-8-sig"), newline=""))) == [
+        [f"'{text}"],
+        ["-1"],
+    ]
+
+
+def test_a_tables_header_stays_text_too():
+    blocks = [Table(HOSTILE, [HOSTILE])]
+    Path("page.md").write_text(pages.to_markdown(blocks))
+    for page in (markdown("page.md"), Page(pages.to_html(blocks, {}, whole_page=False))):
+        assert all(page.texts.count(printable(name)) == 2 for name in HOSTILE)
+
+
+def test_what_would_reorder_or_break_a_line_is_spelled_out():
+    assert printable("a\u202eb\u2066c\u2028d\x85é") == r"a\u202eb\u2066c\u2028d\x85é"

@@ -13,7 +13,7 @@ SCORES = [("cosine", None), ("csls", None), ("snorm", None), ("snorm", 5)]
 
 def units_of(embeddings, cohort, score, top_k):
     vectors, cohort = (exact.quantise(exact.as_matrix(each)) for each in (embeddings, cohort))
-    return make_score(score, cohort, top_k).units(vectors)
+    return make_score(score, cohort, top_k=top_k).units(vectors)
 
 
 @pytest.mark.parametrize("width", [1, 2, 7, 16, 768, 4097])

@@ -50,7 +50,7 @@ def evaluate(
         score: `cosine`, `csls` or `snorm`.
         rules: The rules to run beside `cove`, or `"all"`.
         confidence: Keep the FAR of a single calibration set with this probability, not only on average. It adds
-            the rule `cove_capped`, which keeps that promise with more matches.
+            the rule `cove_capped`, which keeps that promise, most often with more matches.
         probe_in_calibration: Use the stricter rule that still holds when the probe's identity is in calibration.
         split: `random`, `fixed` (needs `calibration`) or `group` (needs `groups`).
         calibration: The `(embeddings, identities)` pool of the fixed split, or a mapping with those keys and

@@ -26,7 +26,7 @@ class COVEFAR(Metric):
 
     Args:
         far: The FAR to guarantee.
-        rule: Whose TAR to give. Under `confidence`, `cove_capped` keeps the same promise with more matches.
+        rule: Whose TAR to give. Under `confidence`, `cove_capped` keeps the same promise, most often with more matches.
         kwargs: Those of `torchmetrics.Metric`. The other options are those of `evaluate`.
 
     Example:

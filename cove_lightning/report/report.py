@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -75,7 +75,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as the built-in types of report.json."""
-        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        # By itself msgspec would leave out the fields that an older file lacked.
+        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(asdict(self)))
         return plain
 
     def save(self, folder: str | os.PathLike[str]) -> Path:

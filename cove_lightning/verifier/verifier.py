@@ -157,7 +157,7 @@ class Verifier:
                 accepted.
             confidence: Keep it for this one calibration set with this probability, not only on average.
             probe_in_calibration: Keep it even if the probe's identity is in calibration.
-            rule: `cove` or, under a confidence, `cove_capped`, which accepts more.
+            rule: `cove` or, under a confidence, `cove_capped`, which most often accepts more.
             groups: If it was calibrated `per_group`, a pair: the groups of the probes, and those of the references.
         """
         chosen = self._rule(far, confidence, rule, probe_in_calibration)
