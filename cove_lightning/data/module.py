@@ -18,25 +18,23 @@ _LABELS = {"identity": "identities", "sample_id": "sample_ids", "group": "groups
 
 @dataclass(frozen=True)
 class Collator:
-    """From rows of a data set to a batch. With `skip`, unreadable rows are listed under `unreadable` instead."""
+    """From rows of a data set to a batch, with a warning for inputs that could be accepted as others.
+
+    With `skip` it neither raises nor warns: the batch lists why rows were left out under `unreadable`, and has each
+    kept row's `flags`.
+    """
 
     preprocessor: Any
     modality: str
     skip: bool = False
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        kept, decoded, unreadable = [], [], []
-        for row in rows:
-            try:
-                decoded.append(self.preprocessor.read(row[self.modality], row["sample_id"]))
-                kept.append(row)
-            except ValueError as error:
-                if not self.skip:
-                    raise
-                unreadable.append(str(error))
-        labels = {plural: [row[name] for row in kept] for name, plural in _LABELS.items() if name in rows[0]}
-        batch = {"inputs": self.preprocessor.collate(decoded) if decoded else None, **labels}
-        return batch | {"unreadable": unreadable} if self.skip else batch
+        read = self.preprocessor.batch(((row[self.modality], row["sample_id"]) for row in rows), skip=self.skip)
+        labels = {plural: [rows[row][name] for row in read.rows] for name, plural in _LABELS.items() if name in rows[0]}
+        if self.skip:
+            return {"inputs": read.inputs, **labels, "unreadable": read.unreadable, "flags": read.flags}
+        self.preprocessor.warn(read.names, read.flags)
+        return {"inputs": read.inputs, **labels}
 
 
 def require_same_modality(encoder: Any, modality: str) -> None:

@@ -64,14 +64,34 @@ class Recipe:
     sampling_rate: int = 16_000
     shortest_clip: int = 1
 
+    @property
+    def is_own(self) -> bool:
+        """Whether this is a user's own module, and not one that `load_encoder` made."""
+        return self.library == "torch"
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A model's own preprocessing, which holds no weights.
+
+    Args:
+        transform: From one decoded input to its features.
+        collate: From a list of those to what `forward` takes.
+        check_tokens: From a text to its flags.
+    """
+
+    transform: Callable[[Any], Any]
+    collate: Callable[[list[Any]], Any]
+    check_tokens: Any = None
+
 
 class Backbone(nn.Module):
-    """A model with its recipe. `preprocess` turns a list of decoded inputs into what `forward` takes."""
+    """A model with its preprocessing and its recipe."""
 
-    def __init__(self, model: nn.Module, preprocess: Callable[[list[Any]], Any], recipe: Recipe) -> None:
+    def __init__(self, model: nn.Module, steps: Steps, recipe: Recipe) -> None:
         super().__init__()
         self.model: Any = model
-        self.preprocess = preprocess
+        self.steps = steps
         self.recipe = recipe
 
     def forward(self, inputs: Any) -> Tensor:
@@ -87,28 +107,22 @@ class Backbone(nn.Module):
         )
 
 
-@dataclass(frozen=True)
-class EachAlone:
-    """Batch preprocessing from a transform of one input.
+def stack_by_shape(features: Sequence[Any]) -> Any:
+    """A batch from each input's features.
 
     Inputs of unequal shape are not padded, which would change their embeddings. They come back as a list of parts,
     each with its `rows` in the batch.
     """
-
-    transform: Callable[[Any], Any]
-
-    def __call__(self, items: Sequence[Any]) -> Any:
-        features = [self.transform(item) for item in items]
-        rows_by_shape = defaultdict(list)
-        for row, feature in enumerate(features):
-            parts = feature.values() if isinstance(feature, Mapping) else [feature]
-            rows_by_shape[tuple(getattr(part, "shape", ()) for part in parts)].append(row)
-        if len(rows_by_shape) == 1:
-            return default_collate(features)
-        return [
-            {"rows": torch.tensor(rows), "inputs": default_collate([features[row] for row in rows])}
-            for rows in rows_by_shape.values()
-        ]
+    rows_by_shape = defaultdict(list)
+    for row, feature in enumerate(features):
+        parts = feature.values() if isinstance(feature, Mapping) else [feature]
+        rows_by_shape[tuple(getattr(part, "shape", ()) for part in parts)].append(row)
+    if len(rows_by_shape) == 1:
+        return default_collate(list(features))
+    return [
+        {"rows": torch.tensor(rows), "inputs": default_collate([features[row] for row in rows])}
+        for rows in rows_by_shape.values()
+    ]
 
 
 def channels_last(images: Tensor) -> Tensor:

@@ -3,12 +3,12 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import partial
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from hashlib import sha256
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,28 +16,21 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from cove_lightning.core import options
-from cove_lightning.encoders import inputs as reading
-from cove_lightning.encoders.backbone import Backbone, EachAlone, Recipe
+from cove_lightning.core import encoder_match, options
+from cove_lightning.encoders import flags
+from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
+from cove_lightning.encoders.fingerprint import fingerprint
+from cove_lightning.encoders.inputs import NEWEST_DECODING, name_of
+from cove_lightning.encoders.preprocessor import Preprocessor, naming
+from cove_lightning.encoders.randomness import PrivateRandomness
 
 OPTIONS_FILE = "cove_encoder.json"
 SAVED_OPTIONS = ("modality", "pooling", "image_size", "crop", "prompt")
 _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
-
-
-@dataclass(frozen=True)
-class Preprocessor:
-    """The steps before the model. Loader workers get this, and not the encoder."""
-
-    decode: Callable[[Any], Any]
-    collate: Callable[[list[Any]], Any]
-
-    def read(self, source: Any, name: object) -> Any:
-        """One decoded input, or a ValueError that names it."""
-        try:
-            return self.decode(source)
-        except Exception as error:  # decoders raise all sorts on damaged files
-            raise ValueError(f"Cannot read {name}: {str(error).rstrip('.')}.") from error
+_FAULTS_OF_DECODING_1 = {
+    "image": "It loses white artwork on a transparent ground, and the detail of 12-bit images.",
+    "audio": "It loses stereo with an inverted channel, and cuts long clips or needs much memory for them.",
+}
 
 
 class Encoder(LightningModule):
@@ -72,24 +65,18 @@ class Encoder(LightningModule):
             recipe = Recipe(
                 library="torch", architecture=type(model).__name__, modality=modality, sampling_rate=sampling_rate
             )
-            model = Backbone(model, EachAlone(transform), recipe)
+            model = Backbone(model, Steps(transform, stack_by_shape), recipe)
         self.backbone = model
         self.modality = model.recipe.modality
         self._precision = options.precision(precision)
+        self._decoding = NEWEST_DECODING[self.modality]
         self._origin: dict[str, Any] = {"name": name or model.recipe.architecture, "local": False}
         self.eval()
 
     @property
     def preprocessor(self) -> Preprocessor:
         """Decoding and batching."""
-        recipe = self.backbone.recipe
-        audio = partial(reading.read_audio, rate=recipe.sampling_rate, shortest=recipe.shortest_clip)
-        decoders: dict[str, Callable[[Any], Any]] = {
-            "image": reading.read_image,
-            "text": reading.read_text,
-            "audio": audio,
-        }
-        return Preprocessor(decoders[self.modality], self.backbone.preprocess)
+        return Preprocessor.of(self.backbone, self._decoding)
 
     @property
     def _weights_device(self) -> torch.device:
@@ -98,18 +85,15 @@ class Encoder(LightningModule):
 
     def preprocess(self, samples: Sequence[Any]) -> Any:
         """What `forward` takes, from paths, bytes, `PIL` images or texts."""
-        steps = self.preprocessor
-        names = [
-            each if isinstance(each, os.PathLike | str) and self.modality != "text" else f"sample {row}"
-            for row, each in enumerate(samples)
-        ]
-        return steps.collate([steps.read(each, name) for each, name in zip(samples, names, strict=True)])
+        batch = self.preprocessor.batch(self._named(samples))
+        flags.warn(batch.names, batch.flags)
+        return batch.inputs
 
     def forward(self, inputs: Any) -> Tensor:
         """Embeddings of shape `(batch, width)`."""
         if isinstance(inputs, list) and isinstance(inputs[0], Mapping) and "rows" in inputs[0]:
             order = torch.cat([part["rows"] for part in inputs]).argsort()
-            return torch.cat([self(part["inputs"]) for part in inputs])[order]
+            return torch.cat([self._embed_part(part) for part in inputs])[order]
         lowered = _AUTOCAST[self._precision]
         with nullcontext() if lowered is None else torch.autocast(self._weights_device.type, dtype=lowered):
             embeddings = self.backbone(inputs)
@@ -118,21 +102,48 @@ class Encoder(LightningModule):
             raise ValueError(f"The model must return a tensor of shape (batch, width), found {found}. Pool its output.")
         return embeddings
 
+    def _embed_part(self, part: Mapping[str, Any]) -> Tensor:
+        if "windows" not in part:
+            return self.forward(part["inputs"])
+        windows = torch.cat([self.forward(self._on_device(each)) for each in part["windows"]()])
+        return (torch.amax if self.backbone.recipe.pooling == "max" else torch.mean)(windows, dim=0, keepdim=True)
+
+    def _named(self, samples: Sequence[Any]) -> Iterator[tuple[Any, str]]:
+        return ((each, name_of(each, row, self.modality)) for row, each in enumerate(samples))
+
+    def _on_device(self, inputs: Any) -> Any:
+        return self.transfer_batch_to_device(inputs, self._weights_device, 0)
+
     def embed(self, samples: Sequence[Any], *, batch_size: int = 32) -> Tensor:
-        """Float32 embeddings of paths, bytes, `PIL` images or texts, in evaluation mode and without gradients."""
+        """Float32 embeddings of paths, bytes, `PIL` images or texts, in evaluation mode and without gradients.
+
+        It warns of inputs that could be accepted as others, such as blank images and texts that the model cuts.
+        """
         if isinstance(samples, str | bytes | os.PathLike) or not len(samples):
             raise ValueError("embed takes a list with at least one sample.")
-        samples, modes = list(samples), {module: module.training for module in self.modules()}
+        size, steps, named = options.whole("batch_size", batch_size, 1), self.preprocessor, self._named(samples)
+        parts, names, found, contents = [], [], [], []
+        # Some models draw random numbers even in evaluation mode.
+        with self._evaluating(), torch.no_grad(), PrivateRandomness():
+            # A data set's column decodes as it is read, so it is never listed whole.
+            for _ in range(0, len(samples), size):
+                batch = steps.batch(islice(named, size))
+                with naming(batch.names):
+                    parts.append(self(self._on_device(batch.inputs)).float())
+                names += batch.names
+                found += batch.flags
+                contents += batch.contents
+        embeddings = torch.cat(parts)
+        shown = flags.of_embeddings(embeddings, contents)
+        flags.warn(names, [before + after for before, after in zip(found, shown, strict=True)])
+        return embeddings
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.modules()}
         self.eval()
         try:
-            # Some models draw random numbers even in evaluation mode.
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                batches = (
-                    self.preprocess(samples[start : start + batch_size]) for start in range(0, len(samples), batch_size)
-                )
-                return torch.cat(
-                    [self(self.transfer_batch_to_device(each, self._weights_device, 0)).float() for each in batches]
-                )
+            yield
         finally:
             for module, training in modes.items():
                 module.training = training
@@ -146,7 +157,7 @@ class Encoder(LightningModule):
 
     @property
     def description(self) -> dict[str, Any]:
-        """What reports and verifiers record: the model's origin, how it embeds, and a hash of its weights now."""
+        """What reports and verifiers record: the model's origin, how it embeds, and what its weights are now."""
         recipe = self.backbone.recipe
         fields = {key: getattr(recipe, key) for key in ("library", "architecture", *SAVED_OPTIONS, "preprocessing")}
         extra = {
@@ -154,8 +165,34 @@ class Encoder(LightningModule):
             "precision": self._precision,
             "weights": _weights_hash(self.backbone),
         }
-        description: dict[str, Any] = json.loads(json.dumps(self._origin | fields | extra))
+        with self._evaluating():
+            behaviour = {"decoding": self._decoding, "fingerprint": fingerprint(self.backbone, self._weights_device)}
+        description: dict[str, Any] = json.loads(json.dumps(self._origin | fields | extra | behaviour))
         return description
+
+    def _conform_to(self, recorded: Mapping[str, Any]) -> list[str]:
+        """How this differs from a recorded encoder. If only the decoding does, take that up, with a warning."""
+        decoding, newest = encoder_match.decoding_of(recorded), NEWEST_DECODING[self.modality]
+        if found := encoder_match.differences(recorded, self.description | {"decoding": decoding}):
+            return found
+        if decoding not in range(1, newest + 1):
+            raise ValueError(
+                f"The encoder was recorded with decoding {decoding!r}, and this release knows 1 to {newest}. "
+                "Upgrade cove-lightning."
+            )
+        if decoding != self._decoding:
+            advice = (
+                f"{_FAULTS_OF_DECODING_1[self.modality]} Calibrate again with a newly loaded encoder to mend that."
+                if decoding < newest
+                else "Load a separate encoder for each verifier."
+            )
+            warnings.warn(
+                f"This encoder is switched from decoding {self._decoding} to decoding {decoding}, with which the "
+                f"verifier was calibrated, so that its decisions stay the same. {advice}",
+                stacklevel=3,
+            )
+            self._decoding = decoding
+        return []
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
         """Write the model and its options to a folder that `load_encoder` reads back, and return the folder."""

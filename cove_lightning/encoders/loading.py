@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidat
 from cove_lightning.core import options
 from cove_lightning.encoders.backbone import Backbone, Request
 from cove_lightning.encoders.encoder import OPTIONS_FILE, SAVED_OPTIONS, Encoder
+from cove_lightning.encoders.randomness import PrivateRandomness
 from cove_lightning.storage import files
 
 MOST_PIXELS_A_SIDE = 4096
@@ -31,7 +32,7 @@ class _SavedOptions:
 
 
 def load_encoder(
-    name: str | os.PathLike[str],
+    name: str | os.PathLike[str] | Mapping[str, Any],
     *,
     modality: str | None = None,
     pooling: str | None = None,
@@ -39,25 +40,38 @@ def load_encoder(
     crop: float | None = None,
     prompt: str | None = None,
     revision: str | None = None,
-    precision: str = "32-true",
+    precision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Encoder:
     """Load a timm, transformers or sentence-transformers model, with its own preprocessing.
 
     Args:
-        name: A Hub repository, a timm name such as `resnet50.a1_in1k`, or a folder.
+        name: A Hub repository, a timm name such as `resnet50.a1_in1k`, or a folder. Or a recorded description, such
+            as `verifier.encoder`, whose commit, options and decoding are restored and checked.
         modality: `image`, `text` or `audio`. It picks the tower of CLIP and SigLIP, by default the image one.
         pooling: Another output than the family's default. docs/encoders.md lists them.
         image_size: The side in pixels that images are brought to.
         crop: For timm models, the share of the resized image that the centre crop keeps.
         prompt: Text to put before each text, or the name of one of the model's own prompts.
         revision: A branch, tag or commit. The commit that it resolves to is recorded.
-        precision: `32-true`, `bf16-mixed` or `16-mixed`.
+        precision: `32-true`, which is the default, `bf16-mixed` or `16-mixed`.
         trust_remote_code: Allow the repository's own code to run.
 
     Raises:
-        ValueError: If the model cannot be found, is not supported, or would embed with random weights.
+        ValueError: If the model cannot be found, is not supported, would embed with random weights, or is not the
+            one that was recorded.
     """
+    if isinstance(name, Mapping):
+        given = {"modality": modality, "pooling": pooling, "image_size": image_size, "crop": crop, "prompt": prompt}
+        if extra := [key for key, value in (given | {"revision": revision}).items() if value is not None]:
+            raise ValueError(f"A recorded description decides the encoder's options. Leave `{extra[0]}` out.")
+        return load_recorded(
+            {**name, "precision": precision} if precision else name,
+            trust_remote_code=trust_remote_code,
+            if_moved="Load it from where it is, and pass it to the verifier's check_encoder.",
+        )
+    if name is None:
+        raise ValueError("The encoder's name is None. A verifier records one only if it was calibrated with `encoder`.")
     location, timm_name = _location(name, revision)
     request = Request(
         location=location,
@@ -69,7 +83,7 @@ def load_encoder(
         prompt=prompt,
         trust_remote_code=trust_remote_code,
     )
-    precision, local = options.precision(precision), Path(request.location).is_dir()
+    precision, local = options.precision(precision or "32-true"), Path(request.location).is_dir()
     found, commit = _configuration_files(request.location, revision)
     if OPTIONS_FILE in found:
         saved = files.from_json(found[OPTIONS_FILE], _SavedOptions, 1, f"{OPTIONS_FILE} in {name}")
@@ -78,7 +92,10 @@ def load_encoder(
                 request, **{key: getattr(saved, key) for key in SAVED_OPTIONS if getattr(request, key) is None}
             )
     request = replace(request, commit=commit)
-    config = json.loads(found.get("config.json", b"{}"))
+    try:
+        config = dict(json.loads(found.get("config.json", b"{}")))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"config.json in {name} is damaged: {error}. Save or download the model again.") from None
     backbone = _wholly_trained(partial(_family(request, config, "modules.json" in found), request, config), location)
     encoder = Encoder(backbone, precision=precision)
     encoder._origin = {
@@ -90,11 +107,48 @@ def load_encoder(
     return encoder
 
 
+def load_recorded(
+    recorded: Mapping[str, Any],
+    *,
+    moved_to: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+    if_moved: str = "Say where it is now with `encoder`.",
+) -> Encoder:
+    """The encoder of a description, from its recorded place or from `moved_to`. `if_moved` is the caller's advice."""
+    name, known_as = moved_to or recorded.get("name"), recorded.get("name") or "a local encoder"
+    if recorded.get("library") == "torch":
+        raise ValueError(
+            f"The recorded encoder, {known_as}, is your own module, which cannot be loaded by name. In Python, wrap "
+            "it in Encoder again and pass that to the verifier's check_encoder."
+        )
+    if not name or (not moved_to and recorded.get("local") and not Path(name).is_dir()):
+        raise ValueError(f"The verifier's encoder was a folder that is not here ({name or 'unnamed'}). {if_moved}")
+    settings = {key: recorded.get(key) for key in SAVED_OPTIONS}
+    # A Trainer has precisions that an encoder lacks.
+    precision = recorded.get("precision") if recorded.get("precision") in options.PRECISIONS else None
+    commit = recorded.get("commit") if name == recorded.get("name") else None
+    try:
+        encoder = load_encoder(
+            name, revision=commit, precision=precision, trust_remote_code=trust_remote_code, **settings
+        )
+    except ValueError as error:
+        raise ValueError(f"This verifier was calibrated with {known_as}. {error}") from error
+    if found := encoder._conform_to(recorded):
+        raise ValueError(
+            f"This verifier was calibrated with {known_as}, and cannot be used with what {name} holds: it has "
+            f"{'; '.join(found)}. Use the same encoder, or calibrate again."
+        )
+    if commit:
+        encoder._origin["revision"] = recorded.get("revision")
+    return encoder
+
+
 def _wholly_trained(load: Callable[[], Backbone], location: str) -> Backbone:
     """Libraries fill in missing weights at random, some silently. Those are the ones that differ between two loads."""
-    with torch.random.fork_rng(devices=[]):
-        state, backbone = torch.get_rng_state(), load()
-        if torch.equal(state, torch.get_rng_state()):
+    with PrivateRandomness() as private:
+        state, backbone = private.generator.get_state(), load()
+        # The global generator shows any draw that the private one could not take over.
+        if torch.equal(state, private.generator.get_state()) and torch.equal(state, torch.get_rng_state()):
             return backbone
         with warnings.catch_warnings(action="ignore"):
             again = dict(load().model.named_parameters())
@@ -124,6 +178,11 @@ def _location(name: str | os.PathLike[str], revision: str | None) -> tuple[str, 
             full = f"{known.architecture}.{known.tag}"
             if (known.hf_hub_id or "").startswith("timm/"):
                 return known.hf_hub_id, None if known.hf_hub_id == f"timm/{full}" else full
+    if path.is_file():
+        raise ValueError(
+            f"{name} is a file, and an encoder is a folder with a config.json, a Hub repository or a timm name. Give "
+            "the folder that holds the model. For a checkpoint, load it into your own module and wrap that in Encoder."
+        )
     return text, None
 
 

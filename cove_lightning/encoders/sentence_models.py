@@ -1,5 +1,6 @@
 """sentence-transformers models, with their own pooling, prompts and further layers."""
 
+from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cove_lightning.encoders.backbone import Backbone, Recipe, Request, describe_tokenizer
+from cove_lightning.encoders.backbone import Backbone, Recipe, Request, Steps, describe_tokenizer
+from cove_lightning.encoders.texts import TokenCheck
 
 
 class SentenceBackbone(Backbone):
@@ -68,7 +70,28 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         preprocessing=describe_tokenizer(tokenizer, model.max_seq_length) if callable(tokenizer) else {},
         configuration=f"{model!r} {model.truncate_dim} {config}",
     )
-    return SentenceBackbone(model, partial(model.preprocess, prompt=prompt or None), recipe)
+    tokenize = partial(_without_weights(model).preprocess, prompt=prompt or None)
+    return SentenceBackbone(model, Steps(str, tokenize, _token_check(model, prompt)), recipe)
+
+
+def _without_weights(model: Any) -> Any:
+    """A copy that shares the tokenizer, and whose tensors have shapes but no values."""
+    replaced = {id(each): each.detach().to("meta") for each in model.buffers()}
+    replaced |= {id(each): torch.nn.Parameter(each.detach().to("meta"), False) for each in model.parameters()}
+    return deepcopy(model, replaced | {id(model.tokenizer): model.tokenizer})
+
+
+def _token_check(model: Any, prompt: str | None) -> TokenCheck | None:
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+    tokenizer, most = model.tokenizer, model.max_seq_length
+    if isinstance(tokenizer, Tokenizer):  # as static embeddings have
+        most = (tokenizer.truncation or {}).get("max_length", most)
+        unknown = getattr(tokenizer.model, "unk_token", None)
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=deepcopy(tokenizer), unk_token=unknown)
+        most += tokenizer.num_special_tokens_to_add()  # they add none
+    return TokenCheck(tokenizer, prompt, most or torch.inf) if isinstance(tokenizer, PreTrainedTokenizerBase) else None
 
 
 def _reads_tokens(layer: Any) -> bool:

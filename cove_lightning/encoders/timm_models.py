@@ -7,7 +7,15 @@ from typing import Any
 import timm
 from torch import Tensor
 
-from cove_lightning.encoders.backbone import Backbone, EachAlone, Recipe, Request, channels_last, pool_tokens
+from cove_lightning.encoders.backbone import (
+    Backbone,
+    Recipe,
+    Request,
+    Steps,
+    channels_last,
+    pool_tokens,
+    stack_by_shape,
+)
 
 
 class TimmBackbone(Backbone):
@@ -74,7 +82,7 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         },
         configuration=repr(model) + str(getattr(model, "global_pool", "")),
     )
-    return TimmBackbone(model, EachAlone(timm.data.create_transform(**data)), recipe)
+    return TimmBackbone(model, Steps(timm.data.create_transform(**data), stack_by_shape), recipe)
 
 
 def _has_published_head(name: str, outputs: int | None) -> bool:

@@ -4,14 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 from torch import Tensor
 
 from cove_lightning.encoders import transformers_base as base
-from cove_lightning.encoders.backbone import Backbone, EachAlone, Request, pool_tokens
+from cove_lightning.encoders.backbone import Backbone, Request, Steps, pool_tokens, stack_by_shape
 
 ANY_POOLING = ("mean", "max")
 POOLINGS = dict.fromkeys(("wav2vec2", "wavlm", "hubert", "whisper"), ANY_POOLING)
+# The first convolution alone takes 7 MB for each second of sound.
+_CPU_SECONDS_AT_ONCE = 30
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,14 @@ class AudioBackbone(base.TransformersBackbone):
     """`mean` and `max` are over the frames of the clip itself. `xvector` is a speaker model's own embedding."""
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        waves = inputs.get("input_values")
+        if waves is None or not waves.is_cpu:
+            return self._embed(inputs)
+        rows = max(1, _CPU_SECONDS_AT_ONCE * self.recipe.sampling_rate // waves.shape[1])
+        parts = zip(*(values.split(rows) for values in inputs.values()), strict=True)
+        return torch.cat([self._embed(dict(zip(inputs, part, strict=True))) for part in parts])
+
+    def _embed(self, inputs: dict[str, Tensor]) -> Tensor:
         pooling = self.recipe.pooling or ""
         if pooling == "xvector":
             embeddings: Tensor = self.model(**inputs).embeddings
@@ -56,7 +67,7 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         sampling_rate=extractor.sampling_rate,
         shortest_clip=2 * extractor.hop_length if whisper else _shortest_clip(model.config, pooling),
     )
-    return AudioBackbone(model, EachAlone(_Features(extractor, whisper)), recipe)
+    return AudioBackbone(model, Steps(_Features(extractor, whisper), stack_by_shape), recipe)
 
 
 def _shortest_clip(config: Any, pooling: str) -> int:

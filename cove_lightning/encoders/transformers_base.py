@@ -13,12 +13,12 @@ _TRAINING_ONLY = ("masked_spec_embed", "mask_token")
 
 
 class TransformersBackbone(Backbone):
-    """A model whose `preprocess` keeps the library's tokenizer or extractor as `processor`."""
+    """A model one of whose steps keeps the library's tokenizer or extractor as `processor`."""
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
-        preprocess: Any = self.preprocess
-        getattr(preprocess, "transform", preprocess).processor.save_pretrained(folder)
+        step: Any = self.steps.collate if self.recipe.modality == "text" else self.steps.transform
+        step.processor.save_pretrained(folder)
 
 
 def pretrained(kind: Any, request: Request, **arguments: Any) -> Any:

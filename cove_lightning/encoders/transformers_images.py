@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor
 
 from cove_lightning.encoders import transformers_base as base
-from cove_lightning.encoders.backbone import Backbone, Request, channels_last, pool_tokens
+from cove_lightning.encoders.backbone import Backbone, Request, Steps, channels_last, pool_tokens, stack_by_shape
 
 _TOKENS, _MAPS, _TOWERS = ("cls", "mean", "max", "pooled"), ("pooled", "max"), ("projection", "pooled")
 # The poolings of each model type, its default first.
@@ -27,8 +27,8 @@ _STEPS = ("do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_pad")
 class _Pixels:
     processor: Any
 
-    def __call__(self, images: list[Any]) -> Tensor:
-        pixels: Tensor = self.processor(images=images, return_tensors="pt")["pixel_values"]
+    def __call__(self, image: Any) -> Tensor:
+        pixels: Tensor = self.processor(images=[image], return_tensors="pt")["pixel_values"][0]
         return pixels
 
 
@@ -70,7 +70,7 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     recipe = base.recipe(
         model, processor, modality="image", pooling=pooling, image_size=request.image_size, preprocessing=preprocessing
     )
-    return ImageBackbone(model, _Pixels(processor), recipe)
+    return ImageBackbone(model, Steps(_Pixels(processor), stack_by_shape), recipe)
 
 
 def _resized(settings: dict[str, Any], side: int) -> dict[str, Any]:

@@ -7,7 +7,8 @@ import transformers
 from torch import Tensor
 
 from cove_lightning.encoders import transformers_base as base
-from cove_lightning.encoders.backbone import Backbone, Request, describe_tokenizer, pool_tokens
+from cove_lightning.encoders.backbone import Backbone, Request, Steps, describe_tokenizer, pool_tokens
+from cove_lightning.encoders.texts import TokenCheck
 
 ANY_POOLING = ("mean", "cls", "max", "pooled")
 # The poolings of each model type, its default first.
@@ -58,6 +59,6 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     preprocessing = describe_tokenizer(tokenizer, most)
     return TextBackbone(
         model,
-        tokens,
+        Steps(str, tokens, TokenCheck(tokenizer, request.prompt, most)),
         base.recipe(model, modality="text", pooling=pooling, prompt=request.prompt, preprocessing=preprocessing),
     )

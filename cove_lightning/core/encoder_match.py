@@ -1,0 +1,69 @@
+"""Whether two descriptions are of one encoder, and the fingerprint by which that is told."""
+
+from collections.abc import Mapping
+from hashlib import shake_128
+from typing import Any
+
+import numpy as np
+
+IDENTITY = ("weights", "architecture", "modality", "pooling", "image_size", "crop", "prompt", "preprocessing")
+# A sketch is part of the verifier's format: these two numbers, and the signs below, must stay as they are.
+_DIRECTIONS = 12
+_STEPS = 500
+
+
+def differences(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+    """A phrase for each way in which `given` embeds otherwise, to follow "it has". Empty for the same encoder."""
+    found = [
+        f"{key} {given.get(key)!s:.200}, not {recorded.get(key)!s:.200}"
+        for key in IDENTITY
+        if given.get(key) != recorded.get(key)
+    ]
+    # Any of those would change the fingerprint too, and says more.
+    comparable = not found and "fingerprint" in recorded and "fingerprint" in given
+    if comparable and not same_fingerprint(recorded["fingerprint"], given["fingerprint"]):
+        found.append("the same weights but another fingerprint, so its transform, config or buffers differ")
+    if "decoding" in recorded and decoding_of(given) != decoding_of(recorded):
+        found.append(f"decoding {decoding_of(given)}, not {decoding_of(recorded)}")
+    return found
+
+
+def decoding_of(description: Mapping[str, Any]) -> Any:
+    """The version of the steps from a file to a model's input."""
+    return description.get("decoding", 1)
+
+
+def sketch(embedding: np.ndarray) -> str | None:
+    """A vector in a few whole numbers: its width, the log of its length, and its direction along fixed axes.
+
+    The root mean square of the change along the axes estimates how far the unit vector moved.
+    """
+    vector = embedding.astype(np.float64).ravel()
+    length = np.linalg.norm(vector)
+    if not 0 < length < np.inf:
+        return None
+    along = [(2.0 * (fixed_bytes(f"axis {axis}", len(vector)) & 1) - 1) @ vector for axis in range(_DIRECTIONS)]
+    steps = np.round(_STEPS * np.array([np.log(length), *(along / length)])).astype(int)
+    return " ".join(map(str, (len(vector), *steps)))
+
+
+def fixed_bytes(purpose: str, count: int) -> np.ndarray:
+    """Bytes that look random, and that no release of any library can change."""
+    return np.frombuffer(shake_128(purpose.encode()).digest(count), dtype=np.uint8)
+
+
+def same_fingerprint(recorded: Any, given: Any) -> bool:
+    """Whether two fingerprints agree within the noise of the less exact one. A malformed one agrees with none."""
+    try:
+        tolerance = max(recorded["tolerance"], given["tolerance"])
+        pairs = zip(recorded["sketches"], given["sketches"], strict=True)
+        return recorded["buffers"] == given["buffers"] and all(
+            first is None or (second is not None and _distance(first, second) <= tolerance) for first, second in pairs
+        )
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError):
+        return False
+
+
+def _distance(first: str, second: str) -> float:
+    change = np.array(first.split(), dtype=float) - np.array(second.split(), dtype=float)
+    return np.inf if change[0] else max(abs(change[1]), np.sqrt(np.mean(change[2:] ** 2))) / _STEPS

@@ -1,0 +1,91 @@
+"""An encoder's embeddings of a few fixed inputs, which show changes that a hash of its weights cannot.
+
+Stored verifiers are compared on these inputs, so they must stay as they are.
+"""
+
+from collections.abc import Iterator, Mapping
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning_utilities import apply_to_collection
+from PIL import Image
+from torch import Tensor
+
+from cove_lightning.core.encoder_match import fixed_bytes, sketch
+from cove_lightning.encoders.backbone import Backbone, Recipe
+from cove_lightning.encoders.preprocessor import is_out_of_memory
+from cove_lightning.encoders.randomness import PrivateRandomness
+
+# How far a unit embedding may move between machines. Processors round a resized image's pixels differently, and
+# accelerators multiply float32 with fewer bits.
+_TOLERANCE = {"text": 0.003, "audio": 0.003, "image": 0.01}
+_ACCELERATOR_TOLERANCE = 0.03
+_LOWERED_TOLERANCE = 0.15
+_WHOLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_TEXTS = (
+    "where is the parcel that i sent",
+    "  Zoë's CAFÉ, No. 42:\tthe Quick brown fox paid $1,305.79 (twice)?! Привет 水 ",
+    " ".join(f"Line {line} of a long letter." for line in range(80)),
+)
+
+
+def fingerprint(backbone: Backbone, device: torch.device) -> dict[str, Any]:
+    """The fingerprint of a model in evaluation mode. Each input is embedded alone, and without mixed precision."""
+    recipe = backbone.recipe
+    dtype = next((each.dtype for each in backbone.parameters() if each.is_floating_point()), None)
+    sketches = [_sketch(backbone, each, device, dtype) for each in _fixed_inputs(recipe)]
+    if recipe.is_own:
+        # A transform that augments at random gives nothing that can be compared.
+        again = [_sketch(backbone, each, device, dtype) for each in _fixed_inputs(recipe)]
+        sketches = [first if first == second else None for first, second in zip(sketches, again, strict=True)]
+    tolerance = _TOLERANCE[recipe.modality] if device.type == "cpu" else _ACCELERATOR_TOLERANCE
+    if dtype in (torch.float16, torch.bfloat16) or torch.backends.mkldnn.matmul.fp32_precision == "bf16":  # type: ignore[attr-defined]
+        tolerance = _LOWERED_TOLERANCE
+    # Libraries add and drop index buffers between releases, so only a user's own are held to the bit.
+    return {"sketches": sketches, "tolerance": tolerance, "buffers": _buffers_hash(backbone) if recipe.is_own else None}
+
+
+def _sketch(backbone: Backbone, item: Any, device: torch.device, dtype: torch.dtype | None) -> str | None:
+    """Of the embedding, or of the transform's output where a user's own model cannot take this input."""
+    output = None
+    try:
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), PrivateRandomness(seed=0):
+            output = backbone.steps.collate([backbone.steps.transform(item)])
+            if dtype not in (None, torch.float32):
+                output = apply_to_collection(output, Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x)
+            output = backbone(move_data_to_device(output, device))
+    except Exception as error:  # a user's own code may take only the inputs that it was written for
+        if is_out_of_memory(error):
+            raise
+    parts = output.values() if isinstance(output, Mapping) else [output]
+    values = [each.cpu().double().flatten() for each in parts if isinstance(each, Tensor) and not each.is_meta]
+    return sketch(torch.cat(values).numpy()) if values else None
+
+
+def _fixed_inputs(recipe: Recipe) -> Iterator[Any]:
+    if recipe.modality == "text":
+        yield from _TEXTS
+    elif recipe.modality == "image":
+        # Wide, tall and square, so that any resizing, crop or flip shows.
+        for width, height, cell in ((331, 250, 23), (90, 141, 7), (224, 224, 45)):
+            colours = fixed_bytes(f"image {cell}", height * width * 3).reshape(height, width, 3)
+            yield Image.fromarray(colours[np.arange(height) // cell][:, np.arange(width) // cell])
+    else:
+        for seconds, pitch, loudness in ((1, 140, 0.5), (2, 410, 0.05), (3, 95, 0.2)):
+            time = np.arange(max(seconds * recipe.sampling_rate, recipe.shortest_clip)) / recipe.sampling_rate
+            noise = fixed_bytes(f"clip {pitch}", len(time)) / 255 - 0.5
+            sweep = np.sin(2 * np.pi * pitch * time * (1 + time)) * np.sin(7 * time)
+            yield (loudness * (sweep + 0.3 * noise)).astype(np.float32)
+
+
+def _buffers_hash(backbone: Backbone) -> str:
+    """Of the integers and booleans in a model's state, which the hash of its weights leaves out."""
+    digests = sorted(
+        sha256(each.cpu().long().contiguous().numpy().tobytes()).digest()
+        for name, each in backbone.state_dict().items()
+        if isinstance(each, Tensor) and each.dtype in _WHOLE and not name.endswith("num_batches_tracked")
+    )
+    return sha256(b"".join(digests)).hexdigest()[:16]

@@ -1,0 +1,165 @@
+"""`Preprocessor`: from sources to a batch, one input at a time so that only one is ever held at its full size."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cove_lightning.encoders import flags
+from cove_lightning.encoders.backbone import Backbone, Recipe, Steps
+from cove_lightning.encoders.inputs import Decoded
+from cove_lightning.encoders.texts import decode_text
+
+# A speech model's memory grows with the square of a clip's length.
+WINDOW_SECONDS = 30
+
+
+@dataclass
+class Batch:
+    """What `forward` takes for the `rows` that could be read, what is known of those, and why others could not."""
+
+    inputs: Any = None
+    rows: list[int] = field(default_factory=list)
+    names: list[object] = field(default_factory=list)
+    flags: list[list[str]] = field(default_factory=list)
+    contents: list[Hashable] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """The steps before the model. Loader workers get this, and no weights.
+
+    Args:
+        window: A clip with more samples than this is embedded in windows.
+        heard: A clip with more samples than this is cut by the model.
+    """
+
+    decode: Callable[[Any], Decoded]
+    steps: Steps
+    is_image: bool = False
+    window: int | None = None
+    heard: int | None = None
+
+    warn = staticmethod(flags.warn)
+
+    @classmethod
+    def of(cls, backbone: Backbone, decoding: int) -> "Preprocessor":
+        """A model's steps under one version of the decoding."""
+        recipe, steps = backbone.recipe, backbone.steps
+        if recipe.modality == "text":
+            return cls(partial(decode_text, check=steps.check_tokens), steps)
+        if recipe.modality == "image":
+            from cove_lightning.encoders.images import decode_image
+
+            return cls(partial(decode_image, decoding=decoding), steps, is_image=True)
+        from cove_lightning.encoders.clips import decode_clip
+
+        decode = partial(decode_clip, rate=recipe.sampling_rate, shortest=recipe.shortest_clip, decoding=decoding)
+        # The embedding of a user's own module may be one that cannot be averaged over windows.
+        if decoding == 1 or recipe.is_own:
+            return cls(decode, steps, heard=_samples_heard(recipe))
+        return cls(decode, steps, window=min(WINDOW_SECONDS * recipe.sampling_rate, _samples_heard(recipe) or np.inf))
+
+    def read(self, source: Any, name: object) -> Decoded:
+        """One decoded input, or a ValueError that names it."""
+        try:
+            decoded = self.decode(source)
+        except Exception as error:  # decoders raise all sorts on damaged files
+            if is_out_of_memory(error):
+                raise MemoryError(f"Memory ran out while reading {name}. Free some, or use fewer workers.") from error
+            reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+            raise ValueError(f"Cannot read {name}: {reason}.") from error
+        if self.heard and len(decoded.value) > self.heard:
+            decoded.flags.append("cut")
+        return decoded
+
+    def batch(self, named: Iterable[tuple[Any, object]], *, skip: bool = False) -> Batch:
+        """Decode, transform and join named sources. With `skip`, those that cannot be read are listed and left out."""
+        batch, features, long_clips = Batch(), {}, []
+        for row, (source, name) in enumerate(named):
+            try:
+                decoded = self.read(source, name)
+            except ValueError as error:
+                if not skip:
+                    raise
+                batch.unreadable.append(str(error))
+                continue
+            place = len(batch.rows)
+            if self.window and len(decoded.value) > self.window:
+                # It is decoded again when its turn comes, because a batch of such clips would not fit in memory.
+                long_clips.append({"rows": torch.tensor([place]), "windows": partial(self._windows, source, name)})
+            else:
+                with naming([name]):
+                    features[place] = self.steps.transform(decoded.value)
+                if self.is_image and _is_plain(features[place]):  # a crop can leave nothing of the subject
+                    decoded.flags.append("blank")
+            batch.rows.append(row)
+            batch.names.append(name)
+            batch.flags.append(sorted(set(decoded.flags)))
+            batch.contents.append(decoded.content)
+            del decoded
+        if features:
+            with naming([batch.names[place] for place in features]):
+                batch.inputs = self.steps.collate(list(features.values()))
+        if long_clips:
+            others = [{"rows": torch.tensor(list(features)), "inputs": batch.inputs}] if features else []
+            batch.inputs = others + long_clips
+        return batch
+
+    def _windows(self, source: Any, name: object) -> Iterator[Any]:
+        """A batch of one for each of a long clip's windows, which are of equal length."""
+        clip = self.read(source, name).value
+        for window in np.array_split(clip, -(-len(clip) // (self.window or len(clip)))):
+            yield self.steps.collate([self.steps.transform(window)])
+
+
+def count_cut(preprocessor: Preprocessor, sources: Iterable[Any]) -> int:
+    """How many of the texts or clips the model cuts. It runs no model, so it also serves for cached embeddings."""
+    if preprocessor.steps.check_tokens is None and preprocessor.heard is None:
+        return 0
+    count = 0
+    for source in sources:
+        try:
+            count += "cut" in preprocessor.read(source, "an input").flags
+        except ValueError:
+            continue  # what cannot be read is not embedded at all
+    return count
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError, and image codecs say it in their own words."""
+    wordings = ("allocate memory", "out of memory", "memory allocation", "bad_alloc")
+    said = str(getattr(error, "strerror", None) or error).lower()
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(each in said for each in wordings)
+
+
+@contextmanager
+def naming(names: Sequence[object]) -> Iterator[None]:
+    """Make an error of a transform or a model say which inputs it met, and keep its type."""
+    try:
+        yield
+    except Exception as error:
+        listed = ", ".join(map(str, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+        note = f"This happened while embedding {listed}."
+        if type(error) in (ValueError, RuntimeError, MemoryError):
+            error.args = (f"{error} {note}".strip(),)
+        else:
+            error.add_note(note)
+        raise
+
+
+def _samples_heard(recipe: Recipe) -> Any:
+    seconds = recipe.preprocessing.get("max_seconds")
+    return seconds and seconds * recipe.sampling_rate
+
+
+def _is_plain(pixels: Any) -> bool:
+    if not isinstance(pixels, Tensor) or pixels.ndim != 3 or not pixels.is_floating_point() or pixels[0].numel() < 2:
+        return False
+    return bool((pixels.amax(dim=(1, 2)) == pixels.amin(dim=(1, 2))).all())

@@ -1,0 +1,45 @@
+"""Texts, and how much of one a tokenizer lets through."""
+
+import unicodedata
+from copy import deepcopy
+from typing import Any
+
+from cove_lightning.encoders.inputs import Decoded
+
+
+class TokenCheck:
+    """The flags of a text under a transformers tokenizer that keeps `most` tokens."""
+
+    def __init__(self, tokenizer: Any, prompt: str | None, most: float) -> None:
+        # Each call sets a tokenizer's truncation, so sharing the model's would change it under another thread.
+        self._tokenizer = deepcopy(tokenizer)
+        self._prompt, self._room = prompt or "", most - tokenizer.num_special_tokens_to_add()
+
+    def __call__(self, text: str) -> list[str]:
+        tokens = self._tokens(text)
+        ids = tokens["input_ids"]
+        if not ids:
+            return ["blank"]
+        unknown_id = self._tokenizer.unk_token_id
+        unknown = [place for place, token in enumerate(ids) if token == unknown_id]
+        # One unknown token can stand for a whole sentence in a script without spaces.
+        spans = [tokens.token_to_chars(place) for place in unknown] if tokens.is_fast else []
+        lost = sum(end - start for start, end in spans)
+        mostly_unknown = 2 * len(unknown) >= len(ids) or 2 * lost >= len("".join(text.split()))
+        length = len(self._tokens(self._prompt + text)["input_ids"] if self._prompt else ids)
+        return ["unknown"] * mostly_unknown + ["cut"] * (length > self._room)
+
+    def _tokens(self, text: str) -> Any:
+        return self._tokenizer(text, add_special_tokens=False, verbose=False)
+
+
+def decode_text(source: Any, check: TokenCheck | None = None) -> Decoded:
+    """A text that has something in it. Case, spacing and Unicode form are not counted as content."""
+    if not isinstance(source, str):
+        found = "it is missing, or is not UTF-8 text" if source is None else f"it is {type(source).__name__}, not text"
+        raise ValueError(found)
+    if not source.strip():
+        raise ValueError("it is empty, or is not UTF-8 text")
+    source.encode()  # half of a surrogate pair raises here, and not deep in a tokenizer
+    content = "".join(unicodedata.normalize("NFKC", source).casefold().split())
+    return Decoded(source, check(source) if check else [], hash(content))
