@@ -76,6 +76,18 @@ def save_wav2vec2(folder):
     return save(folder, tf.Wav2Vec2Model, tf.Wav2Vec2Config(**SPEECH), tf.Wav2Vec2FeatureExtractor())
 
 
+def save_whisper(folder):
+    sizes = {
+        f"{part}_{size}": 1 for part in ("encoder", "decoder") for size in ("layers", "attention_heads", "ffn_dim")
+    }
+    return save(folder, tf.WhisperModel, tf.WhisperConfig(d_model=8, **sizes), tf.WhisperFeatureExtractor())
+
+
+def as_released(encoder):
+    """The encoder's description as release 0.1 recorded it."""
+    return {key: value for key, value in encoder.description.items() if key not in ("decoding", "fingerprint")}
+
+
 def save_timm(folder, name, **arguments):
     torch.manual_seed(0)
     model = timm.create_model(name, pretrained=False, **arguments).eval()

@@ -43,7 +43,7 @@ def sketch(embedding: np.ndarray) -> str | None:
     if not 0 < length < np.inf:
         return None
     along = [(2.0 * (fixed_bytes(f"axis {axis}", len(vector)) & 1) - 1) @ vector for axis in range(_DIRECTIONS)]
-    steps = np.round(_STEPS * np.array([np.log(length), *(along / length)])).astype(int)
+    steps = np.round(_STEPS * np.array([np.log(length), *np.divide(along, length)])).astype(int)
     return " ".join(map(str, (len(vector), *steps)))
 
 
@@ -66,4 +66,5 @@ def same_fingerprint(recorded: Any, given: Any) -> bool:
 
 def _distance(first: str, second: str) -> float:
     change = np.array(first.split(), dtype=float) - np.array(second.split(), dtype=float)
-    return np.inf if change[0] else max(abs(change[1]), np.sqrt(np.mean(change[2:] ** 2))) / _STEPS
+    # Rounding alone can move the length by a step.
+    return np.inf if change[0] else max(abs(change[1]) - 1, np.sqrt(np.mean(change[2:] ** 2))) / _STEPS

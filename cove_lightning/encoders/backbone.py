@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
@@ -93,6 +94,17 @@ class Backbone(nn.Module):
         self.model: Any = model
         self.steps = steps
         self.recipe = recipe
+
+    @property
+    def weights_dtype(self) -> torch.dtype:
+        """The type of the first floating-point weight."""
+        return next((each.dtype for each in self.parameters() if each.is_floating_point()), torch.float32)
+
+    def cast(self, inputs: Any) -> Any:
+        """Inputs for weights that were converted from float32, as a Trainer's true precisions do."""
+        if (dtype := self.weights_dtype) == torch.float32:
+            return inputs
+        return apply_to_collection(inputs, Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each)
 
     def forward(self, inputs: Any) -> Tensor:
         """One row for each input."""

@@ -21,6 +21,9 @@ _OPTIONS = {
     "format_whitelist": "wav,w64,flac,ogg,mp3,aac,mov,matroska,asf,aiff,au,caf,nistsphere,amr,voc,ircam,avr,epaf,pvf",
     "protocol_whitelist": "none",
 }
+# Their last frame is filled up, and the container says where the sound ends.
+_PADDED_CODECS = ("vorbis", "aac")
+_G721_TAG = "@\0\0\0"
 _BLOCK_SAMPLES = 2**20
 _SILENCE = 1e-4
 _INVERTED_CORRELATION = -0.5
@@ -70,6 +73,7 @@ def _scaled(samples: np.ndarray, bits: int) -> np.ndarray:
 
 def _from_file(source: Any, rate: int, decoding: int) -> tuple[np.ndarray, list[str]]:
     with _sound(source) as stream:
+        flags = ["decoder"] * (decoding == 1 and _differs_from_libsndfile(stream.codec_context))
         # A header can be wrong, so its claim is checked against the packets, which need no decoding.
         if (stream.container.duration or 0) / av.time_base > MOST_SECONDS:
             for ticks in accumulate(packet.duration or 0 for packet in stream.container.demux(stream)):
@@ -79,8 +83,15 @@ def _from_file(source: Any, rate: int, decoding: int) -> tuple[np.ndarray, list[
     inverted = mixer.inverted_channels()
     if inverted and decoding > 1:
         del clip
-        return _Mixer(inverted).read(source, rate), []
-    return clip, ["cancelled"] * bool(inverted)
+        return _Mixer(inverted).read(source, rate), flags
+    return clip, flags + ["cancelled"] * bool(inverted)
+
+
+def _differs_from_libsndfile(codec: Any) -> bool:
+    """libsndfile, which calibrated decoding 1, decodes Opus at the rate in its header, and FFmpeg at 48 kHz."""
+    if codec.name == "opus":
+        return int.from_bytes((codec.extradata or b"")[12:16], "little") <= 24_000
+    return codec.name in ("adpcm_ms", "gsm_ms", "g726")
 
 
 class _Mixer:
@@ -125,8 +136,8 @@ def _sound(source: Any) -> Iterator[Any]:
                 raise ValueError("it is empty")
             file.seek(0)
             with av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
-                if not container.streams.audio:
-                    raise ValueError("it has no sound track")
+                if not container.streams.audio or container.streams.audio[0].codec_context is None:
+                    raise ValueError("it has no sound track that can be decoded")
                 yield container.streams.audio[0]
     except av.FFmpegError as error:
         if isinstance(error, MemoryError):
@@ -138,28 +149,46 @@ def _blocks(stream: Any) -> Iterator[tuple[int, np.ndarray]]:
     """The rate and the `(channels, samples)` floats of each stretch of a stream."""
     seconds = 0.0
     for (rate, channels), frames in groupby(_frames(stream), lambda each: (each.rate, each.layout.nb_channels)):
-        pending, held = [], 0
+        pending: list[np.ndarray] = []
+        held = 0
         for frame in frames:
+            if held >= _BLOCK_SAMPLES:
+                yield rate, np.concatenate(pending, axis=1)
+                pending, held = [], 0
             seconds += frame.samples / _checked_rate(rate)
             _require_length(seconds)
             samples = frame.to_ndarray()
             samples = samples if frame.format.is_planar else samples.reshape(-1, channels).T
             pending.append(_scaled(samples, 8 * samples.itemsize))
             held += samples.size
-            if held >= _BLOCK_SAMPLES:
-                yield rate, np.concatenate(pending, axis=1)
-                pending, held = [], 0
-        if pending:
-            yield rate, np.concatenate(pending, axis=1)
+        if stream.codec_context.name in _PADDED_CODECS and stream.duration:
+            padding = round((seconds - stream.duration * stream.time_base) * rate)
+            if 0 < padding < pending[-1].shape[1]:
+                pending[-1] = pending[-1][:, :-padding]
+        yield rate, np.concatenate(pending, axis=1)
 
 
 def _frames(stream: Any) -> Iterator[Any]:
-    for packet in stream.container.demux(stream):
+    container, decoder, expected = stream.container.format.name, stream.codec_context, None
+    if decoder.name == "g726" and decoder.codec_tag == _G721_TAG:  # FFmpeg takes its bits in the wrong order
+        decoder = av.CodecContext.create("g726le", "r")
+        decoder.sample_rate, decoder.layout = stream.rate, stream.layout
+        decoder.options = {"bits_per_coded_sample": "4"}
+    # FFmpeg misjudges the end of a short Vorbis clip, so its lead-in is dropped here and its padding in `_blocks`.
+    lead_in = int(decoder.name == "vorbis")
+    if lead_in:
+        decoder.options = {"flags2": "+skip_manual"}
+    for index, packet in enumerate(stream.container.demux(stream)):
+        if container == "flac" and packet.pts is not None:  # FFmpeg passes over damaged frames without a word
+            if expected is not None and packet.pts > expected:
+                raise ValueError("it is damaged: some of its sound is missing")
+            expected = packet.pts + packet.duration
         try:
-            yield from packet.decode()
+            frames = decoder.decode(packet)
+            yield from frames if index >= lead_in else ()
         except av.InvalidDataError:
-            # MP3 has no container to keep tags and padding apart from the sound, and players pass over them.
-            if stream.container.format.name != "mp3":
+            # Players pass over the tags and padding between MP3 frames, and over half a sample at the end of a WAV.
+            if container != "mp3" and not decoder.name.startswith("pcm_"):
                 raise
 
 

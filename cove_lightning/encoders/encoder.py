@@ -105,7 +105,7 @@ class Encoder(LightningModule):
     def _embed_part(self, part: Mapping[str, Any]) -> Tensor:
         if "windows" not in part:
             return self.forward(part["inputs"])
-        windows = torch.cat([self.forward(self._on_device(each)) for each in part["windows"]()])
+        windows = torch.cat([self.forward(self._on_device(self.backbone.cast(each))) for each in part["windows"]()])
         return (torch.amax if self.backbone.recipe.pooling == "max" else torch.mean)(windows, dim=0, keepdim=True)
 
     def _named(self, samples: Sequence[Any]) -> Iterator[tuple[Any, str]]:

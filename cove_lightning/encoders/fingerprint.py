@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.fabric.utilities import move_data_to_device
-from lightning_utilities import apply_to_collection
 from PIL import Image
 from torch import Tensor
 
-from cove_lightning.core.encoder_match import fixed_bytes, sketch
+from cove_lightning.core.encoder_match import fixed_bytes, same_fingerprint, sketch
 from cove_lightning.encoders.backbone import Backbone, Recipe
 from cove_lightning.encoders.preprocessor import is_out_of_memory
 from cove_lightning.encoders.randomness import PrivateRandomness
 
 # How far a unit embedding may move between machines. Processors round a resized image's pixels differently, and
 # accelerators multiply float32 with fewer bits.
-_TOLERANCE = {"text": 0.003, "audio": 0.003, "image": 0.01}
+_TOLERANCE = {"text": 0.001, "audio": 0.001, "image": 0.015}
 _ACCELERATOR_TOLERANCE = 0.03
 _LOWERED_TOLERANCE = 0.15
+_REPEATS = 3
 _WHOLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _TEXTS = (
     "where is the parcel that i sent",
@@ -35,28 +35,30 @@ _TEXTS = (
 def fingerprint(backbone: Backbone, device: torch.device) -> dict[str, Any]:
     """The fingerprint of a model in evaluation mode. Each input is embedded alone, and without mixed precision."""
     recipe = backbone.recipe
-    dtype = next((each.dtype for each in backbone.parameters() if each.is_floating_point()), None)
-    sketches = [_sketch(backbone, each, device, dtype) for each in _fixed_inputs(recipe)]
-    if recipe.is_own:
-        # A transform that augments at random gives nothing that can be compared.
-        again = [_sketch(backbone, each, device, dtype) for each in _fixed_inputs(recipe)]
-        sketches = [first if first == second else None for first, second in zip(sketches, again, strict=True)]
     tolerance = _TOLERANCE[recipe.modality] if device.type == "cpu" else _ACCELERATOR_TOLERANCE
-    if dtype in (torch.float16, torch.bfloat16) or torch.backends.mkldnn.matmul.fp32_precision == "bf16":  # type: ignore[attr-defined]
+    matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    if backbone.weights_dtype in (torch.float16, torch.bfloat16) or matmul.fp32_precision == "bf16":
         tolerance = _LOWERED_TOLERANCE
     # Libraries add and drop index buffers between releases, so only a user's own are held to the bit.
-    return {"sketches": sketches, "tolerance": tolerance, "buffers": _buffers_hash(backbone) if recipe.is_own else None}
+    exact = {"tolerance": tolerance, "buffers": _buffers_hash(backbone) if recipe.is_own else None}
+
+    def measure() -> dict[str, Any]:
+        return {"sketches": [_sketch(backbone, each, device) for each in _fixed_inputs(recipe)], **exact}
+
+    found = measure()
+    # A transform that augments at random gives nothing that can be compared.
+    if recipe.is_own and not all(same_fingerprint(found, measure()) for _ in range(_REPEATS)):
+        found["sketches"] = [None] * len(found["sketches"])
+    return found
 
 
-def _sketch(backbone: Backbone, item: Any, device: torch.device, dtype: torch.dtype | None) -> str | None:
+def _sketch(backbone: Backbone, item: Any, device: torch.device) -> str | None:
     """Of the embedding, or of the transform's output where a user's own model cannot take this input."""
     output = None
     try:
         with torch.no_grad(), torch.autocast(device.type, enabled=False), PrivateRandomness(seed=0):
             output = backbone.steps.collate([backbone.steps.transform(item)])
-            if dtype not in (None, torch.float32):
-                output = apply_to_collection(output, Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x)
-            output = backbone(move_data_to_device(output, device))
+            output = backbone(move_data_to_device(backbone.cast(output), device))
     except Exception as error:  # a user's own code may take only the inputs that it was written for
         if is_out_of_memory(error):
             raise
@@ -69,10 +71,12 @@ def _fixed_inputs(recipe: Recipe) -> Iterator[Any]:
     if recipe.modality == "text":
         yield from _TEXTS
     elif recipe.modality == "image":
-        # Wide, tall and square, so that any resizing, crop or flip shows.
-        for width, height, cell in ((331, 250, 23), (90, 141, 7), (224, 224, 45)):
-            colours = fixed_bytes(f"image {cell}", height * width * 3).reshape(height, width, 3)
-            yield Image.fromarray(colours[np.arange(height) // cell][:, np.arange(width) // cell])
+        # Wide, tall and square, so that any resizing, crop or flip shows. The grain is there because models
+        # magnify a rounding error in an area of one colour.
+        for width, height, cell in ((331, 250, 23), (190, 281, 11), (224, 224, 45)):
+            grain = fixed_bytes(f"image {cell}", height * width * 3).reshape(height, width, 3)
+            colours = grain[np.arange(height) // cell][:, np.arange(width) // cell]
+            yield Image.fromarray(colours // 2 + grain // 2)
     else:
         for seconds, pitch, loudness in ((1, 140, 0.5), (2, 410, 0.05), (3, 95, 0.2)):
             time = np.arange(max(seconds * recipe.sampling_rate, recipe.shortest_clip)) / recipe.sampling_rate

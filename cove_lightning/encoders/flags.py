@@ -22,6 +22,10 @@ _MEANINGS = {
     ),
     "squeezed": ("Images so long and thin that they are squeezed", "Crop them to their subject."),
     "cancelled": ("Clips whose channels cancel when they are mixed", "Save one channel of each."),
+    "decoder": (
+        "Clips whose codec is decoded slightly otherwise than when the verifier was calibrated",
+        "Calibrate again with a newly loaded encoder.",
+    ),
     "unscaled": ("Clips of integers that reach the model unscaled", "Give them as floats between -1 and 1."),
     "unknown": (
         "Texts that are mostly unknown to the tokenizer",

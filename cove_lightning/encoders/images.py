@@ -35,8 +35,8 @@ _TURNS = {
 
 def decode_image(source: Any, decoding: int = NEWEST_DECODING["image"]) -> Decoded:
     """The image and its flags. Decoding 1 always lays it on white, takes 16 bits as full, and never squeezes it."""
-    image, deep_colour = _load(source, decoding)
-    flags = []
+    image, deep_colour = _load(source)
+    flags: list[str] = []
     if image.mode.startswith("I") or image.mode == "F":
         image, flags = _eight_bits(image, decoding)
     if image.has_transparency_data:
@@ -57,14 +57,14 @@ def decode_image(source: Any, decoding: int = NEWEST_DECODING["image"]) -> Decod
     return Decoded(image, flags, content)
 
 
-def _load(source: Any, decoding: int) -> tuple[Image.Image, bool]:
+def _load(source: Any) -> tuple[Image.Image, bool]:
     """An upright copy of the pixels, and whether the file has 16 bits for each colour."""
     if isinstance(source, Image.Image):
-        return _upright(source, decoding), False
+        return _upright(source), False
     try:
         with open_file(source) as stream, Image.open(stream) as opened:  # type: ignore[arg-type]
             deep_colour = len(opened.getbands()) > 1 and any(";16" in str(tile[3]) for tile in opened.tile)
-            return _upright(opened, decoding), deep_colour
+            return _upright(opened), deep_colour
     except UnidentifiedImageError:
         raise ValueError("it is damaged, or is not an image in a known format such as JPEG, PNG or HEIC") from None
     except Image.DecompressionBombError:
@@ -72,32 +72,17 @@ def _load(source: Any, decoding: int) -> tuple[Image.Image, bool]:
         raise ValueError(f"it has more pixels than the limit of {limit:,}. Scale it down") from None
 
 
-def _upright(image: Image.Image, decoding: int) -> Image.Image:
+def _upright(image: Image.Image) -> Image.Image:
     # `ImageOps.exif_transpose` also writes the EXIF data back, which fails on any malformed entry.
     image.load()
     try:
         orientation = image.getexif().get(ExifTags.Base.Orientation)
     except (SyntaxError, ValueError, struct.error):
         orientation = None
-    if orientation is None and decoding > 1:
-        orientation = _orientation_entry(image.info.get("exif") or b"")
     upright = image.transpose(_TURNS[orientation]) if orientation in _TURNS else image.copy()
     for key in ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"):
         upright.info.pop(key, None)  # or a model's own preprocessing might turn it again
     return upright
-
-
-def _orientation_entry(exif: bytes) -> int | None:
-    """Pillow stops at an entry that points outside the EXIF data, and the orientation may come after it."""
-    exif = exif.removeprefix(b"Exif\0\0")
-    order = "<" if exif.startswith(b"II") else ">"
-    try:
-        (start,) = struct.unpack_from(f"{order}I", exif, 4)
-        (count,) = struct.unpack_from(f"{order}H", exif, start)
-        entries = (struct.unpack_from(f"{order}H6xH", exif, start + 2 + 12 * index) for index in range(count))
-        return next((value for tag, value in entries if tag == ExifTags.Base.Orientation), None)
-    except struct.error:
-        return None
 
 
 def _eight_bits(image: Image.Image, decoding: int) -> tuple[Image.Image, list[str]]:

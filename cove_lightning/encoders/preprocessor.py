@@ -64,7 +64,8 @@ class Preprocessor:
         # The embedding of a user's own module may be one that cannot be averaged over windows.
         if decoding == 1 or recipe.is_own:
             return cls(decode, steps, heard=_samples_heard(recipe))
-        return cls(decode, steps, window=min(WINDOW_SECONDS * recipe.sampling_rate, _samples_heard(recipe) or np.inf))
+        window = WINDOW_SECONDS * recipe.sampling_rate
+        return cls(decode, steps, window=min(window, _samples_heard(recipe) or window))
 
     def read(self, source: Any, name: object) -> Decoded:
         """One decoded input, or a ValueError that names it."""
@@ -154,7 +155,7 @@ def naming(names: Sequence[object]) -> Iterator[None]:
         raise
 
 
-def _samples_heard(recipe: Recipe) -> Any:
+def _samples_heard(recipe: Recipe) -> int | None:
     seconds = recipe.preprocessing.get("max_seconds")
     return seconds and seconds * recipe.sampling_rate
 
