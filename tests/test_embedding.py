@@ -59,6 +59,13 @@ def test_a_blank_input_is_named_every_time_at_the_callers_line():
     ] * 2
 
 
+def test_a_service_can_refuse_flagged_inputs():
+    with warnings.catch_warnings(action="ignore"):
+        warnings.filterwarnings("error", module=__name__)
+        with pytest.raises(UserWarning, match="blank"):
+            thumbnails().embed([Image.new("RGB", (8, 8))])
+
+
 def test_silence_and_a_crop_that_leaves_nothing_are_blank():
     listener = Encoder(torch.nn.Identity(), transform=torch.tensor, modality="audio")
     assert "silent: 1 (sample 1)" in said(listener, [noise(1), noise(1) | {"array": np.zeros(16_000)}])
