@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 from cove_lightning import load_data
-from cove_lightning.workflows import inputs
+from cove_lightning.workflows.feedback import SILENT
+from cove_lightning.workflows.inputs import open_source
 from cove_lightning.workflows.requests import Embedding
 
 MODEL, PHOTOS = "timm/resnet18.a1_in1k", 2000
@@ -44,7 +45,9 @@ def bare(root, batch_size, workers):
 def command(root):
     """From the folder to embeddings in memory, with an empty cache: listing, hashing and writing are all counted."""
     with tempfile.TemporaryDirectory() as cache:
-        return inputs.prepare(str(root), Embedding.among({"encoder": MODEL, "cache_dir": cache})).load()
+        source = open_source(str(root), Embedding.among({"encoder": MODEL, "cache_dir": cache}))
+        source.embed(SILENT)
+        return source.load()
 
 
 if __name__ == "__main__":

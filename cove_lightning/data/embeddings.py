@@ -32,6 +32,7 @@ class Embedded:
     data: dict[str, Any]
     encoder: dict[str, Any] | None = None
     pools: list[str] | None = None
+    warnings: Sequence[str] = ()
 
 
 def holds_embeddings(source: str, choices: Choices) -> bool:

@@ -10,10 +10,9 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from cove_lightning.core import options
+from cove_lightning.core.rows import HEADERS
 from cove_lightning.data import schema, sources
 from cove_lightning.data.choices import Choices
-
-_LABELS = {"identity": "identities", "sample_id": "sample_ids", "group": "groups"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Collator:
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         read = self.preprocessor.batch(((row[self.modality], row["sample_id"]) for row in rows), skip=self.skip)
-        labels = {plural: [rows[row][name] for row in read.rows] for name, plural in _LABELS.items() if name in rows[0]}
+        labels = {plural: [rows[row][name] for row in read.rows] for plural, name in HEADERS.items() if name in rows[0]}
         if self.skip:
             return {"inputs": read.inputs, **labels, "unreadable": read.unreadable, "flags": read.flags}
         self.preprocessor.warn(read.names, read.flags)

@@ -80,7 +80,7 @@ def evaluate(
     arguments = locals()
     settings = Settings.of_call(arguments)
     report = run(RowsByRole.of_call(arguments), settings)
-    for warning in (*report.label_warnings, *report.warnings):
+    for warning in (*report.data_warnings, *report.warnings):
         warnings.warn(warning, stacklevel=2)
     return report
 

@@ -64,7 +64,7 @@ def compare(
         for name, matrix in (embeddings if named else {"": embeddings}).items()
     }
     comparison = compare_rows(encoders, by_score(checked, options.listed(score), settings.get("cohort_top_k")))
-    for warning in next(iter(comparison.reports.values())).label_warnings:
+    for warning in next(iter(comparison.reports.values())).data_warnings:
         warnings.warn(warning, stacklevel=2)
     for name, report in comparison.reports.items():
         for warning in report.warnings:

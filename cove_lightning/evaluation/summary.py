@@ -40,7 +40,7 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
         diagnostics=diagnose(protocol, measured),
         shift_p_value=measured.shift_p_value,
         warnings=remarks.warnings_of(protocol, measured),
-        label_warnings=protocol.intake.label_warnings,
+        data_warnings=protocol.intake.label_warnings,
         notes=remarks.notes_of(protocol, measured),
         versions={"python": platform.python_version()}
         | {name: version(name) for name in ("cove-lightning", "torch", "numpy")},

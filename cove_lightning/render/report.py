@@ -104,7 +104,7 @@ def _answer(report: Plain) -> list[Block]:
             per_group=settings["per_group"],
         ),
         *guarantee.layout(**{key: settings[key] for key in ("two_sided", "template_size", "across_sessions")}),
-        *(Text(warning, "warning") for warning in (*report["label_warnings"], *report["warnings"])),
+        *(Text(warning, "warning") for warning in (*report["data_warnings"], *report["warnings"])),
     ]
 
 
@@ -194,6 +194,6 @@ def _settings(report: Plain) -> Iterator[list[str]]:
         yield from (
             [f"{part} {key}", flat(value)]
             for key, value in (report[part] or {}).items()
-            if value is not None and key != "local"
+            if value is not None and key not in ("local", "fingerprint")
         )
     yield from ([part, flat(report[part])] for part in ("checkpoint", "settings", "counts", "versions") if report[part])

@@ -82,7 +82,7 @@ class Comparison:
                 for name, report in self.reports.items()
                 for text in report.warnings
             ),
-            *(Text(text, "warning") for text in first.label_warnings),
+            *(Text(text, "warning") for text in first.data_warnings),
             Table(["FAR", "name", "TAR", "behind by", f"{self.coverage:.0%} interval", "clear"], rows, labels=2),
             *(Text(note, "note") for note in (method, *notes)),
         ]

@@ -10,7 +10,7 @@ from cove_lightning.render.report import Plain, card_blocks, cove_rows, page_blo
 from cove_lightning.storage import files
 
 DEFAULT_NAME = "default"
-_DOUBTED_LABELS = "Some identity labels may name nobody, or spell one identity in two ways."
+_DOUBTED_DATA = "Some labels or inputs are in doubt. The report's owner has the details, which name them."
 
 
 def folder(name: str) -> str:
@@ -35,7 +35,7 @@ def public(report: Plain) -> Plain:
         "diagnostics": diagnostics
         and diagnostics
         | {"tails": [tail | {"hubs": []} for tail in diagnostics["tails"]], "worst_pairs": [], "near_identical": []},
-        "label_warnings": [_DOUBTED_LABELS] if report["label_warnings"] else [],
+        "data_warnings": [_DOUBTED_DATA] if report["data_warnings"] else [],
         "previews": {},
     }
 

@@ -146,3 +146,9 @@ class Diagnostics:
     near_identical_count: int
     near_identical: list[Pair]
     samples_searched: int
+
+    def samples(self) -> set[tuple[str, str]]:
+        """The identity and id of every sample that is named here."""
+        named = {(each.identity, each.sample) for tail in self.tails for each in tail.hubs}
+        pairs = (*self.worst_pairs, *self.near_identical)
+        return named.union(*(zip(pair.identities, pair.samples, strict=True) for pair in pairs))

@@ -33,7 +33,7 @@ class Report:
     Attributes:
         encoder, data, checkpoint: What was evaluated, where that is known.
         warnings: Signs that the guarantee may not carry over.
-        label_warnings: Doubts about the identities. They name some, and so are never pushed.
+        data_warnings: Doubts about labels or inputs. They name some, and so are never pushed.
         notes: Why a figure is missing, approximate or surprising.
         results: A row for each FAR and rule.
         cells: Under `per_group`, the same for each group.
@@ -48,7 +48,7 @@ class Report:
     checkpoint: str | None = None
     versions: dict[str, str]
     warnings: list[str]
-    label_warnings: list[str] = field(default_factory=list)
+    data_warnings: list[str] = field(default_factory=list)
     notes: list[str]
     shift_p_value: float | None
     results: list[Result]

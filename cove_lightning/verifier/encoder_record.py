@@ -6,10 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cove_lightning.core import exact
-
-# These change an embedding. A name or a revision may differ while the weights stay the same.
-ENCODER_IDENTITY = ("weights", "architecture", "modality", "pooling", "image_size", "crop", "prompt", "preprocessing")
+from cove_lightning.core import encoder_match, exact
 
 
 @dataclass(frozen=True)
@@ -39,12 +36,13 @@ class EncoderRecord:
         """Raise a ValueError unless this `Encoder` embeds as the recorded one did."""
         if (recorded := self.description) is None:
             raise ValueError(f"This {self.owner} records no encoder. Calibrate it with `encoder=` to have it checked.")
-        given = description_of(encoder)
-        if differing := [key for key in ENCODER_IDENTITY if given.get(key) != recorded.get(key)]:
-            details = "; ".join(f"{key} {given.get(key)!s:.200}, not {recorded.get(key)!s:.200}" for key in differing)
+        # An `Encoder` takes up the recorded way of decoding, if that is all that differs.
+        conform = getattr(encoder, "_conform_to", None)
+        if found := conform(recorded) if conform else encoder_match.differences(recorded, description_of(encoder)):
             raise ValueError(
                 f"This {self.owner} was calibrated with {self.name}, and cannot be used with "
-                f"{given.get('name') or 'this encoder'}: it has {details}. Use the same encoder, or calibrate again."
+                f"{description_of(encoder).get('name') or 'this encoder'}: it has {'; '.join(found)}. Use the same "
+                "encoder, or calibrate again."
             )
 
 

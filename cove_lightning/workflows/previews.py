@@ -6,17 +6,13 @@ from typing import Any
 
 from cove_lightning.data import schema
 from cove_lightning.encoders.inputs import read_image
-from cove_lightning.report.records import Diagnostics
 
 THUMBNAIL_SIDE = 96
 PREVIEW_CHARACTERS = 200
 
 
-def previews(dataset: Any, found: Diagnostics) -> dict[str, dict[str, str]]:
-    """The `previews` field of a report."""
-    named = {(each.identity, each.sample) for tail in found.tails for each in tail.hubs}
-    for pair in (*found.worst_pairs, *found.near_identical):
-        named.update(zip(pair.identities, pair.samples, strict=True))
+def previews(dataset: Any, named: set[tuple[str, str]]) -> dict[str, dict[str, str]]:
+    """The `previews` field of a report, for some samples by identity and id."""
     labels = zip(schema.column(dataset, "identity"), schema.column(dataset, "sample_id"), strict=True)
     shown = {}
     for row in schema.undecoded(dataset).select([index for index, label in enumerate(labels) if label in named]):

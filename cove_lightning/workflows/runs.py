@@ -1,18 +1,19 @@
 """One run: its data by role, and its reports with where they came from."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from cove_lightning.core import roles
-from cove_lightning.core.rows import Rows
+from cove_lightning.core.scores import needs_cohort
 from cove_lightning.data.catalogue import BENCHMARKS
+from cove_lightning.data.embeddings import Embedded
 from cove_lightning.evaluation import api
-from cove_lightning.evaluation.protocol import RowsByRole
+from cove_lightning.evaluation.protocol import Protocol, RowsByRole
+from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE
 from cove_lightning.report.report import Report
-from cove_lightning.workflows import inputs
 from cove_lightning.workflows.feedback import SILENT, Feedback
+from cove_lightning.workflows.inputs import Source, open_source
 from cove_lightning.workflows.requests import DEFAULT_DATA, Run
 
 
@@ -32,56 +33,77 @@ class PreparedRun:
     """A run whose data is embedded, by role: `embeddings`, and perhaps `calibration` and `cohort`."""
 
     run: Run
-    sources: dict[str, inputs.Prepared]
+    sources: dict[str, Source]
     feedback: Feedback
 
     @classmethod
     def of(cls, run: Run, feedback: Feedback = SILENT) -> "PreparedRun":
         """Embed all that the run needs. Every rank calls this, and only the first goes on."""
         named = {"embeddings": run.data or DEFAULT_DATA, "calibration": run.calibration, "cohort": run.cohort}
-        sources = {role: source for role, source in named.items() if isinstance(source, str)}
-        return cls(
-            run, {role: inputs.prepare(each, run.embedding, feedback) for role, each in sources.items()}, feedback
-        )
+        sources = {role: open_source(each, run.embedding) for role, each in named.items() if isinstance(each, str)}
+        prepared = cls(run, sources, feedback)
+        labels = {role: found for role, source in sources.items() if (found := source.labels_only())}
+        for settings in run.sweep if len(labels) == len(sources) else ():
+            Protocol(prepared._by_role(labels), settings)
+        for source in sources.values():
+            source.embed(feedback)
+        return prepared
 
     def reports(self) -> Iterator[Report]:
         """The report at each calibration size."""
-        data, provenance = self.load()
+        data, loaded = self.load()
         for settings in self.run.sweep:
-            yield self.finish(api.run(data, settings, self.feedback.progress), provenance)
+            yield self.finish(api.run(data, settings, self.feedback.progress), loaded)
 
-    def load(self) -> tuple[RowsByRole, dict[str, Any]]:
-        """The rows, and the `encoder` and `data` fields of their reports."""
-        loaded = {role: each.load() for role, each in self.sources.items()}
-        main, parts = loaded["embeddings"], {role: each.rows for role, each in loaded.items()}
-        data = main.data | {role: each.data for role, each in loaded.items() if each is not main}
-        if main.pools and len(set(main.pools)) > 1:
-            parts |= self._by_pool(main.rows, main.pools)
-            data["cohort_pool"] = "calibration" if "cohort" in parts and "cohort" not in loaded else None
+    def load(self) -> tuple[RowsByRole, dict[str, Embedded]]:
+        """The rows to evaluate, and the sources that they come from."""
+        loaded = {role: source.load() for role, source in self.sources.items()}
         device = "cuda" if self.run.embedding.machine.uses_cuda else "cpu"
-        by_role = RowsByRole(**{role: rows.to(device) for role, rows in parts.items()})
-        return by_role, {"encoder": main.encoder, "data": data}
+        return RowsByRole(**{role: rows.to(device) for role, rows in self._by_role(loaded).present().items()}), loaded
 
-    def _by_pool(self, rows: Rows, pools: list[str]) -> dict[str, Rows]:
-        """A benchmark's calibration pool supplies a cohort share, as in the paper, and the fixed split's units."""
-        first, second = ([row for row, pool in enumerate(pools) if pool == name] for name in ("calibration", "test"))
-        parts, share = {}, self.run.sweep[0].cohort
-        if share is not None:
-            identities = [rows.identities[row] for row in first]
-            cut = roles.rows_by_role(identities, {"cohort": share, "rest": 1 - share}, self.run.settings.seed)
-            parts["cohort"], first = rows[[first[row] for row in cut["cohort"]]], [first[row] for row in cut["rest"]]
-        if self.run.settings.split == "fixed" and self.run.calibration is None:
-            return parts | {"embeddings": rows[second], "calibration": rows[first]}
-        return parts | {"embeddings": rows[first + second]}
-
-    def finish(self, report: Report, provenance: dict[str, Any]) -> Report:
+    def finish(self, report: Report, loaded: Mapping[str, Embedded]) -> Report:
         """The report with where it came from, its previews, and its remarks in the caller's terms."""
-        spelled, dataset = self.feedback.in_callers_terms, self.sources["embeddings"].dataset
-        report = replace(
-            report, **provenance, notes=list(map(spelled, report.notes)), warnings=list(map(spelled, report.warnings))
+        main, spelled = loaded["embeddings"], self.feedback.in_callers_terms
+        data = main.data | {role: each.data for role, each in loaded.items() if each is not main}
+        if _has_pools(main):
+            data["cohort_pool"] = "calibration" if self._pool_share else None
+            report = replace(report, settings=replace(report.settings, cohort=self._pool_share))
+        doubts = [*report.data_warnings, *(warning for each in loaded.values() for warning in each.warnings)]
+        return replace(
+            report,
+            encoder=main.encoder,
+            data=data,
+            notes=list(map(spelled, report.notes)),
+            warnings=list(map(spelled, report.warnings)),
+            data_warnings=list(map(spelled, doubts)),
+            previews=self.sources["embeddings"].previews(report.diagnostics.samples()) if report.diagnostics else {},
         )
-        if dataset is None or report.diagnostics is None:
-            return report
-        from cove_lightning.workflows.previews import previews
 
-        return replace(report, previews=previews(dataset, report.diagnostics))
+    @property
+    def _pool_share(self) -> float | None:
+        """The share of a benchmark's calibration pool that is the cohort, as in the paper."""
+        if isinstance(self.run.cohort, str):
+            return None
+        return self.run.cohort or (DEFAULT_COHORT_SHARE if needs_cohort(self.run.settings.score) else None)
+
+    def _by_role(self, loaded: Mapping[str, Embedded]) -> RowsByRole:
+        main, parts = loaded["embeddings"], {role: each.rows for role, each in loaded.items()}
+        if not _has_pools(main):
+            return RowsByRole(**parts)
+        first, second = (
+            [row for row, pool in enumerate(main.pools or ()) if pool == name] for name in ("calibration", "test")
+        )
+        if share := self._pool_share:
+            identities = [main.rows.identities[row] for row in first]
+            cut = roles.rows_by_role(identities, {"cohort": share, "rest": 1 - share}, self.run.settings.seed)
+            parts["cohort"], first = (
+                main.rows[[first[row] for row in cut["cohort"]]],
+                [first[row] for row in cut["rest"]],
+            )
+        if self.run.settings.split == "fixed" and self.run.calibration is None:
+            return RowsByRole(**parts | {"embeddings": main.rows[second], "calibration": main.rows[first]})
+        return RowsByRole(**parts | {"embeddings": main.rows[first + second]})
+
+
+def _has_pools(found: Embedded) -> bool:
+    return len(set(found.pools or ())) > 1

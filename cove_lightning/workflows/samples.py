@@ -1,0 +1,129 @@
+"""A source of images, clips or texts, which an encoder turns into rows through the cache."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict
+from hashlib import sha256
+from typing import Any
+
+import datasets
+import torch
+
+from cove_lightning.core.rows import HEADERS, Rows
+from cove_lightning.data import schema, sources
+from cove_lightning.data.embeddings import Embedded
+from cove_lightning.workflows.feedback import Feedback, is_first_rank
+from cove_lightning.workflows.inputs import Source
+from cove_lightning.workflows.requests import DEFAULT_DATA, Embedding
+
+DEFAULT_DATA_SIZE = 112
+DEFAULT_ENCODERS = {
+    "image": "timm/resnet18.a1_in1k",
+    "text": "sentence-transformers/all-MiniLM-L6-v2",
+    "audio": "facebook/wav2vec2-base-960h",
+}
+LISTED_UNREADABLE = 10
+
+
+class Samples(Source):
+    """`get_encoder` gives the encoder where that is settled already, as it is for a saved verifier."""
+
+    def __init__(
+        self,
+        name: str,
+        embedding: Embedding,
+        get_encoder: Callable[[], Any] | None = None,
+        found: schema.Source | None = None,
+    ) -> None:
+        datasets.disable_progress_bars()
+        self._name, self._options, self._get_encoder = name, embedding, get_encoder
+        found = found or sources.read_source(name, embedding.reading)
+        self._dataset, self._description = found.dataset, found.description
+        self._modality = schema.modality_of(found.dataset)
+
+    def labels_only(self) -> Embedded:
+        return self._embedded(self._dataset, torch.ones(len(self._dataset), 1), {})
+
+    def embed(self, feedback: Feedback) -> None:
+        # Lightning is slow to import, so a mistake in the data is reported first.
+        from cove_lightning.data.module import require_same_modality
+        from cove_lightning.encoders.cache import EmbeddingCache
+        from cove_lightning.workflows.embedding import fill_cache
+
+        dataset, skip = self._dataset, self._options.skip_unreadable
+        identities = len(set(schema.column(dataset, "identity")))
+        feedback.say(f"{self._name}: {len(dataset):,} {self._modality} samples of {identities:,} identities.")
+        if "terms" in self._description:
+            feedback.say(self._description["terms"])
+        quieten_transformers()
+        self._encoder = self._get_encoder() if self._get_encoder else self._named_encoder(feedback)
+        require_same_modality(self._encoder, self._modality)
+        self._recorded = self._encoder.description
+        self._cache = EmbeddingCache(self._options.machine.cache_dir, self._encoder, self._recorded)
+        self._hashes = list(schema.content_hashes(dataset))
+        if None in self._hashes and not skip:  # these are known at once, so do not embed the rest first
+            absent = dataset.select([row for row, digest in enumerate(self._hashes) if digest is None])
+            reason = (
+                "it is missing, or is not UTF-8 text" if self._modality == "text" else "the file is missing or locked"
+            )
+            _refuse([f"Cannot read {sample}: {reason}." for sample in schema.column(absent, "sample_id")])
+        unreadable = fill_cache(self._cache, self._encoder, dataset, self._hashes, self._options.machine, feedback)
+        if unreadable and not skip and is_first_rank():
+            _refuse(unreadable)
+        for message in unreadable:
+            feedback.say(f"Skipped. {message}")
+
+    def load(self) -> Embedded:
+        from cove_lightning.encoders import flags
+        from cove_lightning.encoders.preprocessor import count_cut
+
+        known = self._cache.hashes()
+        readable = {row: digest for row, digest in enumerate(self._hashes) if digest and digest in known}
+        if not readable:
+            raise ValueError(f"No sample of {self._name} could be read.")
+        dataset, hashes = self._dataset.select(list(readable)), list(readable.values())
+        owned = list(zip(schema.column(dataset, "identity"), hashes, strict=True))
+        inputs = (each for batch in schema.undecoded(dataset).iter(256) for each in batch[self._modality])
+        counts = {
+            "sha256": sha256(repr(sorted(owned)).encode()).hexdigest(),
+            "skipped": len(self._hashes) - len(readable),
+            "shared_inputs": sum(each > 1 for each in Counter(digest for _, digest in set(owned)).values()),
+            "cut": count_cut(self._encoder.preprocessor, inputs),
+        }
+        doubts = flags.messages(schema.column(dataset, "sample_id"), self._cache.flags(hashes))
+        return self._embedded(dataset, self._cache.read(hashes), counts, encoder=self._recorded, warnings=doubts)
+
+    def previews(self, named: set[tuple[str, str]]) -> dict[str, dict[str, str]]:
+        from cove_lightning.workflows.previews import previews
+
+        return previews(self._dataset, named)
+
+    def _embedded(self, dataset: Any, embeddings: torch.Tensor, counts: dict[str, Any], **known: Any) -> Embedded:
+        columns = {
+            name: schema.column(dataset, name) for name in (*HEADERS.values(), "pool") if name in dataset.features
+        }
+        rows = Rows.of(embeddings, **{name: columns.get(header) for name, header in HEADERS.items()})
+        return Embedded(rows, self._description | counts, pools=columns.get("pool"), **known)
+
+    def _named_encoder(self, feedback: Feedback) -> Any:
+        from cove_lightning.encoders.loading import load_encoder
+
+        settings = asdict(self._options.model)
+        if self._name == DEFAULT_DATA and settings["encoder"] is None:
+            settings["image_size"] = settings["image_size"] or DEFAULT_DATA_SIZE
+        name = settings.pop("encoder") or DEFAULT_ENCODERS[self._modality]
+        feedback.say(f"Encoder: {name}.")
+        return load_encoder(name, modality=self._modality, **settings)
+
+
+def quieten_transformers() -> None:
+    """Hide the bars of steps that take a moment. Downloads keep theirs."""
+    import transformers
+
+    transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+
+
+def _refuse(messages: list[str]) -> None:
+    more = [f"And {len(messages) - LISTED_UNREADABLE:,} more."] if len(messages) > LISTED_UNREADABLE else []
+    advice = "Mend or remove these, or set `skip_unreadable=True`. Finished embeddings are kept."
+    raise ValueError("\n".join([*messages[:LISTED_UNREADABLE], *more, advice]))
