@@ -5,6 +5,7 @@ from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
+import fsspec
 import pytest
 from markdown_it import MarkdownIt
 from matplotlib import pyplot
@@ -149,6 +150,28 @@ def test_a_failed_save_leaves_the_old_report(monkeypatch):
     with pytest.raises(OSError, match="disk full"):
         evaluate(*noisy(), draws=2).save("out")
     assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
+
+
+def test_a_name_that_a_folder_lacks_is_not_passed_over():
+    report = Report.load(STORED)
+    Path("logs/cove/val").mkdir(parents=True)
+    Path("logs/cove/val/report.json").write_bytes(STORED.read_bytes())
+    assert Report.load("logs", name="val") == report
+    with pytest.raises(FileNotFoundError, match=r"no report named vall\. Its reports are named val"):
+        Report.load("logs", name="vall")
+    for source in ("logs/cove/val", STORED):
+        with pytest.warns(UserWarning, match="no report named vall"):
+            assert Report.load(source, name="vall") == report
+
+
+def test_a_report_is_saved_at_a_url_and_over_nothing_else(tmp_path):
+    report, url, system = Report.load(STORED), f"memory://{tmp_path.name}/run", fsspec.filesystem("memory")
+    assert Report.load(report.save(report.save(url))) == report
+    assert (len(system.ls(url)), list(tmp_path.iterdir())) == (6, [])
+    system.pipe_file(f"{url}/report.md", b"mine")
+    with pytest.raises(FileExistsError, match=r"run holds a report\.md"):
+        report.save(url)
+    assert system.cat_file(f"{url}/report.md") == b"mine"
 
 
 def test_a_missing_result_lists_those_present():

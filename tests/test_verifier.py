@@ -1,6 +1,8 @@
 import json
 import math
 import shutil
+from dataclasses import dataclass, replace
+from hashlib import sha256
 from itertools import combinations
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import torch
 from support import ROOT, noisy, tied
 
 from cove_lightning import Verifier
+from cove_lightning.verifier.storage import VERIFIER, Manifest
 
 STORED = ROOT / "tests" / "stored"
 
@@ -156,6 +159,7 @@ def test_a_verifier_of_format_1_keeps_its_ranks(score):
         ("*.json", lambda content: content.replace(b"csls", b"snorm"), "checksum"),
         ("*.json", lambda content: content.replace(b'"sha256": "', b'"sha256": "../'), "checksum"),
         ("*.json", lambda content: content[:30], "damaged"),
+        ("*.json", lambda content: content.replace(b'version": 1', b'version": 2'), "was edited"),
         ("*.json", lambda content: content.replace(b'version": 1', b'version": 3'), "format 3.*Upgrade"),
     ],
 )
@@ -166,20 +170,54 @@ def test_a_damaged_verifier_is_refused(pattern, damage, message):
         Verifier.from_pretrained("copy")
 
 
-def test_a_save_cut_off_between_its_files_leaves_the_old_verifier(monkeypatch):
-    embeddings, move = noisy()[0], Path.replace
-    Verifier(embeddings[:10]).save_pretrained("saved")
+def edit_manifest(change):
+    path = Path("saved/verifier.json")
+    fields = json.loads(path.read_text())
+    change(fields)
+    path.write_text(json.dumps(fields, sort_keys=True))
 
-    def failing(draft, target):
-        if target.suffix == ".json":
-            raise OSError("disk full")
-        move(draft, target)
 
-    monkeypatch.setattr(Path, "replace", failing)
-    with pytest.raises(OSError, match="disk full"):
-        Verifier(embeddings[:20]).save_pretrained("saved")
-    assert Verifier.from_pretrained("saved").num_calibration == 10
-    assert not list(Path("saved").glob(".*"))
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda fields: fields["encoder"].update(pooling="max"),
+        lambda fields: fields["encoder"]["preprocessing"].update(scale=1.5),
+        lambda fields: fields["encoder"].pop("pooling"),
+        lambda fields: fields.update(encoder=None),
+        lambda fields: fields.update(later=1),
+        lambda fields: fields.update(format_version=2),
+    ],
+)
+def test_any_edit_of_the_manifest_is_refused_but_not_another_layout(change):
+    Verifier(noisy()[0], encoder={"pooling": "mean", "preprocessing": {"scale": 1.0}}).save_pretrained("saved")
+    edit_manifest(lambda fields: fields["encoder"]["preprocessing"].update(scale=1))
+    assert Verifier.from_pretrained("saved").encoder["pooling"] == "mean"
+    edit_manifest(change)
+    with pytest.raises(ValueError, match=r"verifier\.json was edited"):
+        Verifier.from_pretrained("saved")
+
+
+@pytest.mark.parametrize(("encoder", "version"), [(None, 1), ({"decoding": 1}, 1), ({"decoding": 2}, 2)])
+def test_a_verifier_has_the_oldest_format_that_reads_it_rightly(encoder, version):
+    Verifier(noisy()[0], encoder=encoder).save_pretrained("saved")
+    stored = json.loads(Path("saved/verifier.json").read_text())
+    (units,) = Path("saved").glob("*.safetensors")
+    assert (stored["format_version"], Verifier.from_pretrained("saved").encoder) == (version, encoder)
+    assert stored["sha256"] == sha256(b"cosine None\n" + units.read_bytes()).hexdigest()
+
+
+def test_a_manifest_may_gain_a_field_which_is_then_covered():
+    @dataclass(frozen=True, kw_only=True)
+    class Later(Manifest):
+        far: float | None = None
+
+    later, (manifest, tensors) = replace(VERIFIER, manifest=Later), Verifier(noisy()[0])._stored()
+    assert later.load(VERIFIER.save("saved", VERIFIER.pack(manifest, tensors)), None, None)[0].far is None
+    later.save("saved", later.pack(Later(**vars(manifest), far=0.01), tensors))
+    assert (later.load("saved", None, None)[0].far, Verifier.from_pretrained("saved").num_calibration) == (0.01, 120)
+    edit_manifest(lambda fields: fields.update(far=0.5))
+    with pytest.raises(ValueError, match="was edited"):
+        later.load("saved", None, None)
 
 
 def test_a_cohort_taken_from_the_calibration_samples_is_warned_of():

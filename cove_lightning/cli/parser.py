@@ -7,7 +7,7 @@ from typing import Any, Self
 from cove_lightning.cli.flags import Parser
 from cove_lightning.core.declarations import Options, like, option, section, switch
 from cove_lightning.evaluation.planning import Planning
-from cove_lightning.workflows.requests import DEFAULT_DATA, Calibrating, Run, Verifying
+from cove_lightning.workflows.requests import DEFAULT_DATA, Auditing, Calibrating, Run, Verifying
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +58,14 @@ class Verify(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Audit(Options):
+    """The options of `cove audit`."""
+
+    request: Auditing = section(Auditing)
+    json: bool = switch("print the figures as one JSON object")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Push(Options):
     """The options of `cove push`."""
 
@@ -98,7 +106,13 @@ COMMANDS = {
         Verify,
         "Decide one pair, or a table of pairs. Exits with 0 if all are accepted, 1 if any is rejected, 2 on an error, "
         "and 3 if a sample is a calibration unit.",
-        "--verifier VERIFIER --far FAR (PROBE REFERENCE | --pairs TABLE | --threshold) [options]",
+        "--verifier VERIFIER [--far FAR] (PROBE REFERENCE | --pairs TABLE | --threshold) [options]",
+    ),
+    "audit": Command(
+        Audit,
+        "Measure a verifier's FAR and TAR on new identities. Exits with 1 if the FAR is clearly over its promise.",
+        "--verifier VERIFIER --data DATA [options]",
+        takes_config=True,
     ),
     "push": Command(Push, "Push a saved report, or with --verifier a saved verifier, to the Hub."),
 }

@@ -17,6 +17,7 @@ def run(options: Push) -> int:
     if options.verifier:
         from cove_lightning.verifier.verifier import Verifier
 
+        console.warn_of_idle(options, ["name"], "with `verifier=True`, since a repository holds one verifier")
         push = Verifier.from_pretrained(folder).push_to_hub(options.repository, **how)
     elif (folder / "verifier.json").exists() and not (folder / FILE).exists():
         raise ValueError(f"{folder} is a verifier, which holds embeddings. To push those, set `verifier=True`.")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -23,8 +22,11 @@ from cove_lightning.encoders.fingerprint import fingerprint
 from cove_lightning.encoders.inputs import NEWEST_DECODING, name_of
 from cove_lightning.encoders.preprocessor import Preprocessor, naming
 from cove_lightning.encoders.randomness import PrivateRandomness
+from cove_lightning.storage import files, folders
 
 OPTIONS_FILE = "cove_encoder.json"
+# What a saved encoder that has no list of its files may hold. Left beside another model, these would be read as its.
+_MODEL_FILES = ("model*.safetensors*", "modules.json", "*config*.json", "tokenizer.json", "[0-9]_*/*")
 SAVED_OPTIONS = ("modality", "pooling", "image_size", "crop", "prompt")
 _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _FAULTS_OF_DECODING_1 = {
@@ -196,18 +198,11 @@ class Encoder(LightningModule):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
         """Write the model and its options to a folder that `load_encoder` reads back, and return the folder."""
-        folder = Path(folder).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
         chosen = {key: getattr(self.backbone.recipe, key) for key in SAVED_OPTIONS}
-        # Written aside first, so that a failure cannot leave half a file where a whole one was.
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as aside:
-            self.backbone.save(Path(aside))
-            Path(aside, OPTIONS_FILE).write_text(json.dumps({"format_version": 1, **chosen}, indent=1))
-            for draft in sorted(path for path in Path(aside).rglob("*") if path.is_file()):
-                target = folder / draft.relative_to(aside)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                draft.replace(target)
-        return folder
+        with folders.filling(folder, OPTIONS_FILE, unlisted=_MODEL_FILES) as draft:
+            self.backbone.save(draft)
+            (draft / OPTIONS_FILE).write_bytes(files.to_json({"format_version": 1, **chosen}))
+        return Path(folder).expanduser()
 
 
 def _weights_hash(module: nn.Module) -> str:

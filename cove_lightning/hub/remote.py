@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,12 +39,12 @@ def without_local_names(source: Any) -> Any:
 def reader(
     source: str | os.PathLike[str], prefix: str, revision: str | None, token: str | None
 ) -> Callable[[str], bytes]:
-    """A function that reads files by name from a folder, or from under `prefix` in one commit of a repository."""
+    """A function that reads files by name from under `prefix`, in a folder or in one commit of a repository."""
     folder = Path(source).expanduser()
     if folder.is_dir():
-        return lambda name: (
-            folder / prefix / name if (folder / prefix / name).exists() else folder / name
-        ).read_bytes()
+        if revision is not None:
+            warnings.warn(f"{source} is a folder, so `revision` has no effect.", stacklevel=3)
+        return lambda name: (folder / prefix / name).read_bytes()
     if folder.is_file():
         raise NotADirectoryError(f"{source} is a file. Give the folder that holds it.")
     if not isinstance(source, str) or not _REPOSITORY.fullmatch(source):

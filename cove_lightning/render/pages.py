@@ -6,6 +6,7 @@ import io
 import re
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
@@ -65,3 +66,14 @@ def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
     stream = io.StringIO()
     csv.writer(stream).writerows([guarded(value) for value in row] for row in (header, *rows))
     return stream.getvalue().encode("utf-8-sig")
+
+
+def with_columns(ours: Mapping[str, list[Any]], theirs: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+    """Our columns and then the user's. One of theirs whose name is taken gets `input_` before it."""
+    columns = dict(ours)
+    for name, values in theirs.items():
+        free = name
+        while free in columns or (free != name and free in theirs):
+            free = f"input_{free}"
+        columns[free] = values
+    return columns

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from cove_lightning.render import pages, terminal
 from cove_lightning.render.blocks import Block, Table, Text, far_text
 from cove_lightning.report.report import Report
-from cove_lightning.storage import files
+from cove_lightning.storage import files, folders
+from cove_lightning.storage.reports import comparison_files
 
 if TYPE_CHECKING:
     from rich.console import Group
@@ -47,15 +48,17 @@ class Comparison:
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write comparison.json, which holds every report, and comparison.md, .html and .csv; return the folder."""
+        return folders.save(folder, self._files(), comparison_files)
+
+    def _files(self) -> dict[str, bytes]:
         blocks = self._blocks()
         rows = [list(vars(difference).values()) for difference in self.differences]
-        contents = {
-            "comparison.md": pages.to_markdown(blocks).encode(),
+        return {
+            "comparison.md": folders.sealed(pages.to_markdown(blocks)),
             "comparison.html": pages.to_html(blocks, {}).encode(),
             "comparison.csv": pages.to_csv(list(Difference.__annotations__), rows),
             "comparison.json": files.to_json(self),
         }
-        return files.write_files(folder, contents)
 
     def _blocks(self) -> list[Block]:
         rows = []

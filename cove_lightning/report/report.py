@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,7 +17,8 @@ from cove_lightning.render import pages, terminal
 from cove_lightning.render.report import page_blocks, summary_blocks
 from cove_lightning.report import publishing
 from cove_lightning.report.records import CellResult, Counts, Diagnostics, GroupResult, Result, Setup
-from cove_lightning.storage import files
+from cove_lightning.storage import files, folders, locks
+from cove_lightning.storage.reports import report_files
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -79,17 +81,31 @@ class Report:
         plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(asdict(self)))
         return plain
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write report.json, report.md, report.html and the plots into a folder, and return it."""
+    def save(self, folder: str | os.PathLike[str]) -> Any:
+        """Write report.json, report.md, report.html and the plots into a folder, and return its `Path`.
+
+        The folder may be an fsspec URL such as `s3://logs/run`, which is returned as it is.
+
+        Raises:
+            FileExistsError: If the folder holds a file of one of these names that is not a report's.
+        """
+        if folders.is_url(folder):
+            folders.save_at_url(str(folder), self._files(), report_files)
+            return folder
+        return folders.save(folder, self._files(), report_files)
+
+    def _files(self, inside: str = "") -> dict[str, bytes]:
+        """The files by name, perhaps in a sub-folder, with report.json last."""
         from cove_lightning.render import plots
 
         plain = self.to_dict()
         pictures, blocks = plots.pictures(plain), page_blocks(plain)
         texts = {
-            "report.md": pages.to_markdown(blocks).encode(),
+            "report.md": folders.sealed(pages.to_markdown(blocks)),
             "report.html": pages.to_html(blocks, pictures).encode(),
         }
-        return files.write_files(folder, pictures | texts | {FILE: files.to_json(self)})
+        contents = pictures | texts | {FILE: files.to_json(self)}
+        return {Path(inside, name).as_posix(): content for name, content in contents.items()}
 
     @classmethod
     def load(
@@ -100,13 +116,30 @@ class Report:
         revision: str | None = None,
         token: str | None = None,
     ) -> "Report":
-        """Read a report from its folder, its JSON file, or the Hub repository that it was pushed to as `name`."""
-        path = Path(source).expanduser()
-        if path.is_file() or path.suffix == ".json":
-            return parse_report(path.read_bytes(), source)
-        return parse_report(
-            remote.reader(source, publishing.folder(name), revision, token)(FILE), f"{FILE} in {source}"
-        )
+        """Read a report from its folder, JSON file or URL, or the Hub repository that it was pushed to as `name`."""
+        path, prefix = Path(source).expanduser(), publishing.folder(name)
+        if folders.is_url(source):
+            file = str(source) if path.suffix == ".json" else f"{str(source).rstrip('/')}/{FILE}"
+            content = folders.read_url(file)
+        elif path.is_dir() or not (path.is_file() or path.suffix == ".json"):
+            with locks.reading(path), locks.reading(path / prefix):
+                if path.is_dir() and not (path / prefix / FILE).exists():
+                    prefix = ""
+                    if not (path / FILE).exists():
+                        names = ", ".join(sorted(each.parent.name for each in path.glob(f"cove/*/{FILE}")))
+                        found = f"Its reports are named {names}." if names else "Give the folder of a saved report."
+                        raise FileNotFoundError(f"{source} holds no {FILE}, and no report named {name}. {found}")
+                file, content = f"{FILE} in {source}", remote.reader(source, prefix, revision, token)(FILE)
+            if prefix:
+                return parse_report(content, file)
+        else:
+            with locks.reading(path.parent):
+                file, content = str(source), path.read_bytes()
+        if name != publishing.DEFAULT_NAME:
+            warnings.warn(
+                f"{source} holds no report named {name}, so `name` has no effect: {file} is read.", stacklevel=2
+            )
+        return parse_report(content, file)
 
     def plot(self) -> "Figure":
         """A pyplot figure of the TAR, the measured FAR and the spread over draws."""

@@ -1,1 +1,1 @@
-"""Writes and reads files on disk. It knows nothing of what they hold."""
+"""Writes and reads files on disk, and tells its own files from those of the user."""

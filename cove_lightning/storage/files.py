@@ -1,8 +1,11 @@
-"""Atomic writes, and versioned JSON."""
+"""Atomic writes of single files, and versioned JSON."""
 
 import os
+import re
+import stat
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +23,7 @@ def write_files(folder: str | os.PathLike[str], files: Mapping[str, bytes]) -> P
     try:
         for name, draft in drafts.items():
             with draft.open("wb") as stream:
+                keep_access(folder / name, draft)
                 stream.write(files[name])
                 stream.flush()
                 os.fsync(stream.fileno())
@@ -29,6 +33,45 @@ def write_files(folder: str | os.PathLike[str], files: Mapping[str, bytes]) -> P
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
     return folder
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Write the file that a user named: through a link, into a pipe or a device, and otherwise whole or not at all."""
+    if (descriptor := _descriptor(path)) is not None:
+        with open(descriptor, "wb", closefd=False) as stream:
+            stream.write(content)
+    elif path.exists() and not path.is_file():
+        path.write_bytes(content)
+    else:
+        write_files(path.resolve().parent, {path.resolve().name: content})
+
+
+def require_file(path: Path) -> None:
+    """Refuse, before any long work, a place where `write_file` cannot write."""
+    if path.is_dir():
+        raise ValueError(f"Cannot write to {path}: it is a folder. Name a file.")
+    if _descriptor(path) is None and (path.is_file() or not path.exists()):
+        require_folder(path.resolve().parent)
+
+
+def _descriptor(path: Path) -> int | None:
+    """The open file that a name such as /dev/stdout stands for. Replacing it would undo a shell's `>>`."""
+    if path.name.isdigit() and re.fullmatch(rf"/dev/fd|/proc/{os.getpid()}/fd", str(path.parent.resolve())):
+        return int(path.name)
+    return _descriptor(path.parent / path.readlink()) if path.is_symlink() and path.exists() else None
+
+
+def keep_access(old: Path, new: Path) -> None:
+    """Give a file the owner and the mode of the one that it will replace, as far as that is allowed."""
+    if not old.is_file():
+        return
+    status = old.stat()
+    if hasattr(os, "chown"):
+        for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(new, *owner)
+    with suppress(OSError):  # some file systems have no modes
+        new.chmod(stat.S_IMODE(status.st_mode))
 
 
 def to_json(value: object) -> bytes:

@@ -21,5 +21,8 @@ class VerifierManifest(Manifest):
     template_size: int | None = None
     promise: Promise | None = None
 
+    def format_needed(self) -> int:
+        return 2 if self.probes is not None or self.groups or self.promise else super().format_needed()
+
 
 VERIFIER = Format("verifier", VerifierManifest, newest=2, required="calibration")

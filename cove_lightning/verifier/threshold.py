@@ -21,9 +21,14 @@ def _orders(guarantee: Guarantee, shape: Shape) -> tuple[int, int]:
     return among_all, clopper_pearson_order(guarantee.far, shape.matching, guarantee.confidence)
 
 
+def reaches(guarantee: Guarantee, shape: Shape) -> bool:
+    """Whether such a calibration set gives a valid fixed threshold."""
+    return max(_orders(guarantee, shape)) >= 1
+
+
 def identities_needed(guarantee: Guarantee, two_sided: bool) -> int:
     """The fewest calibration identities that give a valid fixed threshold."""
-    return least_passing(lambda count: max(_orders(guarantee, Shape.balanced(count, two_sided))) >= 1)
+    return least_passing(lambda count: reaches(guarantee, Shape.balanced(count, two_sided)))
 
 
 def rounded_up(threshold: float) -> str:
@@ -35,7 +40,7 @@ def cosine_threshold(calibration: Units, guarantee: Guarantee) -> float:
     """The threshold of the valid rule that reaches deeper. That choice must not look at the scores."""
     shape, (size, width) = calibration.shape, calibration.vectors.shape
     among_all, in_matching = _orders(guarantee, shape)
-    if max(among_all, in_matching) < 1:
+    if not reaches(guarantee, shape):
         needed = identities_needed(guarantee, shape.two_sided)
         raise ValueError(
             f"A valid fixed threshold at FAR {guarantee.far:g} needs {needed:,} calibration identities, and this "

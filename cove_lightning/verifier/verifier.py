@@ -345,13 +345,15 @@ class Verifier:
         """New samples, laid out as those of calibration were."""
         self._encoder.matrix(rows.vectors, "embeddings")
         rows = rows.to(self._cells.whole.units.vectors.device)
-        population = choosing.population_of({"embeddings": rows}, seed, self.template_size)
-        if population.two_sided != self._cells.whole.shape.two_sided:
-            advice = "one side. Leave `sides` out" if population.two_sided else "two sides. Give `sides`"
+        self._require_like_calibration(rows)
+        return choosing.population_of({"embeddings": rows}, seed, self.template_size)
+
+    def _require_like_calibration(self, rows: Rows) -> None:
+        if not self.template_size and bool(rows.sides) != self._cells.whole.shape.two_sided:
+            advice = "one side. Leave `sides` out" if rows.sides else "two sides. Give `sides`"
             raise ValueError(f"This verifier was calibrated on {advice}.")
         if self._cells.groups is not None and not rows.groups:
             raise ValueError("This verifier was calibrated for each group. Give `groups`.")
-        return population
 
     def _audit(self, rows: Rows, rule: Cove, seed: int) -> auditing.Audit:
         population = self._population(rows, seed)

@@ -1,18 +1,22 @@
 """From labelled data to a saved verifier, with some identities held back or kept as its cohort."""
 
+import warnings
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 from cove_lightning.core import roles
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.scores import needs_cohort
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE
 from cove_lightning.render import pages
-from cove_lightning.storage import files
+from cove_lightning.storage import folders
 from cove_lightning.verifier import choosing, storage
+from cove_lightning.verifier.manifest import VERIFIER
+from cove_lightning.verifier.promise import Promise
 from cove_lightning.verifier.verifier import Verifier
-from cove_lightning.workflows import inputs
+from cove_lightning.workflows.inputs import loaded_rows, open_source
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
 from cove_lightning.workflows.requests import Calibrating
 
@@ -32,34 +36,52 @@ def calibrate(request: Calibrating, feedback: Feedback = SILENT) -> Calibrated |
     """Save a verifier and the role of each identity. Only the first rank gets the result."""
     if request.data is None:
         raise ValueError("Give the identities to calibrate on as `data`.")
-    settings, shares = request.settings, _shares(request)
-    files.require_folder(Path(request.output).expanduser())
+    shares, promise = _shares(request), _promise(request)
     sources = [source for source in (request.data, request.cohort) if isinstance(source, str)]
-    prepared = [inputs.prepare(source, request.embedding, feedback) for source in sources]
+    output, kind = Path(request.output).expanduser(), VERIFIER
+    if (output / storage.ROLES).resolve() in (Path(source).expanduser().resolve() for source in sources):
+        raise ValueError(f"The verifier's {storage.ROLES} would replace the data in {output}. Choose another `output`.")
+    folders.require_free(output, [kind.manifest_file, storage.ROLES], kind.files_in)
+    opened = [open_source(source, request.embedding) for source in sources]
+    labels = [found.rows for source in opened if (found := source.labels_only())]
+    if len(labels) == len(opened):
+        with warnings.catch_warnings(action="ignore"):  # the real rows give the same ones
+            _verifier(request, _parts(request, shares, labels), promise, None)
+    for source in opened:
+        source.embed(feedback)
     if not is_first_rank():
         return None
 
-    everyone, *cohort = (each.load() for each in prepared)
-    by_role = roles.rows_by_role(everyone.rows.identities, shares, settings.seed)
-    parts = {role: everyone.rows[rows] for role, rows in by_role.items()}
-    if cohort:
-        parts["cohort"] = cohort[0].rows
-    verifier = Verifier.__new__(Verifier)._adopt(
-        *choosing.from_roles(parts, settings.seed, None, False),
-        settings.score,
-        settings.cohort_top_k,
-        None,
-        None,
-        everyone.encoder,
-    )
-    folder = verifier.save_pretrained(request.output)
+    loaded = list(map(loaded_rows, opened))
+    parts = _parts(request, shares, [each.rows for each in loaded])
+    verifier = _verifier(request, parts, promise, loaded[0].encoder)
     listed = {
         (role, identity, sample)
         for role, rows in parts.items()
         for identity, sample in zip_longest(rows.identities, rows.sample_ids or (), fillvalue="")
     }
-    files.write_files(folder, {storage.ROLES: pages.to_csv(["role", "identity", "sample"], sorted(listed))})
-    return Calibrated(verifier, folder, parts)
+    contents = kind.pack(*verifier._stored()) | {storage.ROLES: pages.to_csv(storage.ROLES_HEADER, sorted(listed))}
+    return Calibrated(verifier, kind.save(output, contents), parts)
+
+
+def _promise(request: Calibrating) -> Promise | None:
+    """A single FAR is remembered. Several only describe the verifier."""
+    if request.settings.far and len(request.settings.far) == 1:
+        return Promise.of(request.settings.far[0], request.confidence, request.rule)
+    return Promise.of(None, None, request.rule)
+
+
+def _parts(request: Calibrating, shares: dict[str, float], sources: list[Rows]) -> dict[str, Rows]:
+    everyone, *cohort = sources
+    by_role = roles.rows_by_role(everyone.identities, shares, request.seed)
+    return {role: everyone[rows] for role, rows in by_role.items()} | dict(zip(["cohort"], cohort, strict=False))
+
+
+def _verifier(request: Calibrating, parts: dict[str, Rows], promise: Promise | None, encoder: Any) -> Verifier:
+    chosen, cohort = choosing.from_roles(parts, request.seed, request.template_size, request.per_group)
+    return Verifier.__new__(Verifier)._adopt(
+        chosen, cohort, request.score, request.cohort_top_k, request.template_size, promise, encoder
+    )
 
 
 def _shares(request: Calibrating) -> dict[str, float]:

@@ -8,7 +8,8 @@ from typing import Any
 from cove_lightning.evaluation.comparison import by_score, compare_rows, contender_name
 from cove_lightning.evaluation.protocol import RowsByRole
 from cove_lightning.report.comparison import Comparison
-from cove_lightning.storage import files
+from cove_lightning.storage import folders
+from cove_lightning.storage.reports import COMPARISON_FILES, REPORT_FILES, comparison_files, report_files
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
 from cove_lightning.workflows.requests import Run
 from cove_lightning.workflows.runs import PreparedRun, check, folder_name
@@ -29,9 +30,18 @@ def compare_runs(
             "their encoder."
         )
     settings = by_score(shared.pop(), scores, cohort_top_k)
+    # Every contender gives up the cohort that any of the scores needs.
+    runs = [replace(run, cohort=run.cohort or settings[0].cohort) for run in runs]
     for run in runs:
         check(run)
-    files.require_folder(output)
+    labels = [contender_name(str(run.name), each.score, len(runs), len(settings)) for run in runs for each in settings]
+    places = {label: f"{index}-{folder_name(label)}" for index, label in enumerate(labels, 1)}
+
+    def earlier(folder: Path) -> list[str]:
+        return comparison_files(folder) + report_files(folder, places.values())
+
+    inside = [f"{place}/{file}" for place in places.values() for file in REPORT_FILES]
+    folders.require_free(output, [*COMPARISON_FILES, *inside], earlier)
     prepared = {str(run.name): PreparedRun.of(run, feedback) for run in runs}
     if not is_first_rank():
         return None
@@ -45,14 +55,15 @@ def compare_runs(
         raise ValueError("Without sample ids, `max_per_identity` would keep other samples of each file. Leave it out.")
     comparison = compare_rows(data, settings, feedback.progress)
     reports = {
-        label: prepared[name].finish(comparison.reports[label], provenance)
-        for name, (_, provenance) in loaded.items()
+        label: prepared[name].finish(comparison.reports[label], sources)
+        for name, (_, sources) in loaded.items()
         for label in (contender_name(name, each.score, len(data), len(settings)) for each in settings)
     }
     comparison = replace(comparison, reports=reports)
-    folder = comparison.save(output)
-    for index, (label, report) in enumerate(reports.items(), 1):
-        report.save(folder / f"{index}-{folder_name(label)}")
+    contents = comparison._files()
+    for label, report in reports.items():
+        contents |= report._files(places[label])
+    folders.save(output, contents, earlier)
     return comparison
 
 

@@ -2,8 +2,11 @@
 
 import logging
 import os
+import signal
+import threading
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,15 +96,43 @@ class _Writer(Callback):
         self._flush(trainer)
         trainer.strategy.barrier()
 
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        # The other ranks may be gone, so nothing is gathered. A failure here must not hide the first one.
+        with suppress(Exception):
+            self._write(self._own(), trainer)
+
+    def _own(self) -> list[dict[str, Any]]:
+        return [{**step, "embeddings": step["embeddings"].float().cpu()} for step in self._pending]
+
     def _flush(self, trainer: Any) -> None:
-        own = [{**step, "embeddings": step["embeddings"].float().cpu()} for step in self._pending]
+        self._write([step for part in processes.gather(self._own()) for step in part], trainer)
         self._pending = []
-        steps = [step for part in processes.gather(own) for step in part]
+
+    def _write(self, steps: list[dict[str, Any]], trainer: Any) -> None:
         self.unreadable |= dict.fromkeys(message for step in steps for message in step["unreadable"])
         steps = [step for step in steps if step["identities"]]
         if steps and trainer.is_global_zero:
             hashes = [digest for step in steps for digest in step["identities"]]
+            self._cache.add_flags(hashes, [own for step in steps for own in step["flags"]])
             self._cache.add(hashes, torch.cat([step["embeddings"] for step in steps]))
+
+
+class _Stopping(Callback):
+    """Leaves it to the caller how a stopped run ends."""
+
+    def __init__(self) -> None:
+        self._handler = signal.getsignal(signal.SIGTERM)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        # Lightning's handler exits with 0, after waiting for ranks that may never answer.
+        if self._handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._handler)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        # Lightning watches this list, and would kill this process too on seeing that one of the others has ended.
+        ranks = getattr(trainer.strategy.launcher, "procs", [])
+        while ranks and isinstance(exception, KeyboardInterrupt):
+            ranks.pop().kill()
 
 
 def fill_cache(
@@ -144,10 +175,13 @@ def fill_cache(
             devices=machine.devices,
             num_nodes=machine.num_nodes,
             strategy=machine.strategy,
-            callbacks=[writer],
+            callbacks=[_Stopping(), writer],
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
         )
-        trainer.validate(encoder, _Missing(work, machine.num_workers), verbose=False)
+        try:
+            trainer.validate(encoder, _Missing(work, machine.num_workers), verbose=False)
+        except SystemExit:  # Lightning's answer to an interrupt
+            raise KeyboardInterrupt from None
     return list(writer.unreadable)

@@ -1,5 +1,7 @@
 """Evaluating several runs, each saved in a folder of its own, with one table of them all."""
 
+import html
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +11,13 @@ from cove_lightning.core.rules.compared import Oracle, Quantile
 from cove_lightning.render import pages
 from cove_lightning.render.blocks import MISSING, Block, Table, Text, far_text, number
 from cove_lightning.report.report import Report
-from cove_lightning.storage import files
+from cove_lightning.storage import folders
+from cove_lightning.storage.reports import REPORT_FILES, report_files
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
 from cove_lightning.workflows.requests import Run
 from cove_lightning.workflows.runs import PreparedRun, check, folder_name
 
+SUMMARY = "summary.md"
 # The figures of the paper's Table 1, by their keys in a run's `published`.
 _FIGURES = {
     "far_over_level": ("FAR / level", ".2f"),
@@ -35,7 +39,7 @@ class Saved:
 
 
 def evaluate_runs(runs: Sequence[Run], output: Path, feedback: Feedback = SILENT) -> Iterator[Saved]:
-    """Each run's report at each calibration size, as soon as it is saved."""
+    """Each run's report at each calibration size. They are saved together, in the place of an earlier result."""
     names = [str(run.name or f"run {index}") for index, run in enumerate(runs, 1)] if runs[1:] else [""]
     if len(set(map(folder_name, names))) < len(names):
         raise ValueError("Two runs would write to one folder. Give each its own name.")
@@ -43,18 +47,47 @@ def evaluate_runs(runs: Sequence[Run], output: Path, feedback: Feedback = SILENT
         check(run)
         if unknown := [key for key in run.published or () if key not in _FIGURES]:
             raise ValueError(f"A run's published values are among {', '.join(_FIGURES)}; found {unknown[0]}.")
-    files.require_folder(output)
+    places = [
+        Path(name and folder_name(name), f"m{settings.num_calibration}" if run.sweep[1:] else "").as_posix()
+        for name, run in zip(names, runs, strict=True)
+        for settings in run.sweep
+    ]
+
+    def earlier(folder: Path) -> list[str]:
+        return _summarised_files(folder) + report_files(folder, ["", *places])
+
+    wanted = [Path(place, file).as_posix() for place in places for file in REPORT_FILES]
+    has_summary = len(places) > 1 or any(run.published for run in runs)
+    folders.require_free(output, [*wanted, SUMMARY] if has_summary else wanted, earlier)
     prepared = [PreparedRun.of(run, feedback) for run in runs]
     if not is_first_rank():
         return
-    for name, each in zip(names, prepared, strict=True):
-        for report in each.reports():
-            size = f"m{report.settings.num_calibration}" if each.run.sweep[1:] else ""
-            yield Saved(name, each.run, report, report.save(output / (name and folder_name(name)) / size))
+    made = ((name, each.run, report) for name, each in zip(names, prepared, strict=True) for report in each.reports())
+    saved: list[Saved] = []
+    contents: dict[str, bytes] = {}
+    for place, (name, run, report) in zip(places, made, strict=True):
+        saved.append(Saved(name, run, report, output / place))
+        contents |= report._files(place)
+    if has_summary:
+        contents[SUMMARY] = folders.sealed(pages.to_markdown(summary_of(saved)))
+    folders.save(output, contents, earlier)
+    yield from saved
 
 
-def save_summary(saved: Sequence[Saved], output: Path) -> list[Block]:
-    """Write summary.md and return its blocks, unless a single report says it all."""
+def _summarised_files(folder: Path) -> list[str]:
+    """An earlier summary and the reports that its table lists. Any other report was saved by itself."""
+    if not folders.is_our_page(folder / SUMMARY, "# All runs\n\n| run | m | FAR |"):
+        return []
+    places = set()
+    for cell, size in re.findall(r"^\| (.+?) \| ([\d,]+) \|", (folder / SUMMARY).read_text("utf-8"), re.MULTILINE):
+        name = html.unescape(re.sub(r"\\(.)", r"\1", cell))
+        run = Path("" if name == MISSING else folder_name(name))
+        places |= {run.as_posix(), (run / f"m{size.replace(',', '')}").as_posix()}
+    return [SUMMARY, *report_files(folder, places)]
+
+
+def summary_of(saved: Sequence[Saved]) -> list[Block]:
+    """The blocks of the summary that `evaluate_runs` saves, or none if a single report says it all."""
     published = any(each.run.published for each in saved)
     if len(saved) < 2 and not published:
         return []
@@ -62,19 +95,21 @@ def save_summary(saved: Sequence[Saved], output: Path) -> list[Block]:
     blocks: list[Block] = [Text("All runs", "title"), Table(header, [row for each in saved for row in _rows(each)])]
     if published:
         blocks.append(Text("Published values are in brackets.", "note"))
-    files.write_files(output, {"summary.md": pages.to_markdown(blocks).encode()})
     return blocks
 
 
 def _rows(saved: Saved) -> Iterator[list[str]]:
     report, published = saved.report, saved.run.published or {}
     by_rule = {(row.rule, row.far): row for row in report.results if row.measured_far is not None}
+    run = [saved.name or MISSING, f"{report.settings.num_calibration:,}"]
+    if all(rule != Cove.name for rule, _ in by_rule):
+        yield [*run, *[MISSING] * (1 + len(_FIGURES))]
     for far in dict.fromkeys(far for _, far in by_rule):
         cove, oracle, quantile = (by_rule.get((rule.name, far)) for rule in (Cove, Oracle, Quantile))
         if cove is None:
             continue
         values = (
-            (cove.measured_far or 0) / cove.level,
+            (cove.measured_far or 0) / cove.level if cove.level else None,
             cove.tar,
             oracle.tar if oracle else None,
             (quantile.measured_far or 0) / far if quantile else None,
@@ -84,4 +119,4 @@ def _rows(saved: Saved) -> Iterator[list[str]]:
             number(value, form) + (f" ({float(published[key]):{form}})" if key in published else "")
             for value, (key, (_, form)) in zip(values, _FIGURES.items(), strict=True)
         ]
-        yield [saved.name or MISSING, f"{report.settings.num_calibration:,}", far_text(far), *cells]
+        yield [*run, far_text(far), *cells]

@@ -1,6 +1,9 @@
 """From a source of data to rows, whether it needs an encoder or not."""
 
+import warnings
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.embeddings import Embedded, holds_embeddings, read_embeddings
@@ -36,12 +39,20 @@ class _Saved(Source):
         return read_embeddings(self.name, self.choices)
 
 
-def open_source(name: str, embedding: Embedding) -> Source:
-    """Saved embeddings, or samples to embed."""
+def loaded_rows(source: Source) -> Embedded:
+    """A source's rows, where no report will tell of doubtful inputs and so warnings must."""
+    found = source.load()
+    for warning in found.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return found
+
+
+def open_source(name: str, embedding: Embedding, get_encoder: Callable[[], Any] | None = None) -> Source:
+    """Saved embeddings, or samples to embed. `get_encoder` gives the encoder where that is settled already."""
     if not holds_embeddings(name, embedding.reading):
         from cove_lightning.workflows.samples import Samples
 
-        return Samples(name, embedding)
+        return Samples(name, embedding, get_encoder)
     if given := [key for key, value in asdict(embedding.model).items() if value and key != "precision"]:
         raise ValueError(f"{name} holds embeddings already. Leave `{given[0]}` out.")
     embedding.reading.require_applicable(name, "embeddings")

@@ -1,11 +1,11 @@
 """The options of each workflow. Free of torch, so that the parser can build its flags from them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 from cove_lightning.core import options
-from cove_lightning.core.budgets import Guarantee
+from cove_lightning.core.rules import RANKING_RULES
 from cove_lightning.core.declarations import Options, like, option, section, several, switch, whole
 from cove_lightning.data.choices import Choices
 from cove_lightning.evaluation.planning import Planning
@@ -115,8 +115,11 @@ class Calibrating(Options):
     hold_back: float | None = option(
         None, "a share of the identities to leave out, which may then be enrolled or tried", options.share
     )
-    far: tuple[float, ...] | None = like(Settings, "far", "FARs at which to describe it (default: those in reach)")
-    confidence: float | None = like(Settings, "confidence", "describe it at this confidence")
+    far: tuple[float, ...] | None = like(Settings, "far", "one FAR to remember, or several to describe it at")
+    confidence: float | None = like(Settings, "confidence")
+    rule: str | None = option(None, "of the promise (default: cove_capped under a confidence)", choices=tuple(RANKING_RULES))
+    template_size: int | None = like(Settings, "template_size")
+    per_group: bool = like(Settings, "per_group")
     gallery_size: int | None = like(Planning, "gallery_size")
     score: str = like(Settings, "score")
     cohort: float | str | None = like(Run, "cohort")
@@ -135,11 +138,13 @@ class Verifying(Options):
     """Some pairs to decide with a saved verifier."""
 
     samples: tuple[str, ...] | None = option(
-        None, "two files, or two texts", positional=True, nargs="*", metavar="PROBE REFERENCE"
+        None, "two files or texts; for a template, all its samples", positional=True, nargs="*", metavar="PROBE REFERENCE"
     )
     verifier: str = option(None, "a folder or Hub repository", required=True)
-    far: float = option(None, "the FAR to keep", options.share, required=True)
+    far: float | None = option(None, "the FAR to keep (default: the verifier's own promise)", options.share)
     confidence: float | None = like(Settings, "confidence")
+    rule: str | None = like(Calibrating, "rule", "with --far (default: cove)")
+    groups: tuple[str, ...] | None = option(None, "the probe's and the reference's, if it has groups", nargs=2, metavar="GROUP")
     probe_in_calibration: bool = like(Settings, "probe_in_calibration")
     text_files: bool = switch("the texts are in the files named")
     pairs: str | None = option(None, "a table of pairs")
@@ -149,7 +154,19 @@ class Verifying(Options):
     trust_remote_code: bool = like(Model, "trust_remote_code")
     batch_size: int = option(32, "samples embedded at once", whole(1))
 
-    @property
-    def guarantee(self) -> Guarantee:
-        """What the decisions must keep."""
-        return Guarantee(self.far, self.confidence, self.probe_in_calibration)
+
+# What is saved records its encoder. All that is left to say is where that is now, and whether its code may run.
+RECORDED = tuple(each.name for each in fields(Model) if each.name not in ("encoder", "checkpoint", "trust_remote_code"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auditing(Options):
+    """New, labelled data on which to measure a saved verifier."""
+
+    verifier: str = like(Verifying, "verifier")
+    data: str = like(Calibrating, "data", required=True)
+    far: float | None = like(Verifying, "far")
+    confidence: float | None = like(Settings, "confidence")
+    rule: str | None = like(Verifying, "rule")
+    seed: int = like(Settings, "seed")
+    embedding: Embedding = section(Embedding, "reading the data", without=RECORDED)

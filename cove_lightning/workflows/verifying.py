@@ -1,90 +1,142 @@
 """Deciding pairs of files or texts with a saved verifier and the encoder that it records."""
 
-import os
-import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from cove_lightning.core.rules import Cove
-from cove_lightning.verifier.evidence import IDENTICAL_COSINE
+from cove_lightning.render.pages import with_columns
+from cove_lightning.verifier import evidence
 from cove_lightning.verifier.verifier import Verifier
+from cove_lightning.workflows import file_names
+from cove_lightning.workflows.recorded import recorded_encoder
 from cove_lightning.workflows.requests import Verifying
 
+CHUNK_VALUES = 1 << 21
+OVER_CAP = "the two resemble too many calibration identities"
 
-def decide(verifier: Verifier, request: Verifying) -> dict[str, list[Any]]:
-    """The columns of a table of decisions, followed by the other columns of the user's own table."""
-    if unreachable := verifier._cells.unreachable(Cove(request.guarantee), None):
-        raise ValueError(unreachable)
-    if verifier.encoder is None:
-        raise ValueError("This verifier was calibrated on saved embeddings, so it has no encoder. Use it from Python.")
-    names, sources, other_columns = _pairs(request, str(verifier.encoder["modality"]))
+
+@dataclass(frozen=True)
+class _Asked:
+    """Some pairs as they were written.
+
+    Attributes:
+        samples: A column of probes, and then one of references or one for each sample of a template.
+        groups: The groups of the probes and of the references, if the verifier needs them.
+        folder: What paths are relative to.
+    """
+
+    samples: list[list[str]]
+    groups: list[list[str]]
+    other_columns: dict[str, list[Any]]
+    folder: Path
+
+
+def rule_of(verifier: Verifier, request: Verifying) -> Cove:
+    """The rule that is asked for, or else the stored one."""
+    return verifier._rule(request.far, request.confidence, request.rule, request.probe_in_calibration)
+
+
+def decide(verifier: Verifier, request: Verifying, output: Path | None = None) -> dict[str, list[Any]]:
+    """The columns of a table of decisions, followed by the other columns of the user's own table.
+
+    `output` is where the caller will write them, which must be none of the inputs.
+    """
+    rule, cells = rule_of(verifier, request), verifier._cells
+    asked = _read_table(verifier, request) if request.pairs else _read_samples(verifier, request)
+    pairs = list(dict.fromkeys(zip(*asked.groups, strict=True))) or [None]
+    if all(reasons := [cells.unreachable(rule, pair) for pair in pairs]):
+        raise ValueError(reasons[0])
+    verifier._warn_of_unreachable(rule, pairs)
+    names = [name for column in asked.samples for name in column]
+    sources = _sources(request, names, asked.folder, str((verifier.encoder or {}).get("modality")), output)
     distinct = {source: row for row, source in enumerate(dict.fromkeys(sources))}
-    embedded = _encoder(verifier, request).embed(list(distinct), batch_size=request.batch_size)
-    probes, references = embedded[[distinct[source] for source in sources]].chunk(2)
-    accepted = verifier.verify(probes, references, **vars(request.guarantee))
-    evidence = verifier.explain(probes, references)
+    encoder = recorded_encoder(verifier.encoder, request.encoder, request.trust_remote_code)
+    embedded = encoder.embed(list(distinct), batch_size=request.batch_size)
+
+    references = [" + ".join(each) for each in zip(*asked.samples[1:], strict=True)]
+    columns: dict[str, list[Any]] = {"probe": asked.samples[0], "reference": references}
+    rows = torch.tensor([distinct[source] for source in sources]).view(len(asked.samples), -1)
+    # Only a chunk of the pairs has its own copy of the embeddings at any time.
+    step = max(1, CHUNK_VALUES // verifier.width // len(rows))
+    for start in range(0, len(references), step):
+        probes, *others = embedded[rows[:, start : start + step]]
+        pooled = verifier.template(torch.stack(others, dim=1)) if verifier.template_size else others[0]
+        groups = [column[start : start + step] for column in asked.groups] or None
+        for name, values in _decided(verifier, rule, probes, pooled, groups).items():
+            columns.setdefault(name, []).extend(values)
+    return with_columns(columns, asked.other_columns)
+
+
+def _decided(verifier: Verifier, rule: Cove, probes: Any, references: Any, groups: Any) -> dict[str, list[Any]]:
+    found: Any = evidence.gather(verifier._cells, verifier._trials(probes, references, groups), rule)
     columns = {
-        "probe": names[: len(probes)],
-        "reference": names[len(probes) :],
-        "decision": ["accept" if each else "reject" for each in accepted.tolist()],
-        **{name: getattr(evidence, name).tolist() for name in ("p_value", "hub_load", "score")},
-        "calibration_unit": evidence.identical.tolist(),
+        "decision": ["accept" if each else "reject" for each in found.accepted.tolist()],
+        **{name: getattr(found, name).tolist() for name in ("p_value", "hub_load", "score")},
+        "calibration_unit": found.identical.tolist(),
     }
-    _warn_of_unread_texts(sources, torch.cosine_similarity(probes, references).tolist())
-    return columns | {f"input_{name}" if name in columns else name: values for name, values in other_columns.items()}
+    if rule.needs_confidence:  # under any other rule, the p-value is the whole reason
+        columns["reason"] = [OVER_CAP if each else "" for each in found.over_cap.tolist()]
+    return columns
 
 
-def _pairs(request: Verifying, modality: str) -> tuple[list[str], list[Any], dict[str, list[Any]]]:
-    """The probes and then the references, as written and as the encoder takes them; and a table's other columns."""
-    names, folder, others = list(request.samples or ()), Path(), {}
-    if request.pairs:
-        from cove_lightning.data.tables import read_table, tidy_path
-
-        table = read_table(Path(request.pairs).expanduser(), request.pair_columns, "`pair_columns`", request.encoding)
-        own = list(map(table.require, request.pair_columns))
-        names, folder = [text for column in own for text in table.texts(column)], table.path.parent
-        others = {name: values for name, values in table.columns.items() if name not in own}
-    elif not all(name.strip() for name in names):
+def _read_samples(verifier: Verifier, request: Verifying) -> _Asked:
+    samples, size = request.samples or (), verifier.template_size or 1
+    if len(samples) != 1 + size:
+        wanted = f"the {size} samples of a template" if size > 1 else "a reference"
+        raise ValueError(f"Give a probe and {wanted}, each quoted. Found the samples {list(samples)!r:.200}.")
+    if not all(name.strip() for name in samples):
         raise ValueError("The probe or the reference is empty.")
+    if verifier._cells.groups and not request.groups:
+        raise ValueError("This verifier was calibrated for each group. Give the probe's and the reference's as `groups`.")
+    groups = request.groups if verifier._cells.groups else None
+    return _Asked([[name] for name in samples], [[name] for name in groups or ()], {}, Path())
+
+
+def _read_table(verifier: Verifier, request: Verifying) -> _Asked:
+    from cove_lightning.data.tables import read_table
+
+    path, (probe, reference) = Path(str(request.pairs)).expanduser(), request.pair_columns
+    table = read_table(path, request.pair_columns, "`pair_columns`", request.encoding)
+    more = (f"{reference}_{index}" for index in range(2, (verifier.template_size or 1) + 1))
+    own = list(map(table.require, (probe, reference, *more)))
+    if len(set(own)) < len(own):
+        raise ValueError(f"`pair_columns` names {own[0]} twice, so each sample would meet itself. Name two columns.")
+    groups = []
+    if verifier._cells.groups and request.groups:
+        groups = [[name] * len(table.places) for name in request.groups]
+    elif verifier._cells.groups:
+        groups = [table.texts(f"{name}_group") for name in request.pair_columns]
+    others = {name: values for name, values in table.columns.items() if name not in own}
+    return _Asked(list(map(table.texts, own)), groups, others, table.path.parent)
+
+
+def _sources(request: Verifying, names: list[str], folder: Path, modality: str, output: Path | None) -> list[Any]:
+    """Samples as the encoder takes them."""
+    from cove_lightning.data.tables import tidy_path
+
     if modality == "text" and not request.text_files:
-        if all(os.path.isfile(folder / name) for name in names):  # noqa: PTH113 (Path raises on a long text)
-            raise ValueError("These name files, but would be compared as texts. To read them, set `text_files=True`.")
-        return names, [name.strip() for name in names], others
-    paths = [folder / (tidy_path(name) if request.pairs else name) for name in names]
-    sources = [path.read_text(encoding="utf-8-sig").strip() for path in paths] if modality == "text" else paths
-    return names, sources, others
+        texts = [name.strip() for name in names]
+        file_names.require_texts(texts, folder)
+        return texts
+    paths = {name: folder / (tidy_path(name) if request.pairs else name) for name in dict.fromkeys(names)}
+    if output and output.is_file() and any(path.exists() and path.samefile(output) for path in paths.values()):
+        raise ValueError(f"`output` would overwrite {output}, which is one of the samples. Choose another file.")
+    sources = {name: _read_text(path) if modality == "text" else path for name, path in paths.items()}
+    return [sources[name] for name in names]
 
 
-def _warn_of_unread_texts(sources: list[Any], cosines: list[float]) -> None:
-    words = [source.casefold().split() if isinstance(source, str) else None for source in sources]
-    pairs = zip(words, words[len(cosines) :], cosines, strict=False)
-    if count := sum(probe != reference and cosine > IDENTICAL_COSINE for probe, reference, cosine in pairs):
-        warnings.warn(
-            f"Pairs of different texts with one embedding: {count:,}. The encoder may not know their script, or may "
-            "have cut them short.",
-            stacklevel=2,
-        )
-
-
-def _encoder(verifier: Verifier, request: Verifying) -> Any:
-    from cove_lightning.encoders.encoder import SAVED_OPTIONS
-    from cove_lightning.encoders.loading import load_encoder
-    from cove_lightning.workflows.inputs import quieten_libraries
-
-    quieten_libraries()
-    recorded = verifier.encoder or {}
-    name = request.encoder or recorded.get("name")
-    if name is None or (request.encoder is None and recorded.get("local") and not Path(name).is_dir()):
-        raise ValueError("The verifier's encoder was a folder that is not here. Say where it is now with `encoder`.")
-    settings = {key: recorded[key] for key in (*SAVED_OPTIONS, "precision") if key in recorded}
-    revision = recorded.get("commit") if name == recorded.get("name") else None
+def _read_text(path: Path) -> str:
     try:
-        encoder = load_encoder(name, revision=revision, trust_remote_code=request.trust_remote_code, **settings)
-    except ValueError as error:
-        raise ValueError(
-            f"This verifier was calibrated with {recorded.get('name') or 'a local encoder'}. {error}"
-        ) from error
-    verifier.check_encoder(encoder)
-    return encoder
+        text = path.read_text(encoding="utf-8-sig").strip()
+    except UnicodeDecodeError:
+        text = "\0"
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror}. Check its name.") from None
+    if "\0" in text:  # UTF-16 without a byte-order mark decodes, with a zero beside each letter
+        raise ValueError(f"Cannot read {path}: it is not UTF-8 text. Save it as UTF-8.")
+    if not text:
+        raise ValueError(f"Cannot read {path}: it is empty. Fill it in, or leave its pairs out.")
+    return text

@@ -1,0 +1,24 @@
+"""Embedding more data for a saved verifier or gallery, with the encoder that it records."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cove_lightning.workflows.inputs import Source, open_source
+from cove_lightning.workflows.requests import Embedding
+
+
+def recorded_encoder(description: Mapping[str, Any] | None, moved_to: str | None, trust_remote_code: bool) -> Any:
+    """The recorded encoder, checked. `moved_to` says where it is now."""
+    if description is None:
+        raise ValueError("It was made from saved embeddings, so it has no encoder. Give embeddings, or use it from Python.")
+    from cove_lightning.encoders.loading import load_recorded
+    from cove_lightning.workflows.samples import quieten_transformers
+
+    quieten_transformers()
+    return load_recorded(description, moved_to=moved_to, trust_remote_code=trust_remote_code)
+
+
+def open_for(description: Mapping[str, Any] | None, name: str, embedding: Embedding) -> Source:
+    """A source whose samples the recorded encoder will embed."""
+    model = embedding.model
+    return open_source(name, embedding, lambda: recorded_encoder(description, model.encoder, model.trust_remote_code))
