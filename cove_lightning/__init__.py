@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from cove_lightning.evaluation.api import evaluate, sweep
     from cove_lightning.evaluation.comparison import compare
     from cove_lightning.evaluation.planning import plan
+    from cove_lightning.gallery.gallery import Gallery
     from cove_lightning.metrics.metric import COVEFAR
     from cove_lightning.report.report import Report
     from cove_lightning.verifier.verifier import Verifier
@@ -24,6 +25,7 @@ _HOMES = {
     "COVEFAR": "metrics.metric",
     "COVECallback": "callbacks.callback",
     "Encoder": "encoders.encoder",
+    "Gallery": "gallery.gallery",
     "IdentityDataModule": "data.module",
     "Report": "report.report",
     "Verifier": "verifier.verifier",
@@ -42,6 +44,7 @@ __all__ = [
     "COVEFAR",
     "COVECallback",
     "Encoder",
+    "Gallery",
     "IdentityDataModule",
     "Report",
     "Verifier",

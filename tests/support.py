@@ -84,3 +84,9 @@ def labelled(seed, identities, *columns, width=4):
         "groups": random.choice(list("abc"), identities)[labels],
     }
     return {"embeddings": embeddings, "identities": labels} | {name: extra[name] for name in columns}
+
+
+def on_a_line(*places):
+    """Points of a short arc, whose cosine falls with their distance."""
+    angles = np.array(places) / 20
+    return np.c_[np.cos(angles), np.sin(angles)]

@@ -26,7 +26,11 @@ def defaults(function):
     [
         (evaluate, Settings, {}),
         (COVECallback, Settings, {"far": (1e-2, 1e-3), "split": None}),
-        (COVEFAR, Settings, {"far": 1e-3, "rules": MISSING, "diagnostics": MISSING}),
+        (
+            COVEFAR,
+            Settings,
+            {"far": 1e-3, "rules": MISSING, "diagnostics": MISSING, "fpir": MISSING, "gallery_size": MISSING},
+        ),
         (plan, Planning, {"confidence": 0.95}),
         (load_encoder, Model, {"encoder": MISSING}),
     ],
@@ -51,6 +55,8 @@ def test_a_report_records_every_setting_that_its_rows_do_not_show():
         "far",
         "rules",
         "diagnostics",
+        "fpir",
+        "gallery_size",
     }
 
 

@@ -11,7 +11,7 @@ from cove_lightning.core.rules import RULES
 
 PACKAGE = ROOT / "cove_lightning"
 BASE = {"core", "storage", "hub", "render"}
-SCORING = BASE | {"report", "verifier", "evaluation"}
+SCORING = BASE | {"report", "verifier", "gallery", "evaluation"}
 MAY_IMPORT = {
     "core": set(),
     "storage": set(),
@@ -19,13 +19,14 @@ MAY_IMPORT = {
     "render": {"core"},
     "report": BASE,
     "verifier": BASE,
+    "gallery": BASE | {"verifier"},
     "evaluation": SCORING,
     "metrics": SCORING,
     "callbacks": SCORING | {"metrics"},
     "data": {"core"},
     "encoders": {"core", "storage", "hub"},
     "workflows": SCORING | {"metrics", "data", "encoders"},
-    "cli": BASE | {"report", "verifier", "evaluation", "workflows"},
+    "cli": BASE | {"report", "verifier", "gallery", "evaluation", "workflows"},
 }
 HUB_MODEL_AND_DATA_LIBRARIES = ["huggingface_hub", "httpx2", "transformers", "timm", "datasets", "pyarrow"]
 
@@ -98,10 +99,11 @@ import sys
 def loaded():
     return {name for name in sys.modules if name.split(".")[0] in sys.argv[1:]}
 
-from cove_lightning import Report, Verifier, evaluate, hub_model
+from cove_lightning import Gallery, Report, Verifier, evaluate, hub_model
 data = hub_model(num_identities=40)
 Report.load(evaluate(*data, draws=2).save("report"))
 Verifier.from_pretrained(Verifier.from_samples(*data).save_pretrained("verifier"))
+Gallery.from_pretrained(Gallery(*data).save_pretrained("gallery"))
 print(sorted(loaded()))
 
 # torchmetrics itself imports transformers wherever that is installed.

@@ -11,18 +11,12 @@ import brute_force_layouts as brute
 import numpy as np
 import pytest
 import torch
-from support import labelled, noisy
+from support import labelled, noisy, on_a_line
 
 from cove_lightning import Verifier, hub_model
 from cove_lightning.core.budgets import eligible_pairs
 from cove_lightning.core.rules import Capped
 from cove_lightning.core.shapes import Shape
-
-
-def on_a_line(*places):
-    """Points of a short arc, whose cosine falls with their distance."""
-    angles = np.array(places) / 20
-    return np.c_[np.cos(angles), np.sin(angles)]
 
 
 def units_of(verifier, data):

@@ -25,15 +25,22 @@ def run(options: Audit) -> int:
 
 def _describe(found: auditing.Audit) -> list[Block]:
     figures = (("FAR", found.measured_far, found.measured_far_interval), ("TAR", found.tar, found.tar_interval))
-    rows = [[name, rate_text(rate), " to ".join(map(rate_text, ends)) if ends else MISSING] for name, rate, ends in figures]
+    rows = [
+        [name, rate_text(rate), " to ".join(map(rate_text, ends)) if ends else MISSING] for name, rate, ends in figures
+    ]
     asked = far_text(found.far)
     if found.exceeded:
-        verdict = Text(f"This verifier's FAR on such identities is over {asked}. Calibrate on identities like them.", "warning")
+        verdict = Text(
+            f"This verifier's FAR on such identities is over {asked}. Calibrate on identities like them.", "warning"
+        )
     elif found.measured_far_interval[1] <= found.far:
         verdict = Text(f"The whole interval is within the FAR of {asked}.")
     else:
         verdict = Text(f"The interval holds the FAR of {asked}, so these identities neither refute nor confirm it.")
-    method = "The intervals allow for trials that share identities. They are approximate, and too narrow if look-alikes are rare."
+    method = (
+        "The intervals allow for trials that share identities. They are approximate, and too "
+        "narrow if look-alikes are rare."
+    )
     if found.confidence is None:
         method += " A FAR kept on average is passed by 4 or 5 calibration sets in 10; a confidence prevents that."
     title = Text(f"Audit on {found.identities:,} new identities, by the rule {found.rule}", "title")

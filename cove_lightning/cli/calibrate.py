@@ -16,7 +16,9 @@ def run(options: Calibrating) -> int:
     if (done := calibrate(options, console.FEEDBACK)) is None:
         return 0
     console.show(_describe(done, options))
-    console.say(f"Saved the verifier in {done.folder}. {storage.ROLES} lists each identity's role, and is never pushed.")
+    console.say(
+        f"Saved the verifier in {done.folder}. {storage.ROLES} lists each identity's role, and is never pushed."
+    )
     if promise := done.verifier.promise:
         console.say(f"It remembers its promise of {promise}, by the rule {promise.rule}, so cove verify needs no FAR.")
     elif options.confidence is not None:
@@ -57,7 +59,9 @@ def _by_far(verifier: Verifier, rules: list[Cove], gallery: int | None) -> Table
         needs = f"needs {rule.identities_needed(calibration.shape.two_sided):,} identities"
         row = [far_text(rule.far), rate_text(level) if level else needs, fixed]
         rows.append(row + ([f"up to {count_text(gallery * rule.far)}" if level else MISSING] if gallery else []))
-    return Table(["FAR", "COVE's level", "fixed cosine threshold", *(["false accepts a query"] if gallery else [])], rows)
+    return Table(
+        ["FAR", "COVE's level", "fixed cosine threshold", *(["false accepts a query"] if gallery else [])], rows
+    )
 
 
 def _by_group(verifier: Verifier, rules: list[Cove]) -> Table:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from cove_lightning.cli import console
+from cove_lightning.core.rules.search import SEARCH_RULES
 from cove_lightning.evaluation.planning import Planning, PlanRow, plan_rows
 from cove_lightning.render.blocks import Table, Text, count_text, far_text, rate_text
 
@@ -11,7 +12,7 @@ def run(options: Planning) -> int:
     """Print the plan."""
     rows = plan_rows(options)
     columns: dict[str, Callable[[PlanRow], str]] = {
-        "FAR": lambda row: far_text(row.far),
+        "FAR or FPIR" if options.fpir else "FAR": lambda row: far_text(row.far),
         "rule": lambda row: row.rule,
         "promise": lambda row: row.promise,
         "identities needed": lambda row: f"{row.identities_needed:,}",
@@ -19,6 +20,11 @@ def run(options: Planning) -> int:
     notes = [
         "These are calibration identities, which must not be enrolled. An evaluation needs twice as many by default."
     ]
+    if options.fpir:
+        notes = [
+            *(notes if options.far else ()),
+            *(f"search_{each.name} counts {each.calibrates_on}." for each in SEARCH_RULES.values()),
+        ]
     if options.num_calibration is not None:
         columns["in reach"] = lambda row: "yes" if row.reachable else "no"
         columns["level"] = lambda row: rate_text(row.level or None)

@@ -91,7 +91,11 @@ def _print_threshold(verifier: Verifier, request: Verifying, gallery: int | None
     if gallery is not None:
         expected = count_text(gallery * promised.far)
         lines.append(f"A query against {gallery:,} references expects up to {expected} false accepts. See cove enroll.")
-    print(threshold.rounded_up(verifier.cosine_threshold(far=request.far, confidence=request.confidence, groups=request.groups)))
+    print(
+        threshold.rounded_up(
+            verifier.cosine_threshold(far=request.far, confidence=request.confidence, groups=request.groups)
+        )
+    )
     console.say("\n".join(lines))
     return 0
 

@@ -100,7 +100,11 @@ class Population:
         With two sides, the first half of the identities are asked for a probe and the rest for a reference. One that
         lacks its side gives `NO_UNIT`. Taking its other side instead would bias the calibration.
         """
-        runs = 2 * identities + (np.arange(len(identities)) >= len(identities) // 2) if self.two_sided else identities
+        return self.units_of(identities, tickets, references=np.arange(len(identities)) >= len(identities) // 2)
+
+    def units_of(self, identities: np.ndarray, tickets: np.ndarray | None, references: np.ndarray | bool) -> np.ndarray:
+        """The same, with the side that each is asked for. With one side, any unit serves as either."""
+        runs = 2 * identities + references if self.two_sided else identities
         counts = self.run_counts.ravel()[runs]
         turns = 0 if tickets is None else (hashing.mix(tickets) % np.maximum(counts, 1).astype(np.uint64)).astype(int)
         return np.where(counts > 0, self._run_starts[runs] + turns, NO_UNIT)

@@ -169,5 +169,6 @@ class Units:
         return self.score.adjust(exact.paired_products(self.vectors, other.vectors), self.statistics, other.statistics)
 
     def readable(self, raw: np.ndarray) -> np.ndarray:
-        """Raw scores on the scale that users know."""
-        return np.asarray(raw, dtype=np.float64) / self.score.divisor(self.vectors.shape[-1])
+        """Raw scores on the scale that users know. Rounding can lift a cosine a hair over 1, which is not shown."""
+        scores = np.asarray(raw, dtype=np.float64) / self.score.divisor(self.vectors.shape[-1])
+        return scores if isinstance(self.score, CohortScore) else scores.clip(-1, 1)

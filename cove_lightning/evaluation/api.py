@@ -34,6 +34,8 @@ def evaluate(
     sessions: Any = None,
     template_size: int | None = None,
     per_group: bool = False,
+    fpir: float | Sequence[float] | None = None,
+    gallery_size: int | None = None,
     ignore_identities: Sequence[int | str] | None = None,
     diagnostics: bool = False,
     seed: int = 0,
@@ -63,6 +65,8 @@ def evaluate(
         sessions: A camera, video or recording for each row. A genuine trial then crosses sessions.
         template_size: Make each identity's reference the mean of this many of its samples.
         per_group: Calibrate each group by itself, so that the FAR holds within each.
+        fpir: Also evaluate a search of a gallery, in which this share of strangers may get a match.
+        gallery_size: The identities that each such gallery enrols. By default half of all.
         ignore_identities: Labels that name nobody, such as -1. Their rows are left out.
         diagnostics: Also find look-alikes, the worst impostor pairs and likely label errors.
         seed: Picks the draws. The global random state is neither read nor changed.

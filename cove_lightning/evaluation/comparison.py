@@ -1,7 +1,7 @@
 """Several encoders or scores on the same draws, with an interval on each difference."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from inspect import signature
 from itertools import combinations
@@ -11,15 +11,14 @@ import numpy as np
 from scipy.special import ndtri
 
 from cove_lightning.core import hashing, options
-from cove_lightning.core.rules import Cove
 from cove_lightning.core.scores import needs_cohort
 from cove_lightning.evaluation.api import evaluate
 from cove_lightning.evaluation.engine.measuring import Progress, measure, no_progress
-from cove_lightning.evaluation.measurements import Measurements, Rate
+from cove_lightning.evaluation.measurements import Rate
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE, Settings
 from cove_lightning.evaluation.summary import summarise
-from cove_lightning.report.comparison import Comparison, Difference
+from cove_lightning.report.comparison import Comparison, Difference, SearchDifference
 
 COVERAGE = 0.95
 
@@ -98,16 +97,33 @@ def compare_rows(
             )
             measured[name] = measure(protocol, reweight=True, progress=progress)
             reports[name] = summarise(protocol, measured[name])
-    differences = []
-    for far in next(iter(measured.values())).reweighted:
-        rule = scores[0].cove(far)
-        tars = {name: each.tar(rule) or 0.0 for name, each in measured.items()}
-        for better, worse in combinations(sorted(tars, key=tars.__getitem__, reverse=True), 2):
-            gap, reach = tars[better] - tars[worse], _half_interval(rule, measured[better], measured[worse])
-            low, high = (None, None) if reach is None else (gap - reach, gap + reach)
-            differences.append(Difference(far, better, worse, gap, low, high))
+    first = next(iter(measured.values()))
+    differences = [
+        Difference(far, *gap)
+        for far in first.reweighted
+        for gap in _gaps(
+            {
+                name: (each.figures[scores[0].cove(far)].tar, each.reweighted[far].tars)
+                for name, each in measured.items()
+            }
+        )
+    ]
+    search_differences = [
+        SearchDifference(rule.fpir, *gap)
+        for rule, figures in first.searches.items()
+        if rule.fpir in (scores[0].fpir or ()) and figures.reweighted is not None
+        for gap in _gaps(
+            {name: (each.searches[rule].dir, each.searches[rule].reweighted) for name, each in measured.items()}
+        )
+    ]
     version = max(report.format_version for report in reports.values())
-    return Comparison(reports=reports, differences=differences, coverage=COVERAGE, format_version=version)
+    return Comparison(
+        reports=reports,
+        differences=differences,
+        search_differences=search_differences,
+        coverage=COVERAGE,
+        format_version=version,
+    )
 
 
 def contender_name(encoder: str, score: str, encoders: int, scores: int) -> str:
@@ -135,7 +151,11 @@ def _with_common_ids(encoders: Mapping[str, RowsByRole]) -> dict[str, RowsByRole
     return result
 
 
-def _half_interval(rule: Cove, one: Measurements, other: Measurements) -> float | None:
-    between_identities = float(np.std(one.reweighted[rule.far].tars - other.reweighted[rule.far].tars, ddof=1))
-    error = Rate(one.figures[rule].tar.by_draw - other.figures[rule].tar.by_draw, between_identities).error
-    return None if error is None else float(ndtri((1 + COVERAGE) / 2)) * error
+def _gaps(rates: Mapping[str, tuple[Rate, Any]]) -> Iterator[tuple[str, str, float, float | None, float | None]]:
+    """From each contender's rate by draw and by reweighting: of each two, which is ahead, by how much, and the ends."""
+    means = {name: rate.mean or 0.0 for name, (rate, _) in rates.items()}
+    for better, worse in combinations(sorted(means, key=means.__getitem__, reverse=True), 2):
+        (high, high_reweighted), (low, low_reweighted), gap = rates[better], rates[worse], means[better] - means[worse]
+        error = Rate(high.by_draw - low.by_draw, float(np.std(high_reweighted - low_reweighted, ddof=1))).error
+        reach = None if error is None else float(ndtri((1 + COVERAGE) / 2)) * error
+        yield better, worse, gap, None if reach is None else gap - reach, None if reach is None else gap + reach

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cove_lightning.core.rules import Rule
+from cove_lightning.core.rules.search import SearchRule
 from cove_lightning.report.records import GroupResult, LoadAcceptance
 
 # Sums of weights are rounded, so a rate that equals a bound can come out a hair over it.
@@ -60,6 +61,17 @@ class Figures:
     far: Rate
     sampled: bool
     identities_tried: np.ndarray
+
+
+@dataclass(frozen=True)
+class SearchFigures:
+    """One search rule at one FPIR. `reweighted` is the DIR under each reweighting, if that was asked for."""
+
+    dir: Rate
+    fpir: Rate
+    wrong_match: Rate
+    sampled: bool
+    reweighted: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -128,6 +140,7 @@ class Measurements:
     Attributes:
         figures: Those of each rule that could be run.
         cells: The same within each group, under `per_group`.
+        searches: Those of each FPIR in reach, among those asked for and those of the curve.
         tied: Whether a long run of equal scores spans the strictest FAR's budget.
         tails: By FAR, where diagnostics or a FAR over its level call for it.
         reweighted: By FAR, COVE's TAR under each reweighting of the identities, if that was asked for.
@@ -135,6 +148,7 @@ class Measurements:
 
     figures: dict[Rule, Figures] = field(default_factory=dict)
     cells: dict[str, dict[Rule, Figures]] = field(default_factory=dict)
+    searches: dict[SearchRule, SearchFigures] = field(default_factory=dict)
     groups: list[GroupResult] = field(default_factory=list)
     sampling: Sampling = Sampling()
     tied: bool = False

@@ -10,6 +10,7 @@ from cove_lightning.core.budgets import Guarantee, relative_error
 from cove_lightning.core.declarations import Options, like, option, switch, whole
 from cove_lightning.core.rules import RULES, Cove, Rule
 from cove_lightning.core.rules.compared import PAC_CONFIDENCE
+from cove_lightning.core.rules.search import SEARCH_RULES, SearchRule, Strangers
 from cove_lightning.core.shapes import Shape
 from cove_lightning.evaluation.settings import DEFAULT_FARS, Settings
 
@@ -42,6 +43,7 @@ class Planning(Options):
     zoo_index: float | None = option(
         None, "from a report's diagnostics, for the spread between calibration sets", _zoo_index
     )
+    fpir: tuple[float, ...] | None = like(Settings, "fpir", "plan a search, in which this share of strangers may match")
     two_sided: bool = switch("plan for unlike probes and references, as with two catalogues or with templates")
     num_groups: int | None = option(None, "plan for a guarantee in each of this many groups of like size", whole(1))
     gallery_size: int | None = option(None, "for the false accepts to expect of each query", whole(1))
@@ -49,7 +51,7 @@ class Planning(Options):
 
 @dataclass(frozen=True)
 class PlanRow:
-    """One valid rule at one FAR. A field is None where it needs an input that was not given.
+    """One valid rule at one FAR, or for a search at one FPIR. A field is None where it needs a missing input.
 
     Attributes:
         identities_needed: The fewest calibration identities with which the rule accepts anything.
@@ -78,6 +80,7 @@ def plan(
     probe_in_calibration: bool = False,
     zoo_index: float | None = None,
     gallery_size: int | None = None,
+    fpir: float | Sequence[float] | None = None,
     two_sided: bool = False,
     num_groups: int | None = None,
 ) -> list[PlanRow]:
@@ -90,6 +93,7 @@ def plan(
         probe_in_calibration: Plan for the variant alone. No other rule covers such a probe.
         zoo_index: From a report's diagnostics, to learn the spread between calibration sets.
         gallery_size: References that each query is checked against.
+        fpir: Plan a search at these FPIRs, with a row for each way to calibrate it. FARs are then only those given.
         two_sided: Plan for unlike probes and references, as with two catalogues or with templates.
         num_groups: Plan for `per_group` on this many groups of like size. Counts are then for all of them together.
 
@@ -106,11 +110,13 @@ def plan(
 
 def plan_rows(planning: Planning) -> list[PlanRow]:
     """`plan`, on checked options."""
-    for other in ("two_sided", "num_groups"):
+    for other in ("two_sided", "num_groups", "fpir"):
         if planning.probe_in_calibration and getattr(planning, other):
             raise ValueError(options.no_proof("probe_in_calibration", other))
+    if planning.fpir and planning.num_groups:
+        raise ValueError(options.no_proof("num_groups", "fpir"))
     rules: list[Rule] = []
-    for far in planning.far or DEFAULT_FARS:
+    for far in planning.far or (() if planning.fpir else DEFAULT_FARS):
         if far < SMALLEST_FAR:
             raise ValueError(f"far must be at least {SMALLEST_FAR:g}, found {far}.")
         if planning.probe_in_calibration:
@@ -123,7 +129,20 @@ def plan_rows(planning: Planning) -> list[PlanRow]:
             for kind in RULES.values()
             if kind.needs_confidence and planning.confidence
         ]
-    return [_row(rule, planning) for rule in rules]
+    searches = [
+        rule
+        for fpir in planning.fpir or ()
+        for rule in (
+            *(kind(fpir) for kind in SEARCH_RULES.values()),
+            Strangers(fpir, planning.confidence or PAC_CONFIDENCE),
+        )
+    ]
+    return [_row(rule, planning) for rule in rules] + [_search_row(rule, planning.num_calibration) for rule in searches]
+
+
+def _search_row(rule: SearchRule, size: int | None) -> PlanRow:
+    known = (None, None) if size is None else (rule.depth(size) > 0, rule.level(size))
+    return PlanRow(f"search_{rule.name}", rule.promise, rule.fpir, rule.confidence, rule.identities_needed(), *known)
 
 
 def _row(rule: Rule, planning: Planning) -> PlanRow:

@@ -15,6 +15,7 @@ from cove_lightning.core.rules import Rule
 from cove_lightning.core.scores import make_score, needs_cohort
 from cove_lightning.evaluation.cells import Cell
 from cove_lightning.evaluation.grouping import Grouping
+from cove_lightning.evaluation.search import Search
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE, DEFAULT_FARS, DEFAULT_MOST_CALIBRATION, Settings
 
 
@@ -52,6 +53,7 @@ class Protocol:
         calibrating, tried: The identities that may calibrate and be tried. They are the same under the random split.
         cohort: The cohort's units.
         size: The number m of identities in a draw.
+        search: The galleries to try too, if an FPIR was asked for.
     """
 
     def __init__(self, data: RowsByRole, settings: Settings) -> None:
@@ -69,6 +71,7 @@ class Protocol:
         self.size = settings.num_calibration or self.default_size(len(self.calibrating))
         self._check()
         self._score = make_score(settings.score, *population.sided(self.cohort), top_k=settings.cohort_top_k)
+        self.search = Search(settings, population, self.calibrating, self.tried) if settings.fpir else None
 
     @cached_property
     def whole(self) -> Cell:

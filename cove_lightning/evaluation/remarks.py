@@ -17,7 +17,12 @@ SIGNIFICANCE = 0.01
 
 def warnings_of(protocol: Protocol, measured: Measurements) -> list[str]:
     """Signs that the guarantee may not carry over."""
-    return [*_over_level(protocol, measured), *_shift(measured.shift_p_value), *_repeats(protocol)]
+    return [
+        *_over_level(protocol, measured),
+        *_over_fpir(protocol, measured),
+        *_shift(measured.shift_p_value),
+        *_repeats(protocol),
+    ]
 
 
 def notes_of(protocol: Protocol, measured: Measurements) -> list[str]:
@@ -25,7 +30,15 @@ def notes_of(protocol: Protocol, measured: Measurements) -> list[str]:
     leads = [protocol.settings.cove(far) for far in protocol.fars]
     missing = dict.fromkeys(missing_tars(protocol, measured, leads).values())
     small = [remark for rule in leads if rule in protocol.rules for remark in reach.small_groups(protocol, rule)]
-    return [*missing, *small, *ties(measured), *_left_out(protocol), *copies(protocol), *_sampling(protocol, measured)]
+    return [
+        *missing,
+        *missing_dirs(protocol, measured).values(),
+        *small,
+        *ties(measured),
+        *_left_out(protocol),
+        *copies(protocol),
+        *_sampling(protocol, measured),
+    ]
 
 
 def missing_tars(protocol: Protocol, measured: Measurements, rules: Sequence[Rule]) -> dict[Rule, str]:
@@ -39,6 +52,41 @@ def missing_tars(protocol: Protocol, measured: Measurements, rules: Sequence[Rul
         for rule in rules
         if measured.tar(rule) is None
     }
+
+
+def missing_dirs(protocol: Protocol, measured: Measurements) -> dict[float, str]:
+    """For each FPIR without a DIR, the reason."""
+    reasons, search = {}, protocol.search
+    for rule in map(search.rule, protocol.settings.fpir or ()) if search else ():
+        if search and rule not in measured.searches:
+            reasons[rule.fpir] = (
+                f"FPIR {rule.fpir:g} is unreachable: it needs {rule.identities_needed():,} {rule.calibrates_on}, and "
+                f"a draw has {len(search.draws[0].calibrating):,}. Add identities, change `gallery_size` or raise "
+                "`fpir`."
+            )
+        elif measured.searches[rule].dir.mean is None:
+            reasons[rule.fpir] = "No enrolled identity had a probe to try, so there is no DIR. Raise `gallery_size`."
+    return reasons
+
+
+def _over_fpir(protocol: Protocol, measured: Measurements) -> list[str]:
+    """A warning for each FPIR that is passed by more than the luck of who calibrates and who is a stranger allows."""
+    warnings, search = [], protocol.search
+    for rule, figures in measured.searches.items():
+        if search and rule.fpir in (protocol.settings.fpir or ()) and (mean := figures.fpir.mean):
+            sizes = len(search.draws[0].calibrating), len(search.draws[0].strangers)
+            variance = sum(1 / (rule.fpir * max(size, 1)) for size in sizes)
+            if _improbable(mean / rule.fpir, variance + ((figures.fpir.error or 0.0) / mean) ** 2):
+                warnings.append(
+                    f"At FPIR {rule.fpir:g} the measured FPIR is {mean:.3g}, significantly over it. These strangers "
+                    "are unlike the samples that calibrate: calibrate on strangers like them."
+                )
+    return warnings
+
+
+def _improbable(ratio: float, variance: float) -> bool:
+    """A ratio is positive and skewed, so a gamma with mean 1 fits it better than a normal."""
+    return bool(gammaincc(1 / variance, ratio / variance) <= SIGNIFICANCE)
 
 
 def _left_out(protocol: Protocol) -> list[str]:
@@ -97,15 +145,14 @@ def _over_level(protocol: Protocol, measured: Measurements) -> list[str]:
     for far, tail in measured.tails.items():
         rule = protocol.settings.cove(far)
         level, rate = protocol.calibrated.level(rule), measured.figures[rule].far
-        if rate.mean is None or rate.mean <= level:
+        if rate.mean is None or not 0 < level < rate.mean:
             continue
         # More draws do not average out the luck of which identities each pool holds.
         pools = (protocol.calibrating, protocol.tried)
         shapes = (Shape.balanced(len(each), protocol.population.two_sided) for each in pools)
         variance = sum(relative_error(level, shape, tail.zoo_index or 0.0) ** 2 for shape in shapes)
         variance += ((rate.error or 0.0) / rate.mean) ** 2
-        # The ratio is positive and skewed, so a gamma with mean 1 fits it better than a normal.
-        if gammaincc(1 / variance, rate.mean / level / variance) <= SIGNIFICANCE:
+        if _improbable(rate.mean / level, variance):
             warnings.append(
                 f"At FAR {far:g} the measured FAR is {rate.mean:.3g}, {rate.mean / level:.1f} times the level "
                 f"of {level:.3g} and significantly over it. The guarantee does not carry over to these trial "

@@ -10,6 +10,7 @@ from cove_lightning.core.declarations import Options, option, several, switch, w
 from cove_lightning.core.rules import DEFAULT_RULES, RULES, Cove, Rule
 
 DEFAULT_FARS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
+CURVE_FPIRS = (0.3, 0.1, 0.03, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4)
 DEFAULT_MOST_CALIBRATION = 2000
 DEFAULT_COHORT_SHARE = 0.2
 
@@ -48,6 +49,10 @@ class Settings(Options):
         None, "a reference is the mean of this many samples", whole(1, options.MAX_TEMPLATE)
     )
     per_group: bool = switch("calibrate each group by itself, so that the FAR holds within each")
+    fpir: tuple[float, ...] | None = option(
+        None, "also evaluate a search, in which this share of strangers may get a match", several(options.share)
+    )
+    gallery_size: int | None = option(None, "identities to enrol in that search (default: half)", whole(1))
     split: str = option("random", "fixed and group measure a shift", choices=options.SPLITS)
     diagnostics: bool = switch("find look-alikes, the worst impostor pairs and likely label errors")
     score: str = option("cosine", "how a pair is scored", choices=options.SCORES)
@@ -69,9 +74,13 @@ class Settings(Options):
             confident = (name for name, rule in RULES.items() if rule.needs_confidence)
             object.__setattr__(self, "rules", tuple(dict.fromkeys((*self.rules, *confident))))
         self.rules_at(min(self.far or DEFAULT_FARS))  # these refuse a promise that cannot be made
-        for other in ("template_size", "per_group"):
+        for other in ("template_size", "per_group", "fpir"):
             if self.probe_in_calibration and getattr(self, other):
                 raise ValueError(options.no_proof("probe_in_calibration", other))
+        if self.per_group and self.fpir:
+            raise ValueError(options.no_proof("per_group", "fpir"))
+        if self.gallery_size and not self.fpir:
+            raise ValueError("`gallery_size` is that of a search, and has no effect without `fpir`. Give that too.")
         if self.per_group and self.split == "group":
             raise ValueError(
                 "`per_group` calibrates each group on itself, which the group split never does. Leave one out."

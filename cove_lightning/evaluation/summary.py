@@ -3,6 +3,7 @@
 import platform
 from dataclasses import fields
 from importlib.metadata import version
+from statistics import fmean, median_low
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,16 @@ from cove_lightning.evaluation import remarks
 from cove_lightning.evaluation.cells import Cell
 from cove_lightning.evaluation.diagnostics import diagnose
 from cove_lightning.evaluation.grouping import Grouping
-from cove_lightning.evaluation.measurements import Figures, Measurements
+from cove_lightning.evaluation.measurements import Figures, Measurements, Rate
 from cove_lightning.evaluation.protocol import Protocol
-from cove_lightning.report.records import CellResult, Counts, Result, Setup
+from cove_lightning.evaluation.search import Search
+from cove_lightning.report.records import CellResult, Counts, Result, SearchResult, Setup
 from cove_lightning.report.report import Report
 
 
 def summarise(protocol: Protocol, measured: Measurements) -> Report:
     """The report of an evaluation."""
-    settings, population = protocol.settings, protocol.population
+    settings, population, search = protocol.settings, protocol.population, protocol.search
     rules = [rule for far in protocol.fars for rule in settings.rules_at(far)]
     known = {"two_sided": population.two_sided, "across_sessions": population.session is not None}
     recorded: dict[str, Any] = vars(settings) | known | {"num_calibration": protocol.size}
@@ -36,6 +38,10 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
             for name, cell in (protocol.grouping.within if protocol.grouping else {}).items()
             for rule in rules
         ],
+        searches=[_search_row(search, fpir, measured) for fpir in settings.fpir or ()] if search else [],
+        search_curve=sorted(
+            (rule.fpir, each.dir.mean) for rule, each in measured.searches.items() if each.dir.mean is not None
+        ),
         groups=measured.groups,
         diagnostics=diagnose(protocol, measured),
         shift_p_value=measured.shift_p_value,
@@ -76,7 +82,7 @@ def _row(protocol: Protocol, calibrated: Cell | Grouping, rule: Rule, figures: F
                 name: rate.mean,
                 f"{name}_error": rate.error,
                 f"{name}_spread": rate.spread,
-                f"{name}_by_draw": [None if np.isnan(value) else value for value in rate.by_draw.tolist()],
+                f"{name}_by_draw": _listed(rate),
             }
         measured |= {
             "share_over_level": figures.far.share_over(level),
@@ -92,3 +98,33 @@ def _row(protocol: Protocol, calibrated: Cell | Grouping, rule: Rule, figures: F
         "promise": rule.promise,
         "identities_needed": rule.identities_needed(protocol.population.two_sided),
     }
+
+
+def _search_row(search: Search, fpir: float, measured: Measurements) -> SearchResult:
+    rule = search.rule(fpir)
+    sizes, figures = [len(draw.calibrating[: rule.most_counted]) for draw in search.draws], measured.searches.get(rule)
+    found: dict[str, Any] = {}
+    if figures:
+        for name, rate in (("dir", figures.dir), ("measured_fpir", figures.fpir)):
+            found |= {name: rate.mean, f"{name}_error": rate.error, f"{name}_by_draw": _listed(rate)}
+        found |= {
+            "wrong_match": figures.wrong_match.mean,
+            "share_over_fpir": figures.fpir.share_over(fpir),
+            "sampled": figures.sampled,
+        }
+    return SearchResult(
+        fpir=fpir,
+        gallery_size=search.size,
+        calibrated_on=rule.name,
+        num_calibration=median_low(sizes),
+        level=min(fmean(map(rule.level, sizes)), fpir),
+        budget=rule.budget(median_low(sizes)),
+        reachable=figures is not None,
+        promise=rule.promise,
+        identities_needed=rule.identities_needed(),
+        **found,
+    )
+
+
+def _listed(rate: Rate) -> list[float | None]:
+    return [None if np.isnan(value) else value for value in rate.by_draw.tolist()]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cove_lightning.core.rules.search import SearchRule
 from cove_lightning.render.blocks import Text
 
 CONDITIONS = [
@@ -11,8 +12,8 @@ CONDITIONS = [
         "Deployment identities are sampled and captured like calibration identities. Under a shift the FAR can be "
         "several times the level.",
         "Calibration identities are not enrolled, and did not train or choose the encoder.",
-        "Impostors come by chance, one pair at a time. Spoofing and chosen look-alikes are not covered, and a query "
-        "against a gallery of G expects G times the level in false accepts.",
+        "Impostors come by chance, one pair at a time. Spoofing and chosen look-alikes are not covered. A search "
+        "through a gallery needs its own guarantee, on the FPIR.",
         "The method's paper tested objects, birds, cars, garments and landmarks, not faces, voices or text. Consent "
         "and fairness in verifying people lie outside the guarantee.",
     )
@@ -69,3 +70,25 @@ def about_verifier(manifest: Mapping[str, Any], size: int) -> list[Text]:
         *layout(two_sided=manifest["probes"] is not None, template_size=manifest["template_size"]),
         *CONDITIONS,
     ]
+
+
+def search_promise(rule: SearchRule) -> list[Text]:
+    """What a gallery promises, and on what conditions."""
+    sense = "on average" if rule.confidence is None else f"with a probability of {100 * rule.confidence:g}%"
+    conditions = (
+        rule.assumption,
+        "The enrolled and calibration identities did not train or choose the encoder.",
+        "Identities are enrolled as they come. Enrolling only those that found no match hides close pairs.",
+        "Strangers come by chance. An enrolled probe's match to the wrong identity is not covered.",
+    )
+    opening = f"A stranger gets a match at a rate of {rule.fpir:g} at most, {sense}, on these conditions:"
+    return [Text(opening), *(Text(condition, "item") for condition in conditions)]
+
+
+def about_gallery(size: int, score: str, rule: SearchRule) -> list[Text]:
+    """What a model card says of a gallery."""
+    use = Text(
+        f"It searches {size:,} identities by the {score} score. Load it with Gallery.from_pretrained in "
+        "cove-lightning. It holds their names and embeddings."
+    )
+    return [use, *search_promise(rule)]

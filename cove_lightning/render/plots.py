@@ -119,6 +119,18 @@ def draw_spread(axes: Axes, report: Plain) -> None:
     _finish(axes, "Single calibration sets")
 
 
+def draw_search(axes: Axes, report: Plain) -> None:
+    """DIR against FPIR, with the FPIRs that were asked for marked."""
+    fpirs, dirs = map(list, zip(*report["search_curve"], strict=True))
+    axes.plot(fpirs, dirs, color=_COLOURS[0], marker=".")
+    asked = [row for row in report["searches"] if row["dir"] is not None]
+    axes.scatter([row["fpir"] for row in asked], [row["dir"] for row in asked], 70, _COLOURS[0], label="asked for")
+    _far_axis(axes, fpirs, min(fpirs))
+    axes.set_ylim(bottom=0)
+    axes.set(xlabel="FPIR: strangers that may get a match", ylabel="DIR")
+    _finish(axes, "Enrolled probes that get their own identity")
+
+
 _PLOTS: dict[str, Callable[[Axes, Plain], None]] = {"tar.png": draw_tar, "far.png": draw_far, "spread.png": draw_spread}
 
 
@@ -133,7 +145,7 @@ def overview(report: Plain, figure: Figure | None = None) -> Figure:
 def pictures(report: Plain) -> dict[str, bytes]:
     """Each plot as a PNG, by file name."""
     files = {}
-    for name, draw in _PLOTS.items():
+    for name, draw in (_PLOTS | ({"search.png": draw_search} if report["search_curve"] else {})).items():
         figure = Figure((7.5, 3.8), layout="constrained")
         draw(figure.subplots(), report)
         files[name] = png(figure)

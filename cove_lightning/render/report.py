@@ -7,6 +7,7 @@ from cove_lightning.core.rules import Cove, rule_named
 from cove_lightning.render import groups, guarantee
 from cove_lightning.render.blocks import MISSING, Block, Picture, Table, Text, far_text, number, rate_text
 from cove_lightning.render.diagnostics import diagnostics_blocks
+from cove_lightning.render.search import search_blocks
 
 Plain = dict[str, Any]
 
@@ -54,7 +55,12 @@ def cove_rows(report: Plain) -> list[Plain]:
 def summary_blocks(report: Plain) -> list[Block]:
     """The answer, the table and the remarks: what a terminal shows."""
     opening = [Text(title(report), "title"), *_answer(report), *_figures(report)]
-    return [*opening, *groups.in_brief(report), *diagnostics_blocks(report, brief=True)]
+    return [
+        *opening,
+        *search_blocks(report, brief=True),
+        *groups.in_brief(report),
+        *diagnostics_blocks(report, brief=True),
+    ]
 
 
 def card_blocks(report: Plain) -> list[Block]:
@@ -62,7 +68,7 @@ def card_blocks(report: Plain) -> list[Block]:
     pictures = PICTURES[:1] if cove_rows(report) else []
     checkpoint = [Text(f"Checkpoint: {report['checkpoint']}")] if report["checkpoint"] else []
     opening = [Text(title(report), "heading"), *_answer(report), *_conditions(), *checkpoint]
-    return [*opening, *_figures(report), *pictures, guarantee.CREDIT]
+    return [*opening, *_figures(report), *search_blocks(report, brief=True), *pictures, guarantee.CREDIT]
 
 
 def page_blocks(report: Plain) -> list[Block]:
@@ -79,6 +85,7 @@ def page_blocks(report: Plain) -> list[Block]:
         *_figures(report),
         *(PICTURES if cove_rows(report) else []),
         *_spread(report),
+        *search_blocks(report, brief=False),
         *diagnostics_blocks(report, brief=False),
         *groups.in_full(report),
         Text("To run it again", "heading"),

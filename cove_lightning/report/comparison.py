@@ -1,7 +1,8 @@
 """The outcome of `compare`."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,18 @@ class Difference:
     high: float | None
 
 
+@dataclass(frozen=True)
+class SearchDifference:
+    """The same for the DIR of a search."""
+
+    fpir: float
+    better: str
+    worse: str
+    difference: float
+    low: float | None
+    high: float | None
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Comparison:
     """Reports on the same draws, by name, and every pair's difference at each FAR.
@@ -40,6 +53,7 @@ class Comparison:
     format_version: int = 1
     coverage: float
     differences: list[Difference]
+    search_differences: list[SearchDifference] = field(default_factory=list)
     reports: dict[str, Report]
 
     def ranking(self, far: float) -> list[str]:
@@ -61,13 +75,14 @@ class Comparison:
         }
 
     def _blocks(self) -> list[Block]:
-        rows = []
-        for far in dict.fromkeys(difference.far for difference in self.differences):
-            best, *rest = ranking = self.ranking(far)
-            gaps = {each.worse: _gap(each) for each in self.differences if each.far == far and each.better == best}
-            for name in ranking:
-                tar = f"{self.reports[name].result(far).tar:.4f}"
-                rows.append([far_text(far), name, tar, *(gaps[name] if name in rest else ("best", "", ""))])
+        reports = self.reports.items()
+        tars = {each.far: {name: own.result(each.far).tar for name, own in reports} for each in self.differences}
+        dirs = {
+            each.fpir: {name: own.search(each.fpir).dir for name, own in reports} for each in self.search_differences
+        }
+        tables = [self._table("FAR", "TAR", tars, self.differences)]
+        if dirs:
+            tables.append(self._table("FPIR", "DIR", dirs, self.search_differences))
         first = next(iter(self.reports.values()))
         method = (
             f"COVE on the same {first.settings.draws:,} draws of {first.settings.num_calibration:,} identities. Each "
@@ -86,9 +101,28 @@ class Comparison:
                 for text in report.warnings
             ),
             *(Text(text, "warning") for text in first.data_warnings),
-            Table(["FAR", "name", "TAR", "behind by", f"{self.coverage:.0%} interval", "clear"], rows, labels=2),
+            *tables,
             *(Text(note, "note") for note in (method, *notes)),
         ]
+
+    def _table(
+        self,
+        asked: str,
+        figure: str,
+        rates: Mapping[float, Mapping[str, float | None]],
+        differences: Sequence[Difference | SearchDifference],
+    ) -> Table:
+        """The contenders at each FAR or FPIR, from the best down."""
+        gaps, rows = (
+            {(at, better, worse): each for each in differences for at, better, worse, *_ in [astuple(each)]},
+            [],
+        )
+        for at, own in rates.items():
+            best, *_ = ranking = sorted(own, key=lambda name: -(own[name] or 0))
+            for name in ranking:
+                behind = ("best", "", "") if name == best else _gap(gaps[at, best, name])
+                rows.append([far_text(at), name, f"{own[name]:.4f}", *behind])
+        return Table([asked, "name", figure, "behind by", f"{self.coverage:.0%} interval", "clear"], rows, labels=2)
 
     def __repr__(self) -> str:
         return terminal.to_text(self._blocks())
@@ -100,7 +134,7 @@ class Comparison:
         return pages.to_html(self._blocks(), {}, whole_page=False)
 
 
-def _gap(each: Difference) -> tuple[str, str, str]:
+def _gap(each: Difference | SearchDifference) -> tuple[str, str, str]:
     if each.low is None:
         return f"{each.difference:.4f}", "needs two draws", ""
     return f"{each.difference:.4f}", f"{each.low:.4f} to {each.high:.4f}", "yes" if each.low > 0 else "no"

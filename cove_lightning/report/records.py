@@ -48,6 +48,39 @@ class CellResult(Result):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SearchResult:
+    """A search at one FPIR. Figures are means over draws, and None where the FPIR is unreachable.
+
+    Attributes:
+        calibrated_on: `strangers`, the `gallery` itself, or probes of the `enrolled`.
+        num_calibration, budget: Those of a typical draw.
+        level: The most that the FPIR is on average. It is at most `fpir`.
+        dir: The share of enrolled identities' probes that get their own identity.
+        wrong_match: The share of them that get another, which is not promised.
+        measured_fpir: The share of strangers that get a match.
+    """
+
+    fpir: float
+    gallery_size: int
+    calibrated_on: str
+    num_calibration: int
+    level: float
+    budget: int
+    reachable: bool
+    promise: str
+    identities_needed: int
+    dir: float | None = None
+    dir_error: float | None = None
+    wrong_match: float | None = None
+    measured_fpir: float | None = None
+    measured_fpir_error: float | None = None
+    share_over_fpir: float | None = None
+    sampled: bool = False
+    dir_by_draw: list[float | None] = field(default_factory=list, repr=False)
+    measured_fpir_by_draw: list[float | None] = field(default_factory=list, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Setup:
     """The options that `evaluate` ran with, defaults filled in, and whether its data had sides and sessions."""
 

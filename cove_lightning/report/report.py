@@ -16,7 +16,7 @@ from cove_lightning.hub import remote
 from cove_lightning.render import pages, terminal
 from cove_lightning.render.report import page_blocks, summary_blocks
 from cove_lightning.report import publishing
-from cove_lightning.report.records import CellResult, Counts, Diagnostics, GroupResult, Result, Setup
+from cove_lightning.report.records import CellResult, Counts, Diagnostics, GroupResult, Result, SearchResult, Setup
 from cove_lightning.storage import files, folders, locks
 from cove_lightning.storage.reports import report_files
 
@@ -39,6 +39,8 @@ class Report:
         notes: Why a figure is missing, approximate or surprising.
         results: A row for each FAR and rule.
         cells: Under `per_group`, the same for each group.
+        searches: A row for each FPIR.
+        search_curve: The DIR at those and some other FPIRs, for the plot.
         previews: A `thumbnail` or the `text` of each sample in the diagnostics, by its identity and id on two lines.
     """
 
@@ -55,6 +57,8 @@ class Report:
     shift_p_value: float | None
     results: list[Result]
     cells: list[CellResult] = field(default_factory=list)
+    searches: list[SearchResult] = field(default_factory=list)
+    search_curve: list[tuple[float, float]] = field(default_factory=list)
     groups: list[GroupResult]
     diagnostics: Diagnostics | None
     previews: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -74,6 +78,15 @@ class Report:
         fars = ", ".join(dict.fromkeys(f"{row.far:g}" for row in self.results))
         rules = ", ".join(dict.fromkeys(row.rule for row in self.results))
         raise ValueError(f"No result for {rule} at FAR {far}. The report has the FARs {fars} and the rules {rules}.")
+
+    def search(self, fpir: float) -> SearchResult:
+        """The row of a search at one FPIR."""
+        for row in self.searches:
+            if math.isclose(row.fpir, options.share("fpir", fpir), rel_tol=1e-12):
+                return row
+        present = ", ".join(f"{row.fpir:g}" for row in self.searches)
+        known = f"The report has the FPIRs {present}" if present else "Evaluate with `fpir` to get one"
+        raise ValueError(f"No search at FPIR {fpir}. {known}.")
 
     def to_dict(self) -> dict[str, Any]:
         """The report as the built-in types of report.json."""

@@ -1,7 +1,7 @@
 """Choosing a verifier's units: one sample of each calibration identity, and its cohort."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ from torch import Tensor
 from cove_lightning.core import exact, hashing, options
 from cove_lightning.core.intake import take_in
 from cove_lightning.core.population import Population
-from cove_lightning.core.rows import Rows
+from cove_lightning.core.rows import Rows, require_same_width
+from cove_lightning.core.scores import Score, make_score, needs_cohort
 
 
 @dataclass(frozen=True)
@@ -72,29 +73,62 @@ def population_of(roles: Mapping[str, Rows], seed: int, template_size: int | Non
 
 
 def given_cohort(cohort: Any, calibrating: Tensor, two_sided: bool) -> Chosen | None:
-    """A cohort that comes apart from the calibration identities: embeddings, or a mapping with a step's keys."""
-    if cohort is None:
+    """A verifier's cohort, which comes apart from its calibration identities."""
+    if (chosen := _read_cohort(cohort)) is None:
         return None
-    chosen = None
-    if isinstance(cohort, Mapping):
-        named = {"identities": range(len(cohort.get("embeddings", ()))), **cohort}
-        chosen = _cohort_of(take_in({"cohort": Rows.given_as("cohort", named)}, 0).population)
-    chosen = chosen or Chosen(_checked(cohort, "cohort"))
     if two_sided != (chosen.probes is not None):
         raise ValueError(
             "Calibration has two sides, so the cohort needs them too: give it as a mapping with embeddings and sides."
             if two_sided
             else "The cohort has sides, and calibration does not. Give them for both or for neither."
         )
-    # Without the identities of both, equal rows are the only sign of an overlap.
-    own, theirs = (hashing.row_keys(each.cpu().numpy()) for each in (chosen.vectors, calibrating))
+    warn_of_overlap(chosen.vectors, calibrating)
+    return chosen
+
+
+def cohort_apart_from(cohort: Any, others: Sequence[Rows]) -> Chosen | None:
+    """A gallery's cohort, which must share no identity with some other rows."""
+    if (chosen := _read_cohort(cohort)) is None:
+        return None
+    named = Rows.given_as("cohort", cohort).identities if isinstance(cohort, Mapping) and "identities" in cohort else []
+    for rows in others:
+        if shared := set(named).intersection(rows.identities):
+            raise ValueError(
+                f"The cohort shares {len(shared):,} identities with the gallery or its calibration, such as "
+                f"{min(shared)!r}. The guarantee needs them disjoint."
+            )
+        warn_of_overlap(chosen.vectors, rows.vectors)
+    return chosen
+
+
+def warn_of_overlap(cohort: Tensor, others: Tensor) -> None:
+    """Without the identities of both, equal rows are the only sign of an overlap."""
+    own, theirs = (hashing.row_keys(each.cpu().numpy()) for each in (cohort, others))
     if shared := int(np.isin(own, theirs).sum()):
         warnings.warn(
-            f"{shared:,} cohort rows equal samples of the calibration identities. An overlap voids the guarantee, and "
-            "can multiply the FAR many times: take the cohort from other identities.",
-            stacklevel=3,
+            f"{shared:,} cohort rows equal samples of the identities that are scored. An overlap voids the guarantee, "
+            "and can multiply the false accepts many times: take the cohort from other identities.",
+            stacklevel=4,
         )
-    return chosen
+
+
+def score_with(name: str, cohort: Chosen | None, top_k: int | None, like: Tensor) -> Score:
+    """The named score for such units, with its cohort on their device."""
+    if cohort is None:
+        return make_score(name, top_k=top_k)
+    require_same_width([like, cohort.vectors])
+    score = make_score(name, cohort.vectors.to(like.device), cohort.is_reference, top_k=top_k)
+    if not needs_cohort(name):
+        raise ValueError(f"The {name} score takes no cohort. Choose csls or snorm, or leave the cohort out.")
+    return score
+
+
+def _read_cohort(cohort: Any) -> Chosen | None:
+    """From embeddings, or a mapping with a step's keys."""
+    if not isinstance(cohort, Mapping):
+        return None if cohort is None else Chosen(_checked(cohort, "cohort"))
+    named = {"identities": range(len(cohort.get("embeddings", ()))), **cohort}
+    return _cohort_of(take_in({"cohort": Rows.given_as("cohort", named)}, 0).population)
 
 
 def _cohort_of(population: Population) -> Chosen | None:

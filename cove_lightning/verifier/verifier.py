@@ -13,9 +13,8 @@ from torch import Tensor
 from cove_lightning.core import exact, options, shift, templates
 from cove_lightning.core.labels import ignored_labels
 from cove_lightning.core.population import Population
-from cove_lightning.core.rows import Rows, require_same_width
+from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import Cove
-from cove_lightning.core.scores import make_score, needs_cohort
 from cove_lightning.hub import remote
 from cove_lightning.render import guarantee as wording
 from cove_lightning.verifier import auditing, choosing, evidence, publishing, threshold
@@ -88,13 +87,7 @@ class Verifier:
     ) -> "Verifier":
         vectors = chosen.vectors
         options.whole("The number of calibration identities", len(vectors), 1, options.MAX_CALIBRATION)
-        if cohort is None:
-            scoring = make_score(score, top_k=top_k)
-        else:
-            require_same_width([vectors, cohort.vectors])
-            scoring = make_score(score, cohort.vectors.to(vectors.device), cohort.is_reference, top_k=top_k)
-            if not needs_cohort(score):
-                raise ValueError(f"The {score} score takes no cohort. Choose csls or snorm, or leave the cohort out.")
+        scoring = choosing.score_with(score, cohort, top_k, vectors)
         self._cells = Cells(scoring.units(vectors, chosen.is_reference), chosen.groups)
         self.score, self.template_size, self.promise = score, template_size, promise
         self.num_calibration, self.width = vectors.shape

@@ -16,8 +16,8 @@ from cove_lightning.verifier import choosing, storage
 from cove_lightning.verifier.manifest import VERIFIER
 from cove_lightning.verifier.promise import Promise
 from cove_lightning.verifier.verifier import Verifier
-from cove_lightning.workflows.inputs import loaded_rows, open_source
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
+from cove_lightning.workflows.inputs import loaded_rows, open_source
 from cove_lightning.workflows.requests import Calibrating
 
 HELD_BACK = "held back"

@@ -10,7 +10,9 @@ from cove_lightning.workflows.requests import Embedding
 def recorded_encoder(description: Mapping[str, Any] | None, moved_to: str | None, trust_remote_code: bool) -> Any:
     """The recorded encoder, checked. `moved_to` says where it is now."""
     if description is None:
-        raise ValueError("It was made from saved embeddings, so it has no encoder. Give embeddings, or use it from Python.")
+        raise ValueError(
+            "It was made from saved embeddings, so it has no encoder. Give embeddings, or use it from Python."
+        )
     from cove_lightning.encoders.loading import load_recorded
     from cove_lightning.workflows.samples import quieten_transformers
 

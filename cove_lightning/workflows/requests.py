@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from cove_lightning.core import options
-from cove_lightning.core.rules import RANKING_RULES
 from cove_lightning.core.declarations import Options, like, option, section, several, switch, whole
+from cove_lightning.core.rules import RANKING_RULES
 from cove_lightning.data.choices import Choices
 from cove_lightning.evaluation.planning import Planning
 from cove_lightning.evaluation.settings import Settings
@@ -117,7 +117,9 @@ class Calibrating(Options):
     )
     far: tuple[float, ...] | None = like(Settings, "far", "one FAR to remember, or several to describe it at")
     confidence: float | None = like(Settings, "confidence")
-    rule: str | None = option(None, "of the promise (default: cove_capped under a confidence)", choices=tuple(RANKING_RULES))
+    rule: str | None = option(
+        None, "of the promise (default: cove_capped under a confidence)", choices=tuple(RANKING_RULES)
+    )
     template_size: int | None = like(Settings, "template_size")
     per_group: bool = like(Settings, "per_group")
     gallery_size: int | None = like(Planning, "gallery_size")
@@ -138,13 +140,19 @@ class Verifying(Options):
     """Some pairs to decide with a saved verifier."""
 
     samples: tuple[str, ...] | None = option(
-        None, "two files or texts; for a template, all its samples", positional=True, nargs="*", metavar="PROBE REFERENCE"
+        None,
+        "two files or texts; for a template, all its samples",
+        positional=True,
+        nargs="*",
+        metavar="PROBE REFERENCE",
     )
     verifier: str = option(None, "a folder or Hub repository", required=True)
     far: float | None = option(None, "the FAR to keep (default: the verifier's own promise)", options.share)
     confidence: float | None = like(Settings, "confidence")
     rule: str | None = like(Calibrating, "rule", "with --far (default: cove)")
-    groups: tuple[str, ...] | None = option(None, "the probe's and the reference's, if it has groups", nargs=2, metavar="GROUP")
+    groups: tuple[str, ...] | None = option(
+        None, "the probe's and the reference's, if it has groups", nargs=2, metavar="GROUP"
+    )
     probe_in_calibration: bool = like(Settings, "probe_in_calibration")
     text_files: bool = switch("the texts are in the files named")
     pairs: str | None = option(None, "a table of pairs")

@@ -46,7 +46,7 @@ def decide(verifier: Verifier, request: Verifying, output: Path | None = None) -
     """
     rule, cells = rule_of(verifier, request), verifier._cells
     asked = _read_table(verifier, request) if request.pairs else _read_samples(verifier, request)
-    pairs = list(dict.fromkeys(zip(*asked.groups, strict=True))) or [None]
+    pairs: list[Any] = list(dict.fromkeys(zip(*asked.groups, strict=True))) or [None]
     if all(reasons := [cells.unreachable(rule, pair) for pair in pairs]):
         raise ValueError(reasons[0])
     verifier._warn_of_unreachable(rule, pairs)
@@ -90,7 +90,9 @@ def _read_samples(verifier: Verifier, request: Verifying) -> _Asked:
     if not all(name.strip() for name in samples):
         raise ValueError("The probe or the reference is empty.")
     if verifier._cells.groups and not request.groups:
-        raise ValueError("This verifier was calibrated for each group. Give the probe's and the reference's as `groups`.")
+        raise ValueError(
+            "This verifier was calibrated for each group. Give the probe's and the reference's as `groups`."
+        )
     groups = request.groups if verifier._cells.groups else None
     return _Asked([[name] for name in samples], [[name] for name in groups or ()], {}, Path())
 

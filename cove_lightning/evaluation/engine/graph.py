@@ -33,6 +33,12 @@ class TailGraph:
     floor: float
     square: bool
 
+    @classmethod
+    def of(cls, edges: Edges, rows: np.ndarray, columns: np.ndarray, size: int, square: bool) -> "TailGraph":
+        """The graph of edges between positions in two lists of units, among `size` units in all."""
+        positions = rows.astype(np.int32)[edges.left], columns.astype(np.int32)[edges.right]
+        return cls(csr_array((edges.scores, positions), shape=(size, size)), edges.floor, square)
+
     def neighbours(self, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The other unit and the score of every edge of some units. Slicing the matrix costs more than a small draw."""
         starts = self.matrix.indptr.take(units)
@@ -75,7 +81,7 @@ def build_graph(
     if not square:
         sides = identity[drawn], identity[tried]
         edges = pairs.scan(cell.units[drawn], cell.units[tried], floor=floor, budget=budget, identities=sides)
-        return TailGraph(_matrix(edges, drawn, tried, len(identity)), edges.floor, square)
+        return TailGraph.of(edges, drawn, tried, len(identity), square)
 
     sharing = ladder if 2 * rung_pairs >= scanned else None
     lowest = floor if sharing is None else min(floor, sharing.floors[rung])
@@ -86,9 +92,4 @@ def build_graph(
     edges = edges.above(floor)
     left, right = np.concatenate([edges.left, edges.right]), np.concatenate([edges.right, edges.left])
     edges = Edges(left, right, np.tile(edges.scores, 2), edges.floor)
-    return TailGraph(_matrix(edges, nodes, nodes, len(identity)), edges.floor, square)
-
-
-def _matrix(edges: Edges, rows: np.ndarray, columns: np.ndarray, size: int) -> csr_array:
-    positions = rows.astype(np.int32)[edges.left], columns.astype(np.int32)[edges.right]
-    return csr_array((edges.scores, positions), shape=(size, size))
+    return TailGraph.of(edges, nodes, nodes, len(identity), square)

@@ -5,14 +5,17 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from cove_lightning.core.rules import Rule
+from cove_lightning.core.rules.search import SearchRule
 from cove_lightning.evaluation.cells import Cell
 from cove_lightning.evaluation.engine import checks, pooling, reweighting, tails
 from cove_lightning.evaluation.engine.genuine import GenuineTrials
 from cove_lightning.evaluation.engine.impostors import Ladder
 from cove_lightning.evaluation.engine.loop import Pass, run_draws
+from cove_lightning.evaluation.engine.searching import measure_search
 from cove_lightning.evaluation.engine.series import sampling_of
-from cove_lightning.evaluation.measurements import Measurements
+from cove_lightning.evaluation.measurements import Measurements, SearchFigures
 from cove_lightning.evaluation.protocol import Protocol
+from cove_lightning.evaluation.settings import CURVE_FPIRS
 
 # From a label and a total to a context whose value counts finished work.
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
@@ -27,7 +30,8 @@ def measure(protocol: Protocol, *, reweight: bool = False, progress: Progress = 
     """All that a report needs. With `reweight`, also what a comparison's intervals need."""
     settings, grouping = protocol.settings, protocol.grouping
     # A guarantee for each group survives a change in the groups' shares, which the shift test would flag.
-    measured = Measurements(shift_p_value=None if grouping else checks.shift_p_value(protocol.whole))
+    shift_p_value = None if grouping else checks.shift_p_value(protocol.whole)
+    measured = Measurements(shift_p_value=shift_p_value, searches=_searches(protocol, reweight, progress))
     if not protocol.rules:
         return measured
     leads = [settings.cove(far) for far in protocol.reachable]
@@ -63,6 +67,17 @@ def measure_tar(protocol: Protocol, rules: Sequence[Rule]) -> Measurements:
         nothing = not any(each.tar.mean for each in figures.values())
         parts.append(Measurements(figures=figures, tied=nothing and checks.tied(cell, rules)))
     return pooling.pooled(protocol.grouping, parts) if protocol.grouping else parts[0]
+
+
+def _searches(protocol: Protocol, reweight: bool, progress: Progress) -> dict[SearchRule, SearchFigures]:
+    if (search := protocol.search) is None:
+        return {}
+    asked = protocol.settings.fpir or ()
+    rules = [
+        search.rule(fpir) for fpir in dict.fromkeys((*asked, *(each for each in CURVE_FPIRS if each > min(asked) / 20)))
+    ]
+    with progress("Galleries", protocol.settings.draws) as advance:
+        return measure_search(search, protocol.whole.units, rules, reweight=reweight, advance=advance)
 
 
 def _explained(protocol: Protocol, measured: Measurements, done: Pass | None) -> Measurements:

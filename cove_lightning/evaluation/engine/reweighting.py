@@ -10,12 +10,23 @@ import numpy as np
 
 from cove_lightning.core import hashing
 from cove_lightning.core.impostors import identity_pairs
+from cove_lightning.core.population import Population
 from cove_lightning.core.rules import Rule
 from cove_lightning.evaluation.engine.impostors import Ladder
 from cove_lightning.evaluation.engine.loop import Pass
 from cove_lightning.evaluation.measurements import Reweighted
 
 RESAMPLES = 200
+
+
+def weights(population: Population) -> np.ndarray:
+    """Every reweighting, with a column for each identity."""
+    return np.array([_weight(population, index) for index in range(RESAMPLES)], dtype=np.float32)
+
+
+def _weight(population: Population, index: int) -> np.ndarray:
+    """Exponential weights, by identity key, so that every contender sees the same ones."""
+    return -np.log((hashing.salted(population.keys, "reweight", index) + 0.5) / 2.0**64)
 
 
 def tars(done: Pass, rules: Sequence[Rule]) -> dict[float, Reweighted]:
@@ -41,8 +52,7 @@ def _reweighted(done: Pass, ladder: Ladder, far: float, thresholds: np.ndarray) 
     probes, references = impostors.probe_identity[:end], impostors.reference_identity[:end]
     accepted, tried = np.empty((2, RESAMPLES))
     for index in range(RESAMPLES):
-        # Exponential weights, by identity key, so that every contender sees the same ones.
-        weight = -np.log((hashing.salted(done.cell.population.keys, "reweight", index) + 0.5) / 2.0**64)
+        weight = _weight(done.cell.population, index)
         tail = np.cumsum(impostors.weights[:end] * weight[probes] * weight[references])
         bars = np.searchsorted(tail, places * impostors.identity_pairs(weight), side="right")
         so_far = np.r_[0, np.cumsum(genuine.weights * weight[genuine.probe_identity])]

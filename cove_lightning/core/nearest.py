@@ -1,0 +1,76 @@
+"""Each probe's best identities among some references, found block by block."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from cove_lightning.core import pairs
+from cove_lightning.core.scores import Units
+
+NOBODY = np.iinfo(np.uint64).max
+
+
+@dataclass(frozen=True)
+class Nearest:
+    """For each probe, its best identities' keys and raw scores. Ties go to the lower key, and gaps are `NOBODY`."""
+
+    owners: np.ndarray
+    scores: np.ndarray
+
+    @classmethod
+    def nobody(cls, probes: int, count: int = 1) -> "Nearest":
+        """What is known before any reference is seen."""
+        return cls(np.full((probes, count), NOBODY, dtype=np.uint64), np.full((probes, count), -np.inf))
+
+    def __getitem__(self, probes: np.ndarray) -> "Nearest":
+        return Nearest(self.owners[probes], self.scores[probes])
+
+    def take_in(self, probes: np.ndarray, owners: np.ndarray, scores: np.ndarray) -> None:
+        """Count some further scores, each of a probe against one identity's sample."""
+        touched, count = np.unique(probes), self.owners.shape[1]
+        probes = np.r_[touched.repeat(count), probes]
+        owners, scores = np.r_[self.owners[touched].ravel(), owners], np.r_[self.scores[touched].ravel(), scores]
+        order = np.lexsort((-scores, owners, probes))
+        order = order[np.r_[True, (np.diff(probes[order]) != 0) | (np.diff(owners[order]) != 0)]]
+        order = order[np.lexsort((owners[order], -scores[order], probes[order]))]
+        place = np.arange(len(order)) - np.searchsorted(probes[order], probes[order])
+        order, place = order[place < count], place[place < count]
+        self.owners[probes[order], place], self.scores[probes[order], place] = owners[order], scores[order]
+
+
+def nearest(
+    probes: Units,
+    parts: Iterable[tuple[Units, np.ndarray]],
+    found: Nearest,
+    *,
+    most_each: int = 1,
+    own: np.ndarray | None = None,
+    advance: Callable[[int], None] = lambda count: None,
+) -> Nearest:
+    """Add some references to what is `found`, in place. A score against an identity is the best against its samples.
+
+    Args:
+        parts: References, each with its identity's key.
+        most_each: The most references that one identity has.
+        own: For each probe, the identity to leave out.
+        advance: Counts the references that are done.
+    """
+    # So many references hold at least as many identities as are wanted.
+    enough = (found.owners.shape[1] - 1) * most_each + 1
+    for references, owners in parts:
+        for rows, columns, block in pairs.score_blocks(probes, references):
+            floors = found.scores[rows, -1]
+            active = np.flatnonzero(block.amax(dim=1).cpu().numpy() >= floors)
+            if not len(active):
+                continue
+            scores, rows = block[active].cpu().numpy(), rows[active]
+            if own is not None:
+                scores[own[rows, None] == owners[columns]] = -np.inf
+            cut = max(scores.shape[1] - enough, 0)
+            least = scores.max(axis=1) if enough == 1 else np.partition(scores, cut, axis=1)[:, cut]
+            row, column = np.nonzero((scores >= np.maximum(floors[active], least)[:, None]) & (scores > -np.inf))
+            if len(row):
+                found.take_in(rows[row], owners[columns[column]], scores[row, column])
+        advance(len(references))
+    return found

@@ -1,0 +1,111 @@
+"""The rules of a search. Each is a plain threshold on a probe's best score, set by n calibration scores.
+
+A calibration score is one probe-like sample's best against the gallery without its own identity. The rules differ in
+whose samples those are. docs/guarantee.md has the proofs.
+"""
+
+from dataclasses import dataclass
+from math import ceil
+from typing import Any, ClassVar
+
+from cove_lightning.core.budgets import clopper_pearson_order, largest_count, largest_passing, least_passing
+
+LEAST_COUNTED = 10_000
+
+
+@dataclass(frozen=True)
+class SearchRule:
+    """A rule, held to one FPIR.
+
+    Attributes:
+        calibrates_on: Whose samples give the calibration scores.
+        assumption: What must be true for the FPIR to hold.
+    """
+
+    fpir: float
+    confidence: float | None = None
+
+    name: ClassVar[str]
+    calibrates_on: ClassVar[str]
+    assumption: ClassVar[str]
+
+    @property
+    def promise(self) -> str:
+        """What it promises about its FPIR, in a few words."""
+        return "valid" if self.confidence is None else f"valid at {100 * self.confidence:g}%"
+
+    def rank(self, reaching: Any) -> Any:
+        """A probe's rank, from how many calibration scores reach its best. It takes a number or an array."""
+        raise NotImplementedError
+
+    def budget(self, size: int) -> int:
+        """The worst rank that is a match, with `size` calibration scores."""
+        return largest_count(self.fpir, size + 1)
+
+    def depth(self, size: int) -> int:
+        """A match must beat the calibration score of this order. Zero means that the FPIR is unreachable."""
+        budget = self.budget(size)
+        return largest_passing(lambda order: self.rank(order - 1) <= budget, budget)
+
+    def level(self, size: int) -> float:
+        """The most that the FPIR is on average."""
+        return self.budget(size) / (size + 1) if self.depth(size) else 0.0
+
+    def identities_needed(self) -> int:
+        """The fewest calibration scores with which anything is matched."""
+        return least_passing(lambda size: self.depth(size) > 0)
+
+    @property
+    def most_counted(self) -> int | None:
+        """How many identities, of lowest hash, give a score. A limit keeps the cost linear in the gallery's size."""
+        return max(LEAST_COUNTED, ceil(20 / self.fpir))
+
+
+class Strangers(SearchRule):
+    """Given the gallery, the best scores of strangers are exchangeable."""
+
+    name, calibrates_on = "strangers", "identities that are not enrolled"
+    assumption = "Future strangers are sampled and captured like the calibration strangers."
+    most_counted = None
+
+    def rank(self, reaching: Any) -> Any:
+        return reaching + 1
+
+    def budget(self, size: int) -> int:
+        if self.confidence is None:
+            return super().budget(size)
+        return clopper_pearson_order(self.fpir, size, self.confidence)
+
+
+class GallerysOwn(SearchRule):
+    """Each identity has one sample, and that calibrates. A stranger can be the nearest of one more than itself."""
+
+    name, calibrates_on = "gallery", "enrolled identities"
+    assumption = (
+        "Future strangers are sampled and captured like the enrolled samples, and no identity is enrolled under two "
+        "names."
+    )
+
+    def rank(self, reaching: Any) -> Any:
+        return reaching + 2
+
+
+class EnrolledProbes(SearchRule):
+    """One sample of each enrolled identity calibrates, in any other case.
+
+    >>> [EnrolledProbes(budget / 10_000).depth(9_999) for budget in (2, 4, 8, 10, 80, 1000)]
+    [1, 2, 5, 6, 68, 956]
+    """
+
+    name, calibrates_on = "enrolled", "enrolled identities with a calibration sample"
+    assumption = (
+        "Future strangers are sampled and captured like the calibration samples of the enrolled identities, and would "
+        "have references like theirs."
+    )
+
+    def rank(self, reaching: Any) -> Any:
+        # A float64 root is exact for squares this small.
+        return reaching + 1 + (1 + (8 * reaching + 1) ** 0.5 // 1) // 2
+
+
+SEARCH_RULES: dict[str, type[SearchRule]] = {rule.name: rule for rule in (Strangers, GallerysOwn, EnrolledProbes)}

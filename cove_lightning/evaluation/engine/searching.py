@@ -1,0 +1,156 @@
+"""The DIR and FPIR of each draw of a search. One scan collects the high scores that all the draws need."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cove_lightning.core import pairs
+from cove_lightning.core.calibration import kth_highest
+from cove_lightning.core.nearest import Nearest, nearest
+from cove_lightning.core.population import Population
+from cove_lightning.core.rules.search import SearchRule
+from cove_lightning.core.scores import Units
+from cove_lightning.evaluation.engine import graph, reweighting, trials
+from cove_lightning.evaluation.engine.graph import TailGraph
+from cove_lightning.evaluation.measurements import Rate, SearchFigures
+from cove_lightning.evaluation.search import Search, SearchDraw
+
+# Probes are sampled so that the scan has about as many pairs as the largest one of impostor trials.
+MOST_PAIRS = trials.MOST_UNITS**2 // 2
+LEAST_PROBES = 20_000
+
+
+@dataclass(frozen=True)
+class _Best:
+    """For every unit as a probe in one draw: its best score against other identities, and against its own.
+
+    Scores at or under the graph's floor are -inf, and so is one's own where another identity beats it.
+    """
+
+    other: np.ndarray
+    own: np.ndarray
+
+
+def measure_search(
+    search: Search, units: Units, rules: Sequence[SearchRule], *, reweight: bool, advance: Callable[[int], None]
+) -> dict[SearchRule, SearchFigures]:
+    """The figures of each rule that some draw reaches."""
+    population, draws = search.population, search.draws
+    depths = {rule: [rule.depth(len(draw.calibrating[: rule.most_counted])) for draw in draws] for rule in rules}
+    if not (depths := {rule: each for rule, each in depths.items() if any(each)}):
+        return {}
+    most_counted = max(len(draw.calibrating[: rule.most_counted]) for draw in draws for rule in depths)
+    references = np.unique(np.concatenate([draw.enrolled for draw in draws]))
+    probes, left_out = _probes(population, search.tried, len(references))
+    asked = np.union1d(probes, np.concatenate([draw.calibrating[:most_counted] for draw in draws]))
+    # Draws differ in how deep they reach, the more so the smaller the order.
+    floor = min(
+        _floor(population, units, draw, {rule: 3 * max(each) // 2 + 10 for rule, each in depths.items()})
+        for draw in draws[: graph.PILOT_DRAWS]
+    )
+    shared = _graph(units, references, asked, floor, graph.MOST_EDGE_BUDGET)
+
+    rates = {rule: np.full((3, len(draws)), np.nan) for rule in depths}
+    weights = reweighting.weights(population) if reweight else None
+    reweighted: dict[SearchRule, list[np.ndarray]] = {rule: [] for rule in depths}
+    for index, draw in enumerate(draws):
+        best, orders = _best(population, draw, shared), {rule: each[index] for rule, each in depths.items()}
+        if min(_threshold(best, draw, rule, order) for rule, order in orders.items()) < max(shared.floor, -1e300):
+            own_floor = _floor(population, units, draw, {rule: 2 * order + 10 for rule, order in orders.items()})
+            best = _best(population, draw, _graph(units, draw.enrolled, asked, own_floor, None))
+        known, strangers = _trials(population, draw, probes)
+        for rule, order in orders.items():
+            threshold = _threshold(best, draw, rule, order)
+            right = best.own[known] > threshold
+            wrong = (best.other[known] > threshold) & ~right
+            outcomes = ((known, right), (strangers, best.other[strangers] > threshold), (known, wrong))
+            rates[rule][:, index] = [_mean_over_identities(population, *each) for each in outcomes]
+            if weights is not None and len(known):
+                calibrating = draw.calibrating[: rule.most_counted]
+                reweighted[rule].append(_reweighted_dir(population, weights, best, calibrating, order, known))
+        advance(1)
+
+    def rate(by_draw: np.ndarray) -> Rate:
+        mean = Rate(by_draw).mean or 0.0
+        return Rate(by_draw, (mean * (1 - mean) * left_out / len(np.unique(population.identity[probes]))) ** 0.5)
+
+    means = {rule: np.mean(each, axis=0) for rule, each in reweighted.items() if each}
+    return {
+        rule: SearchFigures(rate(right), rate(false), rate(wrong), left_out > 0, means.get(rule))
+        for rule, (right, false, wrong) in rates.items()
+    }
+
+
+def _probes(population: Population, identities: np.ndarray, references: int) -> tuple[np.ndarray, float]:
+    """The units that are tried, and the share that is left out."""
+    is_probe = np.ones(len(population), dtype=bool) if population.is_reference is None else ~population.is_reference
+    units = population.spread_over(identities, trials.MOST_SAMPLES_EACH, len(population))
+    units = units[is_probe[units]][: min(trials.MOST_UNITS, max(LEAST_PROBES, MOST_PAIRS // references))]
+    return np.sort(units), 1 - len(units) / max(int(population.run_counts[identities, 0].sum()), 1)
+
+
+def _floor(population: Population, units: Units, draw: SearchDraw, orders: dict[SearchRule, int]) -> float:
+    """A score strictly under each rule's calibration score of some order, found directly."""
+    calibrating = max((draw.calibrating[: rule.most_counted] for rule in orders), key=len)
+    own, owners = (population.keys[population.identity[each]] for each in (calibrating, draw.enrolled))
+    found = nearest(units[calibrating], [(units[draw.enrolled], owners)], Nearest.nobody(len(calibrating)), own=own)
+    scores = found.scores[:, 0]
+    lowest = min(kth_highest(np.sort(scores[: rule.most_counted]), order) for rule, order in orders.items())
+    return float(scores[scores < lowest].max(initial=-np.inf))
+
+
+def _graph(units: Units, references: np.ndarray, probes: np.ndarray, floor: float, budget: int | None) -> TailGraph:
+    edges = pairs.scan(units[references], units[probes], floor=floor, budget=budget)
+    return TailGraph.of(edges, references, probes, len(units), square=False)
+
+
+def _best(population: Population, draw: SearchDraw, scores: TailGraph) -> _Best:
+    rows = scores.matrix[draw.enrolled].tocoo()
+    probes, enrolled, values = rows.col, population.identity[draw.enrolled[rows.row]], rows.data.astype(np.float64)
+    other, own = np.full((2, len(population)), -np.inf)
+    genuine = population.identity[probes] == enrolled
+    own[probes[genuine]] = values[genuine]
+    np.maximum.at(other, probes[~genuine], values[~genuine])
+    # Identities are numbered by key, and a tie goes to the lower one.
+    own[probes[(values > own[probes]) | ((values == own[probes]) & (enrolled < population.identity[probes]))]] = -np.inf
+    return _Best(other, own)
+
+
+def _threshold(best: _Best, draw: SearchDraw, rule: SearchRule, order: int) -> float:
+    return kth_highest(np.sort(best.other[draw.calibrating[: rule.most_counted]]), order)
+
+
+def _trials(population: Population, draw: SearchDraw, probes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The probes of enrolled identities, less the enrolled sample and its session, and those of strangers."""
+    reference = np.full(len(population.names), -1)
+    reference[population.identity[draw.enrolled]] = draw.enrolled
+    own = reference[population.identity[probes]]
+    known = (own >= 0) & (own != probes)
+    if population.session is not None:
+        known &= population.session[own] != population.session[probes]
+    return probes[known], probes[np.isin(population.identity[probes], draw.strangers)]
+
+
+def _shares(population: Population, probes: np.ndarray) -> np.ndarray:
+    """Each probe's share of its identity."""
+    return 1 / np.bincount(population.identity[probes])[population.identity[probes]]
+
+
+def _mean_over_identities(population: Population, probes: np.ndarray, outcomes: np.ndarray) -> float:
+    return float(np.average(outcomes, weights=_shares(population, probes))) if len(probes) else np.nan
+
+
+def _reweighted_dir(
+    population: Population, weights: np.ndarray, best: _Best, calibrating: np.ndarray, order: int, known: np.ndarray
+) -> np.ndarray:
+    """The DIR under each reweighting of the identities. The threshold keeps its place among the calibration scores."""
+    if not order:
+        return np.zeros(len(weights))
+    ranked = calibrating[np.argsort(-best.other[calibrating], kind="stable")]
+    mass = weights[:, population.identity[ranked]].cumsum(axis=1)
+    places = (mass < mass[:, -1:] * (order - 0.5) / len(ranked)).sum(axis=1)
+    # Scores under the graph's floor are unknown, and the lowest that is known stands in for them.
+    thresholds = best.other[ranked[np.minimum(places, max(np.isfinite(best.other[ranked]).sum() - 1, 0))]]
+    own = weights[:, population.identity[known]] * _shares(population, known).astype(np.float32)
+    return (own * (best.own[known] > thresholds[:, None])).sum(axis=1) / own.sum(axis=1)

@@ -1,0 +1,93 @@
+"""Who is enrolled, who calibrates and who is a stranger in each draw of a search."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from cove_lightning.core import hashing, options
+from cove_lightning.core.population import Population
+from cove_lightning.core.rules.search import EnrolledProbes, GallerysOwn, SearchRule, Strangers
+from cove_lightning.evaluation.settings import Settings
+
+
+@dataclass(frozen=True)
+class SearchDraw:
+    """One gallery.
+
+    Attributes:
+        enrolled: One reference of each enrolled identity.
+        calibrating: The units that may calibrate, one of each identity, by ascending key.
+        strangers: The identities whose probes measure the FPIR.
+    """
+
+    enrolled: np.ndarray
+    calibrating: np.ndarray
+    strangers: np.ndarray
+
+
+@dataclass(frozen=True)
+class Search:
+    """What a `Gallery` would do with some identities. Where a split keeps others to calibrate, those are strangers."""
+
+    settings: Settings
+    population: Population
+    calibrating: np.ndarray
+    tried: np.ndarray
+
+    def __post_init__(self) -> None:
+        most = min(len(self._with_reference), len(self.tried) - (2 if self._spares_strangers else 1))
+        if not 1 <= self.size <= most:
+            advice = f"Set `gallery_size={most}` or less." if most > 0 else "Add identities."
+            raise ValueError(
+                f"A search cannot enrol {self.size:,} of these {len(self.tried):,} identities: each needs a reference, "
+                f"and some must be left as strangers. {advice}"
+            )
+        if self.size * self.settings.draws > options.MAX_DRAWN_UNITS:
+            raise ValueError(
+                f"{self.settings.draws:,} galleries of {self.size:,} pass the limit of {options.MAX_DRAWN_UNITS:,} "
+                f"units in all. Set `draws={options.MAX_DRAWN_UNITS // self.size}` or less."
+            )
+
+    @property
+    def size(self) -> int:
+        """How many identities each draw enrols."""
+        return self.settings.gallery_size or min(len(self.tried) // 2, len(self._with_reference))
+
+    def rule(self, fpir: float) -> SearchRule:
+        """The rule that a gallery would take."""
+        if self.settings.confidence is not None or self.settings.split != "random":
+            return Strangers(fpir, self.settings.confidence)
+        return (EnrolledProbes if self.population.two_sided else GallerysOwn)(fpir)
+
+    @cached_property
+    def draws(self) -> list[SearchDraw]:
+        """Every draw."""
+        return [self._draw(index) for index in range(self.settings.draws)]
+
+    @cached_property
+    def _with_reference(self) -> np.ndarray:
+        return self.tried[self.population.run_counts[self.tried, -1] > 0]
+
+    @property
+    def _spares_strangers(self) -> bool:
+        return self.settings.confidence is not None and self.settings.split == "random"
+
+    def _draw(self, index: int) -> SearchDraw:
+        population, tickets = self.population, hashing.salted(self.population.keys, "gallery", index)
+        chosen = np.sort(
+            self._with_reference[np.argpartition(tickets[self._with_reference], self.size - 1)[: self.size]]
+        )
+        enrolled, others = (
+            population.units_of(chosen, tickets[chosen], references=True),
+            np.setdiff1d(self.tried, chosen),
+        )
+        if self.settings.split != "random":
+            chosen = self.calibrating
+        elif self._spares_strangers:
+            halves = np.split(others[np.argsort(hashing.salted(tickets[others], "strangers"))], [len(others) // 2])
+            chosen, others = map(np.sort, halves)
+        elif not population.two_sided:
+            return SearchDraw(enrolled, enrolled, others)
+        probes = population.units_of(chosen, hashing.salted(tickets[chosen], "probe"), references=False)
+        return SearchDraw(enrolled, probes[probes >= 0], others)

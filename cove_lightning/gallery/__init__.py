@@ -1,0 +1,1 @@
+"""Search among enrolled identities, at a guaranteed rate of false matches."""

@@ -1,0 +1,99 @@
+"""Which samples calibrate a gallery, and each one's best score against it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from cove_lightning.core.calibration import kth_highest, reaching
+from cove_lightning.core.nearest import Nearest, nearest
+from cove_lightning.core.rules.search import EnrolledProbes, GallerysOwn, SearchRule, Strangers
+from cove_lightning.gallery.roster import Part, Roster
+
+Advance = Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """One sample of each of n identities, by ascending key, and its best against the gallery less its own identity."""
+
+    rule: SearchRule
+    samples: Part
+    best: Nearest
+
+    @cached_property
+    def _ascending(self) -> np.ndarray:
+        return np.sort(self.best.scores[:, 0])
+
+    @cached_property
+    def depth(self) -> int:
+        """How many calibration scores set the threshold. Zero means that the FPIR is unreachable."""
+        return self.rule.depth(len(self.samples))
+
+    @property
+    def threshold(self) -> float:
+        """The raw score that a match must exceed."""
+        return kth_highest(self._ascending, self.depth)
+
+    def p_values(self, scores: np.ndarray) -> np.ndarray:
+        """The least FPIR at which each best score is a match."""
+        return np.minimum(1.0, self.rule.rank(reaching(self._ascending, scores)) / (len(self.samples) + 1))
+
+    def why_unreachable(self) -> str | None:
+        """Why nothing is matched, if that is so."""
+        if self.depth:
+            return None
+        rule = self.rule
+        at = "" if rule.confidence is None else f" at confidence {rule.confidence:g}"
+        text = (
+            f"FPIR {rule.fpir:g} is unreachable{at}: it needs {rule.identities_needed():,} {rule.calibrates_on}, and "
+            f"this gallery has {len(self.samples):,}."
+        )
+        if isinstance(rule, Strangers):
+            return f"{text} Give more as `calibration`, or raise `fpir`."
+        return f"{text} {Strangers(rule.fpir).identities_needed():,} strangers as `calibration` would do too."
+
+
+def choose(enrolled: Roster, given: Roster | None, fpir: float, confidence: float | None) -> tuple[SearchRule, Part]:
+    """The rule and its samples. The choice depends on counts alone, and never pools strangers with the enrolled."""
+    if given is None:
+        rule = (GallerysOwn if enrolled.samples == len(enrolled.keys) else EnrolledProbes)(fpir)
+        return rule, enrolled.lowest(rule.most_counted)
+    samples, strangers, rule = given.lowest(None), Strangers(fpir, confidence), EnrolledProbes(fpir)
+    is_enrolled = enrolled.has(samples.owners)
+    others, known = np.flatnonzero(~is_enrolled), np.flatnonzero(is_enrolled)[: rule.most_counted]
+    # Where neither reaches, the one that is nearer to it explains why.
+    if (
+        confidence is not None
+        or strangers.depth(len(others))
+        or (not rule.depth(len(known)) and len(known) < 2 * len(others))
+    ):
+        return strangers, samples[others]
+    return rule, samples[known]
+
+
+def scored(
+    rule: SearchRule,
+    samples: Part,
+    enrolled: Roster,
+    before: Calibrated | None = None,
+    added: Sequence[Part] = (),
+    advance: Advance = lambda count: None,
+) -> Calibrated:
+    """Score the samples. What is known from `before` is only raised by the `added` references, unless its best left."""
+    best, known = Nearest.nobody(len(samples)), np.zeros(len(samples), dtype=bool)
+    if before is not None and len(before.samples):
+        old = np.searchsorted(before.samples.owners, samples.owners).clip(max=len(before.samples) - 1)
+        known = (before.samples.owners[old] == samples.owners) & (before.samples.tickets[old] == samples.tickets)
+        known &= enrolled.has(before.best.owners[old, 0])
+        best.owners[known], best.scores[known] = before.best.owners[old[known]], before.best.scores[old[known]]
+    new = [(part.units, part.owners) for part in added]
+    for rows, parts, count in (
+        (np.flatnonzero(known), new, lambda _: None),
+        (np.flatnonzero(~known), enrolled, advance),
+    ):
+        if len(rows):
+            found = nearest(samples.units[rows], parts, best[rows], own=samples.owners[rows], advance=count)
+            best.owners[rows], best.scores[rows] = found.owners, found.scores
+    return Calibrated(rule, samples, best)

@@ -1,0 +1,38 @@
+"""What a gallery answers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Candidate(NamedTuple):
+    """An enrolled identity, and a probe's best score against its samples."""
+
+    identity: str
+    score: float
+
+
+class ThresholdPair(NamedTuple):
+    """A calibration sample's identity, the other identity that it scores highest against, and that score."""
+
+    identity: str
+    nearest: str
+    score: float
+
+
+@dataclass(frozen=True)
+class Found:
+    """The outcome of a search. Each field has one entry for each probe.
+
+    Attributes:
+        identities: The match, or None where there is none.
+        scores: The best score against the gallery, whether or not it is a match.
+        p_values: The least FPIR at which the best candidate would be a match on average.
+        candidates: The nearest identities, best first. Only a match carries the guarantee.
+    """
+
+    identities: list[str | None]
+    scores: Tensor
+    p_values: Tensor
+    candidates: list[list[Candidate]]

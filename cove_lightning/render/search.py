@@ -1,0 +1,41 @@
+"""What a report says of a search."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from cove_lightning.core.rules.search import SEARCH_RULES
+from cove_lightning.render.blocks import MISSING, Block, Picture, Table, Text, far_text, number, rate_text
+
+PICTURE = Picture("search.png", "The share of enrolled probes that get their own identity, at each guaranteed FPIR.")
+
+
+def search_blocks(report: dict[str, Any], *, brief: bool) -> Iterator[Block]:
+    """Nothing if no search was asked for."""
+    if not (rows := report["searches"]):
+        return
+    yield Text("Searching a gallery", "heading")
+    if found := [row for row in rows if row["dir"] is not None]:
+        best = max(found, key=lambda row: row["fpir"])
+        yield Text(
+            f"With {best['gallery_size']:,} identities enrolled, {best['dir']:.1%} of their probes get their own "
+            f"identity (the DIR), while a stranger gets a match at a rate of {far_text(best['fpir'])} at most "
+            "(the FPIR)."
+        )
+    header = ["FPIR", "promise", "DIR", "wrong identity", "level", "measured FPIR"]
+    yield Table(header, [[far_text(row["fpir"]), *_figures(row)] for row in rows], labels=2)
+    if rule := SEARCH_RULES.get(rows[0]["calibrated_on"]):
+        yield Text(
+            f"Each gallery calibrates on about {rows[0]['num_calibration']:,} {rule.calibrates_on}. It assumes this: "
+            f"{rule.assumption} An enrolled probe's match to the wrong identity is measured, not promised.",
+            "note",
+        )
+    if report["search_curve"] and not brief:
+        yield PICTURE
+
+
+def _figures(row: dict[str, Any]) -> list[str]:
+    if not row["reachable"]:
+        return [f"needs {row['identities_needed']:,} calibration identities", *[MISSING] * 4]
+    error = "" if row["dir_error"] is None else f"±{row['dir_error']:.4f}"
+    rates = (rate_text(row[key]) for key in ("wrong_match", "level", "measured_fpir"))
+    return [row["promise"], number(row["dir"], ".4f") + error, *rates]
