@@ -8,7 +8,7 @@ import pytest
 from support import noisy, tied
 
 from cove_lightning import evaluate, hub_model
-from cove_lightning.core import genuine, pairs
+from cove_lightning.core import blocks, exact, genuine
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import RULES
 from cove_lightning.core.shapes import Shape
@@ -150,16 +150,15 @@ def test_one_huge_identity_does_not_swamp_the_rest():
 def test_a_large_set_needs_no_whole_matrix_and_no_particular_block(monkeypatch):
     embeddings, identities = noisy(15_000, each=4, width=64)
     options = {"far": 1e-3, "num_calibration": 300, "draws": 5}
-    largest, blocks = [0], pairs.score_blocks
+    largest, products = [0], exact.products
 
-    def watched(*given):
-        for block in blocks(*given):
-            largest[0] = max(largest[0], block[2].numel())
-            yield block
+    def watched(left, right):
+        largest[0] = max(largest[0], (found := products(left, right)).numel())
+        return found
 
-    monkeypatch.setattr(pairs, "score_blocks", watched)
+    monkeypatch.setattr(exact, "products", watched)
     expected = evaluate(embeddings, identities, **options)
     assert largest[0] == 1024**2
-    monkeypatch.setattr(pairs, "BLOCK", 777)
+    monkeypatch.setattr(blocks, "BLOCK", 777)
     assert evaluate(embeddings, identities, **options) == expected
     assert 0 < expected.result(1e-3).tar < 1

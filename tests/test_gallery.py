@@ -11,7 +11,7 @@ import torch
 from support import HOSTILE, noisy, on_a_line, tied
 
 from cove_lightning import Gallery, hub_model
-from cove_lightning.core import hashing, pairs
+from cove_lightning.core import blocks, hashing, nearest
 from cove_lightning.core.rules import search
 from cove_lightning.gallery import roster
 
@@ -46,7 +46,7 @@ def test_the_worked_example():
 @pytest.mark.parametrize("score", ["cosine", "csls", "snorm"])
 @pytest.mark.parametrize("calibration", [None, "one each", "given", "confident", "two-sided cohort"])
 def test_after_any_changes_it_equals_a_new_gallery_and_the_brute_force(score, calibration, monkeypatch):
-    for module, name, value in ((pairs, "BLOCK", 16), (roster, "PART_SAMPLES", 20), (roster, "SMALL_PART", 8)):
+    for module, name, value in ((blocks, "BLOCK", 16), (roster, "PART_SAMPLES", 20), (roster, "SMALL_PART", 8)):
         monkeypatch.setattr(module, name, value)
     monkeypatch.setattr(search.SearchRule, "most_counted", 18)
     random, (embeddings, identities) = np.random.default_rng(len(score)), tied(len(str(calibration)), 60, width=7)
@@ -136,13 +136,13 @@ def test_strangers_who_are_enrolled_give_way_to_probes_of_the_enrolled():
 
 def test_adding_an_identity_takes_one_pass_over_the_calibration_samples(monkeypatch):
     embeddings = noisy(700, each=1)[0]
-    gallery, scored, blocks = (
+    gallery, scored, blocks_of = (
         Gallery(embeddings[:500], range(500), calibration=(embeddings[500:699], range(500, 699))),
         [],
-        pairs.score_blocks,
+        blocks.blocks_of,
     )
     monkeypatch.setattr(
-        pairs, "score_blocks", lambda rows, columns: scored.append(len(rows) * len(columns)) or blocks(rows, columns)
+        nearest, "blocks_of", lambda rows, columns: scored.append(len(rows) * len(columns)) or blocks_of(rows, columns)
     )
     gallery.add(embeddings[699:], ["new"])
     assert scored == [199]

@@ -5,7 +5,7 @@ import torch
 from support import needs_cuda, noisy, tied
 
 from cove_lightning import COVEFAR, Verifier, evaluate
-from cove_lightning.core import exact, pairs
+from cove_lightning.core import blocks, exact, pairs
 from cove_lightning.core.scores import make_score
 
 SCORES = [("cosine", None), ("csls", None), ("snorm", None), ("snorm", 5)]
@@ -105,7 +105,7 @@ def test_lowered_precision_never_reaches_a_float32_product(how, monkeypatch, bac
 
 @pytest.mark.parametrize("block", [3, 16, 1024])
 def test_passes_over_pairs_do_not_depend_on_the_block(block, monkeypatch):
-    monkeypatch.setattr(pairs, "BLOCK", block)
+    monkeypatch.setattr(blocks, "BLOCK", block)
     embeddings = tied(2)[0]
     scores = brute_force.score_matrix(embeddings)
     ordered = np.sort(scores[np.triu_indices(len(scores), 1)])
@@ -142,3 +142,10 @@ def test_cuda_equals_the_cpu(score, lowered, backends):
     backends.cuda.matmul.fp32_precision = "tf32" if lowered == "tf32" else "ieee"
     with torch.autocast("cuda", enabled=lowered == "autocast"):
         assert figures(embeddings.cuda()) == expected
+
+
+@pytest.mark.parametrize("width", [1, 7, 768])
+def test_numpy_rounds_as_torch_does(width):
+    rows = torch.randn(500, width, generator=torch.Generator().manual_seed(0)) * torch.logspace(-30, 30, 500)[:, None]
+    assert np.array_equal(exact.quantised_array(rows.numpy()), exact.quantise(rows).numpy())
+    assert all(exact.quantised_array(np.full((1, width), each, np.float32)) is None for each in (0, np.nan, np.inf))

@@ -13,7 +13,7 @@ import torch
 from support import ROOT, noisy, tied
 
 from cove_lightning import Verifier
-from cove_lightning.verifier.storage import VERIFIER, Manifest
+from cove_lightning.verifier.manifest import VERIFIER, VerifierManifest
 
 STORED = ROOT / "tests" / "stored"
 
@@ -40,6 +40,12 @@ def test_ranks_and_decisions_equal_the_brute_force(score, top_k, seed):
         assert np.array_equal(verifier.verify(*trials, far=far), ranks <= brute_force.budget(far, math.comb(m + 2, 2)))
         variant = ranks - lightest <= brute_force.budget(far, math.comb(m + 1, 2))
         assert np.array_equal(verifier.verify(*trials, far=far, probe_in_calibration=True), variant)
+    for row in range(0, 80, 4):  # a few trials at a time take another path
+        some = [side[row : row + 1 + row % 3] for side in trials]
+        assert np.array_equal(
+            verifier.verify(*some, far=0.35),
+            ranks[row : row + len(some[0])] <= brute_force.budget(0.35, math.comb(m + 2, 2)),
+        )
     assert np.array_equal(verifier.rank(*trials), ranks)
     assert np.array_equal(verifier.rank(*trials[::-1]), ranks)
     loads = (scores[a, :m] >= scores[a, b, None]).sum(axis=1) + (scores[b, :m] >= scores[a, b, None]).sum(axis=1)
@@ -208,7 +214,7 @@ def test_a_verifier_has_the_oldest_format_that_reads_it_rightly(encoder, version
 
 def test_a_manifest_may_gain_a_field_which_is_then_covered():
     @dataclass(frozen=True, kw_only=True)
-    class Later(Manifest):
+    class Later(VerifierManifest):
         far: float | None = None
 
     later, (manifest, tensors) = replace(VERIFIER, manifest=Later), Verifier(noisy()[0])._stored()

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core import pairs
+from cove_lightning.core import blocks, pairs
+from cove_lightning.core.pair_table import pair_table
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scores import Units
 
@@ -23,8 +24,9 @@ class CalibrationSet:
         self.shape = units.shape
         probes = self.shape.probes
         # What a trial's probe, and then its reference, is scored against.
-        self._facing = (self.units,) * 2 if probes is None else (self.units[probes:], self.units[:probes])
+        self.facing = (self.units,) * 2 if probes is None else (self.units[probes:], self.units[:probes])
         self._highest = np.empty(0, dtype=np.float32)
+        self._table: Callable[[np.ndarray], np.ndarray] | None = None
 
     def highest(self, count: int) -> np.ndarray:
         """At least the `count` highest pair scores, or all there are, in ascending order."""
@@ -34,6 +36,13 @@ class CalibrationSet:
                 if len(self._highest) < wanted:
                     self._highest = pairs.highest_scores(self.units, count)
         return self._highest
+
+    def pairs_reaching(self, scores: np.ndarray) -> np.ndarray:
+        """How many of all its pairs score at least as high as each of some raw scores."""
+        if self._table is None:
+            with _BUILDING:
+                self._table = self._table or pair_table(self.units)
+        return self._table(scores)
 
     def kth(self, order: int) -> float:
         """The `order`-th highest pair score."""
@@ -55,27 +64,24 @@ class CalibrationSet:
         return self._count(probes, references, lambda block: block > floor)
 
     def _count(self, probes: Units, references: Units, counts: Callable[[Tensor], Tensor]) -> np.ndarray:
-        first, second = self._facing
+        first, second = self.facing
         return (counts(probes.against(first)).sum(dim=1) + counts(references.against(second)).sum(dim=1)).cpu().numpy()
 
     def rank(self, probes: Units, references: Units) -> np.ndarray:
         """Each trial's place among all the pairs that it makes with this set."""
         scores = probes.paired(references).cpu().numpy()
-        return 1 + reaching(self.highest(self.shape.pairs()), scores) + self.hub_load(probes, references, scores)
+        return 1 + self.pairs_reaching(scores) + self.hub_load(probes, references, scores)
 
     def accepts(self, probes: Units, references: Units, rule: Cove) -> np.ndarray:
         """A rule's decisions."""
-        counts = _DirectCounts(self, probes, references)
-        accepted = counts.scores > rule.threshold(self)
-        accepted[rule.rejected(self, counts)] = False
-        return accepted
+        return DirectCounts(self, probes, references).accepted(rule)
 
     def lightest_load(self, probes: Units, references: Units) -> np.ndarray:
         """The fewest pairs reaching a trial's score that any one calibration unit takes part in."""
         scores, size = probes.paired(references).cpu().numpy(), self.shape.size
         lightest = np.full(len(scores), size + 1)
-        for start in range(0, size, pairs.BLOCK):
-            band = self.units[start : start + pairs.BLOCK]
+        for start in range(0, size, blocks.BLOCK):
+            band = self.units[start : start + blocks.BLOCK]
             among = band.against(self.units).cpu().numpy()
             np.fill_diagonal(among[:, start:], -np.inf)
             among.sort(axis=1)
@@ -86,12 +92,19 @@ class CalibrationSet:
         return lightest
 
 
-class _DirectCounts:
+class DirectCounts:
     """`Counts`, each computed when it is asked for."""
 
     def __init__(self, calibration: CalibrationSet, probes: Units, references: Units) -> None:
         self._calibration, self._sides = calibration, (probes, references)
         self.scores = probes.paired(references).cpu().numpy()
+
+    def accepted(self, rule: Cove) -> np.ndarray:
+        """A rule's decisions."""
+        accepted = self.scores > rule.threshold(self._calibration)
+        if accepted.any():
+            accepted[rule.rejected(self._calibration, self)] = False
+        return accepted
 
     def between(self, floor: float, ceiling: float) -> np.ndarray:
         return np.flatnonzero((self.scores > floor) & (self.scores <= ceiling))

@@ -79,7 +79,16 @@ def quantise(embeddings: Tensor) -> Tensor:
     return vectors
 
 
-def _ordered_sum(values: Tensor) -> Tensor:
+def quantised_array(embeddings: np.ndarray) -> np.ndarray | None:
+    """What `quantise` gives for float32 rows, as float32. None if a row has no direction."""
+    rows = embeddings.astype(np.float64)
+    lengths = np.sqrt(_ordered_sum(rows * rows))
+    if not 0 < lengths.min() <= lengths.max() < np.inf:
+        return None
+    return np.rint(rows / lengths * scale(rows.shape[1])).astype(np.float32)
+
+
+def _ordered_sum(values: Any) -> Any:
     """Row sums by folding halves together in place: `Tensor.sum` picks its order by batch and device."""
     width = values.shape[1]
     while width > 1:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cove_lightning.core import pairs
+from cove_lightning.core.blocks import Block, blocks_of
 from cove_lightning.core.scores import Units
 
 NOBODY = np.iinfo(np.uint64).max
@@ -59,18 +59,29 @@ def nearest(
     # So many references hold at least as many identities as are wanted.
     enough = (found.owners.shape[1] - 1) * most_each + 1
     for references, owners in parts:
-        for rows, columns, block in pairs.score_blocks(probes, references):
-            floors = found.scores[rows, -1]
-            active = np.flatnonzero(block.amax(dim=1).cpu().numpy() >= floors)
-            if not len(active):
-                continue
-            scores, rows = block[active].cpu().numpy(), rows[active]
-            if own is not None:
-                scores[own[rows, None] == owners[columns]] = -np.inf
-            cut = max(scores.shape[1] - enough, 0)
-            least = scores.max(axis=1) if enough == 1 else np.partition(scores, cut, axis=1)[:, cut]
-            row, column = np.nonzero((scores >= np.maximum(floors[active], least)[:, None]) & (scores > -np.inf))
-            if len(row):
-                found.take_in(rows[row], owners[columns[column]], scores[row, column])
+        for block in blocks_of(probes, references):
+            floors = found.scores[block.rows, -1]
+            barred = None if own is None else (own[block.rows], owners[block.columns])
+            rows, columns, scores = block.screened(floors) or _best_in(block, floors, enough, barred)
+            kept = scores >= floors[rows]
+            if barred is not None:
+                kept &= barred[0][rows] != barred[1][columns]
+            if kept.any():
+                found.take_in(block.rows[rows[kept]], owners[block.columns[columns[kept]]], scores[kept])
         advance(len(references))
     return found
+
+
+def _best_in(
+    block: Block, floors: np.ndarray, count: int, barred: tuple[np.ndarray, np.ndarray] | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's `count` highest scores, with their ties, unless none of them reaches its floor."""
+    everything = block.scores()
+    active = np.flatnonzero(everything.amax(dim=1).cpu().numpy() >= floors)
+    scores = everything[active].cpu().numpy()
+    if barred is not None:
+        scores[barred[0][active, None] == barred[1]] = -np.inf
+    cut = max(scores.shape[1] - count, 0)
+    least = scores.max(axis=1) if count == 1 else np.partition(scores, cut, axis=1)[:, cut]
+    rows, columns = np.nonzero(scores >= least[:, None])
+    return active[rows], columns, scores[rows, columns]

@@ -4,12 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from cove_lightning.core.blocks import blocks_of
 from cove_lightning.core.scores import Units
-
-BLOCK = 1024
 
 
 @dataclass(frozen=True)
@@ -48,51 +46,8 @@ class Edges:
 
 
 def score_blocks(rows: Units, columns: Units | None = None) -> Iterator[tuple[np.ndarray, np.ndarray, Tensor]]:
-    """Blocks of raw scores, with the positions of their rows and columns.
-
-    Without `columns`, each pair of rows comes once and the rest is -inf. With sides, only unlike ones meet.
-    """
-    size = BLOCK * (8 if rows.vectors.is_cuda else 1)
-    others = rows if columns is None else columns
-    triangular = columns is None and rows.is_reference is None
-    for down, across in _meetings(rows, others)[: 1 if columns is None else 2]:
-        for top in range(0, len(down), size):
-            band = _taken(rows, down[top : top + size]).widened()
-            for start in range(top if triangular else 0, len(across), size):
-                block = band.against(_taken(others, across[start : start + size]))
-                if triangular and start == top:
-                    block.masked_fill_(torch.ones_like(block, dtype=torch.bool).tril_(), -torch.inf)
-                yield down[top : top + size], across[start : start + size], block
-
-
-def _meetings(rows: Units, columns: Units) -> list[tuple[np.ndarray, np.ndarray]]:
-    down, across = np.arange(len(rows), dtype=np.int32), np.arange(len(columns), dtype=np.int32)
-    if rows.is_reference is None or columns.is_reference is None:
-        return [(down, across)]
-    return [(down[rows.is_reference == side], across[columns.is_reference != side]) for side in (False, True)]
-
-
-def _taken(units: Units, ascending: np.ndarray) -> Units:
-    """A slice spares a copy."""
-    first, last = int(ascending[0]), int(ascending[-1])
-    return units[first : last + 1] if last - first + 1 == len(ascending) else units[ascending]
-
-
-def edges_above(rows: np.ndarray, columns: np.ndarray, block: Tensor, floor: float) -> Edges:
-    """The pairs of one of those blocks that score above a floor."""
-    found, scores = _entries_above(block, floor)
-    left, right = np.divmod(found.astype(np.int32), block.shape[1])
-    return Edges(rows.take(left), columns.take(right), scores, floor)
-
-
-def _entries_above(block: Tensor, floor: float) -> tuple[np.ndarray, np.ndarray]:
-    flat = block.flatten()
-    if flat.is_cpu:  # NumPy finds sparse entries several times faster than torch
-        values = flat.numpy()
-        found = np.flatnonzero(values > floor)
-        return found, values[found]
-    positions = (flat > floor).nonzero().flatten()
-    return positions.cpu().numpy(), flat[positions].cpu().numpy()
+    """Every block's rows, columns and raw scores, for those who need them all."""
+    return ((block.rows, block.columns, block.scores()) for block in blocks_of(rows, columns))
 
 
 def scan(
@@ -114,8 +69,8 @@ def scan(
     """
     nothing = np.empty(0, dtype=np.int32)
     parts, held = [Edges(nothing, nothing, np.empty(0, dtype=np.float32), floor)], 0
-    for block in score_blocks(rows, columns):
-        part = edges_above(*block, floor)
+    for block in blocks_of(rows, columns):
+        part = Edges(*block.above(floor), floor)
         if identities is not None:
             part = part.where(identities[0][part.left] != identities[1][part.right])
         parts.append(part)
@@ -138,8 +93,8 @@ def highest_scores(units: Units, count: int) -> np.ndarray:
     """The `count` highest raw scores among pairs of `units`, or all of them, in ascending order."""
     parts = [np.empty(0, dtype=np.float32)]
     floor, held = -np.inf, 0
-    for _, _, block in score_blocks(units):
-        parts.append(_entries_above(block, floor)[1])
+    for block in blocks_of(units):
+        parts.append(block.above(floor)[2])
         held += len(parts[-1])
         if held > 2 * count:
             parts = [np.partition(np.concatenate(parts), held - count)[held - count :].copy()]
@@ -152,9 +107,17 @@ def highest_scores(units: Units, count: int) -> np.ndarray:
 
 def count_reaching(owners: np.ndarray, scores: np.ndarray, asked: np.ndarray, bars: np.ndarray) -> np.ndarray:
     """For each i, how many `scores` belong to the owner `asked[i]` and are at least `bars[i]`."""
-    steps, step = np.unique(bars, return_inverse=True)
-    width = len(steps) + 1
-    # One sorted integer key per score turns every question into two binary searches.
-    keys = np.sort(owners.astype(np.int64) * width + np.searchsorted(steps, scores, side="right"))
-    base = asked.astype(np.int64) * width
-    return np.searchsorted(keys, base + width) - np.searchsorted(keys, base + step, side="right")
+    if scores.dtype == np.float32:  # cosines, which are integers already
+        width, held, wanted = (
+            1 << 26,
+            scores.astype(np.int64) + (1 << 25),
+            np.ceil(bars.clip(-(1 << 25))).astype(np.int64) + (1 << 25),
+        )
+    else:
+        steps, wanted = np.unique(bars, return_inverse=True)
+        width, held = len(steps) + 1, np.searchsorted(steps, scores, side="right")
+        wanted = wanted + 1
+    # One sorted integer key for each score turns every question into one binary search.
+    keys = np.sort(owners.astype(np.int64) * width + held)
+    ends = np.bincount(owners, minlength=asked.max(initial=0) + 1).cumsum()
+    return ends.take(asked) - np.searchsorted(keys, asked.astype(np.int64) * width + wanted)

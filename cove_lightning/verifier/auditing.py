@@ -8,7 +8,8 @@ from math import isqrt
 import numpy as np
 from scipy.special import betaincinv, ndtri, stdtrit
 
-from cove_lightning.core import genuine, pairs
+from cove_lightning.core import genuine
+from cove_lightning.core.blocks import blocks_of
 from cove_lightning.core.calibration import CalibrationSet
 from cove_lightning.core.impostors import identity_pairs, partners
 from cove_lightning.core.population import Population
@@ -82,9 +83,9 @@ def _far(
     for pair, rows, columns in _meetings(cells, population, units):
         calibration = cells.set_of(pair)
         floor, others = rule.threshold(calibration), None if columns is None else everyone[columns]
-        for block in pairs.score_blocks(everyone[rows], others) if floor < np.inf else ():
-            edges = pairs.edges_above(*block, floor)
-            ends = np.stack([rows[edges.left], (rows if columns is None else columns)[edges.right]])
+        for block in blocks_of(everyone[rows], others) if floor < np.inf else ():
+            left, right, _ = block.above(floor)
+            ends = np.stack([rows[left], (rows if columns is None else columns)[right]])
             ends = ends[:, np.not_equal(*population.identity[ends])]
             ends = ends[:, _decided(calibration, rule, everyone, *ends)]
             weights = 1 / kept.ravel()[population.run[ends]].prod(axis=0)

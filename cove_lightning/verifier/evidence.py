@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import exact
-from cove_lightning.core.calibration import reaching
 from cove_lightning.core.rules import Cove
 from cove_lightning.verifier.cells import Cells
 from cove_lightning.verifier.trials import AskedTrials
@@ -45,7 +44,7 @@ def gather(cells: Cells, trials: AskedTrials, rule: Cove | None) -> Evidence:
         for rows, left, right in trials.chunks(in_cell):
             raw = left.paired(right).cpu().numpy()
             scores[rows], loads[rows] = left.readable(raw), calibration.hub_load(left, right, raw)
-            ranks[rows] = 1 + reaching(calibration.highest(calibration.shape.pairs()), raw) + loads[rows]
+            ranks[rows] = 1 + calibration.pairs_reaching(raw) + loads[rows]
             p_values[rows] = ranks[rows] / calibration.shape.pairs(1)
             identical[rows] = is_unit(cells, left.vectors) | is_unit(cells, right.vectors)
             if rule is not None:

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import exact
+from cove_lightning.core.calibration import CalibrationSet
+from cove_lightning.core.rules import Cove
 from cove_lightning.core.scores import Units, needs_cohort
+from cove_lightning.verifier import few
 from cove_lightning.verifier.cells import Cells
 from cove_lightning.verifier.encoder_record import EncoderRecord
 
@@ -32,6 +35,20 @@ class AskedTrials:
     def __len__(self) -> int:
         return len(self._probes)
 
+    def accepted(self, calibration: CalibrationSet, rule: Cove, rows: np.ndarray) -> np.ndarray:
+        """A rule's decisions on some rows, all of one cell."""
+        sides = self._probes, self._references
+        if few.suits(calibration, rule, len(rows)) and all(
+            each.is_cpu and each.dtype == torch.float32 for each in sides
+        ):
+            found = few.accepts(calibration, rule, np.array([each.numpy()[rows] for each in sides]))
+            if found is not None:
+                return found
+        accepted = np.zeros(len(rows), dtype=bool)
+        for some, left, right in self.chunks(self._hopeful(rows, rule.threshold(calibration))):
+            accepted[np.searchsorted(rows, some)] = calibration.accepts(left, right, rule)
+        return accepted
+
     def chunks(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Units, Units]]:
         """Some rows in parts, each with its probes and references."""
         step = max(1, CHUNK_VALUES // max(self._width, len(self._calibration)))
@@ -39,7 +56,7 @@ class AskedTrials:
             some = rows[start : start + step]
             yield some, self._units(self._probes, "probes", some), self._units(self._references, "references", some)
 
-    def hopeful(self, rows: np.ndarray, bar: float) -> np.ndarray:
+    def _hopeful(self, rows: np.ndarray, bar: float) -> np.ndarray:
         """Those rows that a plain float32 cosine cannot put under a raw score, and those of extreme or no length."""
         if needs_cohort(self._calibration.score.name) or not len(rows):
             return rows

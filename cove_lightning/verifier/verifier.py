@@ -158,9 +158,7 @@ class Verifier:
         self._warn_of_unreachable(chosen, [pair for pair, _ in trials.by_cell])
         accepted = np.zeros(len(trials), dtype=bool)
         for pair, in_cell in trials.by_cell:
-            calibration = self._cells.set_of(pair)
-            for rows, left, right in trials.chunks(trials.hopeful(in_cell, chosen.threshold(calibration))):
-                accepted[rows] = calibration.accepts(left, right, chosen)
+            accepted[in_cell] = trials.accepted(self._cells.set_of(pair), chosen, in_cell)
         return trials.answer(accepted)
 
     def rank(self, probes: Any, references: Any, *, groups: Any = None) -> Tensor:

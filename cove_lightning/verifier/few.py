@@ -1,0 +1,39 @@
+"""Deciding a few pairs in NumPy. For so little work, the overhead of each torch call would be most of the time."""
+
+import numpy as np
+
+from cove_lightning.core import exact
+from cove_lightning.core.calibration import CalibrationSet, DirectCounts
+from cove_lightning.core.rules import Cove
+from cove_lightning.core.scores import needs_cohort
+
+MOST_TRIALS = 4
+
+
+def suits(calibration: CalibrationSet, rule: Cove, count: int) -> bool:
+    """Whether `accepts` can decide so many trials."""
+    units = calibration.units
+    plain = units.vectors.is_cpu and not needs_cohort(units.score.name) and not rule.guarantee.probe_in_calibration
+    return plain and 0 < count <= MOST_TRIALS
+
+
+def accepts(calibration: CalibrationSet, rule: Cove, pairs: np.ndarray) -> np.ndarray | None:
+    """Decisions on `(2, trials, width)` embeddings in float32. None if one of them has no direction."""
+    vectors = exact.quantised_array(pairs.reshape(-1, pairs.shape[-1]))
+    return None if vectors is None else _Counts(calibration, vectors.reshape(pairs.shape)).accepted(rule)
+
+
+class _Counts(DirectCounts):
+    def __init__(self, calibration: CalibrationSet, vectors: np.ndarray) -> None:
+        self._calibration, self._vectors = calibration, vectors
+        self.scores = (vectors[0] * vectors[1]).sum(axis=1)
+
+    def hub_loads(self, trials: np.ndarray, floor: float) -> np.ndarray:
+        return np.array([np.count_nonzero(self._against(trial) >= self.scores[trial]) for trial in trials], dtype=int)
+
+    def loads_above(self, trials: np.ndarray, floor: float) -> np.ndarray:
+        return np.array([np.count_nonzero(self._against(trial) > floor) for trial in trials], dtype=int)
+
+    def _against(self, trial: int) -> np.ndarray:
+        sides = zip(self._calibration.facing, self._vectors[:, trial], strict=True)
+        return np.concatenate([units.vectors.numpy() @ vector for units, vector in sides])
