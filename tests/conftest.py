@@ -1,5 +1,6 @@
 import os
 import warnings
+from functools import cache
 
 # These are read when the libraries are imported.
 os.environ |= {
@@ -21,6 +22,9 @@ from small_models import save_timm
 from support import shared_file, write_photos
 
 from cove_lightning.cli.main import main
+from cove_lightning.core import screening
+
+EXACT_INT8 = cache(screening._is_exact)
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +42,12 @@ def isolated(monkeypatch, tmp_path, request):
         return send(client, request, **options)
 
     monkeypatch.setattr(httpx2.Client, "send", guarded)
+
+
+@pytest.fixture(autouse=True)
+def screened_wherever_exact(monkeypatch):
+    """Whether screening is used hangs on a timing, which a test must not."""
+    monkeypatch.setattr(screening, "is_worthwhile", EXACT_INT8)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from support import noisy, tied
 from cove_lightning import Gallery, Verifier, evaluate
 from cove_lightning.core import blocks, exact, pair_table, pairs, screening
 from cove_lightning.core.scores import Score
+from cove_lightning.core.screening import is_worthwhile
 
 pytestmark = pytest.mark.skipif(not screening._is_exact(), reason="This torch has no exact int8 product.")
 
@@ -17,7 +18,6 @@ pytestmark = pytest.mark.skipif(not screening._is_exact(), reason="This torch ha
 def screened(monkeypatch):
     """Screens small blocks too, however slow that is, and lists for each whether the screen helped."""
     outcomes, candidates = [], screening.candidates
-    monkeypatch.setattr(screening, "is_worthwhile", lambda: True)
     for name, value in (("BLOCK", 64), ("LEAST_SCREENED_SIDE", 1), ("LEAST_SCREENED_WIDTH", 1)):
         monkeypatch.setattr(blocks, name, value)
 
@@ -93,7 +93,7 @@ def test_no_figure_decision_or_match_changes(screened, monkeypatch):
 
 def test_a_kernel_that_saturates_is_not_used(monkeypatch):
     monkeypatch.setattr(torch, "_int_mm", lambda left, right: (left.int() @ right.int()).clamp(max=2**15 - 1))
-    assert not screening.is_worthwhile.__wrapped__()
+    assert not is_worthwhile.__wrapped__()
 
 
 def test_counting_each_cosine_gives_the_ranks_of_a_list():

@@ -15,13 +15,14 @@ from torch import Tensor
 
 from cove_lightning.core import options
 
+LONGEST = 4095
 CHUNK_VALUES = 1 << 17
 LARGE_PRODUCT = 1 << 26
 
 
 def scale(width: int) -> float:
     """The length of a row before rounding, which can add up to sqrt(width) / 2."""
-    return 4095 - math.sqrt(width) / 2
+    return LONGEST - math.sqrt(width) / 2
 
 
 def rounding_margin(width: int) -> float:

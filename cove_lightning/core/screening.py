@@ -80,6 +80,20 @@ def candidates(
     return active.numpy()[rows], columns
 
 
+def products_near(vectors: np.ndarray, units: Tensor, codes: Codes, centre: Tensor, floor: float) -> list[np.ndarray]:
+    """For each of a few quantised rows, its exact products with those units that could reach a floor.
+
+    The rows are split into two exact int8 halves, so only the units' errors are left to bound.
+    """
+    high = np.rint(vectors / 64)
+    halves = torch.from_numpy(np.concatenate([high, vectors - 64 * high]).astype(np.int8))
+    coarse = torch._int_mm(codes.codes, halves.T).numpy().T
+    known = codes.step * (64.0 * coarse[: len(vectors)] + coarse[len(vectors) :])
+    known += (vectors * centre.numpy()).sum(axis=1, keepdims=True)
+    near = known + LENGTH_SAFETY * exact.LONGEST * codes.errors >= floor
+    return [(units.numpy()[own] * vector).sum(axis=1) for own, vector in zip(near, vectors, strict=True)]
+
+
 def rescored(left: Tensor, right: Tensor, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """The exact products of some pairs of quantised rows, given in order of row and then of column."""
     if len(rows) < FEW_PAIRS:

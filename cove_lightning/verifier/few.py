@@ -1,8 +1,8 @@
-"""Deciding a few pairs in NumPy. For so little work, the overhead of each torch call would be most of the time."""
+"""Deciding a few pairs in NumPy and int8. For so little work, torch's overhead would be most of the time."""
 
 import numpy as np
 
-from cove_lightning.core import exact
+from cove_lightning.core import exact, screening
 from cove_lightning.core.calibration import CalibrationSet, DirectCounts
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scores import needs_cohort
@@ -14,7 +14,7 @@ def suits(calibration: CalibrationSet, rule: Cove, count: int) -> bool:
     """Whether `accepts` can decide so many trials."""
     units = calibration.units
     plain = units.vectors.is_cpu and not needs_cohort(units.score.name) and not rule.guarantee.probe_in_calibration
-    return plain and 0 < count <= MOST_TRIALS
+    return plain and 0 < count <= MOST_TRIALS and calibration.shape.size > 0 and screening.is_worthwhile()
 
 
 def accepts(calibration: CalibrationSet, rule: Cove, pairs: np.ndarray) -> np.ndarray | None:
@@ -29,11 +29,17 @@ class _Counts(DirectCounts):
         self.scores = (vectors[0] * vectors[1]).sum(axis=1)
 
     def hub_loads(self, trials: np.ndarray, floor: float) -> np.ndarray:
-        return np.array([np.count_nonzero(self._against(trial) >= self.scores[trial]) for trial in trials], dtype=int)
+        bars = self.scores[trials].tolist()
+        return np.array(
+            [np.count_nonzero(self._near(trial, bar) >= bar) for trial, bar in zip(trials, bars, strict=True)]
+        )
 
     def loads_above(self, trials: np.ndarray, floor: float) -> np.ndarray:
-        return np.array([np.count_nonzero(self._against(trial) > floor) for trial in trials], dtype=int)
+        return np.array([np.count_nonzero(self._near(trial, floor) > floor) for trial in trials], dtype=int)
 
-    def _against(self, trial: int) -> np.ndarray:
-        sides = zip(self._calibration.facing, self._vectors[:, trial], strict=True)
-        return np.concatenate([units.vectors.numpy() @ vector for units, vector in sides])
+    def _near(self, trial: int, floor: float) -> np.ndarray:
+        """A trial's scores against calibration units, less some that are under a floor."""
+        screens = self._calibration.screens
+        sides = self._vectors[:, trial].reshape(len(screens), -1, self._vectors.shape[-1])
+        found = (screening.products_near(own, *screen, floor) for own, screen in zip(sides, screens, strict=True))
+        return np.concatenate([scores for each in found for scores in each])

@@ -1,5 +1,6 @@
 """One draw: its calibration scores, and the counts of trials against it."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +15,7 @@ from cove_lightning.evaluation.engine.impostors import Ladder
 from cove_lightning.evaluation.engine.trials import NOTHING, Accepted, Trials
 
 UNITS_AT_ONCE = 1024
+PAIRS_AT_ONCE = 1 << 24
 
 
 class Draw:
@@ -88,10 +90,11 @@ class Draw:
 
 
 class _GraphCounts:
-    """`Counts` of sorted trials in a draw."""
+    """`Counts` of sorted trials in a draw, for one rule and so for one floor."""
 
     def __init__(self, draw: Draw, trials: Trials) -> None:
         self._draw, self._trials = draw, trials
+        self._kept: tuple[np.ndarray, tuple[np.ndarray, np.ndarray]] | None = None
 
     def between(self, floor: float, ceiling: float) -> np.ndarray:
         start, end = self._trials.count_above(ceiling), self._trials.count_above(floor)
@@ -104,19 +107,25 @@ class _GraphCounts:
         degrees = self._draw.degrees(floor)
         return self._draw.shape.most_load if degrees is None else 2 * int(degrees.max())
 
-    def load_bounds(self, trials: np.ndarray, floor: float) -> np.ndarray | int:
-        degrees = self._draw.degrees(floor)
-        if degrees is None:
-            return self._draw.shape.most_load
-        return degrees.take(self._trials.probes[trials]) + degrees.take(self._trials.references[trials])
-
-    def hub_loads(self, trials: np.ndarray, floor: float) -> np.ndarray:
-        return self._loads(trials, self._trials.scores[trials], floor)
+    def load_bounds(self, trials: np.ndarray, floor: float) -> np.ndarray:
+        return self.loads_above(trials, floor)
 
     def loads_above(self, trials: np.ndarray, floor: float) -> np.ndarray:
-        if self._draw.degrees(floor) is not None:
-            return np.asarray(self.load_bounds(trials, floor))
-        return self._loads(trials, np.full(len(trials), np.nextafter(floor, np.inf)), floor)
+        probes, references = self._trials.probes.take(trials), self._trials.references.take(trials)
+        if (degrees := self._draw.degrees(floor)) is None:
+            degrees = np.zeros(len(self._draw.cell.population), dtype=np.int64)
+            for owners, _ in self._scanned(np.r_[probes, references], floor):
+                degrees += np.bincount(owners, minlength=len(degrees))
+        return degrees.take(probes) + degrees.take(references)
+
+    def hub_loads(self, trials: np.ndarray, floor: float) -> np.ndarray:
+        asked = np.r_[self._trials.probes.take(trials), self._trials.references.take(trials)]
+        bars, wanted = np.tile(self._trials.scores.take(trials), 2), self._marked(asked)
+        from_graph, loads = self._draw.neighbours_above(floor), np.zeros(len(asked), dtype=np.int64)
+        for owners, scores in [from_graph] if from_graph else self._scanned(asked, floor):
+            useful = np.flatnonzero(wanted.take(owners) & (scores >= bars.min()))
+            loads += pairs.count_reaching(owners.take(useful), scores.take(useful), asked, bars)
+        return loads.reshape(2, -1).sum(axis=0)
 
     def lightest_loads(self, trials: np.ndarray) -> np.ndarray:
         units, lightest = self._draw.cell.units, self._draw.calibration.lightest_load
@@ -125,24 +134,22 @@ class _GraphCounts:
             [lightest(units[self._trials.probes[some]], units[self._trials.references[some]]) for some in parts]
         )
 
-    def _loads(self, trials: np.ndarray, bars: np.ndarray, floor: float) -> np.ndarray:
-        asked = np.concatenate([self._trials.probes[trials], self._trials.references[trials]])
-        return self._reaching(asked, np.tile(bars, 2), floor).reshape(2, -1).sum(axis=0)
+    def _marked(self, units: np.ndarray) -> np.ndarray:
+        marks = np.zeros(len(self._draw.cell.population), dtype=bool)
+        marks[units] = True
+        return marks
 
-    def _reaching(self, asked: np.ndarray, bars: np.ndarray, floor: float) -> np.ndarray:
-        """For each unit asked, how many of its scores with calibration units reach its bar, which is above `floor`."""
-        draw = self._draw
-        if neighbours := draw.neighbours_above(floor):
-            owners, scores = neighbours
-            wanted = np.zeros(len(draw.cell.population), dtype=bool)
-            wanted[asked] = True
-            useful = np.flatnonzero(wanted.take(owners) & (scores >= bars.min()))
-            return pairs.count_reaching(owners.take(useful), scores.take(useful), asked, bars)
-        units, position = np.unique(asked, return_inverse=True)
-        loads = np.empty(len(asked), dtype=np.int64)
-        for start in range(0, len(units), UNITS_AT_ONCE):
-            here = np.flatnonzero((position >= start) & (position < start + UNITS_AT_ONCE))
-            some = draw.cell.units[units[start : start + UNITS_AT_ONCE]]
-            edges = pairs.scan(some, draw.calibration.units, floor=floor)
-            loads[here] = pairs.count_reaching(edges.left, edges.scores, position[here] - start, bars[here])
-        return loads
+    def _scanned(self, asked: np.ndarray, floor: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """What the graph lacks for at least these units, in parts. If it is one part, the next question reuses it."""
+        wanted, draw = self._marked(asked), self._draw
+        if self._kept and not (wanted & ~self._kept[0]).any():
+            yield self._kept[1]
+            return
+        units = np.flatnonzero(wanted)
+        step = max(UNITS_AT_ONCE, PAIRS_AT_ONCE // max(draw.shape.size, 1))
+        for start in range(0, len(units), step):
+            some = units[start : start + step]
+            edges = pairs.scan(draw.cell.units[some], draw.calibration.units, floor=floor)
+            found = some.take(edges.left), edges.scores
+            self._kept = (wanted, found) if len(some) == len(units) else None
+            yield found
