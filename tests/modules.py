@@ -2,17 +2,34 @@
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from support import noisy
-from torch.utils.data import DataLoader
+from support import NOISY, noisy
+from torch.utils.data import DataLoader, IterableDataset
+
+from cove_lightning import evaluate
 
 
-def loader(embeddings, identities, *, ids=False, batch_size=16):
-    rows = [
-        {"embeddings": vector, "identities": identity} for vector, identity in zip(embeddings, identities, strict=True)
-    ]
-    return DataLoader(
-        [row | {"sample_ids": index} for index, row in enumerate(rows)] if ids else rows, batch_size=batch_size
-    )
+def loader(embeddings, identities, *, ids=False, batch_size=16, labels=None, **options):
+    columns = {"embeddings": embeddings, "identities": identities, **(labels or {})}
+    columns |= {"sample_ids": range(len(embeddings))} if ids else {}
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return DataLoader(rows, batch_size=batch_size, **options)
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def stream(*data):
+    return DataLoader(Stream(loader(*data).dataset), batch_size=16)
+
+
+def by_position(embeddings, identities, **options):
+    """The report that the callback must give for a loader of these rows."""
+    return evaluate(embeddings, identities, **{"sample_ids": range(len(embeddings))} | NOISY | options)
 
 
 def trainer(*callbacks, **options):

@@ -8,20 +8,18 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import CombinedLoader
-from modules import NoisyData, Passthrough, loader, trainer
+from modules import NoisyData, Passthrough, by_position, loader, trainer
 from support import NOISY, ROOT, noisy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.utils.data import DataLoader, DistributedSampler
 
-from cove_lightning import COVECallback, Report, evaluate
-from cove_lightning.callbacks.loaders import without_padding
+from cove_lightning import COVECallback, Report
 from cove_lightning.core.rows import Rows
 
 KEY = "val_tar_far_5e_2"
 
 
 def tar(embeddings, identities, **options):
-    return torch.tensor(evaluate(embeddings, identities, **NOISY, **options).result(0.05).tar).item()
+    return torch.tensor(by_position(embeddings, identities, **options).result(0.05).tar).item()
 
 
 def test_a_default_trainer_counts_each_epoch_alone():
@@ -29,7 +27,7 @@ def test_a_default_trainer_counts_each_epoch_alone():
     run = Trainer(callbacks=[callback], max_epochs=2, log_every_n_steps=1)
     run.fit(Passthrough(widths=(16, 6)), NoisyData())
     assert run.callback_metrics[KEY] == tar(embeddings[:, :6], identities)
-    assert replace(callback.report, checkpoint=None) == evaluate(embeddings[:, :6], identities, **NOISY)
+    assert replace(callback.report, checkpoint=None) == by_position(embeddings[:, :6], identities)
 
 
 def test_keys_under_validate_and_test():
@@ -45,7 +43,7 @@ def test_keys_under_validate_and_test():
 def test_many_small_batches_are_joined_without_loss():
     callback = COVECallback(**NOISY)
     trainer(callback).validate(Passthrough(), loader(*noisy(), batch_size=1), verbose=False)
-    assert replace(callback.report, checkpoint=None) == evaluate(*noisy(), **NOISY)
+    assert replace(callback.report, checkpoint=None) == by_position(*noisy())
 
     batches = []
     for row in range(130):
@@ -119,7 +117,9 @@ def test_a_calibration_loader():
     logged, _ = trainer(callback).test(
         Passthrough(), {"new": loader(embeddings[:120], identities[:120]), "known": loader(*known)}
     )
-    assert logged == {"test_tar_far_5e_2": tar(embeddings[:120], identities[:120], split="fixed", calibration=known)}
+    assert logged == {
+        "test_tar_far_5e_2": tar(embeddings[:120], identities[:120], split="fixed", calibration=(*known, range(120)))
+    }
     with pytest.warns(UserWarning, match="share 2 identities"):
         logged, _ = trainer(callback).test(
             Passthrough(), {"new": loader(embeddings[:126], identities[:126]), "known": loader(*known)}
@@ -209,11 +209,3 @@ def test_seeking_the_lowest_tar_is_warned_of():
         trainer(COVECallback(**NOISY), ModelCheckpoint(monitor="val_tar_far_5e_2"), max_epochs=1).fit(
             Passthrough(), NoisyData()
         )
-
-
-def test_padding_is_not_guessed_at_when_a_step_drops_rows():
-    data = DataLoader(range(7), batch_size=4, sampler=DistributedSampler(range(7), 2, 1))
-    whole, short = ([Rows.of(torch.eye(4)[:rows], range(rows))] for rows in (4, 3))
-    assert len(without_padding(whole, data, 1)[0]) == 3
-    with pytest.warns(UserWarning, match="one row each"):
-        without_padding(short, data, 1)

@@ -17,7 +17,8 @@ def test_no_folder_name_is_taken_for_a_split_and_no_image_is_lost(tmp_path):
     (root / "7" / "0.png").rename(root / "7" / "test_1.JPG")
     for clutter in (".DS_Store", "7/._1.png", "7/Thumbs.db", "7/1.txt"):
         (root / clutter).write_bytes(b"x")
-    identities = list(load_data(root)["identity"])
+    with pytest.warns(UserWarning, match="another kind"):
+        identities = list(load_data(root)["identity"])
     assert {name: identities.count(name) for name in identities} == {"a": 4} | dict.fromkeys(
         ["test", "dev_patel", "val_kilmer", "b", "007", "7"], 2
     )

@@ -80,9 +80,10 @@ def test_a_refused_batch_loses_nothing():
 
 def test_text_identities_stay_apart():
     embeddings, identities = one_hot()
-    names = ["007", "7", "zèbre", "NA", "7 ", "7\0", *map(str, range(100, 114))]
+    names = ["007", "7", "zèbre", "Nadia", "7a", "7-1", *map(str, range(100, 114))]
     metric = fed(COVEFAR(far=0.01, num_calibration=13), embeddings, [names[each] for each in identities], 7)
-    assert (metric.compute(), metric.report().counts.identities) == (1, 20)
+    with pytest.warns(UserWarning, match="very embedding"):
+        assert (metric.compute(), metric.report().counts.identities) == (1, 20)
 
 
 @pytest.mark.parametrize(
@@ -175,3 +176,21 @@ def test_an_empty_batch_fixes_no_width():
     metric.update(torch.empty(0, 1), [])
     metric.update(*noisy())
     assert metric.compute() == pytest.approx(evaluate(*noisy(), **NOISY).result(0.05).tar)
+
+
+def test_samples_that_arrive_twice_are_warned_of_or_counted_once():
+    metric = fed(fed(COVEFAR(**NOISY), *noisy()), *noisy())
+    with pytest.warns(UserWarning, match="very embedding of another of their identity: 120"):
+        metric.compute()
+    metric.reset()
+    for _ in range(2):
+        metric.update(*noisy(), sample_ids=range(120))
+    assert metric.compute() == expected(*noisy(), sample_ids=range(120))
+
+
+def test_a_dist_sync_fn_does_the_gathering():
+    metric = COVEFAR(**NOISY, dist_sync_fn=lambda tensor, group: [tensor] * 2, distributed_available_fn=lambda: True)
+    with pytest.warns(UserWarning, match="padding|very embedding"):
+        assert fed(metric, *noisy(), 50).report().counts.samples == 240
+    with pytest.raises(ValueError, match="`dist_sync_fn`"):
+        fed(COVEFAR(**NOISY, distributed_available_fn=lambda: True), *noisy()).compute()

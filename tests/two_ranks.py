@@ -3,12 +3,13 @@
 import json
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
-from modules import Passthrough, loader, trainer
+from modules import Passthrough, loader, stream, trainer
 from support import NOISY, noisy, one_hot
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SubsetRandomSampler
 
 from cove_lightning import COVEFAR, COVECallback
 from cove_lightning.metrics import scoring
@@ -21,6 +22,30 @@ def with_singleton():
     embeddings, identities = noisy()
     embeddings[1] = embeddings[0]
     return torch.cat([torch.ones(1, 16), embeddings]), torch.cat([torch.tensor([99]), identities])
+
+
+def layouts():
+    """The labels and options of some evaluations, on 241 rows so that the sampler pads."""
+    rows = torch.arange(241)
+    sides = ["probe" if row % 2 else "reference" for row in rows]
+    return {
+        "sides": ({"sides": sides}, {}),
+        "templates": ({}, {"template_size": 2}),
+        "sessions": ({"sessions": (rows % 3 == 0).long()}, {}),
+        "per group": ({"groups": rows // 4 % 2}, {"per_group": True}),
+        "capped": ({}, {"confidence": 0.6, "rule": "cove_capped"}),
+    }
+
+
+def four_each():
+    return [each[:241] for each in noisy(61, each=4)]
+
+
+def two_sides():
+    """121 probes and 119 references."""
+    embeddings, identities = noisy(60, each=4)
+    probes = (torch.arange(240) % 2 == 1) | (torch.arange(240) == 0)
+    return [(embeddings[rows], identities[rows]) for rows in (probes, ~probes)]
 
 
 class FirstRankOnly(IterableDataset):
@@ -50,10 +75,16 @@ def by_callback(data, module=None, fit=False, **options):
     return logged | {"report": callback.report and callback.report.to_dict() | {"checkpoint": None}}
 
 
-def by_metric(batches, **options):
+def own_gather(tensor, group=None):
+    parts = [torch.empty_like(tensor) for _ in range(2)]
+    torch.distributed.all_gather(parts, tensor, group=group)
+    return parts
+
+
+def by_metric(batches, labels=None, **options):
     metric = COVEFAR(**options or NOISY)
     for batch in batches:
-        metric.update(*batch)
+        metric.update(*batch, **labels or {})
     first, report = metric.compute().item(), metric.report()
     return {"tars": [first, metric.compute().item()], "report": report and report.to_dict()}
 
@@ -75,12 +106,31 @@ def main():
         "empty rank": lambda: by_metric([(embeddings, identities)] if rank else []),
         "NaN": lambda: by_metric([(spoiled[rank::2], identities[rank::2])]),
         "text": lambda: by_metric([(vectors, [NAMES[each] for each in labels])], far=0.01, num_calibration=13),
+        "shuffled": lambda: by_callback(loader(*with_singleton(), shuffle=True)),
+        "wrapped sampler": lambda: by_callback(
+            loader(*with_singleton(), sampler=SubsetRandomSampler(range(121), torch.Generator().manual_seed(0)))
+        ),
+        "tensor parallel": lambda: by_callback(loader(*noisy(), sampler=DistributedSampler(range(120), 1, 0))),
+        "unsharded stream": lambda: by_callback(stream(*noisy())),
+        "sharded stream": lambda: by_callback(stream(embeddings[rank::2], identities[rank::2])),
+        "own gather": lambda: by_metric([(embeddings, identities)] if rank else [], **NOISY, dist_sync_fn=own_gather),
+        "two loaders": lambda: by_callback(
+            [loader(*noisy()), *(loader(*side) for side in two_sides())], probe_loader=1, reference_loader=2
+        ),
     }
+    for name, (columns, options) in layouts().items():
+        own = {key: each[rank::2] for key, each in (columns | {"sample_ids": range(241)}).items()}
+        cases[f"callback, {name}"] = partial(by_callback, loader(*four_each(), labels=columns), **options)
+        cases[f"metric, {name}"] = partial(
+            by_metric, [[each[rank::2] for each in four_each()]], own, **NOISY, **options
+        )
     seen = {}
     for name, case in cases.items():
+        scored.clear()
         with warnings.catch_warnings(record=True, action="always") as caught:
             seen[name] = case() | {"warnings": [str(each.message) for each in caught if "COVE" in str(each.message)]}
-    Path(f"rank{rank}.json").write_text(json.dumps({"cases": seen, "scored": len(scored)}))
+        seen[name]["scored"] = len(scored)
+    Path(f"rank{rank}.json").write_text(json.dumps(seen))
 
 
 if __name__ == "__main__":

@@ -1,32 +1,29 @@
-"""What the callback needs to know of a Trainer's loaders: their names, and their samplers' padding."""
+"""A Trainer's loaders: their names, and which of them are scored together."""
 
 import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DistributedSampler
-
-from cove_lightning.core.rows import Rows
+from cove_lightning.core.rows import PROBE, REFERENCE
 
 
-def named_loaders(loaders: Any) -> dict[str, Any]:
-    """The loaders in Lightning's order, by dictionary key or else by index."""
-    container = getattr(loaders, "iterables", loaders)
-    flat = getattr(loaders, "flattened", None)
-    if isinstance(container, Mapping):
-        return {str(name): loader for name, loader in container.items()}
-    several = isinstance(container, list | tuple) and all(_is_loader(each) for each in container)
-    return {str(index): loader for index, loader in enumerate(flat or (container if several else [container]))}
+def named_loaders(trainer: Any) -> list[tuple[str, Any]]:
+    """The running loop's loaders by `dataloader_idx`, each named by the keys and indices that lead to it."""
+    # The public `val_dataloaders` hides a CombinedLoader's mode.
+    combined = trainer._evaluation_loop._combined_loader
+    if combined._mode != "sequential" and len(combined.flattened) > 1:
+        return [(f"one CombinedLoader in {combined._mode} mode", combined)]
+    leaves = set(map(id, combined.flattened))
 
+    def walk(node: Any, *path: object) -> Iterator[tuple[str, Any]]:
+        if id(node) in leaves:
+            yield "_".join(map(str, path or [0])), node
+        else:
+            for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+                yield from walk(child, *path, key)
 
-def _is_loader(candidate: Any) -> bool:
-    """Tells a list of loaders from a list that is itself a loader, and so holds batches."""
-    return (
-        hasattr(candidate, "__iter__")
-        and not isinstance(candidate, Mapping | tuple)
-        and not hasattr(candidate, "shape")
-    )
+    return list(walk(combined.iterables))
 
 
 def key_part(name: str) -> str:
@@ -34,21 +31,67 @@ def key_part(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]", "_", name)
 
 
-def without_padding(batches: list[Rows], loader: Any, steps: int) -> list[Rows]:
-    """One rank's batches, less the sample that a distributed sampler repeats to even out the ranks."""
-    if all(batch.sample_ids is not None for batch in batches):
-        return batches  # repeats are found by id
-    samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
-    sampler = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
-    rows = sum(map(len, batches))
-    whole = sampler is not None and steps == len(loader) and not getattr(loader.batch_sampler, "drop_last", False)
-    if sampler is None or rows > len(sampler) or (whole and rows < len(sampler)):
-        warnings.warn(
-            "COVECallback cannot tell whether processes repeat each other's samples, which would raise the TAR: "
-            "the loader has no DistributedSampler, or samples do not give one row each. Return `sample_ids` from "
-            "the step.",
-            stacklevel=2,
-        )
-        return batches
-    real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-    return batches if rows <= real else [*batches[:-1], batches[-1][range(len(batches[-1]) - 1)]]
+def resumed(trainer: Any) -> bool:
+    """Whether a loop that is about to start counts some batches as done, by an earlier run."""
+    return bool(trainer._evaluation_loop.batch_progress.current.ready)
+
+
+def ran_whole(trainer: Any, steps: int) -> bool:
+    """Whether a resumed loop saw every batch even so, as it does if a stream of unknown length starts again."""
+    planned = sum(trainer.num_val_batches)
+    if planned == float("inf"):
+        return not any(hasattr(loader, "load_state_dict") for _, loader in named_loaders(trainer))
+    return bool(steps >= planned)
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One data set to score.
+
+    Attributes:
+        name: Its part of the keys, unless it is the only one.
+        sides: The index of each of its loaders, with the side that all that loader's rows take, if any.
+        calibration: The index of the loader to calibrate on.
+    """
+
+    name: str | None
+    sides: dict[int, str | None]
+    calibration: int | None
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The loaders that the callback's options name, by index or key."""
+
+    calibration_loader: int | str | None
+    probe_loader: int | str | None
+    reference_loader: int | str | None
+
+    def __post_init__(self) -> None:
+        if (self.probe_loader is None) != (self.reference_loader is None):
+            raise ValueError("`probe_loader` and `reference_loader` go together. Give both, or neither.")
+
+    def among(self, names: list[str], stage: str) -> list[Scored]:
+        """The data sets that loaders of these names make."""
+        indices = {str(index): index for index in range(len(names))} | {name: index for index, name in enumerate(names)}
+        found: dict[str, int] = {}
+        for option, wanted in vars(self).items():
+            if wanted is None:
+                continue
+            if str(wanted) not in indices or len(names) < 2:
+                raise ValueError(
+                    f"{option} is {wanted!r}, but the {stage} loaders are {names}. It must name one of several, in a "
+                    "list, a dictionary or a sequential CombinedLoader."
+                )
+            if twin := next((other for other, index in found.items() if index == indices[str(wanted)]), None):
+                raise ValueError(f"`{twin}` and `{option}` both name the loader {wanted!r}. Give each its own.")
+            found[option] = indices[str(wanted)]
+        sets: dict[int, dict[int, str | None]] = {
+            index: {index: None} for index in range(len(names)) if index not in found.values()
+        }
+        if "probe_loader" in found:
+            sets[found["probe_loader"]] = {found["probe_loader"]: PROBE, found["reference_loader"]: REFERENCE}
+        return [
+            Scored(names[index] if len(sets) > 1 else None, sets[index], found.get("calibration_loader"))
+            for index in sorted(sets)
+        ]

@@ -1,13 +1,20 @@
 """Where the callback's reports go, and what they say was evaluated. No failure here may end a training run."""
 
+import os
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+
+from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from cove_lightning.report import publishing
 from cove_lightning.report.report import Report
+
+FOLDER = "cove"
 
 
 def with_provenance(report: Report, trainer: Any, module: Any) -> Report:
@@ -30,9 +37,7 @@ def _description(owner: Any) -> dict[str, Any] | None:
 
 def log_plot(report: Report, key: str, trainer: Any) -> None:
     """Send the report's plots to each logger that takes a figure."""
-    takers = [
-        logger for logger in trainer.loggers if hasattr(logger, "log_image") or hasattr(logger.experiment, "add_figure")
-    ]
+    takers = [logger for logger in trainer.loggers if hasattr(logger, "log_image") or _can(logger, "add_figure")]
     if not takers:
         return
     from cove_lightning.render import plots
@@ -48,15 +53,52 @@ def log_plot(report: Report, key: str, trainer: Any) -> None:
             warnings.warn(f"COVECallback could not send its plot to {type(logger).__name__}: {error}", stacklevel=2)
 
 
-def save(reports: Mapping[str, Report], folder: Path) -> bool:
-    """Save each report under its name, and say whether that worked."""
-    try:
-        for name, report in reports.items():
-            report.save(folder / name)
-    except OSError as error:
-        warnings.warn(f"COVECallback could not save its report in {folder}: {error}", stacklevel=2)
-        return False
-    return True
+def _can(logger: Any, method: str) -> bool:
+    """Whether a logger has an experiment with this method. A logger need not have one, and may raise when asked."""
+    with suppress(Exception):
+        return hasattr(logger.experiment, method)
+    return False
+
+
+def save(reports: Mapping[str, Report], trainer: Any) -> list[str]:
+    """Save each report under its name, with each logger's files of this run, and return the places where it worked."""
+    places: list[str] = []
+    for logger in trainer.loggers or [None]:
+        place = f"the files of {type(logger).__name__}"
+        try:
+            if hasattr(logger, "run_id") and _can(logger, "log_artifacts"):
+                place = f"{FOLDER} among the artifacts of the MLflow run {logger.run_id}"
+                with TemporaryDirectory() as draft:
+                    _save_in(reports, draft)
+                    logger.experiment.log_artifacts(logger.run_id, draft, FOLDER)
+            elif (place := f"{_run_folder(logger, trainer.default_root_dir)}/{FOLDER}") not in places:
+                _save_in(reports, place)
+        except Exception as error:  # loggers and remote file systems each fail in their own way
+            warnings.warn(f"COVECallback could not save its report in {place}: {error}", stacklevel=2)
+        else:
+            places.append(place)
+    return places
+
+
+def _run_folder(logger: Any, root: str) -> str:
+    """A logger's folder for this run, or else the one under which Lightning puts the run's checkpoints."""
+    if logger is None or logger.log_dir:
+        return os.fspath(root if logger is None else logger.log_dir).rstrip("/")
+    version = f"version_{logger.version}" if isinstance(logger.version, int) else logger.version
+    return "/".join(str(part).rstrip("/") for part in (logger.save_dir or root, logger.name, version) if part)
+
+
+def _save_in(reports: Mapping[str, Report], folder: str) -> None:
+    for name, report in reports.items():
+        if "://" in folder:
+            _save_at_url(report, f"{folder}/{name}")
+        else:
+            report.save(Path(folder, name))
+
+
+def _save_at_url(report: Report, url: str) -> None:
+    with TemporaryDirectory() as draft:
+        get_filesystem(url).put(f"{report.save(Path(draft, 'report'))}/", url, recursive=True)
 
 
 def push(reports: Mapping[str, Report], repo_id: str, *, private: bool, create_pr: bool) -> str | None:

@@ -1,20 +1,37 @@
 """The options of `load_data`, which docs/data.md describes."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from cove_lightning.core import options
 from cove_lightning.core.declarations import Options, option, switch, whole
 
+# The labels that a table may give, each through its `_column` option if it has one. Those marked True are also found
+# by their own name. The others change what is tried, so a column that merely has the name must not bring them in.
+_FOUND_BY_NAME = {"identity": True, "group": True, "sample_id": True, "side": False, "session": False}
+_OF_TWO_TABLES = ("references", "matches", "match_columns", "id_column", "reference_encoding")
 _READERS_OF = {
     **dict.fromkeys(("pool", "archive", "paper_identities"), ("benchmark",)),
     **dict.fromkeys(("data_config", "data_split"), ("hub",)),
-    "input_column": ("table", "hub", "embeddings"),
-    "group_column": ("table", "hub", "embeddings"),
+    **dict.fromkeys(
+        ("input_column", *(f"{header}_column" for header in _FOUND_BY_NAME if header != "identity")),
+        ("table", "matched", "hub", "embeddings"),
+    ),
     "data_revision": ("benchmark", "hub"),
-    "identity_depth": ("folder",),
+    **dict.fromkeys(("identity_depth", "session_depth"), ("folder",)),
     "pair_columns": ("pairs",),
+    **dict.fromkeys(_OF_TWO_TABLES, ("matched",)),
 }
+
+
+def _names(name: str, value: Any) -> tuple[str, ...]:
+    return tuple(str(each) for each in options.listed(value) if each != "")
+
+
+def _path(name: str, value: Any) -> str:
+    return str(os.fspath(value))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,13 +40,27 @@ class Choices(Options):
 
     modality: str | None = option(None, "what to embed, where the data leaves doubt", choices=options.MODALITIES)
     identity_depth: int = option(1, "how many levels of folders make an identity", whole(1))
+    session_depth: int | None = option(None, "how many levels of folders make a session", whole(1))
     identity_column: str = option("identity", "of a table or Hub data set")
-    input_column: str | None = option(None, "the column of paths, texts, images or clips")
+    input_column: Sequence[str] | None = option(
+        None, "the column of paths, texts, images or clips, or several of texts to join", _names, metavar="NAME"
+    )
     group_column: str | None = option(None, "the column of groups, if it is not called group")
+    side_column: str | None = option(None, "the column that says probe or reference, or else query or gallery")
+    session_column: str | None = option(None, "the column of cameras, videos or recordings")
+    references: str | None = option(None, "a table of references; the data is then a table of probes", _path)
+    matches: str | None = option(None, "a table of the ids of probes and references that match", _path)
+    match_columns: Sequence[str] | None = option(
+        None, "of that table: the probes' ids, the references' ids, and perhaps a label", _names, metavar="NAME"
+    )
+    id_column: Sequence[str] = option(
+        ("id",), "the ids that matches refer to: one name, or the probes' and the references'", _names, metavar="NAME"
+    )
     pair_columns: Sequence[str] | None = option(
         None, "read labelled pairs: one sample, the other, the label", nargs=3, metavar="NAME"
     )
     encoding: str = option("utf-8-sig", "of a CSV, TSV or JSON Lines file")
+    reference_encoding: str | None = option(None, "of the table of references, if it differs")
     data_config: str | None = option(None, "of a Hub data set")
     data_split: str | None = option(None, "of a Hub data set")
     data_revision: str | None = option(None, "of a Hub data set or benchmark")
@@ -39,8 +70,31 @@ class Choices(Options):
     check_counts: bool = switch("only warn if a benchmark's counts are off", default=True)
     ignore_identities: Sequence[str] | None = option(None, "labels to leave out, such as -1", metavar="LABEL")
     max_identities: int | None = option(None, "keep this many identities, for a quick look", whole(1))
-    max_per_identity: int | None = option(None, "keep this many samples of each", whole(1))
+    max_per_identity: int | None = option(None, "keep this many samples of each, on each side", whole(1))
     seed: int = option(0, "of every random choice")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.references is None) != (self.matches is None):
+            raise ValueError("`references` and `matches` go together. Give both, or neither.")
+        if len(self.id_column) not in (1, 2):
+            raise ValueError(f"`id_column` is one name, or the probes' and the references'; found {self.id_column}.")
+        names = self.match_columns
+        if names is not None and (len(names) not in (2, 3) or len(set(names)) < len(names)):
+            raise ValueError(
+                f"`match_columns` names the probes' ids, the references' ids and perhaps a label; found {list(names)}."
+            )
+
+    @property
+    def for_other_sources(self) -> Self:
+        """How to read a calibration pool or a cohort beside the data: a match table speaks of the data alone."""
+        return replace(self, **{name: getattr(Choices, name) for name in _OF_TWO_TABLES})
+
+    @property
+    def label_columns(self) -> dict[str, str]:
+        """The column to look for, by each kind of label. Identities and those that `column_of` gives must be there."""
+        columns = {header: self.column_of(header) or (by_name and header) for header, by_name in _FOUND_BY_NAME.items()}
+        return {header: str(name) for header, name in columns.items() if name}
 
     def column_of(self, header: str) -> str | None:
         """The column that was named for a kind of label, such as `group`, if any was."""
@@ -56,5 +110,5 @@ class Choices(Options):
     def require_applicable(self, source: object, kind: str) -> None:
         """Refuse options that this kind of source would ignore."""
         for name, kinds in _READERS_OF.items():
-            if getattr(self, name) != getattr(Choices, name) and kind not in kinds:
+            if getattr(self, name, None) not in (getattr(Choices, name, None), ()) and kind not in kinds:
                 raise ValueError(f"`{name}` does not apply to {source}, which is read as {kind} data. Leave it out.")

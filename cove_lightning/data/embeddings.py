@@ -21,7 +21,7 @@ from cove_lightning.data.choices import Choices
 from cove_lightning.data.synthetic import hub_model
 
 HUB_MODEL = "hub-model"
-_NAMES = {"embeddings": ("embeddings", "embedding")} | {name: (name, header) for name, header in HEADERS.items()}
+_VECTORS = ("embeddings", "embedding")
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,10 @@ def holds_embeddings(source: str, choices: Choices) -> bool:
 
 
 def _holds_arrays(path: Path, choices: Choices) -> bool:
-    if path.suffix.lower() == ".parquet" and path.is_file() and choices.input_column is None:
+    if path.suffix.lower() == ".parquet" and path.is_file() and not (choices.input_column or choices.references):
         from cove_lightning.data import parquet
 
-        return any(name.lower() in _NAMES["embeddings"] for name in parquet.read_schema(path).names)
+        return any(name.lower() in _VECTORS for name in parquet.read_schema(path).names)
     return path.suffix.lower() in (".npz", ".safetensors")
 
 
@@ -72,14 +72,17 @@ def read_embeddings(source: str, choices: Choices) -> Embedded:
     if choices.limits:
         keys = hashing.text_keys(rows.sample_ids) if rows.sample_ids else hashing.row_keys(rows.vectors.numpy())
         limits = choices.max_identities, choices.max_per_identity
-        rows = rows[splitting.limited_rows(rows.identities, keys, *limits, choices.seed)]
+        rows = rows[splitting.limited_rows(rows.identities, keys, *limits, choices.seed, rows.sides)]
     return Embedded(rows, description | choices.limits)
 
 
 def _arrays(path: Path, choices: Choices) -> dict[str, Any]:
     def chosen(present: Sequence[str]) -> dict[str, str]:
         named = {role: (name.lower(),) for role, header in HEADERS.items() if (name := choices.column_of(header))}
-        wanted = _NAMES | named
+        # A Parquet file is a table, whose sides and sessions are read only when they are named.
+        plurals = {} if path.suffix.lower() == ".parquet" else {role: (role,) for role in HEADERS}
+        usual = {role: (role, header) for role, header in HEADERS.items() if header in choices.label_columns}
+        wanted = {"embeddings": _VECTORS} | plurals | usual | named
         names = {role: name for role, aliases in wanted.items() for name in present if name.lower() in aliases}
         for role in ("embeddings", "identities", *named):
             if role not in names:
@@ -91,7 +94,7 @@ def _arrays(path: Path, choices: Choices) -> dict[str, Any]:
 
         with parquet.opened(path) as file, _named_in_errors(path):
             names = chosen(file.schema_arrow.names)
-            return _parquet_columns(file.read(list(names.values())), names)
+            return _parquet_columns(file.read(list(dict.fromkeys(names.values()))), names)
     with _named_in_errors(path):
         if path.suffix.lower() == ".npz":
             if not zipfile.is_zipfile(path):

@@ -39,9 +39,17 @@ _REASONS = {
 }
 
 
-def read_folder(root: Path, depth: int, modality: str | None) -> schema.Source:
-    """Identities are the paths of the first `depth` folders. With more than one, the outermost is the group."""
+def read_folder(root: Path, depth: int, modality: str | None, session_depth: int | None = None) -> schema.Source:
+    """Identities are the paths of the first `depth` folders. With more than one, the outermost is the group.
+
+    Sessions are the paths of the first `session_depth` folders.
+    """
     depth = options.whole("identity_depth", depth, 1)
+    if session_depth is not None and session_depth <= depth:
+        raise ValueError(
+            f"With {session_depth} as `session_depth`, all of an identity's samples share one session, and no genuine "
+            f"trial is left. It counts the identity's folders too: set `session_depth={depth + 1}`."
+        )
     left_out: dict[str, list[_Parts]] = defaultdict(list)
     files = [(parts, schema.modality_of_file(parts[-1])) for parts in _walk(root, (), frozenset(), left_out)]
     counts = Counter(kind for parts, kind in files if kind and len(parts) > depth)
@@ -62,7 +70,7 @@ def read_folder(root: Path, depth: int, modality: str | None) -> schema.Source:
         raise ValueError(" ".join([f"Found no {wanted} files laid out as {expected}.", *told]))
     for message in told:
         warnings.warn(message, stacklevel=2)
-    if nested := all(len(parts) > depth + 1 for parts in chosen):
+    if nested := session_depth is None and all(len(parts) > depth + 1 for parts in chosen):
         warnings.warn(
             f"Identities are taken to be folders such as {'/'.join(chosen[0][:depth])}, which hold only further "
             f"folders. If those are the identities, set `identity_depth={depth + 1}`.",
@@ -74,10 +82,21 @@ def read_folder(root: Path, depth: int, modality: str | None) -> schema.Source:
         ["/".join(map(tidy_label, parts[:depth])) for parts in chosen],
         group=[tidy_label(parts[0]) for parts in chosen] if depth > 1 else None,
         sample_id=_sample_ids(chosen),
+        session=None if session_depth is None else _sessions(chosen, session_depth),
     )
     layout = {"identity_depth": depth, "nested": nested, "other_files": len(files) - len(chosen)}
+    layout |= {} if session_depth is None else {"session_depth": session_depth}
     counted = {reason: len(left_out[reason]) for reason in _REASONS if reason in left_out}
     return schema.Source(dataset, {"kind": "folder", **layout, "left_out": counted})
+
+
+def _sessions(files: Sequence[_Parts], depth: int) -> list[str]:
+    if shallow := [parts for parts in files if len(parts) <= depth]:
+        raise ValueError(
+            f"Samples in no session's folder, {depth} levels down: {len(shallow):,}, such as "
+            f"{schema.shown('/'.join(shallow[0]))}. Move them into one, or change `session_depth`."
+        )
+    return ["/".join(map(tidy_label, parts[:depth])) for parts in files]
 
 
 def _reason_against(parts: _Parts, kind: str | None, modality: str, depth: int) -> str | None:

@@ -24,8 +24,10 @@ def keys_of(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def is_header(cells: Sequence[str], needed: Sequence[str]) -> bool:
-    """Whether a row names the `needed` keys."""
-    return len(cells) > 1 and set(needed) <= set(map(column_key, cells))
+    """Whether a row names the `needed` keys. Where none are known, any row with two names will do."""
+    return len(cells if needed else [cell for cell in cells if cell.strip()]) > 1 and set(needed) <= set(
+        map(column_key, cells)
+    )
 
 
 def no_header(source: object, rows: Iterable[Sequence[str]], needed: Sequence[str], advice: str) -> ValueError:
@@ -33,12 +35,14 @@ def no_header(source: object, rows: Iterable[Sequence[str]], needed: Sequence[st
     widest = max(rows, key=lambda row: (sum(cell.strip()[:1].isalpha() for cell in row), any(row)), default=[])
     if not any(widest):
         return ValueError(f"{source} is empty, or its first {HEADER_WITHIN} rows are. It must start with a header.")
-    return ValueError(f"{source} has no header with the columns {', '.join(needed)}; found {widest!r:.200}. {advice}")
+    wanted = f"the columns {', '.join(needed)}" if needed else "two columns or more"
+    return ValueError(f"{source} has no header with {wanted}; found {widest!r:.200}. {advice}")
 
 
 def under_headers(rows: Iterable[tuple[int, list[str]]], header: Sequence[str], needed: Sequence[str]) -> Iterator[Row]:
     """Each row with its keys. Joined files bring a header each, perhaps with the columns in another order."""
     keys = keys_of(header)
+    needed = needed or [key for key in keys if key]
     word = needed[0].partition("_")[0]  # a quick test that spares nearly every row the exact one
     for number, cells in rows:
         if word in "".join(cells).casefold() and is_header(cells, needed):

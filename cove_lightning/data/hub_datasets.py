@@ -18,7 +18,7 @@ from huggingface_hub.errors import (
     OfflineModeIsEnabled,
 )
 
-from cove_lightning.core.labels import tidy_label
+from cove_lightning.core.labels import is_missing, tidy_label
 from cove_lightning.data import hub_cache, parquet, schema, vectors
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.headers import column_key
@@ -117,27 +117,45 @@ def in_schema(dataset: datasets.Dataset, choices: Choices, origin: object) -> sc
         return names[column_key(wanted)]
 
     kinds = {name: _modality(name, feature) for name, feature in dataset.features.items()}
-    if choices.input_column:
-        source = named(choices.input_column)
+    inputs = list(dict.fromkeys(map(named, choices.input_column or ())))
+    if inputs:
+        source = inputs[0]
     else:
         fitting = [name for name, kind in kinds.items() if kind and choices.modality in (None, kind)]
         fitting = [name for name in fitting if kinds[name] != "text"] or fitting
         if len(fitting) != 1:
             raise ValueError(f"Name the column to embed as `input_column`: one of {', '.join(dataset.column_names)}.")
         source = fitting[0]
-    if kinds[source] in (None, "text") and vectors.are_vectors(dataset.select_columns(source)[:100][source]):
-        raise vectors.not_samples(origin, source)
+    for each in inputs or [source]:
+        if kinds[each] in (None, "text") and vectors.are_vectors(dataset.select_columns(each)[:100][each]):
+            raise vectors.not_samples(origin, each)
+        if inputs[1:] and (kinds[each] or choices.modality or "text") != "text":
+            raise schema.not_joinable(origin, each)
     modality = kinds[source] or choices.modality or "text"
-    group = named(choices.group_column) if choices.group_column else names.get("group")
-    columns = {"identity": named(choices.identity_column), "group": group, "sample_id": names.get("sample_id")}
+    columns = {
+        header: named(name) if header == "identity" or choices.column_of(header) else names.get(name)
+        for header, name in choices.label_columns.items()
+    }
 
-    result = dataset.select_columns(source)
+    if inputs[1:]:
+        result = datasets.Dataset.from_dict({source: schema.joined_texts([_texts(dataset, each) for each in inputs])})
+    else:
+        result = dataset.select_columns(source)
     result = result if source == modality else result.rename_column(source, modality)
     result = result.cast_column(modality, schema.media_feature(modality, decode=True))
     for role, name in columns.items():
         if name:
             result = result.add_column(role, named_labels(dataset, name, allow_missing=role == "identity"))
-    return schema.Source(result, {"columns": {"input": source, **columns}})
+    return schema.Source(result, {"columns": {"input": schema.one_or_all(inputs or [source]), **columns}})
+
+
+def _texts(dataset: datasets.Dataset, name: str) -> list[str]:
+    cells = dataset.select_columns(name).with_format(None)[:][name]
+    if odd := [cell for cell in cells if not (isinstance(cell, str | int) or is_missing(cell))]:
+        raise ValueError(
+            f"The column {name} holds {odd[0]!r:.40}, and must hold texts. Leave it out of `input_column`."
+        )
+    return ["" if is_missing(cell) else str(cell).strip() for cell in cells]
 
 
 def _modality(name: str, feature: object) -> str | None:

@@ -3,7 +3,8 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,30 @@ from cove_lightning.core.labels import factorise, tidy_label
 from cove_lightning.data import schema, vectors
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.headers import column_key
-from cove_lightning.data.tables import FILE_COLUMNS, INPUT_COLUMNS, Table, label_columns, read_table, tidy_path
+from cove_lightning.data.tables import FILE_COLUMNS, INPUT_COLUMNS, Table, read_table, tidy_path
 
+_FILE_NAMES = (*FILE_COLUMNS, "image", "audio")
 _SAME = dict.fromkeys(("1", "true", "yes", "same"), True) | dict.fromkeys(("0", "false", "no", "different"), False)
 _DECIMALS = re.compile(r"(?<=^[01])([.,]0*)?(e\+?0+)?$")
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A table's inputs, the keys of the columns that they came from, and their paths if they are files."""
+
+    modality: str
+    inputs: Sequence[str | None]
+    columns: list[str]
+    paths: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class Chains:
+    """Each sample's identity, by name and by number, and how many pairs labelled different share one."""
+
+    identities: list[str]
+    numbers: np.ndarray
+    contradictions: int
 
 
 def read_samples(path: Path, choices: Choices) -> schema.Source:
@@ -27,22 +48,29 @@ def read_samples(path: Path, choices: Choices) -> schema.Source:
         [choices.identity_column],
         "`identity_column`, or for pairs `pair_columns`",
         choices.encoding,
-        keep=[*([choices.input_column] if choices.input_column else INPUT_COLUMNS), *label_columns(choices)],
+        keep=[*(choices.input_column or INPUT_COLUMNS), *choices.label_columns.values()],
     )
-    name = table.require(choices.input_column) if choices.input_column else _input_column(table, choices)
-    cells = _cells(table, name, required=False)
-    modality, are_files = _meaning(table, name, cells, choices.modality)
-    labels = table.labels(choices)
-    paths = list(map(tidy_path, cells)) if are_files else None
-    dataset = schema.make_dataset(
-        modality,
-        cells if paths is None else _from_files(table, modality, paths),
-        labels["identity"],
-        group=labels.get("group"),
-        sample_id=labels.get("sample_id", paths),
-    )
-    columns = {"input": name, "identity": choices.identity_column, "group": table.group_column(choices)}
-    return schema.Source(dataset, {"kind": "table", "columns": columns})
+    samples, labels = samples_of(table, choices.input_column, choices), table.labels(choices)
+    identities = labels.pop("identity")
+    dataset = schema.make_dataset(samples.modality, samples.inputs, identities, **{"sample_id": samples.paths} | labels)
+    keys = {header: key for header, key in table.label_keys(choices).items() if header != "sample_id"}
+    columns = {"input": schema.one_or_all(samples.columns), "identity": None, "group": None} | keys
+    return schema.Source(dataset, {"kind": "table", "columns": columns | {"identity": choices.identity_column}})
+
+
+def samples_of(table: Table, names: Sequence[str] | None, choices: Choices) -> Samples:
+    """The inputs in the named columns, or else in the one that is called so."""
+    keys = list(dict.fromkeys(map(table.require, names))) if names else [_input_column(table, choices)]
+    columns = [_cells(table, key, required=False) for key in keys]
+    if keys[1:]:
+        for key, cells in zip(keys, columns, strict=True):
+            listed = sum(schema.modality_of_file(cell) is not None for cell in cells)
+            if choices.modality not in (None, "text") or key in _FILE_NAMES or 2 * listed > len(cells):
+                raise schema.not_joinable(table.path, key)
+        return Samples("text", schema.joined_texts(columns), keys)
+    modality, are_files = _meaning(table, keys[0], columns[0], choices.modality)
+    paths = list(map(tidy_path, columns[0])) if are_files else None
+    return Samples(modality, columns[0] if paths is None else _from_files(table, modality, paths), keys, paths)
 
 
 def _input_column(table: Table, choices: Choices) -> str:
@@ -55,7 +83,7 @@ def _input_column(table: Table, choices: Choices) -> str:
             f"{table.path} has no column path, image, audio or text. Name one of {', '.join(table.names)} as "
             "`input_column`."
         )
-    taken = {name, *map(column_key, label_columns(choices))}
+    taken = {name, *map(column_key, choices.label_columns.values())}
     others = [key for key in (*INPUT_COLUMNS, *embedded) if key in table.names and key not in taken]
     # A modality that is given settles the choice, unless it leaves several columns of paths.
     if others := [key for key in others if choices.modality is None or {name, key} <= set(FILE_COLUMNS)]:
@@ -113,22 +141,9 @@ def read_pairs(path: Path, choices: Choices) -> schema.Source:
     spellings, spelling_of_cell = factorise(cells)
     keys = list(map(tidy_path if are_files else tidy_label, spellings))
     samples, sample_of_spelling = factorise(keys)
-    (left, right), same = sample_of_spelling[spelling_of_cell].reshape(2, -1), _matches(table, names[2])
-    graph = coo_array((np.ones(same.sum()), (left[same], right[same])), shape=(len(samples),) * 2)
-    count, component = connected_components(graph, directed=False)
-
-    # Naming each identity by its first sample in sorted order keeps row order out of it.
-    label: dict[int, str] = {}
-    for sample, joined in sorted(zip(samples, component.tolist(), strict=True)):
-        label.setdefault(joined, sample)
-    one, other = component[left].astype(np.int64), component[right].astype(np.int64)
-    contradictions = np.flatnonzero(~same & (one == other))
-    if len(contradictions):
-        warnings.warn(
-            f"Pairs labelled different but joined by a chain of matches: {len(contradictions):,}, the first on "
-            f"{table.places[contradictions[0]]}. Each counts as one identity.",
-            stacklevel=2,
-        )
+    (left, right), same = sample_of_spelling[spelling_of_cell].reshape(2, -1), match_labels(table, names[2])
+    chains = chain_matches(table, samples, left, right, same, named_by=min)
+    count, one, other = int(chains.numbers.max()) + 1, chains.numbers[left], chains.numbers[right]
     told_apart = len(np.unique((np.minimum(one, other) * count + np.maximum(one, other))[one != other]))
     if assumed := count * (count - 1) // 2 - told_apart:
         warnings.warn(
@@ -139,14 +154,48 @@ def read_pairs(path: Path, choices: Choices) -> schema.Source:
         )
     spelling_of = dict(sorted(zip(keys, spellings, strict=True), key=str))
     inputs = _from_files(table, modality, samples) if are_files else [spelling_of[key] for key in samples]
-    dataset = schema.make_dataset(modality, inputs, [label[joined] for joined in component.tolist()], sample_id=samples)
-    counts = {"pairs": len(same), "contradictions": len(contradictions), "assumed_distinct": int(assumed)}
+    dataset = schema.make_dataset(modality, inputs, chains.identities, sample_id=samples)
+    counts = {"pairs": len(same), "contradictions": chains.contradictions, "assumed_distinct": int(assumed)}
     return schema.Source(dataset, {"kind": "pairs", **counts})
 
 
-def _matches(table: Table, name: str) -> np.ndarray:
+def chain_matches(
+    table: Table,
+    samples: Sequence[str],
+    left: np.ndarray,
+    right: np.ndarray,
+    same: np.ndarray,
+    named_by: Callable[[str, str], str],
+) -> Chains:
+    """The connected components of the matches. Naming each by its least or greatest sample keeps row order out."""
+    graph = coo_array((np.ones(same.sum()), (left[same], right[same])), shape=(len(samples),) * 2)
+    numbers = connected_components(graph, directed=False)[1].astype(np.int64)
+    names: dict[int, str] = {}
+    for sample, number in zip(samples, numbers.tolist(), strict=True):
+        names[number] = named_by(names.get(number, sample), sample)
+    contradictions = np.flatnonzero(~same & (numbers[left] == numbers[right]))
+    if len(contradictions):
+        warnings.warn(
+            f"Pairs labelled different but joined by a chain of matches: {len(contradictions):,}, the first on "
+            f"{table.places[contradictions[0]]}. Each counts as one identity.",
+            stacklevel=3,
+        )
+    return Chains([names[number] for number in numbers.tolist()], numbers, len(contradictions))
+
+
+def _word(cell: str) -> str:
+    return _DECIMALS.sub("", tidy_label(cell).casefold())
+
+
+def are_match_labels(table: Table, name: str) -> bool:
+    """Whether every cell of a column says yes or no."""
+    return all(_word(cell) in _SAME for cell in set(map(str, table.columns[name])))
+
+
+def match_labels(table: Table, name: str) -> np.ndarray:
+    """Whether each row is a match."""
     written, codes = factorise(map(str, table.columns[table.require(name)]))
-    words = [_DECIMALS.sub("", tidy_label(each).casefold()) for each in written]
+    words = list(map(_word, written))
     for code, word in enumerate(words):
         if word not in _SAME:
             raise table.fault(

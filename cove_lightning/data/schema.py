@@ -53,8 +53,25 @@ def media_feature(modality: str, *, decode: bool) -> Any:
     return datasets.Image(decode=decode) if modality == "image" else datasets.Audio(decode=False)
 
 
+def joined_texts(columns: Sequence[Sequence[str]]) -> list[str]:
+    """Each row's cells with a space between them. Empty ones are left out."""
+    return [" ".join(filter(None, cells)) for cells in zip(*columns, strict=True)]
+
+
+def not_joinable(source: object, name: str) -> ValueError:
+    """The error for a column that holds no texts, among several that are to be joined."""
+    return ValueError(
+        f"Only texts can be joined, and the column {name} of {source} is not read as text. Give one `input_column`."
+    )
+
+
+def one_or_all(names: Sequence[str]) -> str | list[str]:
+    """Input columns as a description records them."""
+    return list(names) if names[1:] else names[0]
+
+
 def make_dataset(
-    modality: str, inputs: Sequence[Any], identities: Sequence[str], **labels: Sequence[str] | None
+    modality: str, inputs: Sequence[Any], identities: Sequence[str], **labels: Sequence[Any] | None
 ) -> datasets.Dataset:
     """A data set of texts, or of images or clips as paths or bytes. Labels that are None are left out."""
     columns = {modality: inputs, "identity": identities} | {
@@ -140,7 +157,9 @@ def with_sample_ids(dataset: datasets.Dataset) -> datasets.Dataset:
     if "sample_id" in dataset.column_names:
         return dataset
     hashes, modality = list(content_hashes(dataset)), modality_of(dataset)
-    ids = ids_from_content(column(dataset, "identity"), hashes)
+    # Equal inputs on two sides or in two sessions must not be numbered by the order of their rows.
+    owners = ["identity", *(name for name in ("side", "session") if name in dataset.column_names)]
+    ids = ids_from_content(map("#".join, zip(*(column(dataset, name) for name in owners), strict=True)), hashes)
     if modality != "text" and None in hashes:  # a missing file has no content, and messages must lead to it
         rows = [row for row, digest in enumerate(hashes) if digest is None]
         for row, item in zip(rows, undecoded(dataset).select(rows)[:][modality], strict=True):

@@ -10,7 +10,18 @@ import datasets
 import pyarrow
 
 from cove_lightning.core import hashing, labels, options
-from cove_lightning.data import benchmarks, folders, hub_datasets, listings, parquet, schema, splitting, tables
+from cove_lightning.core.rows import _SIDES
+from cove_lightning.data import (
+    benchmarks,
+    folders,
+    hub_datasets,
+    listings,
+    parquet,
+    schema,
+    splitting,
+    tables,
+    two_tables,
+)
 from cove_lightning.data.catalogue import BENCHMARKS
 from cove_lightning.data.choices import Choices
 
@@ -26,7 +37,8 @@ def load_data(source: str | os.PathLike[str], **choices: Any) -> datasets.Datase
         choices: `identity_depth`, `identity_column`, `pair_columns`, `max_identities` and the others of docs/data.md.
 
     Returns:
-        A data set with one of `image`, `audio` and `text`, then `identity`, `sample_id`, and `group` if it is known.
+        A data set with one of `image`, `audio` and `text`, then `identity` and `sample_id`, and those of `group`,
+        `side` and `session` that are known. With `matches`, the column `matched` says whether a match names the row.
     """
     return read_source(source, Choices(**choices)).dataset
 
@@ -43,14 +55,14 @@ def read_source(source: str | os.PathLike[str], choices: Choices) -> schema.Sour
     choices.require_applicable(source, kind)
     _warn_of_idle_options(source, found, choices)
     found = _without_ignored(source, found, choices)
-    dataset = schema.with_sample_ids(found.dataset)
+    dataset = schema.with_sample_ids(_with_plain_sides(source, found.dataset, choices))
     if choices.limits:
         keys = hashing.text_keys(schema.column(dataset, "sample_id"))
         identities = schema.column(dataset, "identity")
-        dataset = dataset.select(
-            splitting.limited_rows(identities, keys, choices.max_identities, choices.max_per_identity, choices.seed)
-        )
-    local = kind in ("folder", "table", "pairs")
+        sides = schema.column(dataset, "side") if "side" in dataset.column_names else None
+        limits = choices.max_identities, choices.max_per_identity
+        dataset = dataset.select(splitting.limited_rows(identities, keys, *limits, choices.seed, sides))
+    local = kind in ("folder", "table", "pairs", "matched")
     return replace(
         found,
         dataset=dataset,
@@ -61,8 +73,9 @@ def read_source(source: str | os.PathLike[str], choices: Choices) -> schema.Sour
 def _warn_of_idle_options(source: object, found: schema.Source, choices: Choices) -> None:
     kind = found.description["kind"]
     applies = {
-        "encoding": kind in ("table", "pairs"),  # which say so themselves where it does not
+        "encoding": kind in ("table", "pairs", "matched"),  # which say so themselves where it does not
         "identity_column": kind in ("table", "hub"),
+        "side_column": kind != "matched",
         "check_counts": kind == "benchmark",
         "modality": choices.modality == schema.modality_of(found.dataset),
     }
@@ -72,6 +85,20 @@ def _warn_of_idle_options(source: object, found: schema.Source, choices: Choices
             warnings.warn(
                 f"`{name}` has no effect on {source}, which is read as {kind} data. Leave it out.", stacklevel=4
             )
+
+
+def _with_plain_sides(source: object, dataset: datasets.Dataset, choices: Choices) -> datasets.Dataset:
+    """The data set with each side as probe or reference. Any other is refused here, before anything is embedded."""
+    if "side" not in dataset.column_names:
+        return dataset
+    written = schema.column(dataset, "side")
+    if unknown := sorted(side for side in set(written) if side.casefold() not in _SIDES):
+        raise ValueError(
+            f"The column {choices.side_column} of {source} holds {unknown[0]!r}, but a side is probe or reference, or "
+            "else query or gallery. Write it so or delete such rows, or name another `side_column`."
+        )
+    sides = [_SIDES[side.casefold()] for side in written]
+    return dataset if sides == written else dataset.remove_columns("side").add_column("side", sides)
 
 
 def _without_ignored(source: object, found: schema.Source, choices: Choices) -> schema.Source:
@@ -101,7 +128,7 @@ def _read_built_in(name: str, choices: Choices) -> schema.Source:
 
 def _read_path(source: str | os.PathLike[str], path: Path, choices: Choices) -> schema.Source:
     if path.is_dir():
-        return folders.read_folder(path, choices.identity_depth, choices.modality)
+        return folders.read_folder(path, choices.identity_depth, choices.modality, choices.session_depth)
     suffix = path.suffix.lower()
     if not path.exists():
         if (
@@ -129,6 +156,8 @@ def _read_path(source: str | os.PathLike[str], path: Path, choices: Choices) -> 
         raise ValueError(
             f"{source} is not a table that can be read. Save it as one of {', '.join(tables.SUFFIXES)}, or unpack it."
         )
+    if choices.references is not None:
+        return two_tables.read_two_tables(path, choices)
     if choices.pair_columns is not None:
         return listings.read_pairs(path, choices)
     if suffix == ".parquet" and any(_holds_media(field.type) for field in parquet.read_schema(path)):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -49,17 +50,23 @@ def split_by_identity(data: Any, shares: Mapping[str, float], *, identities: Any
 
 
 def limited_rows(
-    identities: Sequence[str], sample_keys: np.ndarray, most_identities: int | None, most_each: int | None, seed: int
+    identities: Sequence[str],
+    sample_keys: np.ndarray,
+    most_identities: int | None,
+    most_each: int | None,
+    seed: int,
+    sides: Sequence[str] | None = None,
 ) -> list[int]:
-    """The rows of a quick first look. A larger limit keeps all that a smaller one kept."""
+    """The rows of a quick first look, counted within each side. A larger limit keeps all that a smaller one kept."""
     most_each = most_each or len(identities)
     kept = set(hashing.shuffled(identities, "limit", seed)[:most_identities])
-    taken: Counter[str] = Counter()
+    runs = list(zip(identities, sides or repeat(None), strict=False))
+    taken: Counter[tuple[str, str | None]] = Counter()
     rows = []
     for row in np.argsort(
         hashing.salted(sample_keys ^ hashing.mix(hashing.text_keys(identities)), "limit", seed)
     ).tolist():
-        if identities[row] in kept and taken[identities[row]] < most_each:
-            taken[identities[row]] += 1
+        if identities[row] in kept and taken[runs[row]] < most_each:
+            taken[runs[row]] += 1
             rows.append(row)
     return sorted(rows)

@@ -84,24 +84,28 @@ class Table:
         return texts
 
     def labels(self, choices: Choices) -> dict[str, list[str]]:
-        """`identity`, and `group` and `sample_id` if they are there. Rows to be ignored are given, but not checked."""
+        """Each kind of label that the table gives. Rows to be ignored are given, but not checked."""
         ignored = label_rules.ignored_labels(choices.ignore_identities)
         identities = self._tidied(choices.identity_column)
         if damaged := label_rules.find_damage(set(identities) - ignored):
             raise self.fault(identities.index(damaged[0]), choices.identity_column, damaged[1])
-        found = {"identity": identities}
-        for role, name in {"group": self.group_column(choices), "sample_id": self.find("sample_id")}.items():
-            if name:
-                found[role] = self._tidied(name)
-                for row, label in enumerate(found[role]):
-                    cause = label_rules.rounding_of(label) if label else "empty. Fill it in, or delete the row."
-                    if cause and identities[row] not in ignored:
-                        raise self.fault(row, name, cause)
-        return found
+        unchecked = {row for row, identity in enumerate(identities) if identity in ignored}
+        others = {header: key for header, key in self.label_keys(choices).items() if header != "identity"}
+        return {"identity": identities} | {header: self.ids(key, unchecked) for header, key in others.items()}
 
-    def group_column(self, choices: Choices) -> str | None:
-        """The key of the groups, if there are any."""
-        return self.require(choices.group_column) if choices.group_column else self.find("group")
+    def label_keys(self, choices: Choices) -> dict[str, str]:
+        """The key of each kind of label that the table gives."""
+        wanted = choices.label_columns.items()
+        return {header: self.require(name) for header, name in wanted if choices.column_of(header) or self.find(name)}
+
+    def ids(self, name: str, unchecked: Collection[int] = ()) -> list[str]:
+        """A column of tidy labels, none of them empty or rounded."""
+        labels = self._tidied(name)
+        for row, label in enumerate(labels):
+            cause = label_rules.rounding_of(label) if label else "empty. Fill it in, or delete the row."
+            if cause and row not in unchecked:
+                raise self.fault(row, name, cause)
+        return labels
 
     def _tidied(self, name: str) -> list[str]:
         return list(map(label_rules.tidy_label, self.texts(name, required=False)))
@@ -115,11 +119,6 @@ def _as_text(value: Any) -> str | None:
             value.encode()  # JSON can hold half of a character, which nothing can store or embed
         return value.replace("\r\n", "\n").strip()
     return str(value) if isinstance(value, int) else "" if label_rules.is_missing(value) else None
-
-
-def label_columns(choices: Choices) -> list[str]:
-    """The columns that `Table.labels` may read."""
-    return [choices.identity_column, choices.group_column or "group", "sample_id"]
 
 
 def read_table(

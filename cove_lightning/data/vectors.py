@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from cove_lightning.core.rows import HEADERS
 from cove_lightning.data import tables
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.headers import Row, column_key
@@ -21,12 +22,12 @@ _FEWEST_BARE_NUMBERS = 8
 _PRINTED = re.compile(r"(?:(?:array|tensor)\()?\[\[?([^\[\]]*)\]\]?(?:(?:,[^\[\]]*)?\))?|\((.*)\)|\{(.*)\}", re.DOTALL)
 _SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)|null|\.\.\.|…", re.IGNORECASE)
-_ROLES = {"identity": "identities", "group": "groups", "sample_id": "sample_ids"}
 
 
 def holds_vectors(path: Path, choices: Choices) -> bool:
     """Whether a table is to be read as embeddings, by its first rows. One that cannot be read is not."""
-    if path.suffix.lower() not in tables.SUFFIXES or not path.is_file() or choices.pair_columns is not None:
+    of_samples = choices.pair_columns is not None or choices.references or len(choices.input_column or ()) > 1
+    if path.suffix.lower() not in tables.SUFFIXES or not path.is_file() or of_samples:
         return False
     needed = [choices.identity_column]
     try:
@@ -46,7 +47,7 @@ def holds_vectors(path: Path, choices: Choices) -> bool:
 
 
 def read_vectors(path: Path, choices: Choices) -> dict[str, Any]:
-    """`embeddings` as a float32 matrix and `identities`, and `sample_ids` and `groups` if the table has them."""
+    """`embeddings` as a float32 matrix and `identities`, and the other labels that the table gives."""
     wanted, needed, values = _wanted(choices), [choices.identity_column], array("f")
     width = 0
 
@@ -67,8 +68,9 @@ def read_vectors(path: Path, choices: Choices) -> dict[str, Any]:
             yield number, keys, cells
 
     with tables.opened_rows(path, needed, _NAMED_BY, choices.encoding, keep=wanted) as rows:
-        table = tables.collect(path, without_vectors(rows), needed, _NAMED_BY, keep=tables.label_columns(choices))
-    labels = {_ROLES[role]: each for role, each in table.labels(choices).items()}
+        table = tables.collect(path, without_vectors(rows), needed, _NAMED_BY, keep=choices.label_columns.values())
+    found = table.labels(choices)
+    labels = {name: found[header] for name, header in HEADERS.items() if header in found}
     return {"embeddings": np.frombuffer(values, dtype=np.float32).reshape(-1, width), **labels}
 
 
@@ -87,7 +89,7 @@ def not_samples(source: object, name: str) -> ValueError:
 
 
 def _wanted(choices: Choices) -> tuple[str, ...]:
-    return (column_key(choices.input_column),) if choices.input_column else COLUMNS
+    return tuple(map(column_key, choices.input_column or COLUMNS))
 
 
 def _is_vector(cell: Any) -> bool:

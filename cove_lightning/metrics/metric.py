@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from cove_lightning.core import options
 from cove_lightning.core.rows import MERGED_AT_ONCE, Rows, ends_in_small_pieces, require_same_width
@@ -32,7 +33,7 @@ class COVEFAR(Metric):
     Example:
         >>> identities = torch.arange(30).repeat(2)
         >>> metric = COVEFAR(far=1e-2)
-        >>> metric.update(torch.eye(30)[identities], identities)
+        >>> metric.update(torch.eye(30)[identities], identities, sample_ids=range(60))
         >>> metric.compute().item()
         1.0
     """
@@ -48,6 +49,9 @@ class COVEFAR(Metric):
     vectors: list[Tensor]
     labels: list[Tensor]
     _rule = "cove"
+    # Of the latest gather: how many processes took part, and whether torch.distributed joined them.
+    _processes = 1
+    _by_torch = True
 
     def __init__(
         self,
@@ -95,12 +99,12 @@ class COVEFAR(Metric):
         Args:
             embeddings: Shape `(batch, width)`, in any float dtype.
             identities: An integer or string for each row.
-            sample_ids: An id for each row. Under DDP they are how a sampler's padding is counted once.
+            sample_ids: An id for each row. With them a repeated sample counts once, and epochs share their draws.
             groups: A category for each row, for the group split and for results by group.
             sides: `probe` or `reference`, for each row or for the whole batch.
             sessions: A camera, video or recording for each row.
         """
-        batch = Rows.among(locals())
+        batch = scoring.rows_among(locals())
         if not len(batch):
             return
         require_same_width([*self.vectors[:1], batch.vectors])
@@ -137,7 +141,7 @@ class COVEFAR(Metric):
         settings = Settings.among(
             vars(self._settings), rules=[*options.listed(rules), self._rule], diagnostics=diagnostics
         )
-        with self.sync_context(should_sync=self._to_sync):
+        with self.sync_context(self.dist_sync_fn, should_sync=self._to_sync):
             return self._score(settings, with_report=True).report
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
@@ -149,9 +153,18 @@ class COVEFAR(Metric):
         return self
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
-        # The stock gather aborts the process when a rank has had no update.
         own = [(vectors.cpu(), labels.cpu()) for vectors, labels in zip(self.vectors, self.labels, strict=True)]
-        gathered = [batch for part in processes.gather(own, process_group or self.process_group) for batch in part]
+        group, self._by_torch = process_group or self.process_group, dist_sync_fn in (None, gather_all_tensors)
+        if not self._by_torch:
+            parts = processes.gather_with(dist_sync_fn, own, self.device, group)
+        elif processes.is_distributed():
+            parts = processes.gather(own, group)  # the stock gather aborts the process when a rank has had no update
+        else:
+            raise ValueError(
+                "`distributed_available_fn` says that there are several processes, but torch.distributed is not "
+                "running. Give COVEFAR a `dist_sync_fn` that gathers a tensor from each."
+            )
+        gathered, self._processes = [batch for part in parts for batch in part], len(parts)
         self.vectors, self.labels = [vectors for vectors, _ in gathered], [labels for _, labels in gathered]
 
     def _batches(self) -> Iterator[Rows]:
@@ -162,6 +175,7 @@ class COVEFAR(Metric):
 
     def _score(self, settings: Settings, *, with_report: bool) -> scoring.Outcome:
         batches = list(self._batches())
+        has_ids = all(batch.sample_ids for batch in batches)
 
         def data() -> RowsByRole:
             joined = Rows.joined(batches)
@@ -170,17 +184,17 @@ class COVEFAR(Metric):
             )
 
         def work() -> scoring.Outcome:
-            return scoring.score(data, settings, self._rule, with_report=with_report)
+            return scoring.score(data, settings, self._rule, with_report=with_report, has_ids=has_ids)
 
-        shared = self._is_synced and processes.process_count(self.process_group) > 1
-        if shared and not self._warned_of_padding and any(batch.sample_ids is None for batch in batches):
+        shared = self._is_synced and self._processes > 1
+        if shared and not self._warned_of_padding and not has_ids:
             self._warned_of_padding = True
             warnings.warn(
                 "COVEFAR cannot see a distributed sampler's padding, so a repeated sample would be paired with "
                 "itself. Pass `sample_ids` to update(), or use COVECallback.",
                 stacklevel=2,
             )
-        outcome = processes.on_first(work, self.process_group) if shared else work()
+        outcome = processes.on_first(work, self.process_group) if shared and self._by_torch else work()
         for warning in (*outcome.unreachable.values(), *outcome.warnings):
             warnings.warn(f"COVEFAR: {warning}", stacklevel=2)
         return outcome

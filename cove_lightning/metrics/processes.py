@@ -1,16 +1,23 @@
 """Gathering from every process, and computing once for all of them."""
 
+import io
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import distributed
 
 Value = TypeVar("Value")
 
 
+def is_distributed() -> bool:
+    """Whether torch.distributed is running."""
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def process_count(group: Any = None) -> int:
     """How many processes take part."""
-    return distributed.get_world_size(group) if distributed.is_available() and distributed.is_initialized() else 1
+    return distributed.get_world_size(group) if is_distributed() else 1
 
 
 def gather(value: Value, group: Any = None) -> list[Value]:
@@ -20,6 +27,19 @@ def gather(value: Value, group: Any = None) -> list[Value]:
     values: list[Any] = [None] * process_count(group)
     distributed.all_gather_object(values, value, group=group)
     return values
+
+
+def gather_with(function: Callable[..., Any], tensors: Value, device: torch.device, group: Any = None) -> list[Value]:
+    """Every process's tensors, through a user's gather. That is given one shape on all, and never an empty one."""
+    stream = io.BytesIO()
+    torch.save(tensors, stream)
+    own = torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
+    sizes = [int(each) for each in function(torch.tensor([len(own)], device=device), group=group)]
+    parts = function(torch.nn.functional.pad(own, (0, max(sizes) - len(own))).to(device), group=group)
+    return [
+        torch.load(io.BytesIO(part[:size].cpu().numpy().tobytes()), weights_only=True)
+        for part, size in zip(parts, sizes, strict=True)
+    ]
 
 
 def on_first(work: Callable[[], Value], group: Any = None) -> Value:

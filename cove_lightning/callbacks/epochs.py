@@ -1,0 +1,175 @@
+"""The rows that one loader gives in an epoch, gathered from every process, with an id for each.
+
+Draws choose among an identity's samples by their ids. Without any they go by a hash of the embedding, which the least
+change to the weights scrambles, so two epochs would differ by the luck of their draws.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import torch
+
+from cove_lightning.callbacks import samplers
+from cove_lightning.core import hashing
+from cove_lightning.core.rows import Rows
+from cove_lightning.metrics import processes
+
+_MAY_REPEAT = (
+    "It cannot be told whether processes repeat each other's samples, which would raise the TAR: the loader has no "
+    "DistributedSampler, or samples do not give one row each. Return `sample_ids` from the step."
+)
+_UNSTEADY = (
+    "so the TAR of each epoch carries the luck of its own draws. To compare epochs, return `sample_ids` from the step, "
+    "or give the same samples in the same order."
+)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One process's rows of a loader.
+
+    Attributes:
+        positions: Each row's position in the data set, if that is known.
+        sharded: Whether a sampler shares one data set among the processes, and its padding is accounted for.
+        steady: Whether the rows can be expected in this order in every epoch.
+    """
+
+    batches: list[Rows]
+    positions: list[str] | None = None
+    sharded: bool = False
+    steady: bool = True
+
+
+@dataclass
+class Received:
+    """What one process's steps have given for a loader. `sizes` holds the rows of each step that gave any."""
+
+    batches: list[Rows] = field(default_factory=list)
+    sizes: dict[int, int] = field(default_factory=dict)
+    steps: int = 0
+    passed_over: bool = False
+
+    def add(self, rows: Rows | None) -> None:
+        """Take a step's rows, or None for a batch of another task."""
+        self.passed_over |= rows is None
+        if rows:
+            rows.append_to(self.batches)
+            self.sizes[self.steps] = len(rows)
+        self.steps += 1
+
+    def share(self, loader: Any) -> Share:
+        """The rows, with all that their loader tells of them."""
+        if all(batch.sample_ids for batch in self.batches):
+            return Share(self.batches, [], sharded=True)
+        asked, sampler = samplers.batches_of(loader), samplers.distributed_sampler(loader)
+        if asked is not None and (positions := samplers.positions(asked, self.sizes)) is not None:
+            return Share(self.batches, positions, sharded=sampler is not None)
+        steady = samplers.is_stream(loader) or (asked is not None and not (sampler and sampler.shuffle))
+        rows = sum(self.sizes.values())
+        drops = getattr(getattr(loader, "batch_sampler", None), "drop_last", False)
+        if sampler is None or rows > len(sampler) or (rows < len(sampler) and self.steps == len(loader) and not drops):
+            return Share(self.batches, steady=steady)
+        # A sampler of the user's own class still pads as its base does, with one sample at the end.
+        *first, last = self.batches
+        padded = rows > len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+        return Share([*first, last[range(len(last) - padded)]], sharded=True, steady=steady)
+
+    def gathered(self, loader: Any) -> "Epoch":
+        """Every process's rows. All of them must call this."""
+        own = self.share(loader)
+        if processes.process_count() > 1:
+            own = replace(own, batches=[batch.to("cpu") for batch in own.batches])
+        return Epoch(_distinct([share for share in processes.gather(own) if share.batches]))
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """A loader's rows, from each process that had any of its own."""
+
+    shares: list[Share]
+
+    @property
+    def has_ids(self) -> bool:
+        """Whether the steps gave sample ids."""
+        return all(batch.sample_ids for share in self.shares for batch in share.batches)
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether a sampler gave the rows in an order that cannot be told."""
+        return not all(share.steady for share in self.shares)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What may make the TAR wrong."""
+        return [] if self._is_one_data_set else [_MAY_REPEAT]
+
+    @property
+    def _is_one_data_set(self) -> bool:
+        return len(self.shares) < 2 or all(share.sharded for share in self.shares)
+
+    def rows(self, side: str | None = None) -> Rows:
+        """All the rows, with ids, and on one side if that is given."""
+        rows = Rows.joined([batch for share in self.shares for batch in share.batches])
+        if side is not None:
+            if other := set(rows.sides or ()) - {side}:
+                raise ValueError(
+                    f"The step gives the side {min(other)!r} to rows of `{side}_loader`. Leave `sides` out of its "
+                    "mapping, or name other loaders."
+                )
+            rows = replace(rows, sides=[side] * len(rows))
+        return rows if rows.sample_ids else replace(rows, sample_ids=self._ids(rows))
+
+    def _ids(self, rows: Rows) -> list[str]:
+        if self._is_one_data_set and all(share.positions for share in self.shares):
+            return [position for share in self.shares for position in share.positions or ()]
+        if self.is_shuffled:
+            return _places_along_a_line(rows)
+        # Processes are taken to have had the samples in turn, as most streams deal them out.
+        arrivals = np.concatenate([np.arange(sum(map(len, share.batches))) for share in self.shares])
+        return list(map(str, np.argsort(np.argsort(arrivals, kind="stable")).tolist()))
+
+
+class History:
+    """Which identity each id had in each loader's first epoch, as a hash."""
+
+    def __init__(self) -> None:
+        self._first: dict[int, int] = {}
+
+    def warnings(self, loader: int, epoch: Epoch, rows: Rows) -> list[str]:
+        """A warning if the ids that were made for an epoch's rows may stand for other samples in another."""
+        if epoch.has_ids:
+            return []
+        if epoch.is_shuffled:
+            return [f"The order of the loader's sampler cannot be told without disturbing it, {_UNSTEADY}"]
+        roll = hash(frozenset(zip(rows.identities, rows.sample_ids or (), strict=True)))
+        changed = self._first.setdefault(loader, roll) != roll
+        return [f"The loader's samples or their order changed between epochs, {_UNSTEADY}"] if changed else []
+
+
+def _distinct(shares: list[Share]) -> list[Share]:
+    """The shares, less those that repeat another whole, as the processes of an unsharded loader do."""
+
+    def same(one: Share, other: Share) -> bool:
+        return (one.positions, len(one.batches)) == (other.positions, len(other.batches)) and all(
+            first.labels == second.labels and torch.equal(first.vectors, second.vectors)
+            for first, second in zip(one.batches, other.batches, strict=True)
+        )
+
+    return [share for index, share in enumerate(shares) if not any(same(share, each) for each in shares[:index])]
+
+
+def _places_along_a_line(rows: Rows) -> list[str]:
+    """Each row's place among its identity's along a fixed direction, which a small change seldom alters."""
+    direction = hashing.generator("direction").integers(-(2**15), 2**15, rows.vectors.shape[1])
+    heights = np.einsum("ij,j->i", rows.vectors.cpu().numpy(), direction, dtype=np.int64).tolist()
+    runs = list(zip(rows.identities, rows.sides or repeat(""), strict=False))
+    keys = list(zip(heights, rows.sessions or repeat(""), strict=False))
+    seen: Counter[tuple[str, str]] = Counter()
+    places = [""] * len(rows)
+    for row in sorted(range(len(rows)), key=keys.__getitem__):
+        seen[runs[row]] += 1
+        places[row] = f"place {seen[runs[row]]}"
+    return places
