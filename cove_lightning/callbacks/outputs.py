@@ -9,8 +9,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from lightning.fabric.utilities.cloud_io import get_filesystem
-
 from cove_lightning.report import publishing
 from cove_lightning.report.report import Report
 
@@ -90,15 +88,7 @@ def _run_folder(logger: Any, root: str) -> str:
 
 def _save_in(reports: Mapping[str, Report], folder: str) -> None:
     for name, report in reports.items():
-        if "://" in folder:
-            _save_at_url(report, f"{folder}/{name}")
-        else:
-            report.save(Path(folder, name))
-
-
-def _save_at_url(report: Report, url: str) -> None:
-    with TemporaryDirectory() as draft:
-        get_filesystem(url).put(f"{report.save(Path(draft, 'report'))}/", url, recursive=True)
+        report.save(f"{folder}/{name}")
 
 
 def push(reports: Mapping[str, Report], repo_id: str, *, private: bool, create_pr: bool) -> str | None:

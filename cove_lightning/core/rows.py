@@ -15,7 +15,7 @@ from cove_lightning.core.labels import as_labels, kept_rows
 MERGED_AT_ONCE = 64
 SMALL_BYTES = 1 << 22
 PROBE, REFERENCE = "probe", "reference"
-_SIDES = {PROBE: PROBE, "query": PROBE, REFERENCE: REFERENCE, "gallery": REFERENCE}
+SIDES = {PROBE: PROBE, "query": PROBE, REFERENCE: REFERENCE, "gallery": REFERENCE}
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Rows:
             name: as_labels(each, name, len(matrix), allow_missing=name == "identities") for name, each in given.items()
         }
         if "sides" in columns:
-            columns["sides"] = [_SIDES.get(side.casefold(), side) for side in columns["sides"]]
+            columns["sides"] = [SIDES.get(side.casefold(), side) for side in columns["sides"]]
         return cls(exact.quantise(matrix), **columns)
 
     @classmethod

@@ -10,7 +10,7 @@ import datasets
 import pyarrow
 
 from cove_lightning.core import hashing, labels, options
-from cove_lightning.core.rows import _SIDES
+from cove_lightning.core.rows import SIDES
 from cove_lightning.data import (
     benchmarks,
     folders,
@@ -92,12 +92,12 @@ def _with_plain_sides(source: object, dataset: datasets.Dataset, choices: Choice
     if "side" not in dataset.column_names:
         return dataset
     written = schema.column(dataset, "side")
-    if unknown := sorted(side for side in set(written) if side.casefold() not in _SIDES):
+    if unknown := sorted(side for side in set(written) if side.casefold() not in SIDES):
         raise ValueError(
             f"The column {choices.side_column} of {source} holds {unknown[0]!r}, but a side is probe or reference, or "
             "else query or gallery. Write it so or delete such rows, or name another `side_column`."
         )
-    sides = [_SIDES[side.casefold()] for side in written]
+    sides = [SIDES[side.casefold()] for side in written]
     return dataset if sides == written else dataset.remove_columns("side").add_column("side", sides)
 
 

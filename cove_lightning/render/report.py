@@ -31,6 +31,7 @@ _ASSUMED_DISTINCT = (
 )
 _DATA_NOTES = {
     "ignored": "Samples left out by their label: {}.",
+    "unmatched": "Rows that no match names, each taken for an identity of its own: {}.",
     "cut": "Samples longer than the encoder reads, and so cut: {}.",
     "skipped": "Unreadable samples skipped: {}.",
     "shared_inputs": "Inputs that stand under more than one identity: {}. Diagnostics show them.",

@@ -42,7 +42,7 @@ def calibrate(request: Calibrating, feedback: Feedback = SILENT) -> Calibrated |
     if (output / storage.ROLES).resolve() in (Path(source).expanduser().resolve() for source in sources):
         raise ValueError(f"The verifier's {storage.ROLES} would replace the data in {output}. Choose another `output`.")
     folders.require_free(output, [kind.manifest_file, storage.ROLES], kind.files_in)
-    opened = [open_source(source, request.embedding) for source in sources]
+    opened = list(map(open_source, sources, (request.embedding, request.embedding.for_other_sources)))
     labels = [found.rows for source in opened if (found := source.labels_only())]
     if len(labels) == len(opened):
         with warnings.catch_warnings(action="ignore"):  # the real rows give the same ones

@@ -71,6 +71,11 @@ class Embedding(Options):
     model: Model = section(Model, "encoder")
     machine: Machine = section(Machine, "embedding with Lightning")
 
+    @property
+    def for_other_sources(self) -> "Embedding":
+        """The same for a calibration pool or a cohort beside the data."""
+        return replace(self, reading=self.reading.for_other_sources)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Run(Options):

@@ -40,7 +40,11 @@ class PreparedRun:
     def of(cls, run: Run, feedback: Feedback = SILENT) -> "PreparedRun":
         """Embed all that the run needs. Every rank calls this, and only the first goes on."""
         named = {"embeddings": run.data or DEFAULT_DATA, "calibration": run.calibration, "cohort": run.cohort}
-        sources = {role: open_source(each, run.embedding) for role, each in named.items() if isinstance(each, str)}
+        sources = {
+            role: open_source(each, run.embedding if role == "embeddings" else run.embedding.for_other_sources)
+            for role, each in named.items()
+            if isinstance(each, str)
+        }
         prepared = cls(run, sources, feedback)
         labels = {role: found for role, source in sources.items() if (found := source.labels_only())}
         for settings in run.sweep if len(labels) == len(sources) else ():
