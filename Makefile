@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-floors lint
 
 demo: .venv/installed
 	$(BIN)/cove evaluate
 
 test: .venv/installed
 	$(BIN)/pytest -q -n 2
+
+test-floors: .venv-floors/installed
+	.venv-floors/bin/pytest -q -n 2
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -17,4 +20,11 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# The floors are installed first and then held, so that the install fails if this package would upgrade one.
+.venv-floors/installed: pyproject.toml tests/floors.txt
+	$(PYTHON) -m venv .venv-floors
+	.venv-floors/bin/pip install --quiet --requirement tests/floors.txt
+	.venv-floors/bin/pip install --quiet --constraint tests/floors.txt --editable ".[dev]"
 	touch $@

@@ -1,6 +1,7 @@
 import os
 import warnings
 from functools import cache
+from urllib.parse import urlsplit
 
 # These are read when the libraries are imported.
 os.environ |= {
@@ -13,7 +14,6 @@ os.environ |= {
 }
 
 import datasets
-import httpx2
 import huggingface_hub.constants
 import numpy as np
 import pytest
@@ -33,15 +33,17 @@ def isolated(monkeypatch, tmp_path, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets-cache")
-    send = httpx2.Client.send
     # Real models are downloaded, but a test that has a stand-in must ask nothing else.
     elsewhere = () if "hub" in request.fixturenames else ("GET", "HEAD")
+    client = type(huggingface_hub.get_session())  # of whichever HTTP library this version uses
+    send = client.send
 
-    def guarded(client, request, **options):
-        assert request.method in elsewhere or request.url.host == "127.0.0.1", f"{request.method} {request.url}"
-        return send(client, request, **options)
+    def guarded(session, request, **options):
+        local = urlsplit(str(request.url)).hostname == "127.0.0.1"
+        assert request.method in elsewhere or local, f"{request.method} {request.url}"
+        return send(session, request, **options)
 
-    monkeypatch.setattr(httpx2.Client, "send", guarded)
+    monkeypatch.setattr(client, "send", guarded)
 
 
 @pytest.fixture(autouse=True)

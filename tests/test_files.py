@@ -42,7 +42,7 @@ def listing(folder="out"):
     ],
 )
 def test_a_users_file_is_refused_before_any_work(cove, monkeypatch, arguments, name):
-    monkeypatch.setattr(inputs, "prepare", lambda *_: pytest.fail("The work began."))
+    monkeypatch.setattr(inputs, "holds_embeddings", lambda *_: pytest.fail("The work began."))
     Path("out", name).parent.mkdir(parents=True)
     Path("out", name).write_text("mine")
     assert f"holds a {name} that" in cove(*arguments.split(), "--data", "e.npz", "--output", "out", code=2).err

@@ -15,7 +15,7 @@ SCORING = BASE | {"report", "verifier", "gallery", "evaluation"}
 MAY_IMPORT = {
     "core": set(),
     "storage": set(),
-    "hub": set(),
+    "hub": {"core"},
     "render": {"core"},
     "report": BASE,
     "verifier": BASE,

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from contextlib import nullcontext
 from hashlib import sha256
 from importlib.metadata import version
 from math import comb
@@ -79,7 +80,8 @@ def test_a_saved_encoder_keeps_its_options_and_embeddings(release, kind):
     encoder = load_encoder(release / kind / "encoder")
     stored = read_json(release / kind / "verifier" / "verifier.json")["encoder"]
     assert_holds(encoder.description, {key: stored[key] for key in stored.keys() - {"name", "library_version"}})
-    embeddings = encoder.embed(recording.encoder_samples(encoder))
+    with pytest.warns(UserWarning, match="cut at the model") if kind == "text" else nullcontext():
+        embeddings = encoder.embed(recording.encoder_samples(encoder))
     np.testing.assert_allclose(embeddings, read_json(release / kind / "embeddings.json"), atol=1e-3)
 
 
@@ -92,7 +94,8 @@ def test_a_calibrated_verifier_keeps_its_decisions(release, kind, cove):
         calibrating = {row["identity"] for row in csv.DictReader(stream) if row["role"] == "calibration"}
     assert verifier.num_calibration == len(calibrating)
 
-    printed = cove(*recording.verify_arguments(folder), "--pairs", folder / "pairs.csv", code=1)
+    switched = None if kind == "text" else "to decoding 1"
+    printed = cove(*recording.verify_arguments(folder), "--pairs", folder / "pairs.csv", code=1, warns=switched)
     stored = read_json(folder / "decisions.json")
     assert {row["decision"] for row in stored} == {"accept", "reject"}
     # Another processor may round an embedding otherwise, and move a pair past its nearest neighbours.

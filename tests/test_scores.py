@@ -5,7 +5,7 @@ import torch
 from support import needs_cuda, noisy, tied
 
 from cove_lightning import COVEFAR, Verifier, evaluate
-from cove_lightning.core import blocks, exact, pairs
+from cove_lightning.core import blocks, exact, pairs, versions
 from cove_lightning.core.scores import make_score
 
 SCORES = [("cosine", None), ("csls", None), ("snorm", None), ("snorm", 5)]
@@ -76,12 +76,16 @@ def test_large_products_are_exact_under_autocast():
 
 @pytest.fixture
 def backends():
-    cpu, cuda = torch.backends.mkldnn.matmul, torch.backends.cuda.matmul
     yield torch.backends
-    cpu.fp32_precision = cuda.fp32_precision = "none"
+    torch.set_float32_matmul_precision("highest")
+    if PER_BACKEND:
+        torch.backends.mkldnn.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "none"
 
 
-@pytest.mark.parametrize("how", ["torch", "environment"])
+PER_BACKEND = torch.__version__ >= "2.9"
+
+
+@pytest.mark.parametrize("how", ["torch", "environment", *["backend"] * PER_BACKEND])
 def test_lowered_precision_never_reaches_a_float32_product(how, monkeypatch, backends):
     """Most CPUs stay exact when allowed not to, so this looks at which product runs."""
     dtypes = []
@@ -94,13 +98,15 @@ def test_lowered_precision_never_reaches_a_float32_product(how, monkeypatch, bac
 
     expected = evaluate(*noisy(), draws=3)
     if how == "torch":
+        torch.set_float32_matmul_precision("medium")
+    elif how == "backend":
         backends.mkldnn.matmul.fp32_precision = "bf16"
     else:
         monkeypatch.setenv("ONEDNN_DEFAULT_FPMATH_MODE", "BF16")
     with Watch():
         assert evaluate(*noisy(), draws=3) == expected
     assert set(dtypes) == {torch.float64}
-    assert torch.backends.mkldnn.matmul.fp32_precision == ("bf16" if how == "torch" else "none")
+    assert versions.matmul_is_lowered(cuda=False) == (how != "environment")
 
 
 @pytest.mark.parametrize("block", [3, 16, 1024])
@@ -139,7 +145,7 @@ def test_cuda_equals_the_cpu(score, lowered, backends):
         )
 
     expected = figures(embeddings)
-    backends.cuda.matmul.fp32_precision = "tf32" if lowered == "tf32" else "ieee"
+    torch.set_float32_matmul_precision("high" if lowered == "tf32" else "highest")
     with torch.autocast("cuda", enabled=lowered == "autocast"):
         assert figures(embeddings.cuda()) == expected
 

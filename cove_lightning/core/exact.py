@@ -6,14 +6,16 @@ a norm under 2**12, so every partial sum of a dot product is an integer under 2*
 
 import math
 import os
+import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core import options
+from cove_lightning.core import options, versions
 
 LONGEST = 4095
 CHUNK_VALUES = 1 << 17
@@ -52,7 +54,10 @@ def as_matrix(embeddings: Any, name: str = "embeddings") -> Tensor:
             if array.dtype.kind not in "fiub":
                 hint = " Embed texts and files first." if array.dtype.kind == "U" else ""
                 raise ValueError(f"{name} must hold real numbers, found {array.dtype}.{hint}")
-            embeddings = torch.from_dlpack(np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("=")))
+            with (
+                warnings.catch_warnings(action="ignore") if not array.flags.writeable else nullcontext()
+            ):  # it is only read
+                embeddings = torch.from_numpy(np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("=")))
     if embeddings.ndim != 2 or embeddings.is_complex():
         raise ValueError(
             f"{name} must be real, with shape (samples, width); found {embeddings.dtype} with shape "
@@ -123,9 +128,8 @@ def products(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _precision_is_lowered(tensor: Tensor) -> bool:
-    backend = torch.backends.cuda if tensor.is_cuda else torch.backends.mkldnn
     modes = [os.environ.get(f"{prefix}_DEFAULT_FPMATH_MODE", "strict").lower() for prefix in ("ONEDNN", "DNNL")]
-    return backend.matmul.fp32_precision not in ("none", "ieee") or (tensor.is_cpu and modes != ["strict", "strict"])
+    return versions.matmul_is_lowered(tensor.is_cuda) or (tensor.is_cpu and modes != ["strict", "strict"])
 
 
 def _has_fast_onednn() -> bool:

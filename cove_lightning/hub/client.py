@@ -5,19 +5,20 @@ from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
-import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import (
+    EntryNotFoundError,
     HfHubHTTPError,
     LocalEntryNotFoundError,
-    RemoteEntryNotFoundError,
     RepositoryNotFoundError,
 )
 
+from cove_lightning.core import versions
 from cove_lightning.hub.remote import CARD, Push, check_repository
 
 ATTEMPTS = 3
 CONFLICTS = (409, 412)
+_TRY_AGAIN = "It is safe to try again."
 _CAUSES = {
     401: "the Hub did not accept the token. Run `hf auth login`, or set HF_TOKEN",
     403: "the token may not do this there. Use one with write access, or open a pull request",
@@ -95,7 +96,9 @@ def _read_head(api: HfApi, repo_id: str, *, create: bool, private: bool) -> tupl
         info = api.model_info(repo_id)
     try:
         card = Path(api.hf_hub_download(repo_id, CARD, revision=info.sha)).read_bytes().decode()
-    except RemoteEntryNotFoundError:
+    except EntryNotFoundError as error:
+        if not versions.is_absent_from_hub(error):
+            raise
         card = ""
     return info.sha, [sibling.rfilename for sibling in info.siblings or []], card
 
@@ -104,12 +107,11 @@ def _read_head(api: HfApi, repo_id: str, *, create: bool, private: bool) -> tupl
 def _explained(failure: str) -> Iterator[None]:
     try:
         yield
+    except LocalEntryNotFoundError as error:
+        raise ConnectionError(f"{failure}: the connection broke ({error.__cause__ or error}). {_TRY_AGAIN}") from error
     except HfHubHTTPError as error:
         status = error.response.status_code
         unknown = "there is no such repository or file, or it is private" if status == 404 else error.server_message
         raise OSError(f"{failure}: {_CAUSES.get(status) or unknown or 'the Hub refused'} (HTTP {status}).") from error
-    except (httpx2.TransportError, LocalEntryNotFoundError) as error:
-        cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
-        raise ConnectionError(
-            f"{failure}: the connection broke ({cause or error}). It is safe to try again."
-        ) from error
+    except versions.hub_connection_errors() as error:
+        raise ConnectionError(f"{failure}: the connection broke ({error}). {_TRY_AGAIN}") from error

@@ -137,7 +137,7 @@ class Calibrating(Options):
     @cached_property
     def settings(self) -> Settings:
         """The options that it shares with an evaluation."""
-        return Settings.among(vars(self), cohort=None)
+        return Settings.among(vars(self), cohort=None, gallery_size=None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,50 @@
+"""All that differs between the versions of our libraries. `make test-floors` runs the tests on the oldest."""
+
+from contextlib import suppress
+from importlib import import_module
+
+
+def matmul_is_lowered(cuda: bool) -> bool:
+    """Whether torch may round the inputs of a float32 product."""
+    import torch
+
+    backend = torch.backends.cuda if cuda else torch.backends.mkldnn
+    # Since torch 2.9 each backend has a setting, and the older getter raises once one of those has been used.
+    if (setting := getattr(getattr(backend, "matmul", None), "fp32_precision", None)) is not None:
+        return setting not in ("none", "ieee")
+    return torch.get_float32_matmul_precision() != "highest"
+
+
+def hub_connection_errors() -> tuple[type[Exception], ...]:
+    """What the Hub's client raises when it gets no answer. It has used three HTTP libraries."""
+    errors: list[type[Exception]] = []
+    for library, names in (
+        ("httpx2", "TransportError"),
+        ("httpx", "TransportError"),
+        ("requests", "ConnectionError Timeout"),
+    ):
+        with suppress(ImportError):
+            errors += [getattr(import_module(library), name) for name in names.split()]
+    return tuple(errors)
+
+
+def is_absent_from_hub(error: BaseException) -> bool:
+    """Whether the Hub answered that it has no such file, which is not the same as getting no answer."""
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    return isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
+
+
+def hub_is_offline() -> bool:
+    """Whether the user has told the Hub's client to stay off the network."""
+    from huggingface_hub import constants
+
+    return bool(constants.HF_HUB_OFFLINE)
+
+
+def hide_loading_bars() -> None:
+    """transformers 5 shows a bar while it loads weights, which takes a moment. Downloads keep theirs."""
+    import transformers
+
+    if hasattr(transformers.logging, "set_tqdm_hook"):
+        transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
