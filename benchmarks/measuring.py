@@ -1,17 +1,23 @@
 """Timing, peak memory and synthetic data for the speed benchmarks."""
 
 import multiprocessing
-import platform
 import resource
 import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
+import cpuinfo
 import numpy as np
 import torch
 
 from cove_lightning import hub_model
+
+# A float32 baseline gets the faster of these. Which it is depends on the processor.
+KERNELS = {
+    "torch.mm": lambda left, right: left @ right.T,
+    "oneDNN": lambda left, right: torch.nn.functional.linear(left.to_mkldnn(), right).to_dense(),
+}
 
 
 def embeddings_for(counts, width):
@@ -25,6 +31,11 @@ def embeddings_for(counts, width):
         latent = centres[identities[start : start + 4096]]
         embeddings[start : start + 4096] = (latent + 0.14 * torch.randn(latent.shape, generator=random)) @ turn
     return embeddings, identities
+
+
+def real_embeddings(path):
+    with np.load(path) as saved:
+        return torch.from_numpy(saved["embeddings"]).float(), saved["identities"]
 
 
 def timed(work):
@@ -64,7 +75,5 @@ def table(header, rows):
 
 
 def announce():
-    print(
-        f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, torch "
-        f"{torch.__version__}"
-    )
+    processor, instructions = cpuinfo.get_cpu_info()["brand_raw"], torch.backends.cpu.get_cpu_capability()
+    print(f"{processor}, {instructions}, {torch.get_num_threads()} threads, torch {torch.__version__}")
