@@ -2,8 +2,11 @@
 
 import json
 import string
+import warnings
+from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 import timm
 import torch
 import transformers as tf
@@ -85,7 +88,8 @@ def save_whisper(folder):
 
 def as_released(encoder):
     """The encoder's description as release 0.1 recorded it."""
-    return {key: value for key, value in encoder.description.items() if key not in ("decoding", "fingerprint")}
+    later = ("loading", "decoding", "fingerprint")
+    return {key: value for key, value in encoder.description.items() if key not in later}
 
 
 def save_timm(folder, name, **arguments):
@@ -93,6 +97,33 @@ def save_timm(folder, name, **arguments):
     model = timm.create_model(name, pretrained=False, **arguments).eval()
     timm.models.save_for_hf(model, str(folder), model_args=arguments, safe_serialization=True)
     return model
+
+
+def files_of(folder):
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
+    }
+
+
+def add_weights(folder, **weights):
+    path = Path(folder, "model.safetensors")
+    stored = {name: each.clone() for name, each in safetensors.torch.load_file(path).items()}
+    safetensors.torch.save_file(stored | weights, path)
+
+
+def assert_embeds(encoder, samples, embed_one, **options):
+    """In one batch and one at a time, against a reference that takes one sample. Returns the lowest cosine."""
+    with torch.no_grad():
+        expected = torch.cat([torch.as_tensor(embed_one(each)).reshape(1, -1) for each in samples]).float()
+    assert not torch.allclose(expected[0], expected[1], atol=1e-4, rtol=1e-3)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Inputs that are cut")
+        found = [encoder.embed(samples, batch_size=size, **options) for size in (len(samples), 1)]
+    for each in found:
+        torch.testing.assert_close(each, expected, atol=1e-4, rtol=1e-3)
+    cosine = min(torch.cosine_similarity(each.double(), expected.double()).min() for each in found)
+    assert cosine > 0.9999
+    return cosine
 
 
 def edit_json(path, **changes):

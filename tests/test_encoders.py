@@ -14,7 +14,8 @@ from torchvision.transforms.functional import to_tensor
 
 from cove_lightning import Encoder, Verifier, load_encoder
 
-pytestmark = pytest.mark.usefixtures("no_gradients")
+# One of the texts is too long on purpose.
+pytestmark = [pytest.mark.usefixtures("no_gradients"), pytest.mark.filterwarnings("ignore:Inputs that are cut")]
 STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 CROPPED = {"size": {"shortest_edge": 32}, "crop_size": SQUARE}
 TOWERS = {"text_config": TEXT, "vision_config": VISION}
@@ -124,18 +125,22 @@ def test_speech_families_keep_a_speaker_head(tmp_path, kind):
         encoder.embed([clip | {"array": clip["array"][: shortest - 1]}])
 
 
-def test_a_timm_clip_keeps_its_projection_and_warns_of_gelu(tmp_path):
+def test_a_timm_clip_keeps_its_projection_and_has_gelu_only_as_the_paper_ran_it(tmp_path):
     model = small.save_timm(tmp_path, "vit_base_patch16_clip_224.openai", embed_dim=24, depth=1)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    with pytest.warns(UserWarning, match="QuickGELU"):
-        default, paper = load_encoder(tmp_path), load_encoder(tmp_path, pooling="pooled")
-    assert_same(default, images(), lambda image: model(transform(image)[None]))
+    with pytest.warns(UserWarning, match="QuickGELU. That is how the paper ran them"):
+        paper = load_encoder(tmp_path, pooling="pooled")
+    default = load_encoder(tmp_path)
+    assert [each.description["architecture"] for each in (paper, default)] == [
+        "vit_base_patch16_clip_224",
+        "vit_base_patch16_clip_quickgelu_224",
+    ]
     assert_same(paper, images(), lambda image: model.forward_features(transform(image)[None])[:, 0])
     assert (default.embed(images()).shape[1], paper.embed(images()).shape[1]) == (512, 24)
 
 
 def test_a_timm_dinov2_runs_at_another_size(tmp_path):
-    small.save_timm(tmp_path / "model", "vit_small_patch14_dinov2.lvd142m", embed_dim=12, depth=1)
+    small.save_timm(tmp_path / "model", "vit_small_patch14_dinov2.lvd142m", embed_dim=12, depth=1, init_values=1.0)
     encoder = load_encoder(tmp_path / "model", image_size=224, crop=0.875)
     model = timm.create_model(f"local-dir:{tmp_path / 'model'}", pretrained=True, img_size=224).eval()
     transform = timm.data.create_transform(224, interpolation="bicubic", crop_pct=0.875)
@@ -200,9 +205,10 @@ def test_a_revision_picks_the_commit_that_is_recorded(tmp_path, hub):
 
 def test_a_file_that_fails_to_arrive_is_not_taken_for_absent(tmp_path, hub):
     small.save_bert(tmp_path / "model")
+    (tmp_path / "model" / "modules.json").write_text("[]")
     hub.add("me/model", {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()})
     hub.forbidden = {"modules.json"}
-    with pytest.raises(ValueError, match="could be fetched"):
+    with pytest.raises(ValueError, match=r"modules\.json of me/model is not in the cache"):
         load_encoder("me/model")
 
 

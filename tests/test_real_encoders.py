@@ -1,12 +1,19 @@
 """Real weights, against each library's own documented way of embedding one input."""
 
+import os
+
 import pytest
 import timm
 import torch
 import transformers as tf
-from small_models import TEXTS, clips, images
+from small_models import TEXTS, assert_embeds, clips, images
 
 from cove_lightning import load_encoder
+
+# Some of the texts are too long on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore:Inputs that are cut")
+live = pytest.mark.skipif(not os.environ.get("COVE_LIVE_MODELS"), reason="set COVE_LIVE_MODELS=1 to download 2 GB")
+SENTENCES = ["A Photo of the Eiffel Tower", "WHERE IS MY CARD?", "two dogs play in the snow"]
 
 
 def by_timm(name):
@@ -84,3 +91,46 @@ def test_a_sentence_model_takes_a_prompt_and_a_pooling_and_saves_them(tmp_path):
     again = load_encoder(chosen.save_pretrained(tmp_path / "saved"))
     torch.testing.assert_close(again.embed(TEXTS), chosen.embed(TEXTS))
     assert again.description["weights"] == chosen.description["weights"]
+
+
+@live
+def test_siglip_2_text_matches_its_own_tokenizer():
+    name = "google/siglip2-base-patch16-224"
+    options = {"padding": "max_length", "padding_side": "right", "max_length": 64, "return_tensors": "pt"}
+    tokens = tf.Siglip2Tokenizer.from_pretrained(name)(SENTENCES, **options).input_ids
+    encoder = load_encoder(name, modality="text")
+
+    def embed(text):
+        return encoder.backbone.model.text_model(tokens[[SENTENCES.index(text)]]).pooler_output
+
+    print(assert_embeds(encoder, SENTENCES, embed))
+
+
+@live
+def test_e5_takes_a_prompt_for_each_side():
+    name = "intfloat/e5-small-v2"
+    encoder = load_encoder(name, probe_prompt="query: ", reference_prompt="passage: ")
+    embed = by_sentence_transformers(name)
+    print(assert_embeds(encoder, SENTENCES, lambda text: embed(f"query: {text}"), side="probe"))
+    print(assert_embeds(encoder, SENTENCES, lambda text: embed(f"passage: {text}"), side="reference"))
+
+
+@live
+@pytest.mark.parametrize(
+    ("name", "options"), [("google-t5/t5-small", {}), ("distilbert/distilgpt2", {"pooling": "lasttoken"})]
+)
+def test_t5_and_a_decoder_match_sentence_transformers(name, options):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
+
+    layer = Transformer(name)
+    layer.tokenizer.pad_token = layer.tokenizer.pad_token or layer.tokenizer.eos_token
+    pooling = Pooling(layer.get_embedding_dimension(), options.get("pooling", "mean"))
+    library = SentenceTransformer(modules=[layer, pooling], device="cpu")
+    print(assert_embeds(load_encoder(name, modality="text", **options), SENTENCES, library.encode))
+
+
+@live
+def test_a_published_cross_encoder_is_refused():
+    with pytest.raises(ValueError, match="is a cross-encoder"):
+        load_encoder("cross-encoder/ms-marco-MiniLM-L6-v2")

@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 
-IDENTITY = ("weights", "architecture", "modality", "pooling", "image_size", "crop", "prompt", "preprocessing")
+SIDE_PROMPTS = ("probe_prompt", "reference_prompt")
+OPTIONS = ("modality", "pooling", "image_size", "crop", "prompt", *SIDE_PROMPTS)
+IDENTITY = ("weights", "architecture", *OPTIONS, "preprocessing")
+# Raise this when a published model is built otherwise, and keep the earlier way for the verifiers that use it.
+NEWEST_LOADING = 2
+NEEDS_SIDES = (
+    "The encoder has one prompt for probes and another for references, so every sample needs its side: without sides "
+    "the guarantee does not hold. Give the data its sides, or use one `prompt` for all."
+)
 # A sketch is part of the verifier's format: these two numbers, and the signs below, must stay as they are.
 _DIRECTIONS = 12
 _STEPS = 500
@@ -31,6 +39,16 @@ def differences(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> list[s
 def decoding_of(description: Mapping[str, Any]) -> Any:
     """The version of the steps from a file to a model's input."""
     return description.get("decoding", 1)
+
+
+def loading_of(description: Mapping[str, Any]) -> Any:
+    """The version of the steps from a repository's files to a model."""
+    return description.get("loading", 1)
+
+
+def has_two_prompts(description: Mapping[str, Any] | None) -> bool:
+    """Whether an encoder embeds probes otherwise than references."""
+    return any((description or {}).get(key) is not None for key in SIDE_PROMPTS)
 
 
 def sketch(embedding: np.ndarray) -> str | None:

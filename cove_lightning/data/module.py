@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
-from cove_lightning.core import options
+from cove_lightning.core import encoder_match, options
 from cove_lightning.core.rows import HEADERS
 from cove_lightning.data import schema, sources
 from cove_lightning.data.choices import Choices
@@ -28,7 +28,11 @@ class Collator:
     skip: bool = False
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        read = self.preprocessor.batch(((row[self.modality], row["sample_id"]) for row in rows), skip=self.skip)
+        named = [(row[self.modality], row["sample_id"]) for row in rows]
+        if self.preprocessor.sides:
+            read = self.preprocessor.batch_by_side(named, [row["side"] for row in rows], skip=self.skip)
+        else:
+            read = self.preprocessor.batch(named, skip=self.skip)
         labels = {plural: [rows[row][name] for row in read.rows] for plural, name in HEADERS.items() if name in rows[0]}
         if self.skip:
             return {"inputs": read.inputs, **labels, "unreadable": read.unreadable, "flags": read.flags}
@@ -42,6 +46,12 @@ def require_same_modality(encoder: Any, modality: str) -> None:
         raise ValueError(
             f"The data is {modality}, but the encoder embeds {encoder.modality}. Choose an encoder for {modality}."
         )
+
+
+def require_sides(encoder: Any, dataset: Any) -> None:
+    """Refuse data without sides for an encoder that has a prompt for each."""
+    if encoder.preprocessor.sides and "side" not in dataset.column_names:
+        raise ValueError(encoder_match.NEEDS_SIDES)
 
 
 class IdentityDataModule(LightningDataModule):
@@ -112,6 +122,7 @@ class IdentityDataModule(LightningDataModule):
             self._sources[key] = schema.Source(dataset)
         encoder, modality, training = self._find_encoder(), schema.modality_of(dataset), key == ("train",)
         require_same_modality(encoder, modality)
+        require_sides(encoder, dataset)
         return DataLoader(
             dataset,
             batch_size=self.batch_size,

@@ -3,7 +3,8 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -14,54 +15,27 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 
-@dataclass(frozen=True)
-class Request:
-    """A model's place, which is a folder or a repository with its commit, and the user's choices for it."""
-
-    location: str
-    commit: str | None = None
-    timm_name: str | None = None
-    modality: str | None = None
-    pooling: str | None = None
-    image_size: int | None = None
-    crop: float | None = None
-    prompt: str | None = None
-    trust_remote_code: bool = False
-
-    def pooling_among(self, *offered: str) -> str:
-        """The pooling asked for, by default the first offered."""
-        if self.pooling not in (None, *offered):
-            raise ValueError(
-                f"The pooling of {self.location} must be one of {', '.join(offered)}; found {self.pooling!r}."
-            )
-        return self.pooling or offered[0]
-
-    def modality_among(self, *offered: str) -> str:
-        """The modality asked for, by default the first offered. Options that it has no use for are refused."""
-        modality = self.modality or offered[0]
-        if modality not in offered:
-            raise ValueError(
-                f"{self.location} embeds {' or '.join(offered)}, not {modality}. Choose an encoder for {modality}."
-            )
-        for option, owner in (("image_size", "image"), ("crop", "image"), ("prompt", "text")):
-            if getattr(self, option) is not None and modality != owner:
-                raise ValueError(f"{option} is for {owner} encoders, and {self.location} embeds {modality}.")
-        return modality
-
-
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """How a model embeds. All but the last three fields go into reports."""
+    """How a model embeds. The fields up to `preprocessing` go into reports.
+
+    Attributes:
+        own_code: The repository's code runs where transformers also has a stock class.
+    """
 
     library: str
+    library_version: str | None = None
     architecture: str
     modality: str
     pooling: str | None = None
     image_size: int | None = None
     crop: float | None = None
     prompt: str | None = None
+    probe_prompt: str | None = None
+    reference_prompt: str | None = None
     preprocessing: dict[str, Any] = field(default_factory=dict)
     configuration: str = ""
+    own_code: bool = False
     sampling_rate: int = 16_000
     shortest_clip: int = 1
 
@@ -87,13 +61,34 @@ class Steps:
 
 
 class Backbone(nn.Module):
-    """A model with its preprocessing and its recipe."""
+    """A model with its preprocessing, or with that of each side, and its recipe.
 
-    def __init__(self, model: nn.Module, steps: Steps, recipe: Recipe) -> None:
+    Attributes:
+        faults: What is wrong with its embedding, where it was built that way for a stored verifier.
+    """
+
+    def __init__(self, model: nn.Module, steps: Steps | dict[str, Steps], recipe: Recipe) -> None:
         super().__init__()
         self.model: Any = model
-        self.steps = steps
+        self.side_steps = {} if isinstance(steps, Steps) else steps
+        self.steps = steps if isinstance(steps, Steps) else next(iter(steps.values()))
         self.recipe = recipe
+        self.faults: list[str] = []
+
+    def of_side(self, side: str) -> "Backbone":
+        """The same weights, with one side's prompt for every text."""
+        view, prompt = copy(self), getattr(self.recipe, f"{side}_prompt")
+        view.steps, view.side_steps = self.side_steps[side], {}
+        view.recipe = replace(self.recipe, prompt=prompt or None, probe_prompt=None, reference_prompt=None)
+        return view
+
+    def weights_hash(self) -> str:
+        """A hash of the values alone, because libraries rename and reorder weights between releases."""
+        tensors = (each for each in self.state_dict().values() if isinstance(each, Tensor) and each.is_floating_point())
+        digests = sorted(
+            sha256(each.detach().float().cpu().contiguous().numpy().data).digest() for each in tensors if each.numel()
+        )
+        return sha256(b"".join(digests)).hexdigest()
 
     @property
     def weights_dtype(self) -> torch.dtype:
@@ -143,10 +138,12 @@ def channels_last(images: Tensor) -> Tensor:
 
 
 def pool_tokens(tokens: Tensor, pooling: str, mask: Tensor | None = None) -> Tensor:
-    """From `(batch, tokens, width)` to the first token, or the mean or maximum of those that the mask keeps."""
+    """From `(batch, tokens, width)` to the first token, or the last, mean or maximum of those that the mask keeps."""
     if pooling == "cls":
         return tokens[:, 0]
     kept = torch.ones_like(tokens[..., :1], dtype=torch.bool) if mask is None else mask.bool().unsqueeze(-1)
+    if pooling == "lasttoken":
+        return tokens[torch.arange(len(tokens)), kept[..., 0].cumsum(dim=1).argmax(dim=1)]
     if pooling == "max":
         return tokens.masked_fill(~kept, -torch.inf).amax(dim=1)
     return tokens.float().masked_fill(~kept, 0).sum(dim=1) / kept.sum(dim=1)

@@ -28,7 +28,7 @@ _DECODERS = {"image": ("pillow", "torchvision", "pillow-heif"), "audio": ("av", 
 # These name the folders of release 0.1, which has decoding 1 and no checksums.
 _FIRST_DECODERS = {"image": ("pillow", "torchvision"), "audio": ("soundfile", "scipy"), "text": ("tokenizers",)}
 # A fingerprint has float noise, so it is compared and never hashed.
-_NOT_IN_KEY = ("name", "local", "revision", "fingerprint", "decoding")
+_NOT_IN_KEY = ("name", "local", "revision", "fingerprint", "decoding", "loading", "function", "checkpoint")
 
 
 class EmbeddingCache:
@@ -38,6 +38,7 @@ class EmbeddingCache:
         decoding = decoding_of(description)
         deciding = {key: value for key, value in description.items() if key not in _NOT_IN_KEY}
         deciding |= {"decoding": decoding} if decoding != 1 else {}
+        deciding |= {"own_code": True} if encoder.backbone.recipe.own_code else {}
         base = Path(root).expanduser() if root else Path(constants.HF_ASSETS_CACHE, "cove-lightning")
 
         def folder(decoders: Sequence[str]) -> Path:

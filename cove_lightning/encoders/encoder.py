@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from hashlib import sha256
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -16,18 +15,19 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from cove_lightning.core import encoder_match, options
+from cove_lightning.core.encoder_match import SIDE_PROMPTS
 from cove_lightning.encoders import flags
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
 from cove_lightning.encoders.fingerprint import fingerprint
 from cove_lightning.encoders.inputs import NEWEST_DECODING, name_of
-from cove_lightning.encoders.preprocessor import Preprocessor, naming
+from cove_lightning.encoders.preprocessor import Preprocessor, naming, side_named
 from cove_lightning.encoders.randomness import PrivateRandomness
 from cove_lightning.storage import files, folders
 
 OPTIONS_FILE = "cove_encoder.json"
 # What a saved encoder that has no list of its files may hold. Left beside another model, these would be read as its.
 _MODEL_FILES = ("model*.safetensors*", "modules.json", "*config*.json", "tokenizer.json", "[0-9]_*/*")
-SAVED_OPTIONS = ("modality", "pooling", "image_size", "crop", "prompt")
+SAVED_OPTIONS = encoder_match.OPTIONS
 _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _FAULTS_OF_DECODING_1 = {
     "image": "It loses white artwork on a transparent ground, and the detail of 12-bit images.",
@@ -73,6 +73,8 @@ class Encoder(LightningModule):
         self._precision = options.precision(precision)
         self._decoding = NEWEST_DECODING[self.modality]
         self._origin: dict[str, Any] = {"name": name or model.recipe.architecture, "local": False}
+        # Set where loading 1 builds this model otherwise. From a description and the backbone to the earlier one.
+        self._as_released: Callable[[Mapping[str, Any], Backbone], Backbone | None] | None = None
         self.eval()
 
     @property
@@ -85,9 +87,21 @@ class Encoder(LightningModule):
         """`device` goes stale when the model is moved on its own, or by a parent that is not Lightning's."""
         return next((each.device for each in self.parameters()), self.device)
 
-    def preprocess(self, samples: Sequence[Any]) -> Any:
+    def _of_side(self, side: str | None) -> "Encoder":
+        """An encoder that shares these weights, and embeds every sample as one side's."""
+        side = side if side is None else side_named(side)
+        if not self.backbone.side_steps:
+            return self
+        if side is None:
+            raise ValueError('This encoder has a prompt for each side. Give side="probe" or side="reference".')
+        with self._evaluating():  # a new encoder puts the shared model into evaluation mode
+            view = Encoder(self.backbone.of_side(side), precision=self._precision)
+        view._origin = self._origin
+        return view
+
+    def preprocess(self, samples: Sequence[Any], *, side: str | None = None) -> Any:
         """What `forward` takes, from paths, bytes, `PIL` images or texts."""
-        batch = self.preprocessor.batch(self._named(samples))
+        batch = self._of_side(side).preprocessor.batch(self._named(samples))
         flags.warn(batch.names, batch.flags)
         return batch.inputs
 
@@ -116,14 +130,16 @@ class Encoder(LightningModule):
     def _on_device(self, inputs: Any) -> Any:
         return self.transfer_batch_to_device(inputs, self._weights_device, 0)
 
-    def embed(self, samples: Sequence[Any], *, batch_size: int = 32) -> Tensor:
+    def embed(self, samples: Sequence[Any], *, batch_size: int = 32, side: str | None = None) -> Tensor:
         """Float32 embeddings of paths, bytes, `PIL` images or texts, in evaluation mode and without gradients.
 
         It warns of inputs that could be accepted as others, such as blank images and texts that the model cuts.
+        `side` is `probe` or `reference`. It picks the prompt, and is needed only where the two have their own.
         """
         if isinstance(samples, str | bytes | os.PathLike) or not len(samples):
             raise ValueError("embed takes a list with at least one sample.")
-        size, steps, named = options.whole("batch_size", batch_size, 1), self.preprocessor, self._named(samples)
+        size, named = options.whole("batch_size", batch_size, 1), self._named(samples)
+        steps = self._of_side(side).preprocessor
         parts, names, found, contents = [], [], [], []
         # Some models draw random numbers even in evaluation mode.
         with self._evaluating(), torch.no_grad(), PrivateRandomness():
@@ -162,10 +178,13 @@ class Encoder(LightningModule):
         """What reports and verifiers record: the model's origin, how it embeds, and what its weights are now."""
         recipe = self.backbone.recipe
         fields = {key: getattr(recipe, key) for key in ("library", "architecture", *SAVED_OPTIONS, "preprocessing")}
+        # These name the cache's folder, which must stay the same for an encoder with one prompt.
+        fields = {key: value for key, value in fields.items() if value is not None or key not in SIDE_PROMPTS}
         extra = {
-            "library_version": version(recipe.library),
+            "library_version": recipe.library_version or version(recipe.library),
             "precision": self._precision,
-            "weights": _weights_hash(self.backbone),
+            "weights": self.backbone.weights_hash(),
+            "loading": 1 if self.backbone.faults else encoder_match.NEWEST_LOADING,
         }
         with self._evaluating():
             behaviour = {"decoding": self._decoding, "fingerprint": fingerprint(self.backbone, self._weights_device)}
@@ -173,10 +192,16 @@ class Encoder(LightningModule):
         return description
 
     def _conform_to(self, recorded: Mapping[str, Any]) -> list[str]:
-        """How this differs from a recorded encoder. If only the decoding does, take that up, with a warning."""
+        """How this differs from a recorded encoder. If only its loading or decoding does, take that up and warn."""
         decoding, newest = encoder_match.decoding_of(recorded), NEWEST_DECODING[self.modality]
-        if found := encoder_match.differences(recorded, self.description | {"decoding": decoding}):
+        if (found := self._differences(recorded)) and not self._take_up_loading(recorded):
             return found
+        if self.backbone.recipe.own_code and "fingerprint" not in recorded:
+            warnings.warn(
+                "The verifier does not record whether its encoder ran the repository's own code, as this one does. If "
+                "it was calibrated without `trust_remote_code`, load its encoder from its description, without that.",
+                stacklevel=3,
+            )
         if decoding not in range(1, newest + 1):
             raise ValueError(
                 f"The encoder was recorded with decoding {decoding!r}, and this release knows 1 to {newest}. "
@@ -196,6 +221,28 @@ class Encoder(LightningModule):
             self._decoding = decoding
         return []
 
+    def _differences(self, recorded: Mapping[str, Any]) -> list[str]:
+        return encoder_match.differences(recorded, self.description | {"decoding": encoder_match.decoding_of(recorded)})
+
+    def _take_up_loading(self, recorded: Mapping[str, Any]) -> bool:
+        """Become what the same call gave under loading 1, if that is the recorded encoder."""
+        if self._as_released is None or encoder_match.loading_of(recorded) != 1:
+            return False
+        earlier = self._as_released(recorded, self.backbone)
+        if earlier is None or Encoder(earlier)._differences(recorded):
+            return False
+        self.backbone = earlier.to(self._weights_device, self.backbone.weights_dtype).train(self.training)
+        self._as_released = None
+        self._warn_of_faults()
+        return True
+
+    def _warn_of_faults(self) -> None:
+        warnings.warn(
+            "This encoder keeps the embedding with which the verifier was calibrated, so that its decisions stay the "
+            f"same. {' '.join(self.backbone.faults)} Calibrate again with a newly loaded encoder to mend that.",
+            stacklevel=5,
+        )
+
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
         """Write the model and its options to a folder that `load_encoder` reads back, and return the folder."""
         chosen = {key: getattr(self.backbone.recipe, key) for key in SAVED_OPTIONS}
@@ -203,12 +250,3 @@ class Encoder(LightningModule):
             self.backbone.save(draft)
             (draft / OPTIONS_FILE).write_bytes(files.to_json({"format_version": 1, **chosen}))
         return Path(folder).expanduser()
-
-
-def _weights_hash(module: nn.Module) -> str:
-    """A hash of the values alone, because libraries rename and reorder weights between releases."""
-    tensors = (each for each in module.state_dict().values() if isinstance(each, Tensor) and each.is_floating_point())
-    digests = sorted(
-        sha256(each.detach().float().cpu().contiguous().numpy().data).digest() for each in tensors if each.numel()
-    )
-    return sha256(b"".join(digests)).hexdigest()

@@ -41,9 +41,10 @@ def fingerprint(backbone: Backbone, device: torch.device) -> dict[str, Any]:
         tolerance = _LOWERED_TOLERANCE
     # Libraries add and drop index buffers between releases, so only a user's own are held to the bit.
     exact = {"tolerance": tolerance, "buffers": _buffers_hash(backbone) if recipe.is_own else None}
+    sides = [backbone.of_side(side) for side in backbone.side_steps] or [backbone]
 
     def measure() -> dict[str, Any]:
-        return {"sketches": [_sketch(backbone, each, device) for each in _fixed_inputs(recipe)], **exact}
+        return {"sketches": [_sketch(side, each, device) for side in sides for each in _fixed_inputs(recipe)], **exact}
 
     found = measure()
     # A transform that augments at random gives nothing that can be compared.

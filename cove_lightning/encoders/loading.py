@@ -1,22 +1,18 @@
-"""`load_encoder`: from one string to the family that knows the model."""
+"""`load_encoder`: from one string, or from a recorded description, to an `Encoder`."""
 
-import json
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from huggingface_hub import HfApi, is_offline_mode, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
-
-from cove_lightning.core import options
-from cove_lightning.encoders.backbone import Backbone, Request
+from cove_lightning.core import encoder_match, options
+from cove_lightning.encoders import checkpoints, families, onnx_models, own_models, places
+from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.encoder import OPTIONS_FILE, SAVED_OPTIONS, Encoder
-from cove_lightning.encoders.randomness import PrivateRandomness
+from cove_lightning.encoders.request import Request
 from cove_lightning.storage import files
 
 MOST_PIXELS_A_SIDE = 4096
@@ -29,6 +25,8 @@ class _SavedOptions:
     image_size: int | None = None
     crop: float | None = None
     prompt: str | None = None
+    probe_prompt: str | None = None
+    reference_prompt: str | None = None
 
 
 def load_encoder(
@@ -39,98 +37,98 @@ def load_encoder(
     image_size: int | None = None,
     crop: float | None = None,
     prompt: str | None = None,
+    probe_prompt: str | None = None,
+    reference_prompt: str | None = None,
+    preprocessing: str | Mapping[str, Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     revision: str | None = None,
-    precision: str | None = None,
+    precision: str = "32-true",
     trust_remote_code: bool = False,
 ) -> Encoder:
-    """Load a timm, transformers or sentence-transformers model, with its own preprocessing.
+    """Load a model with its own preprocessing. It gives the embedding that the model's makers give, or is refused.
 
     Args:
-        name: A Hub repository, a timm name such as `resnet50.a1_in1k`, or a folder. Or a recorded description, such
-            as `verifier.encoder`, whose commit, options and decoding are restored and checked.
+        name: A Hub repository, a timm name such as `resnet50.a1_in1k`, a folder, an ONNX file, or your own function as
+            `my_package.models:build`. Or a recorded description, such as `verifier.encoder`, whose commit, options
+            and decoding are restored and checked.
         modality: `image`, `text` or `audio`. It picks the tower of CLIP and SigLIP, by default the image one.
-        pooling: Another output than the family's default. docs/encoders.md lists them.
+        pooling: Another output than the family's default. docs/models.md lists them.
         image_size: The side in pixels that images are brought to.
         crop: For timm models, the share of the resized image that the centre crop keeps.
         prompt: Text to put before each text, or the name of one of the model's own prompts.
+        probe_prompt: The prompt of probes, where it differs from that of references.
+        reference_prompt: The prompt of references.
+        preprocessing: For an ONNX file, how its inputs are prepared, such as `mean=127.5,std=127.5,channels=rgb`.
+        checkpoint: A Lightning checkpoint or a state dict, whose keys must all fit. It is read as weights only.
         revision: A branch, tag or commit. The commit that it resolves to is recorded.
-        precision: `32-true`, which is the default, `bf16-mixed` or `16-mixed`.
+        precision: `32-true`, `bf16-mixed` or `16-mixed`. Under the first, a description or a function keeps its own.
         trust_remote_code: Allow the repository's own code to run.
 
     Raises:
-        ValueError: If the model cannot be found, is not supported, would embed with random weights, or is not the
-            one that was recorded.
+        ValueError: If the model cannot be found, is not supported, would embed otherwise than its makers intend, or
+            is not the one that was recorded.
     """
+    choices = {
+        "modality": None if modality is None else options.choice("modality", modality, options.MODALITIES),
+        "pooling": pooling,
+        "image_size": None if image_size is None else options.whole("image_size", image_size, 1, MOST_PIXELS_A_SIDE),
+        "crop": crop if crop in (None, 1) else options.share("crop", crop),
+        "prompt": prompt,
+        "probe_prompt": probe_prompt,
+        "reference_prompt": reference_prompt,
+        "preprocessing": preprocessing,
+    }
+    lowered = None if options.precision(precision) == "32-true" else precision
+    given = [key for key, value in (choices | {"revision": revision}).items() if value is not None]
     if isinstance(name, Mapping):
-        given = {"modality": modality, "pooling": pooling, "image_size": image_size, "crop": crop, "prompt": prompt}
-        if extra := [key for key, value in (given | {"revision": revision}).items() if value is not None]:
-            raise ValueError(f"A recorded description decides the encoder's options. Leave `{extra[0]}` out.")
+        if given:
+            raise ValueError(f"A recorded description decides the encoder's options. Leave `{given[0]}` out.")
         return load_recorded(
-            {**name, "precision": precision} if precision else name,
+            {**name, "precision": options.precision(lowered)} if lowered else name,
+            checkpoint=checkpoint,
             trust_remote_code=trust_remote_code,
-            if_moved="Load it from where it is, and pass it to the verifier's check_encoder.",
+            if_moved="Load it by that name or from where it is, and pass it to the verifier's check_encoder.",
         )
     if name is None:
         raise ValueError("The encoder's name is None. A verifier records one only if it was calibrated with `encoder`.")
-    location, timm_name = _location(name, revision)
-    request = Request(
-        location=location,
-        timm_name=timm_name,
-        modality=None if modality is None else options.choice("modality", modality, options.MODALITIES),
-        pooling=pooling,
-        image_size=None if image_size is None else options.whole("image_size", image_size, 1, MOST_PIXELS_A_SIDE),
-        crop=crop if crop in (None, 1) else options.share("crop", crop),
-        prompt=prompt,
-        trust_remote_code=trust_remote_code,
-    )
-    precision, local = options.precision(precision or "32-true"), Path(request.location).is_dir()
-    found, commit = _configuration_files(request.location, revision)
-    if OPTIONS_FILE in found:
-        saved = files.from_json(found[OPTIONS_FILE], _SavedOptions, 1, f"{OPTIONS_FILE} in {name}")
-        if request.modality in (None, saved.modality):
-            request = replace(
-                request, **{key: getattr(saved, key) for key in SAVED_OPTIONS if getattr(request, key) is None}
-            )
-    request = replace(request, commit=commit)
-    try:
-        config = dict(json.loads(found.get("config.json", b"{}")))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"config.json in {name} is damaged: {error}. Save or download the model again.") from None
-    backbone = _wholly_trained(partial(_family(request, config, "modules.json" in found), request, config), location)
-    encoder = Encoder(backbone, precision=precision)
-    encoder._origin = {
-        "name": f"timm/{timm_name}" if timm_name else location,
-        "local": local,
-        "revision": revision,
-        "commit": commit,
-    }
-    return encoder
+    if own_models.is_function(name) and (extra := [key for key in given if key != "modality"]):
+        raise ValueError(f"{name} decides the encoder's options. Leave `{extra[0]}` out, or set it in that function.")
+    return _load(name, revision, checkpoint, lowered, trust_remote_code=trust_remote_code, **choices)
 
 
 def load_recorded(
     recorded: Mapping[str, Any],
     *,
     moved_to: str | os.PathLike[str] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
     if_moved: str = "Say where it is now with `encoder`.",
 ) -> Encoder:
-    """The encoder of a description, from its recorded place or from `moved_to`. `if_moved` is the caller's advice."""
+    """The encoder of a description, from its recorded place or from `moved_to`. `if_moved` is the caller's advice.
+
+    A description is data from anywhere, so a function is imported only if it is named in `moved_to`.
+    """
     name, known_as = moved_to or recorded.get("name"), recorded.get("name") or "a local encoder"
-    if recorded.get("library") == "torch":
+    is_own = recorded.get("library") == "torch" or recorded.get("function") or own_models.is_function(name)
+    if is_own and not moved_to:
         raise ValueError(
-            f"The recorded encoder, {known_as}, is your own module, which cannot be loaded by name. In Python, wrap "
-            "it in Encoder again and pass that to the verifier's check_encoder."
+            f"The recorded encoder, {known_as}, is your own module, which a stored file never imports by itself. Name "
+            "the function that builds it as `encoder`, in the form module:function, with its `checkpoint` if it has "
+            "one. In Python, pass the Encoder to the verifier's check_encoder."
         )
-    if not name or (not moved_to and recorded.get("local") and not Path(name).is_dir()):
-        raise ValueError(f"The verifier's encoder was a folder that is not here ({name or 'unnamed'}). {if_moved}")
-    settings = {key: recorded.get(key) for key in SAVED_OPTIONS}
+    if not name or (not moved_to and recorded.get("local") and not Path(name).exists()):
+        raise ValueError(
+            f"The verifier's encoder was a file or folder that is not here ({name or 'unnamed'}). {if_moved}"
+        )
+    choices = {key: recorded.get(key) for key in SAVED_OPTIONS}
+    checkpoint = checkpoint or _recorded_checkpoint(recorded, name)
+    choices["preprocessing"] = recorded.get("preprocessing") if recorded.get("library") == "onnxruntime" else None
+    choices["released"] = recorded if encoder_match.loading_of(recorded) == 1 else None
     # A Trainer has precisions that an encoder lacks.
     precision = recorded.get("precision") if recorded.get("precision") in options.PRECISIONS else None
     commit = recorded.get("commit") if name == recorded.get("name") else None
     try:
-        encoder = load_encoder(
-            name, revision=commit, precision=precision, trust_remote_code=trust_remote_code, **settings
-        )
+        encoder = _load(name, commit, checkpoint, precision, trust_remote_code=trust_remote_code, **choices)
     except ValueError as error:
         raise ValueError(f"This verifier was calibrated with {known_as}. {error}") from error
     if found := encoder._conform_to(recorded):
@@ -143,111 +141,92 @@ def load_recorded(
     return encoder
 
 
-def _wholly_trained(load: Callable[[], Backbone], location: str) -> Backbone:
-    """Libraries fill in missing weights at random, some silently. Those are the ones that differ between two loads."""
-    with PrivateRandomness() as private:
-        state, backbone = private.generator.get_state(), load()
-        # The global generator shows any draw that the private one could not take over.
-        if torch.equal(state, private.generator.get_state()) and torch.equal(state, torch.get_rng_state()):
-            return backbone
-        with warnings.catch_warnings(action="ignore"):
-            again = dict(load().model.named_parameters())
-    random = [name for name, each in backbone.model.named_parameters() if not each.allclose(again[name], 0, 0, True)]
-    if random:
-        raise ValueError(
-            f"{location} has no trained values for {len(random)} weights, such as {random[0]}, so its embeddings would "
-            "be random. Check that its weights file belongs to its config, and that their names have no prefix."
-        )
+def _recorded_checkpoint(recorded: Mapping[str, Any], name: str | os.PathLike[str]) -> str | None:
+    stored = recorded.get("checkpoint")
+    # A folder that an encoder was saved to since then holds the trained weights itself.
+    if not isinstance(stored, Mapping) or (name != recorded.get("name") and Path(name, OPTIONS_FILE).is_file()):
+        return None
+    if not Path(path := stored.get("name") or "").is_file():
+        raise ValueError(f"The encoder's checkpoint is not here ({path or 'unnamed'}). Give `checkpoint`.")
+    return str(path)
+
+
+def _load(
+    name: str | os.PathLike[str],
+    revision: str | None,
+    checkpoint: str | os.PathLike[str] | None,
+    precision: str | None,
+    **choices: Any,
+) -> Encoder:
+    precision = precision and options.precision(precision)
+    weights = Path(checkpoint).expanduser().resolve() if checkpoint else None
+    if own_models.is_function(name):
+        encoder = own_models.load(str(name), weights)
+        if choices["modality"] not in (None, encoder.modality):
+            raise ValueError(
+                f"{name} embeds {encoder.modality}, not {choices['modality']}. Give its Encoder that modality, or "
+                "choose another."
+            )
+        encoder._origin = {"name": name, "local": True, "function": True}
+    else:
+        encoder = _published(places.find(name, revision), weights, choices)
+    if weights:
+        encoder._origin["checkpoint"] = {"name": str(weights), "local": True}
+    if encoder.backbone.recipe.library == "onnxruntime" and precision not in (None, "32-true"):
+        raise ValueError(f"{name} runs in the precision that it was exported in. Leave `precision` out.")
+    encoder._precision = precision or encoder._precision
+    return encoder
+
+
+def _published(place: places.Place, checkpoint: Path | None, choices: dict[str, Any]) -> Encoder:
+    request = Request(place.repository, place.timm_name, **choices)
+    if place.onnx_file:
+        encoder = Encoder(onnx_models.load(request, place.onnx_file))
+    else:
+        request.leave_out("preprocessing", because="has its own, and only an ONNX file does not")
+        request = _with_saved_options(request)
+        unsure = OPTIONS_FILE in place.repository.unknown
+        encoder = Encoder(_backbone(request, checkpoint))
+        if unsure:
+            request.doubts.append(
+                f"Which files {request.location} has cannot be told offline, so those in the cache are taken for all. "
+                "Load it once with a connection to check that."
+            )
+    if place.onnx_file and checkpoint:
+        raise ValueError("An ONNX file holds its own weights. Leave `checkpoint` out.")
+    encoder._origin = place.origin
+    for doubt in dict.fromkeys(request.doubts):
+        warnings.warn(doubt, stacklevel=4)
+    if encoder.backbone.faults:
+        encoder._warn_of_faults()
+    elif request.faults:
+        encoder._as_released = partial(_as_released, request, checkpoint, encoder.backbone.weights_hash())
+    return encoder
+
+
+def _with_saved_options(request: Request) -> Request:
+    if request.timm_name or not (path := request.repository.find(OPTIONS_FILE)):
+        return request
+    saved = files.from_json(path.read_bytes(), _SavedOptions, 2, f"{OPTIONS_FILE} in {request.location}")
+    if request.modality not in (None, saved.modality):
+        return request
+    if request.prompt is not None:
+        saved.probe_prompt = saved.reference_prompt = None
+    return replace(request, **{key: getattr(saved, key) for key in SAVED_OPTIONS if getattr(request, key) is None})
+
+
+def _backbone(request: Request, checkpoint: Path | None) -> Backbone:
+    backbone = families.build(request)
+    if checkpoint:
+        checkpoints.load_into([Encoder(backbone), backbone.model], checkpoint)
+    backbone.faults = list(dict.fromkeys(request.faults)) if request.released else []
     return backbone
 
 
-def _location(name: str | os.PathLike[str], revision: str | None) -> tuple[str, str | None]:
-    """The folder or repository, and the timm name if timm builds that model from another name's weights."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        if revision is not None:
-            raise ValueError(f"{name} is a folder, which has no revisions. Leave `revision` out.")
-        return str(path.resolve()), None
-    text = os.fspath(name).removeprefix("hf-hub:")
-    bare = text.removeprefix("timm/")
-    if "/" not in bare:
-        import timm
-
-        if bare in (*timm.list_pretrained(), *timm.list_models(pretrained=True, include_tags=False)):
-            known = timm.get_pretrained_cfg(bare)
-            full = f"{known.architecture}.{known.tag}"
-            if (known.hf_hub_id or "").startswith("timm/"):
-                return known.hf_hub_id, None if known.hf_hub_id == f"timm/{full}" else full
-    if path.is_file():
-        raise ValueError(
-            f"{name} is a file, and an encoder is a folder with a config.json, a Hub repository or a timm name. Give "
-            "the folder that holds the model. For a checkpoint, load it into your own module and wrap that in Encoder."
-        )
-    return text, None
-
-
-def _configuration_files(location: str, revision: str | None) -> tuple[dict[str, bytes], str | None]:
-    """Those of the model's small files that exist, all from one commit, and that commit."""
-    found: dict[str, bytes] = {}
-    commit = None
-    for file in ("config.json", "modules.json", OPTIONS_FILE):
-        path = Path(location, file)
-        if not Path(location).is_dir():
-            try:
-                path = Path(HfApi().hf_hub_download(location, file, revision=commit or revision))
-                commit = path.parent.name
-            except (EntryNotFoundError, HfHubHTTPError, HFValidationError) as error:
-                if _is_absent(error, location, file, commit):
-                    continue
-                at = f" at the revision {revision}" if revision else ""
-                raise ValueError(
-                    f"{location} is not a folder, and no such model could be fetched from the Hub{at}. Check the name "
-                    "and the connection; for a private or gated model, run `hf auth login`."
-                ) from error
-        if path.is_file():
-            found[file] = path.read_bytes()
-    if not found:
-        raise ValueError(
-            f"{location} has no config.json, so it is not a timm, transformers or sentence-transformers model."
-        )
-    return found, commit
-
-
-def _is_absent(error: Exception, repository: str, file: str, commit: str | None) -> bool:
-    """Tells a file that the model lacks from one that failed to arrive, without which it would embed otherwise."""
-    if isinstance(error, RemoteEntryNotFoundError):
-        return True
-    if commit is None:
-        return False
-    # Mirrors of the Hub answer with a bare 404.
-    statuses = [each.response.status_code for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError)]
-    return 404 in statuses or is_offline_mode() or try_to_load_from_cache(repository, file, revision=commit) is not None
-
-
-def _family(
-    request: Request, config: dict[str, Any], has_modules: bool
-) -> Callable[[Request, dict[str, Any]], Backbone]:
-    if has_modules:
-        from cove_lightning.encoders import sentence_models
-
-        return sentence_models.load
-    if "architecture" in config:
-        from cove_lightning.encoders import timm_models
-
-        return timm_models.load
-    from cove_lightning.encoders import transformers_audio, transformers_images, transformers_texts
-
-    modules: dict[str, Any] = {"image": transformers_images, "text": transformers_texts, "audio": transformers_audio}
-    model_type = config.get("model_type")
-    offered = [modality for modality, module in modules.items() if model_type in module.POOLINGS]
-    if not offered and not (model_type and request.modality and request.pooling):
-        known = ", ".join(dict.fromkeys(kind for module in modules.values() for kind in module.POOLINGS))
-        raise ValueError(
-            f"{request.location} has the model type {model_type}, whose right embedding is not known here. The known "
-            f"types are {known}. Give `modality` and `pooling` to choose an output yourself, or wrap your own module "
-            "in `Encoder`."
-        )
-    if not offered and config.get("auto_map") and not request.trust_remote_code:
-        raise ValueError(f"{request.location} runs its own code. Read it, then set `trust_remote_code=True`.")
-    load: Callable[[Request, dict[str, Any]], Backbone] = modules[request.modality_among(*offered or modules)].load
-    return load
+def _as_released(
+    request: Request, checkpoint: Path | None, weights: str, recorded: Mapping[str, Any], current: Backbone
+) -> Backbone | None:
+    """What the same call gives under loading 1, unless the model has been trained since it was loaded."""
+    if current.weights_hash() != weights:
+        return None
+    return _backbone(replace(request, released=recorded, faults=[], doubts=[]), checkpoint)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cove_lightning.core.rows import SIDES
 from cove_lightning.encoders import flags
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps
 from cove_lightning.encoders.inputs import Decoded
@@ -38,6 +39,7 @@ class Preprocessor:
     Args:
         window: A clip with more samples than this is embedded in windows.
         heard: A clip with more samples than this is cut by the model.
+        sides: The steps of each side, where their prompts differ.
     """
 
     decode: Callable[[Any], Decoded]
@@ -45,6 +47,7 @@ class Preprocessor:
     is_image: bool = False
     window: int | None = None
     heard: int | None = None
+    sides: dict[str, "Preprocessor"] = field(default_factory=dict)
 
     warn = staticmethod(flags.warn)
 
@@ -53,7 +56,8 @@ class Preprocessor:
         """A model's steps under one version of the decoding."""
         recipe, steps = backbone.recipe, backbone.steps
         if recipe.modality == "text":
-            return cls(partial(decode_text, check=steps.check_tokens), steps)
+            sides = {side: cls.of(backbone.of_side(side), decoding) for side in backbone.side_steps}
+            return cls(partial(decode_text, check=steps.check_tokens), steps, sides=sides)
         if recipe.modality == "image":
             from cove_lightning.encoders.images import decode_image
 
@@ -113,11 +117,35 @@ class Preprocessor:
             batch.inputs = others + long_clips
         return batch
 
+    def batch_by_side(self, named: Sequence[tuple[Any, object]], sides: Sequence[str], *, skip: bool = False) -> Batch:
+        """`batch`, with each source under the steps of its own side."""
+        sides = list(map(side_named, sides))
+        batch, read = Batch(), []
+        found: dict[int, Any] = {}
+        for side in dict.fromkeys(sides):
+            rows = [row for row, own in enumerate(sides) if own == side]
+            part = self.sides[side].batch([named[row] for row in rows], skip=skip)
+            kept = [rows[row] for row in part.rows]
+            found |= dict(zip(kept, zip(part.names, part.flags, part.contents, strict=True), strict=True))
+            read += [(kept, part.inputs)] if kept else []
+            batch.unreadable += part.unreadable
+        batch.rows = sorted(found)
+        batch.names, batch.flags, batch.contents = ([found[row][column] for row in batch.rows] for column in range(3))
+        batch.inputs = [{"rows": torch.tensor(kept), "inputs": inputs} for kept, inputs in read] or None
+        return batch
+
     def _windows(self, source: Any, name: object) -> Iterator[Any]:
         """A batch of one for each of a long clip's windows, which are of equal length."""
         clip = self.read(source, name).value
         for window in np.array_split(clip, -(-len(clip) // (self.window or len(clip)))):
             yield self.steps.collate([self.steps.transform(window)])
+
+
+def side_named(side: object) -> str:
+    """`probe` or `reference`, from any of their names."""
+    if str(side).casefold() not in SIDES:
+        raise ValueError(f"A side is probe or reference, or else query or gallery; found {side!r}.")
+    return SIDES[str(side).casefold()]
 
 
 def count_cut(preprocessor: Preprocessor, sources: Iterable[Any]) -> int:

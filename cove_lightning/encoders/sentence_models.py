@@ -1,23 +1,34 @@
 """sentence-transformers models, with their own pooling, prompts and further layers."""
 
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cove_lightning.encoders.backbone import Backbone, Recipe, Request, Steps, describe_tokenizer
+from cove_lightning.encoders import transformers_base, transformers_texts, unused, vetting
+from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, describe_tokenizer, stack_by_shape
+from cove_lightning.encoders.prompts import Prompts
+from cove_lightning.encoders.request import Request
 from cove_lightning.encoders.texts import TokenCheck
+
+
+@dataclass(frozen=True)
+class _Pixels:
+    model: Any
+
+    def __call__(self, image: Any) -> dict[str, Tensor]:
+        return {name: each[0] for name, each in self.model.preprocess([image]).items() if isinstance(each, Tensor)}
 
 
 class SentenceBackbone(Backbone):
     """What `encode` computes, but with gradients."""
 
     def forward(self, inputs: dict[str, Any]) -> Tensor:
-        embeddings: Tensor = self.model(dict(inputs))["sentence_embedding"]
+        embeddings: Tensor = self.model({"modality": self.recipe.modality, **inputs})["sentence_embedding"]
         return embeddings[:, : self.model.truncate_dim]
 
     def save(self, folder: Path) -> None:
@@ -26,9 +37,8 @@ class SentenceBackbone(Backbone):
 
 def load(request: Request, config: dict[str, Any]) -> Backbone:
     """The model that a `modules.json` describes."""
-    modality = request.modality_among("text")
-    if find_spec("sentence_transformers") is None:
-        raise ValueError(f"{request.location} needs the text extra: run `pip install sentence-transformers`.")
+    request.require("sentence_transformers", "text", "sentence-transformers")
+    own_code = _vet(request)
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Pooling
 
@@ -39,26 +49,27 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         device="cpu",
         model_kwargs={"dtype": torch.float32},
     )
-    pooling = None
+    # Models that put an image among the tokens of a text need more than its pixels.
+    modality = request.modality_among("text", *["image"] * (model.supports("image") and not _reads_tokens(model[0])))
+    request.leave_out("image_size", "crop", because="keeps its image processor's own")
+    pooling = own = None
     for index, layer in enumerate(model):
         if isinstance(layer, Pooling):
             own = layer.pooling_mode if isinstance(layer.pooling_mode, str) else "+".join(layer.pooling_mode)
-            pooling = request.pooling_among(*dict.fromkeys((own, "mean", "cls", "max")))
+            pooling = request.pooling_among(*dict.fromkeys((own, "mean", "cls", "max", "lasttoken")))
             if pooling != own:
                 model[index] = Pooling(**layer.get_config_dict() | {"pooling_mode": pooling})
     if pooling is None and request.pooling:
         raise ValueError(f"{request.location} has no pooling layer to change.")
-    for layer in model:
-        if getattr(getattr(layer, "auto_model", None), "pooler", None) is not None and _reads_tokens(layer):
-            layer.auto_model.pooler = None  # unused, and random where the checkpoint has none
-
-    asked = model.default_prompt_name if request.prompt is None else request.prompt
-    prompt = model.prompts.get(asked, asked)
-    if request.prompt and not prompt:
+    if _reads_tokens(model[0]) and {type(layer).__name__ for layer in model} <= {"Transformer", "Dense", "Normalize"}:
         raise ValueError(
-            f"{request.location} has no text for the prompt {asked!r}. Give the text, such as '{asked}: '."
+            f"{request.location} has no pooling layer, so it gives a vector for each token, as ColBERT does."
         )
-    tokenizer = model.tokenizer
+    _check_transformers(request, model)
+
+    prompts = Prompts.of(request, partial(_prompt, request, model)) if modality == "text" else Prompts()
+    tokenizer, weightless = model.tokenizer, _without_weights(model)
+    described = modality == "text" and callable(tokenizer)
     recipe = Recipe(
         library="sentence-transformers",
         architecture="+".join(
@@ -66,12 +77,67 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         ),
         modality=modality,
         pooling=pooling,
-        prompt=prompt,
-        preprocessing=describe_tokenizer(tokenizer, model.max_seq_length) if callable(tokenizer) else {},
+        preprocessing=describe_tokenizer(tokenizer, model.max_seq_length) if described else {},
         configuration=f"{model!r} {model.truncate_dim} {config}",
+        own_code=own_code,
+        **vars(prompts),
     )
-    tokenize = partial(_without_weights(model).preprocess, prompt=prompt or None)
-    return SentenceBackbone(model, Steps(str, tokenize, _token_check(model, prompt)), recipe)
+    if modality == "image":
+        return SentenceBackbone(model, Steps(_Pixels(weightless), stack_by_shape), recipe)
+
+    def steps(prompt: str) -> Steps:
+        return Steps(str, partial(weightless.preprocess, prompt=prompt or None), _token_check(model, prompt))
+
+    backbone = SentenceBackbone(model, prompts.steps(steps), recipe)
+    if pooling == "cls" != own:
+        transformers_texts.require_class_token(request, backbone, tokenizer)
+    return backbone
+
+
+def _vet(request: Request) -> bool:
+    """Refuse what the library would silently turn into another model. Returns `own_code` for the recipe."""
+    repository = request.repository
+    modules = repository.settings("modules.json", list)
+    kinds = [repository.settings("config_sentence_transformers.json").get("model_type", "SentenceTransformer")]
+    kinds += ["SparseEncoder" for module in modules if "sparse_encoder" in module.get("type", "")]
+    if other := [kind for kind in kinds if kind != "SentenceTransformer"]:
+        request.refuse(
+            f"{request.location} is a {other[0]} model, which was not trained to give one dense vector for a text.",
+            "Choose a dense embedding model.",
+        )
+    if repository.find("adapter_config.json"):
+        request.require("peft", "peft", "peft")
+    return any([vetting.require_trust(request, module.get("path", "")) for module in modules])  # noqa: C419
+
+
+def _check_transformers(request: Request, model: Any) -> None:
+    """Fit each transformers model inside to its weights and its positions."""
+    folders = {module["name"]: module["path"] for module in request.repository.settings("modules.json", list)}
+    for name, layer in model.named_children():
+        if (inner := getattr(layer, "auto_model", None)) is None:
+            continue
+        spare = unused.foreign_to(inner, unused.stored_names(request.repository, folders.get(name, "")))
+        # The makers' own list of modules leaves such a head out too.
+        transformers_base.check_unused(request, inner, spare, chosen=True)
+        trained = [each.any() for weight, each in inner.named_parameters() if "lora_B" in weight]
+        if trained and not any(trained):
+            request.refuse(f"The adapter in {request.location} is not applied.", "Merge it, and save the model again.")
+        if _reads_tokens(layer) and getattr(inner, "pooler", None) is not None:
+            inner.pooler = None  # unused, and random where the checkpoint has none
+        if (stated := layer.max_seq_length) and (
+            most := transformers_texts.most_tokens(request, inner, stated)
+        ) < stated:
+            layer.max_seq_length = most
+
+
+def _prompt(request: Request, model: Any, asked: str | None) -> str | None:
+    prompt: str | None = model.prompts.get(model.default_prompt_name if asked is None else asked, asked)
+    # The library gives every model the names query and document. One side's may be empty on purpose.
+    if asked and not prompt and (asked == request.prompt or not any(model.prompts.values())):
+        raise ValueError(
+            f"{request.location} has no text for the prompt {asked!r}. Give the text, such as '{asked}: '."
+        )
+    return prompt
 
 
 def _without_weights(model: Any) -> Any:

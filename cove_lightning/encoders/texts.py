@@ -1,6 +1,7 @@
 """Texts, and how much of one a tokenizer lets through."""
 
 import unicodedata
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
@@ -8,11 +9,11 @@ from cove_lightning.encoders.inputs import Decoded
 
 
 class TokenCheck:
-    """The flags of a text under a transformers tokenizer that keeps `most` tokens."""
+    """The flags of a text under a transformers tokenizer that keeps `most` tokens, and is given it `cleaned`."""
 
-    def __init__(self, tokenizer: Any, prompt: str | None, most: float) -> None:
+    def __init__(self, tokenizer: Any, prompt: str | None, most: float, cleaned: Callable[[str], str] = str) -> None:
         # Each call sets a tokenizer's truncation, so sharing the model's would change it under another thread.
-        self._tokenizer = deepcopy(tokenizer)
+        self._tokenizer, self._cleaned = deepcopy(tokenizer), cleaned
         self._prompt, self._room = prompt or "", most - tokenizer.num_special_tokens_to_add()
 
     def __call__(self, text: str) -> list[str]:
@@ -30,7 +31,7 @@ class TokenCheck:
         return ["unknown"] * mostly_unknown + ["cut"] * (length > self._room)
 
     def _tokens(self, text: str) -> Any:
-        return self._tokenizer(text, add_special_tokens=False, verbose=False)
+        return self._tokenizer(self._cleaned(text), add_special_tokens=False, verbose=False)
 
 
 def decode_text(source: Any, check: TokenCheck | None = None) -> Decoded:

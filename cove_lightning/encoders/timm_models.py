@@ -1,21 +1,15 @@
 """timm's image models."""
 
-import warnings
+import re
 from pathlib import Path
 from typing import Any
 
 import timm
 from torch import Tensor
 
-from cove_lightning.encoders.backbone import (
-    Backbone,
-    Recipe,
-    Request,
-    Steps,
-    channels_last,
-    pool_tokens,
-    stack_by_shape,
-)
+from cove_lightning.encoders import unused
+from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, channels_last, pool_tokens, stack_by_shape
+from cove_lightning.encoders.request import Request
 
 
 class TimmBackbone(Backbone):
@@ -38,33 +32,32 @@ class TimmBackbone(Backbone):
 
 
 def load(request: Request, config: dict[str, Any]) -> Backbone:
-    """The model that a timm `config.json` describes."""
+    """The model that a timm `config.json` describes, or else timm's own registry."""
     modality = request.modality_among("image")
-    pretrained, architecture = (
-        config.get("pretrained_cfg", config),
-        (request.timm_name or config["architecture"]).split(".")[0],
-    )
+    if request.timm_name:
+        known = timm.get_pretrained_cfg(request.timm_name)
+        config = {
+            "architecture": known.architecture,
+            "num_classes": known.num_classes,
+            "pretrained_cfg": known.to_dict(),
+        }
+    pretrained, stored = config.get("pretrained_cfg", config), config["architecture"].split(".")[0]
     tag = pretrained.get("tag", "")
-    # An untuned CLIP keeps its projection where a classifier would be.
-    projects = "clip" in f"{architecture}.{tag}" and "ft_" not in tag and "_in1" not in tag
-    projects = projects and _has_published_head(f"{architecture}.{tag}", config.get("num_classes"))
-    pooling = request.pooling_among(*(["projection"] if projects else []), "pooled", "cls", "mean", "max")
-    if projects and tag.startswith("openai") and architecture.startswith("vit") and "quickgelu" not in architecture:
-        warnings.warn(
-            f"{request.location} is built with GELU, but OpenAI trained these weights with QuickGELU. The timm name "
-            f"with `_clip_quickgelu_` in it matches them.",
-            stacklevel=3,
-        )
+    pooling = _pooling(request, stored, tag, config)
+    architecture = _architecture(request, stored, tag, config)
 
     arguments: dict[str, Any] = {} if pooling == "projection" else {"num_classes": 0}
     if request.image_size and pretrained.get("fixed_input_size"):
         arguments["img_size"] = request.image_size
-    place = f"hf-hub:{request.location}@{request.commit}" if request.commit else f"local-dir:{request.location}"
-    if request.timm_name:
-        arguments["pretrained_cfg_overlay"] = {"hf_hub_id": place.removeprefix("hf-hub:")}
-    model = timm.create_model(request.timm_name or place, pretrained=True, **arguments)
+    if architecture != stored:
+        arguments["act_layer"] = "quick_gelu"
+    model = _create(request, arguments)
+    model.pretrained_cfg["architecture"] = architecture
     if pooling == "cls" and getattr(model, "cls_token", None) is None:
         raise ValueError(f"{request.location} has no class token. Choose the pooling pooled, mean or max.")
+    if not request.timm_name:
+        spare = unused.foreign_to(model, unused.stored_names(request.repository))
+        unused.check(request, spare, chosen=request.pooling is not None, task_heads=("AuxLogits",))
 
     data = timm.data.resolve_model_data_config(model)
     if request.image_size:
@@ -83,6 +76,53 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         configuration=repr(model) + str(getattr(model, "global_pool", "")),
     )
     return TimmBackbone(model, Steps(timm.data.create_transform(**data), stack_by_shape), recipe)
+
+
+def _create(request: Request, arguments: dict[str, Any]) -> Any:
+    pinned = f"{request.location}@{request.commit}" if request.commit else None
+    if request.timm_name and pinned:
+        arguments = arguments | {"pretrained_cfg_overlay": {"hf_hub_id": pinned}}
+    elif not pinned and (weights := request.repository.find("model.safetensors")):
+        # timm 1.0.19 takes any weights in a folder for a pickle, but reads a file that is named by its suffix.
+        arguments = arguments | {"pretrained_cfg_overlay": {"source": "", "file": str(weights), "custom_load": False}}
+    name = request.timm_name or (f"hf-hub:{pinned}" if pinned else f"local-dir:{request.location}")
+    try:
+        return timm.create_model(name, pretrained=True, **arguments)
+    except RuntimeError as error:
+        if "state_dict" not in str(error):
+            raise
+        raise ValueError(f"The weights of {request.location} do not fit its config.json: {error!s:.300}") from error
+
+
+def _pooling(request: Request, architecture: str, tag: str, config: dict[str, Any]) -> str:
+    """The pooling asked for, by default the one that gives the makers' own output."""
+    name, outputs = f"{architecture}.{tag}", config.get("num_classes")
+    # A model that was trained against texts keeps its projection where a classifier would be.
+    projects = re.search("clip|_pe_core_", name) and "_in1" not in tag and _has_published_head(name, outputs)
+    # timm averages DINOv3's patches, where its makers take the class token. A tuned one keeps what it was tuned with.
+    by_token = "dinov3" in architecture and not outputs
+    own = "projection" if projects else "cls" if by_token else "pooled"
+    offered = dict.fromkeys((own, "pooled", "cls", "mean", "max"))
+    overlooked = own == "cls" or (own == "projection" and ("clip" not in name or "ft_" in tag))
+    # A description names its pooling even where that was the default.
+    by_default = request.pooling is None or (request.released and request.pooling == "pooled")
+    fault = f"The makers of {request.location} embed with the pooling {own}, and not with pooled."
+    if overlooked and by_default and not request.mends(fault):
+        return "pooled"
+    return request.pooling_among(*offered)
+
+
+def _architecture(request: Request, stored: str, tag: str, config: dict[str, Any]) -> str:
+    """timm builds some CLIP weights with GELU, though they were trained with QuickGELU, and has a twin that fits."""
+    twin = stored.replace("_clip_", "_clip_quickgelu_")
+    # A model that was tuned from those weights was tuned with GELU.
+    if twin == stored or not _has_published_head(f"{twin}.{tag}", config.get("num_classes")):
+        return stored
+    fault = f"{request.location} is built with GELU, but these weights were trained with QuickGELU."
+    if tag == "openai" and request.pooling == "pooled":
+        request.doubts.append(f"{fault} That is how the paper ran them. The timm name {twin}.{tag} matches them.")
+        return stored
+    return twin if request.mends(fault) else stored
 
 
 def _has_published_head(name: str, outputs: int | None) -> bool:

@@ -9,7 +9,8 @@ import transformers
 from torch import Tensor
 
 from cove_lightning.encoders import transformers_base as base
-from cove_lightning.encoders.backbone import Backbone, Request, Steps, pool_tokens, stack_by_shape
+from cove_lightning.encoders.backbone import Backbone, Steps, pool_tokens, stack_by_shape
+from cove_lightning.encoders.request import Request
 
 ANY_POOLING = ("mean", "max")
 POOLINGS = dict.fromkeys(("wav2vec2", "wavlm", "hubert", "whisper"), ANY_POOLING)
@@ -55,7 +56,8 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     """A speech model, with its speaker head if it has one."""
     speaker = any(name.endswith("ForXVector") for name in config.get("architectures") or ())
     pooling = request.pooling_among(*(["xvector"] if speaker else []), *ANY_POOLING)
-    model = base.load_model(request, pooling, transformers.AutoModelForAudioXVector if pooling == "xvector" else None)
+    kind = transformers.AutoModelForAudioXVector if pooling == "xvector" else None
+    model = base.load_model(request, pooling, POOLINGS, kind)
     extractor, whisper = base.pretrained(transformers.AutoFeatureExtractor, request), config["model_type"] == "whisper"
     preprocessing = {"sampling_rate": extractor.sampling_rate, "normalize": getattr(extractor, "do_normalize", False)}
     recipe = base.recipe(

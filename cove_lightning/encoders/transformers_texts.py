@@ -1,21 +1,28 @@
 """transformers' text models."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 
 from cove_lightning.encoders import transformers_base as base
-from cove_lightning.encoders.backbone import Backbone, Request, Steps, describe_tokenizer, pool_tokens
+from cove_lightning.encoders import vetting
+from cove_lightning.encoders.backbone import Backbone, Steps, describe_tokenizer, pool_tokens
+from cove_lightning.encoders.prompts import Prompts
+from cove_lightning.encoders.request import Request
 from cove_lightning.encoders.texts import TokenCheck
 
-ANY_POOLING = ("mean", "cls", "max", "pooled")
+ANY_POOLING = ("mean", "cls", "max", "pooled", "lasttoken")
+_T5, _SIGLIP = ("t5", "mt5", "umt5"), ("siglip", "siglip2")
 # The poolings of each model type, its default first.
 POOLINGS = {
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "mpnet", "albert"), ANY_POOLING),
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "camembert", "mpnet", "albert"), ANY_POOLING[:4]),
     **dict.fromkeys(("distilbert", "electra", "deberta-v2", "modernbert"), ANY_POOLING[:3]),
-    **dict.fromkeys(("clip", "siglip"), ("projection",)),
+    **dict.fromkeys(_T5, ("mean", "max")),
+    **dict.fromkeys(("clip", *_SIGLIP), ("projection",)),
 }
 # Their positions start after the padding index.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "mpnet")
@@ -27,14 +34,16 @@ class _Tokens:
     prompt: str
     most: int
     padding: str
+    cleaned: Callable[[str], str]
 
     def __call__(self, texts: list[str]) -> dict[str, Tensor]:
         options = {"padding": self.padding, "padding_side": "right", "truncation": True, "max_length": self.most}
-        return dict(self.processor([self.prompt + text for text in texts], return_tensors="pt", **options))
+        texts = [self.cleaned(self.prompt + text) for text in texts]
+        return dict(self.processor(texts, return_tensors="pt", **options))
 
 
 class TextBackbone(base.TransformersBackbone):
-    """`mean` and `max` are over the real tokens, never the padding."""
+    """`mean`, `max` and `lasttoken` are over the real tokens, never the padding."""
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
         if self.recipe.pooling == "projection":
@@ -49,16 +58,72 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     """A text model, or the text tower of a CLIP-like one."""
     model_type = config["model_type"]
     pooling = request.pooling_among(*POOLINGS.get(model_type, ANY_POOLING))
-    model, tokenizer = base.load_model(request, pooling), base.pretrained(transformers.AutoTokenizer, request)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError(f"{request.location} has no tokenizer files, so every word would be unknown to it.")
+    vetting.check_kind_of_text_model(request, config)
+    kind = transformers.AutoModelForTextEncoding if model_type in _T5 else None
+    model, tokenizer = base.load_model(request, pooling, POOLINGS, kind), _tokenizer(request)
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", 512)
     most = min(tokenizer.model_max_length, positions - (2 if model_type in _OFFSET_POSITIONS else 0))
-    # SigLIP reads its last position, and was trained with every text padded to the full length.
-    tokens = _Tokens(tokenizer, request.prompt or "", most, "max_length" if model_type == "siglip" else "longest")
+    most = most_tokens(request, model, most)
     preprocessing = describe_tokenizer(tokenizer, most)
-    return TextBackbone(
-        model,
-        Steps(str, tokens, TokenCheck(tokenizer, request.prompt, most)),
-        base.recipe(model, modality="text", pooling=pooling, prompt=request.prompt, preprocessing=preprocessing),
+    if model_type in _SIGLIP and _misses_lower_case(request, tokenizer):
+        preprocessing["lower_case"] = True
+    # SigLIP reads its last position, and was trained with every text padded to the full length.
+    padding, prompts = "max_length" if model_type in _SIGLIP else "longest", Prompts.of(request)
+    cleaned: Callable[[str], str] = str.lower if "lower_case" in preprocessing else str
+
+    def steps(prompt: str) -> Steps:
+        tokens = _Tokens(tokenizer, prompt, most, padding, cleaned)
+        return Steps(str, tokens, TokenCheck(tokenizer, prompt, most, cleaned))
+
+    recipe = base.recipe(model, modality="text", pooling=pooling, preprocessing=preprocessing, **vars(prompts))
+    backbone = TextBackbone(model, prompts.steps(steps), recipe)
+    if pooling == "cls":
+        require_class_token(request, backbone, tokenizer)
+    return backbone
+
+
+def most_tokens(request: Request, model: Any, stated: int) -> int:
+    """The stated number of tokens, or as many as have a position where positions start after the padding index."""
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    if not isinstance(table, torch.nn.Embedding) or table.padding_idx is None:
+        return stated
+    room = table.num_embeddings - table.padding_idx - 1
+    return (
+        room if room < stated and request.mends(f"{request.location} fails on texts of {room + 1} tokens.") else stated
     )
+
+
+def require_class_token(request: Request, backbone: Backbone, tokenizer: Any) -> None:
+    """Refuse `cls` where the first token is a word of the text, or does not see the rest, as in a causal model."""
+    inputs = backbone.steps.collate(["a b", "a c"])
+    with torch.no_grad():
+        first, second = backbone.eval()(inputs)
+    blind = not torch.equal(*inputs["input_ids"]) and torch.allclose(first, second, rtol=1e-6, atol=1e-7)
+    if blind or tokenizer("a")["input_ids"][0] not in tokenizer.all_special_ids:
+        request.refuse(
+            f"{request.location} has no class token that sees the whole text, so cls stands only for a text's start.",
+            'Set `pooling="mean"`, or for a causal model `pooling="lasttoken"`.',
+        )
+
+
+def _tokenizer(request: Request) -> Any:
+    try:
+        tokenizer = base.pretrained(transformers.AutoTokenizer, request)
+    except (ImportError, ValueError):
+        if request.repository.listed(r".*\.model"):
+            for module in ("sentencepiece", "google", "google.protobuf"):
+                request.require(module, "text", "sentencepiece protobuf")
+        raise
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError(f"{request.location} has no tokenizer files, so every word would be unknown to it.")
+    if tokenizer.pad_token is None:  # as in most decoders; the mask hides it
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def _misses_lower_case(request: Request, tokenizer: Any) -> bool:
+    """SigLIP 2 was trained on lower case, but its tokenizer is Gemma's, which ignores that setting."""
+    cased = tokenizer("Zebra")["input_ids"] != tokenizer("zebra")["input_ids"]
+    if not cased or not tokenizer.init_kwargs.get("do_lower_case", True):
+        return False
+    return request.mends(f"{request.location} was trained on lower case, and is given capitals.")

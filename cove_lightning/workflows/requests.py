@@ -30,11 +30,17 @@ def _share_or_source(name: str, value: Any) -> float | str:
 class Model(Options):
     """Which encoder to load, and the options of `load_encoder`, which checks them."""
 
-    encoder: str | None = option(None, "a Hub name, timm name or folder (default: a small model for the data)")
+    encoder: str | None = option(
+        None, "a Hub name, timm name, folder, ONNX file or module:function (default: a small model for the data)"
+    )
     pooling: str | None = option(None, "another output than the model's usual one, such as cls or mean")
     image_size: int | None = option(None, "in pixels a side")
     crop: float | None = option(None, "the share that a timm model's centre crop keeps")
     prompt: str | None = option(None, "text to put before each text, or the name of one of the model's prompts")
+    probe_prompt: str | None = option(None, "the prompt of probes, where it differs from that of references")
+    reference_prompt: str | None = option(None, "the prompt of references")
+    preprocessing: str | None = option(None, "of an ONNX file's inputs, such as mean=127.5,std=127.5,channels=rgb")
+    checkpoint: str | None = option(None, "trained weights for the encoder: a Lightning checkpoint or a state dict")
     revision: str | None = option(None, "of the model")
     precision: int | str = option("32-true", ", ".join(options.PRECISIONS))
     trust_remote_code: bool = switch("let the model's repository run its own code")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from hashlib import sha256
 from typing import Any
 
@@ -23,6 +23,15 @@ DEFAULT_ENCODERS = {
     "audio": "facebook/wav2vec2-base-960h",
 }
 LISTED_UNREADABLE = 10
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The rows that one prompt embeds, which are all of them unless each side has its own."""
+
+    rows: list[int]
+    encoder: Any
+    cache: Any
 
 
 class Samples(Source):
@@ -46,8 +55,7 @@ class Samples(Source):
 
     def embed(self, feedback: Feedback) -> None:
         # Lightning is slow to import, so a mistake in the data is reported first.
-        from cove_lightning.data.module import require_same_modality
-        from cove_lightning.encoders.cache import EmbeddingCache
+        from cove_lightning.data.module import require_same_modality, require_sides
         from cove_lightning.workflows.embedding import fill_cache
 
         dataset, skip = self._dataset, self._options.skip_unreadable
@@ -58,8 +66,9 @@ class Samples(Source):
         quieten_transformers()
         self._encoder = self._get_encoder() if self._get_encoder else self._named_encoder(feedback)
         require_same_modality(self._encoder, self._modality)
+        require_sides(self._encoder, dataset)
         self._recorded = self._encoder.description
-        self._cache = EmbeddingCache(self._options.machine.cache_dir, self._encoder, self._recorded)
+        self._parts = self._by_prompt()
         self._hashes = list(schema.content_hashes(dataset))
         if None in self._hashes and not skip:  # these are known at once, so do not embed the rest first
             absent = dataset.select([row for row, digest in enumerate(self._hashes) if digest is None])
@@ -67,7 +76,10 @@ class Samples(Source):
                 "it is missing, or is not UTF-8 text" if self._modality == "text" else "the file is missing or locked"
             )
             _refuse([f"Cannot read {sample}: {reason}." for sample in schema.column(absent, "sample_id")])
-        unreadable = fill_cache(self._cache, self._encoder, dataset, self._hashes, self._options.machine, feedback)
+        unreadable = []
+        for part in self._parts:
+            samples, hashes = dataset.select(part.rows), [self._hashes[row] for row in part.rows]
+            unreadable += fill_cache(part.cache, part.encoder, samples, hashes, self._options.machine, feedback)
         if unreadable and not skip and is_first_rank():
             _refuse(unreadable)
         for message in unreadable:
@@ -77,26 +89,50 @@ class Samples(Source):
         from cove_lightning.encoders import flags
         from cove_lightning.encoders.preprocessor import count_cut
 
-        known = self._cache.hashes()
-        readable = {row: digest for row, digest in enumerate(self._hashes) if digest and digest in known}
+        readable: dict[int, str] = {}
+        embeddings, flagged, cut = [], [], 0
+        for part in self._parts:
+            known = part.cache.hashes()
+            own = {row: digest for row in part.rows if (digest := self._hashes[row]) and digest in known}
+            if own:
+                samples = schema.undecoded(self._dataset.select(list(own)))
+                inputs = (each for batch in samples.iter(256) for each in batch[self._modality])
+                cut += count_cut(part.encoder.preprocessor, inputs)
+                embeddings.append(part.cache.read(list(own.values())))
+                flagged += part.cache.flags(list(own.values()))
+                readable |= own
         if not readable:
             raise ValueError(f"No sample of {self._name} could be read.")
-        dataset, hashes = self._dataset.select(list(readable)), list(readable.values())
+        rows, order = torch.tensor(list(readable)).sort()
+        dataset, hashes = self._dataset.select(rows.tolist()), [readable[row] for row in rows.tolist()]
         owned = list(zip(schema.column(dataset, "identity"), hashes, strict=True))
-        inputs = (each for batch in schema.undecoded(dataset).iter(256) for each in batch[self._modality])
         counts = {
             "sha256": sha256(repr(sorted(owned)).encode()).hexdigest(),
             "skipped": len(self._hashes) - len(readable),
             "shared_inputs": sum(each > 1 for each in Counter(digest for _, digest in set(owned)).values()),
-            "cut": count_cut(self._encoder.preprocessor, inputs),
+            "cut": cut,
         }
-        doubts = flags.messages(schema.column(dataset, "sample_id"), self._cache.flags(hashes))
-        return self._embedded(dataset, self._cache.read(hashes), counts, encoder=self._recorded, warnings=doubts)
+        doubts = flags.messages(schema.column(dataset, "sample_id"), [flagged[place] for place in order.tolist()])
+        matrix = torch.cat(embeddings)[order] if embeddings[1:] else embeddings[0]
+        return self._embedded(dataset, matrix, counts, encoder=self._recorded, warnings=doubts)
 
     def previews(self, named: set[tuple[str, str]]) -> dict[str, dict[str, str]]:
         from cove_lightning.workflows.previews import previews
 
         return previews(self._dataset, named)
+
+    def _by_prompt(self) -> list[_Part]:
+        from cove_lightning.encoders.cache import EmbeddingCache
+        from cove_lightning.encoders.preprocessor import side_named
+
+        root, encoder = self._options.machine.cache_dir, self._encoder
+        if not encoder.preprocessor.sides:
+            return [_Part(list(range(len(self._dataset))), encoder, EmbeddingCache(root, encoder, self._recorded))]
+        sides, parts = list(map(side_named, schema.column(self._dataset, "side"))), []
+        for side in sorted(set(sides)):
+            rows, view = [row for row, own in enumerate(sides) if own == side], encoder._of_side(side)
+            parts.append(_Part(rows, view, EmbeddingCache(root, view, view.description)))
+        return parts
 
     def _embedded(self, dataset: Any, embeddings: torch.Tensor, counts: dict[str, Any], **known: Any) -> Embedded:
         columns = {
@@ -120,7 +156,8 @@ def quieten_transformers() -> None:
     """Hide the bars of steps that take a moment. Downloads keep theirs."""
     import transformers
 
-    transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+    if hasattr(transformers.logging, "set_tqdm_hook"):  # transformers 4 has no bar for loading weights
+        transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
 
 
 def _refuse(messages: list[str]) -> None:

@@ -1,0 +1,82 @@
+"""A user's checkpoint, read as weights only and loaded only where every key fits."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+
+class _Inert:
+    """Stands in for each class and function that a checkpoint names, such as a path among its hyperparameters."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def load_into(modules: Sequence[nn.Module], path: Path) -> None:
+    """Load the first of these modules whose keys are the checkpoint's, perhaps all under one prefix."""
+    stored = {_uncompiled(name): each for name, each in _read(path).items()}
+    misfits = []
+    for module in modules:
+        own = {_uncompiled(name): name for name in module.state_dict()}
+        prefix = _prefix(own, stored)
+        missing = [name for name in own if prefix + name not in stored]
+        spare = sorted(stored.keys() - {prefix + name for name in own})
+        if missing or spare:
+            misfits.append((missing, spare))
+            continue
+        try:
+            module.load_state_dict({name: stored[prefix + plain] for plain, name in own.items()})
+        except RuntimeError as error:
+            raise ValueError(f"{path} does not fit the model: {' '.join(str(error).split()):.400}") from error
+        return
+    missing, spare = min(misfits, key=lambda misfit: sum(map(len, misfit)))
+    found = [
+        f"{words}: {len(names):,}, such as {names[0]}."
+        for words, names in (("Weights that it lacks", missing), ("Weights that would go unused", spare))
+        if names
+    ]
+    raise ValueError(
+        f"{path} does not fit the model. {' '.join(found)} As `encoder`, name a function that builds the whole module "
+        "that was trained."
+    )
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    if not path.is_file():
+        raise ValueError(f"The checkpoint {path} is not a file. Check `checkpoint`.")
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        # torch keeps one name for each class that it allows.
+        with torch.serialization.safe_globals([(type("Inert", (_Inert,), {}), name) for name in named]):
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged archive or pickle raises all sorts
+        raise ValueError(
+            f"{path} cannot be read as weights only: it is damaged, or holds objects that would have to run. Save the "
+            "module's state_dict() with torch.save, and give that file."
+        ) from error
+    weights = content.get("state_dict", content) if isinstance(content, Mapping) else None
+    if not isinstance(weights, Mapping) or not any(isinstance(each, Tensor) for each in weights.values()):
+        raise ValueError(f"{path} is neither a Lightning checkpoint nor a state_dict saved with torch.save.")
+    return weights
+
+
+def _prefix(own: Collection[str], stored: Collection[str]) -> str:
+    """The name under which the trained module held this one, with its dot."""
+    longest = max(own, key=len, default="")
+    found = [name.removesuffix(longest) for name in stored if name.endswith(f".{longest}")]
+    return max(["", *found], key=lambda prefix: sum(prefix + name in stored for name in own))
+
+
+def _uncompiled(name: object) -> str:
+    return str(name).replace("_orig_mod.", "")

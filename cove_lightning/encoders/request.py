@@ -1,0 +1,88 @@
+"""What a family of models is asked to load, and how it says that something is wrong with that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any
+
+from cove_lightning.encoders.repository import Repository
+
+_OWNERS = {"image_size": "image", "crop": "image", "prompt": "text", "probe_prompt": "text", "reference_prompt": "text"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """A model's files, and the user's choices for it.
+
+    Attributes:
+        adapter: The repository of a PEFT adapter for this model, whose tokenizer or processor goes before its own.
+        released: A description with loading 1. The model is then built as release 0.1 built it, faults included.
+        faults: What loading 1 gets wrong for this model.
+        doubts: Warnings for the caller.
+    """
+
+    repository: Repository
+    timm_name: str | None = None
+    modality: str | None = None
+    pooling: str | None = None
+    image_size: int | None = None
+    crop: float | None = None
+    prompt: str | None = None
+    probe_prompt: str | None = None
+    reference_prompt: str | None = None
+    preprocessing: str | Mapping[str, Any] | None = None
+    trust_remote_code: bool = False
+    adapter: Repository | None = None
+    released: Mapping[str, Any] | None = None
+    faults: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+    @property
+    def location(self) -> str:
+        """The folder or the name on the Hub."""
+        return self.repository.location
+
+    @property
+    def commit(self) -> str | None:
+        """The commit that every file is taken from."""
+        return self.repository.commit
+
+    def mends(self, fault: str) -> bool:
+        """Note a fault of loading 1, and say whether to correct it. The correction must show in the recipe."""
+        self.faults.append(fault)
+        return self.released is None
+
+    def refuse(self, fault: str, advice: str) -> None:
+        """Refuse a model that loading 1 embeds wrongly, unless a stored verifier needs just that."""
+        if self.mends(fault):
+            raise ValueError(f"{fault} {advice}")
+
+    def require(self, module: str, extra: str, packages: str) -> None:
+        """Refuse a model whose library is not installed."""
+        if find_spec(module) is None:
+            raise ValueError(f"{self.location} needs the {extra} extra: run `pip install {packages}`.")
+
+    def pooling_among(self, *offered: str) -> str:
+        """The pooling asked for, by default the first offered."""
+        if self.pooling not in (None, *offered):
+            raise ValueError(
+                f"The pooling of {self.location} must be one of {', '.join(offered)}; found {self.pooling!r}."
+            )
+        return self.pooling or offered[0]
+
+    def modality_among(self, *offered: str) -> str:
+        """The modality asked for, by default the first offered. Options that it has no use for are refused."""
+        modality = self.modality or offered[0]
+        if modality not in offered:
+            raise ValueError(
+                f"{self.location} embeds {' or '.join(offered)}, not {modality}. Choose an encoder for {modality}."
+            )
+        for option, owner in _OWNERS.items():
+            if getattr(self, option) is not None and modality != owner:
+                raise ValueError(f"{option} is for {owner} encoders, and {self.location} embeds {modality}.")
+        return modality
+
+    def leave_out(self, *options: str, because: str) -> None:
+        """Refuse options that would have no effect."""
+        if given := [option for option in options if getattr(self, option) is not None]:
+            raise ValueError(f"Leave `{given[0]}` out: {self.location} {because}.")
