@@ -83,6 +83,8 @@ def test_no_figure_decision_or_match_changes(screened, monkeypatch):
         sides = ["probe", "reference", "probe"] * 300
         reports = [evaluate(embeddings, identities, far=1e-3, fpir=0.05, draws=3, sides=each) for each in (None, sides)]
         accepted = Verifier(embeddings[:600:3]).verify(embeddings[600:-1], embeddings[601:], far=1e-3)
+        alone = [gallery.search(embeddings[row : row + 1], top_k=3).candidates[0] for row in range(0, 900, 100)]
+        assert alone == found.candidates[::25]
         return reports, accepted.tolist(), found.identities, found.candidates, gallery.threshold_pairs()
 
     expected = everything()

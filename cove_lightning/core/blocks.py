@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from cove_lightning.core import screening
 from cove_lightning.core.scores import Units, needs_cohort
 
 BLOCK = 1024
+ROWS, COLUMNS = 0, 1
+MOST_WIDENING = 32  # for few rows, wider blocks spare Python's overhead
 # Under these, making the codes costs more than they save.
 LEAST_SCREENED_SIDE, LEAST_SCREENED_WIDTH = 256, 96
 
@@ -20,11 +23,14 @@ class _Screen:
     """The codes of a pass, by the first position of each tile. Where the bound is too loose, it rests ever longer."""
 
     centre: Tensor
+    columns: screening.Codes | None = None
     codes: dict[tuple[int, int], screening.Codes] = field(default_factory=dict)
     resting: int = 0
     next_rest: int = 0
 
     def codes_of(self, units: Units, place: tuple[int, int]) -> screening.Codes:
+        if self.columns is not None and place[0] == COLUMNS:
+            return self.columns[place[1] : place[1] + len(units)]
         if place not in self.codes:
             self.codes[place] = screening.Codes.of(units.vectors, self.centre)
         return self.codes[place]
@@ -62,7 +68,7 @@ class Block:
             screen.resting -= 1
             return None
         left, right = map(screen.codes_of, (self.left, self.right), self.places)
-        if (found := screening.candidates(left, right, screen.centre, floors)) is None:
+        if (found := screening.candidates(left, right, floors)) is None:
             screen.resting, screen.next_rest = screen.next_rest, 2 * screen.next_rest + 1
             return None
         screen.next_rest = 0
@@ -79,36 +85,41 @@ class Block:
         return self.rows.take(rows), self.columns.take(columns), scores
 
 
-def blocks_of(rows: Units, columns: Units | None = None) -> Iterator[Block]:
-    """Every pair of a row and a column or, without `columns`, of two rows. With sides, only unlike ones meet."""
+def blocks_of(rows: Units, columns: Units | None = None, codes: screening.Codes | None = None) -> Iterator[Block]:
+    """Every pair of a row and a column or, without `columns`, of two rows. With sides, only unlike ones meet.
+
+    Args:
+        codes: From `codes_for(columns)`, kept by a caller that scans those columns often.
+    """
     size = BLOCK * (8 if rows.vectors.is_cuda else 1)
     others = rows if columns is None else columns
     triangular = columns is None and rows.is_reference is None
     for down, across in _meetings(rows, others)[: 1 if columns is None else 2]:
-        screen = (
-            _Screen(screening.centre_of(others.vectors)) if _suits_screening(rows, len(down), len(across)) else None
-        )
+        screen, wide = None, size
+        if codes is not None:
+            screen, wide = _Screen(codes.centre, codes), size * max(1, min(MOST_WIDENING, size // max(len(down), 1)))
+        elif min(len(down), len(across)) >= LEAST_SCREENED_SIDE and _suits_screening(rows, max(len(down), len(across))):
+            screen = _Screen(screening.centre_of(others.vectors))
         for top in range(0, len(down), size):
-            band = _taken(rows, down[top : top + size]).widened()
-            for start in range(top if triangular else 0, len(across), size):
-                places, side = ((0, top), (0 if triangular else 1, start)), across[start : start + size]
-                yield Block(
-                    down[top : top + size],
-                    side,
-                    band,
-                    _taken(others, side),
-                    triangular and start == top,
-                    screen,
-                    places,
-                )
+            band, first = _taken(rows, down[top : top + size]).widened(), top if triangular else 0
+            # The first block is never wide, since a search has no floor until it has scored one in full.
+            for start, end in pairwise([first, *range(first + size, len(across), wide), len(across)]):
+                if len(side := across[start:end]):
+                    places = (ROWS, top), (ROWS if triangular else COLUMNS, start)
+                    diagonal = triangular and start == top
+                    yield Block(down[top : top + size], side, band, _taken(others, side), diagonal, screen, places)
             if screen:
-                screen.codes.pop((0, top), None)
+                screen.codes.pop((ROWS, top), None)
 
 
-def _suits_screening(units: Units, rows: int, columns: int) -> bool:
-    large = min(rows, columns) >= LEAST_SCREENED_SIDE and max(rows, columns) > 2 * BLOCK
+def codes_for(units: Units) -> screening.Codes | None:
+    """The codes of units without sides, if screening them would help."""
+    return screening.Codes.of(units.vectors) if _suits_screening(units, len(units)) else None
+
+
+def _suits_screening(units: Units, count: int) -> bool:
     plain = units.vectors.is_cpu and not needs_cohort(units.score.name)
-    return large and plain and units.vectors.shape[1] >= LEAST_SCREENED_WIDTH and screening.is_worthwhile()
+    return count > 2 * BLOCK and plain and units.vectors.shape[1] >= LEAST_SCREENED_WIDTH and screening.is_worthwhile()
 
 
 def _meetings(rows: Units, columns: Units) -> list[tuple[np.ndarray, np.ndarray]]:

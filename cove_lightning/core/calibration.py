@@ -39,11 +39,10 @@ class CalibrationSet:
         return self._highest
 
     @cached_property
-    def screens(self) -> list[tuple[Tensor, screening.Codes, Tensor]]:
+    def screens(self) -> list[tuple[Tensor, screening.Codes]]:
         """For each distinct side that a trial faces: its rows, their codes and their centre."""
         sides = [each.vectors for each in self.facing[: 1 + self.shape.two_sided]]
-        centres = map(screening.centre_of, sides)
-        return [(each, screening.Codes.of(each, centre), centre) for each, centre in zip(sides, centres, strict=True)]
+        return [(each, screening.Codes.of(each)) for each in sides]
 
     def pairs_reaching(self, scores: np.ndarray) -> np.ndarray:
         """How many of all its pairs score at least as high as each of some raw scores."""

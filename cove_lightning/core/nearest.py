@@ -2,13 +2,23 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from cove_lightning.core.blocks import Block, blocks_of
 from cove_lightning.core.scores import Units
+from cove_lightning.core.screening import Codes
 
 NOBODY = np.iinfo(np.uint64).max
+
+
+class References(NamedTuple):
+    """Some enrolled samples, each one's identity's key, and perhaps their kept codes."""
+
+    units: Units
+    owners: np.ndarray
+    codes: Codes | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ class Nearest:
 
 def nearest(
     probes: Units,
-    parts: Iterable[tuple[Units, np.ndarray]],
+    parts: Iterable[References],
     found: Nearest,
     *,
     most_each: int = 1,
@@ -51,15 +61,14 @@ def nearest(
     """Add some references to what is `found`, in place. A score against an identity is the best against its samples.
 
     Args:
-        parts: References, each with its identity's key.
         most_each: The most references that one identity has.
         own: For each probe, the identity to leave out.
         advance: Counts the references that are done.
     """
     # So many references hold at least as many identities as are wanted.
     enough = (found.owners.shape[1] - 1) * most_each + 1
-    for references, owners in parts:
-        for block in blocks_of(probes, references):
+    for references, owners, codes in parts:
+        for block in blocks_of(probes, references, codes):
             floors = found.scores[block.rows, -1]
             barred = None if own is None else (own[block.rows], owners[block.columns])
             rows, columns, scores = block.screened(floors) or _best_in(block, floors, enough, barred)

@@ -17,6 +17,7 @@ from torch import Tensor
 from cove_lightning.core import exact
 
 CENTRE_SAMPLES = 1024
+CODED_AT_ONCE = 256  # so few stay in the processor's cache
 # Rescoring one pair takes as long as this many pairs of a plain product.
 RESCORING_COST = 12
 FEW_PAIRS = 64
@@ -34,21 +35,30 @@ class Codes:
     """
 
     codes: Tensor
+    centre: Tensor
     step: int
     along: np.ndarray
     lengths: np.ndarray
     errors: np.ndarray
 
     @classmethod
-    def of(cls, vectors: Tensor, centre: Tensor) -> "Codes":
+    def of(cls, vectors: Tensor, centre: Tensor | None = None) -> "Codes":
         """The codes of quantised rows. Every value on the way is an integer that float32 holds."""
-        rest = vectors.to(torch.float32, copy=True)
-        along = exact.products(rest, centre[None])[:, 0]
-        low, high = rest.sub_(centre).aminmax()
-        step, lengths = max(1, -(-int(max(-low, high)) // 127)), torch.linalg.vector_norm(rest, dim=1)
-        codes = rest.mul(1 / step).round_()
-        errors = torch.linalg.vector_norm(rest.sub_(codes, alpha=step), dim=1)
-        return cls(codes.to(torch.int8), step, *(each.double().numpy() for each in (along, lengths, errors)))
+        centre = centre_of(vectors) if centre is None else centre
+        reach = torch.maximum(vectors.amax(dim=0) - centre, centre - vectors.amin(dim=0)).max()
+        step, codes = max(1, -(-int(reach) // 127)), torch.empty(vectors.shape, dtype=torch.int8)
+        figures = np.empty((3, len(vectors)))
+        for start in range(0, len(vectors), CODED_AT_ONCE):
+            rows = slice(start, start + CODED_AT_ONCE)
+            rest = vectors[rows].to(torch.float32, copy=True)
+            figures[0, rows] = exact.products(rest, centre[None])[:, 0].numpy()
+            figures[1, rows] = torch.linalg.vector_norm(rest.sub_(centre), dim=1).numpy()
+            codes[rows] = rounded = rest.mul(1 / step).round_()
+            figures[2, rows] = torch.linalg.vector_norm(rest.sub_(rounded, alpha=step), dim=1).numpy()
+        return cls(codes, centre, step, *figures)
+
+    def __getitem__(self, rows: slice) -> "Codes":
+        return Codes(self.codes[rows], self.centre, self.step, self.along[rows], self.lengths[rows], self.errors[rows])
 
 
 def centre_of(vectors: Tensor) -> Tensor:
@@ -57,11 +67,9 @@ def centre_of(vectors: Tensor) -> Tensor:
     return vectors[:: max(1, len(vectors) // CENTRE_SAMPLES)].float().mean(dim=0).trunc_()
 
 
-def candidates(
-    left: Codes, right: Codes, centre: Tensor, floors: np.ndarray | float
-) -> tuple[np.ndarray, np.ndarray] | None:
+def candidates(left: Codes, right: Codes, floors: np.ndarray | float) -> tuple[np.ndarray, np.ndarray] | None:
     """The rows and columns of all pairs that could reach their row's floor, or None if they are too many to help."""
-    unit = left.step * right.step
+    unit, centre = left.step * right.step, right.centre
     bound = left.errors * right.lengths.max() + (left.lengths + left.errors) * right.errors.max()
     needed = floors - left.along + float(exact.paired_products(centre, centre)) - LENGTH_SAFETY * bound
     bars = torch.from_numpy(np.floor(needed / unit).clip(-(2**31), 2**31 - 1).astype(np.int32))
@@ -80,7 +88,7 @@ def candidates(
     return active.numpy()[rows], columns
 
 
-def products_near(vectors: np.ndarray, units: Tensor, codes: Codes, centre: Tensor, floor: float) -> list[np.ndarray]:
+def products_near(vectors: np.ndarray, units: Tensor, codes: Codes, floor: float) -> list[np.ndarray]:
     """For each of a few quantised rows, its exact products with those units that could reach a floor.
 
     The rows are split into two exact int8 halves, so only the units' errors are left to bound.
@@ -89,14 +97,14 @@ def products_near(vectors: np.ndarray, units: Tensor, codes: Codes, centre: Tens
     halves = torch.from_numpy(np.concatenate([high, vectors - 64 * high]).astype(np.int8))
     coarse = torch._int_mm(codes.codes, halves.T).numpy().T
     known = codes.step * (64.0 * coarse[: len(vectors)] + coarse[len(vectors) :])
-    known += (vectors * centre.numpy()).sum(axis=1, keepdims=True)
+    known += (vectors * codes.centre.numpy()).sum(axis=1, keepdims=True)
     near = known + LENGTH_SAFETY * exact.LONGEST * codes.errors >= floor
     return [(units.numpy()[own] * vector).sum(axis=1) for own, vector in zip(near, vectors, strict=True)]
 
 
 def rescored(left: Tensor, right: Tensor, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """The exact products of some pairs of quantised rows, given in order of row and then of column."""
-    if len(rows) < FEW_PAIRS:
+    if len(rows) < max(FEW_PAIRS, len(right) // 4):  # gathering them costs less than widening every row
         return exact.paired_products(left[torch.as_tensor(rows)], right[torch.as_tensor(columns)]).numpy()
     starts, places = np.searchsorted(rows, np.arange(len(left) + 1)), columns.astype(np.int64)
     with torch.autocast("cpu", enabled=False):

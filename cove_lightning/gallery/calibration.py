@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from cove_lightning.core.calibration import kth_highest, reaching
-from cove_lightning.core.nearest import Nearest, nearest
+from cove_lightning.core.nearest import Nearest, References, nearest
 from cove_lightning.core.rules.search import EnrolledProbes, GallerysOwn, SearchRule, Strangers
 from cove_lightning.gallery.roster import Part, Roster
 
@@ -88,12 +88,12 @@ def scored(
         known = (before.samples.owners[old] == samples.owners) & (before.samples.tickets[old] == samples.tickets)
         known &= enrolled.has(before.best.owners[old, 0])
         best.owners[known], best.scores[known] = before.best.owners[old[known]], before.best.scores[old[known]]
-    new = [(part.units, part.owners) for part in added]
     for rows, parts, count in (
-        (np.flatnonzero(known), new, lambda _: None),
-        (np.flatnonzero(~known), enrolled, advance),
+        (np.flatnonzero(known), added, lambda _: None),
+        (np.flatnonzero(~known), enrolled.parts, advance),
     ):
         if len(rows):
-            found = nearest(samples.units[rows], parts, best[rows], own=samples.owners[rows], advance=count)
+            references = (References(part.units, part.owners) for part in parts)
+            found = nearest(samples.units[rows], references, best[rows], own=samples.owners[rows], advance=count)
             best.owners[rows], best.scores[rows] = found.owners, found.scores
     return Calibrated(rule, samples, best)

@@ -318,7 +318,8 @@ class Gallery:
         if reason := calibrated.why_unreachable():
             warnings.warn(f"{reason} Nothing is matched.", stacklevel=3)
         probes, most_each = self._units(vectors, enrolled=False), int(enrolled.sizes.max(initial=1)) if count > 1 else 1
-        best = nearest(probes, enrolled, Nearest.nobody(len(probes), count), most_each=most_each, advance=advance)
+        parts = (part.searchable for part in enrolled.parts)
+        best = nearest(probes, parts, Nearest.nobody(len(probes), count), most_each=most_each, advance=advance)
         shown, scores = min(count, len(enrolled.keys)), probes.readable(best.scores)
         names = enrolled.names_of(best.owners[:, :shown]).tolist()
         matched = (best.scores[:, 0] > calibrated.threshold).tolist()

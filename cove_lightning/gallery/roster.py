@@ -1,12 +1,15 @@
 """Samples under their identities' names. A roster never changes: adding or removing makes another that shares parts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from cove_lightning.core import hashing
+from cove_lightning.core.blocks import codes_for
+from cove_lightning.core.nearest import References
 from cove_lightning.core.scores import Units
 
 PART_SAMPLES = 1 << 16
@@ -43,6 +46,11 @@ class Part:
     def __getitem__(self, rows: np.ndarray | slice) -> "Part":
         return Part(self.units[rows], self.owners[rows], self.tickets[rows])
 
+    @cached_property
+    def searchable(self) -> References:
+        """With codes, which take half as much memory again. So they are kept only once the gallery is searched."""
+        return References(self.units, self.owners, codes_for(self.units))
+
     def one_of_each(self) -> "Part":
         """Each identity's sample of lowest ticket, by ascending key."""
         order = np.lexsort((self.tickets, self.owners))
@@ -66,9 +74,6 @@ class Roster:
     def empty(cls, like: Units) -> "Roster":
         """A roster for such units."""
         return cls((Part.of(like[np.arange(0)], np.empty(0, dtype=np.uint64)),))
-
-    def __iter__(self) -> Iterator[tuple[Units, np.ndarray]]:
-        return ((part.units, part.owners) for part in self.parts)
 
     @property
     def samples(self) -> int:

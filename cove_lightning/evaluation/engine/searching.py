@@ -7,7 +7,7 @@ import numpy as np
 
 from cove_lightning.core import pairs
 from cove_lightning.core.calibration import kth_highest
-from cove_lightning.core.nearest import Nearest, nearest
+from cove_lightning.core.nearest import Nearest, References, nearest
 from cove_lightning.core.population import Population
 from cove_lightning.core.rules.search import SearchRule
 from cove_lightning.core.scores import Units
@@ -94,7 +94,8 @@ def _floor(population: Population, units: Units, draw: SearchDraw, orders: dict[
     """A score strictly under each rule's calibration score of some order, found directly."""
     calibrating = max((draw.calibrating[: rule.most_counted] for rule in orders), key=len)
     own, owners = (population.keys[population.identity[each]] for each in (calibrating, draw.enrolled))
-    found = nearest(units[calibrating], [(units[draw.enrolled], owners)], Nearest.nobody(len(calibrating)), own=own)
+    enrolled = [References(units[draw.enrolled], owners)]
+    found = nearest(units[calibrating], enrolled, Nearest.nobody(len(calibrating)), own=own)
     scores = found.scores[:, 0]
     lowest = min(kth_highest(np.sort(scores[: rule.most_counted]), order) for rule, order in orders.items())
     return float(scores[scores < lowest].max(initial=-np.inf))
