@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cove_lightning.callbacks.callback import COVECallback
     from cove_lightning.data.benchmarks import load_benchmark
+    from cove_lightning.data.embeddings import load_embeddings
     from cove_lightning.data.module import IdentityDataModule
     from cove_lightning.data.sources import load_data
     from cove_lightning.data.splitting import split_by_identity
@@ -34,6 +35,7 @@ _HOMES = {
     "hub_model": "data.synthetic",
     "load_benchmark": "data.benchmarks",
     "load_data": "data.sources",
+    "load_embeddings": "data.embeddings",
     "load_encoder": "encoders.loading",
     "plan": "evaluation.planning",
     "split_by_identity": "data.splitting",
@@ -53,6 +55,7 @@ __all__ = [
     "hub_model",
     "load_benchmark",
     "load_data",
+    "load_embeddings",
     "load_encoder",
     "plan",
     "split_by_identity",

@@ -263,7 +263,7 @@ def test_a_damaged_parquet_file_is_named(tmp_path, inputs):
 
 def test_other_unusable_files_and_idle_options_are_explained(tmp_path):
     np.save("array.npy", np.eye(2))
-    with pytest.raises(ValueError, match=r"array\.npy is one array.*npz"):
+    with pytest.raises(ValueError, match=r"array\.npy holds embeddings.*load_embeddings"):
         load_data("array.npy")
     with pytest.raises(ValueError, match=r"line 1: text is .* not whole UTF-8"):
         read(tmp_path, '{"text": "\\ud83d", "identity": 1}', "table.jsonl")

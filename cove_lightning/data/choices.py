@@ -17,8 +17,9 @@ _READERS_OF = {
     **dict.fromkeys(("data_config", "data_split"), ("hub",)),
     **dict.fromkeys(
         ("input_column", *(f"{header}_column" for header in _FOUND_BY_NAME if header != "identity")),
-        ("table", "matched", "hub", "embeddings"),
+        ("table", "matched", "hub", "embeddings", "npy"),
     ),
+    "labels": ("npy", "Kaldi"),
     "data_revision": ("benchmark", "hub"),
     **dict.fromkeys(("identity_depth", "session_depth"), ("folder",)),
     "pair_columns": ("pairs",),
@@ -48,6 +49,7 @@ class Choices(Options):
     group_column: str | None = option(None, "the column of groups, if it is not called group")
     side_column: str | None = option(None, "the column that says probe or reference, or else query or gallery")
     session_column: str | None = option(None, "the column of cameras, videos or recordings")
+    labels: str | None = option(None, "for an npy file, a label for each row; for an ark or scp, its utt2spk", _path)
     references: str | None = option(None, "a table of references; the data is then a table of probes", _path)
     matches: str | None = option(None, "a table of the ids of probes and references that match", _path)
     match_columns: Sequence[str] | None = option(
@@ -87,8 +89,8 @@ class Choices(Options):
 
     @property
     def for_other_sources(self) -> Self:
-        """How to read a calibration pool or a cohort beside the data: a match table speaks of the data alone."""
-        return replace(self, **{name: getattr(Choices, name) for name in _OF_TWO_TABLES})
+        """How to read a calibration pool or a cohort beside the data: matches and labels speak of the data alone."""
+        return replace(self, **{name: getattr(Choices, name) for name in (*_OF_TWO_TABLES, "labels")})
 
     @property
     def label_columns(self) -> dict[str, str]:

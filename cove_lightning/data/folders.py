@@ -42,9 +42,8 @@ _REASONS = {
 def read_folder(root: Path, depth: int, modality: str | None, session_depth: int | None = None) -> schema.Source:
     """Identities are the paths of the first `depth` folders. With more than one, the outermost is the group.
 
-    Sessions are the paths of the first `session_depth` folders.
+    Sessions are the paths of the first `session_depth` folders. At depth 0 every file is read, and has no identity.
     """
-    depth = options.whole("identity_depth", depth, 1)
     if session_depth is not None and session_depth <= depth:
         raise ValueError(
             f"With {session_depth} as `session_depth`, all of an identity's samples share one session, and no genuine "
@@ -65,12 +64,12 @@ def read_folder(root: Path, depth: int, modality: str | None, session_depth: int
         if message and reason in left_out
     ]
     if not chosen:
-        expected = "/".join([schema.shown(root), *["<group>"] * (depth - 1), "<identity>", "<file>"])
+        expected = "/".join([schema.shown(root), *["<group>"] * (depth - 1), *["<identity>"][:depth], "<file>"])
         wanted = modality if counts else "image, audio or text"
         raise ValueError(" ".join([f"Found no {wanted} files laid out as {expected}.", *told]))
     for message in told:
         warnings.warn(message, stacklevel=2)
-    if nested := session_depth is None and all(len(parts) > depth + 1 for parts in chosen):
+    if nested := session_depth is None and depth > 0 and all(len(parts) > depth + 1 for parts in chosen):
         warnings.warn(
             f"Identities are taken to be folders such as {'/'.join(chosen[0][:depth])}, which hold only further "
             f"folders. If those are the identities, set `identity_depth={depth + 1}`.",
@@ -90,6 +89,11 @@ def read_folder(root: Path, depth: int, modality: str | None, session_depth: int
     return schema.Source(dataset, {"kind": "folder", **layout, "left_out": counted})
 
 
+def is_flat(root: Path) -> bool:
+    """Whether a folder's files all lie directly in it."""
+    return all(len(parts) == 1 for parts in _walk(root, (), frozenset(), defaultdict(list)))
+
+
 def _sessions(files: Sequence[_Parts], depth: int) -> list[str]:
     if shallow := [parts for parts in files if len(parts) <= depth]:
         raise ValueError(
@@ -100,7 +104,7 @@ def _sessions(files: Sequence[_Parts], depth: int) -> list[str]:
 
 
 def _reason_against(parts: _Parts, kind: str | None, modality: str, depth: int) -> str | None:
-    if len(parts) <= depth and Path(parts[-1]).stem.upper() in ("README", "LICENSE", "LICENCE"):
+    if len(parts) <= max(depth, 1) and Path(parts[-1]).stem.upper() in ("README", "LICENSE", "LICENCE"):
         return "notes"
     if kind != modality:
         return "other_modality" if kind else "unknown_suffix"

@@ -30,6 +30,11 @@ def is_header(cells: Sequence[str], needed: Sequence[str]) -> bool:
     )
 
 
+def is_lone_header(cells: Sequence[str], needed: Sequence[str]) -> bool:
+    """Whether a row is just the one `needed` key. A title may be too, so look for any other header first."""
+    return len(needed) == 1 and keys_of(cells) == tuple(needed)
+
+
 def no_header(source: object, rows: Iterable[Sequence[str]], needed: Sequence[str], advice: str) -> ValueError:
     """The error for a table without them, which shows the row that is most like a header."""
     widest = max(rows, key=lambda row: (sum(cell.strip()[:1].isalpha() for cell in row), any(row)), default=[])

@@ -73,6 +73,12 @@ def samples_of(table: Table, names: Sequence[str] | None, choices: Choices) -> S
     return Samples(modality, columns[0] if paths is None else _from_files(table, modality, paths), keys, paths)
 
 
+def warn_of_absent(table: Table, names: Sequence[str]) -> None:
+    """Two tables seldom name their columns alike, so one may lack some of those that are to be joined."""
+    if absent := [name for name in names if not table.find(name)]:
+        warnings.warn(f"{table.path} has no column {' or '.join(absent)}, so only the others are read.", stacklevel=2)
+
+
 def _input_column(table: Table, choices: Choices) -> str:
     name = table.find(*([choices.modality] if choices.modality else []), *INPUT_COLUMNS)
     embedded = [key for key in vectors.COLUMNS if key in table.names]

@@ -33,6 +33,11 @@ def read_schema(path: Path) -> pyarrow.Schema:
         return file.schema_arrow
 
 
+def holds_media(path: Path) -> bool:
+    """Whether a column holds images or clips themselves, as `datasets` stores them."""
+    return any(pyarrow.types.is_struct(each.type) and "bytes" in each.type.names for each in read_schema(path))
+
+
 def count_rows(path: Path) -> int:
     """The number of rows, without reading them."""
     with opened(path) as file:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import pyarrow
 
 from cove_lightning.core import hashing, labels, options
 from cove_lightning.core.rows import SIDES
@@ -26,7 +25,7 @@ from cove_lightning.data.catalogue import BENCHMARKS
 from cove_lightning.data.choices import Choices
 
 GLYPHS = "glyphs"
-_EMBEDDING_SUFFIXES = (".npy", ".npz", ".safetensors")
+_EMBEDDING_SUFFIXES = (".npy", ".npz", ".safetensors", ".ark", ".scp")
 
 
 def load_data(source: str | os.PathLike[str], **choices: Any) -> datasets.Dataset:
@@ -143,14 +142,9 @@ def _read_path(source: str | os.PathLike[str], path: Path, choices: Choices) -> 
             f"{source} is not a file, a folder, a Hub data set's owner/name, or one of "
             f"{', '.join((GLYPHS, *BENCHMARKS))}."
         )
-    if suffix == ".npy":
-        raise ValueError(
-            f"{source} is one array, with no identities. Save both in an npz file: "
-            'np.savez("data.npz", embeddings=embeddings, identities=identities).'
-        )
     if suffix in _EMBEDDING_SUFFIXES:
         raise ValueError(
-            f"{source} holds embeddings, not samples. Give it to the command, or its arrays to `evaluate()`."
+            f"{source} holds embeddings, not samples. Give it to the command, or read it with `load_embeddings()`."
         )
     if suffix not in tables.SUFFIXES:
         raise ValueError(
@@ -160,11 +154,7 @@ def _read_path(source: str | os.PathLike[str], path: Path, choices: Choices) -> 
         return two_tables.read_two_tables(path, choices)
     if choices.pair_columns is not None:
         return listings.read_pairs(path, choices)
-    if suffix == ".parquet" and any(_holds_media(field.type) for field in parquet.read_schema(path)):
+    if suffix == ".parquet" and parquet.holds_media(path):
         tables.warn_of_idle_encoding(path, choices.encoding)
         return hub_datasets.read_media_parquet(path, choices)
     return listings.read_samples(path, choices)
-
-
-def _holds_media(kind: Any) -> bool:
-    return pyarrow.types.is_struct(kind) and "bytes" in kind.names

@@ -3,9 +3,10 @@
 import warnings
 from array import array
 from collections.abc import Collection, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -121,15 +122,47 @@ def _as_text(value: Any) -> str | None:
     return str(value) if isinstance(value, int) else "" if label_rules.is_missing(value) else None
 
 
+def existing(option: str, given: str | None) -> Path:
+    """The path of the table that an option names."""
+    path = Path(str(given)).expanduser().absolute()
+    if path.suffix.lower() not in SUFFIXES or path.is_dir() or not path.exists():
+        raise ValueError(f"`{option}` is {given}, but must be a table that exists: {', '.join(SUFFIXES)}.")
+    return path
+
+
 def read_table(
-    path: Path, needed: Sequence[str], named_by: str, encoding: str, *, keep: Collection[str] | None = None
+    path: Path,
+    needed: Sequence[str],
+    named_by: str,
+    encoding: str,
+    *,
+    keep: Collection[str] | None = None,
+    without: Collection[str] = (),
 ) -> Table:
     """A table that has the `needed` columns, which mark the header of a CSV file or a sheet.
 
     `named_by` is the option that names other columns, for messages. With `keep`, only those columns are held.
+    `without` leaves out some columns of a Parquet file.
     """
+    if without and keep is None:
+        keep = [name for name in parquet.read_schema(path).names if column_key(name) not in without]
     with opened_rows(path, needed, named_by, encoding, keep=keep) as rows:
         return collect(path, rows, needed, named_by, keep=keep)
+
+
+def first_column(path: Path, names: Sequence[str], choices: Choices) -> str | None:
+    """One of these columns that a table has, by its first rows. The next reader gives the warnings and errors."""
+    # Most tables start with their header, and are opened once.
+    for needed in ([], *([name] for name in names)):
+        with (
+            suppress(ValueError),
+            warnings.catch_warnings(action="ignore"),
+            opened_rows(path, needed, "", choices.encoding, keep=()) as rows,
+        ):
+            keys = {key for _, own, _ in islice(rows, 1) for key in own}
+            if found := next((name for name in names if column_key(name) in keys), None):
+                return found
+    return None
 
 
 @contextmanager

@@ -51,6 +51,15 @@ def _opened(path: Path, encoding: str) -> Iterator[_Lines]:
             ) from None
 
 
+def plain_lines(path: Path, encoding: str) -> list[str]:
+    """Every line, trimmed."""
+    with _opened(path, encoding) as lines:
+        found = [line.strip() for line in lines()]
+    if any("\0" in line for line in found[:2]):
+        raise ValueError(f"{path} looks like UTF-16, or is not text. Save it as UTF-8, or give its `encoding`.")
+    return found
+
+
 def json_rows(path: Path, encoding: str) -> Generator[Row, None, None]:
     """An object on each line."""
     keys_of = lru_cache(lambda names: tuple(map(headers.column_key, names)))
@@ -93,7 +102,9 @@ def delimited_rows(path: Path, needed: Sequence[str], advice: str, encoding: str
         ]
         candidates.sort(key=lambda each: each[0])
         found = next((each for each in candidates if headers.is_header(each[2], needed)), None)
-        if found is None:
+        # In a table of one column, a comma is a part of the cell.
+        lone = (each for each in candidates if each[1] == "\t" and headers.is_lone_header(each[2], needed))
+        if (found := found or next(lone, None)) is None:
             if any("\0" in line for line in opening):
                 advice = "It looks like UTF-16: save it as UTF-8, or give its `encoding`."
             raise headers.no_header(path, (cells for _, _, cells in candidates), needed, advice)

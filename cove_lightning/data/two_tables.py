@@ -26,7 +26,7 @@ class _Side:
 
 def read_two_tables(path: Path, choices: Choices) -> schema.Source:
     """Rows joined by a chain of matches are one identity. Each other row is one by itself, and is not `matched`."""
-    paths = path, _table_path("references", choices.references), _table_path("matches", choices.matches)
+    paths = path, tables.existing("references", choices.references), tables.existing("matches", choices.matches)
     if paths[0].samefile(paths[1]):
         raise ValueError(f"`references` is {path} itself, so each row would be its own impostor. Give another table.")
     encodings = _encodings(paths, choices)
@@ -67,13 +67,6 @@ def read_two_tables(path: Path, choices: Choices) -> schema.Source:
         "contradictions": chains.contradictions,
     }
     return schema.Source(dataset, description)
-
-
-def _table_path(option: str, given: str | None) -> Path:
-    path = Path(str(given)).expanduser().absolute()
-    if path.suffix.lower() not in tables.SUFFIXES or path.is_dir() or not path.exists():
-        raise ValueError(f"`{option}` is {given}, but must be a table that exists: {', '.join(tables.SUFFIXES)}.")
-    return path
 
 
 def _encodings(paths: Sequence[Path], choices: Choices) -> list[str]:

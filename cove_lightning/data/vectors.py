@@ -3,7 +3,7 @@
 import re
 import warnings
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -24,12 +24,12 @@ _SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)|null|\.\.\.|…", re.IGNORECASE)
 
 
-def holds_vectors(path: Path, choices: Choices) -> bool:
+def holds_vectors(path: Path, choices: Choices, needed: Sequence[str] = ()) -> bool:
     """Whether a table is to be read as embeddings, by its first rows. One that cannot be read is not."""
     of_samples = choices.pair_columns is not None or choices.references or len(choices.input_column or ()) > 1
     if path.suffix.lower() not in tables.SUFFIXES or not path.is_file() or of_samples:
         return False
-    needed = [choices.identity_column]
+    needed = needed or [choices.identity_column]
     try:
         # Whichever reader follows gives the warnings and errors.
         with (
@@ -48,8 +48,17 @@ def holds_vectors(path: Path, choices: Choices) -> bool:
 
 def read_vectors(path: Path, choices: Choices) -> dict[str, Any]:
     """`embeddings` as a float32 matrix and `identities`, and the other labels that the table gives."""
-    wanted, needed, values = _wanted(choices), [choices.identity_column], array("f")
-    width = 0
+    matrix, table = read_vector_table(path, choices, [choices.identity_column], choices.label_columns.values())
+    found = table.labels(choices)
+    return {"embeddings": matrix} | {name: found[header] for name, header in HEADERS.items() if header in found}
+
+
+def read_vector_table(
+    path: Path, choices: Choices, needed: Sequence[str], keep: Collection[str] | None, *, allow_empty: bool = False
+) -> tuple[np.ndarray, tables.Table]:
+    """The embeddings as a float32 matrix, and the other columns. An empty cell that is allowed gives zeros."""
+    wanted, values = _wanted(choices), array("f")
+    width, filled = 0, []
 
     def without_vectors(rows: Iterator[Row]) -> Iterator[Row]:
         # The text of a vector is several times its size, so each is parsed as it passes.
@@ -57,7 +66,12 @@ def read_vectors(path: Path, choices: Choices) -> dict[str, Any]:
         for number, keys, cells in rows:
             name = next((key for key in wanted if key in keys), None)
             place = f"{path}, {tables.unit_of(path)} {number}: {name or wanted[0]}"
-            vector = _parse(cells[keys.index(name)] if name else None, place)
+            cell = cells[keys.index(name)] if name else None
+            yield number, keys, [None if key == name else each for key, each in zip(keys, cells, strict=False)]
+            filled.append(not (allow_empty and _is_empty(cell)))
+            if not filled[-1]:
+                continue
+            vector = _parse(cell, place)
             width = width or len(vector)
             if len(vector) != width:
                 raise ValueError(
@@ -65,13 +79,17 @@ def read_vectors(path: Path, choices: Choices) -> dict[str, Any]:
                     "of one length; a spreadsheet cuts a cell at 32,767 characters."
                 )
             values.frombytes(vector.tobytes())
-            yield number, keys, cells
 
-    with tables.opened_rows(path, needed, _NAMED_BY, choices.encoding, keep=wanted) as rows:
-        table = tables.collect(path, without_vectors(rows), needed, _NAMED_BY, keep=choices.label_columns.values())
-    found = table.labels(choices)
-    labels = {name: found[header] for name, header in HEADERS.items() if header in found}
-    return {"embeddings": np.frombuffer(values, dtype=np.float32).reshape(-1, width), **labels}
+    with tables.opened_rows(path, needed, _NAMED_BY, choices.encoding, keep=keep and wanted) as rows:
+        table = tables.collect(path, without_vectors(rows), needed, _NAMED_BY, keep=keep)
+    if not width:
+        raise ValueError(f"{path} has no embedding in any row.")
+    table.columns.pop(table.find(*wanted) or "", None)
+    matrix = np.frombuffer(values, dtype=np.float32).reshape(-1, width)
+    if not all(filled):
+        matrix, parsed = np.zeros((len(filled), width), dtype=np.float32), matrix
+        matrix[filled] = parsed
+    return matrix, table
 
 
 def are_vectors(cells: Iterable[Any]) -> bool:
@@ -113,8 +131,12 @@ def _numbers(text: str) -> list[str]:
     return inner.split("," if "," in inner else ";" if ";" in inner else None)
 
 
+def _is_empty(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
 def _parse(cell: Any, place: str) -> np.ndarray:
-    if cell is None or (isinstance(cell, str) and not cell.strip()):
+    if _is_empty(cell):
         raise ValueError(f"{place} is empty. Fill it in, or delete the row.")
     if isinstance(cell, str) and ("..." in cell or "…" in cell):
         raise ValueError(

@@ -23,6 +23,7 @@ def workbook_rows(path: Path, needed: Sequence[str], advice: str) -> Generator[R
                     opening = [list(map(_as_text, row)) for row in rows]
                     openings += opening
                     starts = [number for number, row in enumerate(opening, 1) if headers.is_header(row, needed)]
+                    starts += [number for number, row in enumerate(opening, 1) if headers.is_lone_header(row, needed)]
                     fitting += [(sheet, start, opening[start - 1]) for start in starts[:1]]
     except CalamineError as error:
         raise ValueError(

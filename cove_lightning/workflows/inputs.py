@@ -1,12 +1,14 @@
 """From a source of data to rows, whether it needs an encoder or not."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from cove_lightning.core import encoder_match
 from cove_lightning.data.choices import Choices
-from cove_lightning.data.embeddings import Embedded, holds_embeddings, read_embeddings
+from cove_lightning.data.embeddings import Embedded, holds_embeddings, kind_of, read_embeddings
 from cove_lightning.workflows.feedback import Feedback
 from cove_lightning.workflows.requests import Embedding
 
@@ -34,9 +36,25 @@ class Source:
 class _Saved(Source):
     name: str
     choices: Choices
+    recorded: Mapping[str, Any] | None
 
     def load(self) -> Embedded:
-        return read_embeddings(self.name, self.choices)
+        found = read_embeddings(self.name, self.choices)
+        require_same_encoder(self.recorded, found.encoder, self.name)
+        if not any(found.flags):
+            return found
+        from cove_lightning.encoders import flags
+
+        return replace(found, warnings=flags.messages(found.rows.sample_ids or found.rows.identities, found.flags))
+
+
+def require_same_encoder(recorded: Mapping[str, Any] | None, given: Mapping[str, Any] | None, name: object) -> None:
+    """Refuse a source that another encoder embedded, where both are known."""
+    if recorded and given and (found := encoder_match.differences(recorded, given)):
+        raise ValueError(
+            f"{name} was embedded with {given.get('name')}, and cannot be scored against embeddings of "
+            f"{recorded.get('name')}: it has {'; '.join(found)}. Embed both with one encoder."
+        )
 
 
 def loaded_rows(source: Source) -> Embedded:
@@ -47,13 +65,26 @@ def loaded_rows(source: Source) -> Embedded:
     return found
 
 
-def open_source(name: str, embedding: Embedding, get_encoder: Callable[[], Any] | None = None) -> Source:
-    """Saved embeddings, or samples to embed. `get_encoder` gives the encoder where that is settled already."""
+def open_source(
+    name: str,
+    embedding: Embedding,
+    get_encoder: Callable[[], Any] | None = None,
+    recorded: Mapping[str, Any] | None = None,
+) -> Source:
+    """Saved embeddings, or samples to embed.
+
+    Where the encoder is settled already, `get_encoder` gives it, and saved embeddings are held to what is `recorded`.
+    """
     if not holds_embeddings(name, embedding.reading):
         from cove_lightning.workflows.samples import Samples
 
         return Samples(name, embedding, get_encoder)
+    require_no_model(name, embedding)
+    embedding.reading.require_applicable(name, kind_of(Path(name)))
+    return _Saved(name, embedding.reading, recorded)
+
+
+def require_no_model(name: str, embedding: Embedding) -> None:
+    """Refuse an encoder's options where there is nothing to embed."""
     if given := [key for key, value in asdict(embedding.model).items() if value and key != "precision"]:
         raise ValueError(f"{name} holds embeddings already. Leave `{given[0]}` out.")
-    embedding.reading.require_applicable(name, "embeddings")
-    return _Saved(name, embedding.reading)

@@ -1,6 +1,6 @@
 """Embedding more data for a saved verifier or gallery, with the encoder that it records."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from cove_lightning.workflows.inputs import Source, open_source
@@ -20,7 +20,11 @@ def recorded_encoder(description: Mapping[str, Any] | None, moved_to: str | None
     return load_recorded(description, moved_to=moved_to, trust_remote_code=trust_remote_code)
 
 
+def encoder_for(description: Mapping[str, Any] | None, embedding: Embedding) -> Callable[[], Any]:
+    """A function that loads the recorded encoder, since saved embeddings need none."""
+    return lambda: recorded_encoder(description, embedding.model.encoder, embedding.model.trust_remote_code)
+
+
 def open_for(description: Mapping[str, Any] | None, name: str, embedding: Embedding) -> Source:
-    """A source whose samples the recorded encoder will embed."""
-    model = embedding.model
-    return open_source(name, embedding, lambda: recorded_encoder(description, model.encoder, model.trust_remote_code))
+    """A source whose samples the recorded encoder will embed, or did."""
+    return open_source(name, embedding, encoder_for(description, embedding), description)

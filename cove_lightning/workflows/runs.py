@@ -13,7 +13,7 @@ from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE
 from cove_lightning.report.report import Report
 from cove_lightning.workflows.feedback import SILENT, Feedback
-from cove_lightning.workflows.inputs import Source, open_source
+from cove_lightning.workflows.inputs import Source, open_source, require_same_encoder
 from cove_lightning.workflows.requests import DEFAULT_DATA, Run
 
 
@@ -62,6 +62,8 @@ class PreparedRun:
     def load(self) -> tuple[RowsByRole, dict[str, Embedded]]:
         """The rows to evaluate, and the sources that they come from."""
         loaded = {role: source.load() for role, source in self.sources.items()}
+        for each in loaded.values():
+            require_same_encoder(loaded["embeddings"].encoder, each.encoder, each.data.get("name"))
         device = "cuda" if self.run.embedding.machine.uses_cuda else "cpu"
         return RowsByRole(**{role: rows.to(device) for role, rows in self._by_role(loaded).present().items()}), loaded
 
