@@ -73,7 +73,7 @@ class Samples(Source):
         for message in unreadable:
             feedback.say(f"Skipped. {message}")
 
-    def load(self) -> Embedded:
+    def load(self, *, unrounded: bool = False) -> Embedded:
         from cove_lightning.encoders import flags
         from cove_lightning.encoders.preprocessor import count_cut
 
@@ -90,8 +90,10 @@ class Samples(Source):
             "shared_inputs": sum(each > 1 for each in Counter(digest for _, digest in set(owned)).values()),
             "cut": count_cut(self._encoder.preprocessor, inputs),
         }
-        doubts = flags.messages(schema.column(dataset, "sample_id"), self._cache.flags(hashes))
-        return self._embedded(dataset, self._cache.read(hashes), counts, encoder=self._recorded, warnings=doubts)
+        matrix, flagged = self._cache.read(hashes), self._cache.flags(hashes)
+        doubts = flags.messages(schema.column(dataset, "sample_id"), flagged)
+        each_row = {"flags": flagged, "unrounded": matrix if unrounded else None}
+        return self._embedded(dataset, matrix, counts, encoder=self._recorded, warnings=doubts, **each_row)
 
     def previews(self, named: set[tuple[str, str]]) -> dict[str, dict[str, str]]:
         from cove_lightning.workflows.previews import previews
