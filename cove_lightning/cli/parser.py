@@ -7,6 +7,7 @@ from typing import Any, Self
 from cove_lightning.cli.flags import Parser
 from cove_lightning.core.declarations import Options, like, option, section, switch
 from cove_lightning.evaluation.planning import Planning
+from cove_lightning.workflows.entry_requests import Enrolling, Exporting, Searching
 from cove_lightning.workflows.requests import DEFAULT_DATA, Auditing, Calibrating, Run, Verifying
 
 
@@ -72,6 +73,7 @@ class Push(Options):
     folder: str = option(None, "where it was saved", positional=True)
     repository: str = option(None, "owner/name", positional=True)
     verifier: bool = switch("push the verifier, which holds embeddings")
+    gallery: bool = switch("push the gallery, which holds embeddings and names")
     name: str = option("default", "a report replaces the one of the same name")
     public: bool = switch("make a new repository public")
     create_pr: bool = switch("open a pull request")
@@ -114,7 +116,22 @@ COMMANDS = {
         "--verifier VERIFIER --data DATA [options]",
         takes_config=True,
     ),
-    "push": Command(Push, "Push a saved report, or with --verifier a saved verifier, to the Hub."),
+    "enroll": Command(
+        Enrolling,
+        "Save a gallery to search, or change a saved one.",
+        "(--data DATA | --add DATA | --remove NAME ...) [--output GALLERY] [options]",
+        takes_config=True,
+    ),
+    "search": Command(
+        Searching,
+        "Find each probe's identity in a gallery, or that it has none.",
+        "--gallery GALLERY --data DATA [options]",
+        takes_config=True,
+    ),
+    "embed": Command(
+        Exporting, "Save embeddings that every other command reads.", "--data DATA [options]", takes_config=True
+    ),
+    "push": Command(Push, "Push a saved report to the Hub, or if told to a verifier or a gallery."),
 }
 
 

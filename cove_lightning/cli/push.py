@@ -11,16 +11,25 @@ from cove_lightning.report.report import FILE, Report
 
 
 def run(options: Push) -> int:
-    """Push a report or, only when told to, a verifier."""
+    """Push a report or, only when told to, a verifier or a gallery."""
     folder = Path(options.folder).expanduser()
     how: dict[str, Any] = {"private": not options.public, "create_pr": options.create_pr, "dry_run": options.dry_run}
-    if options.verifier:
+    if options.verifier and options.gallery:
+        raise ValueError("Set `verifier=True` or `gallery=True`, and push the other to its own repository.")
+    if options.gallery:
+        from cove_lightning.gallery.gallery import Gallery
+
+        console.warn_of_idle(options, ["name"], "with `gallery=True`, since a repository holds one gallery")
+        push = Gallery.from_pretrained(folder).push_to_hub(options.repository, **how)
+    elif options.verifier:
         from cove_lightning.verifier.verifier import Verifier
 
         console.warn_of_idle(options, ["name"], "with `verifier=True`, since a repository holds one verifier")
         push = Verifier.from_pretrained(folder).push_to_hub(options.repository, **how)
     elif (folder / "verifier.json").exists() and not (folder / FILE).exists():
         raise ValueError(f"{folder} is a verifier, which holds embeddings. To push those, set `verifier=True`.")
+    elif (folder / "gallery.json").exists() and not (folder / FILE).exists():
+        raise ValueError(f"{folder} is a gallery, which holds embeddings and names. To push those, set `gallery=True`.")
     else:
         push = Report.load(folder).push_to_hub(options.repository, name=options.name, **how)
     if push.url:
