@@ -15,6 +15,7 @@ from cove_lightning.report.records import Setup
 from cove_lightning.workflows.requests import Model, Run
 
 MISSING = Parameter.empty
+NO_USUAL_FIGURES = dict.fromkeys(("metrics", "target_prior", "miss_cost", "false_accept_cost"), MISSING)
 
 
 def defaults(function):
@@ -25,11 +26,12 @@ def defaults(function):
     ("function", "declared", "otherwise"),
     [
         (evaluate, Settings, {}),
-        (COVECallback, Settings, {"far": (1e-2, 1e-3), "split": None}),
+        (COVECallback, Settings, {"far": (1e-2, 1e-3), "split": None} | NO_USUAL_FIGURES),
         (
             COVEFAR,
             Settings,
-            {"far": 1e-3, "rules": MISSING, "diagnostics": MISSING, "fpir": MISSING, "gallery_size": MISSING},
+            {"far": 1e-3, "rules": MISSING, "diagnostics": MISSING, "fpir": MISSING, "gallery_size": MISSING}
+            | NO_USUAL_FIGURES,
         ),
         (plan, Planning, {"confidence": 0.95}),
         (load_encoder, Model, {"encoder": MISSING}),
@@ -57,6 +59,7 @@ def test_a_report_records_every_setting_that_its_rows_do_not_show():
         "diagnostics",
         "fpir",
         "gallery_size",
+        "metrics",
     }
 
 

@@ -4,12 +4,14 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cove_lightning.core import options
+from cove_lightning.core import exact, options
 from cove_lightning.core.rules import DEFAULT_RULES
+from cove_lightning.evaluation.engine.listed import measure_listed
 from cove_lightning.evaluation.engine.measuring import Progress, measure, no_progress
-from cove_lightning.evaluation.protocol import Protocol, RowsByRole
+from cove_lightning.evaluation.protocol import Protocol, RowsByRole, given_rows
 from cove_lightning.evaluation.settings import Settings
-from cove_lightning.evaluation.summary import summarise
+from cove_lightning.evaluation.summary import summarise, summarise_list
+from cove_lightning.evaluation.trial_list import TrialList
 from cove_lightning.report.report import Report
 
 
@@ -36,6 +38,11 @@ def evaluate(
     per_group: bool = False,
     fpir: float | Sequence[float] | None = None,
     gallery_size: int | None = None,
+    metrics: str | Sequence[str] = (),
+    target_prior: float = 0.01,
+    miss_cost: float = 1.0,
+    false_accept_cost: float = 1.0,
+    trials: Sequence[Any] | None = None,
     ignore_identities: Sequence[int | str] | None = None,
     diagnostics: bool = False,
     seed: int = 0,
@@ -44,7 +51,7 @@ def evaluate(
 
     Args:
         embeddings: A tensor or array of shape `(samples, width)`. Products run on its device.
-        identities: An integer or string for each row.
+        identities: An integer or string for each row. None gives the figures of `trials` alone.
         far: One FAR or several. By default, those of 1e-1 to 1e-6 that are in reach.
         num_calibration: Calibration identities in each draw. By default half of all, or under the fixed and group
             splits the whole calibration side; 2,000 at most.
@@ -67,6 +74,13 @@ def evaluate(
         per_group: Calibrate each group by itself, so that the FAR holds within each.
         fpir: Also evaluate a search of a gallery, in which this share of strangers may get a match.
         gallery_size: The identities that each such gallery enrols. By default half of all.
+        metrics: The usual figures to put in `report.metrics`, which carry no guarantee: `"all"`, or some of `tar`,
+            `eer`, `min_dcf`, `rank1` and `map`.
+        target_prior: For `min_dcf`, the share of trials that are true matches.
+        miss_cost: For `min_dcf`, the cost of a missed match.
+        false_accept_cost: For `min_dcf`, the cost of a false accept.
+        trials: A fixed list, as `(probe rows, reference rows, same or not)` and optionally each trial's fold. Its
+            figures go in `report.trials`, and change no others.
         ignore_identities: Labels that name nobody, such as -1. Their rows are left out.
         diagnostics: Also find look-alikes, the worst impostor pairs and likely label errors.
         seed: Picks the draws. The global random state is neither read nor changed.
@@ -83,7 +97,8 @@ def evaluate(
     """
     arguments = locals()
     settings = Settings.of_call(arguments)
-    report = run(RowsByRole.of_call(arguments), settings)
+    data, listed = data_of_call(arguments)
+    report = run(data, settings, trials=listed)
     for warning in (*report.data_warnings, *report.warnings):
         warnings.warn(warning, stacklevel=2)
     return report
@@ -102,7 +117,24 @@ def sweep(embeddings: Any, identities: Any, *, num_calibration: Sequence[int], *
     return [reports[size] for size in sizes]
 
 
-def run(data: RowsByRole, settings: Settings, progress: Progress = no_progress) -> Report:
-    """`evaluate`, on data and settings that are already checked."""
+def data_of_call(arguments: Mapping[str, Any]) -> tuple[RowsByRole | None, TrialList | None]:
+    """The labelled rows and the trial list among the arguments of `evaluate`. One of them may be lacking."""
+    trials = arguments.get("trials")
+    if trials is None or arguments["identities"] is not None:
+        data = RowsByRole.of_call(arguments)
+        return data, None if trials is None else TrialList.of(trials, data.embeddings.vectors, data.embeddings.sides)
+    if idle := [name for name in ("calibration", "groups", "sides", "sessions") if arguments.get(name) is not None]:
+        raise ValueError(f"`{idle[0]}` has no effect on a trial list without identities. Give those, or leave it out.")
+    vectors = exact.quantise(exact.as_matrix(arguments["embeddings"]))
+    return None, TrialList.of(trials, vectors, cohort=given_rows(arguments)[1])
+
+
+def run(
+    data: RowsByRole | None, settings: Settings, progress: Progress = no_progress, *, trials: TrialList | None = None
+) -> Report:
+    """`evaluate`, on data and settings that are already checked. Without data, there must be trials."""
+    if data is None:
+        assert trials is not None
+        return summarise_list(trials, settings, measure_listed(trials, trials.own_score(settings), settings))
     protocol = Protocol(data, settings)
-    return summarise(protocol, measure(protocol, progress=progress))
+    return summarise(protocol, measure(protocol, progress=progress, trials=trials))

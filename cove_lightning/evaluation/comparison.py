@@ -12,12 +12,13 @@ from scipy.special import ndtri
 
 from cove_lightning.core import hashing, options
 from cove_lightning.core.scores import needs_cohort
-from cove_lightning.evaluation.api import evaluate
+from cove_lightning.evaluation.api import data_of_call, evaluate, run
 from cove_lightning.evaluation.engine.measuring import Progress, measure, no_progress
 from cove_lightning.evaluation.measurements import Rate
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE, Settings
 from cove_lightning.evaluation.summary import summarise
+from cove_lightning.evaluation.trial_list import TrialList
 from cove_lightning.report.comparison import Comparison, Difference, SearchDifference
 
 COVERAGE = 0.95
@@ -56,13 +57,17 @@ def compare(
 
     call = signature(evaluate).bind(embeddings, identities, groups=groups, sample_ids=sample_ids, **settings).arguments
     checked = Settings.of_call(call | {"cohort": cohort}, cohort_top_k=None)
-    encoders = {
-        str(name): RowsByRole.of_call(
+    given = {
+        str(name): data_of_call(
             call | {"embeddings": matrix, "calibration": own(calibration, name), "cohort": own(cohort, name)}
         )
         for name, matrix in (embeddings if named else {"": embeddings}).items()
     }
-    comparison = compare_rows(encoders, by_score(checked, options.listed(score), settings.get("cohort_top_k")))
+    comparison = compare_rows(
+        {name: data for name, (data, _) in given.items() if data},
+        by_score(checked, options.listed(score), settings.get("cohort_top_k")),
+        trials={name: listed for name, (_, listed) in given.items() if listed},
+    )
     for warning in next(iter(comparison.reports.values())).data_warnings:
         warnings.warn(warning, stacklevel=2)
     for name, report in comparison.reports.items():
@@ -83,11 +88,18 @@ def by_score(settings: Settings, scores: Sequence[str], cohort_top_k: int | None
 
 
 def compare_rows(
-    encoders: Mapping[str, RowsByRole], scores: Sequence[Settings], progress: Progress = no_progress
+    encoders: Mapping[str, RowsByRole],
+    scores: Sequence[Settings],
+    progress: Progress = no_progress,
+    *,
+    trials: Mapping[str, TrialList] | None = None,
 ) -> Comparison:
-    """`compare`, on checked data and the settings of each score."""
-    if len(encoders) * len(scores) < 2:
+    """`compare`, on checked data and the settings of each score. `trials` are by encoder too, and may stand alone."""
+    trials = trials or {}
+    if len(encoders or trials) * len(scores) < 2:
         raise ValueError("A comparison needs at least two encoders or two scores.")
+    if not encoders:
+        return _of_lists(trials, scores)
     reports, measured = {}, {}
     for encoder, data in _with_common_ids(encoders).items():
         for settings in scores:
@@ -95,7 +107,7 @@ def compare_rows(
                 contender_name(encoder, settings.score, len(encoders), len(scores)),
                 Protocol(data, settings),
             )
-            measured[name] = measure(protocol, reweight=True, progress=progress)
+            measured[name] = measure(protocol, reweight=True, progress=progress, trials=trials.get(encoder))
             reports[name] = summarise(protocol, measured[name])
     first = next(iter(measured.values()))
     differences = [
@@ -124,6 +136,16 @@ def compare_rows(
         coverage=COVERAGE,
         format_version=version,
     )
+
+
+def _of_lists(trials: Mapping[str, TrialList], scores: Sequence[Settings]) -> Comparison:
+    reports = {
+        contender_name(encoder, each.score, len(trials), len(scores)): run(None, replace(each, cohort=None), trials=own)
+        for encoder, own in trials.items()
+        for each in scores
+    }
+    version = max(report.format_version for report in reports.values())
+    return Comparison(reports=reports, differences=[], coverage=COVERAGE, format_version=version)
 
 
 def contender_name(encoder: str, score: str, encoders: int, scores: int) -> str:

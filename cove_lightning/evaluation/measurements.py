@@ -6,7 +6,7 @@ import numpy as np
 
 from cove_lightning.core.rules import Rule
 from cove_lightning.core.rules.search import SearchRule
-from cove_lightning.report.records import GroupResult, LoadAcceptance
+from cove_lightning.report.records import GroupResult, ListedTrials, LoadAcceptance, MetricCounts
 
 # Sums of weights are rounded, so a rate that equals a bound can come out a hair over it.
 ROUNDING = 1 + 1e-9
@@ -133,6 +133,14 @@ class Suspects:
     samples_searched: int
 
 
+@dataclass(frozen=True)
+class UsualFigures:
+    """The figures over all pairs that carry no guarantee, by their keys in a report."""
+
+    values: dict[str, float]
+    counts: MetricCounts
+
+
 @dataclass(frozen=True, kw_only=True)
 class Measurements:
     """The outcome of one protocol.
@@ -144,6 +152,7 @@ class Measurements:
         tied: Whether a long run of equal scores spans the strictest FAR's budget.
         tails: By FAR, where diagnostics or a FAR over its level call for it.
         reweighted: By FAR, COVE's TAR under each reweighting of the identities, if that was asked for.
+        usual, listed: The figures without a guarantee, over all pairs and on a trial list.
     """
 
     figures: dict[Rule, Figures] = field(default_factory=dict)
@@ -156,6 +165,8 @@ class Measurements:
     tails: dict[float, ImpostorTail] = field(default_factory=dict)
     suspects: Suspects | None = None
     reweighted: dict[float, Reweighted] = field(default_factory=dict)
+    usual: UsualFigures | None = None
+    listed: ListedTrials | None = None
 
     def tar(self, rule: Rule) -> float | None:
         """A rule's mean TAR, or None where there is none."""

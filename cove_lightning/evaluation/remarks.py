@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from scipy.special import gammaincc
 
 from cove_lightning.core import genuine
-from cove_lightning.core.budgets import relative_error
+from cove_lightning.core.budgets import largest_count, relative_error
 from cove_lightning.core.rules import Rule
+from cove_lightning.core.scores import needs_cohort
 from cove_lightning.core.shapes import Shape
 from cove_lightning.evaluation import reach
 from cove_lightning.evaluation.measurements import Measurements
 from cove_lightning.evaluation.protocol import Protocol
+from cove_lightning.evaluation.settings import COST_OPTIONS, LIST_OPTIONS, PAIR_METRICS, Settings
+from cove_lightning.report.records import ListedTrials
 
 SIGNIFICANCE = 0.01
 
@@ -38,7 +41,52 @@ def notes_of(protocol: Protocol, measured: Measurements) -> list[str]:
         *_left_out(protocol),
         *copies(protocol),
         *_sampling(protocol, measured),
+        *_usual(protocol, measured),
     ]
+
+
+def notes_of_list(settings: Settings, listed: ListedTrials) -> list[str]:
+    """The notes of a trial list whose identities are not known."""
+    notes = [
+        "There is no guarantee, because the identities behind the trials are not known. A list reuses its identities, "
+        "so its pairs are no random draw. With the identity of each sample, the report has COVE's figures too."
+    ]
+    idle = [f"`{name}`" for name in settings.changed(*vars(settings)) if name not in LIST_OPTIONS]
+    idle += [name for name in settings.metrics if name not in PAIR_METRICS]
+    notes += [f"Without identities these have no effect: {', '.join(idle)}."] if idle else []
+    return notes + _too_few_pairs(settings, listed.impostor_pairs, "the list's")
+
+
+def _usual(protocol: Protocol, measured: Measurements) -> list[str]:
+    settings, usual, notes = protocol.settings, measured.usual, []
+    if usual is None and settings.metrics:
+        notes.append("The usual figures need both true matches and pairs of different identities, and one is lacking.")
+    if usual and len(protocol.tried) < len(protocol.population.of_role("embeddings")):
+        notes.append(
+            f"The usual figures are over the {len(protocol.tried):,} identities that are tried, and leave out those "
+            "that the cohort or the split takes. Published figures are over a whole test set."
+        )
+    if usual and "tar" in (settings.metrics or PAIR_METRICS):
+        notes += _too_few_pairs(settings, usual.counts.impostor_pairs, "the data's")
+    if measured.listed:
+        notes += _too_few_pairs(settings, measured.listed.impostor_pairs, "the list's")
+        if settings.cohort is not None and needs_cohort(settings.score):
+            notes.append(
+                "The cohort is a share of the list's own identities, which skews the listed trials' scores. For "
+                "figures as published, give other data as `cohort`."
+            )
+    elif (idle := settings.changed(*COST_OPTIONS)) and not (usual and "min_dcf" in usual.values):
+        notes.append(f"`{idle[0]}` has no effect without min_dcf among the `metrics`.")
+    return notes
+
+
+def _too_few_pairs(settings: Settings, pairs: int, whose: str) -> list[str]:
+    fars = [f"{far:g}" for far in settings.plain_fars(pairs) if not largest_count(far, pairs)]
+    text = (
+        f"A FAR of {' or '.join(fars)} is less than one of {whose} {pairs:,} pairs of different identities, so the "
+        "plain TAR there is that with no false accept."
+    )
+    return [text] if fars else []
 
 
 def missing_tars(protocol: Protocol, measured: Measurements, rules: Sequence[Rule]) -> dict[Rule, str]:

@@ -1,11 +1,13 @@
 """The settings of an evaluation."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Self
 
 from cove_lightning.core import options
-from cove_lightning.core.budgets import Guarantee
+from cove_lightning.core.budgets import Guarantee, largest_count
 from cove_lightning.core.declarations import Options, option, several, switch, whole
 from cove_lightning.core.rules import DEFAULT_RULES, RULES, Cove, Rule
 
@@ -13,12 +15,29 @@ DEFAULT_FARS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 CURVE_FPIRS = (0.3, 0.1, 0.03, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4)
 DEFAULT_MOST_CALIBRATION = 2000
 DEFAULT_COHORT_SHARE = 0.2
+PAIR_METRICS = ("tar", "eer", "min_dcf")
+METRICS = (*PAIR_METRICS, "rank1", "map")
+COST_OPTIONS = ("target_prior", "miss_cost", "false_accept_cost")
+# All that bears on a trial list without identities.
+LIST_OPTIONS = ("far", "metrics", "score", "cohort_top_k", "seed", *COST_OPTIONS)
 
 
 def _rule_names(name: str, value: Any) -> tuple[str, ...]:
     named = [options.choice("Each rule", rule, (*RULES, "all")) for rule in options.listed(value)]
     everyone = [name for name, rule in RULES.items() if not rule.needs_confidence]
     return tuple(everyone if "all" in named else dict.fromkeys([Cove.name, *named]))
+
+
+def _metric_names(name: str, value: Any) -> tuple[str, ...]:
+    asked = [] if value is None else options.listed(value)
+    named = {options.choice("Each of `metrics`", each, (*METRICS, "all")) for each in asked}
+    return tuple(each for each in METRICS if named & {each, "all"})
+
+
+def _cost(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"`{name}` must be a positive number, found {value!r}.")
+    return float(value)
 
 
 def _labels(name: str, value: Any) -> tuple[str, ...]:
@@ -53,6 +72,16 @@ class Settings(Options):
         None, "also evaluate a search, in which this share of strangers may get a match", several(options.share)
     )
     gallery_size: int | None = option(None, "identities to enrol in that search (default: half)", whole(1))
+    metrics: tuple[str, ...] = option(
+        (),
+        f"the usual figures, which carry no guarantee: all, or some of {', '.join(METRICS)}",
+        _metric_names,
+        choices=(*METRICS, "all"),
+        metavar="METRIC",
+    )
+    target_prior: float = option(0.01, "for min_dcf, the share of trials that are true matches", options.share)
+    miss_cost: float = option(1.0, "for min_dcf, the cost of a missed match", _cost)
+    false_accept_cost: float = option(1.0, "for min_dcf, the cost of a false accept", _cost)
     split: str = option("random", "fixed and group measure a shift", choices=options.SPLITS)
     diagnostics: bool = switch("find look-alikes, the worst impostor pairs and likely label errors")
     score: str = option("cosine", "how a pair is scored", choices=options.SCORES)
@@ -98,6 +127,20 @@ class Settings(Options):
             raise ValueError("The fixed split needs a pool to calibrate on: give `calibration`.")
         if self.split != "fixed" and given:
             raise ValueError(f'A calibration pool belongs to the fixed split, not {self.split}: set `split="fixed"`.')
+
+    @property
+    def cost_weights(self) -> tuple[float, float]:
+        """The weights of the miss rate and the FAR in the detection cost, scaled so that deciding blindly costs 1."""
+        miss, false_accept = self.target_prior * self.miss_cost, (1 - self.target_prior) * self.false_accept_cost
+        return miss / min(miss, false_accept), false_accept / min(miss, false_accept)
+
+    def plain_fars(self, impostor_pairs: int) -> tuple[float, ...]:
+        """The FARs of the plain TAR: those asked for, or else the defaults that so many pairs can show."""
+        return self.far or tuple(far for far in DEFAULT_FARS if largest_count(far, impostor_pairs)) or DEFAULT_FARS[:1]
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of some options that are not at their defaults."""
+        return [name for name in names if getattr(self, name) != getattr(Settings, name)]
 
     def guarantee(self, far: float) -> Guarantee:
         """What these settings promise at a FAR."""

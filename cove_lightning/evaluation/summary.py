@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cove_lightning.core.options import MAX_COHORT
 from cove_lightning.core.rules import Rule
 from cove_lightning.evaluation import remarks
 from cove_lightning.evaluation.cells import Cell
@@ -16,7 +17,9 @@ from cove_lightning.evaluation.grouping import Grouping
 from cove_lightning.evaluation.measurements import Figures, Measurements, Rate
 from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.search import Search
-from cove_lightning.report.records import CellResult, Counts, Result, SearchResult, Setup
+from cove_lightning.evaluation.settings import LIST_OPTIONS, Settings
+from cove_lightning.evaluation.trial_list import TrialList
+from cove_lightning.report.records import CellResult, Counts, ListedTrials, Result, SearchResult, Setup
 from cove_lightning.report.report import Report
 
 
@@ -24,10 +27,8 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
     """The report of an evaluation."""
     settings, population, search = protocol.settings, protocol.population, protocol.search
     rules = [rule for far in protocol.fars for rule in settings.rules_at(far)]
-    known = {"two_sided": population.two_sided, "across_sessions": population.session is not None}
-    recorded: dict[str, Any] = vars(settings) | known | {"num_calibration": protocol.size}
-    recorded["ignore_identities"] = list(settings.ignore_identities or ())
-    setup = Setup(**{each.name: recorded[each.name] for each in fields(Setup)})
+    sessions = population.session is not None
+    setup = _setup(settings, two_sided=population.two_sided, across_sessions=sessions, num_calibration=protocol.size)
     return Report(
         format_version=setup.format_needed,
         settings=setup,
@@ -42,15 +43,56 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
         search_curve=sorted(
             (rule.fpir, each.dir.mean) for rule, each in measured.searches.items() if each.dir.mean is not None
         ),
+        metrics=measured.usual.values if measured.usual else {},
+        metric_counts=measured.usual.counts if measured.usual else None,
+        trials=measured.listed,
         groups=measured.groups,
         diagnostics=diagnose(protocol, measured),
         shift_p_value=measured.shift_p_value,
         warnings=remarks.warnings_of(protocol, measured),
         data_warnings=protocol.intake.label_warnings,
         notes=remarks.notes_of(protocol, measured),
-        versions={"python": platform.python_version()}
-        | {name: version(name) for name in ("cove-lightning", "torch", "numpy")},
+        versions=_versions(),
     )
+
+
+def summarise_list(trials: TrialList, settings: Settings, listed: ListedTrials) -> Report:
+    """The report of a trial list whose identities are not known."""
+    used = Settings.among({name: getattr(settings, name) for name in LIST_OPTIONS})
+    setup = _setup(used, two_sided=False, across_sessions=False, num_calibration=0, draws=0)
+    cohort = trials.cohort.identities if trials.cohort else []
+    return Report(
+        format_version=setup.format_needed,
+        settings=setup,
+        counts=Counts(
+            samples=len(trials.vectors),
+            identities=0,
+            width=trials.vectors.shape[1],
+            calibration_identities=0,
+            trial_identities=0,
+            cohort_identities=len(set(cohort)),
+            cohort_units=min(len(cohort), MAX_COHORT),
+        ),
+        results=[],
+        trials=listed,
+        groups=[],
+        diagnostics=None,
+        shift_p_value=None,
+        warnings=[],
+        notes=remarks.notes_of_list(settings, listed),
+        versions=_versions(),
+    )
+
+
+def _setup(settings: Settings, **known: Any) -> Setup:
+    recorded: dict[str, Any] = vars(settings) | known | {"ignore_identities": list(settings.ignore_identities or ())}
+    return Setup(**{each.name: recorded[each.name] for each in fields(Setup)})
+
+
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {
+        name: version(name) for name in ("cove-lightning", "torch", "numpy")
+    }
 
 
 def _counts(protocol: Protocol) -> Counts:

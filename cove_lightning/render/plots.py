@@ -68,6 +68,8 @@ def _finish(axes: Axes, title: str) -> None:
 
 def draw_tar(axes: Axes, report: Plain) -> None:
     """TAR against FAR for each rule, with the unreachable range shaded."""
+    if not report["results"]:
+        return
     for rows, style in _rules(report).values():
         axes.plot([row["far"] for row in rows], [row["tar"] for row in rows], clip_on=False, **style)
     settings, fars = report["settings"], sorted({row["far"] for row in report["results"]})

@@ -8,6 +8,7 @@ from cove_lightning.render import groups, guarantee
 from cove_lightning.render.blocks import MISSING, Block, Picture, Table, Text, far_text, number, rate_text
 from cove_lightning.render.diagnostics import diagnostics_blocks
 from cove_lightning.render.search import search_blocks
+from cove_lightning.render.usual import usual_blocks
 
 Plain = dict[str, Any]
 
@@ -58,6 +59,7 @@ def summary_blocks(report: Plain) -> list[Block]:
     opening = [Text(title(report), "title"), *_answer(report), *_figures(report)]
     return [
         *opening,
+        *usual_blocks(report),
         *search_blocks(report, brief=True),
         *groups.in_brief(report),
         *diagnostics_blocks(report, brief=True),
@@ -69,7 +71,14 @@ def card_blocks(report: Plain) -> list[Block]:
     pictures = PICTURES[:1] if cove_rows(report) else []
     checkpoint = [Text(f"Checkpoint: {report['checkpoint']}")] if report["checkpoint"] else []
     opening = [Text(title(report), "heading"), *_answer(report), *_conditions(), *checkpoint]
-    return [*opening, *_figures(report), *search_blocks(report, brief=True), *pictures, guarantee.CREDIT]
+    return [
+        *opening,
+        *_figures(report),
+        *usual_blocks(report),
+        *search_blocks(report, brief=True),
+        *pictures,
+        guarantee.CREDIT,
+    ]
 
 
 def page_blocks(report: Plain) -> list[Block]:
@@ -86,6 +95,7 @@ def page_blocks(report: Plain) -> list[Block]:
         *_figures(report),
         *(PICTURES if cove_rows(report) else []),
         *_spread(report),
+        *usual_blocks(report),
         *search_blocks(report, brief=False),
         *diagnostics_blocks(report, brief=False),
         *groups.in_full(report),
@@ -97,6 +107,8 @@ def page_blocks(report: Plain) -> list[Block]:
 
 def _answer(report: Plain) -> list[Block]:
     rows, settings = cove_rows(report), report["settings"]
+    if not report["results"]:
+        return [Text("These are a trial list's figures, and no false-accept rate is promised.", "lead")]
     if not rows:
         return [Text("There is no TAR at any FAR asked for. The notes below say why.", "lead")]
     sure = not (report["data"] or {}).get("assumed_distinct")
@@ -128,6 +140,8 @@ def _conditions() -> list[Block]:
 
 def _figures(report: Plain) -> list[Block]:
     settings, counts = report["settings"], report["counts"]
+    if not report["results"]:
+        return [Text(note, "note") for note in report["notes"]]
     rows: list[list[str]] = []
     idle: dict[str, list[str]] = {}
     for row in report["results"]:

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cove_lightning.render import pages, terminal
+from cove_lightning.render import pages, terminal, usual
 from cove_lightning.render.blocks import Block, Table, Text, far_text
 from cove_lightning.report.report import Report
 from cove_lightning.storage import files, folders
@@ -80,7 +80,7 @@ class Comparison:
         dirs = {
             each.fpir: {name: own.search(each.fpir).dir for name, own in reports} for each in self.search_differences
         }
-        tables = [self._table("FAR", "TAR", tars, self.differences)]
+        tables: list[Block] = [self._table("FAR", "TAR", tars, self.differences)] if tars else []
         if dirs:
             tables.append(self._table("FPIR", "DIR", dirs, self.search_differences))
         first = next(iter(self.reports.values()))
@@ -102,7 +102,9 @@ class Comparison:
             ),
             *(Text(text, "warning") for text in first.data_warnings),
             *tables,
-            *(Text(note, "note") for note in (method, *notes)),
+            *([Text(method, "note")] if tables else []),
+            *usual.side_by_side({name: report.to_dict() for name, report in reports}),
+            *(Text(note, "note") for note in notes),
         ]
 
     def _table(

@@ -98,11 +98,14 @@ class Setup:
     across_sessions: bool = False
     per_group: bool = False
     ignore_identities: list[str] = field(default_factory=list)
+    target_prior: float = 0.01
+    miss_cost: float = 1.0
+    false_accept_cost: float = 1.0
 
     @property
     def format_needed(self) -> int:
         """The oldest format whose readers would not misread a report with these settings."""
-        return 2 if self.two_sided or self.across_sessions or self.per_group else 1
+        return 2 if self.two_sided or self.across_sessions or self.per_group or not self.draws else 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +119,37 @@ class Counts:
     trial_identities: int
     cohort_identities: int
     cohort_units: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricCounts:
+    """What a report's `metrics` rest on. They are exact if `share_of_queries` is 1.
+
+    Attributes:
+        queries: Those that have a match among the `references`.
+    """
+
+    genuine_pairs: int
+    impostor_pairs: int
+    queries: int
+    references: int
+    share_of_queries: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListedTrials:
+    """The figures of a fixed list of trials, which carry no guarantee.
+
+    Attributes:
+        metrics: The plain TARs, `eer` and `min_dcf`; and with folds, the mean `accuracy`.
+        accuracy_error: The standard error of that mean.
+    """
+
+    metrics: dict[str, float]
+    genuine_pairs: int
+    impostor_pairs: int
+    folds: int = 0
+    accuracy_error: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

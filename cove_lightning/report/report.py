@@ -16,7 +16,17 @@ from cove_lightning.hub import remote
 from cove_lightning.render import pages, terminal
 from cove_lightning.render.report import page_blocks, summary_blocks
 from cove_lightning.report import publishing
-from cove_lightning.report.records import CellResult, Counts, Diagnostics, GroupResult, Result, SearchResult, Setup
+from cove_lightning.report.records import (
+    CellResult,
+    Counts,
+    Diagnostics,
+    GroupResult,
+    ListedTrials,
+    MetricCounts,
+    Result,
+    SearchResult,
+    Setup,
+)
 from cove_lightning.storage import files, folders, locks
 from cove_lightning.storage.reports import report_files
 
@@ -41,6 +51,9 @@ class Report:
         cells: Under `per_group`, the same for each group.
         searches: A row for each FPIR.
         search_curve: The DIR at those and some other FPIRs, for the plot.
+        metrics: The usual figures over all pairs, such as `eer` and `tar_far_1e_3`. They carry no guarantee.
+        metric_counts: What those rest on.
+        trials: The figures of a trial list, which carry none either.
         previews: A `thumbnail` or the `text` of each sample in the diagnostics, by its identity and id on two lines.
     """
 
@@ -59,6 +72,9 @@ class Report:
     cells: list[CellResult] = field(default_factory=list)
     searches: list[SearchResult] = field(default_factory=list)
     search_curve: list[tuple[float, float]] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    metric_counts: MetricCounts | None = None
+    trials: ListedTrials | None = None
     groups: list[GroupResult]
     diagnostics: Diagnostics | None
     previews: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -66,6 +82,8 @@ class Report:
     def result(self, far: float, rule: str = "cove", *, group: int | str | None = None) -> Result:
         """The row of one rule at one FAR: for all the data or, under `per_group`, within one group."""
         rows: Sequence[Result] = self.results
+        if not rows:
+            raise ValueError("The report has only a trial list's figures, in `report.trials`. COVE needs identities.")
         if group is not None:
             (name,) = as_labels([group], "group")
             if not (rows := [row for row in self.cells if row.group == name]):

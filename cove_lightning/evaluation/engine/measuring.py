@@ -7,15 +7,17 @@ from dataclasses import replace
 from cove_lightning.core.rules import Rule
 from cove_lightning.core.rules.search import SearchRule
 from cove_lightning.evaluation.cells import Cell
-from cove_lightning.evaluation.engine import checks, pooling, reweighting, tails
+from cove_lightning.evaluation.engine import checks, pooling, reweighting, tails, usual
 from cove_lightning.evaluation.engine.genuine import GenuineTrials
 from cove_lightning.evaluation.engine.impostors import Ladder
+from cove_lightning.evaluation.engine.listed import measure_listed
 from cove_lightning.evaluation.engine.loop import Pass, run_draws
 from cove_lightning.evaluation.engine.searching import measure_search
 from cove_lightning.evaluation.engine.series import sampling_of
 from cove_lightning.evaluation.measurements import Measurements, SearchFigures
 from cove_lightning.evaluation.protocol import Protocol
-from cove_lightning.evaluation.settings import CURVE_FPIRS
+from cove_lightning.evaluation.settings import CURVE_FPIRS, METRICS
+from cove_lightning.evaluation.trial_list import TrialList
 
 # From a label and a total to a context whose value counts finished work.
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
@@ -26,8 +28,19 @@ def no_progress(label: str, total: int) -> AbstractContextManager[Callable[[int]
     return nullcontext(lambda count: None)
 
 
-def measure(protocol: Protocol, *, reweight: bool = False, progress: Progress = no_progress) -> Measurements:
+def measure(
+    protocol: Protocol, *, reweight: bool = False, progress: Progress = no_progress, trials: TrialList | None = None
+) -> Measurements:
     """All that a report needs. With `reweight`, also what a comparison's intervals need."""
+    measured = _guaranteed(protocol, reweight, progress)
+    # With no FAR in reach, the usual figures are all that a report can show.
+    if names := protocol.settings.metrics or (() if protocol.rules else METRICS):
+        with progress("Usual figures", usual.STEPS) as advance:
+            measured = replace(measured, usual=usual.measure_usual(protocol.whole, names, advance))
+    return replace(measured, listed=trials and measure_listed(trials, protocol.whole.score, protocol.settings))
+
+
+def _guaranteed(protocol: Protocol, reweight: bool, progress: Progress) -> Measurements:
     settings, grouping = protocol.settings, protocol.grouping
     # A guarantee for each group survives a change in the groups' shares, which the shift test would flag.
     shift_p_value = None if grouping else checks.shift_p_value(protocol.whole)

@@ -1,0 +1,126 @@
+"""The figures that a field reads off its ROC curve. They count every pair once, and carry no guarantee."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cove_lightning.core.budgets import largest_count
+
+Window = tuple[float, float]
+
+
+class Unsettled(Exception):
+    """A figure lies in a part of the curve that was not counted."""
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The impostor and genuine pairs accepted as the threshold falls, from none of them to all.
+
+    Attributes:
+        gaps: For each step from one point to the next, whether points between them may be missing.
+    """
+
+    false_accepts: np.ndarray
+    true_accepts: np.ndarray
+    gaps: np.ndarray
+
+    @classmethod
+    def of(cls, genuine: np.ndarray, impostors: np.ndarray) -> "Curve":
+        """The whole curve of some scores."""
+        tally = Tally(np.sort(genuine), [everything(impostors.dtype)])
+        tally.add(impostors)
+        return tally.curve(len(impostors))
+
+    def tar(self, far: float) -> float:
+        """The highest TAR of any threshold whose FAR is at most `far`."""
+        allowed = largest_count(far, int(self.false_accepts[-1]))
+        last = int(np.searchsorted(self.false_accepts, allowed, side="right")) - 1
+        if self.gaps[last]:
+            raise Unsettled
+        return float(self.true_accepts[last] / self.true_accepts[-1])
+
+    def eer(self) -> float:
+        """Where the two error rates are equal, on the straight line between the points on either side."""
+        fars, misses = self._rates()
+        lead = fars - misses
+        after = int(np.searchsorted(lead, 0))
+        if self.gaps[after - 1]:
+            raise Unsettled
+        return float(np.interp(0, lead[after - 1 : after + 1], fars[after - 1 : after + 1]))
+
+    def min_dcf(self, weights: tuple[float, float]) -> float:
+        """The least cost of any threshold, from the weights of the miss rate and of the FAR."""
+        fars, misses = self._rates()
+        least = float((weights[0] * misses + weights[1] * fars).min())
+        # No threshold in a gap can do better than the FAR of its start with the misses of its end.
+        if (weights[0] * misses[1:][self.gaps] + weights[1] * fars[:-1][self.gaps] < least).any():
+            raise Unsettled
+        return least
+
+    def _rates(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.false_accepts / self.false_accepts[-1], 1 - self.true_accepts / self.true_accepts[-1]
+
+
+def everything(dtype: np.dtype) -> Window:
+    """The window that holds every score, but not the -inf that stands for no pair."""
+    return float(np.finfo(dtype).min), float(np.finfo(dtype).max)
+
+
+class Tally:
+    """Counts impostor scores against the genuine ones, and keeps none for long.
+
+    Only the scores within the windows are sorted. The others take two comparisons for each window.
+    """
+
+    HELD = 1 << 22
+
+    def __init__(self, ascending_genuine: np.ndarray, windows: Sequence[Window]) -> None:
+        """The windows include their ends, do not overlap, and come from the highest down."""
+        self._genuine, self._windows = ascending_genuine, windows
+        self._steps = [self._steps_in(np.array(window, dtype=ascending_genuine.dtype)) for window in windows]
+        # For each step, the impostors over it and those that reach it.
+        self._counts = [np.zeros((len(steps), 2), dtype=np.int64) for steps in self._steps]
+        self._held: list[list[np.ndarray]] = [[] for _ in windows]
+
+    def add(self, impostors: np.ndarray) -> None:
+        """Count some more scores."""
+        scores = impostors.ravel()
+        for index, (low, high) in enumerate(self._windows):
+            inside = scores >= low
+            if high < everything(scores.dtype)[1]:
+                over = scores > high
+                self._counts[index] += np.count_nonzero(over)
+                inside ^= over
+            self._held[index].append(scores.take(np.flatnonzero(inside)))
+            if sum(map(len, self._held[index])) > self.HELD:
+                self._settle(index)
+
+    def curve(self, impostor_count: int) -> Curve:
+        """The curve, once all the impostors are added."""
+        false_accepts, true_accepts, gaps = [np.zeros(1, dtype=np.int64)], [np.zeros(1, dtype=np.int64)], []
+        for index, steps in enumerate(self._steps):
+            self._settle(index)
+            false_accepts.append(self._counts[index][::-1].ravel())
+            true_accepts.append(_over_and_reaching(self._genuine, steps)[::-1].ravel())
+            gaps.append(np.arange(2 * len(steps)) == 0)
+        false, true = np.concatenate([*false_accepts, [impostor_count]]), np.r_[*true_accepts, len(self._genuine)]
+        # Where only one count moves, the curve is straight, and so nothing is missing.
+        return Curve(false, true, np.concatenate([*gaps, [True]]) & (np.diff(false) > 0) & (np.diff(true) > 0))
+
+    def _steps_in(self, ends: np.ndarray) -> np.ndarray:
+        start, end = np.searchsorted(self._genuine, ends)
+        steps = np.concatenate([ends[:1], self._genuine[start:end], ends[1:]])
+        return steps[np.r_[True, steps[1:] != steps[:-1]]]
+
+    def _settle(self, index: int) -> None:
+        if self._held[index]:
+            scores = np.concatenate(self._held[index])
+            self._held[index].clear()
+            scores.sort()
+            self._counts[index] += _over_and_reaching(scores, self._steps[index])
+
+
+def _over_and_reaching(ascending: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    return len(ascending) - np.c_[np.searchsorted(ascending, steps, "right"), np.searchsorted(ascending, steps)]

@@ -1,0 +1,112 @@
+"""Where each query's matches rank among its impostors, counted block by block."""
+
+import numpy as np
+import torch
+
+from cove_lightning.core.population import Population
+from cove_lightning.core.scores import Units
+
+QUERIES_AT_ONCE = 128
+REFERENCES_AT_ONCE = 8192
+VALUES_AT_ONCE = 1 << 22
+# Sorting a query's scores takes about as long as comparing them with this many bars.
+SORT_COST = 10
+
+
+class Ranks:
+    """The scores of some queries' matches, and how many impostors reach each.
+
+    Attributes:
+        bars: The scores of each query's matches in turn, from the lowest up.
+    """
+
+    def __init__(self, population: Population, units: Units, queries: np.ndarray, references: np.ndarray) -> None:
+        """Queries and references are ascending units, which puts each identity's together."""
+        step = int(np.clip(VALUES_AT_ONCE // len(references), 1, QUERIES_AT_ONCE))
+        owners, bars, sizes = population.identity[references], [], []
+        for start in range(0, len(queries), step):
+            part = queries[start : start + step]
+            own = population.identity[part]
+            near = references[np.searchsorted(owners, own[0]) : np.searchsorted(owners, own[-1], side="right")]
+            matches = _matches(population, units, part, near[np.isin(population.identity[near], own)])
+            bars.append(matches[matches < np.inf])
+            sizes.append((matches < np.inf).sum(axis=1))
+        self.bars, self._sizes = np.concatenate(bars), np.concatenate(sizes)
+        self._starts = self._sizes.cumsum() - self._sizes
+        self._reaching = np.zeros(len(self.bars), dtype=np.int32)
+        self._best_impostor = np.full(len(queries), -np.inf)
+
+    @property
+    def answerable(self) -> np.ndarray:
+        """The queries that have a match. The others do not count, as in Market-1501."""
+        return np.flatnonzero(self._sizes)
+
+    def add(self, queries: np.ndarray, impostors: np.ndarray, *, deep: bool) -> None:
+        """Count a row of scores for each of some queries. Rank-1 alone needs no `deep` count."""
+        best = impostors.max(axis=1)
+        self._best_impostor[queries] = np.maximum(self._best_impostor[queries], best)
+        if not deep:
+            return
+        starts = self._starts[queries]
+        at_stake = _count_up_to(self.bars, starts, self._sizes[queries], best, "right")
+        # Each query's lowest bars are compared with the whole block, and the queries that have more are sorted.
+        layers = min(range(SORT_COST + 1), key=lambda count: count + SORT_COST * np.mean(at_stake > count))
+        for layer in range(layers):
+            asking = at_stake > layer
+            bars = np.full(len(queries), np.inf, dtype=impostors.dtype)
+            bars[asking] = self.bars[starts[asking] + layer]
+            self._reaching[starts[asking] + layer] += _row_counts(impostors >= bars[:, None])[asking]
+        if len(rest := np.flatnonzero(at_stake > layers)):
+            scores, counts = np.ascontiguousarray(impostors[rest]), at_stake[rest] - layers
+            scores.sort(axis=1)
+            row, places = np.repeat(np.arange(len(rest)), counts), _ranges(starts[rest] + layers, counts)
+            width = scores.shape[1]
+            under = _count_up_to(scores.ravel(), row * width, np.full(len(row), width), self.bars[places], "left")
+            self._reaching[places] += width - under
+
+    def rank1(self) -> float:
+        """The share of queries whose best match is over every impostor. A tie counts against."""
+        asked = self.answerable
+        return float(np.mean(self.bars[self._starts[asked] + self._sizes[asked] - 1] > self._best_impostor[asked]))
+
+    def mean_average_precision(self) -> float:
+        """The mean over queries of the precision at each match. Equal scores all take their last rank."""
+        means = []
+        for asked in np.array_split(self.answerable, -(-len(self.bars) // VALUES_AT_ONCE)):
+            starts, sizes = self._starts[asked], self._sizes[asked]
+            places, query = _ranges(starts, sizes), np.repeat(np.arange(len(asked)), sizes)
+            new = (places == starts[query]) | (self.bars[places] != self.bars[places - 1])
+            found = (starts + sizes)[query] - np.maximum.accumulate(places * new)
+            means.append(np.bincount(query, found / (found + self._reaching[places]), len(asked)) / sizes)
+        return float(np.concatenate(means).mean())
+
+
+def _matches(population: Population, units: Units, queries: np.ndarray, references: np.ndarray) -> np.ndarray:
+    """A row for each query: its matches' scores from the lowest up, and then infinities."""
+    own, parts = units[queries].widened(), np.array_split(references, len(references) // REFERENCES_AT_ONCE + 1)
+    scores = torch.cat([own.against(units[part]).cpu() for part in parts], dim=1).numpy()
+    other = (population.identity[queries, None] != population.identity[references]) | (queries[:, None] == references)
+    if population.session is not None:
+        other |= population.session[queries, None] == population.session[references]
+    scores[other] = np.inf
+    return np.sort(scores, axis=1)
+
+
+def _ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
+
+
+def _count_up_to(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, bars: np.ndarray, side: str) -> np.ndarray:
+    """`searchsorted` for each bar, in its own ascending run of `values`."""
+    count, passes = np.zeros(len(bars), dtype=np.int64), np.less_equal if side == "right" else np.less
+    for bit in reversed(range(int(sizes.max()).bit_length())):
+        further = count + (1 << bit)
+        count += ((further <= sizes) & passes(values.take(starts + further - 1, mode="clip"), bars)) << bit
+    return count
+
+
+def _row_counts(mask: np.ndarray) -> np.ndarray:
+    """NumPy is several times faster at this on narrow sums, and on whole words where rows are contiguous."""
+    if mask.flags.c_contiguous and mask.shape[1] % 8 == 0:
+        return np.bitwise_count(mask.view(np.uint64)).sum(axis=1, dtype=np.int32)
+    return mask.view(np.uint8).sum(axis=1, dtype=np.min_scalar_type(mask.shape[1]))

@@ -1,0 +1,124 @@
+"""The usual figures over all pairs of the tried samples, from one blocked pass that they share."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from cove_lightning.core import hashing, pairs
+from cove_lightning.evaluation.cells import Cell
+from cove_lightning.evaluation.curves import Curve, Tally, Unsettled, everything
+from cove_lightning.evaluation.engine import windows
+from cove_lightning.evaluation.engine.ranks import Ranks
+from cove_lightning.evaluation.measurements import UsualFigures
+from cove_lightning.evaluation.settings import PAIR_METRICS, Settings
+from cove_lightning.render.blocks import far_key
+from cove_lightning.report.records import MetricCounts
+
+# Past either limit a random part of the queries stands for all, each still against every reference.
+MOST_MATCHES = 1 << 24
+MOST_PAIRS = 1 << 33
+FEW_PAIRS = 1 << 21
+STEPS = 100
+
+
+def measure_usual(
+    cell: Cell, names: Collection[str], advance: Callable[[int], None] = lambda count: None
+) -> UsualFigures | None:
+    """The named figures, or None without both kinds of pair. `advance` counts up to `STEPS`."""
+    layout, settings = _Layout(cell), cell.settings
+    if not layout.impostor_pairs:
+        return None
+    ranks = Ranks(cell.population, cell.units, layout.queries, layout.references)
+    if not len(ranks.bars):
+        return None
+    # Where every sample is a query, each pair is a match of both its samples.
+    genuine, tally = np.sort(ranks.bars)[:: 1 + layout.triangular].copy(), None
+    if set(names) & set(PAIR_METRICS):
+        tally = _tally(cell, layout, genuine, names)
+    done = 0
+    for queries, references, block in layout.impostor_blocks():
+        if tally:
+            tally.add(block)
+        if "rank1" in names or "map" in names:
+            ranks.add(queries, block, deep="map" in names)
+            if layout.triangular:
+                ranks.add(references, block.T, deep="map" in names)
+        before, done = done, min(done + block.size, layout.pairs)
+        advance(STEPS * done // layout.pairs - STEPS * before // layout.pairs)
+
+    values = _settled(tally, layout, genuine, settings, names) if tally else {}
+    values |= {"rank1": ranks.rank1()} if "rank1" in names else {}
+    values |= {"map": ranks.mean_average_precision()} if "map" in names else {}
+    counts = MetricCounts(
+        genuine_pairs=len(genuine),
+        impostor_pairs=layout.impostor_pairs,
+        queries=len(ranks.answerable),
+        references=len(layout.references),
+        share_of_queries=layout.share,
+    )
+    return UsualFigures(values, counts)
+
+
+def read_off(curve: Curve, settings: Settings, names: Collection[str]) -> dict[str, float]:
+    """Those of the named figures that a curve gives, by their keys in a report."""
+    fars = settings.plain_fars(int(curve.false_accepts[-1])) if "tar" in names else ()
+    values = {far_key(far): curve.tar(far) for far in fars}
+    values |= {"eer": curve.eer()} if "eer" in names else {}
+    return values | ({"min_dcf": curve.min_dcf(settings.cost_weights)} if "min_dcf" in names else {})
+
+
+class _Layout:
+    """Which samples are queries and which references. With one side every sample is both."""
+
+    def __init__(self, cell: Cell) -> None:
+        self._cell, population = cell, cell.population
+        self.queries = self.references = units = np.flatnonzero(np.isin(population.identity, cell.tried))
+        if population.is_reference is not None:
+            self.queries, self.references = (
+                units[~population.is_reference[units]],
+                units[population.is_reference[units]],
+            )
+        own = np.bincount(population.identity[self.references], minlength=len(population.names))
+        matches = int(own[population.identity[self.queries]].sum())
+        everyone = len(self.queries) * len(self.references)
+        self.share, self.triangular = 1.0, not population.two_sided
+        if matches > MOST_MATCHES or everyone > MOST_PAIRS * (1 + self.triangular):
+            count = max(int(len(self.queries) * min(MOST_MATCHES / max(matches, 1), MOST_PAIRS / everyone)), 1)
+            self.share, self.triangular = count / len(self.queries), False
+            self.queries = np.sort(hashing.generator("queries", cell.settings.seed).permutation(self.queries)[:count])
+        self.pairs = len(self.queries) * len(self.references) // (1 + self.triangular)
+        self.impostor_pairs = int((len(self.references) - own[population.identity[self.queries]]).sum())
+        self.impostor_pairs //= 1 + self.triangular
+
+    def impostor_blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Positions among the queries and among the references, and their scores. Within an identity those are -inf."""
+        units, identity = replace(self._cell.units, is_reference=None), self._cell.population.identity
+        queries = units if len(self.queries) == len(units) else units[self.queries]
+        for rows, columns, block in pairs.score_blocks(queries, None if self.triangular else units[self.references]):
+            down, across, scores = identity[self.queries[rows]], identity[self.references[columns]], block.cpu().numpy()
+            if down.min() <= across.max() and across.min() <= down.max():
+                scores[down[:, None] == across] = -np.inf
+            yield rows, columns, scores
+
+
+def _tally(cell: Cell, layout: _Layout, genuine: np.ndarray, names: Collection[str]) -> Tally:
+    if layout.impostor_pairs <= FEW_PAIRS:
+        return Tally(genuine, [everything(genuine.dtype)])
+    pilot = windows.pilot_scores(cell, layout.queries, layout.references)
+    fars = cell.settings.plain_fars(layout.impostor_pairs) if "tar" in names else ()
+    weights = cell.settings.cost_weights if "min_dcf" in names else None
+    return Tally(genuine, windows.windows_for(genuine, pilot, fars, "eer" in names, weights))
+
+
+def _settled(
+    tally: Tally, layout: _Layout, genuine: np.ndarray, settings: Settings, names: Collection[str]
+) -> dict[str, float]:
+    with suppress(Unsettled):
+        return read_off(tally.curve(layout.impostor_pairs), settings, names)
+    # The pilot misled, so every score is counted.
+    tally = Tally(genuine, [everything(genuine.dtype)])
+    for _, _, block in layout.impostor_blocks():
+        tally.add(block)
+    return read_off(tally.curve(layout.impostor_pairs), settings, names)

@@ -1,0 +1,99 @@
+"""A fixed list of trials, such as VoxCeleb's or LFW's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from cove_lightning.core import exact
+from cove_lightning.core.intake import take_in
+from cove_lightning.core.labels import as_labels, factorise
+from cove_lightning.core.options import MAX_COHORT
+from cove_lightning.core.rows import REFERENCE, Rows, require_same_width
+from cove_lightning.core.scores import Score, make_score, needs_cohort
+from cove_lightning.evaluation.settings import Settings
+
+
+@dataclass(frozen=True)
+class TrialList:
+    """Checked trials with the quantised rows that they pair. Leaving out or reordering other rows does not touch it.
+
+    Attributes:
+        probes, references, same, folds: For each trial its two rows, whether they match, and its fold from 0.
+        is_reference: Each row's side, which a cohort score reads.
+        cohort: The cohort of a list without identities. Otherwise the evaluation's own is used.
+    """
+
+    vectors: Tensor
+    probes: np.ndarray
+    references: np.ndarray
+    same: np.ndarray
+    folds: np.ndarray | None = None
+    is_reference: np.ndarray | None = None
+    cohort: Rows | None = None
+
+    @classmethod
+    def of(
+        cls, trials: Any, vectors: Tensor, sides: list[str] | None = None, cohort: Rows | None = None
+    ) -> "TrialList":
+        """Check the `trials` of `evaluate` against the `vectors` and `sides` of some `Rows`."""
+        if not isinstance(trials, tuple | list) or len(trials) not in (3, 4):
+            found = f"{len(trials):,} parts" if isinstance(trials, tuple | list) else type(trials).__name__
+            raise ValueError(
+                "`trials` must be a tuple of the probes' rows, the references' rows, whether each pair is the same, "
+                f"and optionally each pair's fold; found {found}."
+            )
+        columns = [np.asarray(each.cpu() if isinstance(each, Tensor) else each) for each in trials[:3]]
+        if columns[0].ndim != 1 or len({each.shape for each in columns}) > 1:
+            shapes = ", ".join(str(each.shape) for each in columns)
+            raise ValueError(f"Each part of `trials` needs one value for each trial; found the shapes {shapes}.")
+        same = _checked_labels(columns[2])
+        probes, references = (_checked_rows(each, len(vectors)) for each in columns[:2])
+        used = np.union1d(probes, references)
+        exact.require_directions(vectors[used.tolist()], "embeddings", lambda row: used[row])
+        folds = None if len(trials) == 3 or trials[3] is None else _checked_folds(trials[3], len(same))
+        return cls(vectors, probes, references, same, folds, np.array(sides) == REFERENCE if sides else None, cohort)
+
+    def own_score(self, settings: Settings) -> Score:
+        """The score of a list without identities, from which no cohort can be held out."""
+        if not needs_cohort(settings.score):
+            return Score()
+        if self.cohort is None:
+            raise ValueError(
+                f"The {settings.score} score needs a cohort, and none can be held out of a list without identities. "
+                "Give other data as `cohort`."
+            )
+        require_same_width([self.vectors, self.cohort.vectors])
+        population = take_in({"cohort": self.cohort.to(self.vectors.device)}, settings.seed).population
+        units = population.spread_over(population.of_role("cohort"), MAX_COHORT, MAX_COHORT)
+        return make_score(settings.score, population.sided(units)[0], top_k=settings.cohort_top_k)
+
+
+def _checked_rows(rows: np.ndarray, count: int) -> np.ndarray:
+    if rows.dtype.kind not in "iu":
+        raise ValueError(f"`trials` names samples by their rows, as whole numbers; found {rows.dtype} values.")
+    if len(outside := rows[(rows < 0) | (rows >= count)]):
+        raise ValueError(f"`trials` names the row {outside[0]}, but the embeddings have the rows 0 to {count - 1}.")
+    return rows.astype(np.int64)
+
+
+def _checked_labels(labels: np.ndarray) -> np.ndarray:
+    if others := [each for each in dict.fromkeys(labels.tolist()) if each not in (0, 1)]:
+        raise ValueError(
+            f"The third part of `trials` is 1 or True for a match, and else 0 or False; found {others[0]!r}."
+        )
+    same = labels.astype(bool)
+    if same.all() or not same.any():
+        raise ValueError(
+            f"`trials` needs both matches and pairs of different identities; {same.sum():,} of its {len(same):,} "
+            "trials are matches."
+        )
+    return same
+
+
+def _checked_folds(folds: Any, count: int) -> np.ndarray:
+    names, codes = factorise(as_labels(folds, "the folds of `trials`", count))
+    if len(names) < 2:
+        raise ValueError("`trials` has one fold, and each fold's threshold comes from the others. Leave the folds out.")
+    return codes

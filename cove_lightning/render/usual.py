@@ -1,0 +1,103 @@
+"""What a report says of the usual figures, over all pairs and on a trial list."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from cove_lightning.render.blocks import MISSING, Block, Table, Text, far_text
+
+Plain = dict[str, Any]
+
+ALL_PAIRS = "The usual figures, with no guarantee"
+LISTED = "The listed trials, with no guarantee"
+_NAMES = {"eer": "EER", "min_dcf": "minDCF", "rank1": "Rank-1", "map": "mAP", "accuracy": "accuracy"}
+_MEANINGS = {
+    "eer": "the error rate where misses and false accepts are equally common",
+    "min_dcf": "the least cost of errors, where 1 is that of deciding blindly (target prior {target_prior:g}, miss "
+    "cost {miss_cost:g}, false-accept cost {false_accept_cost:g})",
+    "rank1": "queries whose highest-scoring reference is a true match",
+    "map": "mean average precision: 100% if every query's true matches all rank first",
+    "accuracy": "right decisions in each fold, at the best threshold of the other folds",
+}
+_PLAIN_TAR = "true matches accepted by the best threshold for these very pairs"
+
+
+def name_of(key: str) -> str:
+    """A figure's name on a page.
+
+    >>> name_of("eer"), name_of("tar_far_1p5e_4")
+    ('EER', 'plain TAR at FAR 1.5e-4')
+    """
+    if not key.startswith("tar_far_"):
+        return _NAMES.get(key, key)
+    far = float(key.removeprefix("tar_far_").replace("p", ".").replace("_", "-"))
+    return f"plain TAR at FAR {far_text(far)}"
+
+
+def value_text(key: str, value: float | None) -> str:
+    """A figure as its field prints it."""
+    return MISSING if value is None else format(value, ".4f" if key == "min_dcf" else ".2%")
+
+
+def usual_blocks(report: Plain) -> Iterator[Block]:
+    """A table for all pairs and one for the listed trials, where the report has them."""
+    if counts := report["metric_counts"]:
+        yield Text(ALL_PAIRS, "heading")
+        yield _table(report["metrics"], report["settings"])
+        yield Text(_all_pairs_note(counts), "note")
+    if listed := report["trials"]:
+        yield Text(LISTED, "heading")
+        yield _table(listed["metrics"], report["settings"])
+        yield Text(_listed_note(listed), "note")
+        if listed["folds"]:
+            error = f"{listed['accuracy_error']:.2%}"
+            yield Text(
+                f"The accuracy is the mean of {listed['folds']:,} folds, with a standard error of {error}.", "note"
+            )
+
+
+def side_by_side(reports: Mapping[str, Plain]) -> Iterator[Block]:
+    """The same tables with a column for each contender."""
+    first = next(iter(reports.values()))
+    if first["metric_counts"]:
+        yield Text(ALL_PAIRS, "heading")
+        yield _columns({name: report["metrics"] for name, report in reports.items()})
+        yield Text(_all_pairs_note(first["metric_counts"]), "note")
+    if first["trials"]:
+        yield Text(LISTED, "heading")
+        yield _columns({name: report["trials"]["metrics"] for name, report in reports.items()})
+        yield Text(_listed_note(first["trials"]), "note")
+
+
+def _columns(values: Mapping[str, Mapping[str, float]]) -> Table:
+    keys = dict.fromkeys(key for own in values.values() for key in own)
+    rows = [[name_of(key), *(value_text(key, own.get(key)) for own in values.values())] for key in keys]
+    return Table(["figure", *values], rows)
+
+
+def _all_pairs_note(counts: Plain) -> str:
+    part = "They are exact."
+    if counts["share_of_queries"] < 1:
+        part = (
+            f"They are estimates from a random {counts['share_of_queries']:.1%} of the queries, as the data is large."
+        )
+    return (
+        f"These describe this data, and promise nothing of other data. They count {counts['genuine_pairs']:,} true "
+        f"matches and {counts['impostor_pairs']:,} pairs of different identities, and rank {counts['references']:,} "
+        f"references for each of {counts['queries']:,} queries. {part}"
+    )
+
+
+def _listed_note(listed: Plain) -> str:
+    return (
+        f"The list has {listed['genuine_pairs']:,} true matches and {listed['impostor_pairs']:,} pairs of different "
+        "identities. A fixed list is not a random draw, so it plays no part in any other figure of the report."
+    )
+
+
+def _table(values: Mapping[str, float], settings: Plain) -> Table:
+    rows, explained = [], set()
+    for key, value in values.items():
+        meaning = _PLAIN_TAR if key.startswith("tar_far_") else _MEANINGS.get(key, "").format(**settings)
+        rows.append([name_of(key), value_text(key, value), "" if meaning in explained else meaning])
+        explained.add(meaning)
+    return Table(["figure", "value", "what it is"], rows, labels=3)
