@@ -196,7 +196,8 @@ def test_a_resume_inside_validation_gives_no_tar_from_a_part():
     with suppress(InterruptedError):
         trainer(COVECallback(**NOISY), OnExceptionCheckpoint("."), max_epochs=3).fit(Interrupted(), *data)
     best, logger = ModelCheckpoint("best", monitor=KEY, mode="max"), CSVLogger("logs")
-    run = trainer(COVECallback(**NOISY), best, EarlyStopping(KEY, mode="max"), max_epochs=3, logger=logger)
+    stopping = EarlyStopping(KEY, mode="max", divergence_threshold=0.01)
+    run = trainer(COVECallback(**NOISY), best, stopping, max_epochs=3, logger=logger)
     with pytest.warns(UserWarning, match="resumed inside validation"):
         run.fit(Passthrough(), *data, ckpt_path="on_exception.ckpt")
     assert best.best_model_score == tar(*noisy())

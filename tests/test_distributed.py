@@ -5,7 +5,7 @@ from modules import by_position
 from support import NOISY, ROOT, noisy, run_python
 from two_ranks import four_each, layouts, two_sides, with_singleton
 
-from cove_lightning import Report, evaluate
+from cove_lightning import Report, evaluate, load_embeddings
 
 
 def test_two_processes_give_the_one_process_result(tmp_path):
@@ -38,7 +38,11 @@ def test_two_processes_give_the_one_process_result(tmp_path):
     )
     assert padded.counts.samples == 121
     assert Report.load("cove/val") == padded
+    further = by_position(*with_singleton(), fpir=0.2, metrics="eer")
+    assert evaluate(**load_embeddings("cove/val.npz"), **NOISY) == padded
     for cases in (first, second):
+        logged = [cases["more figures"][key] for key in ("val_dir_fpir_2e_1", "val_eer")]
+        assert logged == torch.tensor([further.search(0.2).dir, further.metrics["eer"]]).tolist()
         for name, report in expected.items():
             tar = torch.tensor(report.result(0.05, rule=rules.get(name, "cove")).tar).item()
             assert 0 < tar < 1, name

@@ -26,7 +26,7 @@ def defaults(function):
     ("function", "declared", "otherwise"),
     [
         (evaluate, Settings, {}),
-        (COVECallback, Settings, {"far": (1e-2, 1e-3), "split": None} | NO_USUAL_FIGURES),
+        (COVECallback, Settings, {"far": (1e-2, 1e-3), "split": None}),
         (
             COVEFAR,
             Settings,

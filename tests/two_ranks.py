@@ -114,6 +114,7 @@ def main():
         "unsharded stream": lambda: by_callback(stream(*noisy())),
         "sharded stream": lambda: by_callback(stream(embeddings[rank::2], identities[rank::2])),
         "own gather": lambda: by_metric([(embeddings, identities)] if rank else [], **NOISY, dist_sync_fn=own_gather),
+        "more figures": lambda: by_callback(loader(*with_singleton()), fpir=0.2, metrics="eer", save_embeddings=True),
         "two loaders": lambda: by_callback(
             [loader(*noisy()), *(loader(*side) for side in two_sides())], probe_loader=1, reference_loader=2
         ),

@@ -31,7 +31,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
     The module's step returns a mapping with `embeddings` and `identities`, and optionally `sample_ids`, `groups`,
     `sides` and `sessions`. Keys are `{stage}[_{name}][_{loader}]_tar_far_{far}`, such as `val_tar_far_1e_3`. Where the
-    data allows no TAR, the callback warns with the cause and logs 0.
+    data allows no TAR, the callback warns with the cause and logs 0. `fpir` adds keys such as `val_dir_fpir_1e_2`, and
+    `metrics` adds `val_rank1`, `val_map`, `val_eer`, `val_min_dcf` and keys such as `val_plain_tar_far_1e_3`.
 
     Args:
         name: Tells several callbacks' keys and checkpoint states apart. Callbacks that share a FAR need one each.
@@ -39,6 +40,9 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         calibration_loader: The index or key of a loader to calibrate on. The others are tried against it.
         probe_loader: The index or key of a loader of probes, which is scored together with `reference_loader`.
         reference_loader: The index or key of the loader of their references.
+        prog_bar: Show the figures in the progress bar.
+        every_n_epochs: In `fit()`, score only every so many epochs, and the last. Monitors wait out the others.
+        save_embeddings: Save the latest embeddings beside the reports, as `val.npz` or the like.
         save_report: Save each report under `cove/`, where each logger keeps the run's files.
         push_to_hub: A repository to push to after `validate()` or `test()`, never during `fit()`.
         hub_private: Whether a repository that the push creates is private.
@@ -64,6 +68,12 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         diagnostics: bool = False,
         template_size: int | None = None,
         per_group: bool = False,
+        fpir: float | Sequence[float] | None = None,
+        gallery_size: int | None = None,
+        metrics: str | Sequence[str] = (),
+        target_prior: float = 0.01,
+        miss_cost: float = 1.0,
+        false_accept_cost: float = 1.0,
         ignore_identities: Sequence[int | str] | None = None,
         rule: str = "cove",
         seed: int = 0,
@@ -72,6 +82,9 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         calibration_loader: int | str | None = None,
         probe_loader: int | str | None = None,
         reference_loader: int | str | None = None,
+        prog_bar: bool = False,
+        every_n_epochs: int = 1,
+        save_embeddings: bool = False,
         save_report: bool = False,
         push_to_hub: str | None = None,
         hub_private: bool = True,
@@ -89,11 +102,13 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._name = loaders.key_part(name) if name else None
         self._extract = extract
         self._roles = loaders.Roles(calibration_loader, probe_loader, reference_loader)
-        self._save_report = save_report
+        self._prog_bar, self._every_n_epochs = prog_bar, options.whole("every_n_epochs", every_n_epochs, 1)
+        self._save_report, self._save_embeddings = save_report, save_embeddings
         self._repository = None if push_to_hub is None else remote.check_repository(push_to_hub)
         self._hub_options = {"private": hub_private, "create_pr": hub_create_pr}
         self._received: dict[int, epochs.Received] = defaultdict(epochs.Received)
-        self._resumed = False
+        self._resumed, self._is_due = False, True
+        self._pause = monitors.Pause()
         self._history = epochs.History()
         self.reports: dict[str, Report] = {}
 
@@ -128,7 +143,13 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
                 "through which COVECallback gathers their samples. Validate on one device, or use COVEFAR with a "
                 "`dist_sync_fn` and a `distributed_available_fn`."
             )
-        _require_distinct([key for each in _ours(trainer) for key in each._keys(each._prefix("val", None)).values()])
+        _require_distinct([key for each in _ours(trainer) for key in each._keys(each._prefix("val", None))])
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._pause.end()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._pause.end()
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(trainer, "val")
@@ -139,6 +160,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
+        if not self._is_due:
+            return
         step = outputs if self._extract is None else self._extract(pl_module, outputs, batch)
         usable = isinstance(step, Mapping) and all(step.get(key) is not None for key in ("embeddings", "identities"))
         if step is not None and not usable:
@@ -156,8 +179,9 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def _prefix(self, stage: str, loader: str | None) -> str:
         return "_".join(part for part in (stage, self._name, loader and loaders.key_part(loader)) if part)
 
-    def _keys(self, prefix: str) -> dict[float, str]:
-        return {far: f"{prefix}_{far_key(far)}" for far in self._fars}
+    def _keys(self, prefix: str) -> dict[str, str]:
+        """Each key, with the mode in which to monitor it."""
+        return {f"{prefix}_{name}": mode for name, mode in scoring.figures(self._settings).items()}
 
     def _layout(self, trainer: Any, stage: str) -> list[tuple[str, loaders.Scored]]:
         """Each data set that is scored, with the start of its keys."""
@@ -167,8 +191,13 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def _start(self, trainer: Any, stage: str) -> None:
         self._received.clear()
         self._resumed = not trainer.sanity_checking and loaders.resumed(trainer)
+        done = trainer.current_epoch + 1
+        is_last = done == trainer.max_epochs or trainer.global_step == trainer.max_steps
+        self._is_due = (
+            trainer.state.fn != "fit" or trainer.sanity_checking or is_last or not done % self._every_n_epochs
+        )
         prefixes = [(each, prefix) for each in _ours(trainer) for prefix, _ in each._layout(trainer, stage)]
-        _require_distinct([key for each, prefix in prefixes for key in each._keys(prefix).values()])
+        _require_distinct([key for each, prefix in prefixes for key in each._keys(prefix)])
 
     def _unusable(self, trainer: Any, step: Any) -> str:
         found = type(step).__name__
@@ -200,9 +229,17 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def _finish(self, trainer: Any, module: Any, stage: str) -> None:
         received, self._received = self._received, defaultdict(epochs.Received)
         steps, layout = sum(each.steps for each in received.values()), self._layout(trainer, stage)
-        if self._resumed and not all(processes.gather(loaders.ran_whole(trainer, steps))):
-            monitors.pass_over(trainer, [key for prefix, _ in layout for key in self._keys(prefix).values()])
+        in_part = self._is_due and self._resumed and not all(processes.gather(loaders.ran_whole(trainer, steps)))
+        if in_part:
+            warnings.warn(
+                "COVECallback: The run resumed inside validation, and Lightning ran only some of its batches, so this "
+                "epoch has no TAR. Loggers get none, and callbacks that monitor it pass over the epoch.",
+                stacklevel=2,
+            )
+        if in_part or not self._is_due:
+            self._pause.begin(trainer, [key for prefix, _ in layout for key in self._keys(prefix)])
             return
+        self._pause.end()
         idle = self._idle_loaders(trainer, received)
         if trainer.sanity_checking:
             return
@@ -211,11 +248,19 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         for prefix, scored in layout:
             if idle.issuperset(scored.sides):
                 continue
-            outcome = processes.on_first(partial(self._score, trainer, module, scored, seen))
-            for far, key in self._keys(prefix).items():
+            outcome = processes.on_first(partial(self._score, trainer, module, prefix, scored, seen))
+            for name, value in outcome.values(self._settings).items():
                 # The value is the same on every rank, and a maximum, unlike a mean, leaves it so to the bit.
-                tar = torch.tensor(outcome.tars[far], dtype=torch.float32, device=module.device)
-                module.log(key, tar, sync_dist=True, reduce_fx="max", batch_size=1, add_dataloader_idx=False)
+                figure = torch.tensor(value, dtype=torch.float32, device=module.device)
+                module.log(
+                    f"{prefix}_{name}",
+                    figure,
+                    prog_bar=self._prog_bar,
+                    sync_dist=True,
+                    reduce_fx="max",
+                    batch_size=1,
+                    add_dataloader_idx=False,
+                )
             for message in (*outcome.warnings, *monitors.warnings_of(trainer, prefix, self._keys(prefix), outcome)):
                 warnings.warn(f"COVECallback ({prefix}): {message}", stacklevel=2)
             self.reports.pop(prefix, None)
@@ -224,11 +269,11 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._deliver(trainer, stage, fresh)
 
     def _score(
-        self, trainer: Any, module: Any, scored: loaders.Scored, seen: Sequence[epochs.Epoch]
+        self, trainer: Any, module: Any, prefix: str, scored: loaders.Scored, seen: Sequence[epochs.Epoch]
     ) -> scoring.Outcome:
         doubts: list[str] = []
 
-        def rows_of(sides: Mapping[int, str | None]) -> Rows:
+        def rows_of(name: str, sides: Mapping[int, str | None]) -> Rows:
             parts = []
             for index, side in sides.items():
                 parts.append(seen[index].rows(side))
@@ -236,11 +281,14 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
                 if trainer.state.fn == "fit":
                     doubts.extend(self._history.warnings(index, seen[index], parts[-1]))
             rows = Rows.joined(parts) if parts[1:] else parts[0]
+            if self._save_embeddings and not trainer.fast_dev_run:
+                outputs.save_embeddings(name, rows, trainer, module)
             return rows.to(module.device) if module.device.type == "cuda" else rows
 
         def data() -> RowsByRole:
-            calibration = None if scored.calibration is None else rows_of({scored.calibration: None})
-            return RowsByRole(rows_of(scored.sides), calibration, self._cohort)
+            pool = scored.calibration
+            calibration = None if pool is None else rows_of(f"{prefix}.calibration", {pool: None})
+            return RowsByRole(rows_of(prefix, scored.sides), calibration, self._cohort)
 
         has_ids = all(seen[index].has_ids for index in scored.sides)
         outcome = scoring.score(data, self._settings, self._rule, with_report=True, has_ids=has_ids)

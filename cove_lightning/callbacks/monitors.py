@@ -1,39 +1,66 @@
 """What the callback owes to those that monitor its keys, such as `ModelCheckpoint` and `EarlyStopping`."""
 
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
-
-import torch
 
 from cove_lightning.metrics.scoring import Outcome
 from cove_lightning.render.blocks import far_key, far_text
 
+# With these settings, a monitor passes over a key that is missing. Lightning has no hook for that.
+_IDLE = {"save_top_k": 0, "strict": False, "verbose": False}
+_NEVER = "never"
 
-def warnings_of(trainer: Any, prefix: str, keys: Mapping[float, str], outcome: Outcome) -> list[str]:
-    """Each monitor that seeks the wrong end, and each FAR out of reach, with what that means for a monitor."""
+
+def warnings_of(trainer: Any, prefix: str, modes: Mapping[str, str], outcome: Outcome) -> list[str]:
+    """Each monitor that seeks the wrong end, and each FAR out of reach, with what that means for a monitor.
+
+    `modes` has the right mode for each key.
+    """
     monitored = {getattr(callback, "monitor", None) for callback in trainer.callbacks}
-    messages = [
-        f'{type(each).__name__} seeks the lowest {each.monitor}, but a higher TAR is better. Give it mode="max".'
-        for each in trainer.callbacks
-        if getattr(each, "monitor", None) in keys.values() and getattr(each, "mode", None) == "min"
-    ]
+    messages = []
+    for each in trainer.callbacks:
+        right, mode = modes.get(str(getattr(each, "monitor", None))), getattr(each, "mode", None)
+        if {right, mode} == {"min", "max"}:
+            sought, better = ("lowest", "higher") if mode == "min" else ("highest", "lower")
+            figure = "TAR" if "tar_far" in each.monitor else "value"
+            messages.append(
+                f"{type(each).__name__} seeks the {sought} {each.monitor}, but a {better} {figure} is better. "
+                f'Give it mode="{right}".'
+            )
     for far, message in outcome.unreachable.items():
-        if keys[far] in monitored:
-            message += f" {keys[far]} is monitored, but will stay 0 and pick no best epoch."
+        if (key := f"{prefix}_{far_key(far)}") in monitored:
+            message += f" {key} is monitored, but will stay 0 and pick no best epoch."
             if outcome.in_reach is not None:
-                add = "" if outcome.in_reach in keys else f", and add {far_text(outcome.in_reach)} to `far`"
+                add = "" if outcome.in_reach in outcome.tars else f", and add {far_text(outcome.in_reach)} to `far`"
                 message += f" Monitor {prefix}_{far_key(outcome.in_reach)}, which is in reach{add}."
         messages.append(message)
     return messages
 
 
-def pass_over(trainer: Any, keys: Iterable[str]) -> None:
-    """Give no TAR for an epoch that ran in part. A monitor fails on a missing key and stops at NaN, so it sees 0."""
-    # `log` would put the 0 on the loggers' curves too.
-    trainer.callback_metrics.update({key: torch.zeros((), device=trainer.strategy.root_device) for key in keys})
-    warnings.warn(
-        "COVECallback: The run resumed inside validation, and Lightning ran only some of its batches, so this epoch "
-        "has no TAR. Loggers get none, and callbacks that monitor it see 0.",
-        stacklevel=2,
-    )
+class Pause:
+    """Keeps the monitors of some keys from acting while those have no fresh value.
+
+    Any stand-in would do harm: an old value would pick the wrong weights, a bad one would use up patience, NaN would
+    stop the run, and a key that is merely missing would raise.
+    """
+
+    def __init__(self) -> None:
+        self._changed: list[tuple[Any, str, Any]] = []
+
+    def begin(self, trainer: Any, keys: Collection[str]) -> None:
+        """Withdraw the keys, and idle the callbacks and schedulers that monitor them."""
+        self.end()
+        for key in keys:
+            trainer.callback_metrics.pop(key, None)
+        idle = [(each, _IDLE) for each in trainer.callbacks]
+        idle += [(each, {"interval": _NEVER}) for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
+        for owner, settings in idle:
+            for name, value in settings.items():
+                if getattr(owner, "monitor", None) in list(keys) and name in vars(owner):
+                    self._changed.append((owner, name, getattr(owner, name)))
+                    setattr(owner, name, value)
+
+    def end(self) -> None:
+        """Put back what `begin` changed."""
+        while self._changed:
+            setattr(*self._changed.pop())

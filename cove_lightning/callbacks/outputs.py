@@ -2,15 +2,18 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from cove_lightning.core import saved_rows
+from cove_lightning.core.rows import Rows
 from cove_lightning.report import publishing
 from cove_lightning.report.report import Report
+from cove_lightning.storage import files, folders
 
 FOLDER = "cove"
 
@@ -21,11 +24,17 @@ def with_provenance(report: Report, trainer: Any, module: Any) -> Report:
     checkpoint = f"weights at step {trainer.global_step}" if trainer.global_step else None
     if trainer.ckpt_path and not fitting:
         checkpoint = Path(trainer.ckpt_path).name
+    return replace(
+        report, checkpoint=checkpoint, encoder=_encoder(trainer, module), data=_description(trainer.datamodule)
+    )
+
+
+def _encoder(trainer: Any, module: Any) -> dict[str, Any] | None:
     # Describing an encoder hashes its weights, which is too slow for every epoch.
-    encoder = None if fitting else _description(module)
+    encoder = None if trainer.state.fn == "fit" else _description(module)
     if encoder and trainer.precision != "32-true":
         encoder["precision"] = trainer.precision
-    return replace(report, checkpoint=checkpoint, encoder=encoder, data=_description(trainer.datamodule))
+    return encoder
 
 
 def _description(owner: Any) -> dict[str, Any] | None:
@@ -60,6 +69,29 @@ def _can(logger: Any, method: str) -> bool:
 
 def save(reports: Mapping[str, Report], trainer: Any) -> list[str]:
     """Save each report under its name, with each logger's files of this run, and return the places where it worked."""
+
+    def write(folder: str) -> None:
+        for name, report in reports.items():
+            report.save(f"{folder}/{name}")
+
+    return _with_each_logger(write, "report", trainer)
+
+
+def save_embeddings(name: str, rows: Rows, trainer: Any, module: Any) -> None:
+    """Save some rows in the same places, as an npz file that gives the same figures."""
+    encoder = _encoder(trainer, module)
+    contents = {f"{name}.npz": saved_rows.to_npz(saved_rows.unit_vectors(rows.vectors), rows.labels, encoder)}
+
+    def write(folder: str) -> None:
+        if folders.is_url(folder):
+            folders.save_at_url(folder, contents, lambda _: contents)
+        else:
+            files.write_files(folder, contents)
+
+    _with_each_logger(write, "embeddings", trainer)
+
+
+def _with_each_logger(write: Callable[[str], None], what: str, trainer: Any) -> list[str]:
     places: list[str] = []
     for logger in trainer.loggers or [None]:
         place = f"the files of {type(logger).__name__}"
@@ -67,12 +99,12 @@ def save(reports: Mapping[str, Report], trainer: Any) -> list[str]:
             if hasattr(logger, "run_id") and _can(logger, "log_artifacts"):
                 place = f"{FOLDER} among the artifacts of the MLflow run {logger.run_id}"
                 with TemporaryDirectory() as draft:
-                    _save_in(reports, draft)
+                    write(draft)
                     logger.experiment.log_artifacts(logger.run_id, draft, FOLDER)
             elif (place := f"{_run_folder(logger, trainer.default_root_dir)}/{FOLDER}") not in places:
-                _save_in(reports, place)
+                write(place)
         except Exception as error:  # loggers and remote file systems each fail in their own way
-            warnings.warn(f"COVECallback could not save its report in {place}: {error}", stacklevel=2)
+            warnings.warn(f"COVECallback could not save its {what} in {place}: {error}", stacklevel=2)
         else:
             places.append(place)
     return places
@@ -84,11 +116,6 @@ def _run_folder(logger: Any, root: str) -> str:
         return os.fspath(root if logger is None else logger.log_dir).rstrip("/")
     version = f"version_{logger.version}" if isinstance(logger.version, int) else logger.version
     return "/".join(str(part).rstrip("/") for part in (logger.save_dir or root, logger.name, version) if part)
-
-
-def _save_in(reports: Mapping[str, Report], folder: str) -> None:
-    for name, report in reports.items():
-        report.save(f"{folder}/{name}")
 
 
 def push(reports: Mapping[str, Report], repo_id: str, *, private: bool, create_pr: bool) -> str | None:

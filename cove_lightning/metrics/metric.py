@@ -136,11 +136,24 @@ class COVEFAR(Metric):
         tar = self._score(self._settings, with_report=False).tars[self.far]
         return torch.tensor(tar, dtype=torch.float32, device=self.device)
 
-    def report(self, *, rules: str | Sequence[str] = DEFAULT_RULES, diagnostics: bool = False) -> Report | None:
-        """The full report, or None with a warning if the data allows none. Call it on every rank, before the reset."""
-        settings = Settings.among(
-            vars(self._settings), rules=[*options.listed(rules), self._rule], diagnostics=diagnostics
-        )
+    def report(
+        self,
+        *,
+        rules: str | Sequence[str] = DEFAULT_RULES,
+        diagnostics: bool = False,
+        fpir: float | Sequence[float] | None = None,
+        gallery_size: int | None = None,
+        metrics: str | Sequence[str] = (),
+        target_prior: float = 0.01,
+        miss_cost: float = 1.0,
+        false_accept_cost: float = 1.0,
+    ) -> Report | None:
+        """The full report, or None with a warning if the data allows none. The options are those of `evaluate`.
+
+        Call it on every rank, before the reset.
+        """
+        asked = locals() | {"rules": [*options.listed(rules), self._rule]}
+        settings = Settings.among(vars(self._settings) | asked)
         with self.sync_context(self.dist_sync_fn, should_sync=self._to_sync):
             return self._score(settings, with_report=True).report
 

@@ -1,7 +1,7 @@
 """Scoring inside a training loop, where unusable data must give a reason and not an exception."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cove_lightning.core import exact, options
@@ -10,10 +10,16 @@ from cove_lightning.core.rows import HEADERS, Rows
 from cove_lightning.core.rules import RULES
 from cove_lightning.evaluation import remarks
 from cove_lightning.evaluation.engine.measuring import measure, measure_tar
+from cove_lightning.evaluation.measurements import Measurements
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.summary import summarise
+from cove_lightning.render.blocks import far_key
 from cove_lightning.report.report import Report
+
+# The other figures are shares of what is right. These two are errors, and 1 is the worst of both.
+_LOWER_IS_BETTER = ("eer", "min_dcf")
+_PLAIN = "plain_"
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class Outcome:
     Attributes:
         unreachable: The FARs out of reach, each with its explanation.
         in_reach: The smallest FAR in reach among those asked for, or else among the default ones.
+        others: Those of the other `figures` that the data allows.
     """
 
     tars: dict[float, float]
@@ -30,6 +37,26 @@ class Outcome:
     unreachable: dict[float, str]
     in_reach: float | None = None
     report: Report | None = None
+    others: dict[str, float] = field(default_factory=dict)
+
+    def values(self, settings: Settings) -> dict[str, float]:
+        """Each of the `figures`. One that the data does not allow is at its worst, so that it picks no epoch."""
+        known = {far_key(far): tar for far, tar in self.tars.items()} | self.others
+        return {name: known.get(name, float(mode == "min")) for name, mode in figures(settings).items()}
+
+
+def figures(settings: Settings) -> dict[str, str]:
+    """The end of each key that the callback logs, with the mode in which to monitor it."""
+    tars = list(map(far_key, settings.far or ()))
+    usual = [name for name in settings.metrics if name != "tar"] + [
+        _PLAIN + key for key in tars if "tar" in settings.metrics
+    ]
+    names = (*tars, *map(_dir_key, settings.fpir or ()), *usual)
+    return {name: "min" if name in _LOWER_IS_BETTER else "max" for name in names}
+
+
+def _dir_key(fpir: float) -> str:
+    return far_key(fpir).replace("tar_far", "dir_fpir")
 
 
 def check_rule(name: str, settings: Settings) -> Settings:
@@ -67,9 +94,10 @@ def score(
     rules = [RULES[rule](settings.guarantee(far)) for far in settings.far or ()]
     try:
         rows = data()
-        protocol = Protocol(rows, settings)
+        protocol, doubts = _protocol(rows, settings)
     except ValueError as error:
-        return Outcome({each.far: 0.0 for each in rules}, [f"{error} The TAR is given as 0."], {})
+        rest = ", and every other figure as its worst" if settings.fpir or settings.metrics else ""
+        return Outcome({each.far: 0.0 for each in rules}, [f"{error} The TAR is given as 0{rest}."], {})
     measured = measure(protocol) if with_report else measure_tar(protocol, rules)
     tars = {each.far: measured.tar(each) or 0.0 for each in rules}
     missing = {
@@ -77,6 +105,16 @@ def score(
     }
     warnings = [*protocol.intake.label_warnings, *_blanks(rows.embeddings), *remarks.warnings_of(protocol, measured)]
     warnings += [reason for each, reason in missing.items() if each in protocol.rules]
+    warnings += [
+        *doubts,
+        *(f"{why} The DIR is given as 0." for why in remarks.missing_dirs(protocol, measured).values()),
+    ]
+    others = _others(measured)
+    if with_report and (absent := [name for name in settings.metrics if not any(name in key for key in others)]):
+        warnings.append(
+            f"There is no {' or '.join(absent)} without both true matches and pairs of different identities, so each "
+            "is given as its worst."
+        )
     if not any(tars.values()):
         warnings += remarks.ties(measured)
     elif not has_ids:
@@ -87,4 +125,21 @@ def score(
         unreachable={each.far: reason for each, reason in missing.items() if each not in protocol.rules},
         in_reach=min(protocol.reachable or protocol.defaults_in_reach, default=None),
         report=summarise(protocol, measured) if with_report else None,
+        others=others,
     )
+
+
+def _protocol(rows: RowsByRole, settings: Settings) -> tuple[Protocol, list[str]]:
+    """A gallery that the data cannot fill must not cost the TAR too."""
+    try:
+        return Protocol(rows, settings), []
+    except ValueError as error:
+        if not settings.fpir:
+            raise
+        return Protocol(rows, replace(settings, fpir=None, gallery_size=None)), [f"{error} The DIR is given as 0."]
+
+
+def _others(measured: Measurements) -> dict[str, float]:
+    dirs = {_dir_key(rule.fpir): each.dir.mean or 0.0 for rule, each in measured.searches.items()}
+    usual = measured.usual.values if measured.usual else {}
+    return dirs | {_PLAIN + key if key.startswith("tar_") else key: value for key, value in usual.items()}
