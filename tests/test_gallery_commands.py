@@ -12,8 +12,10 @@ import small_models
 from PIL import Image
 from support import HOSTILE, write_photos
 
-from cove_lightning import Gallery, load_encoder
+from cove_lightning import Gallery, load_data, load_encoder
 from cove_lightning.cli.main import main
+from cove_lightning.data.choices import Choices
+from cove_lightning.data.entries import read_entries
 from cove_lightning.storage import locks
 
 RANDOM = np.random.default_rng(0)
@@ -205,7 +207,7 @@ def test_photos_in_a_flat_folder(photos, cove, monkeypatch):
     cove(*search, warns="blank")
     assert [(row["probe"], row["match"], row["reason"]) for row in read()] == [
         ("a.png", "item7", ""),
-        ("b.png", "", "not searched: it cannot be read"),
+        ("b.png", "", "not searched: it is empty or cannot be read"),
         ("c.png", "", "not searched: it is blank or silent"),
         ("d.png", "late", ""),
     ]
@@ -231,3 +233,25 @@ def test_texts_with_only_ids_and_probes_in_one_column(cove):
         assert [float(row["score_1"]) for row in rows[:2]] == pytest.approx(expected.scores.tolist(), abs=1e-3)
         assert (rows[0]["match"], rows[2]["match"], "script" in rows[2]["reason"]) == ("003", "", True)
     assert [row["text"] for row in rows] == probes
+
+    write("new.csv", ["id", "text"], [["1", ""], ["2", texts[3]]])
+    cove("search", "--gallery", "cove-gallery", "--data", "new.csv", *MACHINE)
+    assert [(row["match"], "empty" in row["reason"]) for row in read()] == [("", True), ("003", False)]
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ('text\n"two\nlines"\na\ttab\n"a ""b"", c"\n', ["two\nlines", "a\ttab", 'a "b", c']),
+        ("text\nfirst\ntext, or call\nlast\n", ["first", "text, or call", "last"]),
+        ("Text\n\nid,text\n1,first\n", ["first"]),
+    ],
+)
+def test_one_column_is_told_from_a_title_and_loses_no_row(content, texts):
+    Path("new.csv").write_text(content)
+    assert read_entries("new.csv", Choices(), as_probes=True).samples[:]["text"] == texts
+
+
+def test_a_labelled_table_is_saved_under_the_ids_that_an_evaluation_gives_it():
+    write("all.csv", ["id", "text", "identity"], [[1, "a", "x"], [2, "b", "x"]])
+    assert read_entries("all.csv", Choices()).names == load_data("all.csv")[:]["sample_id"]

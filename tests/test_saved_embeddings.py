@@ -8,7 +8,8 @@ import torch
 from support import NOISY, noisy
 
 from cove_lightning import Gallery, Report, Verifier, evaluate, load_data, load_embeddings, load_encoder
-from cove_lightning.core import exact, saved_rows
+from cove_lightning.core import exact
+from cove_lightning.metrics import saved_rows
 
 EMBEDDINGS = noisy()[0].numpy()
 NAMES = [f"zoë{each:02}" for each in noisy()[1].tolist()]

@@ -7,7 +7,7 @@ from cove_lightning.metrics.scoring import Outcome
 from cove_lightning.render.blocks import far_key, far_text
 
 # With these settings, a monitor passes over a key that is missing. Lightning has no hook for that.
-_IDLE = {"save_top_k": 0, "strict": False, "verbose": False}
+_IDLE: dict[str, Any] = {"save_top_k": 0, "strict": False, "verbose": False}
 _NEVER = "never"
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from cove_lightning.core import saved_rows
 from cove_lightning.core.rows import Rows
+from cove_lightning.metrics import saved_rows
 from cove_lightning.report import publishing
 from cove_lightning.report.report import Report
 from cove_lightning.storage import files, folders

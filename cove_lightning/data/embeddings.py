@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 import safetensors
 
-from cove_lightning.core import exact, hashing, saved_rows
+from cove_lightning.core import exact, hashing
 from cove_lightning.core.labels import as_labels, ignored_labels, kept_rows
 from cove_lightning.core.rows import HEADERS, Rows
 from cove_lightning.data import splitting
@@ -24,6 +24,8 @@ from cove_lightning.data.synthetic import hub_model
 
 HUB_MODEL = "hub-model"
 _VECTORS = ("embeddings", "embedding")
+# As `metrics.saved_rows` writes them.
+_ENCODER, _FLAGS = "cove_encoder", "cove_flags"
 _LABELLED_APART = {".npy": "npy", ".ark": "Kaldi", ".scp": "Kaldi"}
 
 
@@ -131,9 +133,9 @@ def read_saved(source: str, choices: Choices, *, labelled: bool = True) -> Saved
     saved = Saved(embeddings=arrays["embeddings"])
     for name in filter(arrays.__contains__, HEADERS):
         saved[name] = as_labels(arrays[name], name, count, allow_missing=name == "identities" or not labelled)
-    if saved_rows.FLAGS in arrays:
-        saved._flags = [each.split() for each in as_labels(arrays[saved_rows.FLAGS], saved_rows.FLAGS, count)]
-    saved.encoder = arrays.get(saved_rows.ENCODER)
+    if _FLAGS in arrays:
+        saved._flags = [each.split() for each in as_labels(arrays[_FLAGS], _FLAGS, count)]
+    saved.encoder = arrays.get(_ENCODER)
     return _chosen_rows(saved, choices) if "identities" in saved else saved
 
 
@@ -182,9 +184,9 @@ def _arrays(path: Path, choices: Choices, labelled: bool) -> dict[str, Any]:
                 raise ValueError("it is cut short, or is not an npz file")
             with np.load(path, allow_pickle=False) as stored:
                 arrays = {role: stored[name] for role, name in chosen(stored.files).items()}
-                arrays |= {name: stored[name] for name in (saved_rows.FLAGS, saved_rows.ENCODER) if name in stored}
-            if saved_rows.ENCODER in arrays:
-                arrays[saved_rows.ENCODER] = msgspec.json.decode(str(arrays[saved_rows.ENCODER]), type=dict)
+                arrays |= {name: stored[name] for name in (_FLAGS, _ENCODER) if name in stored}
+            if _ENCODER in arrays:
+                arrays[_ENCODER] = msgspec.json.decode(str(arrays[_ENCODER]), type=dict)
             return arrays
         # The format has no text tensors, so labels may be JSON lists in its metadata.
         with safetensors.safe_open(path, "pt") as stored:

@@ -1,5 +1,6 @@
 """Samples or embeddings that need have no identities, as probes and catalogues come, with all else that is known."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cove_lightning.core.labels import tidy_label
-from cove_lightning.core.rows import HEADERS
+from cove_lightning.core.rows import HEADERS, SIDES
 from cove_lightning.data import embeddings, tables, vectors
 from cove_lightning.data.choices import Choices
 
@@ -23,6 +24,7 @@ class Entries:
         ids: What a match table calls each, if anything does.
         labels: Identities and the other labels that the source gives, named as in `Rows`.
         columns: The user's own columns, as they were written.
+        files: The files that a table lists, from its own folder.
         samples: A data set of the inputs. Otherwise they are embedded already, and `saved` has them.
     """
 
@@ -33,22 +35,31 @@ class Entries:
     samples: Any = None
     saved: embeddings.Saved | None = None
     description: dict[str, Any] = field(default_factory=dict)
+    files: Sequence[str] = ()
 
 
-def read_entries(source: str, choices: Choices, *, as_probes: bool = False) -> Entries:
-    """Read a source. Probes keep all their columns and files, and nothing is asked of their labels."""
+def read_entries(source: str, choices: Choices, *, as_probes: bool = False, with_ids: bool = False) -> Entries:
+    """Read a source. Probes keep all their columns and files, and nothing is asked of their labels.
+
+    Unless its column of ids is wanted, a table with identities is read as every other command reads it.
+    """
     path = Path(source).expanduser().absolute()
     # The ids of a single table are read here, and no other reader knows of them.
-    others = replace(choices, id_column=Choices.id_column)
+    others = choices if choices.references else replace(choices, id_column=Choices.id_column)
     # Limits and sides are applied by the readers of labelled data.
-    is_labelled = bool(choices.limits or choices.side_column)
+    is_table, is_labelled = (
+        path.suffix.lower() in tables.SUFFIXES and path.is_file(),
+        bool(choices.limits or choices.side_column),
+    )
+    if is_table and not (is_labelled or as_probes or with_ids) and others == choices:
+        is_labelled = tables.first_column(path, [choices.identity_column], choices) is not None
     is_saved = embeddings.holds_embeddings(source, choices) if is_labelled else embeddings.holds_arrays(path, choices)
     if source == embeddings.HUB_MODEL or is_saved:
         others.require_applicable(source, embeddings.kind_of(path))
         if path.suffix.lower() == ".parquet" and not is_labelled:
             return _of_parquet(path, choices, as_probes)
         return _of_saved(embeddings.read_saved(source, choices, labelled=is_labelled))
-    if path.suffix.lower() in tables.SUFFIXES and path.is_file() and not (is_labelled or _is_read_whole(path, choices)):
+    if is_table and not (is_labelled or _is_read_whole(path, choices)):
         others.require_applicable(source, "table")
         return _of_table(path, choices, as_probes)
     from cove_lightning.data import folders, schema, sources
@@ -82,6 +93,8 @@ def _of_parquet(path: Path, choices: Choices, as_probes: bool) -> Entries:
 
 def _of_saved(saved: embeddings.Saved) -> Entries:
     count, labels = len(saved["embeddings"]), {name: saved[name] for name in HEADERS if name in saved}
+    if "sides" in labels:
+        labels["sides"] = [SIDES.get(side.casefold(), side) for side in labels["sides"]]
     ids = labels.get("sample_ids")
     shown = {HEADERS[name]: each for name, each in labels.items() if name != "sample_ids"}
     return Entries(ids or [f"row {row}" for row in range(count)], ids, labels, shown, saved=saved)
@@ -114,7 +127,7 @@ def _described(
 ) -> Entries:
     places = [table.places[row] for row in range(len(table.places))]
     if as_probes:
-        return Entries(places, None, {}, table.columns, **inputs)
+        return Entries(places, None, {}, table.columns, files=paths or (), **inputs)
     if table.find(choices.identity_column) or choices.column_of("identity"):
         found = table.labels(choices)
     else:
@@ -129,7 +142,10 @@ def _described(
     ids = labels.get("sample_ids") or (paths and list(map(tidy_label, paths)))
     if table.find(id_column) or id_column not in Choices.id_column:
         ids = table.ids(id_column)
-    return Entries(labels.get("sample_ids") or ids or places, ids or None, labels, **inputs)
+    # Several rows may share an id, as the photos of one product do, and a name must not pass them off as one sample.
+    names = labels.get("sample_ids") or paths or (ids if ids and len(set(ids)) == len(ids) else places)
+    description = {"name": str(table.path), "local": True, "kind": "table"}
+    return Entries(names, ids or None, labels, description=description, **inputs)
 
 
 def matched_identities(probes: Any, references: Any, same: np.ndarray, identities: list[str]) -> dict[int, str | None]:

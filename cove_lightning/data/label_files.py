@@ -60,10 +60,10 @@ def _row_labels(path: Path, count: int, choices: Choices) -> dict[str, Any]:
 
 
 def _lines(path: Path, encoding: str) -> list[str]:
-    lines = "\n".join(text_tables.plain_lines(path, encoding)).strip().split("\n")
+    lines = text.split("\n") if (text := "\n".join(text_tables.plain_lines(path, encoding)).strip()) else []
     # Whole lines of "utterance speaker" would all differ, and pass for as many identities.
     last = [line.replace(",", " ").replace(";", " ").split()[1:][-1:] for line in lines]
-    if all(last) and len(set(lines)) == len(lines) >= 2 * len({word for (word,) in last}):
+    if lines and all(last) and len(set(lines)) == len(lines) >= 2 * len({word for (word,) in last}):
         raise ValueError(
             f"The lines of {path}, such as {lines[0]!r:.60}, seem to have several columns. Keep only the labels, or "
             "save it as a CSV file with the header identity."

@@ -16,9 +16,12 @@ from cove_lightning.data import headers
 from cove_lightning.data.headers import Row
 
 DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
 _LONGEST_CELL = 2**31 - 1
 _CELL_LIMIT_LOCK = threading.RLock()
 
+# A row's last line, the delimiter that it was read with, and its cells.
+_Record = tuple[int, str, list[str]]
 _Lines = Callable[[], Iterator[str]]
 
 
@@ -102,9 +105,7 @@ def delimited_rows(path: Path, needed: Sequence[str], advice: str, encoding: str
         ]
         candidates.sort(key=lambda each: each[0])
         found = next((each for each in candidates if headers.is_header(each[2], needed)), None)
-        # In a table of one column, a comma is a part of the cell.
-        lone = (each for each in candidates if each[1] == "\t" and headers.is_lone_header(each[2], needed))
-        if (found := found or next(lone, None)) is None:
+        if (found := _lone_header(path, candidates, found, needed) or found) is None:
             if any("\0" in line for line in opening):
                 advice = "It looks like UTF-16: save it as UTF-8, or give its `encoding`."
             raise headers.no_header(path, (cells for _, _, cells in candidates), needed, advice)
@@ -125,6 +126,18 @@ def delimited_rows(path: Path, needed: Sequence[str], advice: str, encoding: str
                 yield number, keys, cells
         except csv.Error as error:
             raise ValueError(f"{path}, {error}") from None
+
+
+def _lone_header(path: Path, rows: Sequence[_Record], found: _Record | None, needed: Sequence[str]) -> _Record | None:
+    """The header of a table of one column, in whose cells a comma is plain text.
+
+    A row that was `found` to be a wider header is one of those cells, unless most rows under it are wider too.
+    """
+    lone = next((row for row in rows if row[1] == "\t" and headers.is_lone_header(row[2], needed)), None)
+    under = [len(cells) > 1 for end, mark, cells in rows if found and end > found[0] and mark == found[1] and cells]
+    if lone is None or (found and (found[0] <= lone[0] or 2 * sum(under) > len(under))):
+        return None
+    return lone[0], _NO_DELIMITER if path.suffix.lower() == ".csv" else "\t", lone[2]
 
 
 def _records(

@@ -4,11 +4,12 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import repeat
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from cove_lightning.core import labels, options
-from cove_lightning.core.rows import PROBE, REFERENCE, SIDES, Rows
+from cove_lightning.core.rows import PROBE, REFERENCE, Rows
 from cove_lightning.core.scores import needs_cohort
 from cove_lightning.data.choices import Choices
 from cove_lightning.gallery.gallery import Gallery
@@ -39,13 +40,11 @@ class _Named:
         return {self.identities[row] for row in self.source.rows}
 
     def load(self, recorded: Any) -> tuple[Rows, Any]:
-        found, entries = self.source.load(recorded), self.source.entries
+        found, entries = self.source.load_and_warn(recorded), self.source.entries
         columns: dict[str, Any] = {"identities": self.identities, "sample_ids": entries.names}
         columns["sides"] = None if self.side else entries.labels.get("sides")
         if len(found.rows) < len(entries.names):
             columns = {name: each and [each[row] for row in found.rows] for name, each in columns.items()}
-        if columns["sides"]:
-            columns["sides"] = [SIDES.get(side.casefold(), side) for side in columns["sides"]]
         return Rows(found.vectors, **columns), found.encoder
 
 
@@ -58,7 +57,14 @@ def enroll(request: Enrolling, feedback: Feedback = SILENT) -> Gallery | None:
     _check(request)
     output = Path(request.output).expanduser()
     folders.require_free(output, [GALLERY.manifest_file], GALLERY.files_in)
-    enrolled = _to_enrol(request.data, request)
+    # Saving takes the most memory, and by then nothing but the gallery is held.
+    if (gallery := _new(request, request.data, feedback)) is not None:
+        gallery.save_pretrained(output)
+    return gallery
+
+
+def _new(request: Enrolling, name: str, feedback: Feedback) -> Gallery | None:
+    enrolled = _to_enrol(name, request)
     roles = {"enrolled": enrolled}
     if request.calibration is not None:
         roles["calibration"] = _calibration(request, request.calibration, enrolled, feedback)
@@ -75,7 +81,8 @@ def enroll(request: Enrolling, feedback: Feedback = SILENT) -> Gallery | None:
     if recorded:
         _require_no_model_options(request.embedding, "the saved embeddings record their encoder")
     for each in roles.values():
-        each.source.embed(each.side, get_encoder, feedback)
+        if (model := each.source.embed(each.side, get_encoder, feedback)) is not None:
+            get_encoder = repeat(model).__next__  # the other sources need not load it again
     if not is_first_rank():
         return None
 
@@ -83,9 +90,7 @@ def enroll(request: Enrolling, feedback: Feedback = SILENT) -> Gallery | None:
     for role, each in roles.items():
         rows[role], encoder = each.load(recorded)
         recorded = recorded or encoder
-    gallery = _built(request, rows, recorded, feedback)
-    gallery.save_pretrained(output)
-    return gallery
+    return _built(request, rows, recorded, feedback)
 
 
 def _check(request: Enrolling) -> None:
@@ -118,7 +123,7 @@ def _beside(request: Enrolling) -> Embedding:
 def _to_enrol(name: str, request: Enrolling) -> _Named:
     reading = request.embedding.reading
     encoding = request.reference_encoding or reading.encoding
-    source = Opened(name, _reading(request, id_column=reading.id_column[-1:], encoding=encoding))
+    source = Opened(name, _reading(request, id_column=reading.id_column[-1:], encoding=encoding), with_ids=True)
     entries = source.entries
     identities = entries.labels.get("identities") or entries.ids
     if identities is None:
@@ -128,7 +133,7 @@ def _to_enrol(name: str, request: Enrolling) -> _Named:
         )
     if "identities" not in entries.labels and entries.description.get("kind") == "folder":
         identities = [labels.tidy_label(PurePosixPath(each).stem) for each in identities]
-    if any(SIDES.get(side.casefold()) == PROBE for side in entries.labels.get("sides", ())):
+    if PROBE in entries.labels.get("sides", ()):
         raise ValueError(f"{name} holds probes, which must not be enrolled. Save the references by themselves.")
     source.select(reading, identities)
     return _Named(source, identities, REFERENCE)
@@ -140,7 +145,7 @@ def _apart(source: Opened) -> list[str]:
 
 
 def _calibration(request: Enrolling, name: str, enrolled: _Named, feedback: Feedback) -> _Named:
-    source = Opened(name, _beside(request))
+    source = Opened(name, _beside(request), with_ids=True)
     given, strangers = source.entries.labels.get("identities"), request.unmatched_are_strangers
     if request.matches is None:
         if given is None and not strangers:
@@ -150,7 +155,7 @@ def _calibration(request: Enrolling, name: str, enrolled: _Named, feedback: Feed
             )
         source.select(request.embedding.reading)
         sides = source.entries.labels.get("sides")
-        source.rows = [row for row in source.rows if not sides or SIDES.get(sides[row].casefold()) != REFERENCE]
+        source.rows = [row for row in source.rows if not sides or sides[row] != REFERENCE]
         if not source.rows:
             raise ValueError(f"{name} holds only references. Give samples that are captured like probes.")
         return _Named(source, given or _apart(source), PROBE)

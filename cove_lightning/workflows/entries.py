@@ -11,9 +11,10 @@ from torch import Tensor
 
 from cove_lightning.core import exact, labels
 from cove_lightning.data.choices import Choices
+from cove_lightning.data.embeddings import holds_arrays
 from cove_lightning.data.entries import Entries, read_entries
 from cove_lightning.workflows.feedback import Feedback
-from cove_lightning.workflows.inputs import require_no_model, require_same_encoder
+from cove_lightning.workflows.inputs import flag_warnings, require_no_model, require_same_encoder
 from cove_lightning.workflows.requests import Embedding
 
 
@@ -29,11 +30,18 @@ class Loaded:
 
 
 class Opened:
-    """A source of entries. Every rank calls `embed`, and then only the first calls `load`."""
+    """A source of entries. Every rank calls `embed`, and then only the first calls `load`.
 
-    def __init__(self, name: str, embedding: Embedding, *, as_probes: bool = False, unrounded: bool = False) -> None:
+    The other options are those of `read_entries`.
+    """
+
+    def __init__(self, name: str, embedding: Embedding, *, unrounded: bool = False, **how: bool) -> None:
         self.name, self._options, self._unrounded = name, embedding, unrounded
-        self.entries: Entries = read_entries(name, embedding.reading, as_probes=as_probes)
+        if not holds_arrays(Path(name).expanduser(), embedding.reading):
+            import datasets
+
+            datasets.disable_progress_bars()
+        self.entries: Entries = read_entries(name, embedding.reading, **how)
         self.rows: Sequence[int] = range(len(self.entries.names))
         self._ready: Loaded | None = None
         if (saved := self.entries.saved) is not None:
@@ -64,23 +72,27 @@ class Opened:
         if not reading.pair_columns and (damaged := labels.find_damage(set(names) - ignored)):
             raise ValueError(f"An identity of {self.name} is {damaged[1]}")
 
-    def embed(self, side: str | None, get_encoder: Callable[[], Any] | None, feedback: Feedback) -> None:
-        """Embed whatever the cache lacks of the entries at `rows`, on one side if that is given."""
+    def embed(self, side: str | None, get_encoder: Callable[[], Any] | None, feedback: Feedback) -> Any:
+        """Embed what the cache lacks of the entries at `rows`, on one side if given. Returns the encoder that did."""
         if self._ready:
-            return
-        from cove_lightning.data import schema
-        from cove_lightning.workflows.samples import Samples
-
+            return None
         # Each entry's number passes for its identity, and so comes back with its row.
         columns = {"identity": list(map(str, self.rows)), "sample_id": [self.entries.names[row] for row in self.rows]}
         if sides := [side] * len(self.entries.names) if side else self.entries.labels.get("sides"):
             columns["side"] = [sides[row] for row in self.rows]
-        dataset = self.entries.samples.select(self.rows).flatten_indices(keep_in_memory=True)
+        self._samples = self.as_samples(self.rows, columns, get_encoder)
+        self._samples.embed(_WithoutIdentities(feedback))
+        return self._samples._encoder
+
+    def as_samples(self, rows: Sequence[int], columns: Mapping[str, Any], get_encoder: Callable[[], Any] | None) -> Any:
+        """A source of the samples of some entries, under these columns of labels."""
+        from cove_lightning.data import schema
+        from cove_lightning.workflows.samples import Samples
+
+        dataset = self.entries.samples.select(rows).flatten_indices(keep_in_memory=True)
         for header, column in columns.items():
             dataset = dataset.add_column(header, column)
-        found = schema.Source(dataset, self.entries.description)
-        self._samples = Samples(self.name, self._options, get_encoder, found)
-        self._samples.embed(_WithoutIdentities(feedback))
+        return Samples(self.name, self._options, get_encoder, schema.Source(dataset, self.entries.description))
 
     def load(self, recorded: Mapping[str, Any] | None = None) -> Loaded:
         """The rows of the entries that could be read. They must come from the `recorded` encoder, if both are known."""
@@ -94,19 +106,24 @@ class Opened:
             unrounded = None if found.unrounded is None else found.unrounded[rows]
             found = Loaded(rows, found.vectors[rows], flags, found.encoder, unrounded)
         require_same_encoder(recorded, found.encoder, self.name)
-        if any(found.flags):
-            from cove_lightning.encoders.flags import messages
-
-            for message in messages([self.entries.names[row] for row in found.rows], found.flags):
-                warnings.warn(message, stacklevel=2)
         return found
 
-    def files(self) -> Iterable[str]:
-        """The source, and the files that it lists."""
-        yield from filter(None, (self.name, self._options.reading.labels))
-        for modality in {"image", "audio"}.intersection(getattr(self.entries.samples, "column_names", ())):
-            for chunk in self.entries.samples.data.column(modality).chunks:
-                yield from filter(None, chunk.field("path").to_pylist())
+    def load_and_warn(self, recorded: Mapping[str, Any] | None = None) -> Loaded:
+        """The same, where no report will tell of doubtful inputs."""
+        found = self.load(recorded)
+        for message in flag_warnings([self.entries.names[row] for row in found.rows], found.flags):
+            warnings.warn(message, stacklevel=2)
+        return found
+
+    def files(self) -> Iterable[str | Path | None]:
+        """The source, and the files that it holds or leads to."""
+        path = Path(self.name).expanduser()
+        yield from (path, self._options.reading.labels)
+        yield from (path.parent / name for name in self.entries.files)
+        if path.is_dir():
+            yield from (path / name for name in self.entries.names)
+        elif path.suffix.lower() in (".ark", ".scp"):
+            yield from (*path.parent.glob("*.ark"), path.with_name("utt2spk"))
 
 
 class _WithoutIdentities(Feedback):

@@ -45,7 +45,7 @@ class Searching(Options):
     """Some probes to look up in a saved gallery."""
 
     gallery: str = like(Verifying, "verifier")
-    data: str = option(None, "the probes: a folder, a table, saved embeddings or a Hub data set", required=True)
+    data: str = option(None, "the probes: a folder, a table or saved embeddings", required=True)
     output: str = option("cove-matches.csv", "the CSV file to write")
     top_k: int = option(3, "the nearest identities to list for each probe", whole(1, options.MAX_CANDIDATES))
     embedding: Embedding = section(

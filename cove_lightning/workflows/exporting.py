@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cove_lightning.core import saved_rows
+from cove_lightning.metrics import saved_rows
 from cove_lightning.storage import files
 from cove_lightning.workflows.entries import Opened, require_other_file, require_use_of_model
 from cove_lightning.workflows.entry_requests import Exporting
@@ -23,10 +23,10 @@ def export(request: Exporting, feedback: Feedback = SILENT) -> tuple[int, list[s
     if not is_first_rank():
         return None
 
-    found, entries = source.load(), source.entries
-    # A repeated sample id would drop a row as a repeat, so a table's ids serve only if they tell its rows apart.
-    are_distinct = entries.ids and ("identities" not in entries.labels or len(set(entries.ids)) == len(entries.ids))
-    known = {"sample_ids": entries.ids if are_distinct else None} | entries.labels
+    found, entries = source.load_and_warn(), source.entries
+    known = {"sample_ids": entries.ids and entries.names} | entries.labels
+    if "identities" not in known and entries.ids and entries.ids != entries.names:
+        known["identities"] = entries.ids  # as when the table itself is enrolled
     labels = {name: [each[row] for row in found.rows] for name, each in known.items() if each}
     matrix = found.unrounded if found.unrounded.element_size() > 2 else found.unrounded.float()  # NumPy has no bfloat16
     files.write_file(output, saved_rows.to_npz(matrix.numpy(), labels, found.encoder, found.flags))

@@ -1,7 +1,7 @@
 """From a source of data to rows, whether it needs an encoder or not."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -41,11 +41,16 @@ class _Saved(Source):
     def load(self) -> Embedded:
         found = read_embeddings(self.name, self.choices)
         require_same_encoder(self.recorded, found.encoder, self.name)
-        if not any(found.flags):
-            return found
-        from cove_lightning.encoders import flags
+        return replace(found, warnings=flag_warnings(found.rows.sample_ids or found.rows.identities, found.flags))
 
-        return replace(found, warnings=flags.messages(found.rows.sample_ids or found.rows.identities, found.flags))
+
+def flag_warnings(names: Sequence[str], flags: Sequence[Sequence[str]]) -> list[str]:
+    """A warning for each flag that some rows have."""
+    if not any(flags):
+        return []
+    from cove_lightning.encoders.flags import messages
+
+    return messages(names, flags)
 
 
 def require_same_encoder(recorded: Mapping[str, Any] | None, given: Mapping[str, Any] | None, name: object) -> None:

@@ -87,6 +87,7 @@ class Run(Options):
     """
 
     data: str | None = option(None, f"{_SOURCES} (default: {DEFAULT_DATA})")
+    trials: str | None = option(None, "a trial list of VoxCeleb, Kaldi or LFW, for its figures as published")
     calibration: str | None = option(None, "the data to calibrate on under the fixed split, unless it is a benchmark's")
     cohort: float | str | None = option(
         None,

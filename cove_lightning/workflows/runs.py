@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from cove_lightning.core import roles
 from cove_lightning.core.scores import needs_cohort
@@ -11,6 +12,7 @@ from cove_lightning.data.embeddings import Embedded
 from cove_lightning.evaluation import api
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE
+from cove_lightning.evaluation.trial_list import TrialList
 from cove_lightning.report.report import Report
 from cove_lightning.workflows.feedback import SILENT, Feedback
 from cove_lightning.workflows.inputs import Source, open_source, require_same_encoder
@@ -40,11 +42,7 @@ class PreparedRun:
     def of(cls, run: Run, feedback: Feedback = SILENT) -> "PreparedRun":
         """Embed all that the run needs. Every rank calls this, and only the first goes on."""
         named = {"embeddings": run.data or DEFAULT_DATA, "calibration": run.calibration, "cohort": run.cohort}
-        sources = {
-            role: open_source(each, run.embedding if role == "embeddings" else run.embedding.for_other_sources)
-            for role, each in named.items()
-            if isinstance(each, str)
-        }
+        sources = {role: _open(run, role, each) for role, each in named.items() if isinstance(each, str)}
         prepared = cls(run, sources, feedback)
         labels = {role: found for role, source in sources.items() if (found := source.labels_only())}
         for settings in run.sweep if len(labels) == len(sources) else ():
@@ -56,16 +54,34 @@ class PreparedRun:
     def reports(self) -> Iterator[Report]:
         """The report at each calibration size."""
         data, loaded = self.load()
+        trials = self.trials(loaded)
         for settings in self.run.sweep:
-            yield self.finish(api.run(data, settings, self.feedback.progress), loaded)
+            report = api.run(data if self.has_identities else None, settings, self.feedback.progress, trials=trials)
+            yield self.finish(report, loaded)
+
+    @property
+    def has_identities(self) -> bool:
+        """Only a trial list can do without."""
+        return getattr(self.sources["embeddings"], "has_identities", True)
+
+    def trials(self, loaded: Mapping[str, Embedded]) -> TrialList | None:
+        """The run's trial list, if it has one."""
+        if self.run.trials is None:
+            return None
+        source: Any = self.sources["embeddings"]
+        listed: TrialList = source.trials(
+            loaded["embeddings"].rows, loaded["cohort"].rows if "cohort" in loaded else None
+        )
+        return replace(listed, vectors=listed.vectors.to(self._device))
 
     def load(self) -> tuple[RowsByRole, dict[str, Embedded]]:
         """The rows to evaluate, and the sources that they come from."""
         loaded = {role: source.load() for role, source in self.sources.items()}
         for each in loaded.values():
             require_same_encoder(loaded["embeddings"].encoder, each.encoder, each.data.get("name"))
-        device = "cuda" if self.run.embedding.machine.uses_cuda else "cpu"
-        return RowsByRole(**{role: rows.to(device) for role, rows in self._by_role(loaded).present().items()}), loaded
+        return RowsByRole(
+            **{role: rows.to(self._device) for role, rows in self._by_role(loaded).present().items()}
+        ), loaded
 
     def finish(self, report: Report, loaded: Mapping[str, Embedded]) -> Report:
         """The report with where it came from, its previews, and its remarks in the caller's terms."""
@@ -84,6 +100,10 @@ class PreparedRun:
             data_warnings=list(map(spelled, doubts)),
             previews=self.sources["embeddings"].previews(report.diagnostics.samples()) if report.diagnostics else {},
         )
+
+    @property
+    def _device(self) -> str:
+        return "cuda" if self.run.embedding.machine.uses_cuda else "cpu"
 
     @property
     def _pool_share(self) -> float | None:
@@ -109,6 +129,21 @@ class PreparedRun:
         if self.run.settings.split == "fixed" and self.run.calibration is None:
             return RowsByRole(**parts | {"embeddings": main.rows[second], "calibration": main.rows[first]})
         return RowsByRole(**parts | {"embeddings": main.rows[first + second]})
+
+
+def _open(run: Run, role: str, name: str) -> Source:
+    if role != "embeddings":
+        return open_source(name, run.embedding.for_other_sources)
+    if run.trials is None:
+        return open_source(name, run.embedding)
+    from cove_lightning.workflows.listed import Listed
+
+    source = Listed(name, run.trials, run.embedding)
+    if not source.has_identities and run.calibration is not None:
+        raise ValueError(f"`calibration` has no effect, since {name} has no identities. Give those, or leave it out.")
+    if not source.has_identities and needs_cohort(run.settings.score) and not isinstance(run.cohort, str):
+        raise ValueError(f"No cohort can be held out of {name}, which has no identities. Give other data as `cohort`.")
+    return source
 
 
 def _has_pools(found: Embedded) -> bool:

@@ -14,7 +14,7 @@ from cove_lightning.workflows.entry_requests import Searching
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
 from cove_lightning.workflows.recorded import encoder_for
 
-UNREADABLE = "not searched: it cannot be read"
+UNREADABLE = "not searched: it is empty or cannot be read"
 NO_DIRECTION = "not searched: its embedding is missing, zero or not finite"
 OUT_OF_REACH = "the gallery's FPIR is unreachable"
 TOO_FAR = "too many strangers score as high"
@@ -50,7 +50,7 @@ def search(request: Searching, feedback: Feedback = SILENT) -> Searched | None:
     if not is_first_rank():
         return None
 
-    ours = _matches(gallery, source.entries.names, source.load(gallery.encoder), request.top_k, feedback)
+    ours = _matches(gallery, source.entries.names, source.load_and_warn(gallery.encoder), request.top_k, feedback)
     columns = pages.with_columns(ours, source.entries.columns)
     files.write_file(output, pages.to_csv(list(columns), zip(*columns.values(), strict=True)))
     return Searched(gallery, columns)

@@ -1,0 +1,115 @@
+"""The trial lists of VoxCeleb, Kaldi and LFW, and the samples that they name."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cove_lightning.core.labels import factorise, tidy_label
+from cove_lightning.data import schema, text_tables
+from cove_lightning.data.tables import tidy_path
+
+_Trial = tuple[str, str, bool]
+_FORMS = (
+    'A line is "1 first second" or "0 first second" as in VoxCeleb, "first second target" or "first second nontarget" '
+    "as in Kaldi, or as in LFW's pairs.txt with its line of counts."
+)
+_TARGET = {"target": True, "nontarget": False}
+
+
+@dataclass(frozen=True)
+class ListedNames:
+    """A list's distinct `names`, each trial's two among them in `pairs`, whether they match, and perhaps its fold."""
+
+    path: Path
+    names: list[str]
+    pairs: np.ndarray
+    same: np.ndarray
+    folds: np.ndarray | None
+    lines: list[int]
+
+    def rows_among(self, samples: Sequence[str], source: object) -> np.ndarray:
+        """Each trial's two rows. A name may leave out a sample's outer folders and suffix, and have - for /."""
+        exact, loose = defaultdict(list), defaultdict(list)
+        for row, sample in enumerate(samples):
+            exact[sample].append(row)
+        for row, sample in enumerate(samples) if any(name not in exact for name in self.names) else ():
+            parts = _parts(sample)
+            for start in range(len(parts)):
+                loose["-".join(parts[start:])].append(row)
+        found = [exact.get(name) or loose.get("-".join(_parts(name)), []) for name in self.names]
+        if absent := [index for index, rows in enumerate(found) if not rows]:
+            raise ValueError(
+                f"Samples that {self.path} names and {source} lacks: {len(absent):,} of {len(found):,}, such as "
+                f"{self._where(absent[0])}. Its own are called as {samples[0]!r} is. Published figures need every "
+                "trial, so give data that has them all."
+            )
+        if doubtful := [index for index, rows in enumerate(found) if rows[1:]]:
+            one, other = (samples[row] for row in found[doubtful[0]][:2])
+            raise ValueError(
+                f"In {self.path}, {self._where(doubtful[0])} may be {one!r} or {other!r} of {source}. Give each sample "
+                "its own name, and list that whole."
+            )
+        return np.array([rows[0] for rows in found])[self.pairs]
+
+    def _where(self, name: int) -> str:
+        return f"{self.names[name]!r} on line {self.lines[int(np.argmax((self.pairs == name).any(axis=1)))]}"
+
+
+def _parts(name: str) -> list[str]:
+    path = tidy_path(name)
+    return (path.rpartition(".")[0] if schema.modality_of_file(path) else path).split("/")
+
+
+def read_trials(path: Path, encoding: str) -> ListedNames:
+    """A list in any of the three forms, which its first line tells apart."""
+    if path.is_dir() or not path.exists():
+        raise ValueError(f"`trials` is {path}, but must be a file that exists.")
+    lines = {
+        number: words
+        for number, line in enumerate(text_tables.plain_lines(path, encoding), 1)
+        # Only between tabs can a name hold spaces.
+        if (words := list(filter(None, map(tidy_label, line.split("\t" if line.count("\t") > 1 else None)))))
+    }
+    if not lines:
+        raise ValueError(f"{path} is empty. {_FORMS}")
+    first, counts = lines[min(lines)], []
+    parse: Callable[[list[str]], _Trial | None] = _kaldi if _kaldi(first) else _voxceleb
+    if len(first) < 3 and all(word.isdecimal() for word in first):
+        parse, counts = _lfw, list(map(int, lines.pop(min(lines))))
+    trials = []
+    for number, words in lines.items():
+        if (trial := parse(words)) is None:
+            raise ValueError(f"{path}, line {number}: found {' '.join(words)!r:.100}. {_FORMS} All must be alike.")
+        trials.append(trial)
+    if counts and len(trials) != (promised := 2 * int(np.prod(counts))):
+        raise ValueError(
+            f"{path} promises {promised:,} pairs in its first line, but has {len(trials):,}. Fetch it again."
+        )
+    same = np.array([each[2] for each in trials], dtype=bool)
+    if same.all() or not same.any():
+        raise ValueError(
+            f"{path} needs matches and other pairs; {same.sum():,} of its {len(same):,} trials are matches."
+        )
+    names, codes = factorise(name for each in trials for name in each[:2])
+    folds = np.arange(len(same)) // (2 * counts[1]) if counts[1:] and counts[0] > 1 else None
+    return ListedNames(path, names, codes.reshape(-1, 2), same, folds, list(lines))
+
+
+def _voxceleb(words: list[str]) -> _Trial | None:
+    return (words[1], words[2], words[0] == "1") if len(words) == 3 and words[0] in ("0", "1") else None
+
+
+def _kaldi(words: list[str]) -> _Trial | None:
+    """The enrolment comes first there, and is the reference."""
+    return (words[1], words[0], _TARGET[words[2].lower()]) if len(words) == 3 and words[2].lower() in _TARGET else None
+
+
+def _lfw(words: list[str]) -> _Trial | None:
+    cells = [*words[:2], words[0], words[2]] if len(words) == 3 else words
+    if len(cells) != 4 or not (cells[1].isdecimal() and cells[3].isdecimal()):
+        return None
+    first, second = (f"{name}_{int(number):04}" for name, number in (cells[:2], cells[2:]))
+    return first, second, len(words) == 3
