@@ -85,7 +85,7 @@ class Samples(Source):
         for message in unreadable:
             feedback.say(f"Skipped. {message}")
 
-    def load(self) -> Embedded:
+    def load(self, *, unrounded: bool = False) -> Embedded:
         from cove_lightning.encoders import flags
         from cove_lightning.encoders.preprocessor import count_cut
 
@@ -112,9 +112,11 @@ class Samples(Source):
             "shared_inputs": sum(each > 1 for each in Counter(digest for _, digest in set(owned)).values()),
             "cut": cut,
         }
-        doubts = flags.messages(schema.column(dataset, "sample_id"), [flagged[place] for place in order.tolist()])
+        flagged = [flagged[place] for place in order.tolist()]
+        doubts = flags.messages(schema.column(dataset, "sample_id"), flagged)
         matrix = torch.cat(embeddings)[order] if embeddings[1:] else embeddings[0]
-        return self._embedded(dataset, matrix, counts, encoder=self._recorded, warnings=doubts)
+        each_row = {"flags": flagged, "unrounded": matrix if unrounded else None}
+        return self._embedded(dataset, matrix, counts, encoder=self._recorded, warnings=doubts, **each_row)
 
     def previews(self, named: set[tuple[str, str]]) -> dict[str, dict[str, str]]:
         from cove_lightning.workflows.previews import previews
