@@ -6,6 +6,7 @@ with AVX-512: the OpenBLAS inside faiss does not know newer ones, and then takes
 
 import sys
 from functools import partial
+from pathlib import Path
 
 import faiss
 import numpy as np
@@ -48,7 +49,7 @@ def rows(name, embeddings):
 if __name__ == "__main__":
     announce()
     sets = {"synthetic": embeddings_for([1] * 100_000 + [1] * PROBES, 512)[0]}
-    sets |= {"real": real_embeddings(path)[0] for path in sys.argv[1:]}
+    sets |= {Path(path).stem: real_embeddings(path)[0] for path in sys.argv[1:]}
     table(
         ["median milliseconds", "Gallery.search", "faiss", *KERNELS, "over the fastest other"],
         (row for name, embeddings in sets.items() for row in rows(name, embeddings)),

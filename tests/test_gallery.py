@@ -142,7 +142,7 @@ def test_adding_an_identity_takes_one_pass_over_the_calibration_samples(monkeypa
         blocks.blocks_of,
     )
     monkeypatch.setattr(
-        nearest, "blocks_of", lambda rows, columns: scored.append(len(rows) * len(columns)) or blocks_of(rows, columns)
+        nearest, "blocks_of", lambda *given: scored.append(len(given[0]) * len(given[1])) or blocks_of(*given)
     )
     gallery.add(embeddings[699:], ["new"])
     assert scored == [199]

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -66,8 +67,14 @@ def test_a_list_that_does_not_fit_is_refused(cove, lines, labels, message):
     assert message in cove("evaluate", "--data", "x.npz", *FLAGS, code=2).err
 
 
-def test_a_comparison_refuses_a_list(cove):
-    assert "cove evaluate" in cove("compare", "--data", "x.npz", "y.npz", *FLAGS, code=2).err
+def test_two_files_are_compared_on_one_list(cove):
+    write(LISTS["kaldi"])
+    write(LISTS["kaldi"], "y.npz", EMBEDDINGS[::-1, :4], sample_ids=FILES[::-1])
+    cove("compare", "--data", "x.npz", "y.npz", *FLAGS)
+    reports = json.loads(Path("cove-output/comparison.json").read_text())["reports"]
+    for name, width in (("x.npz", 16), ("y.npz", 4)):
+        expected = evaluate(EMBEDDINGS[:, :width], None, trials=(*zip(*PAIRS, strict=True), SAME), far=0.05)
+        assert reports[name]["trials"]["metrics"] == expected.trials.metrics
 
 
 def test_only_the_listed_identities_of_a_folder_are_embedded(photos, cove):

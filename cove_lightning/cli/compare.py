@@ -9,8 +9,6 @@ from cove_lightning.workflows.comparing import compare_runs
 
 def run(options: Compare) -> int:
     """Show the comparison."""
-    if any(run.trials for run in options.planned):
-        raise ValueError("A comparison takes no `trials`. Run cove evaluate for each encoder.")
     output = Path(options.output).expanduser()
     if comparison := compare_runs(options.planned, options.scores, options.top_k, output, console.FEEDBACK):
         console.show(comparison)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from hashlib import sha256
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Generic, TypeVar
 
 import safetensors
@@ -80,7 +81,11 @@ class Format(Generic[AnyManifest]):
         """The files by name, the manifest last."""
         manifest = replace(manifest, format_version=max(manifest.format_version, manifest.format_needed()))
         stored = {key: each.to("cpu", torch.int16).contiguous() for key, each in tensors.items()}
-        units = safetensors.torch.save(stored, {_SEAL: _fields_hash(files.to_json(manifest))})
+        # Saving to bytes takes two more copies of the units, and reading a file back takes one.
+        with TemporaryDirectory() as draft:
+            path = Path(draft, "units")
+            safetensors.torch.save_file(stored, path, {_SEAL: _fields_hash(files.to_json(manifest))})
+            units = path.read_bytes()
         manifest = replace(manifest, sha256=manifest.checksum(units))
         return {self._units_file(manifest): units, self.manifest_file: files.to_json(manifest)}
 

@@ -17,7 +17,7 @@ from cove_lightning.verifier.manifest import VERIFIER
 from cove_lightning.verifier.promise import Promise
 from cove_lightning.verifier.verifier import Verifier
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
-from cove_lightning.workflows.inputs import loaded_rows, open_source
+from cove_lightning.workflows.inputs import loaded_rows, open_source, require_same_encoder
 from cove_lightning.workflows.requests import Calibrating
 
 HELD_BACK = "held back"
@@ -53,6 +53,8 @@ def calibrate(request: Calibrating, feedback: Feedback = SILENT) -> Calibrated |
         return None
 
     loaded = list(map(loaded_rows, opened))
+    for cohort in loaded[1:]:
+        require_same_encoder(loaded[0].encoder, cohort.encoder, request.cohort)
     parts = _parts(request, shares, [each.rows for each in loaded])
     verifier = _verifier(request, parts, promise, loaded[0].encoder)
     listed = {

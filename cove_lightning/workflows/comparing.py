@@ -29,6 +29,8 @@ def compare_runs(
             "A comparison shares its draws, so it takes one `num_calibration`, and runs may differ only in "
             "their encoder."
         )
+    if len({run.trials for run in runs}) > 1:
+        raise ValueError("A comparison shares its trials. Give every run the same `trials`.")
     settings = by_score(shared.pop(), scores, cohort_top_k)
     # Every contender gives up the cohort that any of the scores needs.
     runs = [replace(run, cohort=run.cohort or settings[0].cohort) for run in runs]
@@ -53,7 +55,9 @@ def compare_runs(
         not own.embeddings.sample_ids for own in [*data.values()][1:]
     ):
         raise ValueError("Without sample ids, `max_per_identity` would keep other samples of each file. Leave it out.")
-    comparison = compare_rows(data, settings, feedback.progress)
+    trials = {name: found for name, (_, sources) in loaded.items() if (found := prepared[name].trials(sources))}
+    labelled = data if all(each.has_identities for each in prepared.values()) else {}
+    comparison = compare_rows(labelled, settings, feedback.progress, trials=trials)
     reports = {
         label: prepared[name].finish(comparison.reports[label], sources)
         for name, (_, sources) in loaded.items()
