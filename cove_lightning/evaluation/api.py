@@ -135,6 +135,6 @@ def run(
     """`evaluate`, on data and settings that are already checked. Without data, there must be trials."""
     if data is None:
         assert trials is not None
-        return summarise_list(trials, settings, measure_listed(trials, trials.own_score(settings), settings))
+        return summarise_list(trials, settings, *measure_listed(trials, trials.own_score(settings), settings))
     protocol = Protocol(data, settings)
     return summarise(protocol, measure(protocol, progress=progress, trials=trials))

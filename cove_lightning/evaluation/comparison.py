@@ -19,9 +19,8 @@ from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE, Settings
 from cove_lightning.evaluation.summary import summarise
 from cove_lightning.evaluation.trial_list import TrialList
+from cove_lightning.render.headline import COVERAGE
 from cove_lightning.report.comparison import Comparison, Difference, SearchDifference
-
-COVERAGE = 0.95
 
 
 def compare(
@@ -108,7 +107,9 @@ def compare_rows(
                 Protocol(data, settings),
             )
             measured[name] = measure(protocol, reweight=True, progress=progress, trials=trials.get(encoder))
-            reports[name] = summarise(protocol, measured[name])
+            reports[name] = report = summarise(protocol, measured[name])
+            if report.mistakes and data.embeddings.sample_ids != encoders[encoder].embeddings.sample_ids:
+                reports[name] = replace(report, mistakes=report.mistakes.without_ids())  # those were made up here
     first = next(iter(measured.values()))
     differences = [
         Difference(far, *gap)

@@ -6,7 +6,7 @@ import numpy as np
 
 from cove_lightning.core.rules import Rule
 from cove_lightning.core.rules.search import SearchRule
-from cove_lightning.report.records import GroupResult, ListedTrials, LoadAcceptance, MetricCounts
+from cove_lightning.report.records import GroupResult, ListedTrials, LoadAcceptance, MetricCounts, Separation
 
 # Sums of weights are rounded, so a rate that equals a bound can come out a hair over it.
 ROUNDING = 1 + 1e-9
@@ -49,6 +49,20 @@ class Rate:
 
 
 @dataclass(frozen=True)
+class Variation:
+    """The standard error that a mean TAR has from which identities the data holds.
+
+    Attributes:
+        identities: How many it is a mean over.
+        freedom: The degrees of freedom of that error.
+    """
+
+    error: float
+    identities: int
+    freedom: float
+
+
+@dataclass(frozen=True)
 class Figures:
     """One rule at one FAR.
 
@@ -61,6 +75,7 @@ class Figures:
     far: Rate
     sampled: bool
     identities_tried: np.ndarray
+    variation: Variation | None = None
 
 
 @dataclass(frozen=True)
@@ -133,6 +148,19 @@ class Suspects:
     samples_searched: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """The scores of both kinds of trial, and the worst pairs. The impostors are among `samples_searched` samples."""
+
+    separation: Separation
+    false_accepts: ScoredPairs
+    missed_matches: ScoredPairs
+    near_identical: ScoredPairs
+    misfiled: ScoredPairs
+    zoo_index: float | None
+    samples_searched: int
+
+
 @dataclass(frozen=True)
 class UsualFigures:
     """The figures over all pairs that carry no guarantee, by their keys in a report."""
@@ -165,6 +193,7 @@ class Measurements:
     tails: dict[float, ImpostorTail] = field(default_factory=dict)
     suspects: Suspects | None = None
     reweighted: dict[float, Reweighted] = field(default_factory=dict)
+    explanation: Explanation | None = None
     usual: UsualFigures | None = None
     listed: ListedTrials | None = None
 

@@ -13,9 +13,8 @@ from cove_lightning.evaluation import reach
 from cove_lightning.evaluation.measurements import Measurements
 from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.settings import COST_OPTIONS, LIST_OPTIONS, PAIR_METRICS, Settings
+from cove_lightning.render.headline import OVER_FPIR, OVER_LEVEL, SIGNIFICANCE
 from cove_lightning.report.records import ListedTrials
-
-SIGNIFICANCE = 0.01
 
 
 def warnings_of(protocol: Protocol, measured: Measurements) -> list[str]:
@@ -126,8 +125,8 @@ def _over_fpir(protocol: Protocol, measured: Measurements) -> list[str]:
             variance = sum(1 / (rule.fpir * max(size, 1)) for size in sizes)
             if _improbable(mean / rule.fpir, variance + ((figures.fpir.error or 0.0) / mean) ** 2):
                 warnings.append(
-                    f"At FPIR {rule.fpir:g} the measured FPIR is {mean:.3g}, significantly over it. These strangers "
-                    "are unlike the samples that calibrate: calibrate on strangers like them."
+                    f"At FPIR {rule.fpir:g} the measured FPIR is {mean:.3g}, significantly over it. {OVER_FPIR} "
+                    "the samples that calibrate: calibrate on strangers like them."
                 )
     return warnings
 
@@ -203,8 +202,8 @@ def _over_level(protocol: Protocol, measured: Measurements) -> list[str]:
         if _improbable(rate.mean / level, variance):
             warnings.append(
                 f"At FAR {far:g} the measured FAR is {rate.mean:.3g}, {rate.mean / level:.1f} times the level "
-                f"of {level:.3g} and significantly over it. The guarantee does not carry over to these trial "
-                "identities: calibrate on identities like them."
+                f"of {level:.3g} (the FAR that COVE has on average) and significantly over it. "
+                f"{OVER_LEVEL} to these trial identities: calibrate on identities like them."
             )
     return warnings
 

@@ -12,14 +12,15 @@ from cove_lightning.core.options import MAX_COHORT
 from cove_lightning.core.rules import Rule
 from cove_lightning.evaluation import remarks
 from cove_lightning.evaluation.cells import Cell
-from cove_lightning.evaluation.diagnostics import diagnose
+from cove_lightning.evaluation.diagnostics import diagnose, mistakes_of
 from cove_lightning.evaluation.grouping import Grouping
+from cove_lightning.evaluation.intervals import tar_interval
 from cove_lightning.evaluation.measurements import Figures, Measurements, Rate
 from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.search import Search
 from cove_lightning.evaluation.settings import LIST_OPTIONS, Settings
 from cove_lightning.evaluation.trial_list import TrialList
-from cove_lightning.report.records import CellResult, Counts, ListedTrials, Result, SearchResult, Setup
+from cove_lightning.report.records import CellResult, Counts, ListedTrials, Result, SearchResult, Separation, Setup
 from cove_lightning.report.report import Report
 
 
@@ -46,6 +47,8 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
         metrics=measured.usual.values if measured.usual else {},
         metric_counts=measured.usual.counts if measured.usual else None,
         trials=measured.listed,
+        separation=measured.explanation.separation if measured.explanation else None,
+        mistakes=mistakes_of(protocol, measured),
         groups=measured.groups,
         diagnostics=diagnose(protocol, measured),
         shift_p_value=measured.shift_p_value,
@@ -56,7 +59,7 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
     )
 
 
-def summarise_list(trials: TrialList, settings: Settings, listed: ListedTrials) -> Report:
+def summarise_list(trials: TrialList, settings: Settings, listed: ListedTrials, separation: Separation) -> Report:
     """The report of a trial list whose identities are not known."""
     used = Settings.among({name: getattr(settings, name) for name in LIST_OPTIONS})
     setup = _setup(used, two_sided=False, across_sessions=False, num_calibration=0, draws=0)
@@ -75,6 +78,7 @@ def summarise_list(trials: TrialList, settings: Settings, listed: ListedTrials) 
         ),
         results=[],
         trials=listed,
+        separation=separation,
         groups=[],
         diagnostics=None,
         shift_p_value=None,
@@ -126,7 +130,7 @@ def _row(protocol: Protocol, calibrated: Cell | Grouping, rule: Rule, figures: F
                 f"{name}_spread": rate.spread,
                 f"{name}_by_draw": _listed(rate),
             }
-        measured |= {
+        measured |= tar_interval(figures) | {
             "share_over_level": figures.far.share_over(level),
             "share_over_far": figures.far.share_over(rule.far),
             "sampled": figures.sampled,

@@ -1,5 +1,6 @@
 """The parts of a page, whatever its format. They hold plain text only, and each format does its own escaping."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -65,6 +66,17 @@ def far_text(far: float) -> str:
         return f"{far:.12g}"
     digits, exponent = f"{far:.11e}".split("e")
     return f"{digits.rstrip('0').rstrip('.')}e{int(exponent)}"
+
+
+def odds_text(far: float) -> str:
+    """A FAR for a reader who does not think in powers of ten.
+
+    >>> odds_text(1e-3), odds_text(0.05), odds_text(0.3), odds_text(1.5e-4)
+    ('1 in 1,000', '1 in 20', '30%', '1.5e-4')
+    """
+    if far >= 1e-9 and math.isclose(1 / far, round(1 / far), rel_tol=1e-12):
+        return f"1 in {round(1 / far):,}"
+    return f"{100 * far:.10g}%" if far >= 0.01 else far_text(far)
 
 
 def far_key(far: float) -> str:

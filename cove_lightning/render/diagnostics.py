@@ -3,27 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
-from cove_lightning.render.blocks import MISSING, Block, Cell, Table, Text, far_text, number
+from cove_lightning.render.blocks import MISSING, Block, Table, Text, far_text, number
+from cove_lightning.render.mistakes import mistake_blocks, sample_cell
 
 BRIEF_ROWS = 3
 PAGE_ROWS = 10
 
 
 def diagnostics_blocks(report: dict[str, Any], *, brief: bool) -> Iterator[Block]:
-    """The tail, its look-alikes and the suspect pairs. Nothing if diagnostics were not asked for."""
+    """The tail and its look-alikes, and in brief the suspect pairs too. Nothing if diagnostics were not asked for."""
     found, shown = report["diagnostics"], BRIEF_ROWS if brief else PAGE_ROWS
     if not found or not found["tails"]:
         return
-
-    def cell(identity: str, sample: str) -> Cell:
-        preview = report["previews"].get(f"{identity}\n{sample}", {})
-        shown_as = preview.get("text", sample)
-        name = shown_as if f"{shown_as}/".startswith(f"{identity}/") else f"{shown_as} ({identity})"
-        return Cell(name, preview.get("thumbnail"))
-
-    def pair_table(pairs: list[dict[str, Any]], score: str) -> Table:
-        rows = [[*map(cell, pair["identities"], pair["samples"]), f"{pair['score']:.4f}"] for pair in pairs[:shown]]
-        return Table(["one sample", "the other", score], rows, labels=2)  # type: ignore[arg-type]
 
     yield Text("Look-alikes", "heading")
     yield Text(
@@ -36,22 +27,19 @@ def diagnostics_blocks(report: dict[str, Any], *, brief: bool) -> Iterator[Block
         figures = [number(tail["zoo_index"], ".1f"), f"{tail['pairs']:,}", number(tail["effective_pairs"], ",.0f")]
         rows.append([far_text(tail["far"]), *figures, " / ".join(by_load.get(load, MISSING) for load in range(4))])
     yield Table(["FAR", "zoo index", "pairs", "effective pairs", "kept at hub load 0 / 1 / 2 / 3+"], rows)
-    yield Text("Kept: of the genuine pairs that the oracle accepts, the share that COVE accepts too.", "note")
+    yield Text(
+        "A pair's hub load is how many scores between its two samples and the calibration set reach its own. Kept: of "
+        "the true matches that the oracle accepts, the share that COVE accepts too.",
+        "note",
+    )
 
     # The strictest FAR has too few passing impostors to rank look-alikes by, so take the one nearest 1e-3.
     tail = min(found["tails"], key=lambda tail: max(tail["far"] / 1e-3, 1e-3 / tail["far"]))
     if tail["hubs"]:
-        worst = [(cell(each["identity"], each["sample"]), f"{each['rate']:.2%}") for each in tail["hubs"][:shown]]
+        worst = [
+            (sample_cell(report, each["identity"], each["sample"]), f"{each['rate']:.2%}")
+            for each in tail["hubs"][:shown]
+        ]
         yield Table(["worst look-alikes", f"impostors passed at FAR {far_text(tail['far'])}"], worst)
-
-    if found["worst_pairs"]:
-        yield Text("The highest-scoring impostor pairs", "heading")
-        yield pair_table(found["worst_pairs"], report["settings"]["score"])
-    if count := found["near_identical_count"]:
-        yield Text("Likely label errors", "heading")
-        yield Text(
-            f"Near-identical pairs (cosine over 0.999) under different identities: {count:,}, among "
-            f"{found['samples_searched']:,} samples. They outrank genuine pairs, and so cap the TAR at low FARs."
-        )
-        if found["near_identical"]:
-            yield pair_table(found["near_identical"], "cosine")
+    if brief:
+        yield from mistake_blocks(report, shown)

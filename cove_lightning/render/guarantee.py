@@ -10,7 +10,7 @@ CONDITIONS = [
     Text(condition, "item")
     for condition in (
         "Deployment identities are sampled and captured like calibration identities. Under a shift the FAR can be "
-        "several times the level.",
+        "several times the one promised.",
         "Calibration identities are not enrolled, and did not train or choose the encoder.",
         "Impostors come by chance, one pair at a time. Spoofing and chosen look-alikes are not covered. A search "
         "through a gallery needs its own guarantee, on the FPIR.",

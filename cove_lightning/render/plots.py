@@ -1,8 +1,9 @@
 """A report's plots. They use no pyplot state, so they are safe inside a training loop."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import cycle
+from textwrap import fill
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 from cove_lightning.core.budgets import Guarantee, least_passing
 from cove_lightning.core.rules import RULES, Cove, rule_named
 from cove_lightning.core.shapes import Shape
+from cove_lightning.render import headline, mistakes, score_plots
 from cove_lightning.render.blocks import far_text
-from cove_lightning.render.report import Plain, cove_rows
+from cove_lightning.render.report import PICTURES, Plain, cove_rows, pictures_of
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = (
@@ -30,7 +32,9 @@ _COLOURS = (
     "#5D3A9B",
 )
 _LOOKS = dict(zip(RULES, zip(cycle(_COLOURS), cycle("o_s^vxD+*P")), strict=False))
-WIDE = (16, 4.2)
+_APART = tuple(_COLOURS[index] for index in (0, 5, 2, 6, 7, 1, 3, 9))
+# Fewer inches make larger letters, which stay legible on a phone.
+WIDE, SINGLE, COMPACT = (16, 4.2), (7.5, 3.8), (5.6, 3.2)
 
 
 def _rules(report: Plain) -> dict[str, tuple[list[Plain], dict[str, Any]]]:
@@ -68,8 +72,6 @@ def _finish(axes: Axes, title: str) -> None:
 
 def draw_tar(axes: Axes, report: Plain) -> None:
     """TAR against FAR for each rule, with the unreachable range shaded."""
-    if not report["results"]:
-        return
     for rows, style in _rules(report).values():
         axes.plot([row["far"] for row in rows], [row["tar"] for row in rows], clip_on=False, **style)
     settings, fars = report["settings"], sorted({row["far"] for row in report["results"]})
@@ -84,7 +86,7 @@ def draw_tar(axes: Axes, report: Plain) -> None:
     axes.axvspan(axes.get_xlim()[0], limit, color="0.88", label=f"unreachable at m = {size:,}")
     axes.set_ylim(0, min(1.0, axes.get_ylim()[1] * 1.05) if axes.get_ylim()[1] > 0 else 1)
     axes.set_ylabel("TAR")
-    _finish(axes, "Genuine pairs accepted")
+    _finish(axes, "True matches accepted")
 
 
 def draw_far(axes: Axes, report: Plain) -> None:
@@ -133,29 +135,68 @@ def draw_search(axes: Axes, report: Plain) -> None:
     _finish(axes, "Enrolled probes that get their own identity")
 
 
-_PLOTS: dict[str, Callable[[Axes, Plain], None]] = {"tar.png": draw_tar, "far.png": draw_far, "spread.png": draw_spread}
+_PLOTS: dict[str, Callable[[Axes, Plain], None]] = {
+    "tar.png": draw_tar,
+    "far.png": draw_far,
+    "spread.png": draw_spread,
+    "search.png": draw_search,
+    mistakes.SCORES.file: score_plots.draw_scores,
+    mistakes.DET.file: score_plots.draw_det,
+}
 
 
 def overview(report: Plain, figure: Figure | None = None) -> Figure:
-    """All the plots side by side."""
+    """COVE's plots side by side or, where it has no TAR, those of the scores under the reason."""
     figure = figure or Figure(WIDE, layout="constrained")
-    for axes, draw in zip(figure.subplots(1, len(_PLOTS)), _PLOTS.values(), strict=True):
-        draw(axes, report)
+    shown = PICTURES if cove_rows(report) else mistakes.pictures_of(report)
+    if not cove_rows(report):
+        figure.suptitle(fill(headline.lead(report).text, 160))
+    for index, picture in enumerate(shown, 1):
+        _PLOTS[picture.file](figure.add_subplot(1, len(shown), index), report)
     return figure
 
 
 def pictures(report: Plain) -> dict[str, bytes]:
-    """Each plot as a PNG, by file name."""
+    """Each plot that the page shows as a PNG, by file name."""
     files = {}
-    for name, draw in (_PLOTS | ({"search.png": draw_search} if report["search_curve"] else {})).items():
-        figure = Figure((7.5, 3.8), layout="constrained")
-        draw(figure.subplots(), report)
-        files[name] = png(figure)
+    for picture in pictures_of(report):
+        figure = Figure(COMPACT if picture in mistakes.pictures_of(report) else SINGLE, layout="constrained")
+        _PLOTS[picture.file](figure.subplots(), report)
+        files[picture.file] = png(figure)
     return files
+
+
+def contenders(reports: Mapping[str, Plain]) -> bytes:
+    """Each report's TAR with its interval or, where no FAR is in reach, its DET curve."""
+    figure = Figure(COMPACT, layout="constrained")
+    axes, fars = figure.subplots(), [row["far"] for row in cove_rows(next(iter(reports.values())))]
+    for index, ((name, report), colour, marker) in enumerate(zip(reports.items(), cycle(_APART), cycle("os^vDP*"))):
+        # The font lacks many scripts, so the caption gives every name by its number.
+        label = f"{index + 1}. {name:.40}" if name.isascii() and name.isprintable() else f"{index + 1}."
+        if not fars:
+            score_plots.det_line(axes, report["separation"], color=colour, label=label)
+            continue
+        at, tars, lows, highs = (
+            np.array([row[key] for row in cove_rows(report)], dtype=float)
+            for key in ("far", "tar", "tar_low", "tar_high")
+        )
+        nudged = at * 1.4 ** ((index + 0.5) / len(reports) - 0.5)
+        axes.plot(nudged, tars, color=colour, marker=marker, label=label, clip_on=False)
+        axes.vlines(nudged, lows, highs, colour, alpha=0.6)
+    if not fars:
+        score_plots.det_axes(axes)
+        return png(figure)
+    _far_axis(axes, fars, min(fars))
+    axes.set(ylabel="true matches accepted (TAR)", ylim=(0, min(1, axes.get_ylim()[1])))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    for text in axes.legend(frameon=False, fontsize="small").get_texts():
+        text.set_parse_math(False)
+    return png(figure)
 
 
 def png(figure: Figure) -> bytes:
     """A figure's bytes."""
     stream = io.BytesIO()
-    figure.savefig(stream, format="png", dpi=140)
+    figure.savefig(stream, format="png", dpi=140 if figure.get_figwidth() > COMPACT[0] else 190)
     return stream.getvalue()

@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from cove_lightning.core.rules import Cove, rule_named
-from cove_lightning.render import groups, guarantee
+from cove_lightning.core.rules.compared import Oracle, Quantile
+from cove_lightning.render import groups, guarantee, headline, mistakes
+from cove_lightning.render.advice import advice_blocks
 from cove_lightning.render.blocks import MISSING, Block, Picture, Table, Text, far_text, number, rate_text
-from cove_lightning.render.diagnostics import diagnostics_blocks
+from cove_lightning.render.diagnostics import PAGE_ROWS, diagnostics_blocks
+from cove_lightning.render.search import PICTURE as SEARCH_PICTURE
 from cove_lightning.render.search import search_blocks
 from cove_lightning.render.usual import usual_blocks
 
@@ -25,6 +28,10 @@ _SPLITS = {
     "deployment",
     "fixed": _SHIFTED.format("pools"),
     "group": _SHIFTED.format("groups"),
+}
+_COMPARED = {
+    Oracle.name: "The oracle is a threshold that has seen the answers.",
+    Quantile.name: "The rule quantile is common practice, and promises nothing.",
 }
 _ASSUMED_DISTINCT = (
     "The identities were chained together from labelled pairs, and some that no row tells apart may be the same. The "
@@ -54,49 +61,57 @@ def cove_rows(report: Plain) -> list[Plain]:
     return sorted(rows, key=lambda row: -row["far"])
 
 
+def pictures_of(report: Plain) -> list[Picture]:
+    """The plots that the report has something for."""
+    search = [SEARCH_PICTURE] if report["search_curve"] else []
+    return [*mistakes.pictures_of(report), *(PICTURES if cove_rows(report) else []), *search]
+
+
 def summary_blocks(report: Plain) -> list[Block]:
-    """The answer, the table and the remarks: what a terminal shows."""
-    opening = [Text(title(report), "title"), *_answer(report), *_figures(report)]
+    """The answer, the tables and the next steps: what a terminal shows."""
     return [
-        *opening,
+        Text(title(report), "title"),
+        *_answer(report),
         *usual_blocks(report),
         *search_blocks(report, brief=True),
         *groups.in_brief(report),
+        *_details(report),
         *diagnostics_blocks(report, brief=True),
+        *advice_blocks(report),
     ]
 
 
 def card_blocks(report: Plain) -> list[Block]:
     """The section of a model card."""
-    pictures = PICTURES[:1] if cove_rows(report) else []
-    checkpoint = [Text(f"Checkpoint: {report['checkpoint']}")] if report["checkpoint"] else []
-    opening = [Text(title(report), "heading"), *_answer(report), *_conditions(), *checkpoint]
     return [
-        *opening,
+        Text(title(report), "heading"),
+        *_answer(report),
+        *_conditions(report),
+        *([Text(f"Checkpoint: {report['checkpoint']}")] if report["checkpoint"] else []),
         *_figures(report),
+        *(PICTURES[:1] if cove_rows(report) else []),
         *usual_blocks(report),
         *search_blocks(report, brief=True),
-        *pictures,
         guarantee.CREDIT,
     ]
 
 
 def page_blocks(report: Plain) -> list[Block]:
-    """The whole report."""
+    """The whole report, from what any reader can use to what a statistician checks."""
+    scores = mistakes.pictures_of(report)
     return [
         Text(title(report), "title"),
         *_answer(report),
-        *_conditions(),
-        Text("Results", "heading"),
-        Text(
-            "TAR is the share of same-identity pairs accepted, and FAR the share of impostor pairs. Each draw is one "
-            "calibration set. The oracle is a threshold that has seen the answers, and quantile is common practice."
-        ),
-        *_figures(report),
-        *(PICTURES if cove_rows(report) else []),
-        *_spread(report),
+        *_conditions(report),
         *usual_blocks(report),
         *search_blocks(report, brief=False),
+        *([Text("How well the scores separate", "heading"), *scores] if scores else []),
+        *mistakes.mistake_blocks(report, PAGE_ROWS),
+        *mistakes.left_out(report),
+        *advice_blocks(report),
+        *_details(report),
+        *(PICTURES if cove_rows(report) else []),
+        *_spread(report),
         *diagnostics_blocks(report, brief=False),
         *groups.in_full(report),
         Text("To run it again", "heading"),
@@ -106,42 +121,38 @@ def page_blocks(report: Plain) -> list[Block]:
 
 
 def _answer(report: Plain) -> list[Block]:
-    rows, settings = cove_rows(report), report["settings"]
-    if not report["results"]:
-        return [Text("These are a trial list's figures, and no false-accept rate is promised.", "lead")]
-    if not rows:
-        return [Text("There is no TAR at any FAR asked for. The notes below say why.", "lead")]
-    sure = not (report["data"] or {}).get("assumed_distinct")
-    capped = [row for row in report["results"] if rule_named(row["rule"]).needs_confidence and row["tar"] is not None]
+    settings, chained = report["settings"], (report["data"] or {}).get("assumed_distinct")
+    warnings = [Text(warning, "warning") for warning in (*report["data_warnings"], *report["warnings"])]
+    if not headline.promised_rows(report):
+        return [headline.lead(report), *warnings]
+    promise = guarantee.promise(
+        settings["num_calibration"],
+        settings["confidence"],
+        settings["probe_in_calibration"],
+        per_group=settings["per_group"],
+    )
     return [
-        Text(f"COVE accepts {_tars(rows, 'a guaranteed FAR' if sure else 'a FAR')}.", "lead"),
-        *([Text(f"With the same promise, {capped[0]['rule']} accepts {_tars(capped, 'a FAR')}.")] if capped else []),
-        *([] if sure else [Text(_ASSUMED_DISTINCT, "warning")]),
-        guarantee.promise(
-            settings["num_calibration"],
-            settings["confidence"],
-            settings["probe_in_calibration"],
-            per_group=settings["per_group"],
-        ),
+        headline.lead(report),
+        *([Text(_ASSUMED_DISTINCT, "warning")] if chained else []),
+        *warnings,
+        *headline.at_a_glance(report),
+        Text(f"COVE decides a pair by comparing it with a calibration set of other identities. {promise.text}"),
         *guarantee.layout(**{key: settings[key] for key in ("two_sided", "template_size", "across_sessions")}),
-        *(Text(warning, "warning") for warning in (*report["data_warnings"], *report["warnings"])),
     ]
 
 
-def _tars(rows: list[Plain], what: str) -> str:
-    first, *rest = sorted(rows, key=lambda row: -row["far"])
-    others = "".join(f"{' and' if row is rest[-1] else ','} {row['tar']:.1%} at {far_text(row['far'])}" for row in rest)
-    return f"{first['tar']:.1%} of genuine pairs at {what} of {far_text(first['far'])}{others}"
+def _conditions(report: Plain) -> list[Block]:
+    return [Text("That holds on these conditions:"), *guarantee.CONDITIONS] if headline.promised_rows(report) else []
 
 
-def _conditions() -> list[Block]:
-    return [Text("That holds on these conditions:"), *guarantee.CONDITIONS]
+def _details(report: Plain) -> list[Block]:
+    return [Text("In detail", "heading"), *_figures(report)]
 
 
 def _figures(report: Plain) -> list[Block]:
     settings, counts = report["settings"], report["counts"]
-    if not report["results"]:
-        return [Text(note, "note") for note in report["notes"]]
+    if not any(row["reachable"] for row in report["results"]):
+        return [Text(note, "note") for note in (*report["notes"], *_data_notes(report))]
     rows: list[list[str]] = []
     idle: dict[str, list[str]] = {}
     for row in report["results"]:
@@ -158,34 +169,41 @@ def _figures(report: Plain) -> list[Block]:
         rows.append(
             [
                 *label,
-                number(row["tar"], ".4f") + ("" if row["tar_error"] is None else f"±{row['tar_error']:.4f}"),
+                number(row["tar"], ".4f"),
                 rate_text(row["level"]) if ranks else "",
                 ratio + ("" if error is None else f"±{error / row['level']:.2f}"),
                 number(row["share_over_far"], ".0%"),
             ]
         )
     capped = ", and for cove_capped a bound on it" if settings["confidence"] else ""
+    compared = "".join(f" {text}" for rule, text in _COMPARED.items() if any(row[1] == rule for row in rows))
     method = (
-        f"{counts['samples']:,} samples of {counts['identities']:,} identities, {settings['score']} score. Means of "
-        f"{settings['draws']:,} draws ± one standard error. The level is COVE's exact mean FAR{capped}. Under the "
-        f"{settings['split']} split {_SPLITS.get(settings['split'], 'the measured FAR is as shown')}."
+        f"{counts['samples']:,} samples of {counts['identities']:,} identities, {settings['score']} score. A draw "
+        f"picks one calibration set of m = {settings['num_calibration']:,} identities and tries it on the others. "
+        f"Figures are means of {settings['draws']:,} draws. The level is COVE's exact mean FAR{capped}.{compared}"
     )
-    notes = [method, *report["notes"]]
+    notes = [
+        "The ± is one standard error from the draws, on these same identities. Under the "
+        f"{settings['split']} split {_SPLITS.get(settings['split'], 'the measured FAR is as shown')}.",
+        *report["notes"],
+    ]
     notes += [
         f"{rule} accepts nothing without more calibration identities: {', '.join(needs)}."
         for rule, needs in idle.items()
     ]
     if report["shift_p_value"] is not None:
         notes.append(f"Shift test: p = {report['shift_p_value']:.3f}. A large p certifies nothing.")
-    notes += [text.format(value) for key, text in _DATA_NOTES.items() if (value := (report["data"] or {}).get(key))]
-    if left_out := (report["data"] or {}).get("left_out"):
-        notes.append(
-            f"Files left out: {', '.join(f'{count:,} ({reason})' for reason, count in left_out.items())}.".replace(
-                "_", " "
-            )
-        )
     header = ["FAR", "rule", "promise", "TAR", "level", "measured FAR / level", "draws over FAR"]
-    return [Table(header, rows, labels=3), *(Text(note, "note") for note in notes)]
+    return [Text(method), Table(header, rows, labels=3), *(Text(note, "note") for note in notes + _data_notes(report))]
+
+
+def _data_notes(report: Plain) -> list[str]:
+    data = report["data"] or {}
+    notes = [text.format(value) for key, text in _DATA_NOTES.items() if (value := data.get(key))]
+    if left_out := data.get("left_out"):
+        counts = ", ".join(f"{count:,} ({reason.replace('_', ' ')})" for reason, count in left_out.items())
+        notes.append(f"Files left out: {counts}.")
+    return notes
 
 
 def _spread(report: Plain) -> list[Block]:
@@ -193,15 +211,16 @@ def _spread(report: Plain) -> list[Block]:
         [
             far_text(row["far"]),
             row["rule"],
-            number(row["tar_spread"], ".4f"),
+            *(number(row[key], ".4f") for key in ("tar_spread", "tar_error", "tar_population_error")),
             *(rate_text(row[key]) for key in ("measured_far", "measured_far_error", "measured_far_spread")),
             number(row["share_over_level"], ".0%") + (" (approximate)" if row["sampled"] else ""),
         ]
         for row in report["results"]
         if row["reachable"]
     ]
-    header = ["FAR", "rule", "TAR spread", "measured FAR", "its error", "its spread", "draws over the level"]
-    return [Table(header, rows, 2, "The spread over draws, as standard deviations")] if rows else []
+    tar = ["TAR spread", "TAR error from the draws alone", "TAR error for new identities"]
+    header = ["FAR", "rule", *tar, "measured FAR", "its error from the draws", "its spread", "draws over the level"]
+    return [Table(header, rows, 2, "Standard errors, and standard deviations between draws")] if rows else []
 
 
 def _settings(report: Plain) -> Iterator[list[str]]:

@@ -6,16 +6,21 @@ from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cove_lightning.render import pages, terminal, usual
-from cove_lightning.render.blocks import Block, Table, Text, far_text
+from cove_lightning.render import headline, mistakes, pages, terminal, usual
+from cove_lightning.render.blocks import Block, Picture, Table, Text, far_text, odds_text
+from cove_lightning.render.mistakes import DET
 from cove_lightning.report.report import Report
 from cove_lightning.storage import files, folders
-from cove_lightning.storage.reports import comparison_files
+from cove_lightning.storage.reports import COMPARISON_PLOT, comparison_files
 
 if TYPE_CHECKING:
     from rich.console import Group
 
 FEW_IDENTITIES = 100
+_TAR_CAPTION = (
+    "Each TAR with its own 95% interval for new identities. All were tried on the same identities, so a gap can be "
+    "clear even where these overlap: the table says which are."
+)
 
 
 @dataclass(frozen=True)
@@ -61,20 +66,27 @@ class Comparison:
         return sorted(self.reports, key=lambda name: -(self.reports[name].result(far).tar or 0))
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write comparison.json, which holds every report, and comparison.md, .html and .csv; return the folder."""
+        """Write comparison.json, which holds every report, comparison.md, .html, .csv and a plot; return the folder."""
         return folders.save(folder, self._files(), comparison_files)
 
     def _files(self) -> dict[str, bytes]:
-        blocks = self._blocks()
+        from cove_lightning.render import plots
+
+        plain = {name: report.to_dict() for name, report in self.reports.items()}
+        key = "; ".join(f"{index}. {name}" for index, name in enumerate(plain, 1))
+        shown = []
+        if self.differences or all(DET in mistakes.pictures_of(report) for report in plain.values()):
+            shown = [Picture(COMPARISON_PLOT, f"{_TAR_CAPTION if self.differences else DET.caption} Shown: {key}.")]
+        blocks, pictures = self._blocks(shown), {each.file: plots.contenders(plain) for each in shown}
         rows = [list(vars(difference).values()) for difference in self.differences]
-        return {
+        return pictures | {
             "comparison.md": folders.sealed(pages.to_markdown(blocks)),
-            "comparison.html": pages.to_html(blocks, {}).encode(),
+            "comparison.html": pages.to_html(blocks, pictures).encode(),
             "comparison.csv": pages.to_csv(list(Difference.__annotations__), rows),
             "comparison.json": files.to_json(self),
         }
 
-    def _blocks(self) -> list[Block]:
+    def _blocks(self, pictures: Sequence[Picture] = ()) -> list[Block]:
         reports = self.reports.items()
         tars = {each.far: {name: own.result(each.far).tar for name, own in reports} for each in self.differences}
         dirs = {
@@ -85,8 +97,10 @@ class Comparison:
             tables.append(self._table("FPIR", "DIR", dirs, self.search_differences))
         first = next(iter(self.reports.values()))
         method = (
-            f"COVE on the same {first.settings.draws:,} draws of {first.settings.num_calibration:,} identities. Each "
-            "interval counts the draws and the sampling of identities, and is not widened for the other comparisons. "
+            "The TAR is the share of true matches that COVE accepts, and the FAR that of impostor pairs. All share the "
+            f"same {first.settings.draws:,} draws, each a calibration set of {first.settings.num_calibration:,} "
+            "identities. Each interval counts the draws and the sampling of identities, and is not widened for the "
+            "other comparisons. "
             "A gap is clear if its interval leaves out zero. "
             "Identities that choose an encoder must not calibrate its verifier."
         )
@@ -95,6 +109,7 @@ class Comparison:
         notes = dict.fromkeys(note for report in self.reports.values() for note in report.notes)
         return [
             Text("COVE comparison" + (f" on {first.data['name']}" if first.data else ""), "title"),
+            Text(self._lead(first), "lead"),
             *(
                 Text(f"For {name}: {text}", "warning")
                 for name, report in self.reports.items()
@@ -103,9 +118,23 @@ class Comparison:
             *(Text(text, "warning") for text in first.data_warnings),
             *tables,
             *([Text(method, "note")] if tables else []),
+            *pictures,
             *usual.side_by_side({name: report.to_dict() for name, report in reports}),
             *(Text(note, "note") for note in notes),
         ]
+
+    def _lead(self, first: Report) -> str:
+        row = headline.leading_row(first.to_dict())
+        gaps = [each for each in self.differences if row and each.far == row["far"]]
+        if not gaps:
+            return "No false-accept rate can be promised on this data, so no guaranteed TAR is compared."
+        far, (best, second, *_) = gaps[0].far, self.ranking(gaps[0].far)
+        gap = next(each for each in gaps if {each.better, each.worse} == {best, second})
+        high, low = (headline.share_text(self.reports[name].result(far).tar or 0) for name in (best, second))
+        verdict = "is clear" if gap.low is not None and gap.low > 0 else "may be chance"
+        ending = f"That gap {verdict}." if gap.difference else "They are tied."
+        asked = f"Asked for a false-accept rate of {odds_text(far)}"
+        return f"{asked}, COVE accepts {high} of true matches with {best}, and {low} with {second}. {ending}"
 
     def _table(
         self,

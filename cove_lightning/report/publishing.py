@@ -26,7 +26,7 @@ def public(report: Plain) -> Plain:
     """The report with its figures, and with nothing that names or shows the user's identities or files."""
     groups = dict.fromkeys(row["group"] for row in (*report["groups"], *report["cells"]))
     numbered = {group: f"group {index}" for index, group in enumerate(groups, 1)}
-    diagnostics = report["diagnostics"]
+    diagnostics, mistakes = report["diagnostics"], report["mistakes"]
     return report | {
         "encoder": remote.without_local_names(report["encoder"]),
         "data": remote.without_local_names(report["data"]),
@@ -35,6 +35,7 @@ def public(report: Plain) -> Plain:
         "diagnostics": diagnostics
         and diagnostics
         | {"tails": [tail | {"hubs": []} for tail in diagnostics["tails"]], "worst_pairs": [], "near_identical": []},
+        "mistakes": mistakes and {key: [] if isinstance(each, list) else each for key, each in mistakes.items()},
         "data_warnings": [_DOUBTED_DATA] if report["data_warnings"] else [],
         "previews": {},
     }

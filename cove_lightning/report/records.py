@@ -1,6 +1,7 @@
 """The parts of a report. Their fields are the keys of report.json, which docs/reports.md describes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +13,9 @@ class Result:
             in size it is their mean, and `budget` their median. For `cove_capped` both are that rule's own.
         reachable: Whether COVE can accept anything at this FAR, in some draw.
         identities_needed: With fewer calibration identities than this, the rule accepts nothing.
-        tar_error, measured_far_error: Standard errors on this data, from the draws and any sampling of trials.
+        tar_low, tar_high: The 95% interval of COVE's mean TAR on the population that the identities come from.
+        tar_population_error: The standard error behind it, which counts the luck of the identities and of the draws.
+        tar_error, measured_far_error: Standard errors on these identities, from the draws and any sampling of trials.
         tar_spread, measured_far_spread: Standard deviations between draws.
         share_over_level, share_over_far: The shares of draws whose FAR exceeds the level, and the FAR asked for.
         sampled: Whether trials were sampled, which makes the oracle, the spreads and the shares approximate.
@@ -26,6 +29,9 @@ class Result:
     promise: str
     identities_needed: int
     tar: float | None = None
+    tar_low: float | None = None
+    tar_high: float | None = None
+    tar_population_error: float | None = None
     tar_error: float | None = None
     tar_spread: float | None = None
     measured_far: float | None = None
@@ -175,11 +181,62 @@ class Lookalike:
 
 @dataclass(frozen=True)
 class Pair:
-    """Two samples of different identities."""
+    """Two samples. In `Mistakes`, a sample without an id has an empty name."""
 
     identities: tuple[str, str]
     samples: tuple[str, str]
     score: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Separation:
+    """The scores of this data, rounded for plotting. Each identity, and each pair of them, weighs the same.
+
+    Attributes:
+        genuine, impostors: The share of each kind in equal bins over `span`. The impostors are a sample.
+        fars, tars, thresholds: The DET curve: at each FAR, what the best single threshold accepts, and its score.
+    """
+
+    span: tuple[float, float]
+    genuine: list[float]
+    impostors: list[float]
+    fars: list[float]
+    tars: list[float]
+    thresholds: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mistakes:
+    """A few pairs of each kind to look at. The impostor pairs are among `samples_searched` samples.
+
+    Attributes:
+        false_accepts, missed_matches: The highest-scoring impostor pairs, and the lowest-scoring genuine ones.
+        near_identical: Those of the highest-scoring impostor pairs whose cosine is over 0.999.
+        misfiled: Samples that fit another identity and not their own, each with its closest sample there.
+        zoo_index: That of the impostors above a FAR of 1e-2 or, in large data, of the highest 20,000.
+    """
+
+    false_accepts: list[Pair]
+    missed_matches: list[Pair]
+    near_identical: list[Pair]
+    misfiled: list[Pair]
+    zoo_index: float | None
+    samples_searched: int
+
+    def samples(self) -> set[tuple[str, str]]:
+        """The identity and id of every sample that is named here."""
+        pairs = (pair for each in self._lists().values() for pair in each)
+        return {named for pair in pairs for named in zip(pair.identities, pair.samples, strict=True)}
+
+    def without_ids(self) -> "Mistakes":
+        """The same pairs, by their identities alone."""
+        lists: dict[str, Any] = {
+            name: [replace(pair, samples=("", "")) for pair in each] for name, each in self._lists().items()
+        }
+        return replace(self, **lists)
+
+    def _lists(self) -> dict[str, list[Pair]]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, list)}
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,10 @@ from cove_lightning.report.records import (
     GroupResult,
     ListedTrials,
     MetricCounts,
+    Mistakes,
     Result,
     SearchResult,
+    Separation,
     Setup,
 )
 from cove_lightning.storage import files, folders, locks
@@ -54,7 +56,9 @@ class Report:
         metrics: The usual figures over all pairs, such as `eer` and `tar_far_1e_3`. They carry no guarantee.
         metric_counts: What those rest on.
         trials: The figures of a trial list, which carry none either.
-        previews: A `thumbnail` or the `text` of each sample in the diagnostics, by its identity and id on two lines.
+        separation: Histograms of the scores, and the DET curve.
+        mistakes: The worst false accepts and missed matches, and likely label errors. They are never pushed.
+        previews: A `thumbnail` or the `text` of each sample named, by its identity and id on two lines.
     """
 
     format_version: int = 1
@@ -75,6 +79,8 @@ class Report:
     metrics: dict[str, float] = field(default_factory=dict)
     metric_counts: MetricCounts | None = None
     trials: ListedTrials | None = None
+    separation: Separation | None = None
+    mistakes: Mistakes | None = None
     groups: list[GroupResult]
     diagnostics: Diagnostics | None
     previews: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -173,7 +179,7 @@ class Report:
         return parse_report(content, file)
 
     def plot(self) -> "Figure":
-        """A pyplot figure of the TAR, the measured FAR and the spread over draws."""
+        """A pyplot figure of the TAR, the measured FAR and the spread over draws; with no TAR, of the scores."""
         from matplotlib import pyplot
 
         from cove_lightning.render import plots

@@ -10,9 +10,10 @@ import msgspec
 
 from cove_lightning.storage.folders import content_of, has_keys, is_our_page
 
-PLOTS = ("tar.png", "far.png", "spread.png", "search.png")
+PLOTS = ("tar.png", "far.png", "spread.png", "search.png", "report-scores.png", "report-det.png")
 REPORT_FILES = (*PLOTS, "report.md", "report.html", "report.json")
-COMPARISON_FILES = ("comparison.md", "comparison.html", "comparison.csv", "comparison.json")
+COMPARISON_PLOT = "comparison-plot.png"
+COMPARISON_FILES = (COMPARISON_PLOT, "comparison.md", "comparison.html", "comparison.csv", "comparison.json")
 _STYLE = b".cove .lead {"
 _PLOT_SIZE = struct.pack(">II", 1050, 532)
 
@@ -27,7 +28,7 @@ def _report_files(folder: Path) -> list[str]:
     has_page = _STYLE in page
 
     def is_plot(content: bytes) -> bool:
-        # The page holds a copy of each plot, unless no FAR was in reach. Then only a plot's size tells.
+        # The page holds a copy of each plot, except 0.1.0's with no FAR in reach. Then only a plot's size tells.
         if content[16:24] == _PLOT_SIZE and b64encode(content[:24]) not in page:
             return has_json or has_page
         return has_page and bool(content) and b64encode(content) in page
@@ -54,6 +55,8 @@ def comparison_files(folder: Path) -> list[str]:
         "comparison.csv": content_of(folder / "comparison.csv").splitlines()[:1] == [b"\xef\xbb\xbf" + header],
     }
     found["comparison.md"] = any(found.values()) and is_our_page(folder / "comparison.md", "# COVE comparison")
+    plot = content_of(folder / COMPARISON_PLOT)
+    found[COMPARISON_PLOT] = bool(plot) and b64encode(plot) in content_of(folder / "comparison.html")
     inside = []
     with suppress(msgspec.DecodeError):
         compared = msgspec.json.decode(content_of(folder / "comparison.json"), type=_Compared)

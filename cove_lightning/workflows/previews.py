@@ -1,4 +1,4 @@
-"""Thumbnails and texts of the samples that a report's diagnostics name."""
+"""Thumbnails and texts of the samples that a report names."""
 
 import io
 from base64 import b64encode
@@ -14,9 +14,12 @@ PREVIEW_CHARACTERS = 200
 def previews(dataset: Any, named: set[tuple[str, str]]) -> dict[str, dict[str, str]]:
     """The `previews` field of a report, for some samples by identity and id."""
     labels = zip(schema.column(dataset, "identity"), schema.column(dataset, "sample_id"), strict=True)
-    shown = {}
-    for row in schema.undecoded(dataset).select([index for index, label in enumerate(labels) if label in named]):
+    shown: dict[str, dict[str, str]] = {}
+    rows = list(schema.undecoded(dataset).select([index for index, label in enumerate(labels) if label in named]))
+    for row in sorted(rows, key=_is_reference):
         key = f"{row['identity']}\n{row['sample_id']}"
+        if key in shown and _is_reference(row):  # an id need only be unique within its side
+            key += "\nreference"
         if "text" in row:
             shown[key] = {"text": row["text"][:PREVIEW_CHARACTERS]}
         elif "image" in row:
@@ -25,3 +28,7 @@ def previews(dataset: Any, named: set[tuple[str, str]]) -> dict[str, dict[str, s
             image.save(stream, "png")
             shown[key] = {"thumbnail": b64encode(stream.getvalue()).decode()}
     return shown
+
+
+def _is_reference(row: dict[str, Any]) -> bool:
+    return str(row.get("side")).casefold() in ("reference", "gallery")

@@ -91,6 +91,7 @@ class PreparedRun:
             data["cohort_pool"] = "calibration" if self._pool_share else None
             report = replace(report, settings=replace(report.settings, cohort=self._pool_share))
         doubts = [*report.data_warnings, *(warning for each in loaded.values() for warning in each.warnings)]
+        named = {sample for part in (report.mistakes, report.diagnostics) if part for sample in part.samples()}
         return replace(
             report,
             encoder=main.encoder,
@@ -98,7 +99,7 @@ class PreparedRun:
             notes=list(map(spelled, report.notes)),
             warnings=list(map(spelled, report.warnings)),
             data_warnings=list(map(spelled, doubts)),
-            previews=self.sources["embeddings"].previews(report.diagnostics.samples()) if report.diagnostics else {},
+            previews=self.sources["embeddings"].previews(named) if named else {},
         )
 
     @property

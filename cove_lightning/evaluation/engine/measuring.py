@@ -7,14 +7,14 @@ from dataclasses import replace
 from cove_lightning.core.rules import Rule
 from cove_lightning.core.rules.search import SearchRule
 from cove_lightning.evaluation.cells import Cell
-from cove_lightning.evaluation.engine import checks, pooling, reweighting, tails, usual
+from cove_lightning.evaluation.engine import checks, explaining, pooling, reweighting, tails, usual, variation
 from cove_lightning.evaluation.engine.genuine import GenuineTrials
 from cove_lightning.evaluation.engine.impostors import Ladder
 from cove_lightning.evaluation.engine.listed import measure_listed
 from cove_lightning.evaluation.engine.loop import Pass, run_draws
 from cove_lightning.evaluation.engine.searching import measure_search
 from cove_lightning.evaluation.engine.series import sampling_of
-from cove_lightning.evaluation.measurements import Measurements, SearchFigures
+from cove_lightning.evaluation.measurements import Figures, Measurements, SearchFigures
 from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.settings import CURVE_FPIRS, METRICS
 from cove_lightning.evaluation.trial_list import TrialList
@@ -37,7 +37,7 @@ def measure(
     if names := protocol.settings.metrics or (() if protocol.rules else METRICS):
         with progress("Usual figures", usual.STEPS) as advance:
             measured = replace(measured, usual=usual.measure_usual(protocol.whole, names, advance))
-    return replace(measured, listed=trials and measure_listed(trials, protocol.whole.score, protocol.settings))
+    return replace(measured, listed=trials and measure_listed(trials, protocol.whole.score, protocol.settings)[0])
 
 
 def _guaranteed(protocol: Protocol, reweight: bool, progress: Progress) -> Measurements:
@@ -46,7 +46,7 @@ def _guaranteed(protocol: Protocol, reweight: bool, progress: Progress) -> Measu
     shift_p_value = None if grouping else checks.shift_p_value(protocol.whole)
     measured = Measurements(shift_p_value=shift_p_value, searches=_searches(protocol, reweight, progress))
     if not protocol.rules:
-        return measured
+        return _explained(protocol, measured, None)
     leads = [settings.cove(far) for far in protocol.reachable]
 
     def measured_cell(cell: Cell, advance: Callable[[int], None]) -> tuple[Measurements, Pass]:
@@ -54,7 +54,7 @@ def _guaranteed(protocol: Protocol, reweight: bool, progress: Progress) -> Measu
         done = run_draws(cell, protocol.rules, measure_far=True, tally=tally, advance=advance)
         found = replace(
             measured,
-            figures=done.figures(),
+            figures=_with_variation(done),
             groups=[row for rule, each in done.tallies.items() for row in each.results(rule.far, done.series[rule])],
             sampling=sampling_of(done.genuine, done.series),
             tied=checks.tied(cell, leads),
@@ -82,6 +82,14 @@ def measure_tar(protocol: Protocol, rules: Sequence[Rule]) -> Measurements:
     return pooling.pooled(protocol.grouping, parts) if protocol.grouping else parts[0]
 
 
+def _with_variation(done: Pass) -> dict[Rule, Figures]:
+    tars = variation.cumulative_tar(done.genuine)
+    return {
+        rule: replace(each, variation=variation.variation(done.cell, done.series[rule], tars)) if rule.ranks else each
+        for rule, each in done.figures().items()
+    }
+
+
 def _searches(protocol: Protocol, reweight: bool, progress: Progress) -> dict[SearchRule, SearchFigures]:
     if (search := protocol.search) is None:
         return {}
@@ -94,8 +102,9 @@ def _searches(protocol: Protocol, reweight: bool, progress: Progress) -> dict[Se
 
 
 def _explained(protocol: Protocol, measured: Measurements, done: Pass | None) -> Measurements:
-    """The measurements with the tails that diagnostics, or a FAR over its level, call for. These span all groups."""
+    """With what explains the TAR, and the tails that diagnostics or a FAR over its level call for, over all groups."""
     settings, whole, fars = protocol.settings, protocol.whole, protocol.reachable
+    measured = replace(measured, explanation=explaining.explanation(whole, done, protocol.fars))
     if not settings.diagnostics:
         rates = {far: measured.figures[settings.cove(far)].far.mean or 0 for far in fars if settings.split != "random"}
         fars = [far for far, rate in rates.items() if rate > protocol.calibrated.level(settings.cove(far))]

@@ -1,12 +1,13 @@
 """From the measurements of each cell to those of the whole."""
 
 from collections.abc import Sequence
+from dataclasses import astuple
 
 import numpy as np
 
 from cove_lightning.core.rules import Rule
 from cove_lightning.evaluation.grouping import MOST_CROSSINGS, Grouping
-from cove_lightning.evaluation.measurements import Figures, Measurements, Rate, Reweighted, Sampling
+from cove_lightning.evaluation.measurements import Figures, Measurements, Rate, Reweighted, Sampling, Variation
 
 
 def pooled(grouping: Grouping, parts: Sequence[Measurements]) -> Measurements:
@@ -45,7 +46,20 @@ def _figures(grouping: Grouping, parts: Sequence[Measurements], rule: Rule) -> F
         share = grouping.weights[len(grouping.within) :].sum(axis=0).mean()
         far = Rate(far.by_draw, float(np.hypot(far.shared_error, share * np.std(means, ddof=1) / MOST_CROSSINGS**0.5)))
     sampled = grouping.sampled or any(each.sampled for each in figures)
-    return Figures(_mean([each.tar for each in figures], tried), far, sampled, tried.sum(axis=0))
+    return Figures(_mean([each.tar for each in figures], tried), far, sampled, tried.sum(axis=0), _variation(figures))
+
+
+def _variation(figures: Sequence[Figures]) -> Variation | None:
+    """That within the groups, and that of how many identities each group happens to have."""
+    parts = [(each.tar.mean, *astuple(each.variation)) for each in figures if each.variation]
+    if not parts:
+        return None
+    tars, errors, counts, freedoms = np.array(parts).T
+    shares = counts / counts.sum()
+    between = np.sum(shares * (tars - np.sum(shares * tars)) ** 2) / counts.sum()
+    variances, freedoms = np.r_[(shares * errors) ** 2, between], np.r_[freedoms, counts.sum()]
+    freedom = variances.sum() ** 2 / np.sum(variances**2 / freedoms) if variances.any() else counts.sum()
+    return Variation(float(variances.sum() ** 0.5), int(counts.sum()), float(freedom))
 
 
 def _mean(rates: Sequence[Rate], weights: np.ndarray) -> Rate:

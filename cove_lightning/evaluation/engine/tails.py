@@ -25,7 +25,7 @@ def impostor_tail(cell: Cell, ladder: Ladder, far: float) -> ImpostorTail:
     """The tail that the oracle accepts at a FAR."""
     threshold = ladder.oracle(far)
     impostors = ladder.reaching(far, threshold)
-    rates, zoo_index = _unit_rates(impostors, threshold)
+    rates, zoo_index = unit_rates(impostors, threshold)
     order = np.argsort(-rates, kind="stable")
     first_of_each = np.unique(cell.population.identity[impostors.units[order]], return_index=True)[1]
     worst = order[np.sort(first_of_each)[:LISTED]]
@@ -50,7 +50,7 @@ def suspects(cell: Cell, genuine: GenuineTrials, ladder: Ladder, fars: list[floa
     )
 
 
-def _unit_rates(impostors: ImpostorTrials, threshold: float) -> tuple[np.ndarray, float | None]:
+def unit_rates(impostors: ImpostorTrials, threshold: float) -> tuple[np.ndarray, float | None]:
     """Each unit's impostor rate at a threshold, and the zoo index: their variance over their squared mean."""
     end, population, kept = impostors.count_above(threshold), impostors.population, impostors.kept_by_run.ravel()
     runs = population.run[impostors.units]

@@ -1,0 +1,91 @@
+"""What explains a TAR, read from trials that are already scored, and from one small scan."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cove_lightning.core import pairs
+from cove_lightning.core.scores import Score
+from cove_lightning.evaluation.cells import Cell
+from cove_lightning.evaluation.engine import tails
+from cove_lightning.evaluation.engine.genuine import GenuineTrials
+from cove_lightning.evaluation.engine.impostors import ImpostorTrials
+from cove_lightning.evaluation.engine.loop import Pass
+from cove_lightning.evaluation.engine.separation import Ranked, separation
+from cove_lightning.evaluation.engine.trials import Trials
+from cove_lightning.evaluation.engine.variation import cumulative_tar
+from cove_lightning.evaluation.measurements import Explanation, ScoredPairs
+
+LISTED = 5
+PILOT_UNITS = 400
+# How many trials are read at either end, which keeps the cost the same for data of any size.
+MOST_READ = 20_000
+CLOSEST_CHECKED = 200
+ZOO_FAR = 1e-2
+
+
+def explanation(cell: Cell, done: Pass | None, fars: Sequence[float]) -> Explanation | None:
+    """That of a whole evaluation, or None if it lacks either kind of trial."""
+    genuine = done.genuine if done else GenuineTrials(cell)
+    used = dict.fromkeys(rung for each in done.series.values() for rung in each.rungs) if done else {}
+    rungs = sorted(used, key=lambda rung: -len(rung.units))
+    if not rungs or rungs[-1].floor > -np.inf:
+        rungs.append(_pilot(cell))
+    if not len(genuine) or not len(rungs[-1]):
+        return None
+    impostors = next(rung for rung in rungs if len(rung))
+    end = min(int(np.searchsorted(impostors.cumulative_far, ZOO_FAR)), MOST_READ, len(impostors) - 1)
+    ranked = Ranked(genuine.scores, cumulative_tar(genuine))
+    curves = [Ranked(rung.scores, rung.cumulative_far) for rung in rungs]
+    lowest = np.arange(len(genuine))[: -MOST_READ - 1 : -1]
+    return Explanation(
+        separation=separation(ranked, curves, fars, cell.units.readable),
+        false_accepts=_listed(cell, impostors, np.arange(min(len(impostors), MOST_READ))),
+        missed_matches=_listed(cell, genuine, lowest),
+        near_identical=_listed(cell, impostors, _near_identical(cell, impostors)),
+        misfiled=_misfiled(cell, genuine, ranked, impostors),
+        zoo_index=tails.unit_rates(impostors, impostors.scores[end])[1],
+        samples_searched=len(impostors.units),
+    )
+
+
+def _pilot(cell: Cell) -> ImpostorTrials:
+    units = cell.population.spread_over(cell.tried, PILOT_UNITS, PILOT_UNITS)
+    identity = cell.population.identity[units]
+    edges = pairs.scan(cell.units[units], identities=(identity, identity))
+    return ImpostorTrials(cell.population, units, cell.tried, edges)
+
+
+def _listed(cell: Cell, trials: Trials, order: np.ndarray) -> ScoredPairs:
+    """The first few of some trials, with no identity or pair of identities twice."""
+    first, second = trials.probe_identity[order], trials.reference_identity[order]
+    keys = np.minimum(first, second) * len(cell.population.names) + np.maximum(first, second)
+    kept = order[np.sort(np.unique(keys, return_index=True)[1])[:LISTED]]
+    return ScoredPairs(trials.probes[kept], trials.references[kept], cell.units.readable(trials.scores[kept]))
+
+
+def _near_identical(cell: Cell, impostors: ImpostorTrials) -> np.ndarray:
+    plain, closest = Score().units(cell.population.vectors), slice(CLOSEST_CHECKED)
+    cosines = plain[impostors.probes[closest]].paired(plain[impostors.references[closest]])
+    return np.flatnonzero(plain.readable(cosines.cpu().numpy()) > tails.NEAR_IDENTICAL)
+
+
+def _misfiled(cell: Cell, genuine: GenuineTrials, ranked: Ranked, impostors: ImpostorTrials) -> ScoredPairs:
+    """Samples that fit another identity and not their own, each with its closest sample there.
+
+    Two samples of the other outscore the median genuine pair, and all its own pairs are in the lowest quarter.
+    """
+    median, low = genuine.scores.take(np.searchsorted(ranked.shares, [0.5, 0.75]), mode="clip")
+    doubted = np.zeros(len(cell.population), dtype=bool)
+    doubted[genuine.units] = True
+    for side in (genuine.probes, genuine.references):
+        doubted[side[: genuine.count_above(low)]] = False
+    end = min(impostors.count_above(max(median, impostors.floor)), MOST_READ)
+    ends = np.c_[impostors.probes[:end], impostors.references[:end]]
+    at = np.flatnonzero(doubted[ends.ravel()])
+    sample, other = ends.ravel()[at], ends[:, ::-1].ravel()[at]
+    keys = sample.astype(np.int64) * len(cell.population.names) + cell.population.identity[other]
+    _, first, counts = np.unique(keys, return_index=True, return_counts=True)
+    first = np.sort(first[counts > 1])
+    kept = first[np.sort(np.unique(sample[first], return_index=True)[1])[:LISTED]]
+    return ScoredPairs(sample[kept], other[kept], cell.units.readable(impostors.scores[at[kept] // 2]))

@@ -1,0 +1,142 @@
+"""The sentence that a report opens with, which must stay true when it is quoted alone."""
+
+from typing import Any
+
+from cove_lightning.core.rules import Cove, rule_named
+from cove_lightning.render.blocks import MISSING, Block, Table, Text, far_text, odds_text, rate_text
+
+Plain = dict[str, Any]
+
+COVERAGE = 0.95
+SIGNIFICANCE = 0.01
+FEW_IDENTITIES = 30
+# Stored reports hold their warnings as text, so these words are how a page knows them.
+OVER_LEVEL, OVER_FPIR = "The guarantee does not carry over", "These strangers are unlike"
+USUAL_FAR = 1e-3
+STEADY_BUDGET = 10
+
+
+def promised_rows(report: Plain) -> list[Plain]:
+    """The rows with figures of COVE and its capped form, from the largest FAR down."""
+    rows = [row for row in report["results"] if rule_named(row["rule"]).ranks and row["tar"] is not None]
+    return sorted(rows, key=lambda row: -row["far"])
+
+
+def leading_row(report: Plain) -> Plain | None:
+    """The row to quote: COVE's nearest to the usual FAR, among those that rest on more than a few pairs."""
+    rows = promised_rows(report)
+    rows = [row for row in rows if row["rule"] == Cove.name] or rows
+    steady = [row for row in rows if row["budget"] >= STEADY_BUDGET] or rows[:1]
+    return min(steady, key=lambda row: max(row["far"] / USUAL_FAR, USUAL_FAR / row["far"]), default=None)
+
+
+def is_shifted(report: Plain) -> bool:
+    """Whether the identities that were tried are clearly unlike those that calibrate."""
+    p_value = report["shift_p_value"]
+    return (p_value is not None and p_value <= SIGNIFICANCE) or any(OVER_LEVEL in each for each in report["warnings"])
+
+
+def lead(report: Plain) -> Text:
+    """At this FAR this share of true matches is accepted, and whether that is promised."""
+    if (row := leading_row(report)) is None:
+        return Text(_without_a_tar(report), "lead")
+    settings = report["settings"]
+    who = "COVE" if row["rule"] == Cove.name else f"COVE's rule {row['rule']}"
+    between = ""
+    if settings["two_sided"]:
+        between = f" between a probe and a {'template' if settings['template_size'] else 'reference'}"
+    accepts, far = f"{who} accepts {share_text(row['tar'])} of true matches{between}", odds_text(row["far"])
+    if is_shifted(report):
+        measured = "" if row["measured_far"] is None else f", and on them it measured {_measured(row)}"
+        return Text(
+            f"{accepts} when asked for a false-accept rate of {far}, but that rate is not promised here: the "
+            f"identities tried are unlike those that calibrate{measured}.",
+            "lead",
+        )
+    return Text(f"{accepts} at a false-accept rate of at most {far}, a rate that is {_promise(report)}.", "lead")
+
+
+def sense(report: Plain) -> str:
+    """In what sense a rate is kept."""
+    confidence = report["settings"]["confidence"]
+    return "on average" if confidence is None else f"with {100 * confidence:g}% confidence"
+
+
+def only_if(report: Plain) -> str:
+    """The proviso of identities that nobody has told apart."""
+    chained = (report["data"] or {}).get("assumed_distinct")
+    return ", but only if the identities chained together from labelled pairs are all distinct" if chained else ""
+
+
+def _promise(report: Plain) -> str:
+    where = " within each group, taken alone," if report["settings"]["per_group"] else ""
+    like = "these" if report["settings"]["split"] == "random" else "those that calibrate"
+    pairs = "single pairs (not a search) of " if report["searches"] else ""
+    return f"guaranteed {sense(report)}{where} for {pairs}new identities like {like}{only_if(report)}"
+
+
+def _measured(row: Plain) -> str:
+    rate = row["measured_far"]
+    return f"1 in {1 / rate:,.0f}" if 0 < rate < 0.1 else f"{rate:.0%}"
+
+
+def _without_a_tar(report: Plain) -> str:
+    rows, settings = [row for row in report["results"] if rule_named(row["rule"]).ranks], report["settings"]
+    if not rows:
+        eer = report["trials"]["metrics"]["eer"]
+        return (
+            f"The listed trials have an equal error rate of {eer:.2%}. No false-accept rate is promised, because the "
+            "identities behind them are not known."
+        )
+    if any(row["reachable"] for row in rows):
+        return "No true match was left to try, so the share that is accepted is not known."
+    row = min(rows, key=lambda row: row["identities_needed"])
+    needs = f"{odds_text(row['far'])} needs {row['identities_needed']:,} identities to calibrate on"
+    has = f"this run set aside {settings['num_calibration']:,} of its {report['counts']['identities']:,}"
+    if settings["per_group"]:
+        has = "no group has so many"
+    elif row["identities_needed"] <= settings["num_calibration"]:
+        has = "too few of those set aside have the probe or the reference that they are asked for"
+    return f"No false-accept rate that was asked for can be promised on this data: {needs}, and {has}."
+
+
+def share_text(share: float) -> str:
+    """A percentage that never rounds to all or nothing.
+
+    >>> share_text(0.4567), share_text(0.9999), share_text(1)
+    ('45.7%', 'over 99.9%', '100.0%')
+    """
+    return "over 99.9%" if 0.9995 <= share < 1 else "under 0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+
+
+def interval_text(row: Plain) -> str:
+    """The ends of a row's interval."""
+    return MISSING if row["tar_low"] is None else f"{row['tar_low']:.1%} to {row['tar_high']:.1%}"
+
+
+def at_a_glance(report: Plain) -> list[Block]:
+    """The TAR at each FAR, with its uncertainty about new identities."""
+    if not (rows := promised_rows(report)):
+        return []
+    by_rule, apart = any(row["rule"] != Cove.name for row in rows), report["settings"]["split"] != "random"
+    known = any(row["tar_low"] is not None for row in rows)
+    columns = {
+        "FAR": [far_text(row["far"]) for row in rows],
+        **({"rule": [row["rule"] for row in rows]} if by_rule else {}),
+        "TAR": [share_text(row["tar"]) for row in rows],
+        **({f"{COVERAGE:.0%} interval": list(map(interval_text, rows))} if known else {}),
+        **({"measured FAR": [rate_text(row["measured_far"]) for row in rows]} if apart else {}),
+    }
+    text = (
+        "The false-accept rate (FAR) is the share of impostor pairs, those of different identities, that are accepted. "
+        "The true-accept rate (TAR) is the share of true matches that are. The TAR is measured, not promised. "
+    )
+    if not known:
+        text += "This report has no interval for it on new identities. Evaluating with the default options gives one."
+    else:
+        text += "Its interval says where the mean TAR of new identities like these is likely to lie."
+        if report["counts"]["trial_identities"] < FEW_IDENTITIES:
+            text += f" With fewer than {FEW_IDENTITIES} identities it is rough."
+    if by_rule:
+        text += " The rule cove_capped keeps the same promise as cove, most often with more matches."
+    return [Text(text), Table(list(columns), list(zip(*columns.values(), strict=True)), labels=1 + by_rule)]
