@@ -65,7 +65,7 @@ def test_names_stay_text_in_every_format():
     for page in (Page(Path("out/report.html").read_text()), markdown("out/report.md")):
         assert not page.tags & {"script", "a"}
         assert all(printable(name) in page.texts for name in HOSTILE)
-        assert len(page.sources) == 3
+        assert len(page.sources) == 5
     assert all(source.startswith("data:image/png") for source in Page(Path("out/report.html").read_text()).sources)
     assert "{{" not in Path("out/report.md").read_text()
     assert "script" not in Page(report._repr_html_()).tags
@@ -90,7 +90,8 @@ def test_it_leads_with_the_answer_and_its_guarantee():
     report = evaluate(*noisy(), far=(0.1, 1e-4), confidence=0.9, draws=5)
     text = " ".join(str(report).split())
     assert text.startswith(
-        f"COVE report COVE accepts {report.result(0.1).tar:.1%} of genuine pairs at a guaranteed FAR of 0.1."
+        f"COVE report COVE accepts {report.result(0.1).tar:.1%} of true matches at a false-accept rate of at most 1 in "
+        "10, a rate that is guaranteed with 90% confidence for new identities like these."
     )
     assert all(
         words in text for words in ("at least 90% of calibration sets", "unreachable", "says nothing of deployment")
@@ -115,7 +116,8 @@ def test_reports_with_missing_figures_still_render(options):
 def test_format_1_opens_whole_and_unknown_keys_are_ignored():
     stored = json.loads(STORED.read_text())
     loaded = Report.load(STORED).to_dict()
-    assert loaded == loaded | stored | {"settings": loaded["settings"] | stored["settings"]}
+    rows = [new | old for new, old in zip(loaded["results"], stored["results"], strict=True)]
+    assert loaded == loaded | stored | {"settings": loaded["settings"] | stored["settings"], "results": rows}
     stored["results"][0]["later"] = stored["later"] = 1
     Path("report.json").write_text(json.dumps(stored), encoding="utf-8-sig")
     assert Report.load(".") == Report.load(STORED)

@@ -36,7 +36,7 @@ def _labels(report: Plain) -> Iterator[str]:
             "identity, merge them: such pairs outscore true matches, and so lower the TAR at strict FARs."
         )
     elif found.get("misfiled"):
-        yield "Check the labels of the samples that fit another identity better than their own. The page lists them."
+        yield "Check the likely label errors: samples that fit another identity better than their own."
 
 
 def _tar(report: Plain, row: Plain) -> Iterator[str]:
@@ -85,5 +85,5 @@ def _reach(report: Plain) -> Iterator[str]:
     if needed > settings["num_calibration"] or (missed and where):
         yield (
             f"For a FAR of {odds_text(far)}, calibrate on at least {needed:,} identities{where}. This run calibrated "
-            f"on {settings['num_calibration']:,} in all."
+            f"on {settings['num_calibration']:,} in all, which num_calibration (--num-calibration) sets."
         )

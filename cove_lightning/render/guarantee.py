@@ -13,7 +13,7 @@ CONDITIONS = [
         "several times the one promised.",
         "Calibration identities are not enrolled, and did not train or choose the encoder.",
         "Impostors come by chance, one pair at a time. Spoofing and chosen look-alikes are not covered. A search "
-        "through a gallery needs its own guarantee, on the FPIR.",
+        "through a gallery needs its own guarantee, on the share of strangers that get a match (the FPIR).",
         "The method's paper tested objects, birds, cars, garments and landmarks, not faces, voices or text. Consent "
         "and fairness in verifying people lie outside the guarantee.",
     )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from cove_lightning.core.rules import Cove, rule_named
-from cove_lightning.render.blocks import MISSING, Block, Table, Text, far_text, odds_text, rate_text
+from cove_lightning.render.blocks import MISSING, Block, Table, Text, odds_text, rate_text
 
 Plain = dict[str, Any]
 
@@ -12,8 +12,8 @@ SIGNIFICANCE = 0.01
 FEW_IDENTITIES = 30
 # Stored reports hold their warnings as text, so these words are how a page knows them.
 OVER_LEVEL, OVER_FPIR = "The guarantee does not carry over", "These strangers are unlike"
-USUAL_FAR = 1e-3
-STEADY_BUDGET = 10
+USUAL_FAR, LOOSE_FAR = 1e-3, 1e-2
+STEADY_BUDGET, ROUGH_BUDGET = 10, 20
 
 
 def promised_rows(report: Plain) -> list[Plain]:
@@ -23,10 +23,10 @@ def promised_rows(report: Plain) -> list[Plain]:
 
 
 def leading_row(report: Plain) -> Plain | None:
-    """The row to quote: COVE's nearest to the usual FAR, among those that rest on more than a few pairs."""
+    """The row to quote: COVE's nearest to the usual FAR, unless that is strict and rests on only a few pairs."""
     rows = promised_rows(report)
     rows = [row for row in rows if row["rule"] == Cove.name] or rows
-    steady = [row for row in rows if row["budget"] >= STEADY_BUDGET] or rows[:1]
+    steady = [row for row in rows if row["budget"] >= STEADY_BUDGET or row["far"] >= LOOSE_FAR] or rows[:1]
     return min(steady, key=lambda row: max(row["far"] / USUAL_FAR, USUAL_FAR / row["far"]), default=None)
 
 
@@ -121,7 +121,7 @@ def at_a_glance(report: Plain) -> list[Block]:
     by_rule, apart = any(row["rule"] != Cove.name for row in rows), report["settings"]["split"] != "random"
     known = any(row["tar_low"] is not None for row in rows)
     columns = {
-        "FAR": [far_text(row["far"]) for row in rows],
+        "FAR": [odds_text(row["far"]) for row in rows],
         **({"rule": [row["rule"] for row in rows]} if by_rule else {}),
         "TAR": [share_text(row["tar"]) for row in rows],
         **({f"{COVERAGE:.0%} interval": list(map(interval_text, rows))} if known else {}),
@@ -137,6 +137,8 @@ def at_a_glance(report: Plain) -> list[Block]:
         text += "Its interval says where the mean TAR of new identities like these is likely to lie."
         if report["counts"]["trial_identities"] < FEW_IDENTITIES:
             text += f" With fewer than {FEW_IDENTITIES} identities it is rough."
+        elif few := [row["far"] for row in rows if row["budget"] < ROUGH_BUDGET]:
+            text += f" At {odds_text(max(few))} and stricter, few pairs set the bar, and it may be a little too narrow."
     if by_rule:
         text += " The rule cove_capped keeps the same promise as cove, most often with more matches."
     return [Text(text), Table(list(columns), list(zip(*columns.values(), strict=True)), labels=1 + by_rule)]

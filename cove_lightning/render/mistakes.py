@@ -9,7 +9,8 @@ Plain = dict[str, Any]
 
 SCORES = Picture(
     "report-scores.png",
-    "The scores of true matches and of impostor pairs. Where the two overlap, no threshold can tell them apart.",
+    "The scores of true matches and of impostor pairs. True matches left of a threshold are missed. A strict FAR puts "
+    "it among the highest impostors, which may be too few to see here.",
 )
 DET = Picture(
     "report-det.png",
@@ -28,7 +29,8 @@ def sample_cell(report: Plain, identity: str, sample: str, side: str = "") -> Ce
     """A sample as its thumbnail or text where the report has one, and otherwise by name."""
     key = f"{identity}\n{sample}"
     preview = report["previews"].get(f"{key}\n{side}") or report["previews"].get(key, {})
-    shown_as = preview.get("text", sample) or identity
+    if not (shown_as := preview.get("text", sample)):
+        return Cell(f"identity {identity}")
     name = shown_as if f"{shown_as}/".startswith(f"{identity}/") else f"{shown_as} ({identity})"
     return Cell(name, preview.get("thumbnail"))
 
@@ -86,9 +88,10 @@ def left_out(report: Plain) -> Iterator[Block]:
             yield Text("The worst pairs are left out of this copy, because they name samples.", "note")
         return
     if not report["diagnostics"]:
-        none = "" if quick["near_identical"] or quick["misfiled"] else ", and no likely label error was among them"
+        none = ". No label error stood out, though few can where the scores overlap much"
+        none = "" if quick["near_identical"] or quick["misfiled"] else none
         unnamed = not quick["false_accepts"][0]["samples"][0]
-        rows = " The samples have no ids, so only their identities are shown; it gives their rows." if unnamed else ""
+        rows = " It also gives the row of each sample above, since these have no ids." if unnamed else ""
         yield Text(
             f"The impostor pairs come from {quick['samples_searched']:,} samples{none}. The option diagnostics "
             "(--diagnostics) adds a full count of near-identical pairs, and the samples that resemble many identities, "

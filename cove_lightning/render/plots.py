@@ -172,7 +172,7 @@ def contenders(reports: Mapping[str, Plain]) -> bytes:
     axes, fars = figure.subplots(), [row["far"] for row in cove_rows(next(iter(reports.values())))]
     for index, ((name, report), colour, marker) in enumerate(zip(reports.items(), cycle(_APART), cycle("os^vDP*"))):
         # The font lacks many scripts, so the caption gives every name by its number.
-        label = f"{index + 1}. {name:.40}" if name.isascii() and name.isprintable() else f"{index + 1}."
+        label = f"{index + 1}. {name:.36}" if name.isascii() and name.isprintable() else f"{index + 1}."
         if not fars:
             score_plots.det_line(axes, report["separation"], color=colour, label=label)
             continue
@@ -181,8 +181,8 @@ def contenders(reports: Mapping[str, Plain]) -> bytes:
             for key in ("far", "tar", "tar_low", "tar_high")
         )
         nudged = at * 1.4 ** ((index + 0.5) / len(reports) - 0.5)
-        axes.plot(nudged, tars, color=colour, marker=marker, label=label, clip_on=False)
-        axes.vlines(nudged, lows, highs, colour, alpha=0.6)
+        axes.plot(nudged, tars, color=colour, marker=marker, markersize=4, linewidth=1, label=label, clip_on=False)
+        axes.vlines(nudged, lows, highs, colour, linewidth=3, alpha=0.4)
     if not fars:
         score_plots.det_axes(axes)
         return png(figure)
@@ -190,7 +190,7 @@ def contenders(reports: Mapping[str, Plain]) -> bytes:
     axes.set(ylabel="true matches accepted (TAR)", ylim=(0, min(1, axes.get_ylim()[1])))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    for text in axes.legend(frameon=False, fontsize="small").get_texts():
+    for text in figure.legend(frameon=False, fontsize="small", loc="outside lower center", ncols=2).get_texts():
         text.set_parse_math(False)
     return png(figure)
 

@@ -105,7 +105,8 @@ def page_blocks(report: Plain) -> list[Block]:
         *_conditions(report),
         *usual_blocks(report),
         *search_blocks(report, brief=False),
-        *([Text("How well the scores separate", "heading"), *scores] if scores else []),
+        *([Text("How well the scores separate", "heading")] if scores else []),
+        *scores,
         *mistakes.mistake_blocks(report, PAGE_ROWS),
         *mistakes.left_out(report),
         *advice_blocks(report),
@@ -231,6 +232,9 @@ def _settings(report: Plain) -> Iterator[list[str]]:
             else str(value)
         )
 
+    if not report["results"]:  # a list alone has no draws and no identities to count
+        used = ("score", "cohort_top_k", "target_prior", "miss_cost", "false_accept_cost")
+        report = report | {"settings": {key: report["settings"][key] for key in used}, "counts": None}
     for part in ("encoder", "data"):
         yield from (
             [f"{part} {key}", flat(value)]

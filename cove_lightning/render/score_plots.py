@@ -13,7 +13,7 @@ from cove_lightning.render.blocks import far_text
 Plain = dict[str, Any]
 
 GENUINE, IMPOSTOR = "#0072B2", "#D55E00"
-_FAR_TICKS = (0.5, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7)
+_FAR_TICKS = (0.5, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 _MISS_TICKS = (1e-5, 1e-4, 1e-3, 0.01, 0.05, 0.2, 0.5, 0.8, 0.95, 0.99, 0.999, 0.9999, 0.99999)
 
 
@@ -26,7 +26,9 @@ def draw_scores(axes: Axes, report: Plain) -> None:
     axes.stairs(found["genuine"], edges, fill=True, alpha=0.55, color=GENUINE, label="true matches")
     if row and row["far"] in found["fars"]:
         threshold = found["thresholds"][found["fars"].index(row["far"])]
-        axes.axvline(threshold, color="black", linestyle="--", label=f"threshold for FAR {far_text(row['far'])}")
+        axes.axvline(
+            threshold, ymax=0.85, color="black", linestyle="--", label=f"threshold for FAR {far_text(row['far'])}"
+        )
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.set(xlabel=f"{report['settings']['score']} score", ylabel="share of each kind")
     axes.set_ylim(0, 1.25 * max(*found["genuine"], *found["impostors"]))
@@ -59,5 +61,5 @@ def det_axes(axes: Axes) -> None:
     axes.set(xlim=across, ylim=up, xlabel="false-accept rate (FAR)", ylabel="true matches missed")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    for text in axes.legend(frameon=False, loc="lower left").get_texts():
+    for text in axes.legend(frameon=False, loc="best").get_texts():
         text.set_parse_math(False)

@@ -11,14 +11,14 @@ ALL_PAIRS = "The usual figures, with no guarantee"
 LISTED = "The listed trials, with no guarantee"
 _NAMES = {"eer": "EER", "min_dcf": "minDCF", "rank1": "Rank-1", "map": "mAP", "accuracy": "accuracy"}
 _MEANINGS = {
-    "eer": "the error rate where misses and false accepts are equally common",
+    "eer": "equal error rate: the rate where misses and false accepts are equally common",
     "min_dcf": "the least cost of errors, where 1 is that of deciding blindly (target prior {target_prior:g}, miss "
     "cost {miss_cost:g}, false-accept cost {false_accept_cost:g})",
     "rank1": "queries whose highest-scoring reference is a true match",
     "map": "mean average precision: 100% if every query's true matches all rank first",
     "accuracy": "right decisions in each fold, at the best threshold of the other folds",
 }
-_PLAIN_TAR = "true matches accepted by the best threshold for these very pairs"
+_PLAIN_TAR = "true matches accepted by the best threshold that keeps this false-accept rate on these very pairs"
 
 
 def name_of(key: str) -> str:

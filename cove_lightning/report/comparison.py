@@ -168,4 +168,4 @@ class Comparison:
 def _gap(each: Difference | SearchDifference) -> tuple[str, str, str]:
     if each.low is None:
         return f"{each.difference:.4f}", "needs two draws", ""
-    return f"{each.difference:.4f}", f"{each.low:.4f} to {each.high:.4f}", "yes" if each.low > 0 else "no"
+    return f"{each.difference:.4f}", f"{each.low:z.4f} to {each.high:z.4f}", "yes" if each.low > 0 else "no"

@@ -22,6 +22,7 @@ PILOT_UNITS = 400
 MOST_READ = 20_000
 CLOSEST_CHECKED = 200
 ZOO_FAR = 1e-2
+MOST_OVERLAP = 0.05
 
 
 def explanation(cell: Cell, done: Pass | None, fars: Sequence[float]) -> Explanation | None:
@@ -43,7 +44,7 @@ def explanation(cell: Cell, done: Pass | None, fars: Sequence[float]) -> Explana
         false_accepts=_listed(cell, impostors, np.arange(min(len(impostors), MOST_READ))),
         missed_matches=_listed(cell, genuine, lowest),
         near_identical=_listed(cell, impostors, _near_identical(cell, impostors)),
-        misfiled=_misfiled(cell, genuine, ranked, impostors),
+        misfiled=_misfiled(cell, genuine, ranked, impostors, curves[-1]),
         zoo_index=tails.unit_rates(impostors, impostors.scores[end])[1],
         samples_searched=len(impostors.units),
     )
@@ -70,14 +71,17 @@ def _near_identical(cell: Cell, impostors: ImpostorTrials) -> np.ndarray:
     return np.flatnonzero(plain.readable(cosines.cpu().numpy()) > tails.NEAR_IDENTICAL)
 
 
-def _misfiled(cell: Cell, genuine: GenuineTrials, ranked: Ranked, impostors: ImpostorTrials) -> ScoredPairs:
+def _misfiled(
+    cell: Cell, genuine: GenuineTrials, ranked: Ranked, impostors: ImpostorTrials, every: Ranked
+) -> ScoredPairs:
     """Samples that fit another identity and not their own, each with its closest sample there.
 
     Two samples of the other outscore the median genuine pair, and all its own pairs are in the lowest quarter.
     """
     median, low = genuine.scores.take(np.searchsorted(ranked.shares, [0.5, 0.75]), mode="clip")
     doubted = np.zeros(len(cell.population), dtype=bool)
-    doubted[genuine.units] = True
+    # Where true matches often score like impostors, such samples are the encoder's fault and not the labels'.
+    doubted[genuine.units] = every.share_above(low) <= MOST_OVERLAP
     for side in (genuine.probes, genuine.references):
         doubted[side[: genuine.count_above(low)]] = False
     end = min(impostors.count_above(max(median, impostors.floor)), MOST_READ)

@@ -37,7 +37,9 @@ def measure(
     if names := protocol.settings.metrics or (() if protocol.rules else METRICS):
         with progress("Usual figures", usual.STEPS) as advance:
             measured = replace(measured, usual=usual.measure_usual(protocol.whole, names, advance))
-    return replace(measured, listed=trials and measure_listed(trials, protocol.whole.score, protocol.settings)[0])
+    if trials is None:
+        return measured
+    return replace(measured, listed=measure_listed(trials, protocol.whole.score, protocol.settings)[0])
 
 
 def _guaranteed(protocol: Protocol, reweight: bool, progress: Progress) -> Measurements:

@@ -44,7 +44,7 @@ def _through_the_bar(cell: Cell, series: Series, tars: np.ndarray, own: np.ndarr
     places = impostors.cumulative_far[counts]
     if not places.any():
         return 0.0, 0.0
-    end = max(int(np.searchsorted(impostors.cumulative_far, places.mean())), 1)
+    end = int(np.clip(np.searchsorted(impostors.cumulative_far, places.mean()), 1, counts.max()))  # a mean is rounded
     bar = float(np.nextafter(impostors.scores[end - 1], -np.inf))
     far = impostors.cumulative_far[impostors.count_above(bar)]
     pulls = impostors.influences(bar) / (len(impostors.members) * far)
