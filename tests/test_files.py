@@ -79,7 +79,7 @@ def test_what_an_earlier_result_alone_had_goes_away(cove):
     shutil.copytree("out/_a-b", "out/kept")
     Path("out/_a-b/notes.txt").write_text("mine")
     cove("evaluate", *QUICK)
-    assert (listing()[:3], len(listing()), listing("out/_a-b")) == (["_a-b", "far.png", "kept"], 8, ["notes.txt"])
+    assert (listing()[:3], len(listing()), listing("out/_a-b")) == (["_a-b", "far.png", "kept"], 10, ["notes.txt"])
     assert len(listing("out/kept")) == 6
 
 

@@ -76,6 +76,7 @@ def test_a_new_repository_is_private_and_gets_one_commit_without_secrets(hub):
     assert set(push.files) == {
         "README.md",
         *(f"cove/default/{name}" for name in ("report.json", "report.md", "tar.png", "far.png", "spread.png")),
+        *(f"cove/default/report-{name}.png" for name in ("scores", "det")),
     }
     assert not any(b"secret" in content for content in repository.files.values())
     (result,) = ModelCard(repository.files["README.md"].decode()).data.eval_results

@@ -128,8 +128,9 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         return f"COVECallback[{self._name or unnamed}:{','.join(map(far_key, self._fars))}]"
 
     def state_dict(self) -> dict[str, Any]:
-        # Text, because checkpoints are loaded with weights_only.
-        return {"reports": {prefix: files.to_json(report).decode() for prefix, report in self.reports.items()}}
+        # Text, because checkpoints are loaded with weights_only. They get shared, so the worst pairs' names stay out.
+        kept = {prefix: replace(report, mistakes=None) for prefix, report in self.reports.items()}
+        return {"reports": {prefix: files.to_json(report).decode() for prefix, report in kept.items()}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved = state_dict["reports"].items()

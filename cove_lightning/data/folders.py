@@ -15,7 +15,11 @@ from cove_lightning.data import schema
 _Parts = tuple[str, ...]
 
 # Plots saved inside the data would otherwise become an identity on the next run.
-_OWN_OUTPUT = ({"report.json", "report.html", "tar.png"}, {"comparison.json", "comparison.html"})
+_OWN_OUTPUT = (
+    {"report.json", "report.html", "tar.png"},
+    {"report.json", "report.html", "report-scores.png"},
+    {"comparison.json", "comparison.html"},
+)
 # Thumbnails, bins and snapshots of Synology, QNAP, Asustor, Buffalo, NetApp, Windows, macOS and Linux, beyond those
 # that are hidden. Plain words such as "trash" or "recycled" may well be identities.
 _SYSTEM_FOLDER = re.compile(
