@@ -1,5 +1,6 @@
 """Runs each page's Python and commands in order. A stand-in Hub serves small models under the names that they use."""
 
+import itertools
 import re
 import shlex
 import string
@@ -34,11 +35,17 @@ def users_files(tmp_path, hub):
     )
     (tmp_path / "labelled.csv").write_text("first,second,same\n" + "".join(f"{each} x,{each} y,1\n" for each in words))
     (tmp_path / "pairs.csv").write_text("probe,reference\nlost card,card lost\n")
+    products = [" ".join(each) for each in itertools.product("abcdefg", repeat=3)][:300]
+    for shop, ending in (("Abt", "x"), ("Buy", "y")):
+        rows = (f"{shop}{row},{each} {ending}\n" for row, each in enumerate(products))
+        (tmp_path / f"{shop}.csv").write_text("id,name\n" + "".join(rows))
+    for name, step in (("abt_buy_perfectMapping", 1), ("known", 2)):
+        (tmp_path / f"{name}.csv").write_text("a,b\n" + "".join(f"Abt{row},Buy{row}\n" for row in range(0, 300, step)))
     (tmp_path / "configs").symlink_to(ROOT / "configs")
 
 
 def examples(page):
-    return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text().replace("\\\n", ""), re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize(
