@@ -1,37 +1,31 @@
-"""`evaluate` on 20,000 x 768, beside a bare product, the direct way and two peers: python benchmarks/engine.py"""
+"""`evaluate` on 20,000 x 768, beside the direct way and two peers: python benchmarks/engine.py"""
 
 from functools import partial
 from math import comb
 
 import numpy as np
 import torch
-from measuring import announce, embeddings_for, in_own_process, side_by_side, table
+from measuring import announce, embeddings_for, in_own_process, table
 from score_analysis import Scores
 from torchmetrics.functional.classification import binary_roc
 
 from cove_lightning import COVEFAR, evaluate
-from cove_lightning.core import exact
-from cove_lightning.core.rules import RULES
 
 SIZE, DRAWS, FARS, BLOCK = 1000, 200, (1e-3, 1e-4, 1e-5), 1024
 make = partial(embeddings_for, [5] * 4000, 768)
 
 
-def cove(embeddings, identities, far=FARS, **options):
-    return evaluate(embeddings, identities, far=far, num_calibration=SIZE, draws=DRAWS, **options).result(1e-4).tar
+def cove(
+    embeddings,
+    identities,
+):
+    return evaluate(embeddings, identities, far=FARS, num_calibration=SIZE, draws=DRAWS).result(1e-4).tar
 
 
 def metric(embeddings, identities):
     tar = COVEFAR(far=1e-4, num_calibration=SIZE, draws=DRAWS)
     tar.update(embeddings, identities)
     return tar.compute().item()
-
-
-def half_product(embeddings, multiply=lambda left, right: left @ right.T):
-    blocks = embeddings.split(BLOCK)
-    for index, rows in enumerate(blocks):
-        for columns in blocks[index:]:
-            multiply(rows, columns)
 
 
 def one_direct_draw(embeddings, identities):
@@ -91,22 +85,4 @@ if __name__ == "__main__":
     print(
         f"\n{DRAWS} direct draws would take "
         f"{DRAWS * measured['direct way, one draw'][1] / measured['evaluate'][1]:,.0f} times as long as evaluate."
-    )
-
-    data, wide = make(), (1e-2, *FARS)
-    times = side_by_side(
-        {
-            "half product, torch.mm": partial(half_product, data[0]),
-            "half product, the engine's kernel": partial(half_product, data[0], exact.products),
-            "evaluate": partial(cove, *data),
-            "COVE alone, 1e-2 to 1e-5": partial(cove, *data, far=wide, rules="cove"),
-            "all rules but bootstrap, 1e-2 to 1e-5": partial(
-                cove, *data, far=wide, rules=[rule for rule in RULES if rule not in ("bootstrap", "cove_capped")]
-            ),
-        }
-    )
-    first = next(iter(times.values()))
-    table(
-        ["median of 5", "seconds", "times torch.mm"],
-        ([name, f"{each:.2f}", f"{each / first:.2f}"] for name, each in times.items()),
     )

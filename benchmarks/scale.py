@@ -19,6 +19,7 @@ def collapsed():
 CASES = {
     "120,000 x 768, m = 1,000": (partial(embeddings_for, SOP, 768), {"far": ALL_FARS}),
     "120,000 x 768, m = 10,000": (partial(embeddings_for, SOP, 768), {"far": ALL_FARS, "num_calibration": 10_000}),
+    "20,000 x 768, m = 50, FAR 0.1": (partial(embeddings_for, [5] * 4000, 768), {"far": 0.1, "num_calibration": 50}),
     **{
         f"{count:,} x 256": (partial(embeddings_for, [5] * (count // 5), 256), {})
         for count in (60_000, 250_000, 500_000, 1_000_000)
@@ -30,9 +31,8 @@ CASES = {
 
 
 def run(embeddings, identities, **options):
-    return evaluate(embeddings, identities, **{"far": (1e-3, 1e-4, 1e-5), "num_calibration": 1000} | options).result(
-        1e-4
-    )
+    options = {"far": (1e-3, 1e-4, 1e-5), "num_calibration": 1000} | options
+    return evaluate(embeddings, identities, **options).result(options["far"] if options["far"] == 0.1 else 1e-4)
 
 
 def rows(wanted):
@@ -45,4 +45,7 @@ def rows(wanted):
 
 if __name__ == "__main__":
     announce()
-    table(["100 draws", "seconds", "peak GB in all", "TAR at 1e-4", "FAR / level"], rows("".join(sys.argv[1:])))
+    table(
+        ["100 draws", "seconds", "peak GB in all", "TAR at 1e-4, or the one FAR", "FAR / level"],
+        rows("".join(sys.argv[1:])),
+    )

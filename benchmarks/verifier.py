@@ -34,8 +34,14 @@ def verify_all(calibration, probes, references):
     return int(Verifier(calibration).verify(probes, references, far=FAR).sum())
 
 
+def first_p_value(embeddings, _):
+    return Verifier(embeddings[:-2]).p_value(embeddings[-2:-1], embeddings[-1:]).item()
+
+
 if __name__ == "__main__":
     announce()
+    _, seconds, _, added = in_own_process(partial(embeddings_for, [1] * 20_002, 768), first_p_value)
+    print(f"\nThe first p_value at m = 20,000 takes {seconds:.1f} s and {added:.2f} GB.")
     table(
         ["trials", "GB beyond the inputs"],
         (
