@@ -42,6 +42,8 @@ VERIFY_FAR = 0.05
 DATA_OPTIONS = {
     **dict.fromkeys(("modality", "input_column", "group_column", "pair_columns", "pool", "archive")),
     **dict.fromkeys(("data_config", "data_split", "data_revision", "max_identities", "max_per_identity")),
+    **dict.fromkeys(("side_column", "session_column", "session_depth", "ignore_identities", "labels")),
+    **dict.fromkeys(("references", "matches", "match_columns", "id_column", "reference_encoding")),
     "identity_depth": 1,
     "identity_column": "identity",
     "encoding": "utf-8-sig",

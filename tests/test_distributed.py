@@ -13,6 +13,8 @@ def test_two_processes_give_the_one_process_result(tmp_path):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
     run_python(*launcher, ROOT / "tests" / "two_ranks.py")
     first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
+    assert first.pop("own group")["report"] == evaluate(*noisy(), **NOISY).to_dict()
+    assert second.pop("own group")["tars"] == [0, 0]
     assert all(case["scored"] for case in first.values())
     assert [name for name, case in second.items() if case["scored"]] == ["own gather"]
 

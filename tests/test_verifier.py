@@ -176,6 +176,13 @@ def test_a_damaged_verifier_is_refused(pattern, damage, message):
         Verifier.from_pretrained("copy")
 
 
+def test_stored_units_of_another_length_are_refused_though_their_checksum_fits():
+    manifest, tensors = Verifier(noisy()[0])._stored()
+    VERIFIER.save("saved", VERIFIER.pack(manifest, {key: 2 * each for key, each in tensors.items()}))
+    with pytest.raises(ValueError, match="in the form that COVE writes"):
+        Verifier.from_pretrained("saved")
+
+
 def edit_manifest(change):
     path = Path("saved/verifier.json")
     fields = json.loads(path.read_text())

@@ -89,6 +89,12 @@ def by_metric(batches, labels=None, **options):
     return {"tars": [first, metric.compute().item()], "report": report and report.to_dict()}
 
 
+def in_own_group(rank):
+    """The other rank holds NaNs, which would spoil the result if the group were passed over."""
+    group, (embeddings, identities) = torch.distributed.new_subgroups(1)[0], noisy()
+    return by_metric([(embeddings * torch.nan if rank else embeddings, identities)], **NOISY, process_group=group)
+
+
 def main():
     rank, scored, score = int(os.environ["LOCAL_RANK"]), [], scoring.score
     scoring.score = lambda *given, **options: scored.append(1) or score(*given, **options)
@@ -114,6 +120,7 @@ def main():
         "unsharded stream": lambda: by_callback(stream(*noisy())),
         "sharded stream": lambda: by_callback(stream(embeddings[rank::2], identities[rank::2])),
         "own gather": lambda: by_metric([(embeddings, identities)] if rank else [], **NOISY, dist_sync_fn=own_gather),
+        "own group": lambda: in_own_group(rank),
         "more figures": lambda: by_callback(loader(*with_singleton()), fpir=0.2, metrics="eer", save_embeddings=True),
         "two loaders": lambda: by_callback(
             [loader(*noisy()), *(loader(*side) for side in two_sides())], probe_loader=1, reference_loader=2
