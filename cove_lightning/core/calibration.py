@@ -40,7 +40,7 @@ class CalibrationSet:
 
     @cached_property
     def screens(self) -> list[tuple[Tensor, screening.Codes]]:
-        """For each distinct side that a trial faces: its rows, their codes and their centre."""
+        """For each distinct side that a trial faces: its rows and their codes."""
         sides = [each.vectors for each in self.facing[: 1 + self.shape.two_sided]]
         return [(each, screening.Codes.of(each)) for each in sides]
 

@@ -86,15 +86,18 @@ def quantise(embeddings: Tensor) -> Tensor:
 
 
 def quantised_array(embeddings: np.ndarray) -> np.ndarray | None:
-    """What `quantise` gives for float32 rows, as float32. None if a row has no direction."""
+    """What `quantise` gives for float32 rows, as float32. None if a row has no direction, or if in doubt."""
     rows = embeddings.astype(np.float64)
-    lengths = np.sqrt(_ordered_sum(rows * rows))
-    if not 0 < lengths.min() <= lengths.max() < np.inf:
+    squares = np.einsum("ij,ij->i", rows, rows)
+    if not all(0 < each < math.inf for each in squares.tolist()):
         return None
-    return np.rint(rows / lengths * scale(rows.shape[1])).astype(np.float32)
+    rows *= (scale(rows.shape[1]) / np.sqrt(squares))[:, None]
+    rounded = np.rint(rows)
+    # The order of this sum is not that of `quantise`, which could round a value this near a half the other way.
+    return rounded.astype(np.float32) if np.abs(rows - rounded).max() < 0.5 - 1e-7 else None
 
 
-def _ordered_sum(values: Any) -> Any:
+def _ordered_sum(values: Tensor) -> Tensor:
     """Row sums by folding halves together in place: `Tensor.sum` picks its order by batch and device."""
     width = values.shape[1]
     while width > 1:

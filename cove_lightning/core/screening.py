@@ -95,11 +95,12 @@ def products_near(vectors: np.ndarray, units: Tensor, codes: Codes, floor: float
     """
     high = np.rint(vectors / 64)
     halves = torch.from_numpy(np.concatenate([high, vectors - 64 * high]).astype(np.int8))
-    coarse = torch._int_mm(codes.codes, halves.T).numpy().T
-    known = codes.step * (64.0 * coarse[: len(vectors)] + coarse[len(vectors) :])
-    known += (vectors * codes.centre.numpy()).sum(axis=1, keepdims=True)
-    near = known + LENGTH_SAFETY * exact.LONGEST * codes.errors >= floor
-    return [(units.numpy()[own] * vector).sum(axis=1) for own, vector in zip(near, vectors, strict=True)]
+    coarse = torch._int_mm(halves, codes.codes.T).numpy()
+    most = codes.step * (64.0 * coarse[: len(vectors)] + coarse[len(vectors) :])
+    most += LENGTH_SAFETY * exact.LONGEST * codes.errors
+    near = most >= floor - np.einsum("ij,j->i", vectors, codes.centre.numpy()).astype(np.float64)[:, None]
+    rows = units.numpy()
+    return [np.einsum("ij,j->i", rows[own], vector) for own, vector in zip(near, vectors, strict=True)]
 
 
 def rescored(left: Tensor, right: Tensor, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ def suits(calibration: CalibrationSet, rule: Cove, count: int) -> bool:
 
 
 def accepts(calibration: CalibrationSet, rule: Cove, pairs: np.ndarray) -> np.ndarray | None:
-    """Decisions on `(2, trials, width)` embeddings in float32. None if one of them has no direction."""
+    """Decisions on `(2, trials, width)` embeddings in float32. None where the general way must decide."""
     vectors = exact.quantised_array(pairs.reshape(-1, pairs.shape[-1]))
     return None if vectors is None else _Counts(calibration, vectors.reshape(pairs.shape)).accepted(rule)
 

@@ -51,13 +51,13 @@ class TailGraph:
 
 
 def build_graph(
-    cell: Cell, orders: Sequence[int], genuine_units: np.ndarray, ladder: Ladder | None, rung: int
+    cell: Cell, orders: Sequence[int], genuine_units: np.ndarray, ladder: Ladder | None, rungs: Sequence[int]
 ) -> TailGraph | None:
     """A graph that holds as deep an order of calibration pairs as fits in memory, or None if none fits.
 
-    The ladder's `rung` needs much the same products, so its trials are collected in the same pass.
+    The ladder's `rungs` need much the same products, so their trials are collected in the same pass.
     """
-    identity = cell.population.identity
+    identity, rung = cell.population.identity, min(rungs, default=0)
     rung_units = np.empty(0, dtype=np.int64) if ladder is None else ladder.units(rung)
     drawn = np.flatnonzero(np.bincount(np.concatenate(cell.draws)))
     tried = np.union1d(genuine_units, rung_units)
@@ -88,7 +88,8 @@ def build_graph(
     units = cell.units if len(nodes) == len(identity) else cell.units[nodes]
     edges = pairs.scan(units, floor=lowest, budget=budget, identities=(identity[nodes], identity[nodes]))
     if sharing is not None:
-        sharing.adopt(rung, nodes, edges)
+        for each in rungs:
+            sharing.adopt(each, nodes, edges)
     edges = edges.above(floor)
     left, right = np.concatenate([edges.left, edges.right]), np.concatenate([edges.right, edges.left])
     edges = Edges(left, right, np.tile(edges.scores, 2), edges.floor)

@@ -48,8 +48,8 @@ def run_draws(
     series = {rule: Series(len(cell.draws), genuine) for rule in rules if ladder or not rule.sees_trials}
     tallies = {rule: GroupTally(cell) for rule in tally}
     depths = [depth for rule in rules if (depth := cell.depth(rule)) > 0]
-    rung = ladder.first_rung(min(rule.far for rule in rules)) if ladder else 0
-    graph = build_graph(cell, depths, genuine.units, ladder, rung)
+    rungs = sorted({ladder.first_rung(rule.far) for rule in rules}) if ladder else []
+    graph = build_graph(cell, depths, genuine.units, ladder, rungs)
     for index, shape in enumerate(cell.shapes):
         draw = Draw(cell, index, graph, ladder, max(rule.depth(shape) for rule in rules))
         by_rung: dict[ImpostorTrials, dict[Series, Accepted]] = defaultdict(dict)
