@@ -85,8 +85,9 @@ def test_the_best_epoch_is_kept_across_a_resume_with_two_loaders(callback_first)
         return run, callbacks[0], checkpoint
 
     _, first, checkpoint = fit(2)
+    unnamed = {key: replace(report, mistakes=None) for key, report in first.reports.items()}
     with pytest.warns(UserWarning, match="exists and is not empty"):
-        assert fit(2, checkpoint.last_model_path)[1].reports == first.reports != {}
+        assert fit(2, checkpoint.last_model_path)[1].reports == unnamed != {}
     with pytest.warns(UserWarning, match="exists and is not empty"):
         run, _, checkpoint = fit(7, checkpoint.last_model_path)
     assert Path(checkpoint.best_model_path).name == f"epoch=2-{key}={tar(*noisy()):.3f}.ckpt"

@@ -165,7 +165,7 @@ def test_a_sweep_equals_single_reports():
         ({"cohort": (torch.ones(10, 3), ["z"] * 10)}, "3 and 16"),
         ({"groups": range(120)}, "in two groups"),
         ({"identities": np.arange(120) / 3}, "integers or strings"),
-        ({"identities": [None] * 120}, "row 0 holds None"),
+        ({"identities": [None] * 120}, "An identity is empty"),
         ({"identities": [1, 2]}, "120 embeddings but 2 identities"),
         ({"embeddings": torch.ones(120)}, r"shape \(samples, width\)"),
         ({"embeddings": torch.ones(1, 70_000).expand(120, -1)}, "at most 65,536"),

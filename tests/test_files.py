@@ -80,7 +80,7 @@ def test_what_an_earlier_result_alone_had_goes_away(cove):
     Path("out/_a-b/notes.txt").write_text("mine")
     cove("evaluate", *QUICK)
     assert (listing()[:3], len(listing()), listing("out/_a-b")) == (["_a-b", "far.png", "kept"], 10, ["notes.txt"])
-    assert len(listing("out/kept")) == 6
+    assert len(listing("out/kept")) == 8
 
 
 def test_a_folder_may_be_the_working_directory_behind_a_link(monkeypatch):

@@ -12,7 +12,7 @@ from sklearn.metrics import average_precision_score, roc_curve
 from support import labelled, noisy, tied
 
 from cove_lightning import Report, compare, evaluate
-from cove_lightning.core import exact, pairs
+from cove_lightning.core import blocks, exact
 from cove_lightning.core.scores import make_score
 from cove_lightning.evaluation.curves import Tally
 from cove_lightning.evaluation.engine import ranks, usual, windows
@@ -53,7 +53,7 @@ def scores_of(embeddings, score="cosine", cohort=None):
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    monkeypatch.setattr(pairs, "BLOCK", 48)
+    monkeypatch.setattr(blocks, "BLOCK", 48)
     monkeypatch.setattr(usual, "FEW_PAIRS", 0)
     monkeypatch.setattr(windows, "PILOT_PAIRS", 1 << 14)
     monkeypatch.setattr(ranks, "VALUES_AT_ONCE", 200)

@@ -52,8 +52,8 @@ def as_flags(message: str) -> str:
 
     >>> as_flags("Set `num_calibration=44`, or `check_counts=False`.")
     'Set --num-calibration 44, or --no-check-counts.'
-    >>> as_flags("Give `groups`, and check that `sample_ids` are unique.")
-    'Give --group-column, and check that sample ids are unique.'
+    >>> as_flags("Give `sessions`, and check that `sample_ids` are unique.")
+    'Give --session-column, and check that sample ids are unique.'
     """
 
     def flag(match: re.Match[str]) -> str:
