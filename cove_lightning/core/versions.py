@@ -15,6 +15,15 @@ def matmul_is_lowered(cuda: bool) -> bool:
     return torch.get_float32_matmul_precision() != "highest"
 
 
+def cpu_matmul_is_bfloat16() -> bool:
+    """Whether torch may round them as far as bfloat16 on a CPU."""
+    import torch
+
+    if (setting := getattr(getattr(torch.backends.mkldnn, "matmul", None), "fp32_precision", None)) is not None:
+        return bool(setting == "bf16")
+    return torch.get_float32_matmul_precision() == "medium"
+
+
 def hub_connection_errors() -> tuple[type[Exception], ...]:
     """What the Hub's client raises when it gets no answer. It has used three HTTP libraries."""
     errors: list[type[Exception]] = []

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import datasets
-import httpx2
 import pyarrow
 from datasets.exceptions import DatasetGenerationError
 from huggingface_hub import HfApi
@@ -18,12 +17,13 @@ from huggingface_hub.errors import (
     OfflineModeIsEnabled,
 )
 
+from cove_lightning.core import versions
 from cove_lightning.core.labels import is_missing, tidy_label
 from cove_lightning.data import hub_cache, parquet, schema, vectors
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.headers import column_key
 
-_UNREACHABLE = (OfflineModeIsEnabled, httpx2.TransportError)
+_UNREACHABLE = (OfflineModeIsEnabled, *versions.hub_connection_errors())
 _DAMAGE = (DatasetGenerationError, pyarrow.ArrowInvalid)
 
 

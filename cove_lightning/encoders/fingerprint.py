@@ -13,6 +13,7 @@ from lightning.fabric.utilities import move_data_to_device
 from PIL import Image
 from torch import Tensor
 
+from cove_lightning.core import versions
 from cove_lightning.core.encoder_match import fixed_bytes, same_fingerprint, sketch
 from cove_lightning.encoders.backbone import Backbone, Recipe
 from cove_lightning.encoders.preprocessor import is_out_of_memory
@@ -36,8 +37,7 @@ def fingerprint(backbone: Backbone, device: torch.device) -> dict[str, Any]:
     """The fingerprint of a model in evaluation mode. Each input is embedded alone, and without mixed precision."""
     recipe = backbone.recipe
     tolerance = _TOLERANCE[recipe.modality] if device.type == "cpu" else _ACCELERATOR_TOLERANCE
-    matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    if backbone.weights_dtype in (torch.float16, torch.bfloat16) or matmul.fp32_precision == "bf16":
+    if backbone.weights_dtype in (torch.float16, torch.bfloat16) or versions.cpu_matmul_is_bfloat16():
         tolerance = _LOWERED_TOLERANCE
     # Libraries add and drop index buffers between releases, so only a user's own are held to the bit.
     exact = {"tolerance": tolerance, "buffers": _buffers_hash(backbone) if recipe.is_own else None}

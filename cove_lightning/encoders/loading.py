@@ -13,7 +13,7 @@ from cove_lightning.encoders import checkpoints, families, onnx_models, own_mode
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.encoder import OPTIONS_FILE, SAVED_OPTIONS, Encoder
 from cove_lightning.encoders.request import Request
-from cove_lightning.storage import files
+from cove_lightning.storage import files, locks
 
 MOST_PIXELS_A_SIDE = 4096
 
@@ -169,7 +169,8 @@ def _load(
             )
         encoder._origin = {"name": name, "local": True, "function": True}
     else:
-        encoder = _published(places.find(name, revision), weights, choices)
+        with locks.reading(name):  # a save at the same time would leave files of two models
+            encoder = _published(places.find(name, revision), weights, choices)
     if weights:
         encoder._origin["checkpoint"] = {"name": str(weights), "local": True}
     if encoder.backbone.recipe.library == "onnxruntime" and precision not in (None, "32-true"):
@@ -229,4 +230,5 @@ def _as_released(
     """What the same call gives under loading 1, unless the model has been trained since it was loaded."""
     if current.weights_hash() != weights:
         return None
-    return _backbone(replace(request, released=recorded, faults=[], doubts=[]), checkpoint)
+    with locks.reading(request.location):
+        return _backbone(replace(request, released=recorded, faults=[], doubts=[]), checkpoint)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from cove_lightning.core import versions
 from cove_lightning.workflows.inputs import Source, open_source
 from cove_lightning.workflows.requests import Embedding
 
@@ -14,9 +15,8 @@ def recorded_encoder(description: Mapping[str, Any] | None, moved_to: str | None
             "It was made from saved embeddings, so it has no encoder. Give embeddings, or use it from Python."
         )
     from cove_lightning.encoders.loading import load_recorded
-    from cove_lightning.workflows.samples import quieten_transformers
 
-    quieten_transformers()
+    versions.hide_loading_bars()
     return load_recorded(description, moved_to=moved_to, trust_remote_code=trust_remote_code)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import datasets
 import torch
 
+from cove_lightning.core import versions
 from cove_lightning.core.rows import HEADERS, Rows
 from cove_lightning.data import schema, sources
 from cove_lightning.data.embeddings import Embedded
@@ -63,7 +64,7 @@ class Samples(Source):
         feedback.say(f"{self._name}: {len(dataset):,} {self._modality} samples of {identities:,} identities.")
         if "terms" in self._description:
             feedback.say(self._description["terms"])
-        quieten_transformers()
+        versions.hide_loading_bars()
         self._encoder = self._get_encoder() if self._get_encoder else self._named_encoder(feedback)
         require_same_modality(self._encoder, self._modality)
         require_sides(self._encoder, dataset)
@@ -152,14 +153,6 @@ class Samples(Source):
         name = settings.pop("encoder") or DEFAULT_ENCODERS[self._modality]
         feedback.say(f"Encoder: {name}.")
         return load_encoder(name, modality=self._modality, **settings)
-
-
-def quieten_transformers() -> None:
-    """Hide the bars of steps that take a moment. Downloads keep theirs."""
-    import transformers
-
-    if hasattr(transformers.logging, "set_tqdm_hook"):  # transformers 4 has no bar for loading weights
-        transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
 
 
 def _refuse(messages: list[str]) -> None:
