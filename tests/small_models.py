@@ -4,6 +4,7 @@ import json
 import string
 import warnings
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import safetensors.torch
@@ -52,11 +53,12 @@ def clips():
 
 
 def tokenizer():
-    return tf.BertTokenizer(
-        vocab={word: index for index, word in enumerate(WORDS)},
-        model_max_length=64,
-        model_input_names=["input_ids", "attention_mask"],
-    )
+    # transformers 4 takes a vocabulary only as a file.
+    with TemporaryDirectory() as folder:
+        Path(folder, "vocab.txt").write_text("\n".join(WORDS), encoding="utf-8")
+        tf.BertConfig().save_pretrained(folder)
+        names = ["input_ids", "attention_mask"]
+        return tf.AutoTokenizer.from_pretrained(folder, model_max_length=64, model_input_names=names)
 
 
 def save(folder, kind, config, *processors):

@@ -4,13 +4,13 @@
 """
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import datasets
 from datasets.naming import camelcase_to_snakecase, filenames_for_dataset_split
-from huggingface_hub import HfApi
-from huggingface_hub.errors import RevisionResolutionError
+from huggingface_hub import constants
 
 from cove_lightning.data.choices import Choices
 
@@ -24,15 +24,21 @@ class _Copy:
     files: list[str]
 
 
+def note_commit(repository: str, revision: str | None, commit: str) -> None:
+    """Record which commit a branch or tag stands for, where the Hub's client keeps that."""
+    if revision != commit:
+        with suppress(OSError):  # the cache may be read-only
+            (ref := _ref(repository, revision)).parent.mkdir(parents=True, exist_ok=True)
+            if not ref.is_file() or ref.read_text() != commit:
+                ref.write_text(commit)
+
+
 def read_cached(repository: str, choices: Choices) -> tuple[datasets.Dataset, str, str]:
     """The chosen split, its commit and its name."""
     copies = _copies(repository)
     try:
-        revision = HfApi().resolve_revision(
-            repository, repo_type="dataset", revision=choices.data_revision, local_files_only=True
-        )
-        commit = revision.resolved
-    except RevisionResolutionError:
+        commit = _ref(repository, choices.data_revision).read_text().strip()
+    except OSError:
         commit = choices.data_revision or (copies[-1].commit if copies else "")
     fitting = [
         copy
@@ -69,6 +75,10 @@ def read_cached(repository: str, choices: Choices) -> tuple[datasets.Dataset, st
         stacklevel=2,
     )
     return dataset, copy.commit, copy.split
+
+
+def _ref(repository: str, revision: str | None) -> Path:
+    return Path(constants.HF_HUB_CACHE, "--".join(["datasets", *repository.split("/")]), "refs", revision or "main")
 
 
 def _copies(repository: str) -> list[_Copy]:

@@ -68,8 +68,8 @@ def _is_reachable(repository: str, revision: str | None) -> bool:
 
 def _fetch(repository: str, choices: Choices) -> tuple[datasets.Dataset, str, str]:
     """The split, of which only its own files are fetched, with its commit and its name."""
-    # This also notes in the cache which commit a branch or tag stands for.
-    commit = HfApi().resolve_revision(repository, repo_type="dataset", revision=choices.data_revision).resolved
+    commit = str(HfApi().dataset_info(repository, revision=choices.data_revision).sha)
+    hub_cache.note_commit(repository, choices.data_revision, commit)
     try:
         builder = datasets.load_dataset_builder(repository, choices.data_config, revision=commit)
         splits = {str(name): list(files) for name, files in builder.config.data_files.items()}

@@ -107,13 +107,7 @@ def require_class_token(request: Request, backbone: Backbone, tokenizer: Any) ->
 
 
 def _tokenizer(request: Request) -> Any:
-    try:
-        tokenizer = base.pretrained(transformers.AutoTokenizer, request)
-    except (ImportError, ValueError):
-        if request.repository.listed(r".*\.model"):
-            for module in ("sentencepiece", "google", "google.protobuf"):
-                request.require(module, "text", "sentencepiece protobuf")
-        raise
+    tokenizer = base.pretrained(transformers.AutoTokenizer, request)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(f"{request.location} has no tokenizer files, so every word would be unknown to it.")
     if tokenizer.pad_token is None:  # as in most decoders; the mask hides it
