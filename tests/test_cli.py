@@ -213,7 +213,8 @@ def test_verifying_texts_guards_against_what_only_looks_like_a_match(cove, tmp_p
     said = cove("calibrate", "--data", "texts.csv", "--encoder", "model", "--confidence", 0.9).err
     assert "Give --confidence 0.9 to cove verify too" in said
     verify = "verify", "--verifier", "cove-verifier", "--far", 0.1
-    cove(*verify, "бета", "гиря", warns="different content that share one embedding: 2")
+    printed = cove(*verify, "--json", "бета", "гиря", code=1, warns="share one embedding: 2 ('бета', 'гиря')")
+    assert json.loads(printed.out)["reason"] == "the probe has no token that the encoder knows"
     assert "Warning" not in cove(*verify, "Lost  card", "lost card").err
     (tmp_path / "a.txt").write_text("lost card")
     assert "--text-files" in cove(*verify, "a.txt", "a.txt", code=2).err

@@ -87,11 +87,12 @@ def test_only_different_content_counts_as_sharing_an_embedding():
 def test_texts_that_the_model_cannot_tell_apart_are_flagged(text_encoder):
     assert not said(text_encoder, ["lost card", "Lost  CARD", "lost my card !"])
     for text in ("สวัสดีครับ", "สวัสดีครับผมสบายดี no a"):
-        assert "mostly unknown to the tokenizer: 1" in said(text_encoder, [text])
+        assert f"mostly unknown to the tokenizer: 1 ('{text}')" in said(text_encoder, [text])
     assert "blank" in said(text_encoder, ["\u200b"])
     found = said(text_encoder, ["a " * 62 + "b", "pin", "a " * 62 + "c"])
-    assert "length limit: 2 (sample 0, sample 2)" in found
-    assert "share one embedding: 2 (sample 0, sample 2)" in found
+    quoted = ", ".join(f"'{'a ' * 20}...{' a' * 9} {last}'" for last in "bc")
+    assert f"length limit: 2 ({quoted})" in found
+    assert f"share one embedding: 2 ({quoted})" in found
 
 
 def test_cut_texts_are_counted_to_the_token(text_encoder):

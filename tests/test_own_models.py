@@ -1,6 +1,8 @@
 """A user's own function and checkpoint, and a prompt for each side."""
 
 import argparse
+import csv
+import json
 import shutil
 import string
 import sys
@@ -14,7 +16,7 @@ from lightning.pytorch import Trainer
 from small_models import assert_embeds, images
 from support import write_photos
 
-from cove_lightning import IdentityDataModule, Verifier, load_encoder
+from cove_lightning import Gallery, IdentityDataModule, Verifier, load_encoder
 from cove_lightning.data import schema
 from cove_lightning.encoders.loading import load_recorded
 from cove_lightning.workflows.feedback import SILENT
@@ -98,6 +100,36 @@ def test_a_lightning_checkpoint_reaches_the_command_and_its_verifier_imports_not
         load_recorded(recorded, moved_to=recorded["name"], checkpoint="other.pt")
 
 
+def table(name):
+    return list(csv.DictReader(Path(name).read_text("utf-8-sig").splitlines()))
+
+
+def test_every_command_takes_a_function_and_a_checkpoint_that_has_moved(own, cove, tmp_path):
+    torch.manual_seed(0)
+    torch.save(own.Net().state_dict(), "last.ckpt")
+    for folder in ("photos", "new"):
+        write_photos(tmp_path / folder, [f"{folder}{index}" for index in range(12)], each=2)
+    named, quick = ("--encoder", "my_package.models:build"), ("--cache-dir", "cache", "--num-workers", 0)
+    cove("calibrate", "--data", "photos", "--far", 0.2, *named, "--checkpoint", "last.ckpt", *quick)
+    cove("enroll", "--data", "photos", "--fpir", 0.2, *named, "--checkpoint", "last.ckpt", *quick)
+    Path("last.ckpt").rename("moved.ckpt")
+    photo = min(Path("new").glob("*/*"))
+    for command in [
+        ("verify", "--verifier", "cove-verifier", photo, photo),
+        ("audit", "--verifier", "cove-verifier", "--data", "new", *quick),
+        ("search", "--gallery", "cove-gallery", "--data", "photos", *quick),
+        ("enroll", "--add", "new", *quick),
+    ]:
+        sys.modules.pop("my_package.models", None)
+        assert "never imports" in cove(*command, code=2).err
+        assert "my_package.models" not in sys.modules
+        assert "Give --checkpoint" in cove(*command, *named, code=2).err
+        cove(*command, *named, "--checkpoint", "moved.ckpt")
+    assert all(row["match"] == Path(row["probe"]).parent.name for row in table("cove-matches.csv"))
+    cove("embed", "--data", "new", *named, "--checkpoint", "moved.ckpt", *quick)
+    cove("audit", "--verifier", "cove-verifier", "--data", "cove-embeddings.npz")
+
+
 class Trap:
     def __reduce__(self):
         return shutil.copyfile, ("last.ckpt", "ran")
@@ -165,7 +197,7 @@ def test_each_side_has_its_prompt_and_both_are_recorded():
     with pytest.raises(ValueError, match="A side is probe or reference"):
         plain.embed(texts, side="left")
     with pytest.raises(ValueError, match="reference_prompt"):
-        Verifier(torch.eye(16), encoder=encoder).check_encoder(load_encoder("model", probe_prompt="query "))
+        Verifier(*torch.eye(16).chunk(2), encoder=encoder).check_encoder(load_encoder("model", probe_prompt="query "))
     same = load_encoder("model", prompt="query ", probe_prompt="query ")
     assert same.description == load_encoder("model", prompt="query ").description
 
@@ -192,3 +224,76 @@ def test_data_is_embedded_and_cached_by_side_and_refused_without_sides():
         IdentityDataModule(one_sided, encoder=encoder).val_dataloader()
     with pytest.raises(ValueError, match="every sample needs its side"):
         Samples("texts", options, found=schema.Source(one_sided)).embed(SILENT)
+
+
+SIDED = "--encoder", "model", "--probe-prompt", "query ", "--reference-prompt", "passage "
+QUICK = "--cache-dir", "cache", "--num-workers", 0
+
+
+def write_texts(name, letters, sides=("probe", "reference")):
+    rows = [f"{each * 3} {side},{each},{side}\n" for each in letters for side in sides]
+    Path(name).write_text("text,identity,side\n" + "".join(rows))
+
+
+def cosine(probe, reference):
+    return torch.cosine_similarity(*load_encoder("model").embed([f"query {probe}", f"passage {reference}"]), dim=0)
+
+
+def test_verify_and_audit_give_each_side_its_prompt(cove):
+    small.save_bert("model")
+    write_texts("texts.csv", "abcdefghijkl")
+    cove("calibrate", "--data", "texts.csv", "--side-column", "side", "--far", 0.3, *SIDED, *QUICK)
+    pairs = [("lost card", "pin"), ("pin", "lost card"), ("pin", "pin"), ("a " * 70 + "b", "a " * 70 + "c")]
+    Path("pairs.csv").write_text("probe,reference\n" + "".join(f"{one},{other}\n" for one, other in pairs))
+    cove("verify", "--verifier", "cove-verifier", "--pairs", "pairs.csv", "--output", "d.csv", code=1, warns="cut")
+    *whole, cut = table("d.csv")
+    for row, pair in zip(whole, pairs, strict=False):
+        assert (float(row["score"]), row["reason"]) == (pytest.approx(cosine(*pair).item(), abs=2e-3), "")
+    assert len({row["score"] for row in whole}) == 3
+    assert (cut["decision"], "one embedding" in cut["reason"]) == ("reject", True)
+
+    write_texts("new.csv", "mnopqrstuvwx")
+    audit = "audit", "--verifier", "cove-verifier", "--data", "new.csv", *QUICK
+    cove(*audit, "--side-column", "side")
+    Path("new.csv").write_text("text,identity\nlost,a\ncard,b\n")
+    assert "needs its side" in cove(*audit, code=2).err
+
+
+def test_a_gallery_holds_references_and_is_searched_with_probes(cove):
+    small.save_bert("model")
+    write_texts("items.csv", "abc", ["reference"])
+    write_texts("strangers.csv", "mnopqrstuvwx", ["probe"])
+    enroll = "enroll", "--data", "items.csv", "--fpir", 0.2, *SIDED, *QUICK
+    assert "give probes as --calibration" in cove(*enroll, code=2).err
+    cove(*enroll, "--calibration", "strangers.csv")
+    pair = Gallery.from_pretrained("cove-gallery").threshold_pairs()[0]
+    expected = cosine(f"{pair.identity * 3} probe", f"{pair.nearest * 3} reference")
+    assert pair.score == pytest.approx(expected.item(), abs=2e-3)
+
+    Path("new.csv").write_text("text\nlost card\n")
+    search, embed = ("search", "--gallery", "cove-gallery", "--data"), ("embed", "--data", "new.csv", *SIDED, *QUICK)
+    cove(*search, "new.csv", *QUICK)
+    (row,) = table("cove-matches.csv")
+    expected = cosine("lost card", f"{row['candidate_1'] * 3} reference")
+    assert float(row["score_1"]) == pytest.approx(expected.item(), abs=2e-3)
+    cove(*embed, "--side", "reference")
+    assert "--side probe" in cove(*search, "cove-embeddings.npz", code=2).err
+    cove(*embed, "--side", "probe")
+    cove(*search, "cove-embeddings.npz")
+    assert table("cove-matches.csv")[0]["score_1"] == row["score_1"]
+
+
+def test_two_prompts_need_sides_and_a_reader_that_knows_them():
+    small.save_bert("model")
+    encoder, rows = load_encoder("model", **PROMPTS), torch.eye(16)
+    for make in (
+        lambda: Verifier(rows, encoder=encoder),
+        lambda: Verifier.from_samples(rows, [*range(4)] * 4, template_size=2, encoder=encoder),
+        lambda: Gallery(rows, range(16), encoder=encoder),
+    ):
+        with pytest.raises(ValueError, match="needs its side"):
+            make()
+    for each, version in ((encoder, 2), (load_encoder("model", prompt="query "), 1)):
+        assert (
+            json.loads((each.save_pretrained("saved") / "cove_encoder.json").read_text())["format_version"] == version
+        )

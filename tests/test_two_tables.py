@@ -6,9 +6,10 @@ from pathlib import Path
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
+import small_models
 from support import shared_file
 
-from cove_lightning import Report, load_data
+from cove_lightning import IdentityDataModule, Report, load_data, load_encoder
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.sources import read_source
 from cove_lightning.hub.remote import without_local_names
@@ -126,3 +127,12 @@ def test_two_shops_as_published(cove):
     report = Report.load("cove-output")
     assert (report.counts.samples, report.settings.num_calibration) == (2173, 538)
     assert report.result(1e-3).tar == pytest.approx(0.56, abs=0.02)
+
+
+def test_training_data_is_read_without_the_match_table():
+    read()
+    small_models.save_bert("model")
+    Path("train.csv").write_text("name,identity\nfork,x\nspoon,y\n")
+    data = IdentityDataModule("probes.csv", train="train.csv", encoder=load_encoder("model"), data_options=OPTIONS)
+    assert sorted(next(iter(data.train_dataloader()))["identities"]) == ["x", "y"]
+    assert len(data.val_dataloader().dataset) == 8

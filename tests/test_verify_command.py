@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 
 import pytest
+import small_models
+from PIL import Image
 from record_release import verify_arguments
 from support import ROOT
 
@@ -14,6 +16,7 @@ from cove_lightning.cli.main import main
 from cove_lightning.cli.parser import command_parsers
 from cove_lightning.workflows import verifying
 from cove_lightning.workflows.file_names import require_texts
+from cove_lightning.workflows.pair_inputs import SHARED
 
 STORED = ROOT / "tests/stored/releases/0.1.0/text"
 VERIFY = list(map(str, verify_arguments(STORED)))
@@ -94,6 +97,37 @@ def test_no_column_and_no_input_is_lost(cove):
     cove(*table, "--text-files", "--output", "d.csv")
     (row,) = csv.DictReader(Path("d.csv").read_text("utf-8-sig").splitlines())
     assert [row[key] for key in ("decision", "input_input_score", "input_score", "input_probe")] == ["accept", *"123"]
+
+
+def test_a_pair_that_the_encoder_cannot_tell_apart_is_rejected_with_a_reason(cove):
+    small_models.save_bert("model")
+    Path("texts.csv").write_text("text,identity\n" + "".join(f"{each},{each}\n" for each in "abcdefghij"))
+    cove("calibrate", "--data", "texts.csv", "--encoder", "model", "--far", 0.1, "--num-workers", 0)
+    reasons = {
+        "Lost  card,lost card": "",
+        "бета гиря a,бета гиря a": "",
+        "бета,бета": "the probe has no token that the encoder knows",
+        "lost card,\u200b": "the reference is blank or silent",
+        "lost card бета,lost card гиря": SHARED,
+        f"{'a ' * 70}b,{'a ' * 70}c": SHARED,
+        f"{'a ' * 70}b,{'a ' * 70}b": "",
+    }
+    Path("p.csv").write_text("\n".join(["probe,reference", *reasons]), encoding="utf-8")
+    verify = "verify", "--verifier", "cove-verifier", "--pairs", "p.csv"
+    rows = map(json.loads, cove(*verify, "--json", code=1, warns="'бета'").out.splitlines())
+    assert [(row["decision"], row["reason"]) for row in rows] == [
+        ("reject" if reason else "accept", reason) for reason in reasons.values()
+    ]
+
+
+def test_blank_images_are_rejected_whatever_their_p_value(cove, photos):
+    cove("calibrate", *photos, "--far", 0.1)
+    for name, size in (("small.png", 40), ("large.png", 90)):
+        Image.new("RGB", (size, size), "white").save(name)
+    verify = "verify", "--verifier", "cove-verifier", "small.png", "large.png"
+    row = json.loads(cove(*verify, "--json", code=1, warns="blank").out)
+    assert (row["decision"], row["reason"], row["p_value"] < 0.1) == ("reject", "the probe is blank or silent", True)
+    assert "blank" in cove(*verify, code=1, warns="blank").out
 
 
 def test_chunks_change_no_decision(capsys, monkeypatch):

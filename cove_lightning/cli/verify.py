@@ -15,7 +15,7 @@ from cove_lightning.verifier import threshold
 from cove_lightning.verifier.manifest import VERIFIER
 from cove_lightning.verifier.verifier import Verifier
 from cove_lightning.workflows.requests import Verifying
-from cove_lightning.workflows.verifying import OVER_CAP, decide, rule_of
+from cove_lightning.workflows.verifying import decide, rule_of
 
 ACCEPTED, REJECTED, CALIBRATION_UNIT = 0, 1, 3
 PAGE_ROWS = 2000
@@ -55,7 +55,7 @@ def run(options: Verify) -> int:
 def _warn_of_idle_options(options: Verify, verifier: Verifier) -> None:
     request, of_table = options.request, ["pair_columns", "encoding"]
     if options.threshold:
-        embedding = ["text_files", "encoder", "trust_remote_code", "batch_size", "rule"]
+        embedding = ["text_files", "encoder", "checkpoint", "trust_remote_code", "batch_size", "rule"]
         console.warn_of_idle(request, [*of_table, *embedding], "with `threshold=True`")
         return
     console.warn_of_idle(options, ["gallery_size"], "without `threshold=True`")
@@ -108,7 +108,6 @@ def _print_decisions(columns: Mapping[str, list[Any]], output: Path | None, *, a
     if as_json:
         sys.stdout.writelines(json.dumps(dict(zip(columns, row, strict=True)), default=str) + "\n" for row in rows)
     elif not output:
-        reasons = [each if each == OVER_CAP else "" for each in columns.get("reason", [""] * len(rows))]
         cells = [
             [
                 probe,
@@ -118,7 +117,7 @@ def _print_decisions(columns: Mapping[str, list[Any]], output: Path | None, *, a
                 str(load),
                 f"{score:.4f}",
             ]
-            for (probe, reference, decision, p_value, load, score, unit, *_), reason in zip(rows, reasons, strict=True)
+            for probe, reference, decision, p_value, load, score, unit, reason, *_ in rows
         ]
         header = ["probe", "reference", "decision", "p-value", "hub load", "score"]
         for start in range(0, len(cells), PAGE_ROWS):  # laying out a table takes far more memory than its text

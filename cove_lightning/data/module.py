@@ -115,7 +115,8 @@ class IdentityDataModule(LightningDataModule):
     def _loader(self, given: Any, *key: str) -> DataLoader:
         if key not in self._sources:
             named = isinstance(given, str | os.PathLike)
-            self._sources[key] = sources.read_source(given, self._choices) if named else schema.Source(given)
+            choices = self._choices.for_other_sources if key == ("train",) else self._choices
+            self._sources[key] = sources.read_source(given, choices) if named else schema.Source(given)
         dataset = schema.undecoded(self._sources[key].dataset)
         if "sample_id" not in dataset.column_names:
             dataset = schema.with_sample_ids(dataset)

@@ -20,7 +20,7 @@ from cove_lightning.encoders import flags
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
 from cove_lightning.encoders.fingerprint import fingerprint
 from cove_lightning.encoders.inputs import NEWEST_DECODING, name_of
-from cove_lightning.encoders.preprocessor import Preprocessor, naming, side_named
+from cove_lightning.encoders.preprocessor import Batch, Preprocessor, naming, side_named
 from cove_lightning.encoders.randomness import PrivateRandomness
 from cove_lightning.storage import files, folders
 
@@ -136,11 +136,17 @@ class Encoder(LightningModule):
         It warns of inputs that could be accepted as others, such as blank images and texts that the model cuts.
         `side` is `probe` or `reference`. It picks the prompt, and is needed only where the two have their own.
         """
+        embeddings, known = self._embed(samples, batch_size, side)
+        flags.warn(known.names, known.flags)
+        return embeddings
+
+    def _embed(self, samples: Sequence[Any], batch_size: int, side: str | None) -> tuple[Tensor, Batch]:
+        """The embeddings, and each sample's name, flags and content."""
         if isinstance(samples, str | bytes | os.PathLike) or not len(samples):
             raise ValueError("embed takes a list with at least one sample.")
         size, named = options.whole("batch_size", batch_size, 1), self._named(samples)
         steps = self._of_side(side).preprocessor
-        parts, names, found, contents = [], [], [], []
+        parts, known = [], Batch()
         # Some models draw random numbers even in evaluation mode.
         with self._evaluating(), torch.no_grad(), PrivateRandomness():
             # A data set's column decodes as it is read, so it is never listed whole.
@@ -148,13 +154,13 @@ class Encoder(LightningModule):
                 batch = steps.batch(islice(named, size))
                 with naming(batch.names):
                     parts.append(self(self._on_device(batch.inputs)).float())
-                names += batch.names
-                found += batch.flags
-                contents += batch.contents
+                known.names += batch.names
+                known.flags += batch.flags
+                known.contents += batch.contents
         embeddings = torch.cat(parts)
-        shown = flags.of_embeddings(embeddings, contents)
-        flags.warn(names, [before + after for before, after in zip(found, shown, strict=True)])
-        return embeddings
+        shown = flags.of_embeddings(embeddings, known.contents)
+        known.flags = [before + after for before, after in zip(known.flags, shown, strict=True)]
+        return embeddings, known
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -185,6 +191,7 @@ class Encoder(LightningModule):
             "precision": self._precision,
             "weights": self.backbone.weights_hash(),
             "loading": 1 if self.backbone.faults else encoder_match.NEWEST_LOADING,
+            **({"own_code": True} if recipe.own_code else {}),
         }
         with self._evaluating():
             behaviour = {"decoding": self._decoding, "fingerprint": fingerprint(self.backbone, self._weights_device)}
@@ -246,7 +253,9 @@ class Encoder(LightningModule):
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
         """Write the model and its options to a folder that `load_encoder` reads back, and return the folder."""
         chosen = {key: getattr(self.backbone.recipe, key) for key in SAVED_OPTIONS}
+        # A reader of format 1 would drop the prompts, or build the model by loading 1.
+        newer = self.backbone.side_steps or self.backbone.recipe.own_code or self._as_released
         with folders.filling(folder, OPTIONS_FILE, unlisted=_MODEL_FILES) as draft:
             self.backbone.save(draft)
-            (draft / OPTIONS_FILE).write_bytes(files.to_json({"format_version": 1, **chosen}))
+            (draft / OPTIONS_FILE).write_bytes(files.to_json({"format_version": 2 if newer else 1, **chosen}))
         return Path(folder).expanduser()

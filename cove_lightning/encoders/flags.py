@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Collection, Hashable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -67,6 +68,13 @@ def warn(names: Sequence[object], flags: Sequence[Collection[str]]) -> None:
     file, line, module = (frame.f_code.co_filename, frame.f_lineno, frame.f_globals) if frame else (__file__, 0, {})
     for message in messages(names, flags):
         warnings.warn_explicit(message, UserWarning, file, line, module.get("__name__", __name__))
+
+
+def same_embedding(first: Tensor, second: Tensor) -> Tensor:
+    """Row by row, whether two embeddings are as near as those of one input."""
+    unit = partial(torch.nn.functional.normalize, dim=-1)
+    same: Tensor = (unit(first) - unit(second)).norm(dim=-1) < _SAME_EMBEDDING
+    return same
 
 
 def of_embeddings(embeddings: Tensor, contents: Sequence[Hashable]) -> list[list[str]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 # Raise a modality's number when its inputs decode otherwise, and keep the earlier ways for the verifiers that use them.
 NEWEST_DECODING = {"image": 2, "audio": 2, "text": 1}
+_QUOTED = 20
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,10 @@ def open_file(source: Any) -> io.BufferedIOBase:
 
 
 def name_of(source: Any, row: int, modality: str) -> str:
-    """What messages call an input: its file if it has one, and otherwise its place in the list."""
+    """What messages call an input: its file or its text, and otherwise its place in the list."""
+    if modality == "text" and isinstance(source, str) and source.strip():
+        # Texts that are cut often start alike.
+        return repr(source if len(source) <= 3 * _QUOTED else f"{source[: 2 * _QUOTED]}...{source[-_QUOTED:]}")
     file = source.get("path") if isinstance(source, Mapping) else getattr(source, "filename", source)
     is_file = isinstance(file, os.PathLike) or (isinstance(file, str) and modality != "text")
     return str(file) if is_file and file else f"sample {row}"

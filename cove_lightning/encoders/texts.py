@@ -30,6 +30,11 @@ class TokenCheck:
         length = len(self._tokens(self._prompt + text)["input_ids"] if self._prompt else ids)
         return ["unknown"] * mostly_unknown + ["cut"] * (length > self._room)
 
+    def knows_part_of(self, text: str) -> bool:
+        """Whether more than spaces is left of a text without its unknown tokens."""
+        known = [token for token in self._tokens(text)["input_ids"] if token != self._tokenizer.unk_token_id]
+        return bool(self._tokenizer.decode(known).strip())
+
     def _tokens(self, text: str) -> Any:
         return self._tokenizer(self._cleaned(text), add_special_tokens=False, verbose=False)
 

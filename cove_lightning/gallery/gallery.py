@@ -28,7 +28,7 @@ from cove_lightning.hub import remote
 from cove_lightning.render import guarantee as wording
 from cove_lightning.storage import locks
 from cove_lightning.verifier import choosing, publishing
-from cove_lightning.verifier.encoder_record import EncoderRecord, description_of
+from cove_lightning.verifier.encoder_record import EncoderRecord, description_of, require_sides
 
 NEAR_IDENTICAL = 0.999
 
@@ -110,6 +110,7 @@ class Gallery:
             )
         if given is None and self._score.cohort_is_reference is not None:
             raise ValueError("The cohort has two sides, so probes are unlike the gallery. Give some as `calibration`.")
+        require_sides(self.encoder, given is not None, "For a gallery, give probes as `calibration`.")
         probes = None
         if given is not None:
             part = self._part(given, "calibration", enrolled=False)

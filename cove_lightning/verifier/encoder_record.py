@@ -46,6 +46,12 @@ class EncoderRecord:
             )
 
 
+def require_sides(encoder: Any, has_sides: bool, advice: str = "") -> None:
+    """Refuse samples without sides from an encoder, or its description, that has a prompt for each."""
+    if not has_sides and encoder is not None and encoder_match.has_two_prompts(description_of(encoder)):
+        raise ValueError(f"{encoder_match.NEEDS_SIDES} {advice}".strip())
+
+
 def description_of(encoder: Any) -> dict[str, Any]:
     """The description of an `Encoder`, or a copy of one that is given as it is."""
     description = getattr(encoder, "description", encoder)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import exact
+from cove_lightning.core.encoder_match import has_two_prompts
 from cove_lightning.hub import remote
 from cove_lightning.storage import files, folders, locks
 
@@ -40,7 +41,8 @@ class Manifest:
 
     def format_needed(self) -> int:
         """The oldest format whose readers would decide as this one does, although they skip fields that they lack."""
-        return 2 if (self.encoder or {}).get("decoding", 1) > 1 else 1
+        encoder = self.encoder or {}
+        return 2 if encoder.get("decoding", 1) > 1 or encoder.get("own_code") or has_two_prompts(encoder) else 1
 
     def checksum(self, units: bytes) -> str:
         """The hash that readers of every format check."""

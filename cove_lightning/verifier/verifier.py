@@ -20,7 +20,7 @@ from cove_lightning.render import guarantee as wording
 from cove_lightning.verifier import auditing, choosing, evidence, publishing, threshold
 from cove_lightning.verifier.cells import Cells
 from cove_lightning.verifier.choosing import Chosen
-from cove_lightning.verifier.encoder_record import EncoderRecord, description_of
+from cove_lightning.verifier.encoder_record import EncoderRecord, description_of, require_sides
 from cove_lightning.verifier.manifest import VERIFIER, VerifierManifest
 from cove_lightning.verifier.promise import Promise, rule_asked
 from cove_lightning.verifier.trials import AskedTrials
@@ -92,6 +92,7 @@ class Verifier:
         self.score, self.template_size, self.promise = score, template_size, promise
         self.num_calibration, self.width = vectors.shape
         self.encoder = None if encoder is None else description_of(encoder)
+        require_sides(self.encoder, chosen.probes is not None)
         return self
 
     @classmethod
@@ -121,6 +122,7 @@ class Verifier:
         `per_group`, each pair of groups is calibrated by itself. The options are those of `evaluate` and `Verifier`.
         """
         roles = {"calibration": Rows.among(locals()).without(ignored_labels(ignore_identities))}
+        require_sides(encoder, sides is not None)
         if template_size is not None:
             template_size = options.whole("template_size", template_size, 1, options.MAX_TEMPLATE)
         if groups is not None and not per_group:
@@ -340,6 +342,7 @@ class Verifier:
         return choosing.population_of({"embeddings": rows}, seed, self.template_size)
 
     def _require_like_calibration(self, rows: Rows) -> None:
+        require_sides(self.encoder, bool(rows.sides))
         if not self.template_size and bool(rows.sides) != self._cells.whole.shape.two_sided:
             advice = "one side. Leave `sides` out" if rows.sides else "two sides. Give `sides`"
             raise ValueError(f"This verifier was calibrated on {advice}.")

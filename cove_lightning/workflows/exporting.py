@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from cove_lightning.core.encoder_match import has_two_prompts
 from cove_lightning.metrics import saved_rows
 from cove_lightning.storage import files
 from cove_lightning.workflows.entries import Opened, require_other_file, require_use_of_model
@@ -27,6 +28,8 @@ def export(request: Exporting, feedback: Feedback = SILENT) -> tuple[int, list[s
     known = {"sample_ids": entries.ids and entries.names} | entries.labels
     if "identities" not in known and entries.ids and entries.ids != entries.names:
         known["identities"] = entries.ids  # as when the table itself is enrolled
+    if request.side and has_two_prompts(found.encoder):  # so that they cannot be used as the other side's
+        known["sides"] = [request.side] * len(entries.names)
     labels = {name: [each[row] for row in found.rows] for name, each in known.items() if each}
     matrix = found.unrounded if found.unrounded.element_size() > 2 else found.unrounded.float()  # NumPy has no bfloat16
     files.write_file(output, saved_rows.to_npz(matrix.numpy(), labels, found.encoder, found.flags))

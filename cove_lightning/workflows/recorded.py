@@ -5,11 +5,11 @@ from typing import Any
 
 from cove_lightning.core import versions
 from cove_lightning.workflows.inputs import Source, open_source
-from cove_lightning.workflows.requests import Embedding
+from cove_lightning.workflows.requests import Embedding, Model, Verifying
 
 
-def recorded_encoder(description: Mapping[str, Any] | None, moved_to: str | None, trust_remote_code: bool) -> Any:
-    """The recorded encoder, checked. `moved_to` says where it is now."""
+def recorded_encoder(description: Mapping[str, Any] | None, named: Model | Verifying) -> Any:
+    """The recorded encoder, checked. `named` says where it and its checkpoint are now, and whether its code may run."""
     if description is None:
         raise ValueError(
             "It was made from saved embeddings, so it has no encoder. Give embeddings, or use it from Python."
@@ -17,12 +17,14 @@ def recorded_encoder(description: Mapping[str, Any] | None, moved_to: str | None
     from cove_lightning.encoders.loading import load_recorded
 
     versions.hide_loading_bars()
-    return load_recorded(description, moved_to=moved_to, trust_remote_code=trust_remote_code)
+    return load_recorded(
+        description, moved_to=named.encoder, checkpoint=named.checkpoint, trust_remote_code=named.trust_remote_code
+    )
 
 
 def encoder_for(description: Mapping[str, Any] | None, embedding: Embedding) -> Callable[[], Any]:
     """A function that loads the recorded encoder, since saved embeddings need none."""
-    return lambda: recorded_encoder(description, embedding.model.encoder, embedding.model.trust_remote_code)
+    return lambda: recorded_encoder(description, embedding.model)
 
 
 def open_for(description: Mapping[str, Any] | None, name: str, embedding: Embedding) -> Source:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cove_lightning.core.rows import PROBE
+from cove_lightning.core.encoder_match import has_two_prompts
+from cove_lightning.core.rows import PROBE, REFERENCE
 from cove_lightning.gallery.gallery import Gallery
 from cove_lightning.gallery.stored import GALLERY
 from cove_lightning.render import pages
@@ -46,6 +47,11 @@ def search(request: Searching, feedback: Feedback = SILENT) -> Searched | None:
     require_other_file(output, [folder / name for name in GALLERY.files_in(folder)])
     require_other_file(output, source.files())
     require_use_of_model([source], request.embedding)
+    if has_two_prompts(source.encoder) and REFERENCE in source.entries.labels.get("sides", ()):
+        raise ValueError(
+            f"{request.data} holds embeddings under the prompt of references. Embed the probes by themselves, with "
+            "cove embed --side probe."
+        )
     source.embed(PROBE, encoder_for(gallery.encoder, request.embedding), feedback)
     if not is_first_rank():
         return None

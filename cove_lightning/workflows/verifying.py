@@ -11,6 +11,7 @@ from cove_lightning.render.pages import with_columns
 from cove_lightning.verifier import evidence
 from cove_lightning.verifier.verifier import Verifier
 from cove_lightning.workflows import file_names
+from cove_lightning.workflows.pair_inputs import PairInputs
 from cove_lightning.workflows.recorded import recorded_encoder
 from cove_lightning.workflows.requests import Verifying
 
@@ -52,34 +53,30 @@ def decide(verifier: Verifier, request: Verifying, output: Path | None = None) -
     verifier._warn_of_unreachable(rule, pairs)
     names = [name for column in asked.samples for name in column]
     sources = _sources(request, names, asked.folder, str((verifier.encoder or {}).get("modality")), output)
-    distinct = {source: row for row, source in enumerate(dict.fromkeys(sources))}
-    encoder = recorded_encoder(verifier.encoder, request.encoder, request.trust_remote_code)
-    embedded = encoder.embed(list(distinct), batch_size=request.batch_size)
+    encoder, count = recorded_encoder(verifier.encoder, request), len(asked.samples[0])
+    inputs = PairInputs(encoder, [sources[at : at + count] for at in range(0, len(sources), count)], request.batch_size)
 
     references = [" + ".join(each) for each in zip(*asked.samples[1:], strict=True)]
     columns: dict[str, list[Any]] = {"probe": asked.samples[0], "reference": references}
-    rows = torch.tensor([distinct[source] for source in sources]).view(len(asked.samples), -1)
     # Only a chunk of the pairs has its own copy of the embeddings at any time.
-    step = max(1, CHUNK_VALUES // verifier.width // len(rows))
-    for start in range(0, len(references), step):
-        probes, *others = embedded[rows[:, start : start + step]]
+    step = max(1, CHUNK_VALUES // verifier.width // len(asked.samples))
+    for chunk in (slice(start, start + step) for start in range(0, count, step)):
+        probes, *others = inputs.embeddings[inputs.rows[:, chunk]]
         pooled = verifier.template(torch.stack(others, dim=1)) if verifier.template_size else others[0]
-        groups = [column[start : start + step] for column in asked.groups] or None
-        for name, values in _decided(verifier, rule, probes, pooled, groups).items():
+        trials = verifier._trials(probes, pooled, [column[chunk] for column in asked.groups] or None)
+        for name, values in _decided(evidence.gather(cells, trials, rule), inputs.objections(chunk)).items():
             columns.setdefault(name, []).extend(values)
     return with_columns(columns, asked.other_columns)
 
 
-def _decided(verifier: Verifier, rule: Cove, probes: Any, references: Any, groups: Any) -> dict[str, list[Any]]:
-    found: Any = evidence.gather(verifier._cells, verifier._trials(probes, references, groups), rule)
-    columns = {
-        "decision": ["accept" if each else "reject" for each in found.accepted.tolist()],
+def _decided(found: Any, objections: list[str]) -> dict[str, list[Any]]:
+    accepted, over_cap = (zip(each.tolist(), objections, strict=True) for each in (found.accepted, found.over_cap))
+    return {
+        "decision": ["accept" if each and not objection else "reject" for each, objection in accepted],
         **{name: getattr(found, name).tolist() for name in ("p_value", "hub_load", "score")},
         "calibration_unit": found.identical.tolist(),
+        "reason": [objection or (OVER_CAP if each else "") for each, objection in over_cap],
     }
-    if rule.needs_confidence:  # under any other rule, the p-value is the whole reason
-        columns["reason"] = [OVER_CAP if each else "" for each in found.over_cap.tolist()]
-    return columns
 
 
 def _read_samples(verifier: Verifier, request: Verifying) -> _Asked:

@@ -1,0 +1,75 @@
+"""The inputs of some pairs: embedded once for each side, with the pairs that the encoder cannot decide."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cove_lightning.core.rows import PROBE, REFERENCE
+from cove_lightning.encoders import flags
+
+SHARED = "the inputs differ, but the encoder gives them one embedding"
+_EMPTY = {
+    "blank": "is blank or silent",
+    "hidden": "has artwork that vanishes into the background",
+    "unknown": "has no token that the encoder knows",
+}
+
+
+class PairInputs:
+    """`columns` holds the probes, and then the references or each sample of a template.
+
+    Attributes:
+        rows: For each column and pair, its row of `embeddings`.
+    """
+
+    def __init__(self, encoder: Any, columns: Sequence[Sequence[Any]], batch_size: int) -> None:
+        self._encoder, self._batch_size = encoder, batch_size
+        self.embeddings = torch.empty(0, device=encoder._weights_device)
+        self._names: list[object] = []
+        self._flags: list[list[str]] = []
+        self._contents: list[Hashable] = []
+        self._faults: list[str | None] = []
+        two_prompts = bool(encoder.preprocessor.sides)
+        if two_prompts:
+            self.rows = torch.cat([self._embed(columns[:1], PROBE), self._embed(columns[1:], REFERENCE)])
+        else:
+            self.rows = self._embed(columns, None)
+        flags.warn(self._names, self._flags)
+
+        # Two prompts give even equal tokens two embeddings, so a doubtful pair is compared under one of them.
+        self._like_references = self.rows[0].clone()
+        doubtful = torch.tensor(list(map(bool, self._flags)))[self.rows].any(dim=0).nonzero().flatten().tolist()
+        if two_prompts and doubtful:
+            self._like_references[doubtful] = self._embed([[columns[0][pair] for pair in doubtful]], REFERENCE)[0]
+
+    def objections(self, pairs: slice) -> list[str]:
+        """For each of some pairs, why its score says nothing of its inputs, or else the empty text."""
+        rows, probes = self.rows[:, pairs], self._like_references[pairs]
+        alike = flags.same_embedding(self.embeddings[probes], self.embeddings[rows[1:]])
+        return list(map(self._objection, rows.T.tolist(), alike.T.tolist()))
+
+    def _objection(self, rows: list[int], alike: list[bool]) -> str:
+        for place, row in enumerate(rows):
+            if fault := self._faults[row]:
+                return f"the {REFERENCE if place else PROBE} {fault}"
+        probe, *references = (self._contents[row] for row in rows)
+        return SHARED if any(same and each != probe for each, same in zip(references, alike, strict=True)) else ""
+
+    def _embed(self, columns: Sequence[Sequence[Any]], side: str | None) -> Tensor:
+        distinct = dict.fromkeys(source for column in columns for source in column)
+        rows = {source: row for row, source in enumerate(distinct, len(self._names))}
+        embeddings, known = self._encoder._embed(list(rows), self._batch_size, side)
+        self.embeddings = torch.cat([self.embeddings, embeddings]) if self._names else embeddings
+        self._names += known.names
+        self._flags += known.flags
+        self._contents += known.contents
+        self._faults += map(self._fault, rows, known.flags)
+        return torch.tensor([[rows[source] for source in column] for column in columns])
+
+    def _fault(self, source: Any, found: list[str]) -> str | None:
+        # A text is flagged once half of it is unknown, and the other half can still decide a pair.
+        if "unknown" in found and self._encoder.preprocessor.steps.check_tokens.knows_part_of(source):
+            found = [flag for flag in found if flag != "unknown"]
+        return next((fault for flag, fault in _EMPTY.items() if flag in found), None)
