@@ -15,6 +15,7 @@ os.environ |= {
 
 import datasets
 import huggingface_hub.constants
+import huggingface_hub.hf_api
 import numpy as np
 import pytest
 from hub_server import HubServer
@@ -59,8 +60,11 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        # Before 1.0 the client keeps its own copy of that.
+        monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         # transformers keeps one client, which would go on retrying an earlier test's closed server.
         monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
         monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
         monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
         monkeypatch.setenv("HF_TOKEN", server.token)

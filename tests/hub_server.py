@@ -124,7 +124,8 @@ class Handler(BaseHTTPRequestHandler):
         name = f"{asked['organization']}/{asked['name']}"
         exists = name in self.server.repositories
         if not exists:
-            self.server.add(name, {".gitattributes": b""}, private=asked.get("visibility") == "private")
+            private = asked.get("private", asked.get("visibility") == "private")  # older clients send the first
+            self.server.add(name, {".gitattributes": b""}, private=private)
         self.reply({"url": f"{self.server.url}/{name}"}, 409 if exists else 200)
 
     def on_revision(self, name, repository, sha, rest):

@@ -101,6 +101,12 @@ def save_timm(folder, name, **arguments):
     return model
 
 
+def create_timm(folder, **arguments):
+    """timm's own loading of a folder. 1.0.19 reads safetensors only from a file that it is pointed to."""
+    weights = {"source": "", "file": f"{folder}/model.safetensors"}
+    return timm.create_model(f"local-dir:{folder}", pretrained=True, pretrained_cfg_overlay=weights, **arguments)
+
+
 def files_of(folder):
     return {
         path.relative_to(folder).as_posix(): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()

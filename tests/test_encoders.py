@@ -41,8 +41,12 @@ def pooled(model, pixels):
     return model.base_model(pixels).pooler_output.flatten(1)
 
 
+def features(output):
+    return getattr(output, "pooler_output", output)  # transformers 4 returns the tensor itself
+
+
 def projected(model, pixels):
-    return model.get_image_features(pixels).pooler_output
+    return features(model.get_image_features(pixels))
 
 
 def unmasked_first_token(model, pixels):
@@ -100,9 +104,9 @@ def test_text_towers(tmp_path, kind, padding):
     model = small.save(tmp_path, kind, kind.config_class(**TOWERS), tokenizer)
 
     def embed(text):
-        return model.get_text_features(
-            **tokenizer(text, padding=padding, truncation=True, return_tensors="pt")
-        ).pooler_output
+        return features(
+            model.get_text_features(**tokenizer(text, padding=padding, truncation=True, return_tensors="pt"))
+        )
 
     assert_same(load_encoder(tmp_path, modality="text"), TEXTS, embed)
 
@@ -142,7 +146,7 @@ def test_a_timm_clip_keeps_its_projection_and_has_gelu_only_as_the_paper_ran_it(
 def test_a_timm_dinov2_runs_at_another_size(tmp_path):
     small.save_timm(tmp_path / "model", "vit_small_patch14_dinov2.lvd142m", embed_dim=12, depth=1, init_values=1.0)
     encoder = load_encoder(tmp_path / "model", image_size=224, crop=0.875)
-    model = timm.create_model(f"local-dir:{tmp_path / 'model'}", pretrained=True, img_size=224).eval()
+    model = small.create_timm(tmp_path / "model", img_size=224).eval()
     transform = timm.data.create_transform(224, interpolation="bicubic", crop_pct=0.875)
     assert_same(encoder, images(), lambda image: model(transform(image)[None]))
     torch.testing.assert_close(

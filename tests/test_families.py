@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -72,7 +73,8 @@ def test_open_clip_gives_either_tower_at_the_recorded_commit(hub):
     torch.manual_seed(0)
     model = open_clip.CLIP(**CLIP)
     open_clip.set_model_preprocess_cfg(model, {"mean": (0.2, 0.4, 0.6), "std": (0.5,) * 3, "resize_mode": "squash"})
-    save_for_hf(model, None, CLIP, "model", safe_serialization=True)
+    # It has no tokenizer files, and open_clip 3 asks for something that saves them.
+    save_for_hf(model, SimpleNamespace(save_pretrained=lambda folder: None), CLIP, "model", safe_serialization=True)
     # As in Marqo's repositories, which transformers can read only through their own code.
     Path("model/config.json").write_text('{"model_type": "siglip", "auto_map": {"AutoModel": "own.Model"}}')
     repository = hub.add("me/clip", small.files_of("model"))
@@ -281,6 +283,7 @@ def test_an_adapter_keeps_the_pooling_of_a_sentence_model_and_must_fit():
             load_encoder("adapter")
 
 
+@pytest.mark.skipif(tf.__version__.startswith("4."), reason="sentence-transformers cannot load it there either")
 def test_a_sentence_model_that_was_saved_with_its_adapter_applies_it():
     import peft
     from sentence_transformers import SentenceTransformer

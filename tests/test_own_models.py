@@ -107,8 +107,8 @@ def table(name):
 def test_every_command_takes_a_function_and_a_checkpoint_that_has_moved(own, cove, tmp_path):
     torch.manual_seed(0)
     torch.save(own.Net().state_dict(), "last.ckpt")
-    for folder in ("photos", "new"):
-        write_photos(tmp_path / folder, [f"{folder}{index}" for index in range(12)], each=2)
+    for seed, folder in enumerate(("photos", "new")):
+        write_photos(tmp_path / folder, [f"{folder}{index}" for index in range(12)], each=2, seed=seed)
     named, quick = ("--encoder", "my_package.models:build"), ("--cache-dir", "cache", "--num-workers", 0)
     cove("calibrate", "--data", "photos", "--far", 0.2, *named, "--checkpoint", "last.ckpt", *quick)
     cove("enroll", "--data", "photos", "--fpir", 0.2, *named, "--checkpoint", "last.ckpt", *quick)

@@ -141,4 +141,6 @@ def test_every_rule_score_and_split_gives_the_same_figures(release):
     rows = read_rows(release)
     for name, case in read_json(release / "figures.json").items():
         now = recording.figures(rows, case["options"])
-        assert {key: now.get(key) for key in case["figures"]} == case["figures"], name
+        for key, figures in case["figures"].items():
+            # NumPy 1 adds in another order, which moves the last digit of a mean.
+            assert now.get(key) == pytest.approx(figures, rel=1e-14, abs=0), (name, key)

@@ -6,6 +6,7 @@ import shutil
 from contextlib import nullcontext
 from hashlib import sha256
 from importlib.metadata import version
+from inspect import signature
 from math import comb
 from pathlib import Path
 
@@ -158,7 +159,8 @@ def test_a_trainer_resumes_with_the_reports_of_a_checkpoint(release):
         enable_checkpointing=False,
     )
     batches = recording.as_loader(read_rows(release))
-    running.fit(Passthrough(), batches, batches, ckpt_path=path, weights_only=True)
+    safely = {"weights_only": True} if "weights_only" in signature(running.fit).parameters else {}  # Lightning 2.6
+    running.fit(Passthrough(), batches, batches, ckpt_path=path, **safely)
 
     states = torch.load(path, weights_only=True)["callbacks"]
     stored = {key: {name: json.loads(text) for name, text in each["reports"].items()} for key, each in states.items()}

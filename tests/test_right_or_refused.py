@@ -13,6 +13,9 @@ import timm
 import torch
 import transformers as tf
 from small_models import SQUARE, TEXT, VISION, assert_embeds, images
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from tokenizers.normalizers import Replace
 
 from cove_lightning import Verifier, load_encoder
 from cove_lightning.encoders import loading
@@ -54,9 +57,9 @@ def save_sentence_model(folder, base, pooling="cls", **options):
 
 def test_siglip_2_is_given_lower_case_and_a_stored_verifier_is_not():
     words = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *string.ascii_letters]
-    tokenizer = tf.GemmaTokenizer(
-        vocab={word: index for index, word in enumerate(words)}, merges=[], model_input_names=["input_ids"]
-    )
+    letters = Tokenizer(BPE({word: index for index, word in enumerate(words)}, [], unk_token="<unk>"))
+    letters.normalizer = Replace(" ", "▁")
+    tokenizer = tf.GemmaTokenizerFast(tokenizer_object=letters, model_input_names=["input_ids"])
     tokenizer.padding_side = "right"
     model = small.save("model", tf.SiglipModel, tf.SiglipConfig(text_config=TEXT, vision_config=VISION), tokenizer)
 
@@ -214,10 +217,12 @@ def by_timm(model):
     ],
 )
 def test_timm_models_give_their_makers_output(name, sizes, makers):
+    if not timm.is_model(name):
+        pytest.skip(f"timm {timm.__version__} has no {name}")
     model = small.save_timm("model", name, **sizes)
     # Trained weights are large enough for the activation and the image to matter.
     small.add_weights("model", **{key: torch.randn_like(each) / 3 for key, each in model.state_dict().items()})
-    create = partial(timm.create_model, "local-dir:model", pretrained=True)
+    create = partial(small.create_timm, "model")
     encoder, samples = load_encoder("model"), images()[:2]
     assert_embeds(encoder, samples, by_timm(create(**makers)))
     assert torch.equal(load_encoder(encoder.save_pretrained("saved")).embed(samples), encoder.embed(samples))

@@ -51,6 +51,11 @@ def hub_is_offline() -> bool:
     return bool(constants.HF_HUB_OFFLINE)
 
 
+def is_missing_vocabulary(error: TypeError) -> bool:
+    """Without a tokenizer's files, transformers 5 makes an empty one, and transformers 4 takes None for a path."""
+    return "NoneType" in str(error) or str(error) == "not a string"
+
+
 def hide_loading_bars() -> None:
     """transformers 5 shows a bar while it loads weights, which takes a moment. Downloads keep theirs."""
     import transformers

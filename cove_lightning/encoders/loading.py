@@ -133,8 +133,8 @@ def load_recorded(
         raise ValueError(f"This verifier was calibrated with {known_as}. {error}") from error
     if found := encoder._conform_to(recorded):
         raise ValueError(
-            f"This verifier was calibrated with {known_as}, and cannot be used with what {name} holds: it has "
-            f"{'; '.join(found)}. Use the same encoder, or calibrate again."
+            f"This verifier was calibrated with {known_as}, and cannot be used with what {encoder._origin['name']} "
+            f"holds: it has {'; '.join(found)}. Use the same encoder, or calibrate again."
         )
     if commit:
         encoder._origin["revision"] = recorded.get("revision")

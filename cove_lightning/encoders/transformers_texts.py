@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from cove_lightning.core import versions
 from cove_lightning.encoders import transformers_base as base
 from cove_lightning.encoders import vetting
 from cove_lightning.encoders.backbone import Backbone, Steps, describe_tokenizer, pool_tokens
@@ -107,9 +108,15 @@ def require_class_token(request: Request, backbone: Backbone, tokenizer: Any) ->
 
 
 def _tokenizer(request: Request) -> Any:
-    tokenizer = base.pretrained(transformers.AutoTokenizer, request)
+    absent = f"{request.location} has no tokenizer files, so every word would be unknown to it."
+    try:
+        tokenizer = base.pretrained(transformers.AutoTokenizer, request)
+    except TypeError as error:
+        if versions.is_missing_vocabulary(error):
+            raise ValueError(absent) from error
+        raise
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError(f"{request.location} has no tokenizer files, so every word would be unknown to it.")
+        raise ValueError(absent)
     if tokenizer.pad_token is None:  # as in most decoders; the mask hides it
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
