@@ -71,6 +71,19 @@ def hub(monkeypatch, tmp_path):
         yield server
 
 
+@pytest.fixture
+def go_offline(monkeypatch):
+    """A function that has the effect of HF_HUB_OFFLINE. Before 1.0 the client reads that as it opens a session."""
+    reset = getattr(huggingface_hub.utils, "reset_sessions", lambda: None)
+
+    def go():
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        reset()
+
+    yield go
+    reset()
+
+
 @pytest.fixture(scope="session")
 def omniglot():
     with np.load(shared_file("omniglot_resnet18.npz")) as arrays:

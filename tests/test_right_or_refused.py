@@ -83,13 +83,13 @@ def test_siglip_2_is_given_lower_case_and_a_stored_verifier_is_not():
 
 
 @pytest.mark.parametrize("lost", ["modules.json", "1_Pooling/config.json", "sentence_bert_config.json"])
-def test_offline_a_file_that_was_never_fetched_is_not_absent(hub, monkeypatch, lost):
+def test_offline_a_file_that_was_never_fetched_is_not_absent(hub, go_offline, lost):
     model = small.save_bert("bert")
     save_sentence_model("model", "bert")
     hub.add("me/model", small.files_of("model"))
     hub.add("me/plain", small.files_of("bert"))
     online = [load_encoder(name).description for name in ("me/model", "me/plain")]
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    go_offline()
     assert [load_encoder(name).description for name in ("me/model", "me/plain")] == online
     assert_embeds(load_encoder(online[0]), TEXTS, lambda text: states(model, text)[0])
 
@@ -103,13 +103,13 @@ def test_offline_a_file_that_was_never_fetched_is_not_absent(hub, monkeypatch, l
         load_encoder("me/model")
 
 
-def test_offline_without_a_list_an_image_model_loads_with_a_warning_and_a_text_model_does_not(hub, monkeypatch):
+def test_offline_without_a_list_an_image_model_loads_with_a_warning_and_a_text_model_does_not(hub, go_offline):
     for name, save in (("vit", small.save_vit), ("bert", small.save_bert)):
         save(name)
         hub.add(f"me/{name}", small.files_of(name))
         for file in small.files_of(name):
             huggingface_hub.HfApi().hf_hub_download(f"me/{name}", file)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    go_offline()
     with pytest.warns(UserWarning, match="cannot be told offline"):
         assert torch.equal(load_encoder("me/vit").embed(images()), load_encoder("vit").embed(images()))
     with pytest.raises(ValueError, match=r"modules\.json of me/bert was never fetched"):

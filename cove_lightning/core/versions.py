@@ -44,13 +44,6 @@ def is_absent_from_hub(error: BaseException) -> bool:
     return isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
 
 
-def hub_is_offline() -> bool:
-    """Whether the user has told the Hub's client to stay off the network."""
-    from huggingface_hub import constants
-
-    return bool(constants.HF_HUB_OFFLINE)
-
-
 def is_missing_vocabulary(error: TypeError) -> bool:
     """Without a tokenizer's files, transformers 5 makes an empty one, and transformers 4 takes None for a path."""
     return "NoneType" in str(error) or str(error) == "not a string"

@@ -15,6 +15,9 @@ from cove_lightning.encoders.request import Request
 class TimmBackbone(Backbone):
     """`pooled` is the model's own output without its classifier, and `projection` keeps CLIP's last layer."""
 
+    # What the config changes of the registered architecture. timm 1.0.19 forgets it once the model is built.
+    model_args: dict[str, Any] | None = None
+
     def forward(self, inputs: Tensor) -> Tensor:
         pooling, inputs = self.recipe.pooling or "", channels_last(inputs)
         if pooling in ("pooled", "projection"):
@@ -28,7 +31,7 @@ class TimmBackbone(Backbone):
         )
 
     def save(self, folder: Path) -> None:
-        timm.models.save_for_hf(self.model, str(folder), safe_serialization=True)
+        timm.models.save_for_hf(self.model, str(folder), model_args=self.model_args, safe_serialization=True)
 
 
 def load(request: Request, config: dict[str, Any]) -> Backbone:
@@ -75,7 +78,9 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         },
         configuration=repr(model) + str(getattr(model, "global_pool", "")),
     )
-    return TimmBackbone(model, Steps(timm.data.create_transform(**data), stack_by_shape), recipe)
+    backbone = TimmBackbone(model, Steps(timm.data.create_transform(**data), stack_by_shape), recipe)
+    backbone.model_args = {key: arguments.get(key, own) for key, own in (config.get("model_args") or {}).items()}
+    return backbone
 
 
 def _create(request: Request, arguments: dict[str, Any]) -> Any:
