@@ -13,6 +13,9 @@ import timm
 import torch
 import transformers as tf
 from small_models import SQUARE, TEXT, VISION, assert_embeds, images
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from tokenizers.normalizers import Replace
 
 from cove_lightning import Verifier, load_encoder
 from cove_lightning.encoders import loading
@@ -54,9 +57,9 @@ def save_sentence_model(folder, base, pooling="cls", **options):
 
 def test_siglip_2_is_given_lower_case_and_a_stored_verifier_is_not():
     words = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *string.ascii_letters]
-    tokenizer = tf.GemmaTokenizer(
-        vocab={word: index for index, word in enumerate(words)}, merges=[], model_input_names=["input_ids"]
-    )
+    letters = Tokenizer(BPE({word: index for index, word in enumerate(words)}, [], unk_token="<unk>"))
+    letters.normalizer = Replace(" ", "▁")
+    tokenizer = tf.GemmaTokenizerFast(tokenizer_object=letters, model_input_names=["input_ids"])
     tokenizer.padding_side = "right"
     model = small.save("model", tf.SiglipModel, tf.SiglipConfig(text_config=TEXT, vision_config=VISION), tokenizer)
 
@@ -80,13 +83,13 @@ def test_siglip_2_is_given_lower_case_and_a_stored_verifier_is_not():
 
 
 @pytest.mark.parametrize("lost", ["modules.json", "1_Pooling/config.json", "sentence_bert_config.json"])
-def test_offline_a_file_that_was_never_fetched_is_not_absent(hub, monkeypatch, lost):
+def test_offline_a_file_that_was_never_fetched_is_not_absent(hub, go_offline, lost):
     model = small.save_bert("bert")
     save_sentence_model("model", "bert")
     hub.add("me/model", small.files_of("model"))
     hub.add("me/plain", small.files_of("bert"))
     online = [load_encoder(name).description for name in ("me/model", "me/plain")]
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    go_offline()
     assert [load_encoder(name).description for name in ("me/model", "me/plain")] == online
     assert_embeds(load_encoder(online[0]), TEXTS, lambda text: states(model, text)[0])
 
@@ -100,13 +103,13 @@ def test_offline_a_file_that_was_never_fetched_is_not_absent(hub, monkeypatch, l
         load_encoder("me/model")
 
 
-def test_offline_without_a_list_an_image_model_loads_with_a_warning_and_a_text_model_does_not(hub, monkeypatch):
+def test_offline_without_a_list_an_image_model_loads_with_a_warning_and_a_text_model_does_not(hub, go_offline):
     for name, save in (("vit", small.save_vit), ("bert", small.save_bert)):
         save(name)
         hub.add(f"me/{name}", small.files_of(name))
         for file in small.files_of(name):
             huggingface_hub.HfApi().hf_hub_download(f"me/{name}", file)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    go_offline()
     with pytest.warns(UserWarning, match="cannot be told offline"):
         assert torch.equal(load_encoder("me/vit").embed(images()), load_encoder("vit").embed(images()))
     with pytest.raises(ValueError, match=r"modules\.json of me/bert was never fetched"):
@@ -214,10 +217,12 @@ def by_timm(model):
     ],
 )
 def test_timm_models_give_their_makers_output(name, sizes, makers):
+    if not timm.is_model(name):
+        pytest.skip(f"timm {timm.__version__} has no {name}")
     model = small.save_timm("model", name, **sizes)
     # Trained weights are large enough for the activation and the image to matter.
     small.add_weights("model", **{key: torch.randn_like(each) / 3 for key, each in model.state_dict().items()})
-    create = partial(timm.create_model, "local-dir:model", pretrained=True)
+    create = partial(small.create_timm, "model")
     encoder, samples = load_encoder("model"), images()[:2]
     assert_embeds(encoder, samples, by_timm(create(**makers)))
     assert torch.equal(load_encoder(encoder.save_pretrained("saved")).embed(samples), encoder.embed(samples))

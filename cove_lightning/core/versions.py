@@ -15,6 +15,15 @@ def matmul_is_lowered(cuda: bool) -> bool:
     return torch.get_float32_matmul_precision() != "highest"
 
 
+def cpu_matmul_is_bfloat16() -> bool:
+    """Whether torch may round them as far as bfloat16 on a CPU."""
+    import torch
+
+    if (setting := getattr(getattr(torch.backends.mkldnn, "matmul", None), "fp32_precision", None)) is not None:
+        return bool(setting == "bf16")
+    return torch.get_float32_matmul_precision() == "medium"
+
+
 def hub_connection_errors() -> tuple[type[Exception], ...]:
     """What the Hub's client raises when it gets no answer. It has used three HTTP libraries."""
     errors: list[type[Exception]] = []
@@ -35,11 +44,9 @@ def is_absent_from_hub(error: BaseException) -> bool:
     return isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
 
 
-def hub_is_offline() -> bool:
-    """Whether the user has told the Hub's client to stay off the network."""
-    from huggingface_hub import constants
-
-    return bool(constants.HF_HUB_OFFLINE)
+def is_missing_vocabulary(error: TypeError) -> bool:
+    """Without a tokenizer's files, transformers 5 makes an empty one, and transformers 4 takes None for a path."""
+    return "NoneType" in str(error) or str(error) == "not a string"
 
 
 def hide_loading_bars() -> None:
