@@ -20,7 +20,7 @@ def read_arrays(path: Path, choices: Choices, *, labelled: bool) -> dict[str, An
     if labels is None and labelled:
         raise ValueError(
             f"{path} has no identities. Give {'a label for each row' if is_array else 'its utt2spk'} as `labels`. "
-            "That option is for the main data, so join any other with its labels by cove embed first."
+            "If it is a calibration pool or a cohort, first make it an npz file with its labels, by cove embed."
         )
     if is_array:
         embeddings = _array(path)
