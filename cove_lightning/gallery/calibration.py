@@ -1,6 +1,6 @@
 """Which samples calibrate a gallery, and each one's best score against it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -53,6 +53,15 @@ class Calibrated:
         if isinstance(rule, Strangers):
             return f"{text} Give more as `calibration`, or raise `fpir`."
         return f"{text} {Strangers(rule.fpir).identities_needed():,} strangers as `calibration` would do too."
+
+
+def require_strangers(confidence: float | None, calibrating: Iterable[str], enrolled: Iterable[str]) -> None:
+    """Refuse a confidence unless some of the calibrating identities are not enrolled."""
+    if confidence is not None and not set(calibrating) - set(enrolled):
+        raise ValueError(
+            "A gallery's `confidence` is proved only for strangers. Give identities that are not enrolled as "
+            "`calibration`, or leave `confidence` out."
+        )
 
 
 def choose(enrolled: Roster, given: Roster | None, fpir: float, confidence: float | None) -> tuple[SearchRule, Part]:

@@ -103,11 +103,7 @@ class Gallery:
         return self
 
     def _enrol_first(self, rows: Rows, given: Rows | None, advance: Advance = lambda count: None) -> None:
-        if self.confidence is not None and not (given and set(given.identities) - set(rows.identities)):
-            raise ValueError(
-                "A gallery's `confidence` is proved only for strangers. Give identities that are not enrolled as "
-                "`calibration`, or leave `confidence` out."
-            )
+        calibrating.require_strangers(self.confidence, given.identities if given else (), rows.identities)
         if given is None and self._score.cohort_is_reference is not None:
             raise ValueError("The cohort has two sides, so probes are unlike the gallery. Give some as `calibration`.")
         require_sides(self.encoder, given is not None, "For a gallery, give probes as `calibration`.")

@@ -2,50 +2,29 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields
 from itertools import repeat
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-from cove_lightning.core import labels, options
-from cove_lightning.core.rows import PROBE, REFERENCE, Rows
+from cove_lightning.core import options
+from cove_lightning.core.rows import Rows
 from cove_lightning.core.scores import needs_cohort
-from cove_lightning.data.choices import Choices
+from cove_lightning.gallery.calibration import require_strangers
 from cove_lightning.gallery.gallery import Gallery
 from cove_lightning.gallery.stored import GALLERY
 from cove_lightning.storage import folders
 from cove_lightning.verifier import choosing
-from cove_lightning.workflows.entries import Opened, require_use_of_model
+from cove_lightning.workflows.entries import require_use_of_model
 from cove_lightning.workflows.entry_requests import Enrolling
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
+from cove_lightning.workflows.gallery_sources import Named, as_cohort, to_calibrate_on, to_enrol
 from cove_lightning.workflows.inputs import require_same_encoder
 from cove_lightning.workflows.recorded import encoder_for
 from cove_lightning.workflows.requests import RECORDED, Embedding, Model
 
 DEFAULT_FPIR = 0.01
 _OF_A_CHANGE = ("output", "add", "remove", "embedding")
-
-
-@dataclass(frozen=True)
-class _Named:
-    """A source, the identity of each of its entries, and the side that it is embedded as."""
-
-    source: Opened
-    identities: Sequence[Any]
-    side: str | None
-
-    @property
-    def used(self) -> set[str]:
-        return {self.identities[row] for row in self.source.rows}
-
-    def load(self, recorded: Any) -> tuple[Rows, Any]:
-        found, entries = self.source.load_and_warn(recorded), self.source.entries
-        columns: dict[str, Any] = {"identities": self.identities, "sample_ids": entries.names}
-        columns["sides"] = None if self.side else entries.labels.get("sides")
-        if len(found.rows) < len(entries.names):
-            columns = {name: each and [each[row] for row in found.rows] for name, each in columns.items()}
-        return Rows(found.vectors, **columns), found.encoder
 
 
 def enroll(request: Enrolling, feedback: Feedback = SILENT) -> Gallery | None:
@@ -64,14 +43,12 @@ def enroll(request: Enrolling, feedback: Feedback = SILENT) -> Gallery | None:
 
 
 def _new(request: Enrolling, name: str, feedback: Feedback) -> Gallery | None:
-    enrolled = _to_enrol(name, request)
+    enrolled = to_enrol(name, request)
     roles = {"enrolled": enrolled}
     if request.calibration is not None:
-        roles["calibration"] = _calibration(request, request.calibration, enrolled, feedback)
+        roles["calibration"] = to_calibrate_on(request, request.calibration, enrolled, feedback)
     if request.cohort is not None:
-        source = Opened(request.cohort, _beside(request))
-        roles["cohort"] = _Named(source, source.entries.labels.get("identities") or _apart(source), None)
-        source.select(request.embedding.reading)
+        roles["cohort"] = as_cohort(request.cohort, request)
     _require_usable(request, roles)
 
     sources = [each.source for each in roles.values()]
@@ -110,104 +87,11 @@ def _check(request: Enrolling) -> None:
         raise ValueError(f"{repeated[0]} is given twice. `data`, `calibration` and `cohort` must be other samples.")
 
 
-def _reading(request: Enrolling, **changes: Any) -> Embedding:
-    return replace(request.embedding, reading=replace(request.embedding.reading, **changes))
-
-
-def _beside(request: Enrolling) -> Embedding:
-    """How to read what is not enrolled. Its ids matter only to a match table."""
-    ids = request.embedding.reading.id_column[:1] if request.matches else Choices.id_column
-    return _reading(request, labels=None, id_column=ids)
-
-
-def _to_enrol(name: str, request: Enrolling) -> _Named:
-    reading = request.embedding.reading
-    encoding = request.reference_encoding or reading.encoding
-    source = Opened(name, _reading(request, id_column=reading.id_column[-1:], encoding=encoding), with_ids=True)
-    entries = source.entries
-    identities = entries.labels.get("identities") or entries.ids
-    if identities is None:
-        raise ValueError(
-            f"{name} has no names for what it holds. Give it a column identity or id, or name one as "
-            "`identity_column`; for an npy file, give `labels`."
-        )
-    if "identities" not in entries.labels and entries.description.get("kind") == "folder":
-        identities = [labels.tidy_label(PurePosixPath(each).stem) for each in identities]
-    if PROBE in entries.labels.get("sides", ()):
-        raise ValueError(f"{name} holds probes, which must not be enrolled. Save the references by themselves.")
-    source.select(reading, identities)
-    return _Named(source, identities, REFERENCE)
-
-
-def _apart(source: Opened) -> list[str]:
-    """An identity of its own for each entry, unlike any that is enrolled."""
-    return [f"{name} in {Path(source.name).name}" for name in source.entries.ids or source.entries.names]
-
-
-def _calibration(request: Enrolling, name: str, enrolled: _Named, feedback: Feedback) -> _Named:
-    source = Opened(name, _beside(request), with_ids=True)
-    given, strangers = source.entries.labels.get("identities"), request.unmatched_are_strangers
-    if request.matches is None:
-        if given is None and not strangers:
-            raise ValueError(
-                f"{name} does not say whose its samples are. Give it identities, or give `matches`; if none of them "
-                "is enrolled, set `unmatched_are_strangers=True`."
-            )
-        source.select(request.embedding.reading)
-        sides = source.entries.labels.get("sides")
-        source.rows = [row for row in source.rows if not sides or sides[row] != REFERENCE]
-        if not source.rows:
-            raise ValueError(f"{name} holds only references. Give samples that are captured like probes.")
-        return _Named(source, given or _apart(source), PROBE)
-
-    known = _matched(request, source, enrolled)
-    # Two shops' labels have nothing in common, so those of the calibration rows only tell the strangers apart.
-    others = [f"{each} in {Path(name).name}" for each in given] if given else _apart(source)
-    identities = [known.get(row, others[row] if strangers else None) for row in source.rows]
-    source.rows = [row for row, identity in enumerate(identities) if identity is not None]
-    if several := sum(identity is None for identity in known.values()):
-        feedback.say(
-            f"Calibration rows that matches join to several enrolled identities: {several:,}. They are left out, since "
-            "each would pass for a false match. To use them, give those enrolled rows one name in a column identity."
-        )
-    if omitted := len(identities) - len(known):
-        feedback.say(
-            f"Calibration rows that no match names: {omitted:,}. "
-            + ("They count as strangers." if strangers else "They are left out, since they may be enrolled.")
-        )
-    if not source.rows:
-        raise ValueError(f"No row of {name} is left to calibrate on.")
-    return _Named(source, identities, PROBE)
-
-
-def _matched(request: Enrolling, probes: Opened, enrolled: _Named) -> dict[int, str | None]:
-    from cove_lightning.data import entries, tables
-    from cove_lightning.data.match_tables import Catalogue, read_matches
-
-    def catalogue(source: Opened) -> Catalogue:
-        if (ids := source.entries.ids) is None:
-            raise ValueError(f"{source.name} has no ids for `matches` to refer to. Name their column as `id_column`.")
-        if len(rows := {each: row for row, each in enumerate(ids)}) < len(ids):
-            repeated = Counter(ids).most_common(1)[0][0]
-            raise ValueError(f"{source.name} has the id {repeated!r} more than once. Give each row its own id.")
-        return Catalogue(Path(source.name), rows)
-
-    path, reading = tables.existing("matches", request.matches), request.embedding.reading
-    choices = Choices(match_columns=request.match_columns)
-    encoding = Choices.encoding if path.suffix.lower() in tables.BINARY_SUFFIXES else reading.encoding
-    found = read_matches(path, catalogue(probes), catalogue(enrolled.source), choices, encoding)
-    return entries.matched_identities(found.probes, found.references, found.same, list(enrolled.identities))
-
-
-def _require_usable(request: Enrolling, roles: dict[str, _Named]) -> None:
+def _require_usable(request: Enrolling, roles: dict[str, Named]) -> None:
     """Refuse what the labels decide, before anything is embedded."""
     used = {role: each.used for role, each in roles.items()}
     options.whole("The number of enrolled samples", len(roles["enrolled"].source.rows), 1, options.MAX_GALLERY)
-    if request.confidence is not None and not used.get("calibration", set()) - used["enrolled"]:
-        raise ValueError(
-            "A gallery's `confidence` is proved only for strangers. Give identities that are not enrolled as "
-            "`calibration`, or leave `confidence` out."
-        )
+    require_strangers(request.confidence, used.get("calibration", ()), used["enrolled"])
     cohort = used.pop("cohort", set())
     if shared := {name for names in used.values() for name in cohort & names}:
         raise ValueError(
@@ -249,7 +133,7 @@ def _change(request: Enrolling, feedback: Feedback) -> Gallery | None:
     if not (output / GALLERY.manifest_file).is_file():
         raise ValueError(f"There is no gallery in {output} to change. Name its folder as `output`.")
     if request.add is not None:
-        added = _to_enrol(request.add, request)
+        added = to_enrol(request.add, request)
         require_use_of_model([added.source], request.embedding)
         if not added.source.is_embedded:  # this may take hours, during which others must be free to change the gallery
             added.source.embed(added.side, encoder_for(_checked_encoder(output, request), request.embedding), feedback)
