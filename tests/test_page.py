@@ -136,6 +136,21 @@ def test_a_weak_encoder_is_not_taken_for_wrong_labels():
     assert "Try another encoder" in page(report)
 
 
+@pytest.mark.parametrize(("gap", "words"), [(0.02, "accepts only about"), (-0.02, "no more true matches than COVE")])
+def test_the_best_threshold_is_called_a_limit_only_where_cove_is_under_it(gap, words):
+    report = evaluate(*noisy(noise=3), **QUICK)
+    tars = [report.result(0.1).tar + gap] * len(report.separation.fars)
+    assert words in page(replace(report, separation=replace(report.separation, tars=tars)))
+
+
+def test_one_input_under_two_identities_asks_for_a_check_of_the_labels():
+    report = evaluate(*noisy(noise=0.2), **QUICK)
+    assert "Check the labels" not in page(report)
+    shared = page(replace(report, data={"shared_inputs": 2}))
+    assert "Check the labels" in shared
+    assert "Diagnostics (--diagnostics) show them" in shared
+
+
 def test_each_piece_of_advice_works_when_followed():
     hubs, even = hub_model(num_identities=300, hub_share=0.25), noisy(100, noise=0.2)
     options = {"far": 0.01, "draws": 10, "rules": "cove"}

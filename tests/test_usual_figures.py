@@ -226,6 +226,13 @@ def test_a_comparison_shows_each_contenders_figures(known):
         assert f"{own.trials.metrics['eer']:.2%}" in (comparison.save("out") / "comparison.md").read_text()
 
 
+@pytest.mark.parametrize(("name", "ranks_queries"), [("eer", False), ("rank1", True), ("map", True)])
+def test_the_page_speaks_of_ranked_queries_only_beside_a_ranking_figure(name, ranks_queries):
+    printed = " ".join(str(evaluate(*noisy(), metrics=name, draws=1)).split())
+    assert "pairs of different identities" in printed
+    assert ("references for each of" in printed) == ranks_queries
+
+
 def test_the_command_takes_them(cove):
     embeddings, identities = noisy()
     np.savez("rows.npz", embeddings=embeddings, identities=identities)

@@ -10,6 +10,9 @@ from cove_lightning.verifier.verifier import Verifier
 from cove_lightning.workflows.calibrating import HELD_BACK, Calibrated, calibrate
 from cove_lightning.workflows.requests import Calibrating
 
+LEVEL = "The level bounds the mean FAR, and can be well under the FAR that you ask for."
+FIXED_THRESHOLD = "The verifier works without a fixed threshold, which is for systems that only compare cosines."
+
 
 def run(options: Calibrating) -> int:
     """Save a verifier, and say what it can promise."""
@@ -40,6 +43,7 @@ def _describe(done: Calibrated, options: Calibrating) -> list[Block]:
         Text(f"Identities: {counts}.", "title"),
         _by_group(verifier, rules) if cells.names else _by_far(verifier, rules, options.gallery_size),
         guarantee.promise(verifier.num_calibration, options.confidence, per_group=options.per_group),
+        Text(LEVEL if cells.names else f"{LEVEL} {FIXED_THRESHOLD}", "note"),
         *guarantee.layout(two_sided=cells.whole.shape.two_sided, template_size=verifier.template_size),
         Text(
             "Calibration and cohort identities must not be enrolled, nor be those that trained or chose the encoder. "

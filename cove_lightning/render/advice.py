@@ -30,7 +30,8 @@ def _shift(report: Plain) -> Iterator[str]:
 
 def _labels(report: Plain) -> Iterator[str]:
     found = report["mistakes"] or {}
-    if found.get("near_identical") or (report["diagnostics"] or {}).get("near_identical_count"):
+    near_identical = found.get("near_identical") or (report["diagnostics"] or {}).get("near_identical_count")
+    if near_identical or (report["data"] or {}).get("shared_inputs"):
         yield (
             "Check the labels. Some near-identical samples stand under different identities. If those are one "
             "identity, merge them: such pairs outscore true matches, and so lower the TAR at strict FARs."
@@ -44,10 +45,11 @@ def _tar(report: Plain, row: Plain) -> Iterator[str]:
     reached = max(each["tar"] for each in headline.promised_rows(report) if each["far"] == row["far"])
     ceiling = curve and dict(zip(curve["fars"], curve["tars"], strict=True)).get(row["far"])
     if ceiling is not None and ceiling < GOOD_TAR:
-        yield (
-            f"Try another encoder, or fine-tune this one. Even the best single threshold for this data accepts only "
-            f"about {ceiling:.0%} of true matches {at}, because the two kinds of score overlap."
-        )
+        # COVE is no single threshold, so it can pass the best one, which must then not be called a limit.
+        best = f"Even the best single threshold for this data accepts only about {ceiling:.0%} of true matches"
+        if reached >= ceiling:
+            best = "The best single threshold for this data accepts no more true matches than COVE"
+        yield f"Try another encoder, or fine-tune this one. {best} {at}, because the two kinds of score overlap."
     # Under a shift, the gap to the best threshold is not for want of identities.
     if ceiling is not None and ceiling - reached >= WORTHWHILE_GAIN and settings["split"] == "random":
         gap = f"COVE accepts {share_text(reached)} {at}, and the best single threshold about {ceiling:.0%}"

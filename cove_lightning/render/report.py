@@ -42,7 +42,7 @@ _DATA_NOTES = {
     "unmatched": "Rows that no match names, each taken for an identity of its own: {}.",
     "cut": "Samples longer than the encoder reads, and so cut: {}.",
     "skipped": "Unreadable samples skipped: {}.",
-    "shared_inputs": "Inputs that stand under more than one identity: {}. Diagnostics show them.",
+    "shared_inputs": "Inputs that stand under more than one identity: {}. Diagnostics (--diagnostics) show them.",
     "contradictions": "Pairs labelled different but joined by a chain of matches: {}.",
     "nested": "Every identity's folder holds only further folders. If those are the identities, raise the identity "
     "depth.",

@@ -43,7 +43,7 @@ def usual_blocks(report: Plain) -> Iterator[Block]:
     if counts := report["metric_counts"]:
         yield Text(ALL_PAIRS, "heading")
         yield _table(report["metrics"], report["settings"])
-        yield Text(_all_pairs_note(counts), "note")
+        yield Text(_all_pairs_note(counts, report["metrics"]), "note")
     if listed := report["trials"]:
         yield Text(LISTED, "heading")
         yield _table(listed["metrics"], report["settings"])
@@ -61,7 +61,7 @@ def side_by_side(reports: Mapping[str, Plain]) -> Iterator[Block]:
     if first["metric_counts"]:
         yield Text(ALL_PAIRS, "heading")
         yield _columns({name: report["metrics"] for name, report in reports.items()})
-        yield Text(_all_pairs_note(first["metric_counts"]), "note")
+        yield Text(_all_pairs_note(first["metric_counts"], first["metrics"]), "note")
     if first["trials"]:
         yield Text(LISTED, "heading")
         yield _columns({name: report["trials"]["metrics"] for name, report in reports.items()})
@@ -74,16 +74,18 @@ def _columns(values: Mapping[str, Mapping[str, float]]) -> Table:
     return Table(["figure", *values], rows)
 
 
-def _all_pairs_note(counts: Plain) -> str:
+def _all_pairs_note(counts: Plain, values: Mapping[str, float]) -> str:
     part = "They are exact."
     if counts["share_of_queries"] < 1:
         part = (
             f"They are estimates from a random {counts['share_of_queries']:.1%} of the queries, as the data is large."
         )
+    ranked = ""
+    if "rank1" in values or "map" in values:
+        ranked = f", and rank {counts['references']:,} references for each of {counts['queries']:,} queries"
     return (
         f"These describe this data, and promise nothing of other data. They count {counts['genuine_pairs']:,} true "
-        f"matches and {counts['impostor_pairs']:,} pairs of different identities, and rank {counts['references']:,} "
-        f"references for each of {counts['queries']:,} queries. {part}"
+        f"matches and {counts['impostor_pairs']:,} pairs of different identities{ranked}. {part}"
     )
 
 
