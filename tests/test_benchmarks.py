@@ -6,7 +6,6 @@ import os
 import shutil
 
 import datasets
-import huggingface_hub.constants
 import numpy as np
 import pytest
 import small_models
@@ -202,10 +201,10 @@ def test_any_hub_data_set_fetches_one_split(hub):
 
 
 @pytest.fixture(params=["offline mode", "no connection"])
-def disconnect(request, hub, monkeypatch):
+def disconnect(request, hub, go_offline):
     def cut():
         if request.param == "offline mode":
-            monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+            go_offline()
         hub.shutdown()
         hub.server_close()
 

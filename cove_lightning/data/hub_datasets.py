@@ -23,7 +23,8 @@ from cove_lightning.data import hub_cache, parquet, schema, vectors
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.headers import column_key
 
-_UNREACHABLE = (OfflineModeIsEnabled, *versions.hub_connection_errors())
+_UNREACHABLE: tuple[type[Exception], ...] = (OfflineModeIsEnabled, *versions.hub_connection_errors())
+_NOT_FETCHED: tuple[type[Exception], ...] = (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, *_UNREACHABLE)
 _DAMAGE = (DatasetGenerationError, pyarrow.ArrowInvalid)
 
 
@@ -37,7 +38,7 @@ def explained(repository: str) -> Iterator[None]:
             f"{repository} is gated. Accept its terms at https://huggingface.co/datasets/{repository}, then "
             "log in with `hf auth login`."
         ) from error
-    except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, *_UNREACHABLE) as error:
+    except _NOT_FETCHED as error:
         raise ValueError(
             f"{repository} is not a file or folder, and no such data set could be fetched from the Hub. "
             "Check the name, the revision and the connection; for a private data set, run `hf auth login`."

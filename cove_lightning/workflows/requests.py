@@ -171,9 +171,7 @@ class Verifying(Options):
     pair_columns: tuple[str, ...] = option(("probe", "reference"), "of that table", nargs=2, metavar="NAME")
     encoding: str = like(Choices, "encoding", "of that table")
     encoder: str | None = like(Model, "encoder", "where the verifier's encoder is now, or your own module:function")
-    checkpoint: str | None = like(
-        Model, "checkpoint", "where the encoder's trained weights are, if they have moved"
-    )
+    checkpoint: str | None = like(Model, "checkpoint", "where the encoder's trained weights are, if they have moved")
     trust_remote_code: bool = like(Model, "trust_remote_code")
     batch_size: int = option(32, "samples embedded at once", whole(1))
 
