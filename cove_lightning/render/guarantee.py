@@ -79,7 +79,8 @@ def search_promise(rule: SearchRule) -> list[Text]:
         rule.assumption,
         "The enrolled and calibration identities did not train or choose the encoder.",
         "Identities are enrolled as they come. Enrolling only those that found no match hides close pairs.",
-        "Strangers come by chance. An enrolled probe's match to the wrong identity is not covered.",
+        "Strangers come by chance. An enrolled probe's match to the wrong identity is not covered, and is common with "
+        "a weak encoder. An evaluation at this FPIR measures it.",
     )
     opening = f"A stranger gets a match at a rate of {rule.fpir:g} at most, {sense}, on these conditions:"
     return [Text(opening), *(Text(condition, "item") for condition in conditions)]

@@ -150,6 +150,7 @@ def _change(request: Enrolling, feedback: Feedback) -> Gallery | None:
                 feedback.say(f"Identities that were enrolled already, and get more samples: {again:,}.")
             with feedback.progress("Calibrating", len(rows) + gallery._state.enrolled.samples) as advance:
                 gallery._add(rows, advance)
+    feedback.say(f"Identities removed: {len(set(request.remove or ())):,}. Samples added: {len(rows or ()):,}.")
     return gallery
 
 

@@ -61,7 +61,8 @@ class Samples(Source):
 
         dataset, skip = self._dataset, self._options.skip_unreadable
         identities = len(set(schema.column(dataset, "identity")))
-        feedback.say(f"{self._name}: {len(dataset):,} {self._modality} samples of {identities:,} identities.")
+        name = " and ".join(filter(None, (self._name, self._options.reading.references)))
+        feedback.say(f"{name}: {len(dataset):,} {self._modality} samples of {identities:,} identities.")
         if "terms" in self._description:
             feedback.say(self._description["terms"])
         versions.hide_loading_bars()
