@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from cove_lightning.core import versions
 from cove_lightning.core.population import Population
 from cove_lightning.core.scores import Units
 
@@ -107,6 +108,6 @@ def _count_up_to(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, bars
 
 def _row_counts(mask: np.ndarray) -> np.ndarray:
     """NumPy is several times faster at this on narrow sums, and on whole words where rows are contiguous."""
-    if mask.flags.c_contiguous and mask.shape[1] % 8 == 0:
+    if mask.flags.c_contiguous and mask.shape[1] % 8 == 0 and versions.numpy_counts_bits():
         return np.bitwise_count(mask.view(np.uint64)).sum(axis=1, dtype=np.int32)
     return mask.view(np.uint8).sum(axis=1, dtype=np.min_scalar_type(mask.shape[1]))
