@@ -105,6 +105,7 @@ def test_a_pair_that_the_encoder_cannot_tell_apart_is_rejected_with_a_reason(cov
     cove("calibrate", "--data", "texts.csv", "--encoder", "model", "--far", 0.1, "--num-workers", 0)
     reasons = {
         "Lost  card,lost card": "",
+        "lost cárd,lost card": "",
         "бета гиря a,бета гиря a": "",
         "бета,бета": "the probe has no token that the encoder knows",
         "lost card,\u200b": "the reference is blank or silent",

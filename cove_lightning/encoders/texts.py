@@ -1,11 +1,15 @@
 """Texts, and how much of one a tokenizer lets through."""
 
+import re
 import unicodedata
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
 from cove_lightning.encoders.inputs import Decoded
+
+# Uncased tokenizers drop these by design. The marks of other scripts, such as vowel signs, do count.
+_ACCENTS = re.compile("[\u0300-\u036f]")
 
 
 class TokenCheck:
@@ -40,12 +44,12 @@ class TokenCheck:
 
 
 def decode_text(source: Any, check: TokenCheck | None = None) -> Decoded:
-    """A text that has something in it. Case, spacing and Unicode form are not counted as content."""
+    """A text that has something in it. Case, spacing, accents and Unicode form are not counted as content."""
     if not isinstance(source, str):
         found = "it is missing, or is not UTF-8 text" if source is None else f"it is {type(source).__name__}, not text"
         raise ValueError(found)
     if not source.strip():
         raise ValueError("it is empty, or is not UTF-8 text")
     source.encode()  # half of a surrogate pair raises here, and not deep in a tokenizer
-    content = "".join(unicodedata.normalize("NFKC", source).casefold().split())
+    content = _ACCENTS.sub("", "".join(unicodedata.normalize("NFKD", source).casefold().split()))
     return Decoded(source, check(source) if check else [], hash(content))
