@@ -150,7 +150,7 @@ def test_cuda_equals_the_cpu(score, lowered, backends):
         assert figures(embeddings.cuda()) == expected
 
 
-@pytest.mark.parametrize("width", [1, 7, 768])
+@pytest.mark.parametrize("width", [2, 7, 768])
 def test_numpy_rounds_as_torch_does(width):
     rows = torch.randn(500, width, generator=torch.Generator().manual_seed(0)) * torch.logspace(-30, 30, 500)[:, None]
     assert np.array_equal(exact.quantised_array(rows.numpy()), exact.quantise(rows).numpy())
