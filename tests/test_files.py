@@ -3,15 +3,21 @@
 import errno
 import os
 import shutil
+import zipfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 from support import ROOT, noisy
 
 from cove_lightning import Report, Verifier
-from cove_lightning.storage import files, folders, locks
+from cove_lightning.render import plots
+from cove_lightning.storage import files, folders, locks, switch
+from cove_lightning.storage.reports import PLOTS
 from cove_lightning.workflows import inputs
 
 RELEASE = ROOT / "tests/stored/releases/0.1.0"
@@ -52,13 +58,99 @@ def test_a_users_file_is_refused_before_any_work(cove, monkeypatch, arguments, n
 def test_a_page_or_plot_that_the_user_changed_is_kept():
     report = Report.load(RELEASE)
     report.save("out")
-    for name in ("report.md", "tar.png"):
+    for name in ("report.md", "tar.png", "report.html", "report.json"):
         ours = Path("out", name).read_bytes()
         Path("out", name).write_bytes(ours + b"My notes")
         with pytest.raises(FileExistsError, match=name):
             report.save("out")
         assert Path("out", name).read_bytes() == ours + b"My notes"
         Path("out", name).write_bytes(ours)
+
+
+@pytest.fixture
+def quick_plots(monkeypatch):
+    monkeypatch.setattr(plots, "pictures", lambda report: defaultdict(bytes, dict.fromkeys(PLOTS, b"a plot")))
+    monkeypatch.setattr(plots, "contenders", lambda reports: b"a plot")
+
+
+def everything(folder="out"):
+    return {name: Path(folder, name).read_bytes() for name in switch.names_in(Path(folder))}
+
+
+SEVERAL = [("evaluate", "--num-calibration", 10, 12), ("compare", "--score", "cosine", "csls")]
+
+
+@pytest.mark.parametrize("command", SEVERAL)
+def test_a_result_is_saved_again_after_files_were_moved_away(cove, quick_plots, command):
+    cove(*command, *QUICK)
+    whole = everything()
+    for suffix in (".html", ".json", ".md"):
+        for path in list(Path("out").rglob(f"*{suffix}")):
+            path.unlink()
+        cove(*command, *QUICK)
+        assert everything() == whole
+
+
+@pytest.mark.parametrize("command", SEVERAL)
+def test_a_folder_without_lists_is_saved_in_and_nothing_of_it_is_lost(cove, quick_plots, command):
+    cove(*command, *QUICK)
+    whole = everything()
+    for path in list(Path("out").rglob(".*.files")):
+        path.unlink()
+    next(Path("out").glob("*.md")).write_text("My notes")
+    before = everything()
+    cove(*command, *QUICK, warns="They are kept in replaced-")
+    (copy,) = Path("out").glob("replaced-*.zip")
+    with zipfile.ZipFile(copy) as archive:
+        assert {name: archive.read(name) for name in archive.namelist()} == before
+    cove(*command, *QUICK)
+    assert everything() == whole | {copy.name: copy.read_bytes()}
+
+
+def test_a_list_claims_nothing_outside_its_folder_nor_a_result_that_was_saved_by_itself():
+    def save(folder, listing, own, inner=None):
+        folders.save(folder, folders.with_list(listing, own, inner), lambda place: folders.listed(place, listing))
+
+    inner = folders.with_list(".in.files", {"same": b"1", "other": b"2"})
+    save("out", ".out.files", {"a": b"1"}, {f"in/{name}": content for name, content in inner.items()})
+    save("out/in", ".in.files", {"same": b"1", "other": b"3"})
+    assert folders.listed(Path("out"), ".out.files") == [".out.files", "a"]
+    Path("out/in/.in.files").write_bytes(folders.with_list("list", {"../a": b"1"})["list"])
+    assert folders.listed(Path("out/in"), ".in.files") == [".in.files"]
+
+
+@pytest.mark.parametrize("name", ["run[1]", "lr=*", "why?"])
+def test_a_url_is_no_pattern_and_loses_only_the_earlier_files(tmp_path, quick_plots, monkeypatch, name):
+    report = Report.load(RELEASE)
+    system = fsspec.filesystem("memory")
+    url = f"memory://{tmp_path.name}/{name}"
+    system.pipe_file(f"{url}/report.json", (RELEASE / "report.json").read_bytes())
+    with pytest.warns(UserWarning, match="kept in replaced-"):
+        report.save(url)
+    monkeypatch.setattr(plots, "pictures", lambda _: defaultdict(bytes))
+    assert Report.load(report.save(url)) == report
+    suffixes = sorted(Path(path).suffix for path in system.ls(url, detail=False))
+    assert suffixes == [".files", ".html", ".json", ".md", ".zip"]
+
+
+@pytest.mark.parametrize("held_open", [None, "a", "in/c", "z.json", ".r.files"])
+def test_where_a_link_to_a_folder_cannot_be_replaced_a_save_is_whole_or_undone(monkeypatch, held_open):
+    old = folders.with_list(".r.files", {"a": b"1", "gone/b": b"2", "z.json": b"3"})
+    new = folders.with_list(".r.files", {"a": b"4", "in/c": b"5", "z.json": b"6"})
+    plain_replace = os.replace
+
+    def replace(source, target):
+        is_held = held_open and Path(source).as_posix().endswith(f"/new/{held_open}")
+        if is_held or (Path(target).is_symlink() and Path(source).is_dir()):
+            raise PermissionError(errno.EACCES, "Access is denied")
+        plain_replace(source, target)
+
+    folders.save("out", old, lambda _: ())
+    monkeypatch.setattr(os, "replace", replace)
+    with pytest.raises(PermissionError) if held_open else nullcontext():
+        folders.save("out", new, lambda _: old)
+    assert everything() == (old if held_open else new)
+    assert not any(path.is_symlink() for path in Path("out").rglob("*"))
 
 
 def test_roles_stay_only_with_their_units_and_a_users_table_always():
@@ -75,12 +167,12 @@ def test_roles_stay_only_with_their_units_and_a_users_table_always():
 def test_what_an_earlier_result_alone_had_goes_away(cove):
     Path("runs.yaml").write_text("runs:\n- {name: _a|b}\n- {name: unreachable, far: 1e-9}\n")
     cove("evaluate", *QUICK, "--config", "runs.yaml")
-    assert listing() == ["_a-b", "summary.md", "unreachable"]
+    assert listing() == [".summary.files", "_a-b", "summary.md", "unreachable"]
     shutil.copytree("out/_a-b", "out/kept")
     Path("out/_a-b/notes.txt").write_text("mine")
     cove("evaluate", *QUICK)
-    assert (listing()[:3], len(listing()), listing("out/_a-b")) == (["_a-b", "far.png", "kept"], 10, ["notes.txt"])
-    assert len(listing("out/kept")) == 8
+    assert (listing()[1:4], len(listing()), listing("out/_a-b")) == (["_a-b", "far.png", "kept"], 11, ["notes.txt"])
+    assert len(listing("out/kept")) == 9
 
 
 def test_a_folder_may_be_the_working_directory_behind_a_link(monkeypatch):

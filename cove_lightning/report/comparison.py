@@ -11,7 +11,7 @@ from cove_lightning.render.blocks import Block, Picture, Table, Text, far_text, 
 from cove_lightning.render.mistakes import DET
 from cove_lightning.report.report import Report
 from cove_lightning.storage import files, folders
-from cove_lightning.storage.reports import COMPARISON_PLOT, comparison_files
+from cove_lightning.storage.reports import COMPARISON, COMPARISON_PLOT, Layout
 
 if TYPE_CHECKING:
     from rich.console import Group
@@ -67,7 +67,8 @@ class Comparison:
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write comparison.json, which holds every report, comparison.md, .html, .csv and a plot; return the folder."""
-        return folders.save(folder, self._files(), comparison_files)
+        layout = Layout(COMPARISON)
+        return folders.save(folder, folders.with_list(COMPARISON.listing, self._files()), layout.earlier, layout.unsure)
 
     def _files(self) -> dict[str, bytes]:
         from cove_lightning.render import plots
@@ -80,7 +81,7 @@ class Comparison:
         blocks, pictures = self._blocks(shown), {each.file: plots.contenders(plain) for each in shown}
         rows = [list(vars(difference).values()) for difference in self.differences]
         return pictures | {
-            "comparison.md": folders.sealed(pages.to_markdown(blocks)),
+            "comparison.md": pages.to_markdown(blocks).encode(),
             "comparison.html": pages.to_html(blocks, pictures).encode(),
             "comparison.csv": pages.to_csv(list(Difference.__annotations__), rows),
             "comparison.json": files.to_json(self),

@@ -30,7 +30,7 @@ from cove_lightning.report.records import (
     Setup,
 )
 from cove_lightning.storage import files, folders, locks
-from cove_lightning.storage.reports import report_files
+from cove_lightning.storage.reports import REPORT, Layout
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -124,24 +124,25 @@ class Report:
         The folder may be an fsspec URL such as `s3://logs/run`, which is returned as it is.
 
         Raises:
-            FileExistsError: If the folder holds a file of one of these names that is not a report's.
+            FileExistsError: If the folder holds a file of one of these names that is not a report's, or was changed.
         """
+        layout = Layout(REPORT)
         if folders.is_url(folder):
-            folders.save_at_url(str(folder), self._files(), report_files)
+            folders.save_at_url(str(folder), self._files(), layout.earlier, layout.unsure, layout.names)
             return folder
-        return folders.save(folder, self._files(), report_files)
+        return folders.save(folder, self._files(), layout.earlier, layout.unsure)
 
     def _files(self, inside: str = "") -> dict[str, bytes]:
-        """The files by name, perhaps in a sub-folder, with report.json last."""
+        """The files by name, perhaps in a sub-folder, with report.json and then their list last."""
         from cove_lightning.render import plots
 
         plain = self.to_dict()
         pictures, blocks = plots.pictures(plain), page_blocks(plain)
         texts = {
-            "report.md": folders.sealed(pages.to_markdown(blocks)),
+            "report.md": pages.to_markdown(blocks).encode(),
             "report.html": pages.to_html(blocks, pictures).encode(),
         }
-        contents = pictures | texts | {FILE: files.to_json(self)}
+        contents = folders.with_list(REPORT.listing, pictures | texts | {FILE: files.to_json(self)})
         return {Path(inside, name).as_posix(): content for name, content in contents.items()}
 
     @classmethod

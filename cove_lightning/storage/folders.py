@@ -1,9 +1,13 @@
 """The one way to save a result of several files: whole or not at all, and over nothing but an earlier result."""
 
+import glob
+import io
 import os
 import re
 import tempfile
 import uuid
+import warnings
+import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from hashlib import sha256
@@ -17,16 +21,75 @@ from cove_lightning.storage import files, locks, switch
 # From a folder to the files in it that an earlier result of the same kind consists of.
 Earlier = Callable[[Path], Iterable[str]]
 
-_SEAL = re.compile(rb"<!-- cove ([0-9a-f]{16}) -->")
 
+def save(
+    folder: str | os.PathLike[str], contents: Mapping[str, bytes], earlier: Earlier, unsure: Earlier = lambda _: ()
+) -> Path:
+    """Replace the `earlier` result in a folder by these files, whose names may hold slashes, and return the folder.
 
-def save(folder: str | os.PathLike[str], contents: Mapping[str, bytes], earlier: Earlier) -> Path:
-    """Replace the `earlier` result in a folder by these files, whose names may hold slashes, and return the folder."""
+    A copy is kept of the earlier files that `unsure` names.
+    """
+    folder = Path(folder).expanduser()
     with _replacing(folder, earlier) as draft:
-        for name, content in contents.items():
+        copy = _zipped(folder, unsure(folder))
+        for name, content in {**copy, **contents}.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content)
-    return Path(folder).expanduser()
+    _tell_of_copy(copy, folder)
+    return folder
+
+
+def with_list(listing: str, own: Mapping[str, bytes], inner: Mapping[str, bytes] | None = None) -> dict[str, bytes]:
+    """A result's `own` files, those of the `inner` results that it holds, and last a list with their hashes.
+
+    An inner result is named by its list alone. Once it has been saved by itself, no part of it belongs to this one.
+    """
+    inner = inner or {}
+    named = {**own, **{name: content for name, content in inner.items() if switch.is_listing(name)}}
+    return {**inner, **own, listing: files.to_json({name: _digest(content) for name, content in named.items()})}
+
+
+def listed(folder: Path, listing: str) -> list[str]:
+    """A list that `with_list` made, and those of its files that are unchanged. Nothing if it is missing or damaged."""
+    try:
+        digests = msgspec.json.decode(content_of(folder / listing), type=dict[str, str])
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return []
+    names = [listing]
+    for name in _inside(folder, digests):
+        if _digest(content_of(folder / name)) == digests[name]:
+            path = Path(name)
+            found = listed(folder / path.parent, path.name) if switch.is_listing(name) else [path.name]
+            names += [(path.parent / each).as_posix() for each in found]
+    return names
+
+
+def _inside(folder: Path, names: Iterable[str]) -> list[str]:
+    """The names that lie inside a folder. A list may have come with a download, and name anything."""
+    return [name for name in names if (folder / name).parent.resolve().is_relative_to(folder.resolve())]
+
+
+def _digest(content: bytes) -> str:
+    return sha256(b" ".join(content.split())).hexdigest()[:16]  # git may change the ends of lines
+
+
+def _zipped(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
+    """A zip file of those of these files that exist, under a name of its own. Nothing if none does."""
+    present = sorted({name for name in names if (folder / name).is_file()})
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name in present:
+            archive.writestr(name, content_of(folder / name))
+    return {f"replaced-{uuid.uuid4().hex[:8]}.zip": stream.getvalue()} if present else {}
+
+
+def _tell_of_copy(copy: Iterable[str], folder: object) -> None:
+    for name in copy:
+        warnings.warn(
+            f"The earlier result in {folder} had no list of its files, so changes to them could not be seen. They are "
+            f"kept in {name} there. Delete that if none was yours.",
+            stacklevel=4,
+        )
 
 
 @contextmanager
@@ -43,9 +106,7 @@ def filling(folder: str | os.PathLike[str], marker: str, unlisted: Collection[st
 
     def earlier(place: Path) -> list[str]:
         if (place / listing).is_file():
-            listed = msgspec.json.decode((place / listing).read_bytes(), type=list[str])
-            # The list may have come with a download, so only what lies inside the folder counts.
-            return [listing, *(name for name in listed if (place / name).parent.resolve().is_relative_to(place))]
+            return [listing, *_inside(place, msgspec.json.decode((place / listing).read_bytes(), type=list[str]))]
         found = (path.relative_to(place).as_posix() for pattern in unlisted for path in place.glob(pattern))
         return [*found, *switch.names_in(draft)] if (place / marker).is_file() else []
 
@@ -93,29 +154,57 @@ def is_url(place: object) -> bool:
     return isinstance(place, str) and bool(re.match(r"[A-Za-z][\w+.:-]+://", place))
 
 
-def save_at_url(url: str, contents: Mapping[str, bytes], earlier: Earlier) -> None:
-    """`save`, as far as a remote store allows: all files are uploaded under other names, and then renamed in order."""
+def save_at_url(
+    url: str,
+    contents: Mapping[str, bytes],
+    earlier: Earlier,
+    unsure: Earlier = lambda _: (),
+    names: Iterable[str] = (),
+) -> None:
+    """`save`, as far as a remote store allows: all files are uploaded under other names, and then renamed in order.
+
+    `earlier` and `unsure` see only the files that have the new ones' names, or these other `names`.
+    """
     system, root = _file_system(url)
     if "file" in system.protocol:
-        save(root, contents, earlier)
+        save(root, contents, earlier, unsure)
         return
-    with tempfile.TemporaryDirectory() as copy:
-        for name in contents:
+    with tempfile.TemporaryDirectory() as temporary:
+        fetched = Path(temporary)
+        for name in {*contents, *names}:
             with suppress(FileNotFoundError):
-                Path(copy, name).write_bytes(system.cat_file(f"{root}/{name}"))
-        _refuse_others(Path(copy), contents, set(earlier(Path(copy))), url)
+                (fetched / name).write_bytes(system.cat_file(f"{root}/{name}"))
+        old = {name for name in earlier(fetched) if (fetched / name).is_file()}
+        _refuse_others(fetched, contents, old, url)
+        copy = _zipped(fetched, unsure(fetched))
+    contents = {**copy, **contents}
     system.makedirs(root, exist_ok=True)
     drafts = {name: f"{root}/.{uuid.uuid4().hex}.partial" for name in contents}
     try:
         for name, draft in drafts.items():
             system.pipe_file(draft, contents[name])
+        for name in filter(switch.is_listing, old):  # if this is cut off, a list would disown the new files
+            system.rm_file(f"{root}/{name}")
         for name in contents:
-            system.mv(drafts[name], f"{root}/{name}")
+            _rename(system, drafts[name], f"{root}/{name}")
             del drafts[name]
+        for name in old - set(contents):
+            system.rm_file(f"{root}/{name}")
     finally:
         for draft in drafts.values():
             with suppress(OSError):
                 system.rm_file(draft)
+    _tell_of_copy(copy, url)
+
+
+def _rename(system: Any, source: str, target: str) -> None:
+    # fsspec's own `mv` takes its source for a pattern. A store that cannot copy has one of its own, which does not.
+    if glob.has_magic(source):
+        with suppress(NotImplementedError):
+            system.cp_file(source, target)
+            system.rm_file(source)
+            return
+    system.mv(source, target)
 
 
 def read_url(url: str) -> bytes:
@@ -139,21 +228,3 @@ def has_keys(path: Path, *keys: str) -> bool:
     """Whether a file names a format version and these keys. It is not parsed, so a damaged one is known too."""
     content = content_of(path)
     return all(f'"{key}"'.encode() in content for key in ("format_version", *keys))
-
-
-def sealed(markdown: str) -> bytes:
-    """A page with a comment at its end, by which `is_our_page` sees whether someone has written in it."""
-    content = markdown.encode()
-    return b"%s\n<!-- cove %s -->\n" % (content, _digest(content))
-
-
-def is_our_page(path: Path, opening: str) -> bool:
-    """Whether a Markdown page is as `sealed` left it or, having no seal, starts with `opening`."""
-    content = content_of(path)
-    if seal := _SEAL.search(content):
-        return seal[1] == _digest(content.replace(seal[0], b""))
-    return content.replace(b"\r\n", b"\n").startswith(opening.encode())
-
-
-def _digest(page: bytes) -> bytes:
-    return sha256(b" ".join(page.split())).hexdigest()[:16].encode()  # git may change the ends of lines

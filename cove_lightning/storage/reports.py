@@ -1,68 +1,83 @@
-"""Tells the files of a saved report or comparison from a user's own files of the same names."""
+"""Which files of a folder belong to a saved report, a comparison or the summary of several runs.
 
-import struct
-from base64 import b64encode
-from collections.abc import Iterable
-from contextlib import suppress
+Each is saved with a list of its files. Releases wrote none: where their JSON file has no list beside it, the files that
+have the result's names are taken for it, and are named as unsure so that a copy is kept.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
-from cove_lightning.storage.folders import content_of, has_keys, is_our_page
+from cove_lightning.storage import folders
 
 PLOTS = ("tar.png", "far.png", "spread.png", "search.png", "report-scores.png", "report-det.png")
-REPORT_FILES = (*PLOTS, "report.md", "report.html", "report.json")
 COMPARISON_PLOT = "comparison-plot.png"
-COMPARISON_FILES = (COMPARISON_PLOT, "comparison.md", "comparison.html", "comparison.csv", "comparison.json")
-_STYLE = b".cove .lead {"
-_PLOT_SIZE = struct.pack(">II", 1050, 532)
 
 
-def report_files(folder: Path, inside: Iterable[str] = ("",)) -> list[str]:
-    """The files of the report in a folder, or of those in the sub-folders `inside` it."""
-    return [Path(each, name).as_posix() for each in inside for name in _report_files(folder / each)]
+@dataclass(frozen=True)
+class Kind:
+    """One kind of result.
+
+    Attributes:
+        names: Every file that it may have.
+        markers: Glob patterns for the JSON files that show such a result in a folder without a list.
+        keys: What those files hold.
+    """
+
+    listing: str
+    names: tuple[str, ...]
+    markers: tuple[str, ...]
+    keys: tuple[str, ...] = ("settings", "num_calibration")
+
+    def is_unlisted_in(self, folder: Path) -> bool:
+        """Whether a folder holds such a result without its list."""
+        markers = (path for pattern in self.markers for path in folder.glob(pattern))
+        return not folders.listed(folder, self.listing) and any(
+            folders.has_keys(path, *self.keys) and not folders.listed(path.parent, f".{path.stem}.files")
+            for path in markers
+        )
 
 
-def _report_files(folder: Path) -> list[str]:
-    page, has_json = content_of(folder / "report.html"), has_keys(folder / "report.json", "settings", "num_calibration")
-    has_page = _STYLE in page
-
-    def is_plot(content: bytes) -> bool:
-        # The page holds a copy of each plot, except 0.1.0's with no FAR in reach. Then only a plot's size tells.
-        if content[16:24] == _PLOT_SIZE and b64encode(content[:24]) not in page:
-            return has_json or has_page
-        return has_page and bool(content) and b64encode(content) in page
-
-    found = {
-        "report.json": has_json,
-        "report.html": has_page,
-        "report.md": (has_json or has_page) and is_our_page(folder / "report.md", "# COVE report"),
-        **{name: is_plot(content_of(folder / name)) for name in PLOTS},
-    }
-    return [name for name, ours in found.items() if ours]
+REPORT = Kind(".report.files", (*PLOTS, "report.md", "report.html", "report.json"), ("report.json",))
+COMPARISON = Kind(
+    ".comparison.files",
+    (COMPARISON_PLOT, "comparison.md", "comparison.html", "comparison.csv", "comparison.json"),
+    ("comparison.json",),
+    ("coverage", "differences"),
+)
+SUMMARY = Kind(".summary.files", ("summary.md",), ("report.json", "*/report.json", "*/*/report.json"))
 
 
-class _Compared(msgspec.Struct):
-    reports: dict[str, object]
+@dataclass(frozen=True)
+class Layout:
+    """The results that one save writes: a `kind` in the folder itself, and a report in each sub-folder of `places`."""
 
+    kind: Kind
+    places: Sequence[str] = ()
 
-def comparison_files(folder: Path) -> list[str]:
-    """The files of the comparison in a folder, with the sub-folders that hold its reports."""
-    header = b"far,better,worse,difference,low,high"
-    found = {
-        "comparison.json": has_keys(folder / "comparison.json", "coverage", "differences"),
-        "comparison.html": _STYLE in content_of(folder / "comparison.html"),
-        "comparison.csv": content_of(folder / "comparison.csv").splitlines()[:1] == [b"\xef\xbb\xbf" + header],
-    }
-    found["comparison.md"] = any(found.values()) and is_our_page(folder / "comparison.md", "# COVE comparison")
-    plot = content_of(folder / COMPARISON_PLOT)
-    found[COMPARISON_PLOT] = bool(plot) and b64encode(plot) in content_of(folder / "comparison.html")
-    inside = []
-    with suppress(msgspec.DecodeError):
-        compared = msgspec.json.decode(content_of(folder / "comparison.json"), type=_Compared)
-        for index, report in enumerate(compared.reports.values(), 1):
-            for path in folder.glob(f"{index}-*/report.json"):
-                with suppress(msgspec.DecodeError):
-                    if msgspec.json.decode(content_of(path)) == report:
-                        inside.append(path.parent.name)
-    return [name for name, ours in found.items() if ours] + report_files(folder, inside)
+    @property
+    def names(self) -> list[str]:
+        """Every file that the save may write."""
+        return [Path(place, name).as_posix() for place, kind in self._parts for name in (*kind.names, kind.listing)]
+
+    def earlier(self, folder: Path) -> list[str]:
+        """The files in a folder that the save replaces."""
+        listed = [
+            Path(place, name).as_posix()
+            for place, kind in self._parts
+            for name in folders.listed(folder / place, kind.listing)
+        ]
+        return listed + self.unsure(folder)
+
+    def unsure(self, folder: Path) -> list[str]:
+        """Those of the earlier files that have no list to show whether the user changed them."""
+        return [
+            Path(place, name).as_posix()
+            for place, kind in self._parts
+            if kind.is_unlisted_in(folder / place)
+            for name in (*kind.names, kind.listing)
+        ]
+
+    @property
+    def _parts(self) -> list[tuple[str, Kind]]:
+        return [("", self.kind), *((place, REPORT) for place in self.places)]

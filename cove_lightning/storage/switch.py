@@ -8,7 +8,7 @@ name opens as the old result or every name as the new one, in any program.
 import os
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from cove_lightning.storage import files
@@ -19,6 +19,11 @@ WORK = ".cove-saving"
 def names_in(folder: Path) -> list[str]:
     """The files at any depth of a folder."""
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+
+
+def is_listing(name: str) -> bool:
+    """Whether a name is that of the hidden list of a result's files."""
+    return Path(name).match(".*.files")
 
 
 def is_passing_link(path: Path) -> bool:
@@ -47,13 +52,15 @@ def switch(folder: Path, old: Collection[str]) -> None:
     with suppress(OSError):
         shutil.copymode(work, work / "new")
     names = sorted({*old, *new})
-    try:
-        (work / "current").symlink_to("old", target_is_directory=True)
-    except OSError:  # FAT, and some shares, have no links
-        _move_one_by_one(folder, new, old)
-        return
+    (work / "old").mkdir()
     for name in names:
         _keep(folder / name, work / "old" / name)
+    try:
+        (work / "current").symlink_to("old", target_is_directory=True)
+        _point(work / "current", "old", work)  # tried before any name depends on it
+    except OSError:  # FAT and some shares have no links, and Windows cannot replace one that leads to a folder
+        _move_one_by_one(folder, new, old)
+        return
     _flush_folders(work)
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -65,12 +72,33 @@ def switch(folder: Path, old: Collection[str]) -> None:
 
 
 def _move_one_by_one(folder: Path, new: Collection[str], old: Collection[str]) -> None:
-    # A result is loaded through its JSON file, so what that names arrives before it, and leaves after it.
-    for name in sorted(new, key=lambda name: name.endswith(".json")):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / WORK / "new" / name).replace(folder / name)
-    for name in set(old) - set(new):
+    """Switch without links. A failure, such as a file that another program holds open, brings the old files back."""
+    with ExitStack() as undoing:
+        lists = set(filter(is_listing, old))
+        for name in lists:  # after a kill, an old list would disown the new files
+            _remove(folder, name)
+            undoing.callback(_restore, folder, name)
+        # A result is loaded through its JSON file, so what that names arrives before it, and leaves after it.
+        for name in sorted(new, key=lambda name: (is_listing(name), name.endswith(".json"))):
+            _move(folder / WORK / "new" / name, folder / name)
+            if name not in lists:
+                undoing.callback(_restore, folder, name)
+        for name in set(old) - set(new) - lists:
+            _remove(folder, name)
+            undoing.callback(_restore, folder, name)
+        undoing.pop_all()
+
+
+def _restore(folder: Path, name: str) -> None:
+    if (folder / WORK / "old" / name).exists():
+        _move(folder / WORK / "old" / name, folder / name)
+    else:
         _remove(folder, name)
+
+
+def _move(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.replace(target)
 
 
 def _keep(path: Path, kept: Path) -> None:
@@ -78,8 +106,9 @@ def _keep(path: Path, kept: Path) -> None:
     if not path.exists():
         return
     if path.is_symlink() and not is_passing_link(path):
-        kept.symlink_to(path.resolve())
-        return
+        with suppress(OSError):  # a user who may not make links can still have one
+            kept.symlink_to(path.resolve())
+            return
     try:
         kept.hardlink_to(path.resolve())
     except OSError:  # another user's file, or a file system without hard links

@@ -9,7 +9,7 @@ from cove_lightning.evaluation.comparison import by_score, compare_rows, contend
 from cove_lightning.evaluation.protocol import RowsByRole
 from cove_lightning.report.comparison import Comparison
 from cove_lightning.storage import folders
-from cove_lightning.storage.reports import COMPARISON_FILES, REPORT_FILES, comparison_files, report_files
+from cove_lightning.storage.reports import COMPARISON, Layout
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
 from cove_lightning.workflows.requests import Run
 from cove_lightning.workflows.runs import PreparedRun, check, folder_name
@@ -38,12 +38,8 @@ def compare_runs(
         check(run)
     labels = [contender_name(str(run.name), each.score, len(runs), len(settings)) for run in runs for each in settings]
     places = {label: f"{index}-{folder_name(label)}" for index, label in enumerate(labels, 1)}
-
-    def earlier(folder: Path) -> list[str]:
-        return comparison_files(folder) + report_files(folder, places.values())
-
-    inside = [f"{place}/{file}" for place in places.values() for file in REPORT_FILES]
-    folders.require_free(output, [*COMPARISON_FILES, *inside], earlier)
+    layout = Layout(COMPARISON, list(places.values()))
+    folders.require_free(output, layout.names, layout.earlier)
     prepared = {str(run.name): PreparedRun.of(run, feedback) for run in runs}
     if not is_first_rank():
         return None
@@ -64,10 +60,11 @@ def compare_runs(
         for label in (contender_name(name, each.score, len(data), len(settings)) for each in settings)
     }
     comparison = replace(comparison, reports=reports)
-    contents = comparison._files()
+    inner: dict[str, bytes] = {}
     for label, report in reports.items():
-        contents |= report._files(places[label])
-    folders.save(output, contents, earlier)
+        inner |= report._files(places[label])
+    contents = folders.with_list(COMPARISON.listing, comparison._files(), inner)
+    folders.save(output, contents, layout.earlier, layout.unsure)
     return comparison
 
 

@@ -1,7 +1,5 @@
 """Evaluating several runs, each saved in a folder of its own, with one table of them all."""
 
-import html
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +10,11 @@ from cove_lightning.render import pages
 from cove_lightning.render.blocks import MISSING, Block, Table, Text, far_text, number
 from cove_lightning.report.report import Report
 from cove_lightning.storage import folders
-from cove_lightning.storage.reports import REPORT_FILES, report_files
+from cove_lightning.storage.reports import REPORT, SUMMARY, Layout
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
 from cove_lightning.workflows.requests import Run
 from cove_lightning.workflows.runs import PreparedRun, check, folder_name
 
-SUMMARY = "summary.md"
 # The figures of the paper's Table 1, by their keys in a run's `published`.
 _FIGURES = {
     "far_over_level": ("FAR / level", ".2f"),
@@ -52,13 +49,13 @@ def evaluate_runs(runs: Sequence[Run], output: Path, feedback: Feedback = SILENT
         for name, run in zip(names, runs, strict=True)
         for settings in run.sweep
     ]
+    has_summary = len(places) > 1 or any(run.published for run in runs)
+    layout = Layout(SUMMARY, ["", *places]) if has_summary else Layout(REPORT)
 
     def earlier(folder: Path) -> list[str]:
-        return _summarised_files(folder) + report_files(folder, ["", *places])
+        return layout.earlier(folder) + folders.listed(folder, SUMMARY.listing)
 
-    wanted = [Path(place, file).as_posix() for place in places for file in REPORT_FILES]
-    has_summary = len(places) > 1 or any(run.published for run in runs)
-    folders.require_free(output, [*wanted, SUMMARY] if has_summary else wanted, earlier)
+    folders.require_free(output, (Layout(SUMMARY, places) if has_summary else layout).names, earlier)
     prepared = [PreparedRun.of(run, feedback) for run in runs]
     if not is_first_rank():
         return
@@ -69,21 +66,10 @@ def evaluate_runs(runs: Sequence[Run], output: Path, feedback: Feedback = SILENT
         saved.append(Saved(name, run, report, output / place))
         contents |= report._files(place)
     if has_summary:
-        contents[SUMMARY] = folders.sealed(pages.to_markdown(summary_of(saved)))
-    folders.save(output, contents, earlier)
+        summary = {"summary.md": pages.to_markdown(summary_of(saved)).encode()}
+        contents = folders.with_list(SUMMARY.listing, summary, contents)
+    folders.save(output, contents, earlier, layout.unsure)
     yield from saved
-
-
-def _summarised_files(folder: Path) -> list[str]:
-    """An earlier summary and the reports that its table lists. Any other report was saved by itself."""
-    if not folders.is_our_page(folder / SUMMARY, "# All runs\n\n| run | m | FAR |"):
-        return []
-    places = set()
-    for cell, size in re.findall(r"^\| (.+?) \| ([\d,]+) \|", (folder / SUMMARY).read_text("utf-8"), re.MULTILINE):
-        name = html.unescape(re.sub(r"\\(.)", r"\1", cell))
-        run = Path("" if name == MISSING else folder_name(name))
-        places |= {run.as_posix(), (run / f"m{size.replace(',', '')}").as_posix()}
-    return [SUMMARY, *report_files(folder, places)]
 
 
 def summary_of(saved: Sequence[Saved]) -> list[Block]:
