@@ -169,7 +169,7 @@ def test_a_name_that_a_folder_lacks_is_not_passed_over():
 def test_a_report_is_saved_at_a_url_and_over_nothing_else(tmp_path):
     report, url, system = Report.load(STORED), f"memory://{tmp_path.name}/run", fsspec.filesystem("memory")
     assert Report.load(report.save(report.save(url))) == report
-    assert (len(system.ls(url)), list(tmp_path.iterdir())) == (6, [])
+    assert (len(system.ls(url)), list(tmp_path.iterdir())) == (7, [])
     system.pipe_file(f"{url}/report.md", b"mine")
     with pytest.raises(FileExistsError, match=r"run holds a report\.md"):
         report.save(url)
@@ -181,12 +181,19 @@ def test_a_missing_result_lists_those_present():
         evaluate(*noisy(), far=0.05, draws=1).result(0.01)
 
 
-@pytest.mark.parametrize("text", ["=1", "+1", "-1", "@SUM(A1)", " =1", "\t1", "\r1"])
+@pytest.mark.parametrize(
+    "text", ["=1", "+A1", "-1+1", "-1-cmd|x", "-1\n=1", "-e1", "--1", "@SUM(A1)", " =1", "\t1", "\r1"]
+)
 def test_every_start_of_a_formula_is_guarded_in_a_csv(text):
     assert list(csv.reader(io.StringIO(pages.to_csv([text], [[-1]]).decode("utf-8-sig"), newline=""))) == [
         [f"'{text}"],
         ["-1"],
     ]
+
+
+def test_what_would_not_run_as_a_formula_is_unchanged_in_a_csv():
+    texts = ["-1", "+1", "-0.50", "-.5", "-1e-3", "-1,5", "-1,234.50", " -7", "-5%", "-$3", "+4930123456", "-", "a=b"]
+    assert list(csv.reader(pages.to_csv(texts, [texts]).decode("utf-8-sig").splitlines())) == [texts, texts]
 
 
 def test_a_tables_header_stays_text_too():

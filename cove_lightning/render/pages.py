@@ -13,6 +13,9 @@ from jinja2 import Environment, PackageLoader
 from cove_lightning.render.blocks import Block, Picture, Table, Text, printable
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]{}|#~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=\S)")
+_FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@]")
+# A spreadsheet takes these as they are: a signed number in any country's spelling, and a mark for "none".
+_NO_FORMULA = re.compile(r" *([+-][$€£¥]?[.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)? ?[%€]?|-+|[=+@]) *")
 _MARKDOWN_FORMS = {
     "title": "# {}",
     "heading": "## {}",
@@ -61,7 +64,8 @@ def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
     """A table in which text that a spreadsheet would run as a formula has an apostrophe before it."""
 
     def guarded(value: object) -> object:
-        return f"'{value}" if isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@]", value) else value
+        would_run = isinstance(value, str) and _FORMULA_START.match(value) and not _NO_FORMULA.fullmatch(value)
+        return f"'{value}" if would_run else value
 
     stream = io.StringIO()
     csv.writer(stream).writerows([guarded(value) for value in row] for row in (header, *rows))
