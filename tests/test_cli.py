@@ -67,6 +67,12 @@ def test_the_main_job_on_audio(cove, tmp_path):
         ("evaluate --far 2", "strictly between 0 and 1"),
         ("evaluate --far 1%", "--far: Expected a number"),
         ("compare --encoder a --encoder b", "--encoder A B"),
+        ("evaluate --far=0.1 --far 0.2", "--far A B"),
+        ("enroll --add a.npz --add=b.npz", "Give --add once"),
+        ("enroll --data a.npz --data b.npz", "Give --data once"),
+        ("search --gallery g --data a.npz --data b.npz", "Give --data once"),
+        ("audit --verifier v --data a.npz --data b.npz", "Give --data once"),
+        ("verify --verifier v --pairs a.csv --pairs b.csv", "Give --pairs once"),
         ("evaluate --draws 1000000000", "at most 100,000"),
         ("evaluate --num-calibration 50000", "at most 20,000"),
         ("evaluate --data absent", "not a file, a folder"),
@@ -88,6 +94,29 @@ def test_the_main_job_on_audio(cove, tmp_path):
 def test_a_mistake_gives_one_message(cove, arguments, message):
     printed = cove(*arguments.split(), code=2)
     assert (printed.out, printed.err.count("Error"), message in printed.err) == ("", 1, True), printed.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warned"),
+    [
+        ("evaluate --draws 5 --draws=3", ["--draws is given more than once, and only the last is used: 3"]),
+        ("evaluate --draws=3 --diagnostics --draws 3 --diagnostics", []),
+        ("evaluate --config five.yaml --config three.yaml", []),
+        ("evaluate --config five.yaml --draws 3", []),
+    ],
+)
+def test_the_last_setting_wins_and_a_flag_that_it_overrides_is_named(arguments, warned):
+    Path("five.yaml").write_text("draws: 5")
+    Path("three.yaml").write_text("draws: 3")
+    command, *rest = arguments.split()
+    said = []
+    assert parse(command, rest, said.append).planned[0].settings.draws == 3
+    assert said == warned
+
+
+def test_a_flag_is_the_same_under_its_alias(cove):
+    said = cove("plan", "--identities", 50, "--num-calibration=300").err
+    assert "Warning: --num-calibration is given more than once, and only the last is used: 300" in said
 
 
 def test_plan(cove):

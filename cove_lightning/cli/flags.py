@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import Field
 from functools import reduce
+from itertools import takewhile
 from operator import or_
 from types import NoneType, UnionType
 from typing import Any, NoReturn, get_args, get_origin
@@ -55,12 +56,40 @@ class Parser(ArgumentParser):
         message = re.sub(r"a <class '(\w+)'>", lambda match: _KINDS.get(match[1], match[1]), message)
         raise ValueError(f"{message.strip().rstrip('.')}. See {self.prog} --help.")
 
-    def require_single_lists(self, arguments: Sequence[str]) -> None:
-        """Refuse a repeated flag that takes several values, whose first ones would be dropped."""
-        flags = [argument.partition("=")[0] for argument in arguments]
-        for action in self._actions:
-            if action.nargs == "+" and flags.count(flag := action.option_strings[0]) > 1:
+    def check_repeats(self, arguments: Sequence[str], once: Collection[str]) -> list[str]:
+        """Refuse a repeated flag whose first values would be lost, and return a warning for each that is overridden.
+
+        Args:
+            once: The options that, like those of several values, must not be overridden.
+        """
+        overridden = []
+        for action, values in self._given(arguments).items():
+            flag = action.option_strings[0]
+            if action.dest == "config" or all(each == values[-1] for each in values):
+                continue
+            if action.nargs == "+":
                 self.error(f"Give {flag} once, with all its values: {flag} A B")
+            if action.dest in once:
+                self.error(f"Give {flag} once. Join what it names into one source, or run the command for each")
+            overridden.append(f"{flag} is given more than once, and only the last is used: {' '.join(values[-1])}")
+        return overridden
+
+    def _given(self, arguments: Sequence[str]) -> dict[argparse.Action, list[list[str]]]:
+        """The values of each flag, each time that it is given under any of its names."""
+        actions = {flag: action for action in self._actions for flag in action.option_strings}
+        given: dict[argparse.Action, list[list[str]]] = {}
+        values: list[str] = []
+        room = 0
+        for argument in takewhile(lambda each: each != "--", arguments):
+            flag, joined, value = argument.partition("=")
+            if action := actions.get(flag):
+                values = [value] if joined else []
+                given.setdefault(action, []).append(values)
+                nargs = 1 if action.nargs is None else action.nargs
+                room = nargs if isinstance(nargs, int) else len(arguments)
+            elif len(values) < room:
+                values.append(argument)
+        return given
 
     def _add(self, heading: Any, option: Field[Any], several: bool) -> None:
         declared: Declaration = option.metadata[Declaration]

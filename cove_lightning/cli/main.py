@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import Any
 
 from cove_lightning.cli import console
+from cove_lightning.workflows import feedback
 
 ERROR, INTERRUPTED, CLOSED_PIPE, TERMINATED = 2, 130, 141, 143
 
@@ -52,13 +53,31 @@ def _run(command: str, rest: list[str]) -> int:
     if command == "--version":
         print(f"cove-lightning {version('cove-lightning')}")
         return 0
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _without_stray_ranks():
         warnings.showwarning = console.show_warning
-        options = parse(command, rest)
+        options = parse(command, rest, console.show_warning)
         module = import_module(f"cove_lightning.cli.{command}")
         console.RUNNING.raise_if_stopped()
         code: int = module.run(options)
+        if not feedback.has_joined_others() and (names := feedback.later_rank_variables()):
+            console.say(
+                f"By {' and '.join(names)}, this process is one of several, and leaves the result to the first. If it "
+                f"runs alone, unset {' and '.join(names)}.",
+                every_rank=True,
+            )
         return code
+
+
+@contextmanager
+def _without_stray_ranks() -> Iterator[None]:
+    """Hide ranks that no launcher set. Lightning would start no other process, and wait for them all the same."""
+    is_launched = any(name in os.environ for name in ("MASTER_ADDR", "WORLD_SIZE"))
+    stray = [name for name in ("LOCAL_RANK", "NODE_RANK") if name in os.environ and not is_launched]
+    hidden = {name: os.environ.pop(name) for name in stray}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def _failed(error: BaseException, signals: Sequence[int]) -> int:

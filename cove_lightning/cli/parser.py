@@ -1,6 +1,7 @@
 """The commands and their options. Nothing here may import torch, so that `--help` answers at once."""
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -82,13 +83,19 @@ class Push(Options):
 
 @dataclass(frozen=True)
 class Command:
-    """A command. Its module in `cli` has a function `run`, which takes its options and returns the exit code."""
+    """A command. Its module in `cli` has a function `run`, which takes its options and returns the exit code.
+
+    Attributes:
+        several: The options that take a list in this command alone.
+        once: The options that name what is enrolled or judged. Were one overridden, success would seem to cover both.
+    """
 
     options: type[Options]
     description: str
     usage: str | None = None
     takes_config: bool = False
     several: tuple[str, ...] = ()
+    once: tuple[str, ...] = ()
 
 
 COMMANDS = {
@@ -109,24 +116,28 @@ COMMANDS = {
         "Decide one pair, or a table of pairs. Exits with 0 if all are accepted, 1 if any is rejected, 2 on an error, "
         "and 3 if a sample is a calibration unit.",
         "--verifier VERIFIER [--far FAR] (PROBE REFERENCE | --pairs TABLE | --threshold) [options]",
+        once=("pairs",),
     ),
     "audit": Command(
         Audit,
         "Measure a verifier's FAR and TAR on new identities. Exits with 1 if the FAR is clearly over its promise.",
         "--verifier VERIFIER --data DATA [options]",
         takes_config=True,
+        once=("data",),
     ),
     "enroll": Command(
         Enrolling,
         "Save a gallery to search, or change a saved one.",
         "(--data DATA | --add DATA | --remove NAME ...) [--output GALLERY] [options]",
         takes_config=True,
+        once=("data", "add"),
     ),
     "search": Command(
         Searching,
         "Find each probe's identity in a gallery, or that it has none.",
         "--gallery GALLERY --data DATA [options]",
         takes_config=True,
+        once=("data",),
     ),
     "embed": Command(
         Exporting, "Save embeddings that every other command reads.", "--data DATA [options]", takes_config=True
@@ -152,12 +163,13 @@ def command_parsers() -> dict[str, Parser]:
     return {name: parser_of(name) for name in COMMANDS}
 
 
-def parse(name: str, arguments: list[str]) -> Any:
-    """A command's checked options."""
+def parse(name: str, arguments: list[str], warn: Callable[[str], None] = warnings.warn) -> Any:
+    """A command's checked options. `warn` is told of each flag that a later one overrides."""
     if name not in COMMANDS:
         raise ValueError(f"{name} is not a command. The commands are {', '.join(COMMANDS)}.")
     parser = parser_of(name)
-    parser.require_single_lists(arguments)
+    for overridden in parser.check_repeats(arguments, COMMANDS[name].once):
+        warn(overridden)
     return COMMANDS[name].options.among(parser.values(parser.parse_args(arguments)))
 
 
