@@ -35,7 +35,10 @@ class Repository:
 
 
 class HubServer(ThreadingHTTPServer):
-    """`before_commit` may change a repository, or return "drop" to cut the connection."""
+    """`before_commit` may change a repository, or return "drop" to cut the connection.
+
+    An `outage` is a status and a content type, with which every request whose path holds `outage_at` is answered.
+    """
 
     token = "hf_stand_in"
 
@@ -45,6 +48,8 @@ class HubServer(ThreadingHTTPServer):
         self.repositories, self.large_files, self.requests = {}, {}, []
         self.before_commit = lambda repository: None
         self.forbidden = set()
+        self.outage = None
+        self.outage_at = ""
 
     def add(self, name, files, sha=None, **settings):
         self.repositories[name] = repository = Repository(**settings)
@@ -84,6 +89,10 @@ class Handler(BaseHTTPRequestHandler):
         path, self.query = address.path, parse_qs(address.query)
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, unquote(path), self.body))
+        if self.server.outage and self.server.outage_at in path:
+            status, kind = self.server.outage
+            body = b"<!DOCTYPE html><p>Sorry</p>" if "html" in kind else {"error": "Sorry"}
+            return self.reply(body, status, Content_Type=kind)
         if self.command == "POST" and self.headers.get("Authorization") != f"Bearer {self.server.token}":
             return self.reply({"error": "Invalid credentials"}, 401)
         if path == "/api/repos/create":

@@ -2,15 +2,19 @@
 
 import os
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import datasets
 import numpy as np
 from huggingface_hub import HfApi
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from cove_lightning.core import options
+from cove_lightning.core.hub_outages import outage_behind
 from cove_lightning.data import archives, catalogue, hub_datasets, parquet, schema
 from cove_lightning.data.catalogue import BENCHMARKS, Benchmark
 from cove_lightning.data.choices import Choices
@@ -94,13 +98,7 @@ def _load(name: str, choices: Choices) -> tuple[datasets.Dataset, np.ndarray, di
 def _rows(name: str, benchmark: Benchmark, choices: Choices) -> _Rows:
     if choices.archive is None:
         with hub_datasets.explained(benchmark.repository):
-            snapshot = HfApi().snapshot_download(
-                benchmark.repository,
-                repo_type="dataset",
-                revision=choices.data_revision or benchmark.revision,
-                allow_patterns=[f"data/{split}-*.parquet" for split in benchmark.splits],
-            )
-        folder = Path(str(snapshot))
+            folder = _snapshot(benchmark, choices.data_revision or benchmark.revision)
         return _mirror(benchmark, folder, {"repository": benchmark.repository, "revision": folder.name})
     root = Path(choices.archive).expanduser().resolve()
     if not root.is_dir():
@@ -115,6 +113,24 @@ def _rows(name: str, benchmark: Benchmark, choices: Choices) -> _Rows:
     paths, labels, splits, groups = (list(field) for field in zip(*entries, strict=True))
     images = schema.make_dataset("image", schema.from_files("image", paths), labels).select_columns("image")
     return _Rows(images, labels, splits, groups if benchmark.group_column else None, {"archive": "official"})
+
+
+def _snapshot(benchmark: Benchmark, revision: str | None) -> Path:
+    """The folder of the mirror's files, fetched or, during an outage, from the cache."""
+    download = partial(
+        HfApi().snapshot_download,
+        benchmark.repository,
+        repo_type="dataset",
+        revision=revision,
+        allow_patterns=[f"data/{split}-*.parquet" for split in benchmark.splits],
+    )
+    try:
+        return Path(str(download()))
+    except Exception as error:  # the client turns to its cache by itself, but not when it is sent a web page
+        if outage_behind(error):
+            with suppress(LocalEntryNotFoundError):
+                return Path(str(download(local_files_only=True)))
+        raise
 
 
 def _mirror(benchmark: Benchmark, folder: Path, origin: dict[str, Any]) -> _Rows:

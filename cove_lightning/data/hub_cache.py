@@ -33,8 +33,8 @@ def note_commit(repository: str, revision: str | None, commit: str) -> None:
                 ref.write_text(commit)
 
 
-def read_cached(repository: str, choices: Choices) -> tuple[datasets.Dataset, str, str]:
-    """The chosen split, its commit and its name."""
+def read_cached(repository: str, choices: Choices, outage: str) -> tuple[datasets.Dataset, str, str]:
+    """The chosen split, its commit and its name. `outage` is a clause that says why it was not fetched."""
     copies = _copies(repository)
     try:
         commit = _ref(repository, choices.data_revision).read_text().strip()
@@ -52,11 +52,11 @@ def read_cached(repository: str, choices: Choices) -> tuple[datasets.Dataset, st
     if len({(copy.config, copy.split) for copy in fitting}) != 1:
         held = sorted({f"the split {copy.split} of {copy.config} at {copy.commit}" for copy in copies})
         raise ValueError(
-            f"{repository} is not a file or folder, and the Hub cannot be reached. "
+            f"{repository} is not a file or folder, and {outage}. "
             + (
                 f"The cache holds {'; '.join(held)}. Choose one with `data_split`, `data_config` and `data_revision`."
                 if held
-                else "No such data set is in the cache. Check the name and the connection, and unset HF_HUB_OFFLINE."
+                else "No such data set is in the cache. Try again later, with a connection and without HF_HUB_OFFLINE."
             )
         )
     copy = max(fitting, key=lambda each: each.rows)  # another program may have cached only some of the split's files
@@ -70,7 +70,7 @@ def read_cached(repository: str, choices: Choices) -> tuple[datasets.Dataset, st
             "with a connection."
         ) from None
     warnings.warn(
-        f"The Hub cannot be reached, so {repository} is read from the cache: {copy.rows:,} rows of the split "
+        f"{outage[0].upper()}{outage[1:]}, so {repository} is read from the cache: {copy.rows:,} rows of the split "
         f"{copy.split} of {copy.config}, at {copy.commit}.",
         stacklevel=2,
     )

@@ -18,6 +18,7 @@ from huggingface_hub.errors import (
 )
 
 from cove_lightning.core import versions
+from cove_lightning.core.hub_outages import outage_behind
 from cove_lightning.core.labels import is_missing, tidy_label
 from cove_lightning.data import hub_cache, parquet, schema, vectors
 from cove_lightning.data.choices import Choices
@@ -38,7 +39,11 @@ def explained(repository: str) -> Iterator[None]:
             f"{repository} is gated. Accept its terms at https://huggingface.co/datasets/{repository}, then "
             "log in with `hf auth login`."
         ) from error
-    except _NOT_FETCHED as error:
+    except Exception as error:
+        if outage := outage_behind(error):
+            raise ValueError(f"{repository} could not be fetched: {outage}. Try again later.") from error
+        if not isinstance(error, _NOT_FETCHED):
+            raise
         raise ValueError(
             f"{repository} is not a file or folder, and no such data set could be fetched from the Hub. "
             "Check the name, the revision and the connection; for a private data set, run `hf auth login`."
@@ -47,30 +52,26 @@ def explained(repository: str) -> Iterator[None]:
 
 def read_hub_dataset(repository: str, choices: Choices) -> schema.Source:
     """One split, from the Hub or, if that cannot be reached, from the cache."""
-    with explained(repository):
-        read = _fetch if _is_reachable(repository, choices.data_revision) else hub_cache.read_cached
-        loaded, commit, split = read(repository, choices)
+    loaded, commit, split = _fetched_or_cached(repository, choices)
     source = in_schema(loaded, choices, repository)
     place = {"repository": repository, "revision": commit, "config": choices.data_config, "split": split}
     return schema.Source(source.dataset, {"kind": "hub", **place, **source.description})
 
 
-def _is_reachable(repository: str, revision: str | None) -> bool:
-    try:
-        HfApi().dataset_info(repository, revision=revision)
-    except _UNREACHABLE:
-        return False
-    except HfHubHTTPError as error:
-        if error.response.status_code < 500:
-            raise
-        return False
-    return True
+def _fetched_or_cached(repository: str, choices: Choices) -> tuple[datasets.Dataset, str, str]:
+    with explained(repository):
+        try:
+            return _fetch(repository, choices)
+        except Exception as error:  # `datasets` wraps the client's errors in several of its own
+            outage = outage_behind(error)
+            if not outage and not isinstance(error, _UNREACHABLE):
+                raise
+    return hub_cache.read_cached(repository, choices, outage or "the Hub cannot be reached")
 
 
 def _fetch(repository: str, choices: Choices) -> tuple[datasets.Dataset, str, str]:
     """The split, of which only its own files are fetched, with its commit and its name."""
     commit = str(HfApi().dataset_info(repository, revision=choices.data_revision).sha)
-    hub_cache.note_commit(repository, choices.data_revision, commit)
     try:
         builder = datasets.load_dataset_builder(repository, choices.data_config, revision=commit)
         splits = {str(name): list(files) for name, files in builder.config.data_files.items()}
@@ -89,6 +90,7 @@ def _fetch(repository: str, choices: Choices) -> tuple[datasets.Dataset, str, st
         raise ValueError(
             f"A file of {repository} at {commit} is damaged: {error.__cause__ or error} Choose another `data_revision`."
         ) from error
+    hub_cache.note_commit(repository, choices.data_revision, commit)
     return loaded, commit, str(split)
 
 

@@ -1,19 +1,23 @@
 """The calls to the Hub's client, which is slow to import."""
 
+import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import (
     EntryNotFoundError,
+    FileMetadataError,
     HfHubHTTPError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
 )
 
 from cove_lightning.core import versions
+from cove_lightning.core.hub_outages import outage_behind
 from cove_lightning.hub.remote import CARD, Push, check_repository
 
 ATTEMPTS = 3
@@ -33,12 +37,31 @@ def reader(repo_id: str, prefix: str, revision: str | None, token: str | None) -
     def read(name: str) -> bytes:
         nonlocal revision
         with _explained(f"{repo_id} is not a folder, and {prefix}{name} could not be read from the Hub"):
-            path = Path(api.hf_hub_download(repo_id, prefix + name, revision=revision))
+            cached = _cached_in_outage(api, repo_id, prefix + name, revision)
+            path = cached or Path(api.hf_hub_download(repo_id, prefix + name, revision=revision))
         # The cache files a download under its commit. Later files must come from the same one.
         revision = path.parents[(prefix + name).count("/")].name
         return path.read_bytes()
 
     return read
+
+
+def _cached_in_outage(api: HfApi, repo_id: str, name: str, revision: str | None) -> Path | None:
+    """The cached file, if the Hub cannot say whether it has a newer one. The client would use it without a word."""
+    cached = try_to_load_from_cache(repo_id, name, revision=revision)
+    if not isinstance(cached, str) or re.fullmatch("[0-9a-f]{40}", revision or ""):
+        return None
+    try:
+        url = hf_hub_url(repo_id, name, revision=revision, endpoint=api.endpoint)
+        if api.get_hf_file_metadata(url=url).commit_hash is None:
+            raise FileMetadataError(url)
+    except Exception as error:  # any other failure is met again, and explained, by the download
+        if outage := outage_behind(error):
+            warnings.warn(
+                f"{name} of {repo_id} is read from the cache, and may be out of date: {outage}.", stacklevel=2
+            )
+            return Path(cached)
+    return None
 
 
 def push(
@@ -107,11 +130,14 @@ def _read_head(api: HfApi, repo_id: str, *, create: bool, private: bool) -> tupl
 def _explained(failure: str) -> Iterator[None]:
     try:
         yield
-    except LocalEntryNotFoundError as error:
-        raise ConnectionError(f"{failure}: the connection broke ({error.__cause__ or error}). {_TRY_AGAIN}") from error
-    except HfHubHTTPError as error:
+    except Exception as error:
+        if outage := outage_behind(error):
+            raise ConnectionError(f"{failure}: {outage}. Try again later.") from error
+        if isinstance(error, (LocalEntryNotFoundError, *versions.hub_connection_errors())):
+            cause = str(error.__cause__ or "") or error
+            raise ConnectionError(f"{failure}: the connection broke ({cause}). {_TRY_AGAIN}") from error
+        if not isinstance(error, HfHubHTTPError):
+            raise
         status = error.response.status_code
         unknown = "there is no such repository or file, or it is private" if status == 404 else error.server_message
         raise OSError(f"{failure}: {_CAUSES.get(status) or unknown or 'the Hub refused'} (HTTP {status}).") from error
-    except versions.hub_connection_errors() as error:
-        raise ConnectionError(f"{failure}: the connection broke ({error}). {_TRY_AGAIN}") from error
