@@ -14,6 +14,7 @@ from scipy.io import loadmat, savemat
 from support import shared_file
 
 from cove_lightning import Report, load_benchmark, load_data
+from cove_lightning.data.archives import read_archive
 from cove_lightning.data.catalogue import BENCHMARKS
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.sources import read_source
@@ -157,6 +158,22 @@ def test_official_archives(tmp_path, name):
         (tmp_path / path).write_bytes(content)
     data = load_data(name, archive=str(tmp_path), check_counts=False)
     assert (set(data["identity"]), [image.size for image in data["image"]]) == (expected, [(4, 4)] * len(images))
+
+
+def test_imagenets_flat_archive_takes_the_mirrors_labels_from_the_devkit(tmp_path):
+    from scipy.io import savemat
+
+    for number in (1, 2, 3):
+        (tmp_path / f"ILSVRC2012_val_{number:08}.JPEG").touch()
+    with pytest.raises(ValueError, match=r"Unpack ILSVRC2012_devkit_t12\.tar\.gz"):
+        load_benchmark("imagenet", archive=tmp_path)
+    devkit = tmp_path / "ILSVRC2012_devkit_t12/data"
+    devkit.mkdir(parents=True)
+    (devkit / "ILSVRC2012_validation_ground_truth.txt").write_text("3\n1\n2\n")
+    synsets = [(1, "n07", 0), (2, "n02", 0), (3, "n05", 0), (4, "n01", 3)]
+    fields = [(name, object) for name in ("ILSVRC2012_ID", "WNID", "num_children")]
+    savemat(devkit / "meta.mat", {"synsets": np.array(synsets, dtype=fields)})
+    assert [entry.label for entry in read_archive("imagenet", tmp_path)] == ["1", "2", "0"]
 
 
 def test_the_command_names_the_pools_that_it_used(hub, cove, tmp_path):

@@ -7,7 +7,16 @@ import pytest
 import torch
 from support import NOISY, noisy
 
-from cove_lightning import Gallery, Report, Verifier, evaluate, load_data, load_embeddings, load_encoder
+from cove_lightning import (
+    Gallery,
+    Report,
+    Verifier,
+    evaluate,
+    load_data,
+    load_embeddings,
+    load_encoder,
+    split_by_identity,
+)
 from cove_lightning.core import exact
 from cove_lightning.metrics import saved_rows
 
@@ -86,6 +95,66 @@ def test_faults_in_kaldis_files_are_named_and_no_command_is_run(name, change, re
     with pytest.raises(ValueError, match=message):
         load_embeddings(read)
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("name", ["x.ark", "x.scp"])
+@pytest.mark.parametrize("form", ["ark,scp", "ark,t,scp"])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_matrix_is_a_vector_if_it_has_one_row(capfd, name, form, rows):
+    write_kaldi()
+    with kaldi_native_io.FloatMatrixWriter(f"{form}:x.ark,x.scp") as archive:
+        for key, vector in zip(KEYS, EMBEDDINGS, strict=True):
+            archive.write(key, np.tile(vector, (rows, 1)))
+    if rows == 1:
+        assert load_embeddings(name)["embeddings"] == pytest.approx(EMBEDDINGS, rel=1e-5)
+    else:
+        with pytest.raises(ValueError, match="matrix of 2 rows for 'utt0'"):
+            load_embeddings(name)
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("ark", ["new/lists/x.ark", "new/lists/arks/x.ark", "new/arks/x.ark"])
+@pytest.mark.parametrize("was", ["/gone/exp/arks/", "exp/arks/", "C:\\exp\\arks\\"])
+def test_an_scp_finds_the_arks_that_were_moved_with_it(ark, was):
+    write_kaldi()
+    for folder in ("new/lists/arks", "new/arks"):
+        Path(folder).mkdir(parents=True)
+        Path(folder, "x.ark").write_bytes(Path("x.ark").read_bytes().replace(b"utt", b"not"))
+    Path("new/lists/x.scp").write_text(Path("x.scp").read_text().replace("x.ark", f"{was}x.ark"))
+    with pytest.raises(ValueError, match="there is no file"):
+        load_embeddings("new/lists/x.scp", labels="utt2spk")
+    Path("x.ark").replace(ark)
+    assert np.array_equal(load_embeddings("new/lists/x.scp", labels="utt2spk")["embeddings"], EMBEDDINGS)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda: Path("x.npz").touch(),
+        lambda: np.savez("x.npz"),
+        lambda: np.savez("x.npz", embeddings=[], identities=[]),
+        lambda: np.savez("x.npz", embeddings=np.zeros((0, 8)), identities=[]),
+        lambda: np.savez("x.npz", embeddings=np.zeros((2, 0)), identities=[1, 2]),
+    ],
+)
+def test_an_empty_file_is_called_that(cove, write):
+    write()
+    for command in ("evaluate", "calibrate", "enroll"):
+        assert " is empty" in cove(command, "--data", "x.npz", code=2).err
+
+
+def test_saved_embeddings_are_cut_as_any_data_is():
+    np.savez("x.npz", embeddings=EMBEDDINGS, identities=NAMES, sample_ids=KEYS, cove_encoder='{"name": "mine"}')
+    shares = {"train": 0.25, "calibration": 0.75}
+    parts = split_by_identity(load_embeddings("x.npz"), shares, seed=3)
+    for name, expected in split_by_identity(range(120), shares, identities=NAMES, seed=3).items():
+        rows = list(expected)
+        assert np.array_equal(parts[name]["embeddings"], EMBEDDINGS[rows])
+        assert parts[name]["identities"] == [NAMES[row] for row in rows]
+        assert parts[name]["sample_ids"] == [KEYS[row] for row in rows]
+        assert parts[name].encoder == {"name": "mine"}
+    with pytest.raises(ValueError, match="no identities, only embeddings"):
+        split_by_identity({"embeddings": EMBEDDINGS}, shares)
 
 
 def test_python_and_the_command_read_alike(cove):

@@ -6,6 +6,7 @@ import pytest
 from support import NOISY, noisy
 
 from cove_lightning import Report, evaluate, load_encoder
+from cove_lightning.data.trial_lists import read_trials
 
 EMBEDDINGS, NUMBERS = (each.numpy() for each in noisy(44))
 PEOPLE = [f"P_{each}" for each in NUMBERS]
@@ -65,6 +66,26 @@ def test_a_list_gives_its_figures_and_its_identities_give_coves(cove, form, know
 def test_a_list_that_does_not_fit_is_refused(cove, lines, labels, message):
     write(lines, **labels)
     assert message in cove("evaluate", "--data", "x.npz", *FLAGS, code=2).err
+
+
+def trials_of(lines):
+    Path("list.txt").write_text("\n".join(lines))
+    listed = read_trials(Path("list.txt"), "utf-8")
+    return [(listed.names[a], listed.names[b], same) for (a, b), same in zip(listed.pairs, listed.same, strict=True)]
+
+
+@pytest.mark.parametrize(("match", "other"), [("tgt", "imp"), ("TGT", "Imp"), ("1", "0")])
+def test_a_last_column_has_other_words_for_target(match, other):
+    lines = [line.replace("nontarget", other).replace("target", match) for line in LISTS["kaldi"]]
+    assert trials_of(lines) == trials_of(LISTS["kaldi"])
+
+
+def test_the_whole_list_tells_a_label_from_a_sample_called_0_or_1():
+    assert trials_of(["0 5 1", "7 5 0"]) == [("5", "0", True), ("5", "7", False)]
+    assert trials_of(["0 5 1", "1 5 7"]) == [("5", "1", False), ("5", "7", True)]
+    assert trials_of(["0 5 tgt", "1 5 imp"]) == [("5", "0", True), ("5", "1", False)]
+    with pytest.warns(UserWarning, match="The first is read as the label"):
+        assert trials_of(["0 5 1", "1 5 0"]) == [("5", "1", False), ("5", "0", True)]
 
 
 def test_two_files_are_compared_on_one_list(cove):

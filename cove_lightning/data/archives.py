@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from cove_lightning.data import schema
 
+_DEVKIT = "ILSVRC2012_devkit_t12"
+
 
 class Entry(NamedTuple):
     """One image, with its `label` as the Hub mirror's identity column has it."""
@@ -40,15 +42,16 @@ def _cub(root: Path) -> Iterator[Entry]:
         yield Entry(root / "images" / path, str(classes[image] - 1))
 
 
-def _annotations(path: Path) -> Any:
+def _records(path: Path, name: str, *fields: str) -> Any:
+    """The array of structures that a MATLAB file has under a name, which must have these fields."""
     from scipy.io import loadmat
 
     try:
-        annotations = loadmat(path, squeeze_me=True)["annotations"].reshape(-1)
-        annotations["fname"]
+        records = loadmat(path, squeeze_me=True)[name].reshape(-1)
+        records[list(fields)]
     except Exception as error:  # SciPy raises whatever its parser runs into
-        raise ValueError(f"{path} is damaged or holds no annotations ({error!r})") from error
-    return annotations
+        raise ValueError(f"{path} is damaged or holds no {name} ({error!r})") from error
+    return records
 
 
 def _cars(root: Path) -> Iterator[Entry]:
@@ -57,7 +60,7 @@ def _cars(root: Path) -> Iterator[Entry]:
         paths = [path for name in names for path in (root / name, root / "devkit" / name) if path.is_file()]
         if not paths:
             raise ValueError(f"it has no {names[folder == 'cars_train']}")
-        annotations = _annotations(paths[0])
+        annotations = _records(paths[0], "annotations", "fname")
         if "class" not in annotations.dtype.names:
             raise ValueError(f"{paths[0].name} has no classes, so it is the devkit's own. Get {names[0]}")
         for row in annotations:
@@ -78,10 +81,32 @@ def _inshop(root: Path) -> Iterator[Entry]:
 
 
 def _imagenet(root: Path) -> Iterator[Entry]:
-    images = root / "val" if (root / "val").is_dir() else root
-    for label, folder in enumerate(sorted(each for each in images.glob("n*") if each.is_dir())):
+    images = next((root / name for name in ("val", "ILSVRC2012_img_val") if (root / name).is_dir()), root)
+    classes = sorted(each for each in images.glob("n*") if each.is_dir())
+    flat = sorted(images.glob("ILSVRC2012_val_*.JPEG"))
+    if flat and not classes:
+        yield from _flat_imagenet(root, flat)
+    for label, folder in enumerate(classes):
         files = (path for path in sorted(folder.iterdir()) if not path.name.startswith("."))
         yield from (Entry(path, str(label)) for path in files if schema.modality_of_file(path.name) == "image")
+
+
+def _flat_imagenet(root: Path, images: list[Path]) -> Iterator[Entry]:
+    """The official archive has no labels. Its devkit has one on the line of each image's number."""
+    places = [folder / _DEVKIT / "data" for folder in (root, images[0].parent, root.parent)]
+    devkit = next((place for place in places if place.is_dir()), None)
+    if devkit is None:
+        raise ValueError(f"its images are in one folder, without labels. Unpack {_DEVKIT}.tar.gz there too")
+    classes = [int(number) for (number,) in _lines(devkit / "ILSVRC2012_validation_ground_truth.txt", r"\d+")]
+    synsets = _records(devkit / "meta.mat", "synsets", "ILSVRC2012_ID", "WNID", "num_children")
+    # The devkit numbers its classes in an order of its own. The mirror's is that of their WordNet ids.
+    leaves = sorted((str(row["WNID"]), int(row["ILSVRC2012_ID"])) for row in synsets if not row["num_children"])
+    labels = {number: str(label) for label, (_, number) in enumerate(leaves)}
+    by_name = {f"ILSVRC2012_val_{line:08}.JPEG": labels.get(number) for line, number in enumerate(classes, 1)}
+    for path in images:
+        if (label := by_name.get(path.name)) is None:
+            raise ValueError(f"{devkit} has no class for {path.name}")
+        yield Entry(path, label)
 
 
 READERS: dict[str, Callable[[Path], Iterator[Entry]]] = {

@@ -20,6 +20,7 @@ from cove_lightning.core.labels import as_labels, ignored_labels, kept_rows
 from cove_lightning.core.rows import HEADERS, Rows
 from cove_lightning.data import splitting
 from cove_lightning.data.choices import Choices
+from cove_lightning.data.saved import Saved, select_rows
 from cove_lightning.data.synthetic import hub_model
 
 HUB_MODEL = "hub-model"
@@ -45,18 +46,6 @@ class Embedded:
     warnings: Sequence[str] = ()
     flags: Sequence[Sequence[str]] = ()
     unrounded: Any = None
-
-
-class Saved(dict[str, Any]):
-    """`embeddings` and their labels, under the names of `evaluate`'s arguments.
-
-    Attributes:
-        encoder: The description of the encoder that made them, if the file has it.
-    """
-
-    encoder: dict[str, Any] | None = None
-    _flags: Sequence[Sequence[str]] = ()
-    _ignored = 0
 
 
 def load_embeddings(source: str | os.PathLike[str], **choices: Any) -> Saved:
@@ -119,6 +108,8 @@ def read_saved(source: str, choices: Choices, *, labelled: bool = True) -> Saved
         arrays: dict[str, Any] = dict(zip(("embeddings", "identities"), hub_model(), strict=True))
     elif not path.exists():
         raise FileNotFoundError(f"There is no file {source}.")
+    elif path.is_file() and not path.stat().st_size:
+        raise ValueError(f"{source} is empty: it has 0 bytes. Save or copy it again.")
     elif path.suffix.lower() in _LABELLED_APART:
         from cove_lightning.data import label_files
 
@@ -129,6 +120,8 @@ def read_saved(source: str, choices: Choices, *, labelled: bool = True) -> Saved
         from cove_lightning.data import vectors
 
         arrays = vectors.read_vectors(path, choices)
+    if 0 in (shape := tuple(getattr(arrays["embeddings"], "shape", ()))):
+        raise ValueError(f"{source} is empty: its embeddings have the shape {shape}. Save it again with some rows.")
     count = len(exact.as_matrix(arrays["embeddings"]))
     saved = Saved(embeddings=arrays["embeddings"])
     for name in filter(arrays.__contains__, HEADERS):
@@ -143,24 +136,19 @@ def _chosen_rows(saved: Saved, choices: Choices) -> Saved:
     if ignored := ignored_labels(choices.ignore_identities):
         rows = kept_rows(saved["identities"], ignored)
         saved._ignored = len(saved["identities"]) - len(rows)
-        _keep(saved, rows)
+        saved = select_rows(saved, rows)
     if choices.limits:
         found = Rows.among(saved)
         keys = hashing.text_keys(found.sample_ids) if found.sample_ids else hashing.row_keys(found.vectors.numpy())
         limits = choices.max_identities, choices.max_per_identity
-        _keep(saved, list(splitting.limited_rows(found.identities, keys, *limits, choices.seed, found.sides)))
+        saved = select_rows(saved, splitting.limited_rows(found.identities, keys, *limits, choices.seed, found.sides))
     return saved
-
-
-def _keep(saved: Saved, rows: list[int]) -> None:
-    saved.update(
-        {name: each[rows] if name == "embeddings" else [each[row] for row in rows] for name, each in saved.items()}
-    )
-    saved._flags = saved._flags and [saved._flags[row] for row in rows]
 
 
 def _arrays(path: Path, choices: Choices, labelled: bool) -> dict[str, Any]:
     def chosen(present: Sequence[str]) -> dict[str, str]:
+        if not present:
+            raise ValueError("it is empty, with no arrays at all. Save embeddings and identities in it")
         named = {role: (name.lower(),) for role, header in HEADERS.items() if (name := choices.column_of(header))}
         # A Parquet file is a table, whose sides and sessions are read only when they are named.
         plurals = {} if path.suffix.lower() == ".parquet" else {role: (role,) for role in HEADERS}
@@ -217,6 +205,8 @@ def _named_in_errors(path: Path) -> Iterator[None]:
 def _parquet_columns(table: Any, names: dict[str, str]) -> dict[str, Any]:
     import pyarrow.compute
 
+    if not len(table):
+        raise ValueError("it is empty, with no rows")
     vectors = table[names.pop("embeddings")]
     listed = hasattr(vectors.type, "value_type") and not vectors.null_count
     if not listed or len(pyarrow.compute.list_value_length(vectors).unique()) != 1:

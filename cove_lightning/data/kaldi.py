@@ -1,6 +1,7 @@
 """Kaldi's archives of vectors, the scp files that index them, and utt2spk."""
 
-from pathlib import Path
+import re
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from cove_lightning.data import text_tables
 
 SPEAKERS = "utt2spk"
+# How a matrix starts, in binary or as text. The library prints its errors, so it cannot be left to try both kinds.
+_MATRIX = re.compile(rb"\0B[FDC]M|\s*\[\s*\n")
 _DAMAGED = "it is cut short or damaged, or holds other things than one vector for each utterance"
 
 
@@ -21,7 +24,7 @@ def read_vectors(path: Path, encoding: str) -> tuple[list[str], np.ndarray]:
         vectors = _archive(kaldi_native_io, path)
     else:
         listed = _by_key(path, encoding).items()
-        vectors = {key: _indexed(kaldi_native_io, path, number, place) for key, (number, place) in listed}
+        vectors = {key: _indexed(kaldi_native_io, path, number, key, place) for key, (number, place) in listed}
     if len(widths := sorted({len(each) for each in vectors.values()})) != 1:
         raise ValueError(f"{path} must hold vectors of one length, found {widths or 'none'}.")
     return list(vectors), np.stack(list(vectors.values()))
@@ -52,7 +55,12 @@ def _by_key(path: Path, encoding: str) -> dict[str, tuple[int, str]]:
 
 
 def _archive(library: Any, path: Path) -> dict[str, np.ndarray]:
-    class Reader(library.SequentialFloatVectorReader):
+    first_value = _bytes_at(path, 0, 4096).lstrip().partition(b" ")[2]
+    base: Any = (
+        library.SequentialFloatMatrixReader if _MATRIX.match(first_value) else library.SequentialFloatVectorReader
+    )
+
+    class Reader(base):
         def close(self) -> bool:
             # Damage merely ends the iteration. Only this result tells of it, and the library's wrapper drops that.
             return bool(self._impl is None or not self.is_open or self._impl.close())
@@ -64,7 +72,7 @@ def _archive(library: Any, path: Path) -> dict[str, np.ndarray]:
             for key, vector in reader:
                 if key in vectors:
                     raise ValueError(f"{path} holds the utterance {key!r} twice. Give each its own key.")
-                vectors[key] = np.array(vector)
+                vectors[key] = _as_vector(vector, path, key)
             if reader.close():
                 return vectors
     except (RuntimeError, UnicodeDecodeError):
@@ -72,7 +80,7 @@ def _archive(library: Any, path: Path) -> dict[str, np.ndarray]:
     raise ValueError(f"Cannot read {path}: {_DAMAGED}.")
 
 
-def _indexed(library: Any, path: Path, number: int, place: str) -> np.ndarray:
+def _indexed(library: Any, path: Path, number: int, key: str, place: str) -> np.ndarray:
     """The library would run a command that stands for a file, so it is given only a file that exists, and an offset."""
     if "|" in place:
         raise ValueError(
@@ -80,14 +88,48 @@ def _indexed(library: Any, path: Path, number: int, place: str) -> np.ndarray:
         )
     name, _, offset = place.rpartition(":")
     name, offset = (name, offset) if offset.isdecimal() else (place, "0")
-    # Kaldi's paths start from where the recipe ran, which is seldom known.
-    archive = next((each for each in (Path(name), path.parent / name) if each.is_file()), None)
+    archive = _find_archive(path, name, key, int(offset))
     if archive is None:
         raise ValueError(
-            f"{path}, line {number}: there is no file {name}. Run from the folder that its paths start from, or give "
-            "the ark file itself."
+            f"{path}, line {number}: there is no file {name}. Run from the folder that its paths start from, put the "
+            "ark file beside it, or give the ark file itself."
         )
+    kind = library.FloatMatrix if _MATRIX.match(_bytes_at(archive, int(offset), 16)) else library.FloatVector
     try:
-        return np.array(library.FloatVector.read(f"{archive.absolute()}:{int(offset)}").numpy())
+        stored = kind.read(f"{archive.absolute()}:{int(offset)}")
+        return _as_vector(stored.numpy(), path, key)
     except (RuntimeError, UnicodeDecodeError):
         raise ValueError(f"{path}, line {number}: cannot read {place}: {_DAMAGED}.") from None
+
+
+def _find_archive(scp: Path, name: str, key: str, offset: int) -> Path | None:
+    """The file that a line of an scp names, where that says or else where it was moved with the scp."""
+    # Kaldi's paths start from where the recipe ran, which is seldom known.
+    for archive in (Path(name), scp.parent / name):
+        if archive.is_file():
+            return archive
+    parts = PureWindowsPath(name).parts  # which splits at either slash
+    label = f"{key} ".encode()
+    for start in range(len(parts)):
+        for folder in (scp.parent, scp.absolute().parent.parent) if parts[start + 1 :] else (scp.parent,):
+            archive = folder.joinpath(*parts[start:])
+            # Many arks share a name, so this one must have the utterance at that very place.
+            if archive.is_file() and _bytes_at(archive, max(offset - len(label), 0), len(label)) == label:
+                return archive
+    return None
+
+
+def _bytes_at(path: Path, offset: int, count: int) -> bytes:
+    with path.open("rb") as stream:
+        stream.seek(offset)
+        return stream.read(count)
+
+
+def _as_vector(values: np.ndarray, path: Path, key: str) -> np.ndarray:
+    """A copy of an utterance's vector, which may be stored as a matrix of one row."""
+    if values.ndim == 2 and len(values) != 1:
+        raise ValueError(
+            f"{path} holds a matrix of {len(values):,} rows for {key!r}, as features of frames are. Give one vector "
+            "for each utterance."
+        )
+    return np.array(values).reshape(-1)

@@ -1,5 +1,6 @@
 """The trial lists of VoxCeleb, Kaldi and LFW, and the samples that they name."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,10 +14,10 @@ from cove_lightning.data.tables import tidy_path
 
 _Trial = tuple[str, str, bool]
 _FORMS = (
-    'A line is "1 first second" or "0 first second" as in VoxCeleb, "first second target" or "first second nontarget" '
-    "as in Kaldi, or as in LFW's pairs.txt with its line of counts."
+    'A line is "1 first second" or "0 first second" as in VoxCeleb; "first second target" or "first second nontarget" '
+    "as in Kaldi, or with tgt and imp or 1 and 0 in their place; or as in LFW's pairs.txt with its line of counts."
 )
-_TARGET = {"target": True, "nontarget": False}
+_TARGET = {"target": True, "nontarget": False, "tgt": True, "imp": False, "1": True, "0": False}
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def _parts(name: str) -> list[str]:
 
 
 def read_trials(path: Path, encoding: str) -> ListedNames:
-    """A list in any of the three forms, which its first line tells apart."""
+    """A list in any of the three forms."""
     if path.is_dir() or not path.exists():
         raise ValueError(f"`trials` is {path}, but must be a file that exists.")
     lines = {
@@ -76,9 +77,9 @@ def read_trials(path: Path, encoding: str) -> ListedNames:
     if not lines:
         raise ValueError(f"{path} is empty. {_FORMS}")
     first, counts = lines[min(lines)], []
-    parse: Callable[[list[str]], _Trial | None] = _kaldi if _kaldi(first) else _voxceleb
     if len(first) < 3 and all(word.isdecimal() for word in first):
-        parse, counts = _lfw, list(map(int, lines.pop(min(lines))))
+        counts = list(map(int, lines.pop(min(lines))))
+    parse = _lfw if counts else _form_of(list(lines.values()), path)
     trials = []
     for number, words in lines.items():
         if (trial := parse(words)) is None:
@@ -96,6 +97,23 @@ def read_trials(path: Path, encoding: str) -> ListedNames:
     names, codes = factorise(name for each in trials for name in each[:2])
     folds = np.arange(len(same)) // (2 * counts[1]) if counts[1:] and counts[0] > 1 else None
     return ListedNames(path, names, codes.reshape(-1, 2), same, folds, list(lines))
+
+
+def _form_of(lines: list[list[str]], path: Path) -> Callable[[list[str]], _Trial | None]:
+    """The form that fits more lines. One line cannot tell, since a sample may be called 0 or 1."""
+    label_first = sum(_voxceleb(words) is not None for words in lines)
+    label_last = sum(_kaldi(words) is not None for words in lines)
+    if label_first != label_last:
+        return _voxceleb if label_first > label_last else _kaldi
+    if not lines[0][-1].isdecimal():
+        return _kaldi
+    if label_first == len(lines):
+        warnings.warn(
+            f"Both the first and the last column of {path} hold only 0 and 1. The first is read as the label. If it is "
+            "the last, write target and nontarget there.",
+            stacklevel=3,
+        )
+    return _voxceleb
 
 
 def _voxceleb(words: list[str]) -> _Trial | None:
