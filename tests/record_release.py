@@ -38,12 +38,14 @@ METRIC = SMALL | {"far": 0.02}
 ROWS_IN_METRIC = 250
 CACHE_LIBRARIES = ("transformers", "tokenizers")
 VERIFY_FAR = 0.05
+SIDES = ("probe", "reference")
 # No signature shows these. Add each new one, with its default.
 DATA_OPTIONS = {
     **dict.fromkeys(("modality", "input_column", "group_column", "pair_columns", "pool", "archive")),
     **dict.fromkeys(("data_config", "data_split", "data_revision", "max_identities", "max_per_identity")),
     **dict.fromkeys(("side_column", "session_column", "session_depth", "ignore_identities", "labels")),
-    **dict.fromkeys(("references", "matches", "match_columns", "id_column", "reference_encoding")),
+    **dict.fromkeys(("references", "matches", "match_columns", "reference_encoding")),
+    "id_column": ("id",),
     "identity_depth": 1,
     "identity_column": "identity",
     "encoding": "utf-8-sig",
@@ -55,6 +57,7 @@ DATA_OPTIONS = {
 LAYOUTS = {
     "one loader": ({}, lambda first, second: first),
     "named": ({"name": "my faces", "far": [0.1, 0.025, 0.0015]}, lambda first, second: first),
+    "more figures": ({"far": 0.01, "fpir": 0.1, "metrics": "all", "confidence": 0.8}, lambda first, second: first),
     "list of loaders": ({"far": 0.01}, lambda first, second: [first, second]),
     "mapping of loaders": ({"far": 0.01, "name": "id"}, lambda first, second: {"in-door": first, "out": second}),
     "calibration loader": ({"far": 0.01, "calibration_loader": 0}, lambda first, second: [first, second]),
@@ -88,6 +91,12 @@ def halves(rows):
     return [{name: column[chosen] for name, column in rows.items()} for chosen in (first, ~first)]
 
 
+def with_sides(rows):
+    """The same rows, each with a side and a session."""
+    places = np.arange(len(rows["identities"]))
+    return rows | {"sides": np.where(places % 2, "probe", "reference"), "sessions": places % 3}
+
+
 def as_pool(rows):
     return rows["embeddings"], rows["identities"], rows["sample_ids"]
 
@@ -107,12 +116,45 @@ def comparison(rows):
     return cove.compare(**rows, **SMALL, rules="cove", score=["cosine", "csls"])
 
 
+def two_sided_report(rows):
+    """A report of format 2, with a search, the standard metrics and a trial list."""
+    identities, first = rows["identities"], np.arange(0, 200, 2)
+    trials = first + 1, first, identities[first + 1] == identities[first]
+    more = {"fpir": 0.2, "metrics": "all", "trials": trials, "confidence": 0.8}
+    return cove.evaluate(**with_sides(rows), **SMALL, **more)
+
+
+def grouped_report(rows):
+    return cove.evaluate(**rows, far=0.2, num_calibration=80, draws=4, per_group=True)
+
+
+def two_sided_comparison(rows):
+    return cove.compare(**with_sides(rows), **SMALL, rules="cove", fpir=0.2, score=["cosine", "snorm"])
+
+
 def public_objects(rows):
     """One object of each kind that a user can hold."""
     report, compared = full_report(rows), comparison(rows)
     vectors, tail = rows["embeddings"], report.diagnostics.tails[0]
     verifier = cove.Verifier.from_samples(vectors, rows["identities"])
+    first, second = halves(rows)
+    promising = cove.Verifier.from_samples(first["embeddings"], first["identities"], far=0.1)
+    gallery = cove.Gallery(vectors, rows["identities"], fpir=0.1)
+    found, sided = gallery.search(vectors[:1]), two_sided_report(rows)
     return {
+        "Gallery": gallery,
+        "Gallery.search()": found,
+        "Gallery.search().candidates[][]": found.candidates[0][0],
+        "Gallery.threshold_pairs()[]": gallery.threshold_pairs()[0],
+        "Verifier.promise": promising.promise,
+        "Verifier.audit()": promising.audit(second["embeddings"], second["identities"]),
+        "Comparison.search_differences[]": two_sided_comparison(rows).search_differences[0],
+        "Report.cells[]": grouped_report(rows).cells[0],
+        "Report.searches[]": sided.searches[0],
+        "Report.metric_counts": sided.metric_counts,
+        "Report.trials": sided.trials,
+        "Report.separation": sided.separation,
+        "Report.mistakes": sided.mistakes,
         "COVEFAR": cove.COVEFAR(),
         "COVECallback": cove.COVECallback(),
         "Encoder": cove.Encoder(torch.nn.Identity(), transform=torch.as_tensor),
@@ -175,18 +217,52 @@ def figures(rows, options):
     """The TAR and the measured FAR of each rule at each FAR."""
     first, second = halves(rows)
     data = second | {"calibration": as_pool(first)} if options["split"] == "fixed" else rows
-    report = cove.evaluate(**data, **options)
-    return {f"{row.rule} at {row.far}": [row.tar, row.measured_far] for row in report.results}
+    options = dict(options)
+    report = cove.evaluate(**with_sides(data) if options.pop("sided", False) else data, **options)
+    return (
+        {f"{row.rule} at {row.far}": [row.tar, row.measured_far] for row in report.results}
+        | {f"search at {row.fpir}": [row.dir, row.measured_fpir] for row in report.searches}
+        | report.metrics
+    )
 
 
-def evidence(verifier, rows):
-    vectors = halves(rows)[1]["embeddings"]
-    probes, references = vectors[:20], vectors[1:21]
-    found = verifier.explain(probes, references)
+def evidence(verifier, rows, *, grouped=False):
+    new = halves(rows)[1]
+    probes, references = new["embeddings"][:20], new["embeddings"][1:21]
+    groups = (new["groups"][:20], new["groups"][1:21]) if grouped else None
+    found = verifier.explain(probes, references, groups=groups)
+    far = None if verifier.promise else 0.02
     return {
-        "accepted": verifier.verify(probes, references, far=0.02).tolist(),
+        "accepted": verifier.verify(probes, references, far=far, groups=groups).tolist(),
         **{name: getattr(found, name).tolist() for name in ("rank", "p_value", "hub_load", "score")},
     }
+
+
+def answers(gallery, rows):
+    """What a gallery says of some probes, and then again after a change."""
+    probes = rows["embeddings"][1::16]
+
+    def now():
+        found = gallery.search(probes, top_k=2)
+        return {
+            "calibrated_on": gallery.calibrated_on,
+            "level": gallery.level,
+            "enrolled": len(gallery.identities),
+            "threshold_pairs": gallery.threshold_pairs(),
+            "identities": found.identities,
+            "p_values": found.p_values.tolist(),
+            "candidates": found.candidates,
+        }
+
+    stored = now()
+    gallery.remove(gallery.identities[:3])
+    gallery.add(rows["embeddings"][-2:], ["late", "later"])
+    return plain({"as stored": stored, "changed": now()})
+
+
+def search_arguments(folder):
+    """The command that searches the gallery in a folder for its saved embeddings."""
+    return ["search", "--gallery", folder / "gallery", "--data", folder / "embedded.npz"]
 
 
 def encoder_samples(encoder):
@@ -283,13 +359,29 @@ def _record_figures(rows):
     for score, split, promise in product(scores, ("random", "fixed", "group"), promises):
         options = SMALL | scores[score] | promises[promise] | {"split": split, "rules": "all"}
         cases[f"{score}, {split}, {promise}"] = {"options": options, "figures": figures(rows, options)}
+    layouts = {
+        "sides and sessions": {"sided": True, "fpir": 0.2, "metrics": "all"},
+        "templates": {"template_size": 2},
+        "groups": {"per_group": True, "num_calibration": 80},
+        "search": {"fpir": 0.2, "metrics": "all"},
+    }
+    for layout, score in product(layouts, ("cosine", "csls")):
+        options = SMALL | {"score": score, "split": "random", "confidence": 0.8} | layouts[layout]
+        cases[f"{score}, {layout}"] = {"options": options, "figures": figures(rows, options)}
     _write_json("figures.json", cases)
 
 
 def _record_reports(rows):
-    with tempfile.TemporaryDirectory() as pages:
-        shutil.copy(full_report(rows).save(pages) / "report.json", ".")
-        shutil.copy(comparison(rows).save(pages) / "comparison.json", ".")
+    for name, result in {
+        "report.json": full_report(rows),
+        "comparison.json": comparison(rows),
+        "sides/report.json": two_sided_report(rows),
+        "sides/comparison.json": two_sided_comparison(rows),
+        "groups/report.json": grouped_report(rows),
+    }.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory() as pages:
+            shutil.copy(result.save(pages) / Path(name).name, name)
 
 
 def _record_verifiers(rows):
@@ -302,13 +394,70 @@ def _record_verifiers(rows):
         )
         _write_json(verifier.save_pretrained(f"verifiers/{score}") / "evidence.json", evidence(verifier, rows))
 
+    sided = with_sides(first)
+    cohort = {name: sided[name][~own] for name in ("embeddings", "identities", "sides")}
+    layouts = {
+        "promise": {"far": 0.05, "confidence": 0.8},
+        "sides": {"sides": sided["sides"][own], "score": "snorm", "cohort": cohort},
+        "templates": {"template_size": 2},
+        "groups": {"groups": first["groups"][own], "per_group": True, "far": 0.1},
+    }
+    for name, options in layouts.items():
+        verifier = cove.Verifier.from_samples(first["embeddings"][own], first["identities"][own], **options)
+        found = evidence(verifier, rows, grouped=name == "groups")
+        _write_json(verifier.save_pretrained(f"verifiers/{name}") / "evidence.json", found)
+
+
+def _record_galleries(rows):
+    """One for each kind of calibration."""
+    identities = rows["identities"]
+    is_first = np.r_[True, np.diff(identities) > 0]
+
+    def pool(chosen):
+        return rows["embeddings"][chosen], identities[chosen]
+
+    one_each, several = pool(is_first & (identities < 80)), pool(identities < 80)
+    strangers = pool((identities >= 80) & (identities < 140))
+    apart = (identities >= 140) & (identities < 170)
+    cohort = {name: with_sides(rows)[name][apart] for name in ("embeddings", "identities", "sides")}
+    kinds = {
+        "gallery": (one_each, {}),
+        "enrolled": (several, {"seed": 3}),
+        "probes": (one_each, {"calibration": pool(~is_first & (identities < 80))}),
+        "strangers": (several, {"calibration": strangers, "seed": 5}),
+        "confident": (one_each, {"calibration": strangers, "confidence": 0.8}),
+        "csls": (one_each, {"score": "csls", "cohort": cohort["embeddings"]}),
+        "snorm": (one_each, {"score": "snorm", "cohort": cohort, "cohort_top_k": 12, "calibration": strangers}),
+    }
+    for name, (enrolled, options) in kinds.items():
+        gallery = cove.Gallery(*enrolled, fpir=0.2, **options)
+        folder = gallery.save_pretrained(f"galleries/{name}")
+        _write_json(folder / "answers.json", answers(gallery, rows))
+
+
+def _record_embedded(folder):
+    """A file of `cove embed`, the gallery that the command makes of it, and what a search of that gallery finds."""
+    texts = (folder / "texts.csv").read_text().splitlines()
+    Path("listed.csv").write_text("\n".join([*texts, "long," + "x " * 100]) + "\n")
+    places = ["--encoder", folder / "encoder", "--cache-dir", "listed", "--output", folder / "embedded.npz"]
+    _run("embed", "--data", "listed.csv", *places, "--num-workers", 0, "--accelerator", "cpu")
+    Path("listed.csv").unlink()
+    shutil.rmtree("listed")
+    with np.load(folder / "embedded.npz") as stored:
+        arrays = dict(stored)
+    arrays["cove_encoder"] = np.array(str(arrays["cove_encoder"]).replace(f"{Path.cwd()}/", ""))
+    np.savez(folder / "embedded.npz", **arrays)
+    _run("enroll", "--data", folder / "embedded.npz", "--fpir", 0.2, "--output", folder / "gallery")
+    _run(*search_arguments(folder), "--output", folder / "matches.csv")
+
 
 def _record_calibration(folder, data, pairs, cache):
     """Calibrate with the encoder in the folder, and note what it embeds and what the verifier decides."""
     places = ["--encoder", folder / "encoder", "--output", folder / "verifier", "--cache-dir", cache]
     _run("calibrate", "--data", data, *places, "--hold-back", 0.2, "--num-workers", 0, "--accelerator", "cpu")
-    # The checksum leaves out the encoder's description, so its name can be made relative.
-    _copy_with_relative_names(folder / "verifier" / "verifier.json", folder / "verifier")
+    verifier = cove.Verifier.from_pretrained(folder / "verifier")
+    verifier.encoder["name"] = (folder / "encoder").as_posix()  # the record must not name this machine's folders
+    verifier.save_pretrained(folder / "verifier")
     lines = ["probe,reference", *map(",".join, pairs)]
     (folder / "pairs.csv").write_text("\n".join(lines) + "\n")
     printed = _run(*verify_arguments(folder), "--pairs", folder / "pairs.csv", code=1)
@@ -331,6 +480,10 @@ def _record_encoders(scratch):
     _run("evaluate", *places, "--far", 0.1, "--draws", 2, "--diagnostics", "--output", scratch / "report")
     _copy_with_relative_names(scratch / "report" / "report.json", "text")
     _write_json("text/libraries.json", {name: version(name) for name in CACHE_LIBRARIES})
+    _record_embedded(Path("text"))
+    prompted = cove.load_encoder(scratch / "bert", probe_prompt="q ", reference_prompt="p ")
+    by_side = {side: prompted.embed(words[:3], side=side).double().numpy().round(6).tolist() for side in SIDES}
+    _write_json(prompted.save_pretrained("prompts/encoder").parent / "embeddings.json", by_side | {"texts": words[:3]})
 
     save_vit(scratch / "vit")
     cove.load_encoder(scratch / "vit", pooling="mean").save_pretrained("image/encoder")
@@ -372,7 +525,8 @@ def record(target):
         patch.chdir(scratch / "release")
         rows = _record_rows()
         _record_encoders(scratch)
-        for step in (_record_interface, _record_figures, _record_reports, _record_verifiers, _record_training):
+        stored = _record_reports, _record_verifiers, _record_galleries, _record_training
+        for step in (_record_interface, _record_figures, *stored):
             step(rows)
         for path in Path().rglob("*"):
             assert path.is_dir() or bytes(scratch) not in path.read_bytes(), f"{path} names this machine's folders."

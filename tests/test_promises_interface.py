@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import record_release as recording
 from record_release import read_json, read_rows
@@ -143,4 +144,5 @@ def test_every_rule_score_and_split_gives_the_same_figures(release):
         now = recording.figures(rows, case["options"])
         for key, figures in case["figures"].items():
             # NumPy 1 adds in another order, which moves the last digit of a mean.
-            assert now.get(key) == pytest.approx(figures, rel=1e-14, abs=0), (name, key)
+            found, then = (np.array(each, dtype=float) for each in (now[key], figures))
+            np.testing.assert_allclose(found, then, rtol=1e-14, err_msg=f"{name}: {key}")

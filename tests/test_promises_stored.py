@@ -19,15 +19,25 @@ from lightning.pytorch.callbacks import LambdaCallback
 from modules import Passthrough, trainer
 from record_release import read_json, read_rows
 
-from cove_lightning import COVEFAR, Encoder, Report, Verifier, load_encoder
+from cove_lightning import COVEFAR, Encoder, Gallery, Report, Verifier, load_embeddings, load_encoder
 
 CALIBRATED = ["text", "image", "timm"]
+every_release = pytest.mark.parametrize("release", recording.releases(), ids=lambda path: path.name, indirect=True)
 
 
-@pytest.fixture(params=recording.releases(), ids=lambda path: path.name)
+@pytest.fixture
 def release(request, tmp_path):
     """A copy, so that no code under test can change the record."""
     return shutil.copytree(request.param, tmp_path / "release")
+
+
+def stored_with(pattern):
+    """Runs a test on a copy of each file or folder of any release that matches a pattern, as `path` in `release`."""
+    found = [(release, path.relative_to(release)) for release in recording.releases() for path in release.glob(pattern)]
+    assert found, pattern
+    found.sort()
+    names = [f"{release.name}/{path}" for release, path in found]
+    return pytest.mark.parametrize(("release", "path"), found, ids=names, indirect=["release"])
 
 
 def known_part(found, stored):
@@ -43,9 +53,9 @@ def assert_holds(found, stored):
     assert known_part(found, stored) == stored
 
 
-@pytest.mark.parametrize("folder", [".", "text"], ids=["of arrays", "of the command"])
-def test_a_report_opens_whole_and_saves_again(release, folder):
-    stored, report = read_json(release / folder / "report.json"), Report.load(release / folder)
+@stored_with("**/report.json")
+def test_a_report_opens_whole_and_saves_again(release, path):
+    stored, report = read_json(release / path), Report.load(release / path.parent)
     assert_holds(report.to_dict(), stored)
     for row in stored["results"]:
         assert report.result(row["far"], row["rule"]).tar == row["tar"]
@@ -53,13 +63,15 @@ def test_a_report_opens_whole_and_saves_again(release, folder):
     assert f"{report.results[0].tar:.4f}" in Path("again/report.md").read_text()
 
 
-def test_a_comparison_keeps_its_format_and_its_reports_open(release):
+@stored_with("**/comparison.json")
+def test_a_comparison_keeps_its_format_and_its_reports_open(release, path):
     # A comparison has no loader, so programs read its JSON themselves.
-    stored = read_json(release / "comparison.json")
+    stored = read_json(release / path)
     for report in stored["reports"].values():
         Path("one.json").write_text(json.dumps(report))
         assert_holds(Report.load("one.json").to_dict(), report)
-    written = read_json(recording.comparison(read_rows(release)).save("again") / "comparison.json")
+    compare = recording.two_sided_comparison if path.parent.name == "sides" else recording.comparison
+    written = read_json(compare(read_rows(release)).save("again") / "comparison.json")
     assert set(stored) <= set(written)
     assert list(written["reports"]) == list(stored["reports"])
     assert written["coverage"] == stored["coverage"]
@@ -67,15 +79,43 @@ def test_a_comparison_keeps_its_format_and_its_reports_open(release):
         assert known_part(new, old) == pytest.approx(old)
 
 
-@pytest.mark.parametrize("score", ["cosine", "csls", "snorm"])
-def test_a_verifier_gives_the_same_evidence(release, score):
-    folder, rows = release / "verifiers" / score, read_rows(release)
+@stored_with("verifiers/*")
+def test_a_verifier_gives_the_same_evidence(release, path):
+    folder, rows = release / path, read_rows(release)
     verifier = Verifier.from_pretrained(folder)
-    assert verifier.score == score
+    assert verifier.score == read_json(folder / "verifier.json")["score"]
     for each in (verifier, Verifier.from_pretrained(verifier.save_pretrained("again"))):
-        assert recording.evidence(each, rows) == read_json(folder / "evidence.json")
+        assert recording.evidence(each, rows, grouped=path.name == "groups") == read_json(folder / "evidence.json")
 
 
+@stored_with("galleries/*")
+def test_a_gallery_gives_the_same_answers_before_and_after_a_change(release, path):
+    again = Gallery.from_pretrained(release / path).save_pretrained("again")
+    for folder in (release / path, again):
+        found = recording.answers(Gallery.from_pretrained(folder), read_rows(release))
+        assert found == read_json(release / path / "answers.json")
+
+
+@stored_with("*/embedded.npz")
+def test_saved_embeddings_open_whole_and_find_the_same_matches(release, path, cove):
+    saved, folder = load_embeddings(release / path), release / path.parent
+    with np.load(release / path) as stored:
+        assert saved.encoder == json.loads(str(stored["cove_encoder"]))
+        for name in ("embeddings", "identities", "sample_ids"):
+            np.testing.assert_array_equal(saved[name], stored[name])
+    cove(*recording.search_arguments(folder), "--output", "matches.csv", warns="cut at the model")
+    with (folder / "matches.csv").open() as then, Path("matches.csv").open() as now:
+        assert_holds(list(csv.DictReader(now)), list(csv.DictReader(then)))
+
+
+@stored_with("prompts")
+def test_a_saved_encoder_keeps_a_prompt_for_each_side(release, path):
+    encoder, stored = load_encoder(release / path / "encoder"), read_json(release / path / "embeddings.json")
+    for side in recording.SIDES:
+        np.testing.assert_allclose(encoder.embed(stored["texts"], side=side), stored[side], atol=1e-3)
+
+
+@every_release
 @pytest.mark.parametrize("kind", CALIBRATED)
 def test_a_saved_encoder_keeps_its_options_and_embeddings(release, kind):
     encoder = load_encoder(release / kind / "encoder")
@@ -86,6 +126,7 @@ def test_a_saved_encoder_keeps_its_options_and_embeddings(release, kind):
     np.testing.assert_allclose(embeddings, read_json(release / kind / "embeddings.json"), atol=1e-3)
 
 
+@every_release
 @pytest.mark.parametrize("kind", CALIBRATED)
 def test_a_calibrated_verifier_keeps_its_decisions(release, kind, cove):
     folder = release / kind
@@ -95,7 +136,7 @@ def test_a_calibrated_verifier_keeps_its_decisions(release, kind, cove):
         calibrating = {row["identity"] for row in csv.DictReader(stream) if row["role"] == "calibration"}
     assert verifier.num_calibration == len(calibrating)
 
-    switched = None if kind == "text" else "to decoding 1"
+    switched = "to decoding 1" if kind != "text" and "decoding" not in verifier.encoder else None
     printed = cove(*recording.verify_arguments(folder), "--pairs", folder / "pairs.csv", code=1, warns=switched)
     stored = read_json(folder / "decisions.json")
     assert {row["decision"] for row in stored} == {"accept", "reject"}
@@ -107,6 +148,7 @@ def test_a_calibrated_verifier_keeps_its_decisions(release, kind, cove):
         assert known_part(new, old) == old | {key: pytest.approx(old[key], abs=most) for key, most in slack.items()}
 
 
+@every_release
 def test_a_pair_may_follow_the_far(release, cove):
     # A flag that came to take several values would swallow these.
     pair = read_json(release / "text" / "decisions.json")[0]
@@ -117,13 +159,15 @@ def test_a_pair_may_follow_the_far(release, cove):
 def cache_folder_name(folder):
     """What format 1 calls this encoder's cache under the installed libraries, whose versions are part of the name."""
     described = read_json(folder / "verifier" / "verifier.json")["encoder"]
-    deciding = {key: value for key, value in described.items() if key not in ("name", "local", "revision")}
+    apart = ("name", "local", "revision", "fingerprint", "decoding", "loading")
+    deciding = {key: value for key, value in described.items() if key not in apart}
     deciding["library_version"] = version("transformers")
     configuration = transformers.AutoModel.from_pretrained(folder / "encoder").config.to_json_string()
     key = json.dumps([deciding, configuration, [version("tokenizers")]], sort_keys=True)
     return f"v1-{sha256(key.encode()).hexdigest()[:24]}"
 
 
+@every_release
 def test_a_cache_serves_so_that_nothing_is_embedded(release, cove, monkeypatch):
     folder = release / "text"
     (stored,) = (folder / "cache").iterdir()
@@ -144,6 +188,7 @@ def test_a_cache_serves_so_that_nothing_is_embedded(release, cove, monkeypatch):
         assert_holds(list(csv.DictReader(now)), list(csv.DictReader(then)))
 
 
+@every_release
 def test_a_trainer_resumes_with_the_reports_of_a_checkpoint(release):
     path, callbacks, restored = release / "callback.ckpt", recording.checkpoint_callbacks(), {}
 
@@ -172,6 +217,7 @@ def test_a_trainer_resumes_with_the_reports_of_a_checkpoint(release):
         assert callback.report.results[0].tar == earlier["results"][0]["tar"]
 
 
+@every_release
 def test_a_metric_takes_its_state_back_and_goes_on(release):
     rows, stored, metric = read_rows(release), read_json(release / "metric.json"), COVEFAR(**recording.METRIC)
     metric.persistent(True)
