@@ -96,7 +96,7 @@ def test_after_any_changes_it_equals_a_new_gallery_and_the_brute_force(score, ca
         if calibration in (None, "one each"):
             basis = "gallery" if len(names) == len(enrolled) else "enrolled"
             # Which of its samples an identity calibrates with is the gallery's choice.
-            units = gallery._calibrated.samples.units.vectors.numpy()
+            units = gallery._contents.calibrated.samples.units.vectors.numpy()
             rows = [
                 next(
                     row
@@ -175,7 +175,7 @@ def test_the_fpir_holds_at_each_size_of_a_growing_gallery(basis, hub_share):
 def test_a_cosine_threshold_matches_what_the_gallery_matches():
     embeddings = torch.nn.functional.normalize(noisy(300, each=2, width=32)[0])
     gallery, cosines = (
-        Gallery(embeddings[:400:2], range(200), fpir=0.05),
+        Gallery(embeddings[:400:2], range(200), fpir=0.06),
         (embeddings[1::2] @ embeddings[:400:2].T).amax(dim=1),
     )
     matched, above = (

@@ -104,6 +104,13 @@ def test_a_change_equals_a_new_gallery_and_a_failed_one_changes_nothing(gallery,
     assert (saved().identities, saved().threshold_pairs()) == (fresh.identities, fresh.threshold_pairs())
 
 
+def test_merged_names_equal_a_new_gallery(gallery, cove):
+    assert "without --merge" in cove("enroll", "--into", "one", code=2).err
+    assert "Names merged: 2" in cove("enroll", "--merge", "000", "001", "--into", "one").err
+    fresh = Gallery(CENTRES[:60], ["one", "one", *NAMES[2:]], fpir=0.1)
+    assert (saved().identities, saved().threshold_pairs()) == (fresh.identities, fresh.threshold_pairs())
+
+
 def add_one_by_one(barrier, names):
     barrier.wait()
     sys.exit(max(main(["enroll", "--add", f"{name}.csv"]) for name in names))
@@ -139,7 +146,7 @@ def test_known_matches_calibrate_and_a_chain_to_two_enrolled_rows_does_not(cove,
     given = (PROBES[60:], range(100, 120)) if strangers else (PROBES[1:60], NAMES[1:])
     expected = Gallery(enrolled, [*NAMES, "twin"], fpir=0.1, calibration=given)
     assert (saved().calibrated_on, saved().num_calibration) == (("enrolled", 59), ("strangers", 20))[strangers]
-    assert saved().cosine_threshold() == expected.cosine_threshold() < 0.8
+    assert saved().threshold_pairs()[-1].score == expected.threshold_pairs()[-1].score < 0.8
 
 
 def test_a_cohort_score_equals_that_of_python(cove):

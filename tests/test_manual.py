@@ -53,7 +53,7 @@ def examples(page):
     [page for page in PAGES if re.search(r"^(cove |```python)", page.read_text(), re.MULTILINE)],
     ids=lambda page: page.name,
 )
-@pytest.mark.filterwarnings("ignore:The matches in .* may not be distinct")
+@pytest.mark.filterwarnings("ignore:The matches in .* may not be distinct", "ignore:This threshold rests on")
 def test_the_examples_run(page, users_files, hub, capsys):
     from cove_lightning.cli.main import main
 

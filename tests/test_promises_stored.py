@@ -92,7 +92,10 @@ def test_a_verifier_gives_the_same_evidence(release, path):
 def test_a_gallery_gives_the_same_answers_before_and_after_a_change(release, path):
     again = Gallery.from_pretrained(release / path).save_pretrained("again")
     for folder in (release / path, again):
-        found = recording.answers(Gallery.from_pretrained(folder), read_rows(release))
+        gallery = Gallery.from_pretrained(folder)
+        unchecked = gallery.score != "cosine" and "cohort_identities" not in read_json(release / path / "gallery.json")
+        with pytest.warns(UserWarning, match="without the names of its cohort") if unchecked else nullcontext():
+            found = recording.answers(gallery, read_rows(release))
         assert found == read_json(release / path / "answers.json")
 
 

@@ -81,6 +81,18 @@ def test_verify_agrees_with_the_p_value_at_every_boundary(dtype):
     assert torch.equal(confident, verifier.rank(*trials) <= 5)
 
 
+@pytest.mark.parametrize("two_sided", [False, True])
+def test_one_pair_is_decided_as_in_a_batch_at_a_budget_of_its_rank_and_of_one_less(two_sided):
+    embeddings = torch.from_numpy(tied(0, 90, width=4)[0])
+    verifier = Verifier(embeddings[:15], embeddings[15:30]) if two_sided else Verifier(embeddings[:30])
+    probes, references = embeddings[30:110], embeddings[31:111]
+    p_values = verifier.p_value(probes, references).tolist()
+    for row, p_value in enumerate(p_values):
+        for far in (p_value, math.nextafter(p_value, 0)) if min(p_values) < p_value < 1 else ():
+            alone = verifier.verify(probes[row : row + 1], references[row : row + 1], far=far)
+            assert alone.item() == verifier.verify(probes, references, far=far)[row] == (far == p_value)
+
+
 @pytest.mark.parametrize("length", [1e-30, 1e30])
 def test_a_pair_of_extreme_length_is_not_turned_away_early(length):
     embeddings = noisy()[0]
@@ -131,10 +143,16 @@ def test_a_fixed_threshold_is_a_calibration_pair_plus_the_rounding_margin_or_say
     units = noisy(60, each=1)[0].numpy()
     verifier, cosines = Verifier(units), brute_force.score_matrix(units) / 4093**2
     # Only the matching reaches 0.04, where the threshold is its highest pair.
-    pair = verifier.cosine_threshold(far=0.04) - 2 * 2 / 4093
+    with pytest.warns(
+        UserWarning, match="rests on a single calibration pair.* 498 calibration identities would steady"
+    ):
+        highest = verifier.cosine_threshold(far=0.04)
+    pair = highest - 2 * 2 / 4093
     assert np.abs(cosines - pair).min() < 1e-5
     assert np.mean(cosines[np.triu_indices(60, 1)] > pair) < 0.15
-    assert verifier.cosine_threshold(far=0.1, confidence=0.95) == verifier.cosine_threshold(far=0.04)
+    with pytest.warns(UserWarning, match="a single calibration pair"):
+        assert verifier.cosine_threshold(far=0.1, confidence=0.95) == highest
+    assert Verifier(noisy(498, each=1)[0]).cosine_threshold(far=0.04) < 1
     with pytest.raises(ValueError, match=r"needs 1,998 calibration identities.* has 60. COVE itself needs 44"):
         verifier.cosine_threshold(far=1e-3)
 

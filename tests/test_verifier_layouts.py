@@ -155,7 +155,8 @@ def test_a_group_that_calibration_lacks_accepts_nothing():
     with pytest.warns(UserWarning, match="within the group '1': it needs 13 .* has 10 of '1'.*0 of 'new'"):
         accepted = verifier.verify(*same, far=0.01, groups=([0, 1, 0, 0], [0, 1, "new", 1]))
     assert accepted.tolist() == [True, False, False, True]
-    assert verifier.cosine_threshold(far=0.1, groups=(0, 0)) > verifier.cosine_threshold(far=0.5, groups=(0, 1))
+    with pytest.warns(UserWarning, match="rests on only [45] calibration pairs"):
+        assert verifier.cosine_threshold(far=0.1, groups=(0, 0)) > verifier.cosine_threshold(far=0.5, groups=(0, 1))
     for refused, message in (
         (lambda: verifier.verify(*same, far=0.01), "Give `groups` as a pair"),
         (lambda: verifier.verify(*same, far=0.01, groups=(0, 0), probe_in_calibration=True), "no proof"),
@@ -192,49 +193,6 @@ def test_a_stored_promise_is_kept_unless_a_far_is_given():
             refused()
 
 
-@pytest.mark.parametrize("columns", [["sessions"], ["sides"], ["groups"], ["sides", "groups", "sessions"]])
-def test_an_audit_equals_deciding_every_pair(columns):
-    data, new = labelled(0, 120, *columns, width=9), labelled(1, 40, *columns, width=9)
-    data.pop("sessions", None)
-    verifier = Verifier.from_samples(**data, per_group="groups" in columns, far=0.1, confidence=0.6)
-    count = len(new["identities"])
-    a, b = np.divmod(np.arange(count**2), count)
-    decisions = verifier.verify(new["embeddings"][a], new["embeddings"][b], **any_groups(verifier, new, a, b))
-    sides = new["sides"] == "reference" if "sides" in new else None
-    sessions = [{each} for each in new["sessions"]] if "sessions" in new else None
-    lists = brute.trials(range(count), new["identities"], sides, sessions)
-    audit = verifier.audit(**new)
-    expected = [brute.rate(lambda one, other: decisions[one * count + other].item(), each) for each in lists]
-    assert [audit.tar, audit.measured_far] == pytest.approx(expected)
-    assert audit.tar_interval[0] < audit.tar < audit.tar_interval[1]
-    assert (audit.rule, audit.identities, audit.sampled, audit.exceeded) == ("cove_capped", 40, False, False)
-
-
-def test_an_audit_finds_a_shift_and_leaves_calibration_identities_out():
-    own = hub_model(num_identities=300, hub_share=0)
-    verifier, (embeddings, identities) = (
-        Verifier.from_samples(*own, far=1e-3),
-        hub_model(num_identities=200, hub_share=0.2, seed=1),
-    )
-    with pytest.warns(UserWarning, match="5 identities have a sample that is a calibration unit"):
-        audit = verifier.audit(np.r_[embeddings, own[0][:20]], np.r_[identities, own[1][:20] + 1000])
-    assert (audit.identities, audit.exceeded) == (200, True)
-
-
-def test_an_audits_intervals_cover_the_truth():
-    def population(count, seed):
-        embeddings, identities = hub_model(num_identities=count, samples_per_identity=2, hub_share=0.03, seed=seed)
-        return embeddings + np.random.default_rng([seed, 1]).normal(0, 0.1, embeddings.shape), identities
-
-    verifier = Verifier.from_samples(*population(100, 0), far=0.01)
-    truth = verifier.audit(*population(6000, 1))
-    audits = [verifier.audit(*population(200, seed)) for seed in range(2, 202)]
-    for name in ("measured_far", "tar"):
-        low, high = np.array([getattr(each, f"{name}_interval") for each in audits]).T
-        assert np.mean((low <= getattr(truth, name)) & (getattr(truth, name) <= high)) >= 0.9
-        assert np.median(high - low) < 6 * np.std([getattr(each, name) for each in audits])
-
-
 def test_the_two_sided_shift_test_and_fixed_threshold():
     def sample(seed, hub_share):
         embeddings, identities = hub_model(num_identities=120, samples_per_identity=2, hub_share=hub_share, seed=seed)
@@ -246,4 +204,6 @@ def test_the_two_sided_shift_test_and_fixed_threshold():
     assert verifiers[0].shift_test(**sample(99, 0.3)) < 0.01
     fresh = torch.nn.functional.normalize(torch.tensor(sample(98, 0)["embeddings"]))
     cosines = fresh[:120:2] @ fresh[121::2].T
-    assert 0.05 < np.mean([(cosines > each.cosine_threshold(far=0.1)).double().mean() for each in verifiers]) < 0.11
+    with pytest.warns(UserWarning, match="rests on only 6"):
+        thresholds = [each.cosine_threshold(far=0.1) for each in verifiers]
+    assert 0.05 < np.mean([(cosines > each).double().mean() for each in thresholds]) < 0.11

@@ -143,7 +143,8 @@ def test_chunks_change_no_decision(capsys, monkeypatch):
 def test_options_that_do_nothing_say_so(cove, hub):
     said = cove(*VERIFY, "card", "card", "--gallery-size", 5, "--encoding", "cp1252").err
     assert re.findall(r"(\S+) has no effect", said) == ["--gallery-size", "--encoding"]
-    said = cove("verify", "--verifier", STORED / "verifier", "--far", 0.3, "--threshold", "--batch-size", 2).err
+    threshold = ["--far", 0.3, "--threshold", "--batch-size", 2]
+    said = cove("verify", "--verifier", STORED / "verifier", *threshold, warns="rests on only 3").err
     assert re.findall(r"(\S+) has no effect", said) == ["--batch-size"]
     said = cove("push", STORED / "verifier", "me/model", "--verifier", "--name", "x").err
     assert re.findall(r"(\S+) has no effect", said) == ["--name"]

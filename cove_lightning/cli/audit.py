@@ -17,7 +17,7 @@ def run(options: Audit) -> int:
     if (found := audit(options.request, console.FEEDBACK)) is None:
         return KEPT
     if options.json:
-        print(json.dumps(asdict(found) | {"exceeded": found.exceeded}))
+        print(json.dumps(asdict(found) | {"exceeded": found.exceeded, "advice": console.as_flags(found.advice)}))
     else:
         console.show(_describe(found))
     return EXCEEDED if found.exceeded else KEPT
@@ -30,9 +30,7 @@ def _describe(found: auditing.Audit) -> list[Block]:
     ]
     asked = far_text(found.far)
     if found.exceeded:
-        verdict = Text(
-            f"This verifier's FAR on such identities is over {asked}. Calibrate on identities like them.", "warning"
-        )
+        verdict = Text(console.as_flags(found.advice), "warning")
     elif found.measured_far_interval[1] <= found.far:
         verdict = Text(f"The whole interval is within the FAR of {asked}.")
     else:
@@ -41,7 +39,5 @@ def _describe(found: auditing.Audit) -> list[Block]:
         "The intervals allow for trials that share identities. They are approximate, and too "
         "narrow if look-alikes are rare."
     )
-    if found.confidence is None:
-        method += " A FAR kept on average is passed by 4 or 5 calibration sets in 10; a confidence prevents that."
     title = Text(f"Audit on {found.identities:,} new identities, by the rule {found.rule}", "title")
     return [title, Table(["", "measured", "95% interval"], rows), verdict, Text(method, "note")]

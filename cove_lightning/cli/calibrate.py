@@ -58,8 +58,13 @@ def _by_far(verifier: Verifier, rules: list[Cove], gallery: int | None) -> Table
     for rule in rules:
         level = rule.level(calibration.shape)
         fixed = f"needs {threshold.identities_needed(rule.guarantee, calibration.shape.two_sided):,} identities"
-        if threshold.reaches(rule.guarantee, calibration.shape):
+        if (pairs := threshold.order_of(rule.guarantee, calibration.shape).place) >= 1:
             fixed = threshold.rounded_up(threshold.cosine_threshold(calibration.units, rule.guarantee))
+            if pairs < threshold.STEADY_PAIRS:
+                steady = threshold.identities_needed(
+                    rule.guarantee, calibration.shape.two_sided, threshold.STEADY_PAIRS
+                )
+                fixed += f" (unsteady under {steady:,} identities)"
         needs = f"needs {rule.identities_needed(calibration.shape.two_sided):,} identities"
         row = [far_text(rule.far), rate_text(level) if level else needs, fixed]
         rows.append(row + ([f"up to {count_text(gallery * rule.far)}" if level else MISSING] if gallery else []))

@@ -22,7 +22,7 @@ def run(options: Enrolling) -> int:
 
 
 def _describe(gallery: Gallery) -> list[Block]:
-    calibrated = gallery._calibrated
+    calibrated = gallery._contents.calibrated
     title = Text(
         f"Enrolled identities: {len(gallery):,}. Calibrated on {gallery.num_calibration:,} "
         f"{calibrated.rule.calibrates_on}.",
@@ -41,7 +41,7 @@ def _describe(gallery: Gallery) -> list[Block]:
         Table(["identity", "nearest other", "score", "rank"], rows, labels=2),
         Text(
             f"A match must beat the last of these scores, which gives a level of {rate_text(gallery.level)}. If a pair "
-            "is one thing under two names, merge or remove it, and more probes will be matched.",
+            "is one thing under two names, give both to --merge, and more probes will be matched.",
             "note",
         ),
     ]

@@ -14,7 +14,7 @@ def run(options: Searching) -> int:
     if left_out := done.columns["p_value"].count(None):
         console.say(f"Warning: probes that were not searched: {left_out:,}. The column reason says why.")
     # The table itself may be going to standard output.
-    opening, *conditions = guarantee.search_promise(done.gallery._calibrated.rule)
+    opening, *conditions = guarantee.search_promise(done.gallery._contents.calibrated.rule)
     console.say("\n- ".join(each.text for each in (opening, *conditions)))
     console.say(f"Matched {matched:,} of {total:,} probes. Saved {options.output}.")
     return 0

@@ -119,6 +119,13 @@ def require_directions(vectors: Tensor, name: str, describe: Callable[[int], obj
         )
 
 
+def directions(embeddings: Any, name: str) -> Tensor:
+    """The quantised rows of the argument `name`, each of which must have a direction."""
+    vectors = quantise(as_matrix(embeddings, name))
+    require_directions(vectors, name)
+    return vectors
+
+
 def products(left: Tensor, right: Tensor) -> Tensor:
     """Exact float32 dot products of quantised rows: `(..., n, d)` and `(..., k, d)` give `(..., n, k)`."""
     with torch.autocast(left.device.type, enabled=False):

@@ -11,7 +11,7 @@ import torch
 from cove_lightning.core import exact, hashing
 from cove_lightning.core.labels import check_identities, factorise
 from cove_lightning.core.population import Population
-from cove_lightning.core.rows import PROBE, REFERENCE, Rows, require_same_width
+from cove_lightning.core.rows import REFERENCE, Rows, require_known_sides, require_same_width
 
 SAME_SAMPLE_COSINE = 0.999
 
@@ -118,8 +118,7 @@ def _check(roles: Mapping[str, Rows]) -> None:
                 f"The rows of {sided[0]} have sides, and those of {name} do not. Give `sides` for both; in Python, a "
                 "calibration pool or a cohort takes them as a mapping with embeddings, identities and sides."
             )
-        if unknown := set(batch.sides or ()) - {PROBE, REFERENCE}:
-            raise ValueError(f"A side is probe or reference, or else query or gallery; {name} has {min(unknown)!r}.")
+        require_known_sides(batch.sides or (), name)
         identities = set(batch.identities)
         for other, taken in seen.items():
             if shared := identities & taken:

@@ -128,6 +128,12 @@ def rounding_of(label: str) -> str | None:
     return None
 
 
+def kinship(label: str) -> str:
+    """A text that is the same for any two labels that `check_identities` would take for two spellings of one."""
+    decimal = _DECIMAL.fullmatch(label)
+    return _gist(decimal[1] if decimal and not decimal[2].strip("0") else label)
+
+
 def _look_alikes(identities: Iterable[str]) -> list[str]:
     """Labels that differ only in how they were typed. They are not joined, since some data means the difference."""
     first: dict[str, str] = {}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from cove_lightning.core.blocks import Block, blocks_of
 from cove_lightning.core.scores import Units
@@ -54,43 +55,59 @@ def nearest(
     parts: Iterable[References],
     found: Nearest,
     *,
-    most_each: int = 1,
+    ranked: int | None = None,
     own: np.ndarray | None = None,
     advance: Callable[[int], None] = lambda count: None,
 ) -> Nearest:
     """Add some references to what is `found`, in place. A score against an identity is the best against its samples.
 
     Args:
-        most_each: The most references that one identity has.
+        ranked: How many of the places in `found` must be right, by default all. A later place is right only where it
+            ties with the last of these, which shows a tie at no further cost.
         own: For each probe, the identity to leave out.
         advance: Counts the references that are done.
     """
-    # So many references hold at least as many identities as are wanted.
-    enough = (found.owners.shape[1] - 1) * most_each + 1
+    places = found.owners.shape[1]
+    ranked = ranked or places
     for references, owners, codes in parts:
         for block in blocks_of(probes, references, codes):
-            floors = found.scores[block.rows, -1]
-            barred = None if own is None else (own[block.rows], owners[block.columns])
-            rows, columns, scores = block.screened(floors) or _best_in(block, floors, enough, barred)
+            floors = found.scores[block.rows, ranked - 1]
+            barred = None if own is None else own[block.rows]
+            if (screened := block.screened(floors)) is None:
+                rows, keys, scores = _best_in(block, owners[block.columns], floors, barred, ranked, places)
+            else:
+                rows, columns, scores = screened
+                keys = owners[block.columns[columns]]
             kept = scores >= floors[rows]
             if barred is not None:
-                kept &= barred[0][rows] != barred[1][columns]
+                kept &= barred[rows] != keys
             if kept.any():
-                found.take_in(block.rows[rows[kept]], owners[block.columns[columns[kept]]], scores[kept])
+                found.take_in(block.rows[rows[kept]], keys[kept], scores[kept])
         advance(len(references))
     return found
 
 
 def _best_in(
-    block: Block, floors: np.ndarray, count: int, barred: tuple[np.ndarray, np.ndarray] | None
+    block: Block, owners: np.ndarray, floors: np.ndarray, barred: np.ndarray | None, ranked: int, most_tied: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each row's `count` highest scores, with their ties, unless none of them reaches its floor."""
+    """The row, key and score of each row's `ranked` best identities in a block, and of a few that tie with the last.
+
+    A row that reaches its floor nowhere is passed over.
+    """
     everything = block.scores()
     active = np.flatnonzero(everything.amax(dim=1).cpu().numpy() >= floors)
-    scores = everything[active].cpu().numpy()
+    keys, identity = np.unique(owners, return_inverse=True)
+    places = torch.as_tensor(identity, device=everything.device).expand(len(active), -1)
+    by_identity = everything.new_full((len(active), len(keys)), -torch.inf)
+    scores = by_identity.scatter_reduce_(1, places, everything[active], "amax").cpu().numpy()
     if barred is not None:
-        scores[barred[0][active, None] == barred[1]] = -np.inf
-    cut = max(scores.shape[1] - count, 0)
-    least = scores.max(axis=1) if count == 1 else np.partition(scores, cut, axis=1)[:, cut]
-    rows, columns = np.nonzero(scores >= least[:, None])
-    return active[rows], columns, scores[rows, columns]
+        scores[barred[active, None] == keys] = -np.inf
+    cut = max(len(keys) - ranked, 0)
+    least = scores.max(axis=1, keepdims=True) if ranked == 1 else np.partition(scores, cut, axis=1)[:, [cut]]
+    chosen = scores >= least
+    if np.count_nonzero(chosen) > 2 * most_tied * len(active):
+        # Keys ascend along a row, and ties go to the lower key.
+        tied = scores == least
+        chosen &= ~tied | (tied.cumsum(axis=1, dtype=np.int32) <= most_tied)
+    rows, columns = np.nonzero(chosen)
+    return active[rows], keys[columns], scores[rows, columns]

@@ -90,6 +90,10 @@ class Population:
         """The vectors of some units, and their sides if there are two."""
         return self.vectors[torch.as_tensor(units)], None if self.is_reference is None else self.is_reference[units]
 
+    def probes_first(self, units: np.ndarray) -> np.ndarray:
+        """Some units with the probes before the references, and otherwise in the order given."""
+        return units if self.is_reference is None else units[np.argsort(self.is_reference[units], kind="stable")]
+
     def shape_of(self, units: np.ndarray) -> Shape:
         """How some units pair with each other."""
         return Shape(len(units), None if self.is_reference is None else int((~self.is_reference[units]).sum()))

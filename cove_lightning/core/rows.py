@@ -127,6 +127,12 @@ def ends_in_small_pieces(matrices: Sequence[Tensor]) -> bool:
     return len(tail) == MERGED_AT_ONCE and all(matrix.nbytes < SMALL_BYTES for matrix in tail)
 
 
+def require_known_sides(sides: Collection[str], name: str) -> None:
+    """Refuse a side that is neither probe nor reference, among those of the rows that messages call `name`."""
+    if unknown := set(sides) - {PROBE, REFERENCE}:
+        raise ValueError(f"A side is probe or reference, or else query or gallery; {name} has {min(unknown)!r}.")
+
+
 def require_same_width(matrices: Sequence[Tensor]) -> None:
     """Refuse embeddings that cannot come from one encoder."""
     widths = sorted({matrix.shape[1] for matrix in matrices})

@@ -1,13 +1,16 @@
 """Which samples calibrate a gallery, and each one's best score against it."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from cove_lightning.core.calibration import kth_highest, reaching
 from cove_lightning.core.nearest import Nearest, References, nearest
+from cove_lightning.core.rows import PROBE, Rows, require_known_sides
 from cove_lightning.core.rules.search import EnrolledProbes, GallerysOwn, SearchRule, Strangers
 from cove_lightning.gallery.roster import Part, Roster
 
@@ -64,14 +67,30 @@ def require_strangers(confidence: float | None, calibrating: Iterable[str], enro
         )
 
 
+def probes_in(calibration: Any) -> Rows:
+    """The rows of the argument `calibration` that may calibrate. References are unlike a stranger's probe."""
+    rows = Rows.given_as("calibration", calibration)
+    for column in ("groups", "sessions"):
+        if getattr(rows, column):
+            warnings.warn(f"The {column} of `calibration` have no effect on a gallery. Leave them out.", stacklevel=3)
+    if not rows.sides:
+        return rows
+    require_known_sides(rows.sides, "calibration")
+    if PROBE not in rows.sides:
+        raise ValueError("`calibration` holds only references. Give samples that are captured like probes.")
+    return rows[[row for row, side in enumerate(rows.sides) if side == PROBE]]
+
+
 def choose(enrolled: Roster, given: Roster | None, fpir: float, confidence: float | None) -> tuple[SearchRule, Part]:
     """The rule and its samples. The choice depends on counts alone, and never pools strangers with the enrolled."""
     if given is None:
         rule = (GallerysOwn if enrolled.samples == len(enrolled.keys) else EnrolledProbes)(fpir)
         return rule, enrolled.lowest(rule.most_counted)
-    samples, strangers, rule = given.lowest(None), Strangers(fpir, confidence), EnrolledProbes(fpir)
+    strangers, rule = Strangers(fpir, confidence), EnrolledProbes(fpir)
+    samples = given.lowest(None)
     is_enrolled = enrolled.has(samples.owners)
-    others, known = np.flatnonzero(~is_enrolled), np.flatnonzero(is_enrolled)[: rule.most_counted]
+    others = np.flatnonzero(~is_enrolled)
+    known = np.flatnonzero(is_enrolled)[: rule.most_counted]
     # Where neither reaches, the one that is nearer to it explains why.
     if (
         confidence is not None

@@ -1,10 +1,11 @@
 """`Gallery`: which enrolled identity a probe is, or that it is none of them."""
 
 import os
+import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Sized
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,32 +15,25 @@ from torch import Tensor
 
 from cove_lightning.core import exact, hashing, options
 from cove_lightning.core.budgets import Guarantee
-from cove_lightning.core.labels import as_labels, check_identities
+from cove_lightning.core.labels import as_labels
 from cove_lightning.core.nearest import Nearest, nearest
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.scores import Units, needs_cohort
 from cove_lightning.gallery import calibration as calibrating
 from cove_lightning.gallery import stored
 from cove_lightning.gallery.calibration import Advance, Calibrated
+from cove_lightning.gallery.contents import Contents
 from cove_lightning.gallery.results import Candidate, Found, ThresholdPair
 from cove_lightning.gallery.roster import Part, Roster
-from cove_lightning.gallery.stored import GALLERY, GalleryManifest
+from cove_lightning.gallery.stored import GALLERY
 from cove_lightning.hub import remote
 from cove_lightning.render import guarantee as wording
 from cove_lightning.storage import locks
-from cove_lightning.verifier import choosing, publishing
+from cove_lightning.verifier import publishing, threshold
+from cove_lightning.verifier.cohort import Cohort, score_with
 from cove_lightning.verifier.encoder_record import EncoderRecord, description_of, require_sides
 
 NEAR_IDENTICAL = 0.999
-
-
-@dataclass(frozen=True)
-class _State:
-    """All that a change replaces, in one step, so that a search in another thread sees the old or the new."""
-
-    enrolled: Roster
-    given: Roster | None
-    calibrated: Calibrated | None = None
 
 
 class Gallery:
@@ -47,12 +41,15 @@ class Gallery:
 
     That rate is the FPIR. A match of an enrolled probe to the wrong identity is not covered by it.
 
+    Threads may share a gallery. Its changes take turns, and every other call sees it before a change or after it.
+
     Args:
         embeddings: The enrolled samples, any number for each identity. Products run on their device.
         identities: An integer or string for each row. Results give them as text.
         fpir: The share of strangers that may get a match.
         calibration: `(embeddings, identities)` captured like future probes, of strangers or of enrolled identities.
-            Without it the gallery calibrates on itself, which assumes that probes are like its own samples.
+            It may be a mapping with those keys; if that has `sides`, only its probes calibrate. Without it the
+            gallery calibrates on itself, which assumes that probes are like its own samples.
         confidence: Keep the FPIR for this one calibration with this probability. It needs strangers.
         score: `cosine`, `csls` or `snorm`. `cohort`, `cohort_top_k` and `encoder` are as for a `Verifier`.
         seed: Picks the sample of each identity that calibrates.
@@ -77,12 +74,11 @@ class Gallery:
         encoder: Any = None,
         seed: int = 0,
     ) -> None:
-        rows = Rows.of(embeddings, identities)
-        given = None if calibration is None else Rows.given_as("calibration", calibration)
-        named = [each for each in (rows, given) if each is not None]
-        others = choosing.cohort_apart_from(cohort, named)
-        self._configure(rows.vectors, fpir, confidence, score, others, cohort_top_k, encoder, seed)
-        self._enrol_first(rows, given)
+        rows = _rows_to_enrol(embeddings, identities)
+        given = None if calibration is None else calibrating.probes_in(calibration)
+        others = Cohort.given(cohort, options.whole("seed", seed, 0))
+        self._configure(rows.vectors, fpir, confidence, score, others, cohort_top_k, encoder)
+        self._enrol_first(rows, given, int(seed))
 
     def _configure(
         self,
@@ -90,30 +86,34 @@ class Gallery:
         fpir: float,
         confidence: float | None,
         score: str,
-        cohort: choosing.Chosen | None,
+        cohort: Cohort | None,
         top_k: int | None,
         encoder: Any,
-        seed: int,
     ) -> Self:
         promised = Guarantee(options.share("fpir", fpir), confidence)
-        self.fpir, self.confidence, self.score, self.width = promised.far, promised.confidence, score, like.shape[1]
+        self.fpir, self.confidence = promised.far, promised.confidence
+        self.score = score
+        self.width = like.shape[1]
         self.encoder = None if encoder is None else description_of(encoder)
-        self._seed, self._device = options.whole("seed", seed, 0), like.device
-        self._score = choosing.score_with(score, cohort, top_k, like)
+        self._device = like.device
+        self._cohort = cohort
+        self._score = score_with(score, cohort, top_k, like)
+        self._changing = threading.RLock()
+        self._edited_folder: Path | None = None
         return self
 
-    def _enrol_first(self, rows: Rows, given: Rows | None, advance: Advance = lambda count: None) -> None:
+    def _enrol_first(self, rows: Rows, given: Rows | None, seed: int, advance: Advance = lambda count: None) -> None:
         calibrating.require_strangers(self.confidence, given.identities if given else (), rows.identities)
         if given is None and self._score.cohort_is_reference is not None:
             raise ValueError("The cohort has two sides, so probes are unlike the gallery. Give some as `calibration`.")
         require_sides(self.encoder, given is not None, "For a gallery, give probes as `calibration`.")
-        probes = None
+        like = self._units(rows.vectors[:0], enrolled=True)
+        self._contents = Contents.empty(like, None, self.fpir, None, seed)
         if given is not None:
-            part = self._part(given, "calibration", enrolled=False)
-            chosen = part.one_of_each()  # the other samples are never used, and so are not kept
-            probes = Roster.empty(part.units).with_samples(part, given.identities)
-            probes = Roster.empty(part.units).with_samples(chosen, probes.names_of(chosen.owners).tolist())
-        self._state = _State(Roster.empty(self._units(rows.vectors[:0], enrolled=True)), probes)
+            probes = self._admitted(given, "calibration", enrolled=False)
+            part = Part.of(probes, hashing.identity_keys(given.identities, seed))
+            roster = Roster.empty(probes).with_one_of_each(part, given.identities)
+            self._contents = Contents.empty(like, roster, self.fpir, self.confidence, seed)
         self._add(rows, advance)
 
     def search(self, probes: Any, *, top_k: int = 1) -> Found:
@@ -130,70 +130,88 @@ class Gallery:
         """Enrol new identities, or more samples of enrolled ones. A stranger who is enrolled stops being one.
 
         Enrol whoever comes, not only probes that found no match: that hides close pairs, and breaks the guarantee.
+
+        Raises:
+            ValueError: If a new gallery would refuse these rows beside all that is here. Nothing is changed then.
         """
-        self._add(Rows.of(embeddings, identities))
+        self._add(_rows_to_enrol(embeddings, identities))
 
     def remove(self, identities: Any) -> None:
         """Forget one identity or several, with their calibration samples."""
-        single = isinstance(identities, str | int | np.integer)
-        names = as_labels(
-            [identities] if single else list(identities) if isinstance(identities, set) else identities, "identities"
-        )
-        keys, state = hashing.identity_keys(names, self._seed), self._state
-        known = state.enrolled.has(keys) | (state.given is not None and state.given.has(keys))
-        if not known.all():
-            unknown = [name for name, found in zip(names, known, strict=True) if not found]
-            raise ValueError(
-                f"The gallery has no identity {unknown[0]!r} ({len(unknown):,} unknown). Nothing was removed."
-            )
-        self._settle(state.enrolled.without(keys), state.given and state.given.without(keys))
+        with self._changing:
+            self._change_to(self._contents.without(self._contents.keys_of_known(_names(identities), "removed")))
+
+    def merge(self, identities: Any, *, into: int | str | None = None) -> None:
+        """Put the samples of some identities, which are one under several names, under a single name.
+
+        Args:
+            identities: Names that are enrolled, or that calibrate as strangers.
+            into: The name that stays, by default the first. It may be a new one.
+        """
+        names = _names(identities)
+        kept = names[:1] if into is None else as_labels([into], "into")
+        if len({*names, *kept}) < 2:
+            raise ValueError(f"Give two identities to merge, or one and another name as `into`. Found {names}.")
+        with self._changing:
+            contents = self._contents
+            merged = contents.merged(contents.keys_of_known(names, "merged"), kept[0])
+            if kept[0] not in names:
+                self._check_names(merged, kept)
+            self._change_to(merged)
 
     def cosine_threshold(self) -> float:
         """For a vector database: a best cosine strictly above this is a match. Ask again after each change.
+
+        It warns if the threshold rests on so few calibration scores that it is a matter of luck.
 
         Raises:
             ValueError: If the FPIR is unreachable, or the score is not the cosine.
         """
         if needs_cohort(self.score):
             raise ValueError(f'No cosine threshold stands for the {self.score} score. Enrol with `score="cosine"`.')
-        if reason := self._calibrated.why_unreachable():
+        calibrated = self._contents.calibrated
+        if reason := calibrated.why_unreachable():
             raise ValueError(reason)
-        # The other system scores unrounded embeddings, so allow for the most that rounding can move a cosine.
-        return self._calibrated.threshold / exact.scale(self.width) ** 2 + exact.rounding_margin(self.width)
+        steady = calibrated.rule.identities_needed(threshold.STEADY_PAIRS)
+        remedy = f"{steady:,} {calibrated.rule.calibrates_on} would steady it, or a higher `fpir`."
+        threshold.warn_if_unsteady(calibrated.depth, remedy)
+        return threshold.as_cosine(calibrated.threshold, self.width)
 
     def threshold_pairs(self) -> list[ThresholdPair]:
-        """The highest calibration scores, the last of which a match must beat. Look here for duplicates."""
-        state, best = self._state, self._calibrated.best
-        order = np.argsort(-best.scores[:, 0], kind="stable")[: self._calibrated.depth]
+        """The highest calibration scores, the last of which a match must beat. Look here for names to `merge`."""
+        contents = self._contents
+        samples, best = contents.calibrated.samples, contents.calibrated.best
+        order = np.argsort(-best.scores[:, 0], kind="stable")[: contents.calibrated.depth]
         order = order[best.scores[order, 0] > -np.inf]
-        names = (state.given or state.enrolled).names_of(self._calibrated.samples.owners[order])
-        scores = self._calibrated.samples.units.readable(best.scores[order, 0]).tolist()
-        return list(map(ThresholdPair, names, state.enrolled.names_of(best.owners[order, 0]), scores))
+        names = (contents.given or contents.enrolled).names_of(samples.owners[order])
+        scores = samples.units.readable(best.scores[order, 0]).tolist()
+        return list(map(ThresholdPair, names, contents.enrolled.names_of(best.owners[order, 0]), scores))
 
     @property
     def identities(self) -> list[str]:
         """The enrolled names, sorted."""
-        return sorted(self._state.enrolled.names)
+        return sorted(self._contents.enrolled.names)
 
     @property
     def calibrated_on(self) -> str:
         """Whose samples calibrate it now: `strangers`, the `gallery` itself, or samples of the `enrolled`."""
-        return self._calibrated.rule.name
+        return self._contents.calibrated.rule.name
 
     @property
     def assumption(self) -> str:
         """What must be true for the FPIR to hold."""
-        return self._calibrated.rule.assumption
+        return self._contents.calibrated.rule.assumption
 
     @property
     def num_calibration(self) -> int:
         """How many identities calibrate it."""
-        return len(self._calibrated.samples)
+        return len(self._contents.calibrated.samples)
 
     @property
     def level(self) -> float:
         """The most that its FPIR is on average. It is 0 while `fpir` is unreachable."""
-        return self._calibrated.rule.level(self.num_calibration)
+        calibrated = self._contents.calibrated
+        return calibrated.rule.level(len(calibrated.samples))
 
     def check_encoder(self, encoder: Any) -> None:
         """Raise a ValueError unless this `Encoder` embeds as the one that enrolled did."""
@@ -201,7 +219,11 @@ class Gallery:
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
         """Write the gallery into a folder, whole or not at all, and return the folder."""
-        return GALLERY.save(folder, GALLERY.pack(*self._stored()))
+        if Path(folder).expanduser().resolve() != self._edited_folder:
+            _require_no_open_edit(folder)
+        # What is saved is read under the lock, so that of two saves the later one holds every change.
+        with locks.locked(folder):
+            return GALLERY.save(folder, GALLERY.pack(*self._stored(self._contents)))
 
     @classmethod
     def from_pretrained(
@@ -215,26 +237,43 @@ class Gallery:
         """Load a gallery from a folder or a Hub repository. It answers as it did when it was saved."""
         saved, tensors = GALLERY.load(source, revision, token)
         parts = [each.to(device) for each in stored.parts_in(tensors)]
-        cohort = choosing.Chosen(tensors["cohort"], saved.cohort_probes) if "cohort" in tensors else None
         gallery = cls.__new__(cls)._configure(
-            parts[0], saved.fpir, saved.confidence, saved.score, cohort, saved.cohort_top_k, saved.encoder, saved.seed
+            parts[0],
+            saved.fpir,
+            saved.confidence,
+            saved.score,
+            saved.cohort(tensors),
+            saved.cohort_top_k,
+            saved.encoder,
         )
-        enrolled, given = gallery._roster(parts, saved.identities, enrolled=True), None
+        enrolled = gallery._roster(parts, saved.identities, saved.seed, enrolled=True)
+        given = None
         if saved.calibration is not None:
-            given = gallery._roster([tensors["calibration"].to(device)], saved.calibration, enrolled=False)
+            given = gallery._roster([tensors["calibration"].to(device)], saved.calibration, saved.seed, enrolled=False)
         chosen = calibrating.choose(enrolled, given, gallery.fpir, gallery.confidence)
-        gallery._state = _State(enrolled, given, Calibrated(*chosen, saved.best()))
+        gallery._contents = Contents(enrolled, given, Calibrated(*chosen, saved.best()), saved.seed)
         return gallery
 
     @classmethod
     @contextmanager
     def editing(cls, folder: str | os.PathLike[str]) -> Iterator[Self]:
-        """Load a saved gallery, and save it if the block ends well. Two edits at once take turns, and lose neither."""
-        if not Path(folder).expanduser().is_dir():
+        """Load a saved gallery, and save it if the block ends well. Edits of other threads and processes wait.
+
+        Raises:
+            RuntimeError: If this thread is editing the folder already, in an outer block or another asyncio task.
+        """
+        place = Path(folder).expanduser().resolve()
+        if not place.is_dir():
             raise FileNotFoundError(f"{folder} is not a folder, so it holds no gallery to change.")
-        with locks.locked(folder):
-            yield (gallery := cls.from_pretrained(folder))
-            gallery.save_pretrained(folder)
+        _require_no_open_edit(folder)
+        with locks.locked(place):
+            gallery = cls.from_pretrained(place)
+            gallery._edited_folder = place
+            try:
+                yield gallery
+                gallery.save_pretrained(place)
+            finally:
+                gallery._edited_folder = None
 
     def push_to_hub(
         self,
@@ -245,108 +284,135 @@ class Gallery:
         dry_run: bool = False,
         token: str | None = None,
     ) -> remote.Push:
-        """Upload the gallery, with all its embeddings and names. Options are those of `Report.push_to_hub`."""
-        manifest, tensors = self._stored()
-        about = wording.about_gallery(len(self), self.score, self._calibrated.rule)
+        """Upload the gallery, with all its embeddings and names, those of its cohort too.
+
+        The options are those of `Report.push_to_hub`.
+        """
+        contents = self._contents
+        about = wording.about_gallery(len(contents.enrolled.keys), self.score, contents.calibrated.rule)
         how = {"private": private, "create_pr": create_pr, "dry_run": dry_run, "token": token}
-        return publishing.push(GALLERY, manifest, tensors, about, repo_id, **how)
+        return publishing.push(GALLERY, *self._stored(contents), about, repo_id, **how)
 
     def __len__(self) -> int:
-        return len(self._state.enrolled.keys)
+        return len(self._contents.enrolled.keys)
 
     def __repr__(self) -> str:
         return f"Gallery({len(self):,} identities, fpir={self.fpir:g}, calibrated_on={self.calibrated_on!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_changing": None, "_edited_folder": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _changing=threading.RLock())
 
     @property
     def _encoder(self) -> EncoderRecord:
         return EncoderRecord(GALLERY.noun, self.width, self.encoder)
 
-    @property
-    def _calibrated(self) -> Calibrated:
-        assert self._state.calibrated is not None
-        return self._state.calibrated
-
     def _units(self, vectors: Tensor, *, enrolled: bool) -> Units:
         """A cohort with sides describes each by its other side. Sides then play no further part."""
         return replace(self._score.units(vectors, np.full(len(vectors), enrolled)), is_reference=None)
 
-    def _part(self, rows: Rows, name: str, *, enrolled: bool) -> Part:
-        vectors = self._encoder.matrix(rows.vectors, name).to(self._device)
-        exact.require_directions(vectors, name, rows.describe)
-        for warning in check_identities(rows.identities):
-            warnings.warn(warning.partition(" To leave them out")[0], stacklevel=4)
-        return Part.of(self._units(vectors, enrolled=enrolled), hashing.identity_keys(rows.identities, self._seed))
+    def _admitted(self, rows: Rows, argument: str, *, enrolled: bool) -> Units:
+        """The units of new rows, which have passed every check against all that is here."""
+        vectors = self._encoder.matrix(rows.vectors, argument).to(self._device)
+        exact.require_directions(vectors, argument, rows.describe)
+        self._check_names(self._contents, set(rows.identities))
+        if self._cohort:
+            self._cohort.warn_of_equal_rows(vectors)
+        return self._units(vectors, enrolled=enrolled)
 
-    def _roster(self, parts: Sequence[Tensor], names: Sequence[str], *, enrolled: bool) -> Roster:
+    def _check_names(self, contents: Contents, names: Collection[str]) -> None:
+        if self._cohort:
+            self._cohort.require_apart(names)
+        for doubt in contents.label_doubts(names, (self._cohort and self._cohort.identities) or ()):
+            warnings.warn(doubt.partition(" To leave them out")[0], stacklevel=5)
+
+    def _roster(self, parts: Sequence[Tensor], names: Sequence[str], seed: int, *, enrolled: bool) -> Roster:
         roster, start = Roster.empty(self._units(parts[0][:0], enrolled=enrolled)), 0
         for vectors in parts:
-            own, start = names[start : start + len(vectors)], start + len(vectors)
-            part = Part.of(self._units(vectors, enrolled=enrolled), hashing.identity_keys(own, self._seed))
+            own = names[start : start + len(vectors)]
+            start += len(vectors)
+            part = Part.of(self._units(vectors, enrolled=enrolled), hashing.identity_keys(own, seed))
             roster = roster.with_samples(part, own)
         return roster
 
     def _add(self, rows: Rows, advance: Advance = lambda count: None) -> None:
-        state = self._state
-        options.whole("The number of enrolled samples", state.enrolled.samples + len(rows), 0, options.MAX_GALLERY)
-        part = self._part(rows, "embeddings", enrolled=True)
-        if state.calibrated is not None and self._score.cohort is not None:
-            choosing.warn_of_overlap(self._score.cohort, part.units.vectors)
-        self._settle(state.enrolled.with_samples(part, rows.identities), state.given, [part], advance)
+        with self._changing:
+            before = self._contents
+            require_room(before.enrolled.samples + len(rows))
+            after = before.with_samples(self._admitted(rows, "embeddings", enrolled=True), rows.identities, advance)
+            if self.confidence is not None and len(before.calibrated.samples) and not len(after.calibrated.samples):
+                warnings.warn(
+                    f"{after.calibrated.why_unreachable()} This has enrolled the last of its strangers.", stacklevel=3
+                )
+            self._change_to(after)
 
-    def _settle(
-        self, enrolled: Roster, given: Roster | None, added: Sequence[Part] = (), advance: Advance = lambda count: None
-    ) -> None:
-        rule, samples = calibrating.choose(enrolled, given, self.fpir, self.confidence)
-        calibrated = calibrating.scored(rule, samples, enrolled, self._state.calibrated, added, advance)
-        cosine = calibrated.threshold / exact.scale(self.width) ** 2
+    def _change_to(self, contents: Contents) -> None:
+        cosine = contents.calibrated.threshold / exact.scale(self.width) ** 2
         if not needs_cohort(self.score) and NEAR_IDENTICAL < cosine < np.inf:
             warnings.warn(
                 "Near-identical samples under different names set this gallery's threshold, so it will match almost "
-                "nothing. Merge or remove the identities that its threshold pairs show.",
+                "nothing. Look at its threshold pairs, and `merge` or `remove` the identities there.",
                 stacklevel=4,
             )
-        self._state = _State(enrolled, given, calibrated)
+        self._contents = contents
 
     def _search(self, vectors: Tensor, top_k: int, advance: Advance = lambda count: None) -> Found:
-        enrolled, calibrated = (state := self._state).enrolled, state.calibrated
-        assert calibrated is not None
+        contents = self._contents
+        enrolled, calibrated = contents.enrolled, contents.calibrated
         count = options.whole("top_k", top_k, 1, options.MAX_CANDIDATES)
         exact.require_directions(vectors, "probes")
         if reason := calibrated.why_unreachable():
             warnings.warn(f"{reason} Nothing is matched.", stacklevel=3)
-        probes, most_each = self._units(vectors, enrolled=False), int(enrolled.sizes.max(initial=1)) if count > 1 else 1
+        probes = self._units(vectors, enrolled=False)
         parts = (part.searchable for part in enrolled.parts)
-        best = nearest(probes, parts, Nearest.nobody(len(probes), count), most_each=most_each, advance=advance)
-        shown, scores = min(count, len(enrolled.keys)), probes.readable(best.scores)
-        names = enrolled.names_of(best.owners[:, :shown]).tolist()
-        matched = (best.scores[:, 0] > calibrated.threshold).tolist()
+        # The second place shows a tie for the first.
+        best = nearest(probes, parts, Nearest.nobody(len(probes), max(count, 2)), ranked=count, advance=advance)
+        first, second = best.scores[:, 0], best.scores[:, 1]
+        scores = probes.readable(best.scores)
+        names = enrolled.names_of(best.owners[:, : min(count, len(enrolled.keys))]).tolist()
+        matched = (first > calibrated.threshold).tolist()
         return Found(
             identities=[own[0] if is_match else None for own, is_match in zip(names, matched, strict=True)],
             scores=torch.from_numpy(scores[:, 0].copy()),
-            p_values=torch.from_numpy(calibrated.p_values(best.scores[:, 0])),
+            p_values=torch.from_numpy(calibrated.p_values(first)),
             candidates=[list(map(Candidate, *each)) for each in zip(names, scores.tolist(), strict=True)],
+            tied=((second == first) & (first > -np.inf)).tolist(),
         )
 
-    def _stored(self) -> tuple[GalleryManifest, dict[str, Tensor]]:
-        state, cohort, sides = self._state, self._score.cohort, self._score.cohort_is_reference
-        nearest_names, best_scores = stored.best_as_lists(self._calibrated, state.enrolled)
-        manifest = GalleryManifest(
-            score=self.score,
-            cohort_top_k=self._score.top_k,
-            encoder=self.encoder,
-            fpir=self.fpir,
-            confidence=self.confidence,
-            seed=self._seed,
-            cohort_probes=None if sides is None else int((~sides).sum()),
-            identities=stored.names_by_sample(state.enrolled),
-            calibration=stored.names_by_sample(state.given) if state.given else None,
-            nearest=nearest_names,
-            best_scores=best_scores,
+    def _stored(self, contents: Contents) -> tuple[stored.GalleryManifest, dict[str, Tensor]]:
+        return stored.as_stored(contents, self._cohort, self._score, self.encoder)
+
+
+def require_room(samples: int) -> None:
+    """Refuse more samples than a gallery can hold."""
+    if samples > options.MAX_GALLERY:
+        raise ValueError(
+            f"A gallery holds at most {options.MAX_GALLERY:,} samples, and this one would have {samples:,}. Enrol "
+            "fewer samples of each identity."
         )
-        others = {
-            "cohort": cohort,
-            "calibration": Part.joined(state.given.parts).units.vectors if state.given else None,
-        }
-        return manifest, stored.part_tensors(state.enrolled) | {
-            key: each for key, each in others.items() if each is not None
-        }
+
+
+def _rows_to_enrol(embeddings: Any, identities: Any) -> Rows:
+    if isinstance(embeddings, Sized) and getattr(embeddings, "ndim", 2) == 2:  # rounding so many would take long
+        require_room(len(embeddings))
+    return Rows.of(embeddings, identities)
+
+
+def _names(identities: Any) -> list[str]:
+    """One label or several, as text."""
+    if isinstance(identities, str | int | np.integer):
+        return as_labels([identities], "identities")
+    if isinstance(identities, set):
+        return sorted(as_labels(list(identities), "identities"))
+    return as_labels(identities, "identities")
+
+
+def _require_no_open_edit(folder: str | os.PathLike[str]) -> None:
+    if locks.is_held(folder):
+        raise RuntimeError(
+            f"This thread is editing the gallery in {folder} already, in an outer block or another asyncio task, and "
+            "that edit would undo this one when it is saved. Do not await inside `Gallery.editing`, or let the tasks "
+            "take turns with an asyncio.Lock."
+        )

@@ -30,9 +30,11 @@ class Found:
         scores: The best score against the gallery, whether or not it is a match.
         p_values: The least FPIR at which the best candidate would be a match on average.
         candidates: The nearest identities, best first. Only a match carries the guarantee.
+        tied: Whether another identity has the same best score, so that the one which is named was picked by lot.
     """
 
     identities: list[str | None]
     scores: Tensor
     p_values: Tensor
     candidates: list[list[Candidate]]
+    tied: list[bool]

@@ -1,6 +1,6 @@
 """Samples under their identities' names. A roster never changes: adding or removing makes another that shares parts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -9,6 +9,7 @@ import torch
 
 from cove_lightning.core import hashing
 from cove_lightning.core.blocks import codes_for
+from cove_lightning.core.labels import kinship
 from cove_lightning.core.nearest import References
 from cove_lightning.core.scores import Units
 
@@ -59,16 +60,17 @@ class Part:
 
 @dataclass(frozen=True)
 class Roster:
-    """There is always a part, though it may be empty.
+    """Samples in parts, and the names of their identities. There is always a part, though it may be empty.
 
     Attributes:
-        keys, names, sizes: For each identity, by ascending key: its key, its name and its number of samples.
+        keys, names: For each identity, by ascending key: its key and its name.
+        kin: For each identity, a key that other spellings of its name share.
     """
 
     parts: tuple[Part, ...]
     keys: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.uint64))
     names: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=object))
-    sizes: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.int64))
+    kin: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.uint64))
 
     @classmethod
     def empty(cls, like: Units) -> "Roster":
@@ -90,25 +92,36 @@ class Roster:
 
     def with_samples(self, added: Part, names: Sequence[str]) -> "Roster":
         """This roster and some more samples, given each one's name."""
-        keys, first, counts = np.unique(added.owners, return_index=True, return_counts=True)
-        known, places, sizes = self.has(keys), np.searchsorted(self.keys, keys), self.sizes.copy()
-        sizes[places[known]] += counts[known]
-        new_names = np.array(names, dtype=object)[first[~known]]
+        keys, first = np.unique(added.owners, return_index=True)
+        is_new = ~self.has(keys)
+        places = np.searchsorted(self.keys, keys[is_new])
+        new_names = np.array(names, dtype=object)[first[is_new]]
         parts = [*self.parts, *(added[start : start + PART_SAMPLES] for start in range(0, len(added), PART_SAMPLES))]
         if len(added) and len(self.parts[-1]) + len(added) <= SMALL_PART:  # one at a time must not leave tiny blocks
             parts[-2:] = [Part.joined(parts[-2:])]
         return Roster(
             _tidied(parts),
-            np.insert(self.keys, places[~known], keys[~known]),
-            np.insert(self.names, places[~known], new_names),
-            np.insert(sizes, places[~known], counts[~known]),
+            np.insert(self.keys, places, keys[is_new]),
+            np.insert(self.names, places, new_names),
+            np.insert(self.kin, places, kin_keys(new_names)),
         )
 
     def without(self, keys: np.ndarray) -> "Roster":
         """This roster less some identities."""
-        kept, gone = ~np.isin(self.keys, keys), (np.isin(part.owners, keys) for part in self.parts)
+        kept = ~np.isin(self.keys, keys)
+        gone = (np.isin(part.owners, keys) for part in self.parts)
         parts = [part[np.flatnonzero(~own)] if own.any() else part for part, own in zip(self.parts, gone, strict=True)]
-        return Roster(_tidied(parts), self.keys[kept], self.names[kept], self.sizes[kept])
+        return Roster(_tidied(parts), self.keys[kept], self.names[kept], self.kin[kept])
+
+    def samples_of(self, keys: np.ndarray) -> Units:
+        """All the samples of some identities."""
+        return Part.joined([part[np.flatnonzero(np.isin(part.owners, keys))] for part in self.parts]).units
+
+    def with_one_of_each(self, added: Part, names: Sequence[str]) -> "Roster":
+        """This roster and, of some more samples, only the one that each identity would calibrate with."""
+        chosen = added.one_of_each()
+        first = np.unique(added.owners, return_index=True)[1]
+        return self.with_samples(chosen, [names[row] for row in first])
 
     def lowest(self, count: int | None) -> Part:
         """One sample of each of the `count` identities of lowest key."""
@@ -116,6 +129,11 @@ class Roster:
         return Part.joined(
             [part[np.flatnonzero(part.owners <= last)].one_of_each() for part in self.parts]
         ).one_of_each()
+
+
+def kin_keys(names: Iterable[str]) -> np.ndarray:
+    """A key for each name, which is the same for those that may be spellings of one."""
+    return hashing.text_keys(map(kinship, names))
 
 
 def _tidied(parts: Sequence[Part]) -> tuple[Part, ...]:

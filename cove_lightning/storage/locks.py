@@ -17,11 +17,10 @@ def locked(folder: str | os.PathLike[str]) -> Iterator[None]:
     It is made if need be. The thread that holds the lock may itself load and save, so a change made between the
     two loses no other.
     """
-    folder = Path(folder).expanduser().resolve()
-    holder = os.getpid(), threading.get_ident(), folder
-    if holder in _held:
+    if is_held(folder):
         yield
         return
+    _, _, folder = holder = _holder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with _system_lock(folder):
         try:
@@ -29,6 +28,15 @@ def locked(folder: str | os.PathLike[str]) -> Iterator[None]:
             yield
         finally:
             _held.discard(holder)
+
+
+def is_held(folder: str | os.PathLike[str]) -> bool:
+    """Whether this thread holds the lock of a folder. All its asyncio tasks share that lock."""
+    return _holder(folder) in _held
+
+
+def _holder(folder: str | os.PathLike[str]) -> tuple[int, int, Path]:
+    return os.getpid(), threading.get_ident(), Path(folder).expanduser().resolve()
 
 
 def reading(source: str | os.PathLike[str]) -> AbstractContextManager[None]:

@@ -1,8 +1,9 @@
 """A verifier's calibration sets: one for all trials, or one for each pair of groups."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,15 @@ class Cells:
             self._members.setdefault(group, []).append(unit)
         self._sets: dict[GroupPair, CalibrationSet] = {}
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         """The groups that calibration has."""
         return sorted(self._members)
+
+    def places_of(self, groups: Iterable[str | None]) -> np.ndarray:
+        """Each group's place in `names`, or -1 if calibration lacks it."""
+        places: dict[str | None, int] = {name: place for place, name in enumerate(self.names)}
+        return np.array([places.get(group, -1) for group in groups], dtype=np.int64)
 
     def set_of(self, pair: GroupPair) -> CalibrationSet:
         """The calibration set for a probe and a reference of two groups. It is empty if either has no unit to give."""

@@ -3,15 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from cove_lightning.core import exact
 from cove_lightning.core.rules import Cove
 from cove_lightning.verifier.cells import Cells
+from cove_lightning.verifier.recognising import is_among
 from cove_lightning.verifier.trials import AskedTrials
-
-IDENTICAL_COSINE = 0.9999
 
 
 @dataclass(frozen=True)
@@ -39,6 +36,7 @@ def gather(cells: Cells, trials: AskedTrials, rule: Cove | None) -> Evidence:
     scores, p_values = np.empty((2, len(trials)))
     ranks, loads = np.empty((2, len(trials)), dtype=np.int64)
     identical, accepted, over_cap = np.zeros((3, len(trials)), dtype=bool)
+    units = cells.whole.units.vectors
     for pair, in_cell in trials.by_cell:
         calibration = cells.set_of(pair)
         for rows, left, right in trials.chunks(in_cell):
@@ -46,19 +44,9 @@ def gather(cells: Cells, trials: AskedTrials, rule: Cove | None) -> Evidence:
             scores[rows], loads[rows] = left.readable(raw), calibration.hub_load(left, right, raw)
             ranks[rows] = 1 + calibration.pairs_reaching(raw) + loads[rows]
             p_values[rows] = ranks[rows] / calibration.shape.pairs(1)
-            identical[rows] = is_unit(cells, left.vectors) | is_unit(cells, right.vectors)
+            identical[rows] = is_among(left.vectors, units) | is_among(right.vectors, units)
             if rule is not None:
                 accepted[rows] = calibration.accepts(left, right, rule)
                 over_cap[rows] = (ranks[rows] <= rule.budget(calibration.shape)) & ~accepted[rows]
     columns = (scores, ranks, p_values, loads, identical, *((accepted, over_cap) if rule else ()))
     return Evidence(*map(trials.answer, columns))
-
-
-def is_unit(cells: Cells, vectors: Tensor) -> np.ndarray:
-    """Which quantised rows are calibration units."""
-    own, found = cells.whole.units.vectors, []
-    own_lengths = exact.paired_products(own, own)
-    for some in vectors.split(max(1, (1 << 21) // len(own))):
-        lengths = exact.paired_products(some, some).double()[:, None] * own_lengths
-        found.append((exact.products(some, own) > IDENTICAL_COSINE * lengths.sqrt()).any(dim=1))
-    return torch.cat(found).cpu().numpy()

@@ -8,11 +8,12 @@ from cove_lightning.verifier.storage import Format, Manifest
 
 @dataclass(frozen=True, kw_only=True)
 class VerifierManifest(Manifest):
-    """Each field here changes decisions, so a verifier that uses one is format 2.
+    """A verifier that uses a field which changes decisions, as all here do but `label_hashes`, is format 2.
 
     Attributes:
         probes, cohort_probes: With two sides, how many of the units, and of the cohort's, are probes. They come first.
         groups: Each unit's group, if the groups are calibrated apart.
+        label_hashes: By these an audit knows the calibration identities. They are never pushed.
     """
 
     probes: int | None = None
@@ -20,6 +21,7 @@ class VerifierManifest(Manifest):
     groups: list[str] | None = None
     template_size: int | None = None
     promise: Promise | None = None
+    label_hashes: tuple[str, ...] = ()
 
     def format_needed(self) -> int:
         return 2 if self.probes is not None or self.groups or self.promise else super().format_needed()

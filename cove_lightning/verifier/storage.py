@@ -86,7 +86,10 @@ class Format(Generic[AnyManifest]):
         # Saving to bytes takes two more copies of the units, and reading a file back takes one.
         with TemporaryDirectory() as draft:
             path = Path(draft, "units")
-            safetensors.torch.save_file(stored, path, {_SEAL: _fields_hash(files.to_json(manifest))})
+            try:
+                safetensors.torch.save_file(stored, path, {_SEAL: _fields_hash(files.to_json(manifest))})
+            except safetensors.SafetensorError as error:
+                raise OSError(f"Cannot draft the {self.noun} in the temporary folder {draft}: {error}") from None
             units = path.read_bytes()
         manifest = replace(manifest, sha256=manifest.checksum(units))
         return {self._units_file(manifest): units, self.manifest_file: files.to_json(manifest)}
@@ -117,7 +120,16 @@ class Format(Generic[AnyManifest]):
         self, source: str | os.PathLike[str], revision: str | None, token: str | None
     ) -> tuple[AnyManifest, dict[str, Tensor]]:
         """A checked manifest and its tensors, from a folder or a Hub repository."""
-        read, what = remote.reader(source, "", revision, token), f"{self.noun} in {source}"
+        reader = remote.reader(source, "", revision, token)
+        what, is_folder = f"{self.noun} in {source}", Path(source).expanduser().is_dir()
+
+        def read(name: str) -> bytes:
+            if is_folder and not Path(source, name).expanduser().exists():
+                raise FileNotFoundError(
+                    f"{source} lacks {name}. A {self.noun} is {self.manifest_file} and one safetensors file: give the "
+                    "folder that it was saved in, or copy all of that folder."
+                )
+            return reader(name)
 
         def stored() -> tuple[bytes, AnyManifest, bytes]:
             written = read(self.manifest_file)
@@ -129,7 +141,7 @@ class Format(Generic[AnyManifest]):
         try:
             written, manifest, units = stored()
         except OSError:
-            if not Path(source).expanduser().is_dir():
+            if not is_folder:
                 raise
             with locks.locked(source):
                 written, manifest, units = stored()

@@ -1,6 +1,8 @@
 """A valid fixed cosine threshold, for systems that cannot compute hub loads."""
 
+import warnings
 from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,23 +14,32 @@ from cove_lightning.core.rules.compared import Disjoint
 from cove_lightning.core.scores import Score, Units
 from cove_lightning.core.shapes import Shape
 
+# The share of impostors above the k-th highest score varies by about 1 / sqrt(k) of itself.
+STEADY_PAIRS = 10
 
-def _orders(guarantee: Guarantee, shape: Shape) -> tuple[int, int]:
-    """The orders of `u_conformal` among all pairs, and of `disjoint` or `disjoint_pac` in a matching."""
+
+class Order(NamedTuple):
+    """A fixed threshold is the score of this `place` from the top, among all calibration pairs or in a matching."""
+
+    place: int
+    among_all: bool
+
+
+def order_of(guarantee: Guarantee, shape: Shape) -> Order:
+    """The deeper of the valid rules `u_conformal` and `disjoint` or `disjoint_pac`. No score plays a part in that."""
     among_all = Cove(guarantee).budget(shape) - shape.most_load
     if guarantee.confidence is None:
-        return among_all, Disjoint(guarantee).budget(shape)
-    return among_all, clopper_pearson_order(guarantee.far, shape.matching, guarantee.confidence)
+        in_matching = Disjoint(guarantee).budget(shape)
+    else:
+        in_matching = clopper_pearson_order(guarantee.far, shape.matching, guarantee.confidence)
+    if among_all / (shape.pairs() + 1) >= in_matching / (shape.matching + 1):
+        return Order(among_all, among_all=True)
+    return Order(in_matching, among_all=False)
 
 
-def reaches(guarantee: Guarantee, shape: Shape) -> bool:
-    """Whether such a calibration set gives a valid fixed threshold."""
-    return max(_orders(guarantee, shape)) >= 1
-
-
-def identities_needed(guarantee: Guarantee, two_sided: bool) -> int:
-    """The fewest calibration identities that give a valid fixed threshold."""
-    return least_passing(lambda count: reaches(guarantee, Shape.balanced(count, two_sided)))
+def identities_needed(guarantee: Guarantee, two_sided: bool, pairs: int = 1) -> int:
+    """The fewest calibration identities that give a valid fixed threshold, which rests on so many `pairs`."""
+    return least_passing(lambda count: order_of(guarantee, Shape.balanced(count, two_sided)).place >= pairs)
 
 
 def rounded_up(threshold: float) -> str:
@@ -36,23 +47,38 @@ def rounded_up(threshold: float) -> str:
     return f"{ceil(threshold * 1e6) / 1e6:.6f}"
 
 
+def warn_if_unsteady(pairs: int, remedy: str) -> None:
+    """Warn the caller of a public method that its threshold rests on few `pairs`, if it does."""
+    if pairs < STEADY_PAIRS:
+        warnings.warn(
+            f"This threshold rests on {f'only {pairs} calibration pairs' if pairs > 1 else 'a single calibration pair'}"
+            ". It keeps its promise, but another seed or calibration set could give it several times the false "
+            f"accepts, or a fraction of the true matches. {remedy}",
+            stacklevel=3,
+        )
+
+
 def cosine_threshold(calibration: Units, guarantee: Guarantee) -> float:
-    """The threshold of the valid rule that reaches deeper. That choice must not look at the scores."""
-    shape, (size, width) = calibration.shape, calibration.vectors.shape
-    among_all, in_matching = _orders(guarantee, shape)
-    if not reaches(guarantee, shape):
+    """The cosine above which accepting a pair keeps a guarantee."""
+    shape = calibration.shape
+    order = order_of(guarantee, shape)
+    if order.place < 1:
         needed = identities_needed(guarantee, shape.two_sided)
         raise ValueError(
             f"A valid fixed threshold at FAR {guarantee.far:g} needs {needed:,} calibration identities, and this "
-            f"verifier has {size:,}. COVE itself needs {Cove(guarantee).identities_needed(shape.two_sided):,}."
+            f"verifier has {shape.size:,}. COVE itself needs {Cove(guarantee).identities_needed(shape.two_sided):,}."
         )
     units = Score().units(calibration.vectors, calibration.is_reference)
-    if among_all / (shape.pairs() + 1) >= in_matching / (shape.matching + 1):
-        raw = CalibrationSet(units).kth(among_all)
+    if order.among_all:
+        raw = CalibrationSet(units).kth(order.place)
     else:
-        order = hashing.generator("matching").permutation(size)
+        shuffled = hashing.generator("matching").permutation(shape.size)
         if units.is_reference is not None:
-            order = order[np.argsort(units.is_reference[order], kind="stable")]
-        raw = CalibrationSet(units[order]).kth_matched(in_matching)
-    # The other system scores unrounded embeddings, so allow for the most that rounding can move a cosine.
+            shuffled = shuffled[np.argsort(units.is_reference[shuffled], kind="stable")]
+        raw = CalibrationSet(units[shuffled]).kth_matched(order.place)
+    return as_cosine(raw, calibration.vectors.shape[1])
+
+
+def as_cosine(raw: float, width: int) -> float:
+    """A raw threshold for a system that scores unrounded embeddings, with room for the most that rounding can move."""
     return raw / exact.scale(width) ** 2 + exact.rounding_margin(width)

@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,10 @@ from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import Cove
 from cove_lightning.hub import remote
 from cove_lightning.render import guarantee as wording
-from cove_lightning.verifier import auditing, choosing, evidence, publishing, threshold
+from cove_lightning.verifier import auditing, choosing, evidence, publishing, recognising, threshold
 from cove_lightning.verifier.cells import Cells
 from cove_lightning.verifier.choosing import Chosen
+from cove_lightning.verifier.cohort import Cohort, is_labelled, score_with
 from cove_lightning.verifier.encoder_record import EncoderRecord, description_of, require_sides
 from cove_lightning.verifier.manifest import VERIFIER, VerifierManifest
 from cove_lightning.verifier.promise import Promise, rule_asked
@@ -40,8 +42,8 @@ class Verifier:
         references: Where probes and references are unlike, one reference from each of some further identities.
             `calibration` then holds the probes.
         score: `cosine`, `csls` or `snorm`.
-        cohort: For the last two, embeddings of identities in neither calibration nor trials. With two sides, a mapping
-            with `embeddings` and `sides`.
+        cohort: For the last two, samples of identities in neither calibration nor trials: embeddings,
+            `(embeddings, identities)`, or a mapping with those keys. With two sides, the mapping needs `sides` too.
         cohort_top_k: For `snorm`, use only each unit's k highest cohort scores.
         far: A FAR to remember, which `verify` keeps when it is given none.
         confidence: Remember to keep it for this one calibration set with this probability.
@@ -72,13 +74,14 @@ class Verifier:
         encoder: Any = None,
     ) -> None:
         chosen = choosing.as_given(calibration, references)
-        others = choosing.given_cohort(cohort, chosen.vectors, references is not None)
+        if others := Cohort.given(cohort, 0):
+            others.warn_of_equal_rows(chosen.vectors)
         self._adopt(chosen, others, score, cohort_top_k, None, Promise.of(far, confidence, rule), encoder)
 
     def _adopt(
         self,
         chosen: Chosen,
-        cohort: Chosen | None,
+        cohort: Cohort | None,
         score: str,
         top_k: int | None,
         template_size: int | None,
@@ -87,7 +90,10 @@ class Verifier:
     ) -> "Verifier":
         vectors = chosen.vectors
         options.whole("The number of calibration identities", len(vectors), 1, options.MAX_CALIBRATION)
-        scoring = choosing.score_with(score, cohort, top_k, vectors)
+        if cohort:
+            cohort.require_sides(chosen.probes is not None)
+        scoring = score_with(score, cohort, top_k, vectors)
+        self._label_hashes = tuple(chosen.label_hashes)
         self._cells = Cells(scoring.units(vectors, chosen.is_reference), chosen.groups)
         self.score, self.template_size, self.promise = score, template_size, promise
         self.num_calibration, self.width = vectors.shape
@@ -121,17 +127,19 @@ class Verifier:
         With `sides` or `template_size`, half of the identities are asked for a probe and half for a reference. With
         `per_group`, each pair of groups is calibrated by itself. The options are those of `evaluate` and `Verifier`.
         """
-        roles = {"calibration": Rows.among(locals()).without(ignored_labels(ignore_identities))}
+        roles = {"calibration": Rows.among(locals())}
         require_sides(encoder, sides is not None)
         if template_size is not None:
             template_size = options.whole("template_size", template_size, 1, options.MAX_TEMPLATE)
         if groups is not None and not per_group:
             warnings.warn("`groups` has no effect on a verifier without `per_group=True`.", stacklevel=2)
-        if isinstance(cohort, Mapping) and "identities" in cohort:
-            roles["cohort"], cohort = Rows.given_as("cohort", cohort), None
+        if is_labelled(cohort):
+            roles["cohort"] = Rows.given_as("cohort", cohort)
+        roles = {role: rows.without(ignored_labels(ignore_identities)) for role, rows in roles.items()}
         promise = Promise.of(far, confidence, rule)
         chosen, others = choosing.from_roles(roles, seed, template_size, bool(per_group))
-        others = others or choosing.given_cohort(cohort, roles["calibration"].vectors, chosen.probes is not None)
+        if others := others or Cohort.given(cohort, seed):
+            others.warn_of_equal_rows(roles["calibration"].vectors)
         return cls.__new__(cls)._adopt(chosen, others, score, cohort_top_k, template_size, promise, encoder)
 
     def verify(
@@ -224,15 +232,19 @@ class Verifier:
     ) -> auditing.Audit:
         """The FAR and TAR that this verifier has on new, labelled identities, with 95% intervals.
 
-        Give single samples: templates are pooled here. An identity with a sample that is a calibration unit is left
-        out, with a warning.
+        Give single samples: templates are pooled here. Identities of calibration or of the cohort are left out,
+        with a warning. If the verifier was calibrated `per_group`, each group and pair of groups is judged too.
         """
+        if groups is not None and self._cells.groups is None:
+            warnings.warn("`groups` has no effect: this verifier was not calibrated with `per_group`.", stacklevel=2)
         return self._audit(Rows.among(locals()), self._rule(far, confidence, rule), seed)
 
     def cosine_threshold(
         self, *, far: float | None = None, confidence: float | None = None, groups: Sequence[int | str] | None = None
     ) -> float:
         """A fixed threshold for a vector database: accepting cosines strictly above it keeps the FAR.
+
+        It warns if the threshold rests on so few calibration pairs that it is a matter of luck.
 
         Args:
             groups: If it was calibrated `per_group`, the probe's group and the reference's. Each pair has its own.
@@ -241,7 +253,16 @@ class Verifier:
             ValueError: With the number of identities needed, if there are too few. It is far more than COVE's.
         """
         ((pair, _),) = self._cells.split(groups, 1)
-        return threshold.cosine_threshold(self._cells.set_of(pair).units, self._rule(far, confidence, None).guarantee)
+        units = self._cells.set_of(pair).units
+        promised = self._rule(far, confidence, None).guarantee
+        found = threshold.cosine_threshold(units, promised)
+        steady = threshold.identities_needed(promised, units.shape.two_sided, threshold.STEADY_PAIRS)
+        threshold.warn_if_unsteady(
+            threshold.order_of(promised, units.shape).place,
+            f"{steady:,} calibration identities would steady it, or a higher `far`. The verifier's own decisions rest "
+            "on all its pairs.",
+        )
+        return found
 
     def shift_test(self, embeddings: Any, identities: Any, *, sides: Any = None, seed: int = 0) -> float:
         """A p-value: small if these new identities have heavier impostor tails. A large one certifies nothing."""
@@ -250,11 +271,9 @@ class Verifier:
                 "The shift test pools all groups, so it would flag a change in their shares, which this verifier "
                 "withstands. Use its audit."
             )
-        population = self._population(Rows.among(locals()), seed)
-        own, units = (
-            self._cells.whole.units,
-            population.representatives(np.arange(len(population.names))[: shift.MOST_IDENTITIES]),
-        )
+        population = self._pooled(self._samples(Rows.among(locals()), seed))
+        own = self._cells.whole.units
+        units = population.representatives(np.arange(len(population.names))[: shift.MOST_IDENTITIES])
         if not (own.shape.pairs() and population.shape_of(units).pairs()):
             raise ValueError(
                 f"The shift test needs two identities on each side; found {self.num_calibration} in calibration and "
@@ -281,8 +300,8 @@ class Verifier:
     ) -> "Verifier":
         """Load a verifier from a folder or a Hub repository. Its ranks are those that it had when saved."""
         saved, tensors = VERIFIER.load(source, revision, token)
-        chosen = Chosen(tensors["calibration"].to(device), saved.probes, saved.groups)
-        cohort = Chosen(tensors["cohort"], saved.cohort_probes) if "cohort" in tensors else None
+        chosen = Chosen(tensors["calibration"].to(device), saved.probes, saved.groups, saved.label_hashes)
+        cohort = Cohort(tensors["cohort"], saved.cohort_probes) if "cohort" in tensors else None
         return cls.__new__(cls)._adopt(
             chosen, cohort, saved.score, saved.cohort_top_k, saved.template_size, saved.promise, saved.encoder
         )
@@ -300,7 +319,7 @@ class Verifier:
         manifest, tensors = self._stored()
         about = wording.about_verifier(vars(manifest), self.num_calibration)
         how = {"private": private, "create_pr": create_pr, "dry_run": dry_run, "token": token}
-        return publishing.push(VERIFIER, manifest, tensors, about, repo_id, **how)
+        return publishing.push(VERIFIER, replace(manifest, label_hashes=()), tensors, about, repo_id, **how)
 
     def __repr__(self) -> str:
         promise = f", promise={str(self.promise)!r}" if self.promise else ""
@@ -334,12 +353,15 @@ class Verifier:
             where = " there" if self._cells.groups else ""
             warnings.warn(f"{' '.join(reasons[:LISTED_CELLS])}{more} Nothing is accepted{where}.", stacklevel=3)
 
-    def _population(self, rows: Rows, seed: int) -> Population:
-        """New samples, laid out as those of calibration were."""
+    def _samples(self, rows: Rows, seed: int) -> Population:
+        """New samples, which must be laid out as those of calibration were."""
         self._encoder.matrix(rows.vectors, "embeddings")
         rows = rows.to(self._cells.whole.units.vectors.device)
         self._require_like_calibration(rows)
-        return choosing.population_of({"embeddings": rows}, seed, self.template_size)
+        return choosing.population_of({"embeddings": rows}, seed, None)
+
+    def _pooled(self, samples: Population) -> Population:
+        return samples.with_templates(self.template_size) if self.template_size else samples
 
     def _require_like_calibration(self, rows: Rows) -> None:
         require_sides(self.encoder, bool(rows.sides))
@@ -350,16 +372,20 @@ class Verifier:
             raise ValueError("This verifier was calibrated for each group. Give `groups`.")
 
     def _audit(self, rows: Rows, rule: Cove, seed: int) -> auditing.Audit:
-        population = self._population(rows, seed)
-        known = np.unique(population.identity[evidence.is_unit(self._cells, population.vectors)])
-        if len(known):
+        samples = self._samples(rows, seed)
+        known = recognising.own_identities(samples, self._cells.whole.units, self._label_hashes, self.template_size)
+        if known:
             warnings.warn(
-                f"{len(known):,} identities have a sample that is a calibration unit, and were left out of the audit.",
+                f"{len(known):,} identities have a sample that is a calibration unit, or are otherwise known from "
+                "calibration or the cohort, and were left out of the audit.",
                 stacklevel=3,
             )
+        population = self._pooled(samples)
         groups = sorted(set(rows.groups or ())) if self._cells.groups else None
         self._warn_of_unreachable(rule, [None] if groups is None else [(name, name) for name in groups])
-        return auditing.audit(self._cells, rule, population, np.setdiff1d(np.arange(len(population.names)), known))
+        return auditing.audit(
+            self._cells, rule, population, np.flatnonzero([name not in known for name in population.names])
+        )
 
     def _stored(self) -> tuple[VerifierManifest, dict[str, Tensor]]:
         units = self._cells.whole.units
@@ -373,5 +399,6 @@ class Verifier:
             groups=self._cells.groups,
             template_size=self.template_size,
             promise=self.promise,
+            label_hashes=self._label_hashes,
         )
         return manifest, {"calibration": units.vectors} | ({} if cohort is None else {"cohort": cohort})

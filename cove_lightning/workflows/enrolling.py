@@ -11,10 +11,11 @@ from cove_lightning.core import options
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.scores import needs_cohort
 from cove_lightning.gallery.calibration import require_strangers
-from cove_lightning.gallery.gallery import Gallery
+from cove_lightning.gallery.gallery import Gallery, require_room
 from cove_lightning.gallery.stored import GALLERY
 from cove_lightning.storage import folders
 from cove_lightning.verifier import choosing
+from cove_lightning.verifier.cohort import Cohort
 from cove_lightning.workflows.entries import require_use_of_model
 from cove_lightning.workflows.entry_requests import Enrolling
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
@@ -24,15 +25,17 @@ from cove_lightning.workflows.recorded import encoder_for
 from cove_lightning.workflows.requests import RECORDED, Embedding, Model
 
 DEFAULT_FPIR = 0.01
-_OF_A_CHANGE = ("output", "add", "remove", "embedding")
+_OF_A_CHANGE = ("output", "add", "remove", "merge", "into", "embedding")
 
 
 def enroll(request: Enrolling, feedback: Feedback = SILENT) -> Gallery | None:
     """Save a new gallery, or change the saved one. Only the first rank gets the result."""
-    if request.add is not None or request.remove:
+    if request.into is not None and not request.merge:
+        raise ValueError("`into` has no effect without `merge`. Give that too, or leave it out.")
+    if request.add is not None or request.remove or request.merge:
         return _change(request, feedback)
     if request.data is None:
-        raise ValueError("Give what to enrol as `data`. To change a saved gallery, give `add` or `remove`.")
+        raise ValueError("Give what to enrol as `data`. To change a saved gallery, give `add`, `remove` or `merge`.")
     _check(request)
     output = Path(request.output).expanduser()
     folders.require_free(output, [GALLERY.manifest_file], GALLERY.files_in)
@@ -90,7 +93,7 @@ def _check(request: Enrolling) -> None:
 def _require_usable(request: Enrolling, roles: dict[str, Named]) -> None:
     """Refuse what the labels decide, before anything is embedded."""
     used = {role: each.used for role, each in roles.items()}
-    options.whole("The number of enrolled samples", len(roles["enrolled"].source.rows), 1, options.MAX_GALLERY)
+    require_room(options.whole("The number of enrolled samples", len(roles["enrolled"].source.rows), 1))
     require_strangers(request.confidence, used.get("calibration", ()), used["enrolled"])
     cohort = used.pop("cohort", set())
     if shared := {name for names in used.values() for name in cohort & names}:
@@ -105,15 +108,13 @@ def _require_usable(request: Enrolling, roles: dict[str, Named]) -> None:
 def _built(request: Enrolling, rows: dict[str, Rows], encoder: Any, feedback: Feedback) -> Gallery:
     enrolled, given, cohort = rows["enrolled"], rows.get("calibration"), None
     if "cohort" in rows:
-        cohort = choosing._cohort_of(choosing.population_of({"cohort": rows["cohort"]}, request.seed, None))
-        for each in filter(None, (enrolled, given)):
-            choosing.warn_of_overlap(rows["cohort"].vectors, each.vectors)
+        cohort = Cohort.among(choosing.population_of({"cohort": rows["cohort"]}, request.seed, None))
     fpir, top_k = request.fpir or DEFAULT_FPIR, request.cohort_top_k
     gallery = Gallery.__new__(Gallery)._configure(
-        enrolled.vectors, fpir, request.confidence, request.score, cohort, top_k, encoder, request.seed
+        enrolled.vectors, fpir, request.confidence, request.score, cohort, top_k, encoder
     )
     with feedback.progress("Calibrating", len(enrolled)) as advance:
-        gallery._enrol_first(enrolled, given, advance)
+        gallery._enrol_first(enrolled, given, request.seed, advance)
     return gallery
 
 
@@ -126,7 +127,8 @@ def _change(request: Enrolling, feedback: Feedback) -> Gallery | None:
     for each in fields(request):
         if each.name not in (*_OF_A_CHANGE, "reference_encoding") and getattr(request, each.name) != each.default:
             raise ValueError(
-                f"`{each.name}` belongs to a new gallery, and `add` and `remove` change a saved one. Leave it out."
+                f"`{each.name}` belongs to a new gallery, and `add`, `remove` and `merge` change a saved one. "
+                "Leave it out."
             )
     _require_no_model_options(request.embedding, "the gallery records its encoder")
     output, added = Path(request.output).expanduser(), None
@@ -136,28 +138,37 @@ def _change(request: Enrolling, feedback: Feedback) -> Gallery | None:
         added = to_enrol(request.add, request)
         require_use_of_model([added.source], request.embedding)
         if not added.source.is_embedded:  # this may take hours, during which others must be free to change the gallery
-            added.source.embed(added.side, encoder_for(_checked_encoder(output, request), request.embedding), feedback)
+            recorded = _rehearsed(output, request, added).encoder
+            added.source.embed(added.side, encoder_for(recorded, request.embedding), feedback)
     if not is_first_rank():
         return None
 
     rows, encoder = added.load(None) if added else (None, None)
     with Gallery.editing(output) as gallery:
         require_same_encoder(gallery.encoder, encoder, request.add)
-        if request.remove:
-            gallery.remove(request.remove)
+        _change_names(gallery, request)
         if rows is not None:
             if again := len(set(rows.identities).intersection(gallery.identities)):
                 feedback.say(f"Identities that were enrolled already, and get more samples: {again:,}.")
-            with feedback.progress("Calibrating", len(rows) + gallery._state.enrolled.samples) as advance:
+            with feedback.progress("Calibrating", len(rows) + gallery._contents.enrolled.samples) as advance:
                 gallery._add(rows, advance)
-    feedback.say(f"Identities removed: {len(set(request.remove or ())):,}. Samples added: {len(rows or ()):,}.")
+    merged = f" Names merged: {len(set(request.merge)):,}." if request.merge else ""
+    feedback.say(f"Identities removed: {len(set(request.remove or ())):,}.{merged} Samples added: {len(rows or ()):,}.")
     return gallery
 
 
-def _checked_encoder(output: Path, request: Enrolling) -> Any:
-    """The saved gallery's encoder. A name that it lacks is refused here, before anything is embedded."""
-    gallery = Gallery.from_pretrained(output)
+def _change_names(gallery: Gallery, request: Enrolling) -> None:
     if request.remove:
-        with warnings.catch_warnings(action="ignore"):
-            gallery.remove(request.remove)
-    return gallery.encoder
+        gallery.remove(request.remove)
+    if request.merge:
+        gallery.merge(request.merge, into=request.into)
+
+
+def _rehearsed(output: Path, request: Enrolling, added: Named) -> Gallery:
+    """The saved gallery, once it has refused whatever names alone decide. That comes before anything is embedded."""
+    gallery = Gallery.from_pretrained(output)
+    with warnings.catch_warnings(action="ignore"):
+        _change_names(gallery, request)
+        require_room(gallery._contents.enrolled.samples + len(added.source.rows))
+        gallery._check_names(gallery._contents, added.used)
+    return gallery

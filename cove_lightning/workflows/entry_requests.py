@@ -24,6 +24,8 @@ class Enrolling(Options):
     output: str = option("cove-gallery", "the gallery's folder")
     add: str | None = option(None, "more data to enrol in the saved gallery")
     remove: tuple[str, ...] | None = option(None, "identities for it to forget, before any are added", metavar="NAME")
+    merge: tuple[str, ...] | None = option(None, "names in it that are one identity", metavar="NAME")
+    into: str | None = option(None, "the name that they keep (default: the first)", metavar="NAME")
     fpir: float | None = option(None, "the share of strangers that may get a match (default: 0.01)", options.share)
     confidence: float | None = like(Settings, "confidence", "keep the FPIR with this probability; needs strangers")
     calibration: str | None = option(None, "samples captured like future probes (default: the gallery's own)")

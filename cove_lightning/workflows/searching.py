@@ -79,7 +79,7 @@ def _matches(
         else:
             columns["reason"][row] = NO_DIRECTION
     if usable:
-        with feedback.progress("Searching", gallery._state.enrolled.samples) as advance:
+        with feedback.progress("Searching", gallery._contents.enrolled.samples) as advance:
             found = gallery._search(vectors if len(usable) == len(vectors) else vectors[usable], top_k, advance)
         no_match = TOO_FAR if gallery.level else OUT_OF_REACH
         for place, match, p_value, near in zip(

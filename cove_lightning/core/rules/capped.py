@@ -29,7 +29,6 @@ class Capped(Cove):
     name, needs_confidence = "cove_capped", True
 
     def cap(self, shape: Shape) -> int | None:
-        """The most scores with calibration units that a trial's two may have above the threshold."""
         return _cap(self.far, shape) if self.budget(shape) > Cove(self.guarantee).budget(shape) else None
 
     def _holds(self, budget: int, shape: Shape) -> bool:

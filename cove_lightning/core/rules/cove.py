@@ -44,6 +44,10 @@ class Cove(Rule):
         """The FAR that the budget gives on average."""
         return self.budget(shape) / self.pairs(shape)
 
+    def cap(self, shape: Shape) -> int | None:
+        """The most scores with calibration units that a trial's two may have above the threshold, if it has a limit."""
+        return None
+
     def _budget(self, shape: Shape) -> int:
         marginal = budgets.largest_count(self.far, self.pairs(shape))
         if self.guarantee.confidence is None:

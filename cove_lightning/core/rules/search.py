@@ -51,9 +51,9 @@ class SearchRule:
         """The most that the FPIR is on average."""
         return self.budget(size) / (size + 1) if self.depth(size) else 0.0
 
-    def identities_needed(self) -> int:
-        """The fewest calibration scores with which anything is matched."""
-        return least_passing(lambda size: self.depth(size) > 0)
+    def identities_needed(self, depth: int = 1) -> int:
+        """The fewest calibration scores with which anything is matched or, given a `depth`, that set the threshold."""
+        return least_passing(lambda size: self.depth(size) >= depth)
 
     @property
     def most_counted(self) -> int | None:
