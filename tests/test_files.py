@@ -17,7 +17,7 @@ from support import ROOT, noisy
 from cove_lightning import Report, Verifier
 from cove_lightning.render import plots
 from cove_lightning.storage import files, folders, locks, switch
-from cove_lightning.storage.reports import PLOTS
+from cove_lightning.storage.reports import PLOTS, listed, with_list
 from cove_lightning.workflows import inputs
 
 RELEASE = ROOT / "tests/stored/releases/0.1.0"
@@ -109,14 +109,14 @@ def test_a_folder_without_lists_is_saved_in_and_nothing_of_it_is_lost(cove, quic
 
 def test_a_list_claims_nothing_outside_its_folder_nor_a_result_that_was_saved_by_itself():
     def save(folder, listing, own, inner=None):
-        folders.save(folder, folders.with_list(listing, own, inner), lambda place: folders.listed(place, listing))
+        folders.save(folder, with_list(listing, own, inner), lambda place: listed(place, listing))
 
-    inner = folders.with_list(".in.files", {"same": b"1", "other": b"2"})
+    inner = with_list(".in.files", {"same": b"1", "other": b"2"})
     save("out", ".out.files", {"a": b"1"}, {f"in/{name}": content for name, content in inner.items()})
     save("out/in", ".in.files", {"same": b"1", "other": b"3"})
-    assert folders.listed(Path("out"), ".out.files") == [".out.files", "a"]
-    Path("out/in/.in.files").write_bytes(folders.with_list("list", {"../a": b"1"})["list"])
-    assert folders.listed(Path("out/in"), ".in.files") == [".in.files"]
+    assert listed(Path("out"), ".out.files") == [".out.files", "a"]
+    Path("out/in/.in.files").write_bytes(with_list("list", {"../a": b"1"})["list"])
+    assert listed(Path("out/in"), ".in.files") == [".in.files"]
 
 
 @pytest.mark.parametrize("name", ["run[1]", "lr=*", "why?"])
@@ -135,8 +135,8 @@ def test_a_url_is_no_pattern_and_loses_only_the_earlier_files(tmp_path, quick_pl
 
 @pytest.mark.parametrize("held_open", [None, "a", "in/c", "z.json", ".r.files"])
 def test_where_a_link_to_a_folder_cannot_be_replaced_a_save_is_whole_or_undone(monkeypatch, held_open):
-    old = folders.with_list(".r.files", {"a": b"1", "gone/b": b"2", "z.json": b"3"})
-    new = folders.with_list(".r.files", {"a": b"4", "in/c": b"5", "z.json": b"6"})
+    old = with_list(".r.files", {"a": b"1", "gone/b": b"2", "z.json": b"3"})
+    new = with_list(".r.files", {"a": b"4", "in/c": b"5", "z.json": b"6"})
     plain_replace = os.replace
 
     def replace(source, target):

@@ -11,7 +11,7 @@ from cove_lightning.render.blocks import Block, Picture, Table, Text, far_text, 
 from cove_lightning.render.mistakes import DET
 from cove_lightning.report.report import Report
 from cove_lightning.storage import files, folders
-from cove_lightning.storage.reports import COMPARISON, COMPARISON_PLOT, Layout
+from cove_lightning.storage.reports import COMPARISON, COMPARISON_PLOT, Layout, with_list
 
 if TYPE_CHECKING:
     from rich.console import Group
@@ -68,7 +68,7 @@ class Comparison:
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write comparison.json, which holds every report, comparison.md, .html, .csv and a plot; return the folder."""
         layout = Layout(COMPARISON)
-        return folders.save(folder, folders.with_list(COMPARISON.listing, self._files()), layout.earlier, layout.unsure)
+        return folders.save(folder, with_list(COMPARISON.listing, self._files()), layout.earlier, layout.unsure)
 
     def _files(self) -> dict[str, bytes]:
         from cove_lightning.render import plots

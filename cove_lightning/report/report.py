@@ -30,7 +30,7 @@ from cove_lightning.report.records import (
     Setup,
 )
 from cove_lightning.storage import files, folders, locks
-from cove_lightning.storage.reports import REPORT, Layout
+from cove_lightning.storage.reports import REPORT, Layout, with_list
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -142,7 +142,7 @@ class Report:
             "report.md": pages.to_markdown(blocks).encode(),
             "report.html": pages.to_html(blocks, pictures).encode(),
         }
-        contents = folders.with_list(REPORT.listing, pictures | texts | {FILE: files.to_json(self)})
+        contents = with_list(REPORT.listing, pictures | texts | {FILE: files.to_json(self)})
         return {Path(inside, name).as_posix(): content for name, content in contents.items()}
 
     @classmethod

@@ -10,7 +10,6 @@ import warnings
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -39,38 +38,9 @@ def save(
     return folder
 
 
-def with_list(listing: str, own: Mapping[str, bytes], inner: Mapping[str, bytes] | None = None) -> dict[str, bytes]:
-    """A result's `own` files, those of the `inner` results that it holds, and last a list with their hashes.
-
-    An inner result is named by its list alone. Once it has been saved by itself, no part of it belongs to this one.
-    """
-    inner = inner or {}
-    named = {**own, **{name: content for name, content in inner.items() if switch.is_listing(name)}}
-    return {**inner, **own, listing: files.to_json({name: _digest(content) for name, content in named.items()})}
-
-
-def listed(folder: Path, listing: str) -> list[str]:
-    """A list that `with_list` made, and those of its files that are unchanged. Nothing if it is missing or damaged."""
-    try:
-        digests = msgspec.json.decode(content_of(folder / listing), type=dict[str, str])
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return []
-    names = [listing]
-    for name in _inside(folder, digests):
-        if _digest(content_of(folder / name)) == digests[name]:
-            path = Path(name)
-            found = listed(folder / path.parent, path.name) if switch.is_listing(name) else [path.name]
-            names += [(path.parent / each).as_posix() for each in found]
-    return names
-
-
-def _inside(folder: Path, names: Iterable[str]) -> list[str]:
+def names_inside(folder: Path, names: Iterable[str]) -> list[str]:
     """The names that lie inside a folder. A list may have come with a download, and name anything."""
     return [name for name in names if (folder / name).parent.resolve().is_relative_to(folder.resolve())]
-
-
-def _digest(content: bytes) -> str:
-    return sha256(b" ".join(content.split())).hexdigest()[:16]  # git may change the ends of lines
 
 
 def _zipped(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
@@ -106,7 +76,7 @@ def filling(folder: str | os.PathLike[str], marker: str, unlisted: Collection[st
 
     def earlier(place: Path) -> list[str]:
         if (place / listing).is_file():
-            return [listing, *_inside(place, msgspec.json.decode((place / listing).read_bytes(), type=list[str]))]
+            return [listing, *names_inside(place, msgspec.json.decode((place / listing).read_bytes(), type=list[str]))]
         found = (path.relative_to(place).as_posix() for pattern in unlisted for path in place.glob(pattern))
         return [*found, *switch.names_in(draft)] if (place / marker).is_file() else []
 

@@ -4,11 +4,14 @@ Each is saved with a list of its files. Releases wrote none: where their JSON fi
 have the result's names are taken for it, and are named as unsure so that a copy is kept.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 
-from cove_lightning.storage import folders
+import msgspec
+
+from cove_lightning.storage import files, folders, switch
 
 PLOTS = ("tar.png", "far.png", "spread.png", "search.png", "report-scores.png", "report-det.png")
 COMPARISON_PLOT = "comparison-plot.png"
@@ -32,9 +35,8 @@ class Kind:
     def is_unlisted_in(self, folder: Path) -> bool:
         """Whether a folder holds such a result without its list."""
         markers = (path for pattern in self.markers for path in folder.glob(pattern))
-        return not folders.listed(folder, self.listing) and any(
-            folders.has_keys(path, *self.keys) and not folders.listed(path.parent, f".{path.stem}.files")
-            for path in markers
+        return not listed(folder, self.listing) and any(
+            folders.has_keys(path, *self.keys) and not listed(path.parent, f".{path.stem}.files") for path in markers
         )
 
 
@@ -62,12 +64,10 @@ class Layout:
 
     def earlier(self, folder: Path) -> list[str]:
         """The files in a folder that the save replaces."""
-        listed = [
-            Path(place, name).as_posix()
-            for place, kind in self._parts
-            for name in folders.listed(folder / place, kind.listing)
+        unchanged = [
+            Path(place, name).as_posix() for place, kind in self._parts for name in listed(folder / place, kind.listing)
         ]
-        return listed + self.unsure(folder)
+        return unchanged + self.unsure(folder)
 
     def unsure(self, folder: Path) -> list[str]:
         """Those of the earlier files that have no list to show whether the user changed them."""
@@ -81,3 +81,32 @@ class Layout:
     @property
     def _parts(self) -> list[tuple[str, Kind]]:
         return [("", self.kind), *((place, REPORT) for place in self.places)]
+
+
+def with_list(listing: str, own: Mapping[str, bytes], inner: Mapping[str, bytes] | None = None) -> dict[str, bytes]:
+    """A result's `own` files, those of the `inner` results that it holds, and last a list with their hashes.
+
+    An inner result is named by its list alone. Once it has been saved by itself, no part of it belongs to this one.
+    """
+    inner = inner or {}
+    named = {**own, **{name: content for name, content in inner.items() if switch.is_listing(name)}}
+    return {**inner, **own, listing: files.to_json({name: _digest(content) for name, content in named.items()})}
+
+
+def listed(folder: Path, listing: str) -> list[str]:
+    """A list that `with_list` made, and those of its files that are unchanged. Nothing if it is missing or damaged."""
+    try:
+        digests = msgspec.json.decode(folders.content_of(folder / listing), type=dict[str, str])
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return []
+    names = [listing]
+    for name in folders.names_inside(folder, digests):
+        if _digest(folders.content_of(folder / name)) == digests[name]:
+            path = Path(name)
+            found = listed(folder / path.parent, path.name) if switch.is_listing(name) else [path.name]
+            names += [(path.parent / each).as_posix() for each in found]
+    return names
+
+
+def _digest(content: bytes) -> str:
+    return sha256(b" ".join(content.split())).hexdigest()[:16]  # git may change the ends of lines

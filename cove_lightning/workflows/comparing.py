@@ -9,7 +9,7 @@ from cove_lightning.evaluation.comparison import by_score, compare_rows, contend
 from cove_lightning.evaluation.protocol import RowsByRole
 from cove_lightning.report.comparison import Comparison
 from cove_lightning.storage import folders
-from cove_lightning.storage.reports import COMPARISON, Layout
+from cove_lightning.storage.reports import COMPARISON, Layout, with_list
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
 from cove_lightning.workflows.requests import Run
 from cove_lightning.workflows.runs import PreparedRun, check, folder_name
@@ -63,7 +63,7 @@ def compare_runs(
     inner: dict[str, bytes] = {}
     for label, report in reports.items():
         inner |= report._files(places[label])
-    contents = folders.with_list(COMPARISON.listing, comparison._files(), inner)
+    contents = with_list(COMPARISON.listing, comparison._files(), inner)
     folders.save(output, contents, layout.earlier, layout.unsure)
     return comparison
 

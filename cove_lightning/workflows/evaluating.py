@@ -10,7 +10,7 @@ from cove_lightning.render import pages
 from cove_lightning.render.blocks import MISSING, Block, Table, Text, far_text, number
 from cove_lightning.report.report import Report
 from cove_lightning.storage import folders
-from cove_lightning.storage.reports import REPORT, SUMMARY, Layout
+from cove_lightning.storage.reports import REPORT, SUMMARY, Layout, listed, with_list
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
 from cove_lightning.workflows.requests import Run
 from cove_lightning.workflows.runs import PreparedRun, check, folder_name
@@ -50,10 +50,11 @@ def evaluate_runs(runs: Sequence[Run], output: Path, feedback: Feedback = SILENT
         for settings in run.sweep
     ]
     has_summary = len(places) > 1 or any(run.published for run in runs)
+    # Several runs also replace one report, and one report replaces several runs.
     layout = Layout(SUMMARY, ["", *places]) if has_summary else Layout(REPORT)
 
     def earlier(folder: Path) -> list[str]:
-        return layout.earlier(folder) + folders.listed(folder, SUMMARY.listing)
+        return layout.earlier(folder) + listed(folder, SUMMARY.listing)
 
     folders.require_free(output, (Layout(SUMMARY, places) if has_summary else layout).names, earlier)
     prepared = [PreparedRun.of(run, feedback) for run in runs]
@@ -67,7 +68,7 @@ def evaluate_runs(runs: Sequence[Run], output: Path, feedback: Feedback = SILENT
         contents |= report._files(place)
     if has_summary:
         summary = {"summary.md": pages.to_markdown(summary_of(saved)).encode()}
-        contents = folders.with_list(SUMMARY.listing, summary, contents)
+        contents = with_list(SUMMARY.listing, summary, contents)
     folders.save(output, contents, earlier, layout.unsure)
     yield from saved
 
