@@ -75,7 +75,10 @@ def in_groups(seed, count=600, drawn_to=None):
 
 @pytest.mark.parametrize(
     ("drawn_to", "failing", "words"),
-    [({2: (2, 0.7)}, ("2", "2"), "within the group '2'"), ({1: (4, 0.7)}, ("1", "4"), "groups '1' and '4'")],
+    [
+        ({2: (2, 0.7)}, ("2", "2"), "within the group '2'"),
+        ({1: (7, 0.6), 4: (7, 0.6)}, ("1", "4"), "groups '1' and '4'"),
+    ],
 )
 def test_a_cell_over_its_far_fails_the_audit_and_is_named(drawn_to, failing, words, cove):
     verifier = Verifier.from_samples(**in_groups(0), per_group=True, far=0.02, confidence=0.95)
@@ -83,16 +86,18 @@ def test_a_cell_over_its_far_fails_the_audit_and_is_named(drawn_to, failing, wor
     audit = verifier.audit(**new)
     assert audit.exceeded
     assert audit.measured_far_interval[0] < 0.02
-    assert audit.exceeded_cells[0].groups == failing
+    cells = {cell.groups: cell for cell in audit.exceeded_cells}
+    assert {name for pair in cells for name in pair} == set(failing)
     first, second = (np.flatnonzero(new["groups"] == int(name)) for name in failing)
     a, b = np.array([(a, b) for a in first for b in second if a != b]).T
     alone = verifier.verify(new["embeddings"][a], new["embeddings"][b], groups=failing)
-    assert audit.exceeded_cells[0].measured_far == pytest.approx(alone.double().mean().item())
+    assert cells[failing].measured_far == pytest.approx(alone.double().mean().item())
 
     np.savez("new.npz", **new)
     arguments = ["audit", "--verifier", verifier.save_pretrained("verifier"), "--data", "new.npz"]
     assert words in " ".join(cove(*arguments, code=1).out.split())
-    assert json.loads(cove(*arguments, "--json", code=1).out)["exceeded_cells"][0]["groups"] == list(failing)
+    printed = json.loads(cove(*arguments, "--json", code=1).out)
+    assert [tuple(cell["groups"]) for cell in printed["exceeded_cells"]] == list(cells)
 
 
 def test_cells_at_their_far_seldom_fail_however_many_they_are():
