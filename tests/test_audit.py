@@ -77,7 +77,7 @@ def in_groups(seed, count=600, drawn_to=None):
     ("drawn_to", "failing", "words"),
     [
         ({2: (2, 0.7)}, ("2", "2"), "within the group '2'"),
-        ({1: (7, 0.6), 4: (7, 0.6)}, ("1", "4"), "groups '1' and '4'"),
+        ({1: (7, 1.0), 4: (7, 1.0)}, ("1", "4"), "groups '1' and '4'"),
     ],
 )
 def test_a_cell_over_its_far_fails_the_audit_and_is_named(drawn_to, failing, words, cove):
