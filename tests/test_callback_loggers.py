@@ -45,6 +45,7 @@ def test_a_log_folder_that_is_a_url(tmp_path):
     assert not list(tmp_path.iterdir())
     memory, folder = fsspec.filesystem("memory"), f"{root}/lightning_logs/version_0/cove/val"
     assert sorted(Path(name).name for name in memory.ls(folder, detail=False)) == [
+        ".report.files",
         "report.html",
         "report.json",
         "report.md",
