@@ -11,6 +11,7 @@ import av
 import numpy as np
 from scipy.signal import resample_poly
 
+from cove_lightning.encoders.flags import Flag
 from cove_lightning.encoders.inputs import NEWEST_DECODING, Decoded, open_file
 
 MOST_SECONDS = 2 * 3600
@@ -42,10 +43,10 @@ def decode_clip(source: Any, rate: int, shortest: int = 1, decoding: int = NEWES
         raise ValueError(f"it lasts {len(clip) / rate:.3f} s, and the model needs {shortest / rate:.3f} s")
     if not np.isfinite(swing := np.ptp(clip)):
         raise ValueError("some of its samples are not finite")
-    return Decoded(clip, flags + ["blank"] * bool(swing < _SILENCE), (len(clip), zlib.crc32(clip.data)))
+    return Decoded(clip, flags + [Flag.BLANK] * bool(swing < _SILENCE), (len(clip), zlib.crc32(clip.data)))
 
 
-def _from_array(source: Mapping[str, Any], rate: int, decoding: int) -> tuple[np.ndarray, list[str]]:
+def _from_array(source: Mapping[str, Any], rate: int, decoding: int) -> tuple[np.ndarray, list[Flag]]:
     samples, own_rate = np.asarray(source["array"]), int(source.get("sampling_rate") or 0)
     if samples.ndim != 1:
         raise ValueError(f"its array must be mono, found the shape {samples.shape}")
@@ -54,7 +55,7 @@ def _from_array(source: Mapping[str, Any], rate: int, decoding: int) -> tuple[np
     if integers and decoding > 1:
         samples = _scaled(samples, _bits_in_use(samples))
     clip = _joined(_resampled([samples.astype(np.float32, copy=False)], own_rate, rate))
-    return clip, ["unscaled"] * (integers and decoding == 1)
+    return clip, [Flag.UNSCALED] * (integers and decoding == 1)
 
 
 def _bits_in_use(samples: np.ndarray) -> int:
@@ -71,9 +72,9 @@ def _scaled(samples: np.ndarray, bits: int) -> np.ndarray:
     return floats / np.float32(2 ** (bits - 1)) - np.float32(samples.dtype.kind == "u")
 
 
-def _from_file(source: Any, rate: int, decoding: int) -> tuple[np.ndarray, list[str]]:
+def _from_file(source: Any, rate: int, decoding: int) -> tuple[np.ndarray, list[Flag]]:
     with _sound(source) as stream:
-        flags = ["decoder"] * (decoding == 1 and _differs_from_libsndfile(stream.codec_context))
+        flags = [Flag.DECODER] * (decoding == 1 and _differs_from_libsndfile(stream.codec_context))
         # A header can be wrong, so its claim is checked against the packets, which need no decoding.
         if (stream.container.duration or 0) / av.time_base > MOST_SECONDS:
             for ticks in accumulate(packet.duration or 0 for packet in stream.container.demux(stream)):
@@ -84,7 +85,7 @@ def _from_file(source: Any, rate: int, decoding: int) -> tuple[np.ndarray, list[
     if inverted and decoding > 1:
         del clip
         return _Mixer(inverted).read(source, rate), flags
-    return clip, flags + ["cancelled"] * bool(inverted)
+    return clip, flags + [Flag.CANCELLED] * bool(inverted)
 
 
 def _differs_from_libsndfile(codec: Any) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from cove_lightning.core import encoder_match, options
 from cove_lightning.core.encoder_match import SIDE_PROMPTS
-from cove_lightning.encoders import flags
+from cove_lightning.encoders import alike, flags
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
 from cove_lightning.encoders.fingerprint import fingerprint
 from cove_lightning.encoders.inputs import NEWEST_DECODING, name_of
@@ -158,7 +158,7 @@ class Encoder(LightningModule):
                 known.flags += batch.flags
                 known.contents += batch.contents
         embeddings = torch.cat(parts)
-        shown = flags.of_embeddings(embeddings, known.contents)
+        shown = alike.flags_of(embeddings, known.contents)
         known.flags = [before + after for before, after in zip(known.flags, shown, strict=True)]
         return embeddings, known
 

@@ -2,58 +2,143 @@
 
 import inspect
 import warnings
-from collections.abc import Collection, Hashable, Sequence
-from functools import partial
+from collections.abc import Collection, Sequence
+from enum import Enum, StrEnum, auto
 
-import torch
-from torch import Tensor
+_MOST_NAMED = 3
 
-from cove_lightning.core.encoder_match import fixed_bytes
 
-# For each flag, the inputs that have it and what to change.
-_MEANINGS = {
-    "blank": ("Inputs that reach the model blank or silent", "They all embed alike. Mend them or leave them out."),
-    "hidden": (
+class Gravity(Enum):
+    """How much of its input a flagged embedding has lost."""
+
+    MILD = auto()  # it still stands for most of the input
+    GRAVE = auto()  # unlike inputs can share it, which a pair shows and a search cannot
+    EMPTY = auto()  # nothing of the input is left
+
+
+class Flag(StrEnum):
+    """A doubt about one input. Caches and saved embeddings store the values, so those must stay as they are.
+
+    Attributes:
+        gravity: How much is lost. Verifying rejects only what is empty, and searching takes only what is mild.
+        inputs: What a warning calls the inputs that have this flag.
+        advice: What the warning says to change.
+        in_search: A search's reason. That of a mild flag follows "the input was".
+        in_pair: For an empty input, the reason for rejecting its pair, which follows "the probe" or "the reference".
+    """
+
+    gravity: Gravity
+    inputs: str
+    advice: str
+    in_search: str
+    in_pair: str
+
+    def __new__(
+        cls, value: str, gravity: Gravity, inputs: str, advice: str, in_search: str = "", in_pair: str = ""
+    ) -> "Flag":
+        flag = str.__new__(cls, value)
+        flag._value_ = value
+        flag.gravity = gravity
+        flag.inputs = inputs
+        flag.advice = advice
+        flag.in_search = in_search or f"it is flagged as {value}"
+        flag.in_pair = in_pair
+        return flag
+
+    BLANK = (
+        "blank",
+        Gravity.EMPTY,
+        "Inputs that reach the model blank or silent",
+        "They all embed alike. Mend them or leave them out.",
+        "it is blank or silent",
+        "is blank or silent",
+    )
+    MISSING = (
+        "missing",
+        Gravity.EMPTY,
+        "Texts that are blank but for a mark of a missing value, such as nan or NULL",
+        "Equal marks pass for each other. Fill them in or leave them out.",
+        "it is blank but for a mark of a missing value",
+        "is blank but for a mark of a missing value",
+    )
+    HIDDEN = (
+        "hidden",
+        Gravity.EMPTY,
         "Images whose artwork vanishes into the background that their transparent parts are laid on",
         "Save them on a background that shows it.",
-    ),
-    "flattened": (
+        "its artwork vanishes into the background",
+        "has artwork that vanishes into the background",
+    )
+    FLATTENED = (
+        "flattened",
+        Gravity.GRAVE,
         "Images that lose most of their detail in 8 bits",
         "Scale their values to the full range, and save them again.",
-    ),
-    "squeezed": ("Images so long and thin that they are squeezed", "Crop them to their subject."),
-    "cancelled": ("Clips whose channels cancel when they are mixed", "Save one channel of each."),
-    "decoder": (
+        "it loses its detail in 8 bits",
+    )
+    SQUEEZED = (
+        "squeezed",
+        Gravity.MILD,
+        "Images so long and thin that they are squeezed",
+        "Crop them to their subject.",
+        "squeezed",
+    )
+    CANCELLED = (
+        "cancelled",
+        Gravity.GRAVE,
+        "Clips whose channels cancel when they are mixed",
+        "Save one channel of each.",
+        "its channels cancel",
+    )
+    DECODER = (
+        "decoder",
+        Gravity.MILD,
         "Clips whose codec is decoded slightly otherwise than when the verifier was calibrated",
         "Calibrate again with a newly loaded encoder.",
-    ),
-    "unscaled": ("Clips of integers that reach the model unscaled", "Give them as floats between -1 and 1."),
-    "unknown": (
+        "decoded slightly otherwise",
+    )
+    UNSCALED = (
+        "unscaled",
+        Gravity.GRAVE,
+        "Clips of integers that reach the model unscaled",
+        "Give them as floats between -1 and 1.",
+    )
+    UNKNOWN = (
+        "unknown",
+        Gravity.EMPTY,
         "Texts that are mostly unknown to the tokenizer",
         "Such texts can share one embedding. Choose an encoder that knows their script.",
-    ),
-    "cut": (
+        "the tokenizer does not know its script",
+        "has no token that the encoder knows",
+    )
+    CUT = (
+        "cut",
+        Gravity.MILD,
         "Inputs that are cut at the model's length limit",
         "Those that differ only after the cut share one embedding. Shorten them, or choose a model that takes more.",
-    ),
-    "shared": (
+        "cut at the model's length limit",
+    )
+    SHARED = (
+        "shared",
+        Gravity.GRAVE,
         "Inputs of different content that share one embedding",
         "A verifier would accept them as one. Choose an encoder that tells them apart.",
-    ),
-    "not_finite": ("Inputs whose embedding is not finite", "Check them, and the model's weights and precision."),
-}
-_MOST_NAMED = 3
-# Between unit vectors. One input moves by less than this from one batch to another.
-_SAME_EMBEDDING = 1e-5
+    )
+    NOT_FINITE = (
+        "not_finite",
+        Gravity.GRAVE,
+        "Inputs whose embedding is not finite",
+        "Check them, and the model's weights and precision.",
+    )
 
 
 def messages(names: Sequence[object], flags: Sequence[Collection[str]]) -> list[str]:
     """One warning for each flag that some of the inputs have, with their number and the first few names."""
     found = []
-    for flag, (inputs, advice) in _MEANINGS.items():
+    for flag in Flag:
         if named := [str(name) for name, own in zip(names, flags, strict=True) if flag in own]:
             listed = ", ".join(named[:_MOST_NAMED]) + (", ..." if len(named) > _MOST_NAMED else "")
-            found.append(f"{inputs}: {len(named):,} ({listed}). {advice}")
+            found.append(f"{flag.inputs}: {len(named):,} ({listed}). {flag.advice}")
     return found
 
 
@@ -68,27 +153,3 @@ def warn(names: Sequence[object], flags: Sequence[Collection[str]]) -> None:
     file, line, module = (frame.f_code.co_filename, frame.f_lineno, frame.f_globals) if frame else (__file__, 0, {})
     for message in messages(names, flags):
         warnings.warn_explicit(message, UserWarning, file, line, module.get("__name__", __name__))
-
-
-def same_embedding(first: Tensor, second: Tensor) -> Tensor:
-    """Row by row, whether two embeddings are as near as those of one input."""
-    unit = partial(torch.nn.functional.normalize, dim=-1)
-    same: Tensor = (unit(first) - unit(second)).norm(dim=-1) < _SAME_EMBEDDING
-    return same
-
-
-def of_embeddings(embeddings: Tensor, contents: Sequence[Hashable]) -> list[list[str]]:
-    """The flags that only the embeddings show. `contents` are equal where two inputs are the same."""
-    if embeddings.is_meta:
-        return [[] for _ in contents]
-    embeddings = embeddings.cpu()
-    flags = [[] if finite else ["not_finite"] for finite in embeddings.isfinite().all(dim=1).tolist()]
-    units = torch.nn.functional.normalize(embeddings)
-    # Equal rows are neighbours along any axis, which spares comparing every pair.
-    order = (units * torch.tensor(fixed_bytes("order", units.shape[1]) - 127.5).float()).sum(dim=1).argsort()
-    apart = ~(units[order].diff(dim=0).norm(dim=1) < _SAME_EMBEDDING)
-    for rows in (run.tolist() for run in order.tensor_split(apart.nonzero().flatten() + 1)):
-        if len({contents[row] for row in rows}) > 1:
-            for row in rows:
-                flags[row].append("shared")
-    return flags

@@ -10,6 +10,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 from scipy import ndimage
 
+from cove_lightning.encoders.flags import Flag
 from cove_lightning.encoders.inputs import NEWEST_DECODING, Decoded, open_file
 
 register_heif_opener()
@@ -36,7 +37,7 @@ _TURNS = {
 def decode_image(source: Any, decoding: int = NEWEST_DECODING["image"]) -> Decoded:
     """The image and its flags. Decoding 1 always lays it on white, takes 16 bits as full, and never squeezes it."""
     image, deep_colour = _load(source)
-    flags: list[str] = []
+    flags: list[Flag] = []
     if image.mode.startswith("I") or image.mode == "F":
         image, flags = _eight_bits(image, decoding)
     if image.has_transparency_data:
@@ -47,13 +48,13 @@ def decode_image(source: Any, decoding: int = NEWEST_DECODING["image"]) -> Decod
         checksum = zlib.crc32(strip.tobytes(), checksum)
     content, levels = (image.size, checksum), np.ptp(np.array(image.getextrema()), axis=1).max()
     if levels <= _BLANK_LEVELS:
-        flags = ["blank"]
+        flags = [Flag.BLANK]
     elif deep_colour and levels < 64:  # Pillow keeps only the high byte of each colour
-        flags.append("flattened")
+        flags.append(Flag.FLATTENED)
     longest = MOST_ASPECT * min(image.size)
     if decoding > 1 and max(image.size) > longest:
         image = image.resize((min(image.width, longest), min(image.height, longest)), Image.Resampling.BOX)
-        flags.append("squeezed")
+        flags.append(Flag.SQUEEZED)
     return Decoded(image, flags, content)
 
 
@@ -85,7 +86,7 @@ def _upright(image: Image.Image) -> Image.Image:
     return upright
 
 
-def _eight_bits(image: Image.Image, decoding: int) -> tuple[Image.Image, list[str]]:
+def _eight_bits(image: Image.Image, decoding: int) -> tuple[Image.Image, list[Flag]]:
     """Pillow's own conversion would clip everything over 255 to white."""
     values = np.asarray(image)
     least, most = values.min().item(), values.max().item()
@@ -106,17 +107,17 @@ def _eight_bits(image: Image.Image, decoding: int) -> tuple[Image.Image, list[st
 
     survey = values[:: -(-image.height // _SURVEY_SIDE), :: -(-image.width // _SURVEY_SIDE)]
     flattened = len(np.unique(scaled(survey))) < min(len(np.unique(survey)), 64) / 2
-    return _by_strips(image, lambda strip: Image.fromarray(scaled(np.asarray(strip)))), ["flattened"] * flattened
+    return _by_strips(image, lambda strip: Image.fromarray(scaled(np.asarray(strip)))), [Flag.FLATTENED] * flattened
 
 
-def _opaque(image: Image.Image, decoding: int) -> tuple[Image.Image, list[str]]:
+def _opaque(image: Image.Image, decoding: int) -> tuple[Image.Image, list[Flag]]:
     """The image on white, or on grey or black where its outline would be lost on white."""
     image = image if image.mode == "RGBA" else image.convert("RGBA")
     survey = np.asarray(image.reduce(-(-max(image.size) // _SURVEY_SIDE)), dtype=np.float64)
     hidden = {grey: _hidden_share(survey, grey) for grey in (_BACKGROUNDS if decoding > 1 else _BACKGROUNDS[:1])}
     grey = min(hidden, key=lambda each: max(hidden[each], _MOST_HIDDEN))
     laid = _by_strips(image, lambda strip: Image.alpha_composite(Image.new("RGBA", strip.size, (grey,) * 3), strip))
-    return laid, ["hidden"] * (hidden[grey] > 10 * _MOST_HIDDEN)
+    return laid, [Flag.HIDDEN] * (hidden[grey] > 10 * _MOST_HIDDEN)
 
 
 def _hidden_share(pixels: np.ndarray, grey: int) -> float:

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from cove_lightning.encoders.flags import Flag
+
 # Raise a modality's number when its inputs decode otherwise, and keep the earlier ways for the verifiers that use them.
 NEWEST_DECODING = {"image": 2, "audio": 2, "text": 1}
 _QUOTED = 20
@@ -16,7 +18,7 @@ class Decoded:
     """An RGB image, a mono clip or a text, with its flags, and a key that is equal for inputs of equal content."""
 
     value: Any
-    flags: list[str]
+    flags: list[Flag]
     content: Hashable
 
 

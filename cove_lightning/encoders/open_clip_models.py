@@ -11,6 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
+from cove_lightning.encoders.flags import Flag
 from cove_lightning.encoders.prompts import Prompts
 from cove_lightning.encoders.request import Request
 from cove_lightning.encoders.texts import TokenCheck
@@ -25,13 +26,13 @@ class _Tokens:
     tokenizer: Any
     prompt: str
 
-    def __call__(self, texts: list[str]) -> Tensor:
+    def __call__(self, texts: list[Flag]) -> Tensor:
         tokens: Tensor = self.tokenizer([self.prompt + text for text in texts])
         return tokens
 
-    def check(self, text: str) -> list[str]:
+    def check(self, text: str) -> list[Flag]:
         """open_clip's own tokenizers work on bytes, so they know every script. They add a token at each end."""
-        return ["cut"] * (len(self.tokenizer.encode(self.prompt + text)) + 2 > self.tokenizer.context_length)
+        return [Flag.CUT] * (len(self.tokenizer.encode(self.prompt + text)) + 2 > self.tokenizer.context_length)
 
 
 class OpenClipBackbone(Backbone):

@@ -13,6 +13,7 @@ from torch import Tensor
 from cove_lightning.core.rows import SIDES
 from cove_lightning.encoders import flags
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps
+from cove_lightning.encoders.flags import Flag
 from cove_lightning.encoders.inputs import Decoded
 from cove_lightning.encoders.texts import decode_text
 
@@ -27,7 +28,7 @@ class Batch:
     inputs: Any = None
     rows: list[int] = field(default_factory=list)
     names: list[object] = field(default_factory=list)
-    flags: list[list[str]] = field(default_factory=list)
+    flags: list[list[Flag]] = field(default_factory=list)
     contents: list[Hashable] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
 
@@ -81,7 +82,7 @@ class Preprocessor:
             reason = getattr(error, "strerror", None) or str(error).rstrip(".")
             raise ValueError(f"Cannot read {name}: {reason}.") from error
         if self.heard and len(decoded.value) > self.heard:
-            decoded.flags.append("cut")
+            decoded.flags.append(Flag.CUT)
         return decoded
 
     def batch(self, named: Iterable[tuple[Any, object]], *, skip: bool = False) -> Batch:
@@ -103,7 +104,7 @@ class Preprocessor:
                 with naming([name]):
                     features[place] = self.steps.transform(decoded.value)
                 if self.is_image and _is_plain(features[place]):  # a crop can leave nothing of the subject
-                    decoded.flags.append("blank")
+                    decoded.flags.append(Flag.BLANK)
             batch.rows.append(row)
             batch.names.append(name)
             batch.flags.append(sorted(set(decoded.flags)))
@@ -155,7 +156,7 @@ def count_cut(preprocessor: Preprocessor, sources: Iterable[Any]) -> int:
     count = 0
     for source in sources:
         try:
-            count += "cut" in preprocessor.read(source, "an input").flags
+            count += Flag.CUT in preprocessor.read(source, "an input").flags
         except ValueError:
             continue  # what cannot be read is not embedded at all
     return count

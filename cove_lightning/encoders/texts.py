@@ -6,10 +6,15 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
+from cove_lightning.core import labels
+from cove_lightning.encoders.flags import Flag
 from cove_lightning.encoders.inputs import Decoded
 
 # Uncased tokenizers drop these by design. The marks of other scripts, such as vowel signs, do count.
 _ACCENTS = re.compile("[\u0300-\u036f]")
+# Marks of a missing value that are met among texts, beside those that are met among labels.
+_OTHER_MARKS = re.compile(r"-nan|-?1\.#(ind|qnan)|#?n ?/ ?a|not (available|applicable)", re.IGNORECASE)
+_AROUND_A_MARK = "\"'[]{},;|"
 
 
 class TokenCheck:
@@ -20,11 +25,11 @@ class TokenCheck:
         self._tokenizer, self._cleaned = deepcopy(tokenizer), cleaned
         self._prompt, self._room = prompt or "", most - tokenizer.num_special_tokens_to_add()
 
-    def __call__(self, text: str) -> list[str]:
+    def __call__(self, text: str) -> list[Flag]:
         tokens = self._tokens(text)
         ids = tokens["input_ids"]
         if not ids:
-            return ["blank"]
+            return [Flag.BLANK]
         unknown_id = self._tokenizer.unk_token_id
         unknown = [place for place, token in enumerate(ids) if token == unknown_id]
         # One unknown token can stand for a whole sentence in a script without spaces.
@@ -32,7 +37,7 @@ class TokenCheck:
         lost = sum(end - start for start, end in spans)
         mostly_unknown = 2 * len(unknown) >= len(ids) or 2 * lost >= len("".join(text.split()))
         length = len(self._tokens(self._prompt + text)["input_ids"] if self._prompt else ids)
-        return ["unknown"] * mostly_unknown + ["cut"] * (length > self._room)
+        return [Flag.UNKNOWN] * mostly_unknown + [Flag.CUT] * (length > self._room)
 
     def knows_part_of(self, text: str) -> bool:
         """Whether more than spaces is left of a text without its unknown tokens."""
@@ -52,4 +57,13 @@ def decode_text(source: Any, check: TokenCheck | None = None) -> Decoded:
         raise ValueError("it is empty, or is not UTF-8 text")
     source.encode()  # half of a surrogate pair raises here, and not deep in a tokenizer
     content = _ACCENTS.sub("", "".join(unicodedata.normalize("NFKD", source).casefold().split()))
-    return Decoded(source, check(source) if check else [], hash(content))
+    flags = check(source) if check else []
+    return Decoded(source, flags + [Flag.MISSING] * _only_marks_missing(source), hash(content))
+
+
+def _only_marks_missing(text: str) -> bool:
+    """Whether a text is nothing but marks such as nan or NULL. Columns that are joined give one mark each."""
+    text = labels.tidy_label(text)
+    words = (word.strip(_AROUND_A_MARK) for word in text.split())
+    all_marks = all(not word or labels._PLACEHOLDER.fullmatch(word) for word in words)
+    return bool(text and (all_marks or _OTHER_MARKS.fullmatch(text)))

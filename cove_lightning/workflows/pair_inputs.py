@@ -8,13 +8,10 @@ from torch import Tensor
 
 from cove_lightning.core.rows import PROBE, REFERENCE
 from cove_lightning.encoders import flags
+from cove_lightning.encoders.alike import same_embedding
+from cove_lightning.encoders.flags import Flag, Gravity
 
 SHARED = "the inputs differ, but the encoder gives them one embedding"
-_EMPTY = {
-    "blank": "is blank or silent",
-    "hidden": "has artwork that vanishes into the background",
-    "unknown": "has no token that the encoder knows",
-}
 
 
 class PairInputs:
@@ -28,7 +25,7 @@ class PairInputs:
         self._encoder, self._batch_size = encoder, batch_size
         self.embeddings = torch.empty(0, device=encoder._weights_device)
         self._names: list[object] = []
-        self._flags: list[list[str]] = []
+        self._flags: list[list[Flag]] = []
         self._contents: list[Hashable] = []
         self._faults: list[str | None] = []
         two_prompts = bool(encoder.preprocessor.sides)
@@ -47,7 +44,7 @@ class PairInputs:
     def objections(self, pairs: slice) -> list[str]:
         """For each of some pairs, why its score says nothing of its inputs, or else the empty text."""
         rows, probes = self.rows[:, pairs], self._like_references[pairs]
-        alike = flags.same_embedding(self.embeddings[probes], self.embeddings[rows[1:]])
+        alike = same_embedding(self.embeddings[probes], self.embeddings[rows[1:]])
         return list(map(self._objection, rows.T.tolist(), alike.T.tolist()))
 
     def _objection(self, rows: list[int], alike: list[bool]) -> str:
@@ -68,8 +65,8 @@ class PairInputs:
         self._faults += map(self._fault, rows, known.flags)
         return torch.tensor([[rows[source] for source in column] for column in columns])
 
-    def _fault(self, source: Any, found: list[str]) -> str | None:
+    def _fault(self, source: Any, found: list[Flag]) -> str | None:
         # A text is flagged once half of it is unknown, and the other half can still decide a pair.
-        if "unknown" in found and self._encoder.preprocessor.steps.check_tokens.knows_part_of(source):
-            found = [flag for flag in found if flag != "unknown"]
-        return next((fault for flag, fault in _EMPTY.items() if flag in found), None)
+        if Flag.UNKNOWN in found and self._encoder.preprocessor.steps.check_tokens.knows_part_of(source):
+            found = [flag for flag in found if flag is not Flag.UNKNOWN]
+        return next((flag.in_pair for flag in Flag if flag in found and flag.gravity is Gravity.EMPTY), None)

@@ -99,9 +99,16 @@ class Samples(Source):
             if own:
                 samples = schema.undecoded(self._dataset.select(list(own)))
                 inputs = (each for batch in samples.iter(256) for each in batch[self._modality])
-                cut += count_cut(part.encoder.preprocessor, inputs)
+                preprocessor = part.encoder.preprocessor
+                if self._modality == "text":
+                    # An earlier release may have cached a text without a flag that it has now.
+                    own_flags = [sorted(preprocessor.read(text, "a text").flags) for text in inputs]
+                    cut += sum(flags.Flag.CUT in each for each in own_flags)
+                else:
+                    own_flags = part.cache.flags(list(own.values()))
+                    cut += count_cut(preprocessor, inputs)
                 embeddings.append(part.cache.read(list(own.values())))
-                flagged += part.cache.flags(list(own.values()))
+                flagged += own_flags
                 readable |= own
         if not readable:
             raise ValueError(f"No sample of {self._name} could be read.")

@@ -6,6 +6,7 @@ from typing import Any
 
 from cove_lightning.core.encoder_match import has_two_prompts
 from cove_lightning.core.rows import PROBE, REFERENCE
+from cove_lightning.encoders.flags import Flag, Gravity
 from cove_lightning.gallery.gallery import Gallery
 from cove_lightning.gallery.stored import GALLERY
 from cove_lightning.render import pages
@@ -19,15 +20,8 @@ UNREADABLE = "not searched: it is empty or cannot be read"
 NO_DIRECTION = "not searched: its embedding is missing, zero or not finite"
 OUT_OF_REACH = "the gallery's FPIR is unreachable"
 TOO_FAR = "too many strangers score as high"
-# Under these flags an embedding still stands for most of its input. Under any other, unlike inputs can share one.
-_MILD = {"cut": "cut at the model's length limit", "squeezed": "squeezed", "decoder": "decoded slightly otherwise"}
-_GRAVE = {
-    "blank": "it is blank or silent",
-    "unknown": "the tokenizer does not know its script",
-    "hidden": "its artwork vanishes into the background",
-    "flattened": "it loses its detail in 8 bits",
-    "cancelled": "its channels cancel",
-}
+_MILD: dict[str, str] = {flag: flag.in_search for flag in Flag if flag.gravity is Gravity.MILD}
+_GRAVE: dict[str, str] = {flag: flag.in_search for flag in Flag if flag not in _MILD}
 
 
 @dataclass(frozen=True)
