@@ -8,15 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-
-class _Inert:
-    """Stands in for each class and function that a checkpoint names, such as a path among its hyperparameters."""
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
+from cove_lightning.encoders import stand_ins
 
 
 def load_into(modules: Sequence[nn.Module], path: Path) -> None:
@@ -54,9 +46,7 @@ def _read(path: Path) -> Mapping[str, Any]:
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
-        named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        # torch keeps one name for each class that it allows.
-        with torch.serialization.safe_globals([(type("Inert", (_Inert,), {}), name) for name in named]):
+        with torch.serialization.safe_globals(stand_ins.for_checkpoint(path)):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except MemoryError:
         raise
