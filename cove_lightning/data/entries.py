@@ -128,6 +128,8 @@ def _described(
     places = [table.places[row] for row in range(len(table.places))]
     if as_probes:
         return Entries(places, None, {}, table.columns, files=paths or (), **inputs)
+    # An empty path is tidied to a dot, which would not lead to its row.
+    paths = paths and [place if path == "." else path for path, place in zip(paths, places, strict=True)]
     if table.find(choices.identity_column) or choices.column_of("identity"):
         found = table.labels(choices)
     else:

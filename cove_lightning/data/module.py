@@ -19,8 +19,8 @@ from cove_lightning.data.choices import Choices
 class Collator:
     """From rows of a data set to a batch, with a warning for inputs that could be accepted as others.
 
-    With `skip` it neither raises nor warns: the batch lists why rows were left out under `unreadable`, and has each
-    kept row's `flags`.
+    With `skip` it neither raises nor warns: the batch has the identity and the reason of each row that was left out
+    under `unreadable`, and each kept row's `flags`.
     """
 
     preprocessor: Any
@@ -35,7 +35,8 @@ class Collator:
             read = self.preprocessor.batch(named, skip=self.skip)
         labels = {plural: [rows[row][name] for row in read.rows] for plural, name in HEADERS.items() if name in rows[0]}
         if self.skip:
-            return {"inputs": read.inputs, **labels, "unreadable": read.unreadable, "flags": read.flags}
+            unreadable = [(rows[row]["identity"], reason) for row, reason in read.unreadable.items()]
+            return {"inputs": read.inputs, **labels, "unreadable": unreadable, "flags": read.flags}
         self.preprocessor.warn(read.names, read.flags)
         return {"inputs": read.inputs, **labels}
 

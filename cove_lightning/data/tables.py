@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from cove_lightning.core import labels as label_rules
-from cove_lightning.data import parquet, text_tables, workbooks
+from cove_lightning.data import parquet, row_lists, text_tables, workbooks
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.headers import Row, column_key
 
@@ -22,6 +22,7 @@ FILE_COLUMNS = ("path", "file", "file_name", "filename", "file_path", "filepath"
 INPUT_COLUMNS = (*FILE_COLUMNS, "image", "audio", "text")
 MOST_ROWS = 10_000_000
 _SHARED_CELLS = 2**17
+_EMPTY = "empty. Fill it in, or delete the row."
 
 
 def tidy_path(cell: str) -> str:
@@ -69,19 +70,29 @@ class Table:
         """The error for one cell."""
         return ValueError(f"{self.path}, {self.places[row]}: {name} is {cause}")
 
+    def _refuse(self, name: str, causes: dict[int, str]) -> None:
+        """Raise one error for all the faulty cells of a column, if there are any."""
+        if causes:
+            lines = [str(self.fault(row, name, cause)) for row, cause in causes.items()]
+            raise ValueError(row_lists.summary(f"Rows whose {name} cannot be used", lines))
+
     def texts(self, name: str, *, required: bool = True) -> list[str]:
         """A column as trimmed text. Nothing is read as a number or as missing: "007" and "NA" stay as they are."""
         texts = []
+        causes = {}
         for row, value in enumerate(self.columns[self.require(name)]):
             try:
                 text = _as_text(value)
             except UnicodeError:
-                raise self.fault(row, name, f"{value!r:.40}, which is not whole UTF-8 text. Mend it.") from None
+                causes[row] = f"{value!r:.40}, which is not whole UTF-8 text. Mend it."
+                continue
             if text is None:
-                raise self.fault(row, name, f"{value!r:.40}, and must be text or an integer.")
-            if required and not text:
-                raise self.fault(row, name, "empty. Fill it in, or delete the row.")
-            texts.append(text)
+                causes[row] = f"{value!r:.40}, and must be text or an integer."
+            elif required and not text:
+                causes[row] = _EMPTY
+            else:
+                texts.append(text)
+        self._refuse(name, causes)
         return texts
 
     def labels(self, choices: Choices) -> dict[str, list[str]]:
@@ -89,7 +100,8 @@ class Table:
         ignored = label_rules.ignored_labels(choices.ignore_identities)
         identities = self._tidied(choices.identity_column)
         if damaged := label_rules.find_damage(set(identities) - ignored):
-            raise self.fault(identities.index(damaged[0]), choices.identity_column, damaged[1])
+            rows = [row for row, identity in enumerate(identities) if identity == damaged[0]]
+            self._refuse(choices.identity_column, dict.fromkeys(rows, damaged[1]))
         unchecked = {row for row, identity in enumerate(identities) if identity in ignored}
         others = {header: key for header, key in self.label_keys(choices).items() if header != "identity"}
         return {"identity": identities} | {header: self.ids(key, unchecked) for header, key in others.items()}
@@ -102,10 +114,12 @@ class Table:
     def ids(self, name: str, unchecked: Collection[int] = ()) -> list[str]:
         """A column of tidy labels, none of them empty or rounded."""
         labels = self._tidied(name)
+        causes = {}
         for row, label in enumerate(labels):
-            cause = label_rules.rounding_of(label) if label else "empty. Fill it in, or delete the row."
+            cause = label_rules.rounding_of(label) if label else _EMPTY
             if cause and row not in unchecked:
-                raise self.fault(row, name, cause)
+                causes[row] = cause
+        self._refuse(name, causes)
         return labels
 
     def _tidied(self, name: str) -> list[str]:

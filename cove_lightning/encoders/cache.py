@@ -40,6 +40,7 @@ class EmbeddingCache:
         deciding |= {"decoding": decoding} if decoding != 1 else {}
         deciding |= {"own_code": True} if encoder.backbone.recipe.own_code else {}
         base = Path(root).expanduser() if root else Path(constants.HF_ASSETS_CACHE, "cove-lightning")
+        self.root = base
 
         def folder(decoders: Sequence[str]) -> Path:
             libraries = [version(name) for name in decoders]

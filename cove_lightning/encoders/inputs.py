@@ -2,14 +2,17 @@
 
 import io
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from hashlib import file_digest
 from typing import Any
 
 from cove_lightning.encoders.flags import Flag
 
 # Raise a modality's number when its inputs decode otherwise, and keep the earlier ways for the verifiers that use them.
 NEWEST_DECODING = {"image": 2, "audio": 2, "text": 1}
+CHANGED = "it changed while the command ran"
 _QUOTED = 20
 
 
@@ -22,17 +25,41 @@ class Decoded:
     content: Hashable
 
 
-def open_file(source: Any) -> io.BufferedIOBase:
-    """A local path, bytes, or the `bytes` and `path` mapping of `datasets`, as a stream."""
+@contextmanager
+def open_file(source: Any) -> Iterator[io.BufferedIOBase]:
+    """A local path, bytes, or the `bytes` and `path` mapping of `datasets`, as a stream.
+
+    A mapping may also have `sha256`, the start of the file's hash. Reading anything else is then an error.
+    """
+    expected = None
     if isinstance(source, Mapping):
+        expected = source.get("sha256")
         source = source.get("path") if source.get("bytes") is None else source["bytes"]
     if isinstance(source, bytes):
-        return io.BytesIO(source)
+        yield io.BytesIO(source)
+        return
     if not isinstance(source, str | os.PathLike):
         raise ValueError(f"it is {type(source).__name__}, not a file")
     file = io.FileIO(source)
     file.name = ""  # the bytes alone decide the format, as they alone find an embedding in the cache
-    return io.BufferedReader(file)
+    with io.BufferedReader(file) as stream:
+        if expected is None:
+            yield stream
+            return
+        written = os.fstat(file.fileno()).st_mtime_ns
+        _require_content(stream, expected)
+        yield stream
+        # The hash shows an edit that keeps the time, and the time one that was undone again.
+        _require_content(stream, expected)
+        if os.fstat(file.fileno()).st_mtime_ns != written:
+            raise ValueError(CHANGED)
+
+
+def _require_content(stream: io.BufferedReader, expected: str) -> None:
+    stream.seek(0)
+    if not file_digest(stream, "sha256").hexdigest().startswith(expected):
+        raise ValueError(CHANGED)
+    stream.seek(0)
 
 
 def name_of(source: Any, row: int, modality: str) -> str:

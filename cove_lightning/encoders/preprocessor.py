@@ -21,6 +21,12 @@ from cove_lightning.encoders.texts import decode_text
 WINDOW_SECONDS = 30
 
 
+class UnreadableError(ValueError):
+    """An input that cannot be decoded. `reason` says why, without naming it."""
+
+    reason = ""
+
+
 @dataclass
 class Batch:
     """What `forward` takes for the `rows` that could be read, what is known of those, and why others could not."""
@@ -30,7 +36,7 @@ class Batch:
     names: list[object] = field(default_factory=list)
     flags: list[list[Flag]] = field(default_factory=list)
     contents: list[Hashable] = field(default_factory=list)
-    unreadable: list[str] = field(default_factory=list)
+    unreadable: dict[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,9 @@ class Preprocessor:
             if is_out_of_memory(error):
                 raise MemoryError(f"Memory ran out while reading {name}. Free some, or use fewer workers.") from error
             reason = getattr(error, "strerror", None) or str(error).rstrip(".")
-            raise ValueError(f"Cannot read {name}: {reason}.") from error
+            unreadable = UnreadableError(cannot_read(name, reason))
+            unreadable.reason = reason
+            raise unreadable from error
         if self.heard and len(decoded.value) > self.heard:
             decoded.flags.append(Flag.CUT)
         return decoded
@@ -91,10 +99,10 @@ class Preprocessor:
         for row, (source, name) in enumerate(named):
             try:
                 decoded = self.read(source, name)
-            except ValueError as error:
+            except UnreadableError as error:
                 if not skip:
                     raise
-                batch.unreadable.append(str(error))
+                batch.unreadable[row] = error.reason
                 continue
             place = len(batch.rows)
             if self.window and len(decoded.value) > self.window:
@@ -129,7 +137,7 @@ class Preprocessor:
             kept = [rows[row] for row in part.rows]
             found |= dict(zip(kept, zip(part.names, part.flags, part.contents, strict=True), strict=True))
             read += [(kept, part.inputs)] if kept else []
-            batch.unreadable += part.unreadable
+            batch.unreadable |= {rows[row]: reason for row, reason in part.unreadable.items()}
         batch.rows = sorted(found)
         batch.names, batch.flags, batch.contents = ([found[row][column] for row in batch.rows] for column in range(3))
         batch.inputs = [{"rows": torch.tensor(kept), "inputs": inputs} for kept, inputs in read] or None
@@ -140,6 +148,11 @@ class Preprocessor:
         clip = self.read(source, name).value
         for window in np.array_split(clip, -(-len(clip) // (self.window or len(clip)))):
             yield self.steps.collate([self.steps.transform(window)])
+
+
+def cannot_read(name: object, reason: str) -> str:
+    """The message for one unreadable input."""
+    return f"Cannot read {name}: {reason}."
 
 
 def side_named(side: object) -> str:

@@ -42,11 +42,13 @@ class _Batches(Dataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         rows, modality = self.batches[index], self.collate.modality
         columns = self.dataset[rows]
-        # The cache knows a sample by its content, so that is the only identity that it needs.
-        samples = zip(columns[modality], columns["sample_id"], rows, strict=True)
-        return self.collate(
-            [{modality: item, "sample_id": name, "identity": self.hashes[row]} for item, name, row in samples]
-        )
+        samples = []
+        for item, name, row in zip(columns[modality], columns["sample_id"], rows, strict=True):
+            # A file may have been edited since it was hashed.
+            source = item if modality == "text" else item | {"sha256": self.hashes[row]}
+            # The cache knows a sample by its content, so that is the only identity that it needs.
+            samples.append({modality: source, "sample_id": name, "identity": self.hashes[row]})
+        return self.collate(samples)
 
 
 class _Missing(LightningDataModule):
@@ -81,7 +83,7 @@ class _Writer(Callback):
         self._cache, self._batch_size = cache, batch_size
         self._pending: list[Mapping[str, Any]] = []
         self._advance = advance
-        self.unreadable: dict[str, None] = {}
+        self.unreadable: dict[str, str] = {}
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -109,7 +111,7 @@ class _Writer(Callback):
         self._pending = []
 
     def _write(self, steps: list[dict[str, Any]], trainer: Any) -> None:
-        self.unreadable |= dict.fromkeys(message for step in steps for message in step["unreadable"])
+        self.unreadable |= {digest: reason for step in steps for digest, reason in step["unreadable"]}
         steps = [step for step in steps if step["identities"]]
         if steps and trainer.is_global_zero:
             hashes = [digest for step in steps for digest in step["identities"]]
@@ -142,12 +144,12 @@ def fill_cache(
     hashes: list[str | None],
     machine: Machine,
     feedback: Feedback,
-) -> list[str]:
-    """Embed what the cache lacks, and return a message for each sample that could not be read."""
+) -> dict[str, str]:
+    """Embed the samples that have a hash and are not cached. Returns, by hash, why some could not be read."""
     # On a CPU, the activations of a larger batch are mapped afresh at every step, which is slower.
     size, modality = machine.batch_size or (32 if machine.uses_cuda else 16), schema.modality_of(dataset)
     dataset = schema.undecoded(dataset).select_columns([modality, "sample_id"])
-    rows = list({digest or row: row for row, digest in enumerate(hashes)}.values())
+    rows = list({digest: row for row, digest in enumerate(hashes) if digest}.values())
     if modality == "text":  # texts of like length need less padding
         lengths = [len(text or "") for text in dataset[:]["text"]]
         rows.sort(key=lambda row: (-lengths[row], hashes[row] or ""))
@@ -159,8 +161,8 @@ def fill_cache(
     batches = [batch for batch in batches if batch]
     missing = sum(map(len, batches))
     feedback.say(f"Embedding {missing:,} distinct samples; {len(rows) - missing:,} are in the cache.")
-    if not batches and machine.num_nodes == 1:
-        return []
+    if not rows or (not batches and machine.num_nodes == 1):
+        return {}
 
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -184,4 +186,4 @@ def fill_cache(
             trainer.validate(encoder, _Missing(work, machine.num_workers), verbose=False)
         except SystemExit:  # Lightning's answer to an interrupt
             raise KeyboardInterrupt from None
-    return list(writer.unreadable)
+    return writer.unreadable

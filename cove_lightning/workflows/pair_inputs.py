@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core.rows import PROBE, REFERENCE
+from cove_lightning.data import row_lists
 from cove_lightning.encoders import flags
 from cove_lightning.encoders.alike import same_embedding
 from cove_lightning.encoders.flags import Flag, Gravity
+from cove_lightning.encoders.inputs import name_of
+from cove_lightning.encoders.preprocessor import UnreadableError
 
 SHARED = "the inputs differ, but the encoder gives them one embedding"
 
@@ -23,6 +26,7 @@ class PairInputs:
 
     def __init__(self, encoder: Any, columns: Sequence[Sequence[Any]], batch_size: int) -> None:
         self._encoder, self._batch_size = encoder, batch_size
+        self._columns = columns
         self.embeddings = torch.empty(0, device=encoder._weights_device)
         self._names: list[object] = []
         self._flags: list[list[Flag]] = []
@@ -57,13 +61,27 @@ class PairInputs:
     def _embed(self, columns: Sequence[Sequence[Any]], side: str | None) -> Tensor:
         distinct = dict.fromkeys(source for column in columns for source in column)
         rows = {source: row for row, source in enumerate(distinct, len(self._names))}
-        embeddings, known = self._encoder._embed(list(rows), self._batch_size, side)
+        try:
+            embeddings, known = self._encoder._embed(list(rows), self._batch_size, side)
+        except UnreadableError as first:
+            raise ValueError(row_lists.summary("Unreadable samples", self._unreadable() or [str(first)])) from first
         self.embeddings = torch.cat([self.embeddings, embeddings]) if self._names else embeddings
         self._names += known.names
         self._flags += known.flags
         self._contents += known.contents
         self._faults += map(self._fault, rows, known.flags)
         return torch.tensor([[rows[source] for source in column] for column in columns])
+
+    def _unreadable(self) -> list[str]:
+        """A message for each distinct input that cannot be read."""
+        preprocessor = self._encoder.preprocessor
+        found = []
+        for row, source in enumerate(dict.fromkeys(source for column in self._columns for source in column)):
+            try:
+                preprocessor.read(source, name_of(source, row, self._encoder.modality))
+            except UnreadableError as error:
+                found.append(str(error))
+        return found
 
     def _fault(self, source: Any, found: list[Flag]) -> str | None:
         # A text is flagged once half of it is unknown, and the other half can still decide a pair.

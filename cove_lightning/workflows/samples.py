@@ -11,8 +11,9 @@ import torch
 
 from cove_lightning.core import versions
 from cove_lightning.core.rows import HEADERS, Rows
-from cove_lightning.data import schema, sources
+from cove_lightning.data import row_lists, schema, sources
 from cove_lightning.data.embeddings import Embedded
+from cove_lightning.encoders.inputs import CHANGED
 from cove_lightning.workflows.feedback import Feedback, is_first_rank
 from cove_lightning.workflows.inputs import Source
 from cove_lightning.workflows.requests import DEFAULT_DATA, Embedding
@@ -23,7 +24,6 @@ DEFAULT_ENCODERS = {
     "text": "sentence-transformers/all-MiniLM-L6-v2",
     "audio": "facebook/wav2vec2-base-960h",
 }
-LISTED_UNREADABLE = 10
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,8 @@ class Samples(Source):
     def embed(self, feedback: Feedback) -> None:
         # Lightning is slow to import, so a mistake in the data is reported first.
         from cove_lightning.data.module import require_same_modality, require_sides
-        from cove_lightning.workflows.embedding import fill_cache
 
-        dataset, skip = self._dataset, self._options.skip_unreadable
+        dataset = self._dataset
         identities = len(set(schema.column(dataset, "identity")))
         name = " and ".join(filter(None, (self._name, self._options.reading.references)))
         feedback.say(f"{name}: {len(dataset):,} {self._modality} samples of {identities:,} identities.")
@@ -71,21 +70,41 @@ class Samples(Source):
         require_sides(self._encoder, dataset)
         self._recorded = self._encoder.description
         self._parts = self._by_prompt()
-        self._hashes = list(schema.content_hashes(dataset))
-        if None in self._hashes and not skip:  # these are known at once, so do not embed the rest first
-            absent = dataset.select([row for row, digest in enumerate(self._hashes) if digest is None])
-            reason = (
-                "it is missing, or is not UTF-8 text" if self._modality == "text" else "the file is missing or locked"
-            )
-            _refuse([f"Cannot read {sample}: {reason}." for sample in schema.column(absent, "sample_id")])
-        unreadable = []
+        reasons = self._fill(feedback)
+        if CHANGED in reasons.values():
+            feedback.say("Some files changed while they were being embedded, so they are read again.")
+            reasons = self._fill(feedback)
+        if reasons and is_first_rank():
+            self._tell_of_unreadable(reasons, feedback)
+
+    def _fill(self, feedback: Feedback) -> dict[int, str]:
+        """Hash the samples and embed those that are not cached. Returns, by row, why some could not be read."""
+        from cove_lightning.workflows.embedding import fill_cache
+
+        self._hashes = list(schema.content_hashes(self._dataset))
+        absent = "it is missing, or is not UTF-8 text" if self._modality == "text" else "the file is missing or locked"
+        reasons = {row: absent for row, digest in enumerate(self._hashes) if digest is None}
+        if reasons and not self._options.skip_unreadable:
+            feedback.say(f"Missing samples: {len(reasons):,}. The run stops once the others are embedded and checked.")
         for part in self._parts:
-            samples, hashes = dataset.select(part.rows), [self._hashes[row] for row in part.rows]
-            unreadable += fill_cache(part.cache, part.encoder, samples, hashes, self._options.machine, feedback)
-        if unreadable and not skip and is_first_rank():
-            _refuse(unreadable)
-        for message in unreadable:
-            feedback.say(f"Skipped. {message}")
+            hashes = [self._hashes[row] for row in part.rows]
+            samples = self._dataset.select(part.rows)
+            failed = fill_cache(part.cache, part.encoder, samples, hashes, self._options.machine, feedback)
+            # Equal inputs, such as all the empty ones, are tried only once.
+            reasons |= {row: failed[digest] for row, digest in zip(part.rows, hashes, strict=True) if digest in failed}
+        return reasons
+
+    def _tell_of_unreadable(self, reasons: dict[int, str], feedback: Feedback) -> None:
+        from cove_lightning.encoders.preprocessor import cannot_read
+
+        names = schema.column(self._dataset, "sample_id")
+        lines = [cannot_read(names[row], reasons[row]) for row in sorted(reasons)]
+        told = row_lists.summary(f"Empty or unreadable samples in {self._name}", lines, self._parts[0].cache.root)
+        if not self._options.skip_unreadable:
+            advice = "Mend or remove these, or set `skip_unreadable=True`. Finished embeddings are kept."
+            raise ValueError(f"{told}\n{advice}")
+        for line in told.splitlines():
+            feedback.say(f"Skipped. {line}")
 
     def load(self, *, unrounded: bool = False) -> Embedded:
         from cove_lightning.encoders import flags
@@ -161,9 +180,3 @@ class Samples(Source):
         name = settings.pop("encoder") or DEFAULT_ENCODERS[self._modality]
         feedback.say(f"Encoder: {name}.")
         return load_encoder(name, modality=self._modality, **settings)
-
-
-def _refuse(messages: list[str]) -> None:
-    more = [f"And {len(messages) - LISTED_UNREADABLE:,} more."] if len(messages) > LISTED_UNREADABLE else []
-    advice = "Mend or remove these, or set `skip_unreadable=True`. Finished embeddings are kept."
-    raise ValueError("\n".join([*messages[:LISTED_UNREADABLE], *more, advice]))
