@@ -27,6 +27,8 @@ def differences(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> list[s
         for key in IDENTITY
         if given.get(key) != recorded.get(key)
     ]
+    if not found and "weights" in recorded and recorded["weights"] is None:
+        found.append("weights that cannot be compared, since they were sharded over several processes")
     # Any of those would change the fingerprint too, and says more.
     comparable = not found and "fingerprint" in recorded and "fingerprint" in given
     if comparable and not same_fingerprint(recorded["fingerprint"], given["fingerprint"]):

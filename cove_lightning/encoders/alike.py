@@ -1,16 +1,22 @@
 """Different inputs that an encoder embeds alike."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from functools import partial
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from cove_lightning.core.encoder_match import fixed_bytes
+from cove_lightning.encoders.backbone import Backbone
+from cove_lightning.encoders.fingerprint import fixed_inputs, try_embedding
 from cove_lightning.encoders.flags import Flag
 
 # Between unit vectors. One input moves by less than this from one batch to another.
 _SAME_EMBEDDING = 1e-5
+# Pixels that are scaled twice differ by at most 2 in 128, and so do their embeddings under a linear model.
+_NEARLY_SAME_IMAGE = 0.02
 
 
 def same_embedding(first: Tensor, second: Tensor) -> Tensor:
@@ -35,3 +41,43 @@ def flags_of(embeddings: Tensor, contents: Sequence[Hashable]) -> list[list[Flag
             for row in rows:
                 flags[row].append(Flag.SHARED)
     return flags
+
+
+def check_encoder(backbone: Backbone, device: torch.device, name: str, *, is_recorded: bool) -> None:
+    """Refuse a model that gives unrelated inputs one embedding, and warn of an image model that nearly does.
+
+    It only warns where a stored verifier needs the model, and of a user's own text model, which may know no English.
+    """
+    recipe = backbone.recipe
+    enough = _NEARLY_SAME_IMAGE if recipe.modality == "image" else _SAME_EMBEDDING
+    if (spread := _spread(backbone, device, enough)) is None:
+        return
+    fault = (
+        f"{name} embeds unrelated inputs alike: their unit embeddings lie within {spread:.1g} of each other, so it "
+        "may accept any pair. Check its weights and its pooling, and that its inputs are not scaled twice."
+    )
+    if spread < _SAME_EMBEDDING and not is_recorded and not (recipe.is_own and recipe.modality == "text"):
+        raise ValueError(fault)
+    warnings.warn(fault, stacklevel=4)
+
+
+def _spread(backbone: Backbone, device: torch.device, enough: float) -> float | None:
+    """How far unrelated inputs lie from the first. None if that is far enough, or if the model cannot take them."""
+    items = list(fixed_inputs(backbone.recipe))
+    if backbone.recipe.modality == "image":
+        # The fixed images are all grey on average, which is all that an untrained model may see of them.
+        items = [Image.new("RGB", (224, 224), colour) for colour in ("yellow", "navy")] + items
+    units: list[Tensor] = []
+    spread = 0.0
+    for item in items:
+        output, is_embedding = try_embedding(backbone, item, device)
+        if not is_embedding or not isinstance(output, Tensor) or output.is_meta or output.ndim != 2:
+            return None
+        unit = output.double() / output.double().norm()
+        if not unit.isfinite().all() or (units and unit.shape != units[0].shape):
+            return None
+        units.append(unit)
+        spread = max(spread, float((unit - units[0]).norm()))
+        if spread >= enough:
+            return None
+    return spread

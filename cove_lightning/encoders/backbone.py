@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -85,10 +85,19 @@ class Backbone(nn.Module):
     def weights_hash(self) -> str:
         """A hash of the values alone, because libraries rename and reorder weights between releases."""
         tensors = (each for each in self.state_dict().values() if isinstance(each, Tensor) and each.is_floating_point())
+        if self.is_sharded:
+            raise ValueError("The weights are sharded over several processes. Load them from a checkpoint in one.")
+        tensors = (cast(Any, each).to_local() if hasattr(each, "device_mesh") else each for each in tensors)
         digests = sorted(
             sha256(each.detach().float().cpu().contiguous().numpy().data).digest() for each in tensors if each.numel()
         )
         return sha256(b"".join(digests)).hexdigest()
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether other processes hold parts of the weights, as under FSDP2, so that one alone cannot use them."""
+        meshes = (getattr(each, "device_mesh", None) for each in self.state_dict().values())
+        return any(mesh is not None and mesh.size() > 1 for mesh in meshes)
 
     @property
     def weights_dtype(self) -> torch.dtype:

@@ -181,20 +181,27 @@ class Encoder(LightningModule):
 
     @property
     def description(self) -> dict[str, Any]:
-        """What reports and verifiers record: the model's origin, how it embeds, and what its weights are now."""
+        """What reports and verifiers record: the model's origin, how it embeds, and what its weights are now.
+
+        Weights that are sharded over several processes have no hash and no fingerprint. Those would take every
+        process, and only the first describes the encoder.
+        """
         recipe = self.backbone.recipe
+        sharded = self.backbone.is_sharded
         fields = {key: getattr(recipe, key) for key in ("library", "architecture", *SAVED_OPTIONS, "preprocessing")}
         # These name the cache's folder, which must stay the same for an encoder with one prompt.
         fields = {key: value for key, value in fields.items() if value is not None or key not in SIDE_PROMPTS}
         extra = {
             "library_version": recipe.library_version or version(recipe.library),
             "precision": self._precision,
-            "weights": self.backbone.weights_hash(),
+            "weights": None if sharded else self.backbone.weights_hash(),
             "loading": 1 if self.backbone.faults else encoder_match.NEWEST_LOADING,
             **({"own_code": True} if recipe.own_code else {}),
         }
-        with self._evaluating():
-            behaviour = {"decoding": self._decoding, "fingerprint": fingerprint(self.backbone, self._weights_device)}
+        behaviour: dict[str, Any] = {"decoding": self._decoding}
+        if not sharded:
+            with self._evaluating():
+                behaviour["fingerprint"] = fingerprint(self.backbone, self._weights_device)
         description: dict[str, Any] = json.loads(json.dumps(self._origin | fields | extra | behaviour))
         return description
 

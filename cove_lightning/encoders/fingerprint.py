@@ -44,7 +44,7 @@ def fingerprint(backbone: Backbone, device: torch.device) -> dict[str, Any]:
     sides = [backbone.of_side(side) for side in backbone.side_steps] or [backbone]
 
     def measure() -> dict[str, Any]:
-        return {"sketches": [_sketch(side, each, device) for side in sides for each in _fixed_inputs(recipe)], **exact}
+        return {"sketches": [_sketch(side, each, device) for side in sides for each in fixed_inputs(recipe)], **exact}
 
     found = measure()
     # A transform that augments at random gives nothing that can be compared.
@@ -54,7 +54,15 @@ def fingerprint(backbone: Backbone, device: torch.device) -> dict[str, Any]:
 
 
 def _sketch(backbone: Backbone, item: Any, device: torch.device) -> str | None:
-    """Of the embedding, or of the transform's output where a user's own model cannot take this input."""
+    """A sketch of the embedding, or of the transform's output where a user's own model cannot take this input."""
+    output, _ = try_embedding(backbone, item, device)
+    parts = output.values() if isinstance(output, Mapping) else [output]
+    values = [each.cpu().double().flatten() for each in parts if isinstance(each, Tensor) and not each.is_meta]
+    return sketch(torch.cat(values).numpy()) if values else None
+
+
+def try_embedding(backbone: Backbone, item: Any, device: torch.device) -> tuple[Any, bool]:
+    """The output of the last step that could take a decoded input, and whether that step was the model."""
     output = None
     try:
         with torch.no_grad(), torch.autocast(device.type, enabled=False), PrivateRandomness(seed=0):
@@ -63,12 +71,12 @@ def _sketch(backbone: Backbone, item: Any, device: torch.device) -> str | None:
     except Exception as error:  # a user's own code may take only the inputs that it was written for
         if is_out_of_memory(error):
             raise
-    parts = output.values() if isinstance(output, Mapping) else [output]
-    values = [each.cpu().double().flatten() for each in parts if isinstance(each, Tensor) and not each.is_meta]
-    return sketch(torch.cat(values).numpy()) if values else None
+        return output, False
+    return output, True
 
 
-def _fixed_inputs(recipe: Recipe) -> Iterator[Any]:
+def fixed_inputs(recipe: Recipe) -> Iterator[Any]:
+    """Three unrelated inputs of a model's modality."""
     if recipe.modality == "text":
         yield from _TEXTS
     elif recipe.modality == "image":

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cove_lightning.core import encoder_match, options
-from cove_lightning.encoders import checkpoints, families, onnx_models, own_models, places
+from cove_lightning.encoders import alike, checkpoints, families, onnx_models, own_models, places
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.encoder import OPTIONS_FILE, SAVED_OPTIONS, Encoder
 from cove_lightning.encoders.request import Request
@@ -123,6 +123,7 @@ def load_recorded(
     choices = {key: recorded.get(key) for key in SAVED_OPTIONS}
     checkpoint = checkpoint or _recorded_checkpoint(recorded, name)
     choices["preprocessing"] = recorded.get("preprocessing") if recorded.get("library") == "onnxruntime" else None
+    choices["recorded"] = recorded
     choices["released"] = recorded if encoder_match.loading_of(recorded) == 1 else None
     # A Trainer has precisions that an encoder lacks.
     precision = recorded.get("precision") if recorded.get("precision") in options.PRECISIONS else None
@@ -176,6 +177,8 @@ def _load(
     if encoder.backbone.recipe.library == "onnxruntime" and precision not in (None, "32-true"):
         raise ValueError(f"{name} runs in the precision that it was exported in. Leave `precision` out.")
     encoder._precision = precision or encoder._precision
+    with encoder._evaluating():
+        alike.check_encoder(encoder.backbone, encoder._weights_device, str(name), is_recorded="recorded" in choices)
     return encoder
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 _EXAMPLES = (
-    'For ArcFace it is `preprocessing="mean=127.5,std=127.5,channels=rgb"`, and for WeSpeaker '
+    'For ArcFace it is `preprocessing="mean=127.5,std=127.5,channels=rgb"`, with mean=0,std=1 if the model scales its '
+    "own pixels, and for WeSpeaker "
     '`preprocessing="features=fbank,window=hamming"`.'
 )
 _Kind = TypeVar("_Kind")

@@ -15,6 +15,9 @@ from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_s
 from cove_lightning.encoders.request import Request
 
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
+_REARRANGING = ("Identity", "Cast", "Transpose", "Reshape")
+# A shift or a divisor of at least this is meant for pixels of 0 to 255.
+_OF_BYTES = 16
 
 
 class _Graph(nn.Module):
@@ -101,6 +104,8 @@ def load(request: Request, name: str) -> Backbone:
     transform = onnx_inputs.stated(request.preprocessing, graph.shape, request.image_size)
     if isinstance(transform, onnx_inputs.Filterbanks):
         request.require("kaldi_native_fbank", "onnx", "kaldi-native-fbank")
+    if isinstance(transform, onnx_inputs.Pixels):
+        _require_one_scaling(request, name, path, inputs[0].name, transform)
     rate = getattr(transform, "rate", 16_000)
     recipe = Recipe(
         library="onnxruntime",
@@ -115,6 +120,43 @@ def load(request: Request, name: str) -> Backbone:
     backbone = OnnxBackbone(graph, Steps(transform, stack_by_shape), recipe)
     backbone.digest = digest
     return backbone
+
+
+def _require_one_scaling(request: Request, name: str, path: Path, entry: str, stated: onnx_inputs.Pixels) -> None:
+    """Refuse to centre or scale pixels for a model that does so itself, as those converted from MXNet do."""
+    shifts, divides = _own_scaling(path, entry)
+    is_divided = np.max(stated.std) >= _OF_BYTES
+    if not ((shifts and np.max(stated.mean) >= _OF_BYTES) or ((shifts or divides) and is_divided)):
+        return
+    fault = f"{name} scales its own pixels, so the stated `preprocessing` scales them twice."
+    if request.recorded is None:
+        raise ValueError(f'{fault} Give `preprocessing="mean=0,std=1,channels={stated.channels}"`.')
+    request.doubts.append(f"{fault} It is kept, so that decisions stay the same. Calibrate again with mean=0,std=1.")
+
+
+def _own_scaling(path: Path, entry: str) -> tuple[bool, bool]:
+    """Whether a graph's first steps subtract a mean from its input, and whether they divide it, as bytes need."""
+    import onnx
+
+    graph = onnx.load(path, load_external_data=False).graph
+    constants = {each.name: each for each in graph.initializer if not each.external_data}
+    shifts = divides = False
+    for node in graph.node:  # each comes after those that it reads
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            constants[node.output[0]] = node.attribute[0].t
+        if entry not in node.input:
+            continue
+        operands = [constants[each] for each in node.input if each in constants and not constants[each].external_data]
+        if node.op_type in ("Add", "Sub", "Mul", "Div") and operands:
+            size = float(np.abs(onnx.numpy_helper.to_array(operands[0])).mean())
+            shifts |= node.op_type in ("Add", "Sub") and size >= _OF_BYTES
+            divides |= size >= _OF_BYTES if node.op_type == "Div" else node.op_type == "Mul" and size <= 1 / _OF_BYTES
+            if size > 1 and node.op_type == "Mul":  # it makes bytes of inputs that are scaled already
+                break
+        elif node.op_type not in _REARRANGING:
+            continue
+        entry = node.output[0]
+    return shifts, divides
 
 
 def _digest(request: Request, name: str, path: Path) -> str:

@@ -16,6 +16,7 @@ class Request:
 
     Attributes:
         adapter: The repository of a PEFT adapter for this model, whose tokenizer or processor goes before its own.
+        recorded: The description that the model is restored from, if it is.
         released: A description with loading 1. The model is then built as release 0.1 built it, faults included.
         faults: What loading 1 gets wrong for this model.
         doubts: Warnings for the caller.
@@ -33,6 +34,7 @@ class Request:
     preprocessing: str | Mapping[str, Any] | None = None
     trust_remote_code: bool = False
     adapter: Repository | None = None
+    recorded: Mapping[str, Any] | None = None
     released: Mapping[str, Any] | None = None
     faults: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)

@@ -42,13 +42,14 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Pooling
 
-    model = SentenceTransformer(
-        request.location,
-        revision=request.commit,
-        trust_remote_code=request.trust_remote_code,
-        device="cpu",
-        model_kwargs={"dtype": torch.float32},
-    )
+    with transformers_base.without_loading_notices():
+        model = SentenceTransformer(
+            request.location,
+            revision=request.commit,
+            trust_remote_code=request.trust_remote_code,
+            device="cpu",
+            model_kwargs={"dtype": torch.float32},
+        )
     # Models that put an image among the tokens of a text need more than its pixels.
     modality = request.modality_among("text", *["image"] * (model.supports("image") and not _reads_tokens(model[0])))
     request.leave_out("image_size", "crop", because="keeps its image processor's own")

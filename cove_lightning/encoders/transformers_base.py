@@ -1,7 +1,8 @@
 """Loading a transformers model so that no weight that matters is left random or unused."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,17 @@ def pretrained(kind: Any, request: Request, **arguments: Any) -> Any:
     )
 
 
+@contextmanager
+def without_loading_notices() -> Iterator[None]:
+    """Hide what transformers says of new and unused weights. It would alarm, and those that matter are refused."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
 def load_model(request: Request, pooling: str, known_types: Collection[str], kind: Any = None, **arguments: Any) -> Any:
     """The model in float32, refused if its checkpoint lacks a weight that this pooling uses, or has some to spare."""
     kind, config = kind or transformers.AutoModel, request.repository.settings("config.json")
@@ -50,14 +62,10 @@ def load_model(request: Request, pooling: str, known_types: Collection[str], kin
             "Build the model in a function, and name that as `encoder`.",
         )
     arguments |= {"revision": request.commit, "trust_remote_code": request.trust_remote_code}
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its warning about new weights would alarm, and they are checked here
-    try:
+    with without_loading_notices():
         model, loading = kind.from_pretrained(
             request.location, dtype=torch.float32, output_loading_info=True, **arguments
         )
-    finally:
-        transformers.logging.set_verbosity(verbosity)
     random = []
     for key in sorted(loading["missing_keys"]):
         if key.endswith(_TRAINING_ONLY):
