@@ -12,7 +12,7 @@ from lightning.fabric.utilities import AttributeDict
 from test_families import Faces, export
 from test_own_models import Trap
 
-from cove_lightning import load_encoder
+from cove_lightning import Encoder, load_encoder
 from cove_lightning.encoders import adapters, checkpoints
 
 
@@ -111,3 +111,17 @@ def test_a_saved_sentence_model_loads_without_a_notice(caplog, monkeypatch):
     caplog.clear()
     load_encoder(saved)
     assert "newly initialized" not in caplog.text
+
+
+def test_an_encoder_that_fsdp2_has_sharded_is_described_by_its_weights(tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    encoder = Encoder(torch.nn.Linear(8, 4), transform=torch.as_tensor)
+    whole = encoder.description["weights"]
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        fully_shard(encoder.backbone.model, mesh=init_device_mesh("cpu", (1,)))
+        assert encoder.description["weights"] == whole
+    finally:
+        torch.distributed.destroy_process_group()

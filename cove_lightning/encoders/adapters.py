@@ -30,6 +30,7 @@ class _WithoutHead(nn.Module):
         super().__init__()
         self.add_module(model.base_model_prefix, model)
         self.config = model.config
+        self.is_gradient_checkpointing = False  # or PEFT leaves a hook in the model
         self.get_input_embeddings = model.get_input_embeddings
         self.get_output_embeddings = model.get_output_embeddings
 

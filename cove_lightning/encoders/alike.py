@@ -15,8 +15,8 @@ from cove_lightning.encoders.flags import Flag
 
 # Between unit vectors. One input moves by less than this from one batch to another.
 _SAME_EMBEDDING = 1e-5
-# Pixels that are scaled twice differ by at most 2 in 128, and so do their embeddings under a linear model.
-_NEARLY_SAME_IMAGE = 0.02
+# Pixels that are scaled twice differ by at most 2 in 128. The embeddings of untrained models lie only a little further.
+_NEARLY_SAME_IMAGE = 0.015
 
 
 def same_embedding(first: Tensor, second: Tensor) -> Tensor:
