@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import small_models as small
 
-from cove_lightning import load_data
+from cove_lightning import load_data, load_encoder
 from cove_lightning.encoders.flags import Flag
 from cove_lightning.encoders.texts import decode_text
 from cove_lightning.workflows import embedding
+from cove_lightning.workflows.pair_inputs import PairInputs
 
 QUICK = "--cache-dir", "cache", "--num-workers", 0
 TEXTS = [f"{first} {second}" for first in "abcde" for second in "fghi"]
@@ -92,3 +93,15 @@ def test_a_file_that_is_edited_after_hashing_is_not_cached_under_its_old_content
         assert np.array_equal(*embedded())
     edited.write_bytes(original)
     assert not np.allclose(*embedded(), atol=1e-4)
+
+
+def test_verifying_counts_every_unreadable_file(photos):
+    with pytest.raises(ValueError, match="Unreadable samples: 2"):
+        PairInputs(load_encoder("model"), [["a.png", "photos/item0/0.png"], ["b.png", "a.png"]], 8)
+
+
+def test_verifying_rejects_a_pair_of_marks():
+    small.save_bert("model")
+    with pytest.warns(UserWarning, match="missing value"):
+        inputs = PairInputs(load_encoder("model"), [["null", "pin"], ["null", "pin"]], 8)
+    assert inputs.objections(slice(2)) == ["the probe is blank but for a mark of a missing value", ""]

@@ -55,7 +55,7 @@ def open_file(source: Any) -> Iterator[io.BufferedIOBase]:
             raise ValueError(CHANGED)
 
 
-def _require_content(stream: io.BufferedReader, expected: str) -> None:
+def _require_content(stream: io.BufferedIOBase, expected: str) -> None:
     stream.seek(0)
     if not file_digest(stream, "sha256").hexdigest().startswith(expected):
         raise ValueError(CHANGED)
