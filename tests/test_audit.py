@@ -18,6 +18,7 @@ from cove_lightning.verifier import accepted_pairs, cells
 def test_an_audit_equals_deciding_every_pair(columns, small_group, monkeypatch):
     monkeypatch.setattr(accepted_pairs, "SMALL_GROUP", small_group)
     monkeypatch.setattr(accepted_pairs, "SCORES_AT_ONCE", 500)
+    monkeypatch.setattr(accepted_pairs, "DENSE_BLOCK", small_group)
     data, new = labelled(0, 120, *columns, width=9), labelled(1, 40, *columns, width=9)
     data.pop("sessions", None)
     verifier = Verifier.from_samples(**data, per_group="groups" in columns, far=0.1, confidence=0.6)
@@ -152,6 +153,30 @@ def test_other_samples_of_calibration_identities_are_known_by_name_unless_names_
         assert verifier.audit(embeddings[395::2], identities[395::2]).identities == 100
     assert verifier.audit(embeddings[400:], identities[400:] - 200).identities == 100
     assert json.loads(verifier.push_to_hub("me/verifier", dry_run=True).files["verifier.json"])["label_hashes"] == []
+
+
+def test_identities_that_are_only_numbered_alike_stay_in_though_their_groups_make_them_alike():
+    own, new = in_groups(0), in_groups(1)
+    verifier = Verifier.from_samples(**own, per_group=True, far=0.1)
+    with pytest.warns(UserWarning, match="600 identities have the names of calibration identities.* are kept"):
+        assert verifier.audit(**new | {"identities": own["identities"]}).identities == 600
+
+
+def test_a_few_namesakes_and_those_of_the_cohort_are_left_out_however_weak_the_encoder():
+    rows = np.random.default_rng(0).normal(size=(400, 16))
+    verifier = Verifier.from_samples(
+        rows[:200], range(200), far=0.1, score="csls", cohort=(rows[200:220], range(-40, -20))
+    )
+    with pytest.warns(UserWarning, match="^3 identities"):
+        assert verifier.audit(rows[297:], [-30, *range(198, 300)]).identities == 100
+
+
+def test_equal_rows_are_decided_once(monkeypatch):
+    counts, decided = [], accepted_pairs.decided
+    monkeypatch.setattr(accepted_pairs, "decided", lambda *given: counts.append(len(given[3])) or decided(*given))
+    verifier = Verifier(np.random.default_rng(0).normal(size=(300, 16)))
+    assert verifier.audit(np.ones((1000, 16)), range(1000), far=0.01).measured_far == 1
+    assert counts == [1]
 
 
 def test_groups_that_a_verifier_does_not_have_are_warned_of_but_not_a_column_of_them(cove):

@@ -43,10 +43,11 @@ class Contents:
 
         Only names that may be other spellings of the new ones are looked at, so that one `add` stays cheap.
         """
-        kin, names = kin_keys(newcomers), set(newcomers)
-        names.update(np.array(list(others), dtype=object)[np.isin(kin_keys(others), kin)])
-        for roster in self._rosters:
-            names.update(roster.names[np.isin(roster.kin, kin)])
+        names = set(newcomers)
+        if others or any(len(roster.keys) for roster in self._rosters):
+            kin = kin_keys(newcomers)
+            names.update(np.array(list(others), dtype=object)[np.isin(kin_keys(others), kin)])
+            names.update(*(roster.names[np.isin(roster.kin, kin)] for roster in self._rosters))
         if find_damage(names):  # whether that is certain depends on all the names
             names.update(others, *(roster.names for roster in self._rosters))
         return check_identities(names)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -70,7 +71,7 @@ class Roster:
     parts: tuple[Part, ...]
     keys: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.uint64))
     names: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=object))
-    kin: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.uint64))
+    kin: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.uint32))
 
     @classmethod
     def empty(cls, like: Units) -> "Roster":
@@ -133,7 +134,7 @@ class Roster:
 
 def kin_keys(names: Iterable[str]) -> np.ndarray:
     """A key for each name, which is the same for those that may be spellings of one."""
-    return hashing.text_keys(map(kinship, names))
+    return np.fromiter((crc32(kinship(name).encode(errors="surrogatepass")) for name in names), dtype=np.uint32)
 
 
 def _tidied(parts: Sequence[Part]) -> tuple[Part, ...]:

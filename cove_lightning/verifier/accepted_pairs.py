@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cove_lightning.core import hashing
 from cove_lightning.core.blocks import blocks_of
 from cove_lightning.core.calibration import CalibrationSet
 from cove_lightning.core.rules import Cove
@@ -15,6 +16,7 @@ TRIALS_AT_ONCE = 2048
 SCORES_AT_ONCE = 1 << 21
 # Setting a cell up costs more than deciding it, unless its group has over so many calibration units.
 SMALL_GROUP = 128
+DENSE_BLOCK = 1 << 16
 
 
 def accepted_pairs(
@@ -81,7 +83,21 @@ def _in_cell(
     for block in blocks_of(everyone[rows], None if columns is None else everyone[columns]):
         left, right, _ = block.above(floor)
         ends = np.stack([rows[left], (rows if columns is None else columns)[right]])
-        yield ends[:, decided(calibration, rule, everyone, *ends)]
+        first = each = np.arange(len(left))
+        if len(left) > DENSE_BLOCK:  # as where many rows are equal, whose pairs need only one decision
+            first, each = _distinct_pairs(everyone, ends)
+        yield ends[:, decided(calibration, rule, everyone, *ends[:, first])[each]]
+
+
+def _distinct_pairs(everyone: Units, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One pair of each distinct content, and which of those each pair equals."""
+    used = np.flatnonzero(np.bincount(ends.ravel()))
+    contents = np.zeros(len(everyone), dtype=np.uint64)
+    contents[used] = hashing.row_keys(everyone[used].vectors.cpu().numpy())
+    _, first, each = np.unique(
+        hashing.mix(contents)[ends[0]] ^ contents[ends[1]], return_index=True, return_inverse=True
+    )
+    return first, each
 
 
 class _Band:

@@ -22,7 +22,7 @@ class Chosen:
     """Quantised units. With two sides, the first `probes` of them are probes.
 
     Attributes:
-        label_hashes: A hash of each unit's identity, and then of each other identity that calibration was given.
+        label_hashes: A hash of each unit's identity, and then of each other identity of calibration and the cohort.
     """
 
     vectors: Tensor
@@ -67,7 +67,10 @@ def from_roles(
     if population.two_sided and not shape.pairs():
         raise ValueError("Calibration needs probes and references, of distinct identities. Check `sides`.")
     groups = [str((population.groups or [])[each]) for each in owners] if per_group else None
-    names = [population.names[each] for each in np.r_[owners, np.setdiff1d(calibrating, owners)]]
+    names = [
+        population.names[each]
+        for each in np.r_[owners, np.setdiff1d(calibrating, owners), population.of_role("cohort")]
+    ]
     chosen = Chosen(population.sided(units)[0], shape.probes, groups, recognising.hashes_of(names))
     return chosen, Cohort.among(population)
 

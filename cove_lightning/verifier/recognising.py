@@ -1,5 +1,6 @@
 """Which of some labelled samples are of a verifier's own identities, and so say nothing of new ones."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -14,7 +15,7 @@ IDENTICAL_COSINE = 0.9999
 COSINES_AT_ONCE = 1 << 21
 # A template is sought among the identities of so many of the samples nearest to it.
 TEMPLATE_NEIGHBOURS = 5
-# Labels of unrelated identities are taken for the verifier's own this rarely.
+# Labels of unrelated identities are suspected to be the verifier's own this rarely.
 COINCIDENCE = 1e-3
 
 
@@ -35,14 +36,14 @@ def own_identities(
 
     Args:
         samples: Single samples, since another seed would pool other templates than calibration did.
-        label_hashes: Those of the identities that calibration was given, starting with one for each unit.
+        label_hashes: Those of the verifier's own identities, starting with one for each unit.
     """
     units, cohort = calibration.vectors, calibration.score.cohort
     kept = units if cohort is None else torch.cat([units, cohort.to(units.dtype)])
     found = set(samples.identity[is_among(samples.vectors, kept)].tolist())
     if template_size is not None and template_size > 1:
         found.update(_behind_templates(samples, kept, template_size))
-    found.update(_with_own_labels(samples, units, label_hashes))
+    found.update(_namesakes(samples, units, label_hashes, found))
     return {samples.names[identity] for identity in found}
 
 
@@ -63,27 +64,44 @@ def _behind_templates(samples: Population, units: Tensor, size: int) -> Iterator
                 yield identity
 
 
-def _with_own_labels(samples: Population, units: Tensor, label_hashes: Sequence[str]) -> list[int]:
-    """The identities that are named as calibration's were, unless that is chance, as where each set counts from 0.
+def _namesakes(samples: Population, units: Tensor, label_hashes: Sequence[str], known: set[int]) -> list[int]:
+    """The identities that are named as the verifier's own are, unless that may be chance.
 
-    By chance, an identity's sample would rank the unit of its name uniformly among all units. Fisher's method joins
-    those ranks: the sum of -log(rank / units) over n identities is then no larger than a Gamma(n) variable.
+    Two sets that are each numbered from 0 share most names of the smaller one. Such names count only if one of them is
+    `known` by a sample too, or if most of them lie nearest to the unit of their name.
     """
     from scipy.special import gammaincc
 
     places = {each: place for place, each in enumerate(label_hashes)}
     place = np.array([places.get(each, -1) for each in hashes_of(samples.names)])
+    shared = np.flatnonzero(place >= 0).tolist()
+    are_numbered = all(samples.names[each][-1].isdigit() for each in shared)
+    if not are_numbered or 2 * len(shared) < min(len(place), len(places)) or known.intersection(shared):
+        return shared
     with_unit = np.flatnonzero((place >= 0) & (place < len(units)))
-    if not len(with_unit):
-        return []
-    firsts = (samples.counts.cumsum() - samples.counts)[with_unit]
-    own = torch.as_tensor(place[with_unit], device=units.device)[:, None]
-    surprise, done = 0.0, 0
-    for some in _cosines(samples.vectors[torch.as_tensor(firsts)], units):
-        ranks = (some >= some.gather(1, own[done : done + len(some)])).sum(dim=1)
-        surprise -= float((ranks.double() / len(units)).log().sum())
-        done += len(some)
-    return np.flatnonzero(place >= 0).tolist() if gammaincc(len(with_unit), surprise) < COINCIDENCE else []
+    firsts = samples.vectors[torch.as_tensor((samples.counts.cumsum() - samples.counts)[with_unit])]
+    ranks = _ranks(firsts, units, place[with_unit])
+    if 2 * np.count_nonzero(ranks == 1) > len(ranks):
+        return shared
+    # Fisher's method: for unrelated identities, the sum of -log(rank / units) is no larger than a Gamma(n) variable.
+    if gammaincc(len(ranks), -np.log(ranks / len(units)).sum()) < COINCIDENCE:
+        warnings.warn(
+            f"{len(shared):,} identities have the names of calibration identities, and resemble those more than chance "
+            "would have it. They are kept in the audit, since both sets may be numbered alike. If they are the same "
+            "identities, leave them out; if not, give them other names.",
+            stacklevel=5,
+        )
+    return []
+
+
+def _ranks(rows: Tensor, units: Tensor, own: np.ndarray) -> np.ndarray:
+    """For each quantised row, the place of its `own` unit among all units, from the nearest."""
+    ranks, done = np.empty(len(rows), dtype=np.int64), 0
+    for cosines in _cosines(rows, units):
+        some = slice(done, done + len(cosines))
+        bars = cosines.gather(1, torch.as_tensor(own[some], device=units.device)[:, None])
+        ranks[some], done = (cosines >= bars).sum(dim=1).cpu().numpy(), some.stop
+    return ranks
 
 
 def _cosines(rows: Tensor, columns: Tensor) -> Iterator[Tensor]:
