@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import labelled, noisy
 
-from cove_lightning import COVEFAR, Report, compare, evaluate, plan
+from cove_lightning import COVEFAR, Report, Verifier, compare, evaluate, plan
 from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.rules import Capped, Cove
 from cove_lightning.core.shapes import Shape
@@ -277,3 +277,23 @@ def test_plans():
         ("cove", 23),
         ("cove_capped", 68),
     ]
+
+
+def test_the_capped_rule_at_its_cap_and_one_over(monkeypatch):
+    embeddings, identities = (each.numpy() for each in noisy(50, each=2, width=4, noise=0.3))
+    budget, cap = 60, 5
+    monkeypatch.setattr(Capped, "budget", lambda rule, shape: budget)
+    monkeypatch.setattr(Capped, "cap", lambda rule, shape: cap)
+    data = {"embeddings": embeddings, "identities": identities}
+    options = {"far": 0.3, "confidence": 0.6, "num_calibration": 24, "rules": "cove", "draws": 1}
+    layout = Layout(data, options)
+    cell = brute.Calibration(layout.scores, layout.draws[0])
+    genuine, impostors = layout.trials(layout.drawn[0])
+    ranked = [pair for each in genuine + impostors for pair in each if cell.rank(*pair) <= budget]
+    loads = {pair: (cell.loads(*pair) > brute.kth(cell.pairs, budget)).sum() for pair in ranked}
+    assert {cap, cap + 1} <= set(loads.values())
+    row = evaluate(**data, **options).result(0.3, "cove_capped")
+    expected = [brute.rate(lambda *pair: loads.get(pair, np.inf) <= cap, each) for each in (genuine, impostors)]
+    assert [row.tar, row.measured_far] == pytest.approx(expected)
+    verifier = Verifier(embeddings[layout.draws[0]], far=0.3, confidence=0.6, rule="cove_capped")
+    assert verifier.verify(*embeddings[np.array(ranked).T]).tolist() == [loads[pair] <= cap for pair in ranked]

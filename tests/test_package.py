@@ -72,12 +72,32 @@ def test_what_reads_measurements_cannot_start_a_scan(reader):
     assert not [name for name in imported_by(PACKAGE / "evaluation" / f"{reader}.py") if name.startswith(scanning)]
 
 
-def test_only_the_rules_spell_their_names():
-    # "cove" is also the folder that reports are kept in.
-    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("core/rules/*.py")):
-        tests = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Compare))
-        texts = {each.value for node in tests for each in ast.walk(node) if isinstance(each, ast.Constant)}
-        assert not texts & set(RULES), path
+def recognises_a_rule(source):
+    """Whether some source compares with a rule's name, spelled out or read from its class."""
+    classes = {rule.__name__ for rule in RULES.values()}
+    tests = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Compare | ast.MatchValue))
+    return any(
+        (isinstance(each, ast.Constant) and each.value in RULES)
+        or (
+            isinstance(each, ast.Attribute)
+            and each.attr == "name"
+            and ast.unparse(each.value).split(".")[-1] in classes
+        )
+        for node in tests
+        for each in ast.walk(node)
+    )
+
+
+@pytest.mark.parametrize("line", ["x == 'cove'", "x == Cove.name", "x in (rules.Capped.name,)"])
+def test_every_way_to_recognise_a_rule_is_seen(line):
+    assert recognises_a_rule(line)
+
+
+def test_only_the_rules_know_their_names():
+    others = set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("core/rules/*.py"))
+    # The table of all runs has a column for each of three rules, and looks their rows up by name.
+    allowed = "all(rule != Cove.name for rule, _ in by_rule)"
+    assert not [path for path in others if recognises_a_rule(path.read_text().replace(allowed, "True"))]
 
 
 def test_every_export_loads_and_no_submodule_shares_its_name():

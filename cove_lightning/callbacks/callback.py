@@ -11,10 +11,11 @@ import lightning.pytorch
 import pytorch_lightning
 import torch
 
-from cove_lightning.callbacks import epochs, loaders, monitors, outputs
+from cove_lightning.callbacks import epochs, loaders, monitors, outputs, schedule
 from cove_lightning.core import options
+from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import Rows
-from cove_lightning.core.rules import DEFAULT_RULES, Cove
+from cove_lightning.core.rules import DEFAULT_RULES, RULES
 from cove_lightning.evaluation.protocol import RowsByRole, given_rows
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.hub import remote
@@ -74,14 +75,15 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         target_prior: float = 0.01,
         miss_cost: float = 1.0,
         false_accept_cost: float = 1.0,
-        ignore_identities: Sequence[int | str] | None = None,
+        # LightningCLI tries the types in order, and would turn "007" into 7 if `int` came first.
+        ignore_identities: Sequence[str | int] | None = None,
         rule: str = "cove",
         seed: int = 0,
         name: str | None = None,
         extract: Callable[[Any, Any, Any], Mapping[str, Any] | None] | None = None,
-        calibration_loader: int | str | None = None,
-        probe_loader: int | str | None = None,
-        reference_loader: int | str | None = None,
+        calibration_loader: str | int | None = None,
+        probe_loader: str | int | None = None,
+        reference_loader: str | int | None = None,
         prog_bar: bool = False,
         every_n_epochs: int = 1,
         save_embeddings: bool = False,
@@ -108,6 +110,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._hub_options = {"private": hub_private, "create_pr": hub_create_pr}
         self._received: dict[int, epochs.Received] = defaultdict(epochs.Received)
         self._resumed, self._is_due = False, True
+        self._schedule = schedule.Schedule(self._every_n_epochs)
+        self._first_batches = FirstBatches()
         self._pause = monitors.Pause()
         self._history = epochs.History()
         self.reports: dict[str, Report] = {}
@@ -121,7 +125,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def state_key(self) -> str:
         # Lightning refuses equal keys before `setup` can advise a name. Options that stored checkpoints leave out of
         # the key must stay out of it.
-        settings, rule = self._settings, self._rule != Cove.name and self._rule
+        settings, rule = self._settings, not RULES[self._rule].is_default and self._rule
         variant = (rule, settings.template_size, settings.per_group, settings.ignore_identities)
         sides = (self._roles.probe_loader, self._roles.reference_loader)
         unnamed = f"{(*variant, *sides)}" if any(variant) or None not in sides else ""
@@ -152,6 +156,13 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._pause.end()
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._schedule = schedule.Schedule(self._every_n_epochs, trainer.global_step)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if warning := self._schedule.warning():
+            warnings.warn(f"COVECallback: {warning}", stacklevel=2)
+
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(trainer, "val")
 
@@ -167,7 +178,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         usable = isinstance(step, Mapping) and all(step.get(key) is not None for key in ("embeddings", "identities"))
         if step is not None and not usable:
             raise ValueError(self._unusable(trainer, step))
-        self._received[dataloader_idx].add(None if step is None else scoring.rows_among(step))
+        self._received[dataloader_idx].add(None if step is None else scoring.rows_among(step, self._first_batches))
 
     on_test_batch_end = on_validation_batch_end
 
@@ -191,12 +202,9 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
     def _start(self, trainer: Any, stage: str) -> None:
         self._received.clear()
-        self._resumed = not trainer.sanity_checking and loaders.resumed(trainer)
-        done = trainer.current_epoch + 1
-        is_last = done == trainer.max_epochs or trainer.global_step == trainer.max_steps
-        self._is_due = (
-            trainer.state.fn != "fit" or trainer.sanity_checking or is_last or not done % self._every_n_epochs
-        )
+        in_training = trainer.state.fn == "fit" and not trainer.sanity_checking
+        self._resumed = in_training and trainer.ckpt_path is not None and loaders.resumed(trainer)
+        self._is_due = not in_training or self._schedule.take_turn(trainer)
         prefixes = [(each, prefix) for each in _ours(trainer) for prefix, _ in each._layout(trainer, stage)]
         _require_distinct([key for each, prefix in prefixes for key in each._keys(prefix)])
 
@@ -244,6 +252,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         idle = self._idle_loaders(trainer, received)
         if trainer.sanity_checking:
             return
+        for message in self._first_batches.take_warnings():
+            warnings.warn(f"COVECallback: {message}", stacklevel=2)
         seen = [received[index].gathered(loader) for index, (_, loader) in enumerate(loaders.named_loaders(trainer))]
         fresh = {}
         for prefix, scored in layout:

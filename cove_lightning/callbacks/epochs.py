@@ -120,7 +120,7 @@ class Epoch:
                     "mapping, or name other loaders."
                 )
             rows = replace(rows, sides=[side] * len(rows))
-        return rows if rows.sample_ids else replace(rows, sample_ids=self._ids(rows))
+        return rows if rows.sample_ids else replace(rows, sample_ids=self._ids(rows), ids_are_made=True)
 
     def _ids(self, rows: Rows) -> list[str]:
         if self._is_one_data_set and all(share.positions for share in self.shares):

@@ -1,20 +1,25 @@
 """A Trainer's loaders: their names, and which of them are scored together."""
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
+
+from lightning.pytorch.utilities import CombinedLoader
 
 from cove_lightning.core.rows import PROBE, REFERENCE
 
 
 def named_loaders(trainer: Any) -> list[tuple[str, Any]]:
     """The running loop's loaders by `dataloader_idx`, each named by the keys and indices that lead to it."""
-    # The public `val_dataloaders` hides a CombinedLoader's mode.
-    combined = trainer._evaluation_loop._combined_loader
-    if combined._mode != "sequential" and len(combined.flattened) > 1:
-        return [(f"one CombinedLoader in {combined._mode} mode", combined)]
-    leaves = set(map(id, combined.flattened))
+    given = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    leaves = [id(each) for each in CombinedLoader(given).flattened]
+    if len(leaves) > 1:
+        mode = _of_the_loop(trainer, "_combined_loader._mode", "sequential", "several loaders run one after another")
+        if mode != "sequential":
+            return [(f"one CombinedLoader in {mode} mode", given)]
 
     def walk(node: Any, *path: object) -> Iterator[tuple[str, Any]]:
         if id(node) in leaves:
@@ -23,7 +28,19 @@ def named_loaders(trainer: Any) -> list[tuple[str, Any]]:
             for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
                 yield from walk(child, *path, key)
 
-    return list(walk(combined.iterables))
+    return list(walk(given))
+
+
+def _of_the_loop(trainer: Any, name: str, default: Any, assumption: str) -> Any:
+    """What only the Trainer's private evaluation loop tells, or with a warning the default."""
+    try:
+        return attrgetter(f"_evaluation_loop.{name}")(trainer)
+    except AttributeError:
+        warnings.warn(
+            f"COVECallback: This version of Lightning does not tell whether {assumption}, so that is assumed.",
+            stacklevel=2,
+        )
+        return default
 
 
 def key_part(name: str) -> str:
@@ -33,7 +50,7 @@ def key_part(name: str) -> str:
 
 def resumed(trainer: Any) -> bool:
     """Whether a loop that is about to start counts some batches as done, by an earlier run."""
-    return bool(trainer._evaluation_loop.batch_progress.current.ready)
+    return bool(_of_the_loop(trainer, "batch_progress.current.ready", 0, "a resumed validation runs all its batches"))
 
 
 def ran_whole(trainer: Any, steps: int) -> bool:

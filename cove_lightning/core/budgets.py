@@ -9,7 +9,6 @@ from cove_lightning.core import options
 from cove_lightning.core.shapes import Shape
 
 MOMENTS = 32
-SMALLEST_FAR = 1e-30
 
 
 @dataclass(frozen=True)
@@ -22,8 +21,6 @@ class Guarantee:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "far", options.share("far", self.far))
-        if self.far < SMALLEST_FAR:
-            raise ValueError(f"far must be at least {SMALLEST_FAR:g}, found {self.far}. No data set could reach it.")
         if self.confidence is not None:
             object.__setattr__(self, "confidence", options.share("confidence", self.confidence))
             if self.probe_in_calibration:

@@ -20,6 +20,7 @@ from cove_lightning.core import options, versions
 LONGEST = 4095
 CHUNK_VALUES = 1 << 17
 LARGE_PRODUCT = 1 << 26
+SAME_SAMPLE_COSINE = 0.999
 
 
 def scale(width: int) -> float:
@@ -146,6 +147,12 @@ def _has_fast_onednn() -> bool:
     """On AMD processors oneDNN runs twice as fast as the MKL kernels that `matmul` picks."""
     onednn = torch.backends.mkldnn
     return bool(onednn.is_available() and onednn.enabled and torch.backends.cpu.get_cpu_capability() == "AVX512")
+
+
+def nearly_equal(vectors: Tensor, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """For each pair of quantised rows, whether they are as close as two embeddings of one sample."""
+    dots = paired_products(vectors[torch.as_tensor(first)], vectors[torch.as_tensor(second)])
+    return (dots >= SAME_SAMPLE_COSINE * scale(vectors.shape[1]) ** 2).cpu().numpy()
 
 
 def paired_products(left: Tensor, right: Tensor) -> Tensor:

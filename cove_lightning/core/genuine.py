@@ -14,9 +14,9 @@ UNITS_AT_ONCE = 2048
 
 
 def having_trials(population: Population, identities: np.ndarray) -> np.ndarray:
-    """Those of some identities that have a pair which crosses sides and sessions, where there are any."""
+    """Those of some identities that have a pair of two samples which crosses any sides and sessions."""
     counts = population.run_counts[identities]
-    found = _pair_counts(counts) > 0
+    found = _pair_counts(counts) > population.listed_twice[identities]
     if population.session is not None:
         # If the sides are both there and the sessions are not all one, some pair crosses both.
         changes = (np.diff(population.session) != 0) & (np.diff(population.identity) == 0)
@@ -52,7 +52,7 @@ def trials_among(population: Population, everyone: Units, units: np.ndarray) -> 
             left.append(chunk[:, first].ravel())
             right.append(chunk[:, second].ravel())
     edges = Edges(np.concatenate(left), np.concatenate(right), np.concatenate(scores), -np.inf)
-    for label in (population.is_reference, population.session):
+    for label in (population.is_reference, *population.separators):
         if label is not None:
             edges = edges.where(label[units[edges.left]] != label[units[edges.right]])
     return edges

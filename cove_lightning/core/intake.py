@@ -1,19 +1,17 @@
 """From the rows of some roles to one population: checked as a whole, ordered, and rid of repeats."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 
-from cove_lightning.core import exact, hashing
+from cove_lightning.core import both_sides, exact, hashing
 from cove_lightning.core.labels import check_identities, factorise
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import REFERENCE, Rows, require_known_sides, require_same_width
-
-SAME_SAMPLE_COSINE = 0.999
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class Intake:
     Attributes:
         samples: How many distinct samples there were, before any were pooled into templates.
         unlike_repeats: How many dropped rows repeated a sample id with a clearly different embedding.
-        copies: How many kept rows equal an earlier one of their identity and side.
+        copies: How many kept rows equal an earlier one of their identity, and are not known to be the same sample.
         label_warnings: Doubts about the identities, which name them.
     """
 
@@ -53,7 +51,8 @@ def take_in(roles: Mapping[str, Rows], seed: int, template_size: int | None = No
         runs, run_keys = 2 * identity + is_reference, np.where(is_reference, hashing.mix(run_keys), run_keys)
     # Equal rows of unlike sessions are told apart by those, so that their order is no matter of chance.
     marks = hashing.text_keys(each or "" for each in sessions) if any(sessions) else np.uint64(0)
-    rows, unlike_repeats, copies = _order(vectors, runs, run_keys, sample_ids, marks)
+    rows, unlike_repeats, contents = _order(vectors, runs, run_keys, sample_ids, marks)
+    copies = len(rows) - len(np.unique(hashing.mix(contents[rows]) ^ keys[identity[rows]]))
 
     sizes, groups = [len(batch) for batch in batches], _groups(batches)
     role = np.empty(len(names), dtype=object)
@@ -71,6 +70,9 @@ def take_in(roles: Mapping[str, Rows], seed: int, template_size: int | None = No
         sample_ids=sample_ids,
         row_in_role=np.concatenate([np.arange(size) for size in sizes]),
     )
+    ids_are_given = batches[0].sample_ids is not None and not batches[0].ids_are_made
+    population = replace(population, sample=both_sides.sample_codes(population, ids_are_given=ids_are_given))
+    copies = max(copies - int(population.listed_twice.sum()), 0)
     if template_size is not None:
         population = population.with_templates(template_size)
     return Intake(population, len(rows), unlike_repeats, copies, label_warnings)
@@ -82,8 +84,8 @@ def _column(batches: Sequence[Rows], name: str) -> list[Any]:
 
 def _order(
     vectors: torch.Tensor, runs: np.ndarray, run_keys: np.ndarray, sample_ids: list[str | None], marks: Any
-) -> tuple[np.ndarray, int, int]:
-    """The rows to keep, by run and then in hashed order; the unlike repeats among the rest; and the copies kept."""
+) -> tuple[np.ndarray, int, np.ndarray]:
+    """The rows to keep, by run and then in hashed order; the unlike repeats among the rest; and each row's hash."""
     contents = hashing.row_keys(vectors.cpu().numpy())
     has_id = np.array([sample_id is not None for sample_id in sample_ids])
     keys = contents ^ marks
@@ -93,16 +95,14 @@ def _order(
 
     dropped = repeats & has_id[order]
     at = np.flatnonzero(dropped & np.r_[False, np.diff(contents[order]) != 0])
-    dots = exact.paired_products(vectors[torch.as_tensor(order[at])], vectors[torch.as_tensor(order[at - 1])])
-    unlike_repeats = int((dots < SAME_SAMPLE_COSINE * exact.scale(vectors.shape[1]) ** 2).sum())
+    unlike_repeats = int((~exact.nearly_equal(vectors, order[at], order[at - 1])).sum())
 
     # Equal rows without ids are distinct samples. Numbering them keeps a cap from taking all or none.
     places = np.arange(len(order))
     copy = (places - np.maximum.accumulate(np.where(repeats, 0, places))).astype(np.uint64)
     order, copy = order[~dropped], copy[~dropped]
-    copies = len(order) - len(np.unique(hashing.mix(contents[order]) ^ run_keys[order]))
     shuffle = hashing.mix(hashing.mix(keys[order] ^ run_keys[order]) + copy)
-    return order[np.lexsort((shuffle, runs[order]))], unlike_repeats, copies
+    return order[np.lexsort((shuffle, runs[order]))], unlike_repeats, contents
 
 
 def _check(roles: Mapping[str, Rows]) -> None:

@@ -89,6 +89,16 @@ def kept_rows(identities: Sequence[str], ignored: Collection[str]) -> list[int]:
     return [row for row, identity in enumerate(identities) if identity not in ignored]
 
 
+def absent_labels(ignored: Collection[str], *identities: Iterable[str]) -> list[str]:
+    """A warning if some of the `ignored_labels` are in none of these columns of identities."""
+    absent = sorted(set(ignored).difference(*identities)) if ignored else []
+    text = (
+        f"`ignore_identities` names {absent!r:.200}, which no row has. Check the spelling; in YAML, put a label with "
+        'leading zeros in quotes, as in "007".'
+    )
+    return [text] if absent else []
+
+
 def check_identities(identities: Iterable[str]) -> list[str]:
     """Refuse blank and damaged identities, and return a warning for each doubt about the others.
 

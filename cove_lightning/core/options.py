@@ -18,6 +18,8 @@ MAX_COHORT = 10_000
 MAX_TEMPLATE = 10_000
 MAX_GALLERY = 10_000_000
 MAX_CANDIDATES = 1000
+SMALLEST_RATE = 1e-30
+_ERROR_RATES = ("far", "fpir")
 
 
 def share(name: str, value: Any) -> float:
@@ -30,6 +32,8 @@ def share(name: str, value: Any) -> float:
         raise ValueError(f"{name} must be a number between 0 and 1, found {value!r}.") from None
     if not 0 < number < 1:
         raise ValueError(f"{name} must be strictly between 0 and 1, found {value!r}.")
+    if name in _ERROR_RATES and number < SMALLEST_RATE:
+        raise ValueError(f"{name} must be at least {SMALLEST_RATE:g}, found {number}. No data set could reach it.")
     return number
 
 

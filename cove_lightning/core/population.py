@@ -24,6 +24,7 @@ class Population:
         names, keys, role, groups: For each identity its label, its hash, the role that it came under, and its group.
         vectors, identity, rows: For each unit its row of integers, its identity, and its row among all those given.
         is_reference, session: For each unit its side and its session, where those are known.
+        sample: For each unit a code that a probe shares with a reference made from the same sample, if any does.
         sample_ids, row_in_role: For each row given.
     """
 
@@ -36,6 +37,7 @@ class Population:
     rows: np.ndarray
     is_reference: np.ndarray | None
     session: np.ndarray | None
+    sample: np.ndarray | None = None
     sample_ids: list[str | None]
     row_in_role: np.ndarray
 
@@ -75,6 +77,24 @@ class Population:
     def turn(self) -> np.ndarray:
         """Each unit's place in its run."""
         return np.arange(len(self)) - self._run_starts[self.run]
+
+    @property
+    def separators(self) -> list[np.ndarray]:
+        """The labels, other than the side, in which the two units of a genuine trial must differ."""
+        return [each for each in (self.session, self.sample) if each is not None]
+
+    @cached_property
+    def listed_twice(self) -> np.ndarray:
+        """For each identity, how many of its probes are also one of its references, or a part of its template."""
+        if self.sample is None or self.is_reference is None:
+            return np.zeros(len(self.names), dtype=np.int64)
+        twice = self._shared_with(self.sample, self.is_reference) & ~self.is_reference
+        return np.bincount(self.identity[twice], minlength=len(self.names))
+
+    def _shared_with(self, label: np.ndarray, members: np.ndarray) -> np.ndarray:
+        """For each unit, whether some member of its identity has the same label."""
+        meetings = self.identity.astype(np.int64) * (label.max() + 2) + label
+        return np.isin(meetings, meetings[members])
 
     def named(self, unit: int) -> tuple[str, str]:
         """A unit's identity, and its sample id or, without one, its row in the input."""
@@ -159,11 +179,12 @@ class Population:
         pooled = exact.quantise(templates.pooled(self.vectors[torch.as_tensor(parts)]))
         exact.require_directions(pooled, "templates", lambda row: f"of {self.named(parts[row, 0])[0]!r}")
         result.vectors[torch.as_tensor(is_reference[order])] = pooled
-        if self.session is None:
-            return result
-        # A template has the sessions of all its samples, so a probe from any of them shares its session.
-        meetings = self.identity.astype(np.int64) * (self.session.max() + 1) + self.session
-        return replace(result, session=np.where(np.isin(meetings, meetings[members]), -1, self.session)[units[order]])
+
+        def pooled_label(label: np.ndarray | None) -> np.ndarray | None:
+            # A template has the sessions and samples of all its members, so a probe with any of them shares its label.
+            return None if label is None else np.where(self._shared_with(label, members), -1, label)[units[order]]
+
+        return replace(result, session=pooled_label(self.session), sample=pooled_label(self.sample))
 
     def _with_units(self, units: np.ndarray, is_reference: np.ndarray | None) -> "Population":
         return replace(
@@ -173,4 +194,5 @@ class Population:
             rows=self.rows[units],
             is_reference=is_reference,
             session=None if self.session is None else self.session[units],
+            sample=None if self.sample is None else self.sample[units],
         )

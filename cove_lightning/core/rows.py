@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cove_lightning.core import exact
+from cove_lightning.core import exact, packed_bits
 from cove_lightning.core.labels import as_labels, kept_rows
 
 MERGED_AT_ONCE = 64
@@ -22,7 +22,7 @@ SIDES = {PROBE: PROBE, "query": PROBE, REFERENCE: REFERENCE, "gallery": REFERENC
 class Rows:
     """Rows of a data set, whatever they were read from.
 
-    Each field after `vectors` is a column of labels, named as in Python calls. Its `header` is its name in a table. The
+    Each field with a `header` is a column of labels, named as in Python calls. Its `header` is its name in a table. The
     metric's stored state lists the columns in this order, so a new one goes last. A row without a direction is all
     zeros here. Like a row of an unknown side, it is refused when it is scored.
     """
@@ -33,11 +33,19 @@ class Rows:
     groups: list[str] | None = field(default=None, metadata={"header": "group"})
     sides: list[str] | None = field(default=None, metadata={"header": "side"})
     sessions: list[str] | None = field(default=None, metadata={"header": "session"})
+    ids_are_made: bool = False  # by this package, for rows that came without any
 
     @classmethod
     def of(cls, embeddings: Any, identities: Any, **labels: Any) -> "Rows":
-        """Check and convert what a user gave."""
+        """Check and convert what a user gave, with a warning if the embeddings look like packed bits."""
         matrix = exact.as_matrix(embeddings)
+        rows = cls.of_batch(matrix, identities, **labels)
+        packed_bits.warn_if_packed(matrix, rows.identities)
+        return rows
+
+    @classmethod
+    def of_batch(cls, matrix: Tensor, identities: Any, **labels: Any) -> "Rows":
+        """Check and convert some rows, which may be too few to judge their values by."""
         given = {"identities": identities} | {name: each for name, each in labels.items() if each is not None}
         if isinstance(given.get("sides"), str):
             given["sides"] = [given["sides"]] * len(matrix)
@@ -83,7 +91,11 @@ class Rows:
             elif any(parts):
                 raise ValueError(f"Some batches have {name} and some do not. Give them always or never.")
         device = batches[0].vectors.device
-        return cls(torch.cat([batch.vectors.to(device) for batch in batches]), **columns)
+        return cls(
+            torch.cat([batch.vectors.to(device) for batch in batches]),
+            ids_are_made=any(batch.ids_are_made for batch in batches),
+            **columns,
+        )
 
     @property
     def labels(self) -> dict[str, list[str] | None]:
@@ -95,7 +107,7 @@ class Rows:
 
     def __getitem__(self, rows: Sequence[int]) -> "Rows":
         picked: dict[str, Any] = {name: each and [each[row] for row in rows] for name, each in self.labels.items()}
-        return Rows(self.vectors[list(rows)], **picked)
+        return replace(self, vectors=self.vectors[list(rows)], **picked)
 
     def without(self, identities: Collection[str] | None) -> "Rows":
         """The rows of all other identities."""

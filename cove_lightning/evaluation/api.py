@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cove_lightning.core import exact, options
+from cove_lightning.core import exact, options, packed_bits
 from cove_lightning.core.rules import DEFAULT_RULES
 from cove_lightning.evaluation.engine.listed import measure_listed
 from cove_lightning.evaluation.engine.measuring import Progress, measure, no_progress
@@ -98,6 +98,8 @@ def evaluate(
     arguments = locals()
     settings = Settings.of_call(arguments)
     data, listed = data_of_call(arguments)
+    for warning in data.absent(settings.ignore_identities) if data else ():
+        warnings.warn(warning, stacklevel=2)
     report = run(data, settings, trials=listed)
     for warning in (*report.data_warnings, *report.warnings):
         warnings.warn(warning, stacklevel=2)
@@ -122,11 +124,14 @@ def data_of_call(arguments: Mapping[str, Any]) -> tuple[RowsByRole | None, Trial
     trials = arguments.get("trials")
     if trials is None or arguments["identities"] is not None:
         data = RowsByRole.of_call(arguments)
-        return data, None if trials is None else TrialList.of(trials, data.embeddings.vectors, data.embeddings.sides)
+        rows = data.embeddings
+        return data, None if trials is None else TrialList.of(trials, rows.vectors, rows.sides, None, rows.sample_ids)
     if idle := [name for name in ("calibration", "groups", "sides", "sessions") if arguments.get(name) is not None]:
         raise ValueError(f"`{idle[0]}` has no effect on a trial list without identities. Give those, or leave it out.")
-    vectors = exact.quantise(exact.as_matrix(arguments["embeddings"]))
-    return None, TrialList.of(trials, vectors, cohort=given_rows(arguments)[1])
+    matrix = exact.as_matrix(arguments["embeddings"])
+    packed_bits.warn_if_packed(matrix)
+    cohort = given_rows(arguments)[1]
+    return None, TrialList.of(trials, exact.quantise(matrix), cohort=cohort, sample_ids=arguments.get("sample_ids"))
 
 
 def run(

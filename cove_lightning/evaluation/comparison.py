@@ -62,6 +62,9 @@ def compare(
         )
         for name, matrix in (embeddings if named else {"": embeddings}).items()
     }
+    first = next((data for data, _ in given.values()), None)
+    for warning in first.absent(checked.ignore_identities) if first else ():
+        warnings.warn(warning, stacklevel=2)
     comparison = compare_rows(
         {name: data for name, (data, _) in given.items() if data},
         by_score(checked, options.listed(score), settings.get("cohort_top_k")),
@@ -170,7 +173,7 @@ def _with_common_ids(encoders: Mapping[str, RowsByRole]) -> dict[str, RowsByRole
             copies[row] = copies.get(row, 0) + 1
             ids.append(f"{row[1]:016x}-{copies[row]}")
         for name, batch in batches.items():
-            result[name] = replace(result[name], **{role: replace(batch, sample_ids=ids)})
+            result[name] = replace(result[name], **{role: replace(batch, sample_ids=ids, ids_are_made=True)})
     return result
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from cove_lightning.core import genuine, hashing, options, roles
 from cove_lightning.core.intake import take_in
+from cove_lightning.core.labels import absent_labels
 from cove_lightning.core.population import NO_UNIT
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import Rule
@@ -35,6 +36,10 @@ class RowsByRole:
     def present(self) -> dict[str, Rows]:
         """The roles that have rows of their own."""
         return {role: rows for role, rows in vars(self).items() if rows is not None}
+
+    def absent(self, ignored: tuple[str, ...] | None) -> list[str]:
+        """A warning if some label to ignore is in no role."""
+        return absent_labels(ignored or (), *(rows.identities for rows in self.present().values()))
 
 
 def given_rows(arguments: Mapping[str, Any]) -> tuple[Rows | None, Rows | None]:
@@ -188,6 +193,8 @@ class Protocol:
     def _why_no_genuine_trial(self) -> str:
         if len(genuine.having_trials(replace(self.population, session=None), self.tried)):
             cause, cure = "stays within one session", "samples from two sessions. Check `sessions`"
+        elif self.population.listed_twice.any():
+            cause, cure = "has no probe but its own references", "two different samples. Check `sample_ids`"
         elif self.settings.template_size:
             cause, cure = "lacks a probe or a template", "a probe beside its template. Lower `template_size`"
         elif self.population.two_sided:

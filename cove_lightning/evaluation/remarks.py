@@ -38,6 +38,7 @@ def notes_of(protocol: Protocol, measured: Measurements) -> list[str]:
         *small,
         *ties(measured),
         *_left_out(protocol),
+        *_listed_twice(protocol),
         *copies(protocol),
         *_sampling(protocol, measured),
         *_usual(protocol, measured),
@@ -147,6 +148,15 @@ def _left_out(protocol: Protocol) -> list[str]:
         "" if population.session is None else " of unlike sessions"
     )
     return [f"{count:,} of {len(protocol.tried):,} identities lack {needs}, and so count towards the FAR alone."]
+
+
+def _listed_twice(protocol: Protocol) -> list[str]:
+    count = int(protocol.population.listed_twice.sum())
+    text = (
+        f"Samples that are listed as both a probe and a reference: {count:,}. None counts as its own match. If they "
+        "are different samples, give them different sample ids."
+    )
+    return [text] if count else []
 
 
 def ties(measured: Measurements) -> list[str]:

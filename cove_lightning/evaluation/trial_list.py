@@ -1,5 +1,6 @@
 """A fixed list of trials, such as VoxCeleb's or LFW's."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +36,12 @@ class TrialList:
 
     @classmethod
     def of(
-        cls, trials: Any, vectors: Tensor, sides: list[str] | None = None, cohort: Rows | None = None
+        cls,
+        trials: Any,
+        vectors: Tensor,
+        sides: list[str] | None = None,
+        cohort: Rows | None = None,
+        sample_ids: Any = None,
     ) -> "TrialList":
         """Check the `trials` of `evaluate` against the `vectors` and `sides` of some `Rows`."""
         if not isinstance(trials, tuple | list) or len(trials) not in (3, 4):
@@ -53,6 +59,15 @@ class TrialList:
         used = np.union1d(probes, references)
         exact.require_directions(vectors[used.tolist()], "embeddings", lambda row: used[row])
         folds = None if len(trials) == 3 or trials[3] is None else _checked_folds(trials[3], len(same))
+        own = same & (probes == references)
+        if sample_ids is not None:
+            samples = factorise(as_labels(sample_ids, "sample_ids", len(vectors)))[1]
+            named_alike = np.flatnonzero(same & (samples[probes] == samples[references]))
+            own[named_alike] = exact.nearly_equal(vectors, probes[named_alike], references[named_alike])
+        if own.any():
+            warnings.warn(f"Trials that match a sample with itself are left out: {own.sum():,}.", stacklevel=2)
+            probes, references, same = probes[~own], references[~own], _checked_labels(same[~own])
+            folds = None if folds is None else folds[~own]
         return cls(vectors, probes, references, same, folds, np.array(sides) == REFERENCE if sides else None, cohort)
 
     def own_score(self, settings: Settings) -> Score:

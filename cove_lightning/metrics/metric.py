@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from cove_lightning.core import options
+from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import MERGED_AT_ONCE, Rows, ends_in_small_pieces, require_same_width
 from cove_lightning.core.rules import DEFAULT_RULES
 from cove_lightning.evaluation.protocol import RowsByRole, given_rows
@@ -68,7 +70,7 @@ class COVEFAR(Metric):
         cohort_top_k: int | None = None,
         template_size: int | None = None,
         per_group: bool = False,
-        ignore_identities: Sequence[int | str] | None = None,
+        ignore_identities: Sequence[str | int] | None = None,
         rule: str = "cove",
         seed: int = 0,
         **kwargs: Any,
@@ -104,7 +106,7 @@ class COVEFAR(Metric):
             sides: `probe` or `reference`, for each row or for the whole batch.
             sessions: A camera, video or recording for each row.
         """
-        batch = scoring.rows_among(locals())
+        batch = scoring.rows_among(locals(), self._first_batches)
         if not len(batch):
             return
         require_same_width([*self.vectors[:1], batch.vectors])
@@ -180,6 +182,11 @@ class COVEFAR(Metric):
         gathered, self._processes = [batch for part in parts for batch in part], len(parts)
         self.vectors, self.labels = [vectors for vectors, _ in gathered], [labels for _, labels in gathered]
 
+    @cached_property
+    def _first_batches(self) -> FirstBatches:
+        # Made on first use, since a metric that an earlier release pickled has none.
+        return FirstBatches()
+
     def _batches(self) -> Iterator[Rows]:
         for vectors, labels in zip(self.vectors, self.labels, strict=True):
             lines = [json.loads(line) for line in labels.cpu().numpy().tobytes().splitlines()]
@@ -208,6 +215,6 @@ class COVEFAR(Metric):
                 stacklevel=2,
             )
         outcome = processes.on_first(work, self.process_group) if shared and self._by_torch else work()
-        for warning in (*outcome.unreachable.values(), *outcome.warnings):
+        for warning in (*self._first_batches.take_warnings(), *outcome.unreachable.values(), *outcome.warnings):
             warnings.warn(f"COVEFAR: {warning}", stacklevel=2)
         return outcome

@@ -6,6 +6,7 @@ from typing import Any
 
 from cove_lightning.core import exact, options
 from cove_lightning.core.labels import as_labels
+from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import HEADERS, Rows
 from cove_lightning.core.rules import RULES
 from cove_lightning.evaluation import remarks
@@ -65,7 +66,7 @@ def check_rule(name: str, settings: Settings) -> Settings:
     return replace(settings, rules=(*settings.rules, name))
 
 
-def rows_among(values: Mapping[str, Any]) -> Rows:
+def rows_among(values: Mapping[str, Any], first: FirstBatches) -> Rows:
     """A batch's rows. A missing or damaged label is kept, to be judged with the whole epoch's."""
     given = {name: values.get(name) for name in HEADERS}
     lists = {name: each for name, each in given.items() if each is not None and not isinstance(each, str)}
@@ -76,7 +77,9 @@ def rows_among(values: Mapping[str, Any]) -> Rows:
         given[name] = [
             label if label.isascii() else label.encode(errors="backslashreplace").decode() for label in labels
         ]
-    return Rows.of(matrix, **given)
+    rows = Rows.of_batch(matrix, **given)
+    first.add(matrix, rows.identities)
+    return rows
 
 
 def _blanks(rows: Rows) -> list[str]:
@@ -107,6 +110,7 @@ def score(
     warnings += [reason for each, reason in missing.items() if each in protocol.rules]
     warnings += [
         *doubts,
+        *rows.absent(settings.ignore_identities),
         *(f"{why} The DIR is given as 0." for why in remarks.missing_dirs(protocol, measured).values()),
     ]
     others = _others(measured)

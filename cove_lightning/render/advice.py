@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from cove_lightning.core.budgets import SMALLEST_FAR, Guarantee
+from cove_lightning.core.budgets import Guarantee
+from cove_lightning.core.options import SMALLEST_RATE
 from cove_lightning.core.rules import Cove, rule_named
 from cove_lightning.render import headline
 from cove_lightning.render.blocks import Block, Text, odds_text
@@ -79,7 +80,7 @@ def _reach(report: Plain) -> Iterator[str]:
     if missed := [row for row in rows if row["far"] not in reached]:
         row = min(missed, key=lambda row: row["identities_needed"])
         far, needed = row["far"], row["identities_needed"]
-    elif (far := float(f"{min(reached) / 10:.12g}")) >= SMALLEST_FAR:
+    elif (far := float(f"{min(reached) / 10:.12g}")) >= SMALLEST_RATE:
         guarantee = Guarantee(far, settings["confidence"], settings["probe_in_calibration"])
         needed = Cove(guarantee).identities_needed(settings["two_sided"])
     else:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cove_lightning.core.rules import Cove, rule_named
+from cove_lightning.core.rules import rule_named
 from cove_lightning.render.blocks import MISSING, Block, Table, Text, odds_text, rate_text
 
 Plain = dict[str, Any]
@@ -25,7 +25,7 @@ def promised_rows(report: Plain) -> list[Plain]:
 def leading_row(report: Plain) -> Plain | None:
     """The row to quote: COVE's nearest to the usual FAR, unless that is strict and rests on only a few pairs."""
     rows = promised_rows(report)
-    rows = [row for row in rows if row["rule"] == Cove.name] or rows
+    rows = [row for row in rows if rule_named(row["rule"]).is_default] or rows
     steady = [row for row in rows if row["budget"] >= STEADY_BUDGET or row["far"] >= LOOSE_FAR] or rows[:1]
     return min(steady, key=lambda row: max(row["far"] / USUAL_FAR, USUAL_FAR / row["far"]), default=None)
 
@@ -41,7 +41,7 @@ def lead(report: Plain) -> Text:
     if (row := leading_row(report)) is None:
         return Text(_without_a_tar(report), "lead")
     settings = report["settings"]
-    who = "COVE" if row["rule"] == Cove.name else f"COVE's rule {row['rule']}"
+    who = "COVE" if rule_named(row["rule"]).is_default else f"COVE's rule {row['rule']}"
     between = ""
     if settings["two_sided"]:
         between = f" between a probe and a {'template' if settings['template_size'] else 'reference'}"
@@ -118,7 +118,10 @@ def at_a_glance(report: Plain) -> list[Block]:
     """The TAR at each FAR, with its uncertainty about new identities."""
     if not (rows := promised_rows(report)):
         return []
-    by_rule, apart = any(row["rule"] != Cove.name for row in rows), report["settings"]["split"] != "random"
+    by_rule, apart = (
+        any(not rule_named(row["rule"]).is_default for row in rows),
+        report["settings"]["split"] != "random",
+    )
     known = any(row["tar_low"] is not None for row in rows)
     columns = {
         "FAR": [odds_text(row["far"]) for row in rows],

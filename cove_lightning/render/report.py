@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from cove_lightning.core.rules import Cove, rule_named
+from cove_lightning.core.rules import rule_named
 from cove_lightning.core.rules.compared import Oracle, Quantile
 from cove_lightning.render import groups, guarantee, headline, mistakes
 from cove_lightning.render.advice import advice_blocks
@@ -57,7 +57,7 @@ def title(report: Plain) -> str:
 
 def cove_rows(report: Plain) -> list[Plain]:
     """COVE's rows that have figures, from the largest FAR down."""
-    rows = [row for row in report["results"] if row["rule"] == Cove.name and row["tar"] is not None]
+    rows = [row for row in report["results"] if rule_named(row["rule"]).is_default and row["tar"] is not None]
     return sorted(rows, key=lambda row: -row["far"])
 
 

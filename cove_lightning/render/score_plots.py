@@ -53,11 +53,22 @@ def det_line(axes: Axes, separation: Plain, **style: Any) -> None:
     axes.plot(ndtri(fars[shown]), -ndtri(tars[shown]), marker=".", markersize=4, **style)
 
 
+def _spaced(rates: tuple[float, ...], gap: float) -> list[float]:
+    """Those of some ordered rates that lie at least `gap` apart on the normal-deviate scale."""
+    kept = [rates[0]]
+    for rate in rates[1:]:
+        if abs(ndtri(rate) - ndtri(kept[-1])) >= gap:
+            kept.append(rate)
+    return kept
+
+
 def det_axes(axes: Axes) -> None:
     """The ticks and labels of those scales, once the curves are drawn."""
     across, up = ((low - 0.3, high + 0.3) for low, high in (axes.get_xlim(), axes.get_ylim()))
-    axes.set_xticks(ndtri(_FAR_TICKS), list(map(far_text, _FAR_TICKS)))
-    axes.set_yticks(ndtri(_MISS_TICKS), [f"{100 * miss:g}%" for miss in _MISS_TICKS])
+    fars = _spaced(_FAR_TICKS, (across[1] - across[0]) / 9)
+    misses = _spaced(_MISS_TICKS, (up[1] - up[0]) / 13)
+    axes.set_xticks(ndtri(fars), list(map(far_text, fars)))
+    axes.set_yticks(ndtri(misses), [f"{100 * miss:g}%" for miss in misses])
     axes.set(xlim=across, ylim=up, xlabel="false-accept rate (FAR)", ylabel="true matches missed")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

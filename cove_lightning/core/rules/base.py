@@ -23,6 +23,7 @@ class Rule:
     Attributes:
         valid: Whether its promise is proved.
         ranks: Whether it ranks each trial, and so has a level of its own.
+        is_default: Whether it is the rule that every evaluation runs, and that reports lead with.
         sees_trials: Whether its threshold comes from the trials themselves.
     """
 
@@ -31,6 +32,7 @@ class Rule:
     name: ClassVar[str]
     valid: ClassVar[bool] = False
     ranks: ClassVar[bool] = False
+    is_default: ClassVar[bool] = False
     sees_trials: ClassVar[bool] = False
     needs_confidence: ClassVar[bool] = False
 

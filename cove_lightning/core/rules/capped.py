@@ -27,6 +27,7 @@ class Capped(Cove):
     """
 
     name, needs_confidence = "cove_capped", True
+    is_default = False
 
     def cap(self, shape: Shape) -> int | None:
         return _cap(self.far, shape) if self.budget(shape) > Cove(self.guarantee).budget(shape) else None

@@ -25,7 +25,7 @@ class Cove(Rule):
     """
 
     name = "cove"
-    valid = ranks = True
+    valid = ranks = is_default = True
 
     @property
     def promise(self) -> str:

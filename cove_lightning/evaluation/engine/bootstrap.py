@@ -40,4 +40,20 @@ def threshold(units: Units, far: float, counts: np.ndarray) -> float:
         percentile = float(np.quantile(found, BOOTSTRAP_QUANTILE, method="inverted_cdf"))
         if percentile > -np.inf or depth >= shape.pairs():
             return percentile
+        # Ties at the floor are left out of the edges, and may be too many to list.
+        if len(edges) < depth // 2:
+            reached = _weight_reaching(units, edges.floor, counts) >= orders
+            found = np.maximum(found, np.where(reached, edges.floor, -np.inf)).tolist()
+            percentile = float(np.quantile(found, BOOTSTRAP_QUANTILE, method="inverted_cdf"))
+            if percentile > -np.inf:
+                return percentile
         depth *= 8
+
+
+def _weight_reaching(units: Units, bar: float, counts: np.ndarray) -> np.ndarray:
+    """For each resample, the total weight of the pairs that score at least `bar`."""
+    weights = counts.astype(np.float64)
+    total = np.zeros(len(counts))
+    for rows, columns, scores in pairs.score_blocks(units):
+        total += (weights[:, rows] @ (scores >= bar).cpu().numpy() * weights[:, columns]).sum(axis=1)
+    return total

@@ -87,8 +87,8 @@ def _matches(population: Population, units: Units, queries: np.ndarray, referenc
     own, parts = units[queries].widened(), np.array_split(references, len(references) // REFERENCES_AT_ONCE + 1)
     scores = torch.cat([own.against(units[part]).cpu() for part in parts], dim=1).numpy()
     other = (population.identity[queries, None] != population.identity[references]) | (queries[:, None] == references)
-    if population.session is not None:
-        other |= population.session[queries, None] == population.session[references]
+    for label in population.separators:
+        other |= label[queries, None] == label[references]
     scores[other] = np.inf
     return np.sort(scores, axis=1)
 

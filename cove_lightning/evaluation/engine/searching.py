@@ -7,7 +7,6 @@ import numpy as np
 
 from cove_lightning.core import pairs
 from cove_lightning.core.calibration import kth_highest
-from cove_lightning.core.nearest import Nearest, References, nearest
 from cove_lightning.core.population import Population
 from cove_lightning.core.rules.search import SearchRule
 from cove_lightning.core.scores import Units
@@ -56,12 +55,14 @@ def measure_search(
     reweighted: dict[SearchRule, list[np.ndarray]] = {rule: [] for rule in depths}
     for index, draw in enumerate(draws):
         best, orders = _best(population, draw, shared), {rule: each[index] for rule, each in depths.items()}
-        if min(_threshold(best, draw, rule, order) for rule, order in orders.items()) < max(shared.floor, -1e300):
-            own_floor = _floor(population, units, draw, {rule: 2 * order + 10 for rule, order in orders.items()})
-            best = _best(population, draw, _graph(units, draw.enrolled, asked, own_floor, None))
+        floor = shared.floor
+        if min(_threshold(best, draw, rule, order) for rule, order in orders.items()) < max(floor, -1e300):
+            floor = _floor(population, units, draw, {rule: 2 * order + 10 for rule, order in orders.items()})
+            if floor != shared.floor:
+                best = _best(population, draw, _graph(units, draw.enrolled, asked, floor, None))
         known, strangers = _trials(population, draw, probes)
         for rule, order in orders.items():
-            threshold = _threshold(best, draw, rule, order)
+            threshold = max(_threshold(best, draw, rule, order), floor)  # it is the floor itself where scores tie
             right = best.own[known] > threshold
             wrong = (best.other[known] > threshold) & ~right
             outcomes = ((known, right), (strangers, best.other[strangers] > threshold), (known, wrong))
@@ -91,14 +92,24 @@ def _probes(population: Population, identities: np.ndarray, references: int) -> 
 
 
 def _floor(population: Population, units: Units, draw: SearchDraw, orders: dict[SearchRule, int]) -> float:
-    """A score strictly under each rule's calibration score of some order, found directly."""
+    """A score strictly under each rule's calibration score of some order, or the highest if it ties down to there."""
     calibrating = max((draw.calibrating[: rule.most_counted] for rule in orders), key=len)
-    own, owners = (population.keys[population.identity[each]] for each in (calibrating, draw.enrolled))
-    enrolled = [References(units[draw.enrolled], owners)]
-    found = nearest(units[calibrating], enrolled, Nearest.nobody(len(calibrating)), own=own)
-    scores = found.scores[:, 0]
+    scores = _calibration_scores(population, units, draw, calibrating)
     lowest = min(kth_highest(np.sort(scores[: rule.most_counted]), order) for rule, order in orders.items())
+    if lowest == scores.max(initial=-np.inf):
+        return lowest
     return float(scores[scores < lowest].max(initial=-np.inf))
+
+
+def _calibration_scores(population: Population, units: Units, draw: SearchDraw, calibrating: np.ndarray) -> np.ndarray:
+    """Each calibrating unit's best score against the other enrolled identities, found directly."""
+    best = np.full(len(calibrating), -np.inf)
+    own, owners = population.identity[calibrating], population.identity[draw.enrolled]
+    for rows, columns, block in pairs.score_blocks(units[calibrating], units[draw.enrolled]):
+        scores = block.cpu().numpy()
+        scores[own[rows, None] == owners[columns]] = -np.inf
+        best[rows] = np.maximum(best[rows], scores.max(axis=1))
+    return best
 
 
 def _graph(units: Units, references: np.ndarray, probes: np.ndarray, floor: float, budget: int | None) -> TailGraph:
@@ -128,8 +139,8 @@ def _trials(population: Population, draw: SearchDraw, probes: np.ndarray) -> tup
     reference[population.identity[draw.enrolled]] = draw.enrolled
     own = reference[population.identity[probes]]
     known = (own >= 0) & (own != probes)
-    if population.session is not None:
-        known &= population.session[own] != population.session[probes]
+    for label in population.separators:
+        known &= label[own] != label[probes]
     return probes[known], probes[np.isin(population.identity[probes], draw.strangers)]
 
 
