@@ -56,10 +56,10 @@ def measure_search(
     for index, draw in enumerate(draws):
         best, orders = _best(population, draw, shared), {rule: each[index] for rule, each in depths.items()}
         floor = shared.floor
-        if min(_threshold(best, draw, rule, order) for rule, order in orders.items()) < max(floor, -1e300):
+        is_short = min(_threshold(best, draw, rule, order) for rule, order in orders.items()) < max(floor, -1e300)
+        if is_short and (floor == -np.inf or _floor(population, units, draw, orders) != floor):
             floor = _floor(population, units, draw, {rule: 2 * order + 10 for rule, order in orders.items()})
-            if floor != shared.floor:
-                best = _best(population, draw, _graph(units, draw.enrolled, asked, floor, None))
+            best = _best(population, draw, _graph(units, draw.enrolled, asked, floor, None))
         known, strangers = _trials(population, draw, probes)
         for rule, order in orders.items():
             threshold = max(_threshold(best, draw, rule, order), floor)  # it is the floor itself where scores tie
@@ -96,7 +96,7 @@ def _floor(population: Population, units: Units, draw: SearchDraw, orders: dict[
     calibrating = max((draw.calibrating[: rule.most_counted] for rule in orders), key=len)
     scores = _calibration_scores(population, units, draw, calibrating)
     lowest = min(kth_highest(np.sort(scores[: rule.most_counted]), order) for rule, order in orders.items())
-    if lowest == scores.max(initial=-np.inf):
+    if lowest == scores.max(initial=-np.inf) and (scores == lowest).sum() > 1:
         return lowest
     return float(scores[scores < lowest].max(initial=-np.inf))
 
