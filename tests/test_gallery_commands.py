@@ -12,7 +12,7 @@ import small_models
 from PIL import Image
 from support import HOSTILE, write_photos
 
-from cove_lightning import Gallery, load_data, load_encoder
+from cove_lightning import Gallery, Verifier, load_data, load_encoder
 from cove_lightning.cli.main import main
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.entries import read_entries
@@ -262,3 +262,48 @@ def test_one_column_is_told_from_a_title_and_loses_no_row(content, texts):
 def test_a_labelled_table_is_saved_under_the_ids_that_an_evaluation_gives_it():
     write("all.csv", ["id", "text", "identity"], [[1, "a", "x"], [2, "b", "x"]])
     assert read_entries("all.csv", Choices()).names == load_data("all.csv")[:]["sample_id"]
+
+
+@pytest.mark.parametrize("column", ["id", "SKU"])
+def test_probes_and_threshold_pairs_are_named_by_their_ids_and_a_tie_is_told(cove, column):
+    flags = [] if column == "id" else ["--id-column", column]
+    write("ours.csv", [column, "embedding"], zip([*NAMES, "twin"], CENTRES[[*range(60), 0]].tolist(), strict=True))
+    write("theirs.csv", [column, "embedding"], [(f"p{row}", PROBES[row].tolist()) for row in range(60, 80)])
+    cove(
+        "enroll",
+        "--data",
+        "ours.csv",
+        "--calibration",
+        "theirs.csv",
+        "--unmatched-are-strangers",
+        "--fpir",
+        0.1,
+        *flags,
+    )
+    assert all(pair.identity.startswith(("p6", "p7")) for pair in saved().threshold_pairs())
+    for ids, names in (
+        (["007", "b"], ["007", "b"]),
+        (["a", "a"], ["line 2", "line 3"]),
+        (["a", ""], ["line 2", "line 3"]),
+    ):
+        write("new.csv", [column, "embedding"], zip(ids, PROBES[:2].tolist(), strict=True))
+        cove("search", "--gallery", "cove-gallery", "--data", "new.csv", *flags)
+        assert [row["probe"] for row in read()] == names
+    assert [row["reason"] for row in read()] == ["another identity has the same score", ""]
+
+
+@pytest.mark.parametrize("name", ["bare.npy", "bare.npz", "bare.csv"])
+def test_unlabelled_rows_are_offered_an_identity_each(cove, name):
+    np.save("bare.npy", CENTRES)
+    np.savez("bare.npz", embeddings=CENTRES)
+    write("bare.csv", ["embedding"], [[each] for each in CENTRES.tolist()])
+    for command in ("calibrate", "enroll"):
+        refusal = cove(command, "--data", name, code=2).err
+        assert "--identity-per-row" in refusal
+        assert "assumes that no two are of one identity" in refusal
+        cove(command, "--data", name, "--identity-per-row")
+    trials = PROBES[:-1], PROBES[1:]
+    assert Verifier.from_pretrained("cove-verifier").rank(*trials).tolist() == Verifier(CENTRES).rank(*trials).tolist()
+    np.save("more.npy", -CENTRES[:2])
+    cove("enroll", "--add", "more.npy", "--identity-per-row")
+    assert len(saved()) == 82

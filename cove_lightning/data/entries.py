@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cove_lightning.core.labels import tidy_label
+from cove_lightning.core.labels import is_missing, tidy_label
 from cove_lightning.core.rows import HEADERS, SIDES
 from cove_lightning.data import embeddings, tables, vectors
 from cove_lightning.data.choices import Choices
@@ -126,8 +126,14 @@ def _described(
     table: tables.Table, choices: Choices, as_probes: bool, paths: list[str] | None, **inputs: Any
 ) -> Entries:
     places = [table.places[row] for row in range(len(table.places))]
+    id_column = choices.id_column[0]
+    has_ids = bool(table.find(id_column)) or id_column not in Choices.id_column
     if as_probes:
-        return Entries(places, None, {}, table.columns, files=paths or (), **inputs)
+        # Every probe gets its answer, so ids that cannot tell them apart are passed over and not refused.
+        cells = table.columns[table.require(id_column)] if has_ids else []
+        own = ["" if is_missing(cell) else str(cell).strip() for cell in cells]
+        names = own if all(own) and len(set(own)) == len(places) else places
+        return Entries(names, None, {}, table.columns, files=paths or (), **inputs)
     # An empty path is tidied to a dot, which would not lead to its row.
     paths = paths and [place if path == "." else path for path, place in zip(paths, places, strict=True)]
     if table.find(choices.identity_column) or choices.column_of("identity"):
@@ -140,9 +146,8 @@ def _described(
             if table.find(name := choices.label_columns[header]) or choices.column_of(header)
         }
     labels = {name: found[header] for name, header in HEADERS.items() if header in found}
-    id_column = choices.id_column[0]
     ids = labels.get("sample_ids") or (paths and list(map(tidy_label, paths)))
-    if table.find(id_column) or id_column not in Choices.id_column:
+    if has_ids:
         ids = table.ids(id_column)
     # Several rows may share an id, as the photos of one product do, and a name must not pass them off as one sample.
     names = labels.get("sample_ids") or paths or (ids if ids and len(set(ids)) == len(ids) else places)

@@ -16,8 +16,9 @@ from cove_lightning.verifier import choosing, storage
 from cove_lightning.verifier.manifest import VERIFIER
 from cove_lightning.verifier.promise import Promise
 from cove_lightning.verifier.verifier import Verifier
+from cove_lightning.workflows.entries import IDENTITY_PER_ROW, OnePerRow, lacks_identities
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
-from cove_lightning.workflows.inputs import loaded_rows, open_source, require_same_encoder
+from cove_lightning.workflows.inputs import Source, loaded_rows, open_source, require_same_encoder
 from cove_lightning.workflows.requests import Calibrating
 
 HELD_BACK = "held back"
@@ -42,7 +43,10 @@ def calibrate(request: Calibrating, feedback: Feedback = SILENT) -> Calibrated |
     if (output / storage.ROLES).resolve() in (Path(source).expanduser().resolve() for source in sources):
         raise ValueError(f"The verifier's {storage.ROLES} would replace the data in {output}. Choose another `output`.")
     folders.require_free(output, [kind.manifest_file, storage.ROLES], kind.files_in)
-    opened = list(map(open_source, sources, (request.embedding, request.embedding.for_other_sources)))
+    opened = [
+        _open(request.data, request),
+        *(open_source(each, request.embedding.for_other_sources) for each in sources[1:]),
+    ]
     labels = [found.rows for source in opened if (found := source.labels_only())]
     if len(labels) == len(opened):
         with warnings.catch_warnings(action="ignore"):  # the real rows give the same ones
@@ -64,6 +68,17 @@ def calibrate(request: Calibrating, feedback: Feedback = SILENT) -> Calibrated |
     }
     contents = kind.pack(*verifier._stored()) | {storage.ROLES: pages.to_csv(storage.ROLES_HEADER, sorted(listed))}
     return Calibrated(verifier, kind.save(output, contents), parts)
+
+
+def _open(name: str, request: Calibrating) -> Source:
+    if request.identity_per_row:
+        return OnePerRow(name, request.embedding)
+    try:
+        return open_source(name, request.embedding)
+    except ValueError as error:
+        if lacks_identities(name, request.embedding):
+            raise ValueError(f"{error} {IDENTITY_PER_ROW}") from None
+        raise
 
 
 def _promise(request: Calibrating) -> Promise | None:

@@ -125,7 +125,10 @@ def _require_no_model_options(embedding: Embedding, reason: str) -> None:
 
 def _change(request: Enrolling, feedback: Feedback) -> Gallery | None:
     for each in fields(request):
-        if each.name not in (*_OF_A_CHANGE, "reference_encoding") and getattr(request, each.name) != each.default:
+        if (
+            each.name not in (*_OF_A_CHANGE, "reference_encoding", "identity_per_row")
+            and getattr(request, each.name) != each.default
+        ):
             raise ValueError(
                 f"`{each.name}` belongs to a new gallery, and `add`, `remove` and `merge` change a saved one. "
                 "Leave it out."

@@ -10,12 +10,18 @@ from typing import Any
 from torch import Tensor
 
 from cove_lightning.core import exact, labels
+from cove_lightning.core.rows import Rows
 from cove_lightning.data.choices import Choices
-from cove_lightning.data.embeddings import holds_arrays
+from cove_lightning.data.embeddings import Embedded, holds_arrays
 from cove_lightning.data.entries import Entries, read_entries
 from cove_lightning.workflows.feedback import Feedback
-from cove_lightning.workflows.inputs import flag_warnings, require_no_model, require_same_encoder
+from cove_lightning.workflows.inputs import Source, flag_warnings, require_no_model, require_same_encoder
 from cove_lightning.workflows.requests import Embedding
+
+IDENTITY_PER_ROW = (
+    "Or set `identity_per_row=True` to take each row or file as an identity of its own. That assumes that no two are "
+    "of one identity: a duplicate passes for a very close impostor, and a few of them can end all matching."
+)
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,10 @@ class Opened:
     def encoder(self) -> dict[str, Any] | None:
         """The encoder that saved embeddings record."""
         return self._ready.encoder if self._ready else None
+
+    def own_identities(self) -> list[str]:
+        """An identity for each entry, unlike any of another source."""
+        return [f"{name} in {Path(self.name).name}" for name in self.entries.ids or self.entries.names]
 
     def select(self, reading: Choices, identities: Sequence[str] | None = None) -> None:
         """Leave out the entries that are ignored, and refuse damaged identities among the rest."""
@@ -124,6 +134,34 @@ class Opened:
             yield from (path / name for name in self.entries.names)
         elif path.suffix.lower() in (".ark", ".scp"):
             yield from (*path.parent.glob("*.ark"), path.with_name("utt2spk"))
+
+
+class OnePerRow(Source):
+    """Data without labels, each of whose entries is taken as an identity."""
+
+    def __init__(self, name: str, embedding: Embedding) -> None:
+        self._opened = Opened(name, embedding, with_ids=True)
+        require_use_of_model([self._opened], embedding)
+        if "identities" in self._opened.entries.labels:
+            raise ValueError(f"{name} has identities, which say more. Leave `identity_per_row` out.")
+        self._labels = self._opened.entries.labels | {"identities": self._opened.own_identities()}
+
+    def embed(self, feedback: Feedback) -> None:
+        self._opened.embed(None, None, feedback)
+
+    def load(self) -> Embedded:
+        found = self._opened.load_and_warn()
+        labels = {name: [each[row] for row in found.rows] for name, each in self._labels.items()}
+        return Embedded(Rows(found.vectors, **labels), {}, found.encoder)
+
+
+def lacks_identities(name: str, embedding: Embedding) -> bool:
+    """Whether a source can be read, but has no identities."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return "identities" not in read_entries(name, embedding.reading, with_ids=True).labels
+    except (ValueError, OSError):
+        return False
 
 
 class _WithoutIdentities(Feedback):

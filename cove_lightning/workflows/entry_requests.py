@@ -13,7 +13,7 @@ _OF_TRIALS = (
     *("references", "matches", "match_columns", "reference_encoding", "pair_columns"),
     *("side_column", "session_column", "session_depth", "group_column", "max_identities", "max_per_identity"),
 )
-_OF_IDENTITIES = ("identity_column", "identity_depth", "id_column", "ignore_identities", "paper_identities", "seed")
+_OF_IDENTITIES = ("identity_column", "identity_depth", "ignore_identities", "paper_identities", "seed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +33,7 @@ class Enrolling(Options):
     match_columns: tuple[str, ...] | None = like(
         Choices, "match_columns", "of that table: the calibration ids, the enrolled ids, and perhaps a label"
     )
+    identity_per_row: bool = like(Calibrating, "identity_per_row")
     unmatched_are_strangers: bool = switch("calibration rows with no match or identity are known not to be enrolled")
     reference_encoding: str | None = like(Choices, "reference_encoding", "of the table to enrol, if it differs")
     score: str = like(Settings, "score")

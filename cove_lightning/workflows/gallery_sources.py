@@ -1,5 +1,6 @@
 """The sources of a gallery, each with an identity for every entry: enrolled, calibration and cohort."""
 
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,8 +9,9 @@ from typing import Any
 
 from cove_lightning.core import labels
 from cove_lightning.core.rows import PROBE, REFERENCE, Rows
+from cove_lightning.data import entries, tables
 from cove_lightning.data.choices import Choices
-from cove_lightning.workflows.entries import Opened
+from cove_lightning.workflows.entries import IDENTITY_PER_ROW, Opened
 from cove_lightning.workflows.entry_requests import Enrolling
 from cove_lightning.workflows.feedback import Feedback
 from cove_lightning.workflows.requests import Embedding
@@ -28,10 +30,10 @@ class Named:
         return {self.identities[row] for row in self.source.rows}
 
     def load(self, recorded: Any) -> tuple[Rows, Any]:
-        found, entries = self.source.load_and_warn(recorded), self.source.entries
-        columns: dict[str, Any] = {"identities": self.identities, "sample_ids": entries.names}
-        columns["sides"] = None if self.side else entries.labels.get("sides")
-        if len(found.rows) < len(entries.names):
+        found, read = self.source.load_and_warn(recorded), self.source.entries
+        columns: dict[str, Any] = {"identities": self.identities, "sample_ids": read.names}
+        columns["sides"] = None if self.side else read.labels.get("sides")
+        if len(found.rows) < len(read.names):
             columns = {name: each and [each[row] for row in found.rows] for name, each in columns.items()}
         return Rows(found.vectors, **columns), found.encoder
 
@@ -40,38 +42,39 @@ def _reading(request: Enrolling, **changes: Any) -> Embedding:
     return replace(request.embedding, reading=replace(request.embedding.reading, **changes))
 
 
-def _beside(request: Enrolling) -> Embedding:
-    """How to read what is not enrolled. Its ids matter only to a match table."""
-    ids = request.embedding.reading.id_column[:1] if request.matches else Choices.id_column
-    return _reading(request, labels=None, id_column=ids)
+def _beside(request: Enrolling, name: str) -> Embedding:
+    """How to read what is not enrolled. Only a match table needs it to have the column of ids."""
+    path, reading = Path(name).expanduser(), request.embedding.reading
+    is_table = path.suffix.lower() in tables.SUFFIXES and path.is_file()
+    has_ids = request.matches or (is_table and tables.first_column(path, reading.id_column[:1], reading))
+    return _reading(request, labels=None, id_column=reading.id_column[:1] if has_ids else Choices.id_column)
 
 
 def to_enrol(name: str, request: Enrolling) -> Named:
     reading = request.embedding.reading
     encoding = request.reference_encoding or reading.encoding
     source = Opened(name, _reading(request, id_column=reading.id_column[-1:], encoding=encoding), with_ids=True)
-    entries = source.entries
-    identities = entries.labels.get("identities") or entries.ids
+    read = source.entries
+    identities = read.labels.get("identities") or read.ids
+    if request.identity_per_row and identities is not None:
+        warnings.warn(f"`identity_per_row` has no effect, since {name} has names for what it holds.", stacklevel=2)
+    if request.identity_per_row and identities is None:
+        identities = source.own_identities()
     if identities is None:
         raise ValueError(
             f"{name} has no names for what it holds. Give it a column identity or id, or name one as "
-            "`identity_column`; for an npy file, give `labels`."
+            f"`identity_column`; for an npy file, give `labels`. {IDENTITY_PER_ROW}"
         )
-    if "identities" not in entries.labels and entries.description.get("kind") == "folder":
+    if "identities" not in read.labels and read.description.get("kind") == "folder":
         identities = [labels.tidy_label(PurePosixPath(each).stem) for each in identities]
-    if PROBE in entries.labels.get("sides", ()):
+    if PROBE in read.labels.get("sides", ()):
         raise ValueError(f"{name} holds probes, which must not be enrolled. Save the references by themselves.")
     source.select(reading, identities)
     return Named(source, identities, REFERENCE)
 
 
-def _apart(source: Opened) -> list[str]:
-    """An identity of its own for each entry, unlike any that is enrolled."""
-    return [f"{name} in {Path(source.name).name}" for name in source.entries.ids or source.entries.names]
-
-
 def to_calibrate_on(request: Enrolling, name: str, enrolled: Named, feedback: Feedback) -> Named:
-    source = Opened(name, _beside(request), with_ids=True)
+    source = Opened(name, _beside(request, name), with_ids=True)
     given, strangers = source.entries.labels.get("identities"), request.unmatched_are_strangers
     if request.matches is None:
         if given is None and not strangers:
@@ -80,17 +83,16 @@ def to_calibrate_on(request: Enrolling, name: str, enrolled: Named, feedback: Fe
                 "is enrolled, set `unmatched_are_strangers=True`."
             )
         source.select(request.embedding.reading)
-        sides = source.entries.labels.get("sides")
-        source.rows = [row for row in source.rows if not sides or sides[row] != REFERENCE]
+        source.rows = _probe_rows(source)
         if not source.rows:
             raise ValueError(f"{name} holds only references. Give samples that are captured like probes.")
-        return Named(source, given or _apart(source), PROBE)
+        return Named(source, given or source.own_identities(), PROBE)
 
     known = _matched(request, source, enrolled)
     # Two shops' labels have nothing in common, so those of the calibration rows only tell the strangers apart.
-    others = [f"{each} in {Path(name).name}" for each in given] if given else _apart(source)
+    others = [f"{each} in {Path(name).name}" for each in given] if given else source.own_identities()
     identities = [known.get(row, others[row] if strangers else None) for row in source.rows]
-    source.rows = [row for row, identity in enumerate(identities) if identity is not None]
+    source.rows = [row for row in _probe_rows(source) if identities[row] is not None]
     if several := sum(identity is None for identity in known.values()):
         feedback.say(
             f"Calibration rows that matches join to several enrolled identities: {several:,}. They are left out, since "
@@ -106,8 +108,12 @@ def to_calibrate_on(request: Enrolling, name: str, enrolled: Named, feedback: Fe
     return Named(source, identities, PROBE)
 
 
+def _probe_rows(source: Opened) -> list[int]:
+    sides = source.entries.labels.get("sides")
+    return [row for row in source.rows if not sides or sides[row] != REFERENCE]
+
+
 def _matched(request: Enrolling, probes: Opened, enrolled: Named) -> dict[int, str | None]:
-    from cove_lightning.data import entries, tables
     from cove_lightning.data.match_tables import Catalogue, read_matches
 
     def catalogue(source: Opened) -> Catalogue:
@@ -127,6 +133,6 @@ def _matched(request: Enrolling, probes: Opened, enrolled: Named) -> dict[int, s
 
 def as_cohort(name: str, request: Enrolling) -> Named:
     """Entries with no identity each count as one of their own."""
-    source = Opened(name, _beside(request))
+    source = Opened(name, _beside(request, name))
     source.select(request.embedding.reading)
-    return Named(source, source.entries.labels.get("identities") or _apart(source), None)
+    return Named(source, source.entries.labels.get("identities") or source.own_identities(), None)

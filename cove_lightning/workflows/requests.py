@@ -127,6 +127,7 @@ class Calibrating(Options):
     hold_back: float | None = option(
         None, "a share of the identities to leave out, which may then be enrolled or tried", options.share
     )
+    identity_per_row: bool = switch("the data has no labels, and no two of its rows or files are of one identity")
     far: tuple[float, ...] | None = like(Settings, "far", "one FAR to remember, or several to describe it at")
     confidence: float | None = like(Settings, "confidence")
     rule: str | None = option(

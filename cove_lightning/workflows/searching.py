@@ -20,6 +20,7 @@ UNREADABLE = "not searched: it is empty or cannot be read"
 NO_DIRECTION = "not searched: its embedding is missing, zero or not finite"
 OUT_OF_REACH = "the gallery's FPIR is unreachable"
 TOO_FAR = "too many strangers score as high"
+TIED = "another identity has the same score"
 _MILD: dict[str, str] = {flag: flag.in_search for flag in Flag if flag.gravity is Gravity.MILD}
 _GRAVE: dict[str, str] = {flag: flag.in_search for flag in Flag if flag not in _MILD}
 
@@ -76,11 +77,13 @@ def _matches(
         with feedback.progress("Searching", gallery._contents.enrolled.samples) as advance:
             found = gallery._search(vectors if len(usable) == len(vectors) else vectors[usable], top_k, advance)
         no_match = TOO_FAR if gallery.level else OUT_OF_REACH
-        for place, match, p_value, near in zip(
-            usable, found.identities, found.p_values.tolist(), found.candidates, strict=True
+        for place, match, p_value, near, tied in zip(
+            usable, found.identities, found.p_values.tolist(), found.candidates, found.tied, strict=True
         ):
             row = probes.rows[place]
-            reason = "; ".join(filter(None, (no_match if match is None else "", columns["reason"][row])))
+            reason = "; ".join(
+                filter(None, (no_match if match is None else TIED if tied else "", columns["reason"][row]))
+            )
             cells = (match, p_value, reason, *(cell for each in near for cell in (each.identity, round(each.score, 6))))
             for column, cell in zip(columns.values(), cells, strict=True):
                 column[row] = cell
