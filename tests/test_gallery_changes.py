@@ -14,7 +14,7 @@ import pytest
 import safetensors.torch
 from support import noisy, tied
 
-from cove_lightning import Gallery, Verifier
+from cove_lightning import Gallery, Verifier, evaluate
 from cove_lightning.core import blocks, nearest, options
 from cove_lightning.gallery import roster
 
@@ -314,3 +314,16 @@ def test_a_write_that_fails_inside_safetensors_is_an_os_error(monkeypatch):
     with pytest.raises(OSError, match="Cannot draft the gallery"):
         gallery.save_pretrained("saved")
     assert {path: path.read_bytes() for path in Path("saved").iterdir()} == before
+
+
+def test_evaluate_takes_a_cohort_in_those_forms_too_and_a_misspelt_key_is_warned_of():
+    embeddings, identities = noisy(width=12)
+    forms = COHORT[0], (COHORT[0], range(100, 120)), {"embeddings": COHORT[0]}
+    tars = {
+        evaluate(embeddings, identities, far=0.1, draws=2, score="csls", cohort=each).result(0.1).tar for each in forms
+    }
+    assert len(tars) == 1
+    with pytest.warns(UserWarning, match="key 'side' of calibration has no effect. Call it 'sides'"):
+        Gallery(ROWS[:9], range(9), calibration={"embeddings": ROWS[9:11], "identities": ["a", "b"], "side": "probe"})
+    with pytest.warns(UserWarning, match=r"names \['007'\], which no row has"):
+        Verifier.from_samples(embeddings, identities, ignore_identities=["007", 3])

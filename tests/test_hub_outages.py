@@ -1,10 +1,11 @@
 """A rate limit or a web page from the Hub is named as what it is, and the cache is used."""
 
 import pytest
+from small_models import save_bert
 from support import noisy
 from test_benchmarks import identities, parquet
 
-from cove_lightning import Gallery, Report, Verifier, load_benchmark, load_data
+from cove_lightning import Gallery, Report, Verifier, load_benchmark, load_data, load_encoder
 from cove_lightning.data.catalogue import BENCHMARKS
 
 pytestmark = pytest.mark.filterwarnings("ignore:This copy of")
@@ -62,3 +63,14 @@ def test_what_was_pushed_is_read_from_the_cache_with_a_warning(hub, outage):
     for call in (Gallery.from_pretrained, Report.load, verifier.push_to_hub):
         with pytest.raises(OSError, match=cause):
             call("me/model")
+
+
+def test_an_outage_is_named_and_a_cached_model_is_loaded(hub, outage, tmp_path):
+    save_bert(tmp_path / "bert")
+    for name in ("me/cached", "me/new"):
+        hub.add(name, {path.name: path.read_bytes() for path in (tmp_path / "bert").iterdir()})
+    before = load_encoder("me/cached").embed(["lost card"])
+    cause = outage()
+    assert load_encoder("me/cached").embed(["lost card"]).equal(before)
+    with pytest.raises(ValueError, match=cause):
+        load_encoder("me/new")

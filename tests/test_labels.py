@@ -64,7 +64,7 @@ def test_every_source_tidies_refuses_and_ignores_alike(load):
 
 def test_ignoring_an_absent_label_or_all_says_so(tmp_path):
     (tmp_path / "rows.csv").write_text("text,identity,group\na,-1,\nb,x,g\n")
-    with pytest.warns(UserWarning, match=r"names \['y'\], which rows.csv does not have"):
+    with pytest.warns(UserWarning, match=r"rows.csv: .* names \['y'\], which no row has"):
         assert list(load_data("rows.csv", ignore_identities=["y", "-1"])["text"]) == ["b"]
     assert list(load_data("rows.csv", ignore_identities="-1")["text"]) == ["b"]
     with pytest.raises(ValueError, match="names every identity"):

@@ -11,7 +11,7 @@ import numpy as np
 Label = TypeVar("Label")
 
 # What data sets, data frames, databases and spreadsheets write where they have no label.
-_PLACEHOLDER = re.compile(
+PLACEHOLDER = re.compile(
     r"-1([.,]0+)?|-+|\?+|n[/.]?a\.?|na[nt]|none|null|nil|\\n|undefined|unknown|unlabell?ed|missing"
     r"|[(<](na|null|none|blank)[)>]|#(n/?a|nv|ref|value|name|div/0|num|null|error)[!?]?",
     re.IGNORECASE,
@@ -112,7 +112,7 @@ def check_identities(identities: Iterable[str]) -> list[str]:
     doubts = [
         f"The identity {label!r} looks like a mark for no label, but its samples count as one identity. To leave them "
         f"out, add {label!r} to `ignore_identities`."
-        for label in sorted(filter(_PLACEHOLDER.fullmatch, distinct))
+        for label in sorted(filter(PLACEHOLDER.fullmatch, distinct))
     ]
     return doubts + [f"An identity is {cause}" for _, cause, _ in _numeric_faults(distinct)] + _look_alikes(distinct)
 

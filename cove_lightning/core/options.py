@@ -90,8 +90,8 @@ def precision(value: Any) -> str:
 
 
 def holds_rows(value: Any) -> bool:
-    """Whether an option that takes either a share or embeddings with their labels was given the latter."""
-    return isinstance(value, tuple | list | Mapping)
+    """Whether an option that takes either a share or embeddings was given the latter."""
+    return isinstance(value, tuple | list | Mapping) or getattr(value, "ndim", 0) > 1
 
 
 def no_proof(option: str, other: str) -> str:

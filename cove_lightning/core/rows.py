@@ -1,5 +1,6 @@
 """Labelled rows: checked, quantised embeddings with their labels, in the caller's order."""
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
@@ -62,15 +63,25 @@ class Rows:
         return cls.of(values["embeddings"], **{name: values.get(name) for name in HEADERS})
 
     @classmethod
-    def given_as(cls, name: str, value: Any) -> "Rows":
-        """The rows of an option: a mapping with a step's keys, or `(embeddings, identities)` and perhaps sample ids."""
-        if isinstance(value, tuple | list) and len(value) in (2, 3):
+    def given_as(cls, name: str, value: Any, *, needs_identities: bool = True) -> "Rows":
+        """The rows of an option: a mapping with a step's keys, or `(embeddings, identities)` and perhaps sample ids.
+
+        Unless it `needs_identities`, embeddings alone will do, and each row is then an identity of its own.
+        """
+        if _is_pair(value):
             value = dict(zip(("embeddings", *HEADERS), value, strict=False))
+        if not needs_identities and not has_identities(value):
+            value = dict(value) if isinstance(value, Mapping) else {"embeddings": value}
+            count = len(exact.as_matrix(value["embeddings"], name)) if "embeddings" in value else 0
+            value["identities"] = [f"row {row} of {name}" for row in range(count)]
         if not isinstance(value, Mapping) or not {"embeddings", "identities"} <= set(value):
             raise ValueError(
                 f"{name} must be a pair (embeddings, identities), or a mapping with those keys; found "
                 f"{list(value) if isinstance(value, Mapping) else type(value).__name__}."
             )
+        for key, header in HEADERS.items():
+            if header in value and key not in value:
+                warnings.warn(f"The key {header!r} of {name} has no effect. Call it {key!r}.", stacklevel=3)
         try:
             return cls.among(value)
         except ValueError as error:
@@ -131,6 +142,16 @@ class Rows:
 
 
 HEADERS: dict[str, str] = {each.name: each.metadata["header"] for each in fields(Rows) if each.metadata}
+
+
+def has_identities(pool: Any) -> bool:
+    """Whether a calibration pool or a cohort, in any of its forms, comes with identities."""
+    return pool.get("identities") is not None if isinstance(pool, Mapping) else _is_pair(pool)
+
+
+def _is_pair(pool: Any) -> bool:
+    """Embeddings alone, as a list of rows, are more than three."""
+    return isinstance(pool, tuple | list) and len(pool) in (2, 3)
 
 
 def ends_in_small_pieces(matrices: Sequence[Tensor]) -> bool:

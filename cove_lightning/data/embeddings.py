@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ import numpy as np
 import safetensors
 
 from cove_lightning.core import exact, hashing
-from cove_lightning.core.labels import as_labels, ignored_labels, kept_rows
+from cove_lightning.core.labels import absent_labels, as_labels, ignored_labels, kept_rows
 from cove_lightning.core.rows import HEADERS, Rows
 from cove_lightning.data import splitting
 from cove_lightning.data.choices import Choices
@@ -134,6 +135,8 @@ def read_saved(source: str, choices: Choices, *, labelled: bool = True) -> Saved
 
 def _chosen_rows(saved: Saved, choices: Choices) -> Saved:
     if ignored := ignored_labels(choices.ignore_identities):
+        for warning in absent_labels(ignored, saved["identities"]):
+            warnings.warn(warning, stacklevel=4)
         rows = kept_rows(saved["identities"], ignored)
         saved._ignored = len(saved["identities"]) - len(rows)
         saved = select_rows(saved, rows)

@@ -104,8 +104,8 @@ def _without_ignored(source: object, found: schema.Source, choices: Choices) -> 
     """The samples that count. Damage to their identities is refused here, before anything is embedded."""
     identities, ignored = schema.column(found.dataset, "identity"), labels.ignored_labels(choices.ignore_identities)
     distinct = set(identities)
-    if absent := sorted(ignored - distinct):
-        warnings.warn(f"`ignore_identities` names {absent!r:.200}, which {source} does not have.", stacklevel=4)
+    for warning in labels.absent_labels(ignored, distinct):
+        warnings.warn(f"In {source}: {warning}", stacklevel=4)
     # The identities of pairs are named after their samples, which may be any text.
     if found.description["kind"] != "pairs" and (damaged := labels.find_damage(distinct - ignored)):
         raise ValueError(f"An identity of {source} is {damaged[1]}")

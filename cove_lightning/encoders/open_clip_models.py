@@ -26,7 +26,7 @@ class _Tokens:
     tokenizer: Any
     prompt: str
 
-    def __call__(self, texts: list[Flag]) -> Tensor:
+    def __call__(self, texts: list[str]) -> Tensor:
         tokens: Tensor = self.tokenizer([self.prompt + text for text in texts])
         return tokens
 

@@ -16,6 +16,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
+from cove_lightning.core.hub_outages import outage_behind
 from cove_lightning.storage import files
 
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -27,6 +28,7 @@ class Repository:
 
     Attributes:
         names: Its files, if they could be listed. The Hub's list is kept beside the files, for use offline.
+        outage: What kept the Hub from listing them, if that was a rate limit or the like.
         unknown: The files that were asked for offline and without such a list, and that may or may not exist.
     """
 
@@ -35,6 +37,7 @@ class Repository:
     commit: str | None = None
     names: list[str] | None = None
     offline: bool = False
+    outage: str | None = None
     unknown: set[str] = field(default_factory=set)
 
     @classmethod
@@ -63,6 +66,10 @@ class Repository:
         except (EntryNotFoundError, HfHubHTTPError, HFValidationError) as error:
             if self.names is None and self._is_absent(name, error):
                 return None
+            if outage := outage_behind(error) or self.outage:
+                raise ValueError(
+                    f"{name} of {self.location} could not be fetched: {outage}. Try again later."
+                ) from error
             if self.commit is None:
                 raise self.not_found() from error
             if self.names is None and self.offline:
@@ -122,7 +129,8 @@ class Repository:
         except HFValidationError as error:
             raise self.not_found() from error
         except Exception as error:  # each release of the client has its own errors for a missing connection
-            self.offline, asked = not isinstance(error, HfHubHTTPError), self.commit
+            self.outage, asked = outage_behind(error), self.commit
+            self.offline = not isinstance(error, HfHubHTTPError)
             with suppress(OSError):
                 self.commit = asked or (self._cache / "refs" / (self.revision or "main")).read_text()
             # A mirror may serve files and no lists, so a refusal still leaves each file to be asked for.

@@ -65,5 +65,5 @@ def _only_marks_missing(text: str) -> bool:
     """Whether a text is nothing but marks such as nan or NULL. Columns that are joined give one mark each."""
     text = labels.tidy_label(text)
     words = (word.strip(_AROUND_A_MARK) for word in text.split())
-    all_marks = all(not word or labels._PLACEHOLDER.fullmatch(word) for word in words)
+    all_marks = all(not word or labels.PLACEHOLDER.fullmatch(word) for word in words)
     return bool(text and (all_marks or _OTHER_MARKS.fullmatch(text)))

@@ -36,6 +36,7 @@ def pretrained(kind: Any, request: Request, **arguments: Any) -> Any:
     """A tokenizer, image processor or feature extractor at the request's commit. An adapter may bring its own."""
     file = "tokenizer_config.json" if kind is transformers.AutoTokenizer else "preprocessor_config.json"
     source = request.adapter if request.adapter and request.adapter.find(file) else request.repository
+    arguments["local_files_only"] = source.offline
     return kind.from_pretrained(
         source.location, revision=source.commit, trust_remote_code=request.trust_remote_code, **arguments
     )

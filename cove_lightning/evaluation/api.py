@@ -64,7 +64,8 @@ def evaluate(
         split: `random`, `fixed` (needs `calibration`) or `group` (needs `groups`).
         calibration: The `(embeddings, identities)` pool of the fixed split, or a mapping with those keys and
             any of `sample_ids`, `groups` and `sides`.
-        cohort: Such a pool, or the share of identities to hold out. Cohort scores take 0.2 by default.
+        cohort: Such a pool, its embeddings alone, or the share of identities to hold out. Cohort scores take 0.2
+            by default.
         cohort_top_k: For `snorm`, use only each unit's k highest cohort scores.
         groups: A category for each row, for results by group.
         sample_ids: An id for each row. Draws then depend on ids and not on embeddings, and repeats count once.

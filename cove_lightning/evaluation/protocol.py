@@ -47,7 +47,7 @@ def given_rows(arguments: Mapping[str, Any]) -> tuple[Rows | None, Rows | None]:
     calibration, cohort = arguments.get("calibration"), arguments.get("cohort")
     return (
         None if calibration is None else Rows.given_as("calibration", calibration),
-        Rows.given_as("cohort", cohort) if options.holds_rows(cohort) else None,
+        Rows.given_as("cohort", cohort, needs_identities=False) if options.holds_rows(cohort) else None,
     )
 
 

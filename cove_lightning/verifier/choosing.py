@@ -12,9 +12,9 @@ from torch import Tensor
 from cove_lightning.core import exact, options
 from cove_lightning.core.intake import take_in
 from cove_lightning.core.population import Population
-from cove_lightning.core.rows import Rows
+from cove_lightning.core.rows import Rows, has_identities
 from cove_lightning.verifier import recognising
-from cove_lightning.verifier.cohort import Cohort, is_labelled
+from cove_lightning.verifier.cohort import Cohort
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Chosen:
 
 def as_given(first: Any, references: Any) -> Chosen:
     """Units that the caller has chosen."""
-    if isinstance(first, Mapping) or (is_labelled(first) and getattr(first[0], "ndim", 1) == 2):
+    if isinstance(first, Mapping) or (has_identities(first) and getattr(first[0], "ndim", 1) == 2):
         raise ValueError(
             "A Verifier's `calibration` is one embedding of each identity, with no labels. To have those picked from "
             "labelled samples, call Verifier.from_samples(embeddings, identities)."

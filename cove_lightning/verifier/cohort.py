@@ -1,17 +1,17 @@
 """The cohort of a verifier or a gallery, and the checks that keep it apart from everyone who is scored."""
 
 import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from cove_lightning.core import exact, hashing, options
+from cove_lightning.core import hashing, options
 from cove_lightning.core.intake import take_in
 from cove_lightning.core.population import Population
-from cove_lightning.core.rows import Rows, require_same_width
+from cove_lightning.core.rows import Rows, has_identities, require_same_width
 from cove_lightning.core.scores import Score, make_score, needs_cohort
 
 
@@ -32,14 +32,9 @@ class Cohort:
         """The argument `cohort`: embeddings alone, `(embeddings, identities)`, or a mapping with a step's keys."""
         if cohort is None:
             return None
-        if is_labelled(cohort):
-            rows = Rows.given_as("cohort", cohort)
-            return cls.among(take_in({"cohort": rows}, seed).population)
-        if isinstance(cohort, Mapping):
-            rows = Rows.given_as("cohort", {**cohort, "identities": range(len(cohort.get("embeddings", ())))})
-            found = cls.among(take_in({"cohort": rows}, seed).population)
-            return found and cls(found.vectors, found.probes)
-        return cls(exact.directions(cohort, "cohort"))
+        rows = Rows.given_as("cohort", cohort, needs_identities=False)
+        found = cls.among(take_in({"cohort": rows}, seed).population)
+        return found if has_identities(cohort) else found and replace(found, identities=frozenset())
 
     @classmethod
     def among(cls, population: Population) -> "Cohort | None":
@@ -84,13 +79,6 @@ class Cohort:
                 "guarantee, and can multiply the false accepts many times: take the cohort from other identities.",
                 stacklevel=4,
             )
-
-
-def is_labelled(cohort: Any) -> bool:
-    """Whether the argument `cohort` comes with identities. Embeddings alone would be more than three rows."""
-    if isinstance(cohort, Mapping):
-        return cohort.get("identities") is not None
-    return isinstance(cohort, tuple | list) and len(cohort) in (2, 3)
 
 
 def score_with(name: str, cohort: Cohort | None, top_k: int | None, like: Tensor) -> Score:

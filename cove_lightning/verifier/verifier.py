@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import exact, options, shift, templates
-from cove_lightning.core.labels import ignored_labels
+from cove_lightning.core.labels import absent_labels, ignored_labels
 from cove_lightning.core.population import Population
-from cove_lightning.core.rows import Rows
+from cove_lightning.core.rows import Rows, has_identities
 from cove_lightning.core.rules import Cove
 from cove_lightning.hub import remote
 from cove_lightning.render import guarantee as wording
 from cove_lightning.verifier import auditing, choosing, evidence, publishing, recognising, threshold
 from cove_lightning.verifier.cells import Cells
 from cove_lightning.verifier.choosing import Chosen
-from cove_lightning.verifier.cohort import Cohort, is_labelled, score_with
+from cove_lightning.verifier.cohort import Cohort, score_with
 from cove_lightning.verifier.encoder_record import EncoderRecord, description_of, require_sides
 from cove_lightning.verifier.manifest import VERIFIER, VerifierManifest
 from cove_lightning.verifier.promise import Promise, rule_asked
@@ -133,9 +133,12 @@ class Verifier:
             template_size = options.whole("template_size", template_size, 1, options.MAX_TEMPLATE)
         if groups is not None and not per_group:
             warnings.warn("`groups` has no effect on a verifier without `per_group=True`.", stacklevel=2)
-        if is_labelled(cohort):
+        if has_identities(cohort):
             roles["cohort"] = Rows.given_as("cohort", cohort)
-        roles = {role: rows.without(ignored_labels(ignore_identities)) for role, rows in roles.items()}
+        ignored = ignored_labels(ignore_identities)
+        for warning in absent_labels(ignored, *(rows.identities for rows in roles.values())):
+            warnings.warn(warning, stacklevel=2)
+        roles = {role: rows.without(ignored) for role, rows in roles.items()}
         promise = Promise.of(far, confidence, rule)
         chosen, others = choosing.from_roles(roles, seed, template_size, bool(per_group))
         if others := others or Cohort.given(cohort, seed):

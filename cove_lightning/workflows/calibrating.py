@@ -1,6 +1,8 @@
 """From labelled data to a saved verifier, with some identities held back or kept as its cohort."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -56,7 +58,8 @@ def calibrate(request: Calibrating, feedback: Feedback = SILENT) -> Calibrated |
     if not is_first_rank():
         return None
 
-    loaded = list(map(loaded_rows, opened))
+    with _offering_rows(request.data, request):
+        loaded = list(map(loaded_rows, opened))
     for cohort in loaded[1:]:
         require_same_encoder(loaded[0].encoder, cohort.encoder, request.cohort)
     parts = _parts(request, shares, [each.rows for each in loaded])
@@ -73,10 +76,16 @@ def calibrate(request: Calibrating, feedback: Feedback = SILENT) -> Calibrated |
 def _open(name: str, request: Calibrating) -> Source:
     if request.identity_per_row:
         return OnePerRow(name, request.embedding)
-    try:
+    with _offering_rows(name, request):
         return open_source(name, request.embedding)
+
+
+@contextmanager
+def _offering_rows(name: str, request: Calibrating) -> Iterator[None]:
+    try:
+        yield
     except ValueError as error:
-        if lacks_identities(name, request.embedding):
+        if not request.identity_per_row and lacks_identities(name, request.embedding):
             raise ValueError(f"{error} {IDENTITY_PER_ROW}") from None
         raise
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from cove_lightning.core.rules import Cove
+from cove_lightning.data import row_lists
 from cove_lightning.render.pages import with_columns
 from cove_lightning.verifier import evidence
 from cove_lightning.verifier.verifier import Verifier
@@ -123,8 +124,17 @@ def _sources(request: Verifying, names: list[str], folder: Path, modality: str, 
     paths = {name: folder / (tidy_path(name) if request.pairs else name) for name in dict.fromkeys(names)}
     if output and output.is_file() and any(path.exists() and path.samefile(output) for path in paths.values()):
         raise ValueError(f"`output` would overwrite {output}, which is one of the samples. Choose another file.")
-    sources = {name: _read_text(path) if modality == "text" else path for name, path in paths.items()}
-    return [sources[name] for name in names]
+    if modality != "text":
+        return [paths[name] for name in names]
+    contents, faults = {}, []
+    for name, path in paths.items():
+        try:
+            contents[name] = _read_text(path)
+        except ValueError as error:
+            faults.append(str(error))
+    if faults:
+        raise ValueError(row_lists.summary("Unreadable samples", faults))
+    return [contents[name] for name in names]
 
 
 def _read_text(path: Path) -> str:
