@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cove_lightning.callbacks.callback import COVECallback
+    from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning, InputWarning
     from cove_lightning.data.benchmarks import load_benchmark
     from cove_lightning.data.embeddings import load_embeddings
     from cove_lightning.data.module import IdentityDataModule
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "COVEFAR": "metrics.metric",
     "COVECallback": "callbacks.callback",
+    "COVEWarning": "core.warning_classes",
+    "GuaranteeWarning": "core.warning_classes",
+    "InputWarning": "core.warning_classes",
     "Encoder": "encoders.encoder",
     "Gallery": "gallery.gallery",
     "IdentityDataModule": "data.module",
@@ -45,9 +49,12 @@ _HOMES = {
 __all__ = [
     "COVEFAR",
     "COVECallback",
+    "COVEWarning",
     "Encoder",
     "Gallery",
+    "GuaranteeWarning",
     "IdentityDataModule",
+    "InputWarning",
     "Report",
     "Verifier",
     "compare",

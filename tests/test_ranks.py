@@ -8,7 +8,7 @@ import pytest
 from support import noisy
 
 from cove_lightning.cli import plan
-from cove_lightning.workflows.feedback import is_first_rank
+from cove_lightning.core.launch import is_first_rank
 
 
 @pytest.fixture

@@ -12,14 +12,14 @@ import pytorch_lightning
 import torch
 
 from cove_lightning.callbacks import epochs, loaders, monitors, outputs, schedule
-from cove_lightning.core import options
+from cove_lightning.core import options, processes
 from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import DEFAULT_RULES, RULES
 from cove_lightning.evaluation.protocol import RowsByRole, given_rows
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.hub import remote
-from cove_lightning.metrics import processes, scoring
+from cove_lightning.metrics import scoring
 from cove_lightning.render.blocks import far_key
 from cove_lightning.report import publishing
 from cove_lightning.report.report import Report, parse_report

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 
 from cove_lightning.callbacks import samplers
-from cove_lightning.core import hashing
+from cove_lightning.core import hashing, processes
 from cove_lightning.core.rows import Rows
-from cove_lightning.metrics import processes
 
 _MAY_REPEAT = (
     "It cannot be told whether processes repeat each other's samples, which would raise the TAR: the loader has no "

@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any
 
 from cove_lightning.cli import console
-from cove_lightning.workflows import feedback
+from cove_lightning.core import feedback, launch
 
 ERROR, INTERRUPTED, CLOSED_PIPE, TERMINATED = 2, 130, 141, 143
 
@@ -53,13 +53,13 @@ def _run(command: str, rest: list[str]) -> int:
     if command == "--version":
         print(f"cove-lightning {version('cove-lightning')}")
         return 0
-    with warnings.catch_warnings(), _without_stray_ranks():
+    with warnings.catch_warnings(), _without_stray_ranks(), feedback.sent_to(console.FEEDBACK):
         warnings.showwarning = console.show_warning
         options = parse(command, rest, console.show_warning)
         module = import_module(f"cove_lightning.cli.{command}")
         console.RUNNING.raise_if_stopped()
         code: int = module.run(options)
-        if not feedback.has_joined_others() and (names := feedback.later_rank_variables()):
+        if not launch.has_joined_others() and (names := launch.later_rank_variables()):
             console.say(
                 f"By {' and '.join(names)}, this process is one of several, and leaves the result to the first. If it "
                 f"runs alone, unset {' and '.join(names)}.",

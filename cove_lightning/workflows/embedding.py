@@ -15,11 +15,11 @@ from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch.utils.data import DataLoader, Dataset
 
+from cove_lightning.core import processes
 from cove_lightning.data import schema
 from cove_lightning.data.module import Collator
 from cove_lightning.encoders.cache import EmbeddingCache
 from cove_lightning.encoders.encoder import Encoder
-from cove_lightning.metrics import processes
 from cove_lightning.workflows.feedback import Feedback
 from cove_lightning.workflows.requests import Machine
 

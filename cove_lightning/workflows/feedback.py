@@ -1,58 +1,13 @@
-"""How a workflow tells of its progress, and which process speaks."""
+"""What the workflows tell the command."""
 
-import os
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from cove_lightning.core import feedback
+from cove_lightning.core.launch import is_first_rank as is_first_rank
 
 
-def is_first_rank() -> bool:
-    """Whether this is the one process that writes: a lone one, or the first of a launch of several."""
-    if has_joined_others():
-        return bool(sys.modules["torch.distributed"].get_rank() == 0)
-    return not later_rank_variables()
-
-
-def has_joined_others() -> bool:
-    """Whether this process is in a process group of several. It does not import torch to find out."""
-    distributed = sys.modules.get("torch.distributed")
-    return bool(
-        distributed and distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
-    )
-
-
-def later_rank_variables() -> list[str]:
-    """The environment variables by which a launcher says that this process is not its first.
-
-    Anyone's shell may have a RANK, so one counts only beside a number of processes that has room for it.
-    """
-    sizes = dict.fromkeys(("RANK", "LOCAL_RANK", "NODE_RANK"), "WORLD_SIZE") | {"SLURM_PROCID": "SLURM_NTASKS"}
-    names = [name for name, size in sizes.items() if 0 < _number(name) < _number(size)]
-    # Nodes that are started by hand need only the first one's address.
-    if _number("NODE_RANK") and "MASTER_ADDR" in os.environ and "WORLD_SIZE" not in os.environ:
-        names.append("NODE_RANK")
-    return names
-
-
-def _number(variable: str) -> int:
-    value = os.environ.get(variable, "")
-    return int(value) if value.isdecimal() else 0
-
-
-class Feedback:
-    """It is silent. The commands pass one that prints."""
-
-    def say(self, message: str) -> None:
-        """Tell of something that is not a result."""
-
+class Feedback(feedback.Feedback):
     def in_callers_terms(self, message: str) -> str:
         """A message that will be stored, with its options spelled as the caller spells them."""
         return message
-
-    @contextmanager
-    def progress(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
-        """A function that counts finished work."""
-        yield lambda count: None
 
 
 SILENT = Feedback()
