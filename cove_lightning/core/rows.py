@@ -1,7 +1,7 @@
 """Labelled rows: checked, quantised embeddings with their labels, in the caller's order."""
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from itertools import chain
@@ -54,7 +54,7 @@ class Rows:
             name: as_labels(each, name, len(matrix), allow_missing=name == "identities") for name, each in given.items()
         }
         if "sides" in columns:
-            columns["sides"] = [SIDES.get(side.casefold(), side) for side in columns["sides"]]
+            columns["sides"] = plain_sides(columns["sides"])
         return cls(exact.quantise(matrix), **columns)
 
     @classmethod
@@ -160,10 +160,23 @@ def ends_in_small_pieces(matrices: Sequence[Tensor]) -> bool:
     return len(tail) == MERGED_AT_ONCE and all(matrix.nbytes < SMALL_BYTES for matrix in tail)
 
 
-def require_known_sides(sides: Collection[str], name: str) -> None:
+def plain_sides(sides: Iterable[str]) -> list[str]:
+    """Each side as probe or reference, under whichever of its names it was written. An unknown one stays as it is."""
+    return [SIDES.get(side.casefold(), side) for side in sides]
+
+
+def known_side(text: object, name: str = "a sample") -> str:
+    """`probe` or `reference` from any of their names, or an error in which `name` says where the text stood."""
+    (side,) = plain_sides([str(text)])
+    if side not in SIDES:
+        raise ValueError(f"A side is probe or reference, or else query or gallery; {name} has {text!r}.")
+    return side
+
+
+def require_known_sides(sides: Iterable[str], name: str) -> None:
     """Refuse a side that is neither probe nor reference, among those of the rows that messages call `name`."""
-    if unknown := set(sides) - {PROBE, REFERENCE}:
-        raise ValueError(f"A side is probe or reference, or else query or gallery; {name} has {min(unknown)!r}.")
+    for side in sorted(set(sides)):
+        known_side(side, name)
 
 
 def require_same_width(matrices: Sequence[Tensor]) -> None:
