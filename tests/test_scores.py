@@ -148,10 +148,3 @@ def test_cuda_equals_the_cpu(score, lowered, backends):
     torch.set_float32_matmul_precision("high" if lowered == "tf32" else "highest")
     with torch.autocast("cuda", enabled=lowered == "autocast"):
         assert figures(embeddings.cuda()) == expected
-
-
-@pytest.mark.parametrize("width", [2, 7, 768])
-def test_numpy_rounds_as_torch_does(width):
-    rows = torch.randn(500, width, generator=torch.Generator().manual_seed(0)) * torch.logspace(-30, 30, 500)[:, None]
-    assert np.array_equal(exact.quantised_array(rows.numpy()), exact.quantise(rows).numpy())
-    assert all(exact.quantised_array(np.full((1, width), each, np.float32)) is None for each in (0, np.nan, np.inf))

@@ -104,12 +104,3 @@ def test_counting_each_cosine_gives_the_ranks_of_a_list():
     bars, among = np.unique(dots).astype(np.float32), dots[np.triu_indices(len(dots), 1)]
     table = pair_table._Counted(Score().units(exact.quantise(torch.tensor(embeddings))))
     assert table(bars).tolist() == [(among >= bar).sum() for bar in bars]
-
-
-def test_the_quick_rounding_of_a_few_rows_is_the_general_one_or_declines():
-    rows = torch.randn(300, 64, generator=torch.Generator().manual_seed(0)) * torch.logspace(-20, 20, 300)[:, None]
-    assert np.array_equal(exact.quantised_array(rows.numpy()), exact.quantise(rows).numpy())
-    on_halves = np.ones((1, 16), dtype=np.float32)
-    on_halves[0, 4:] = 0
-    assert exact.scale(16) / 2 % 1 == 0.5
-    assert exact.quantised_array(on_halves) is None

@@ -40,7 +40,7 @@ def test_ranks_and_decisions_equal_the_brute_force(score, top_k, seed):
         assert np.array_equal(verifier.verify(*trials, far=far), ranks <= brute_force.budget(far, math.comb(m + 2, 2)))
         variant = ranks - lightest <= brute_force.budget(far, math.comb(m + 1, 2))
         assert np.array_equal(verifier.verify(*trials, far=far, probe_in_calibration=True), variant)
-    for row in range(0, 80, 4):  # a few trials at a time take another path
+    for row in range(0, 80, 4):
         some = [side[row : row + 1 + row % 3] for side in trials]
         assert np.array_equal(
             verifier.verify(*some, far=0.35),

@@ -113,7 +113,7 @@ def test_ranks_and_decisions_equal_the_brute_force_before_and_after_saving(colum
         expected = [cell.decision(rule, 0.1, confidence)(*pair) for cell, *pair in zip(cells, a, b, strict=True)]
         assert verifier.verify(*trials, far=0.1, confidence=confidence, rule=rule, **how).tolist() == expected
         assert verifier.explain(*trials, far=0.1, confidence=confidence, rule=rule, **how).accepted.tolist() == expected
-        for row in range(0, 150, 10):  # a few trials at a time take another path
+        for row in range(0, 150, 10):
             few = [side[row : row + 2] for side in trials]
             own = any_groups(verifier, both, a[row : row + 2], b[row : row + 2])
             assert (

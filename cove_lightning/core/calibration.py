@@ -2,13 +2,12 @@
 
 import threading
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core import blocks, pairs, screening
+from cove_lightning.core import blocks, pairs
 from cove_lightning.core.pair_table import pair_table
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scores import Units
@@ -37,12 +36,6 @@ class CalibrationSet:
                 if len(self._highest) < wanted:
                     self._highest = pairs.highest_scores(self.units, count)
         return self._highest
-
-    @cached_property
-    def screens(self) -> list[tuple[Tensor, screening.Codes]]:
-        """For each distinct side that a trial faces: its rows and their codes."""
-        sides = [each.vectors for each in self.facing[: 1 + self.shape.two_sided]]
-        return [(each, screening.Codes.of(each)) for each in sides]
 
     def pairs_reaching(self, scores: np.ndarray) -> np.ndarray:
         """How many of all its pairs score at least as high as each of some raw scores."""

@@ -86,18 +86,6 @@ def quantise(embeddings: Tensor) -> Tensor:
     return vectors
 
 
-def quantised_array(embeddings: np.ndarray) -> np.ndarray | None:
-    """What `quantise` gives for float32 rows, as float32. None if a row has no direction, or if in doubt."""
-    rows = embeddings.astype(np.float64)
-    squares = np.einsum("ij,ij->i", rows, rows)
-    if not all(0 < each < math.inf for each in squares.tolist()):
-        return None
-    rows *= (scale(rows.shape[1]) / np.sqrt(squares))[:, None]
-    rounded = np.rint(rows)
-    # The order of this sum is not that of `quantise`, which could round a value this near a half the other way.
-    return rounded.astype(np.float32) if np.abs(rows - rounded).max() < 0.5 - 1e-7 else None
-
-
 def _ordered_sum(values: Tensor) -> Tensor:
     """Row sums by folding halves together in place: `Tensor.sum` picks its order by batch and device."""
     width = values.shape[1]

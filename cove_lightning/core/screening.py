@@ -88,21 +88,6 @@ def candidates(left: Codes, right: Codes, floors: np.ndarray | float) -> tuple[n
     return active.numpy()[rows], columns
 
 
-def products_near(vectors: np.ndarray, units: Tensor, codes: Codes, floor: float) -> list[np.ndarray]:
-    """For each of a few quantised rows, its exact products with those units that could reach a floor.
-
-    The rows are split into two exact int8 halves, so only the units' errors are left to bound.
-    """
-    high = np.rint(vectors / 64)
-    halves = torch.from_numpy(np.concatenate([high, vectors - 64 * high]).astype(np.int8))
-    coarse = torch._int_mm(halves, codes.codes.T).numpy()
-    most = codes.step * (64.0 * coarse[: len(vectors)] + coarse[len(vectors) :])
-    most += LENGTH_SAFETY * exact.LONGEST * codes.errors
-    near = most >= floor - np.einsum("ij,j->i", vectors, codes.centre.numpy()).astype(np.float64)[:, None]
-    rows = units.numpy()
-    return [np.einsum("ij,j->i", rows[own], vector) for own, vector in zip(near, vectors, strict=True)]
-
-
 def rescored(left: Tensor, right: Tensor, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """The exact products of some pairs of quantised rows, given in order of row and then of column."""
     if len(rows) < max(FEW_PAIRS, len(right) // 4):  # gathering them costs less than widening every row

@@ -11,7 +11,6 @@ from cove_lightning.core import exact
 from cove_lightning.core.calibration import CalibrationSet
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scores import Units, needs_cohort
-from cove_lightning.verifier import few
 from cove_lightning.verifier.cells import Cells
 from cove_lightning.verifier.encoder_record import EncoderRecord
 
@@ -37,13 +36,6 @@ class AskedTrials:
 
     def accepted(self, calibration: CalibrationSet, rule: Cove, rows: np.ndarray) -> np.ndarray:
         """A rule's decisions on some rows, all of one cell."""
-        sides = self._probes, self._references
-        if few.suits(calibration, rule, len(rows)) and all(
-            each.is_cpu and each.dtype == torch.float32 for each in sides
-        ):
-            found = few.accepts(calibration, rule, np.array([each.numpy()[rows] for each in sides]))
-            if found is not None:
-                return found
         accepted = np.zeros(len(rows), dtype=bool)
         for some, left, right in self.chunks(self._hopeful(rows, rule.threshold(calibration))):
             accepted[np.searchsorted(rows, some)] = calibration.accepts(left, right, rule)
