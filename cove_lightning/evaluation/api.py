@@ -7,7 +7,7 @@ from typing import Any
 from cove_lightning.core import exact, options, packed_bits
 from cove_lightning.core.rules import DEFAULT_RULES
 from cove_lightning.evaluation.engine.listed import measure_listed
-from cove_lightning.evaluation.engine.measuring import Progress, measure, no_progress
+from cove_lightning.evaluation.engine.measuring import measure
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole, given_rows
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.summary import summarise, summarise_list
@@ -135,12 +135,10 @@ def data_of_call(arguments: Mapping[str, Any]) -> tuple[RowsByRole | None, Trial
     return None, TrialList.of(trials, exact.quantise(matrix), cohort=cohort, sample_ids=arguments.get("sample_ids"))
 
 
-def run(
-    data: RowsByRole | None, settings: Settings, progress: Progress = no_progress, *, trials: TrialList | None = None
-) -> Report:
+def run(data: RowsByRole | None, settings: Settings, *, trials: TrialList | None = None) -> Report:
     """`evaluate`, on data and settings that are already checked. Without data, there must be trials."""
     if data is None:
         assert trials is not None
         return summarise_list(trials, settings, *measure_listed(trials, trials.own_score(settings), settings))
     protocol = Protocol(data, settings)
-    return summarise(protocol, measure(protocol, progress=progress, trials=trials))
+    return summarise(protocol, measure(protocol, trials=trials))

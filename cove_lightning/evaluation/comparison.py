@@ -13,7 +13,7 @@ from scipy.special import ndtri
 from cove_lightning.core import hashing, options
 from cove_lightning.core.scores import needs_cohort
 from cove_lightning.evaluation.api import data_of_call, evaluate, run
-from cove_lightning.evaluation.engine.measuring import Progress, measure, no_progress
+from cove_lightning.evaluation.engine.measuring import measure
 from cove_lightning.evaluation.measurements import Rate
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE, Settings
@@ -90,11 +90,7 @@ def by_score(settings: Settings, scores: Sequence[str], cohort_top_k: int | None
 
 
 def compare_rows(
-    encoders: Mapping[str, RowsByRole],
-    scores: Sequence[Settings],
-    progress: Progress = no_progress,
-    *,
-    trials: Mapping[str, TrialList] | None = None,
+    encoders: Mapping[str, RowsByRole], scores: Sequence[Settings], *, trials: Mapping[str, TrialList] | None = None
 ) -> Comparison:
     """`compare`, on checked data and the settings of each score. `trials` are by encoder too, and may stand alone."""
     trials = trials or {}
@@ -109,7 +105,7 @@ def compare_rows(
                 contender_name(encoder, settings.score, len(encoders), len(scores)),
                 Protocol(data, settings),
             )
-            measured[name] = measure(protocol, reweight=True, progress=progress, trials=trials.get(encoder))
+            measured[name] = measure(protocol, reweight=True, trials=trials.get(encoder))
             reports[name] = report = summarise(protocol, measured[name])
             if report.mistakes and data.embeddings.sample_ids != encoders[encoder].embeddings.sample_ids:
                 reports[name] = replace(report, mistakes=report.mistakes.without_ids())  # those were made up here

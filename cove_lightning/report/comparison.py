@@ -68,24 +68,9 @@ class Comparison:
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write comparison.json, which holds every report, comparison.md, .html, .csv and a plot; return the folder."""
         layout = Layout(COMPARISON)
-        return folders.save(folder, with_list(COMPARISON.listing, self._files()), layout.earlier, layout.unsure)
-
-    def _files(self) -> dict[str, bytes]:
-        from cove_lightning.render import plots
-
-        plain = {name: report.to_dict() for name, report in self.reports.items()}
-        key = "; ".join(f"{index}. {name}" for index, name in enumerate(plain, 1))
-        shown = []
-        if self.differences or all(DET in mistakes.pictures_of(report) for report in plain.values()):
-            shown = [Picture(COMPARISON_PLOT, f"{_TAR_CAPTION if self.differences else DET.caption} Shown: {key}.")]
-        blocks, pictures = self._blocks(shown), {each.file: plots.contenders(plain) for each in shown}
-        rows = [list(vars(difference).values()) for difference in self.differences]
-        return pictures | {
-            "comparison.md": pages.to_markdown(blocks).encode(),
-            "comparison.html": pages.to_html(blocks, pictures).encode(),
-            "comparison.csv": pages.to_csv(list(Difference.__annotations__), rows),
-            "comparison.json": files.to_json(self),
-        }
+        return folders.save(
+            folder, with_list(COMPARISON.listing, files_of_comparison(self)), layout.earlier, layout.unsure
+        )
 
     def _blocks(self, pictures: Sequence[Picture] = ()) -> list[Block]:
         reports = self.reports.items()
@@ -170,3 +155,22 @@ def _gap(each: Difference | SearchDifference) -> tuple[str, str, str]:
     if each.low is None:
         return f"{each.difference:.4f}", "needs two draws", ""
     return f"{each.difference:.4f}", f"{each.low:z.4f} to {each.high:z.4f}", "yes" if each.low > 0 else "no"
+
+
+def files_of_comparison(comparison: Comparison) -> dict[str, bytes]:
+    """A comparison's own files by name, without the list of them."""
+    from cove_lightning.render import plots
+
+    plain = {name: report.to_dict() for name, report in comparison.reports.items()}
+    key = "; ".join(f"{index}. {name}" for index, name in enumerate(plain, 1))
+    shown = []
+    if comparison.differences or all(DET in mistakes.pictures_of(report) for report in plain.values()):
+        shown = [Picture(COMPARISON_PLOT, f"{_TAR_CAPTION if comparison.differences else DET.caption} Shown: {key}.")]
+    blocks, pictures = comparison._blocks(shown), {each.file: plots.contenders(plain) for each in shown}
+    rows = [list(vars(difference).values()) for difference in comparison.differences]
+    return pictures | {
+        "comparison.md": pages.to_markdown(blocks).encode(),
+        "comparison.html": pages.to_html(blocks, pictures).encode(),
+        "comparison.csv": pages.to_csv(list(Difference.__annotations__), rows),
+        "comparison.json": files.to_json(comparison),
+    }

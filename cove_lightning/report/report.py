@@ -128,22 +128,9 @@ class Report:
         """
         layout = Layout(REPORT)
         if folders.is_url(folder):
-            folders.save_at_url(str(folder), self._files(), layout.earlier, layout.unsure, layout.names)
+            folders.save_at_url(str(folder), files_of_report(self), layout.earlier, layout.unsure, layout.names)
             return folder
-        return folders.save(folder, self._files(), layout.earlier, layout.unsure)
-
-    def _files(self, inside: str = "") -> dict[str, bytes]:
-        """The files by name, perhaps in a sub-folder, with report.json and then their list last."""
-        from cove_lightning.render import plots
-
-        plain = self.to_dict()
-        pictures, blocks = plots.pictures(plain), page_blocks(plain)
-        texts = {
-            "report.md": pages.to_markdown(blocks).encode(),
-            "report.html": pages.to_html(blocks, pictures).encode(),
-        }
-        contents = with_list(REPORT.listing, pictures | texts | {FILE: files.to_json(self)})
-        return {Path(inside, name).as_posix(): content for name, content in contents.items()}
+        return folders.save(folder, files_of_report(self), layout.earlier, layout.unsure)
 
     @classmethod
     def load(
@@ -229,3 +216,17 @@ class Report:
 def parse_report(content: bytes, source: object) -> Report:
     """The report in some JSON, which messages call `source`."""
     return files.from_json(content, Report, FORMAT_VERSION, source)
+
+
+def files_of_report(report: Report, inside: str = "") -> dict[str, bytes]:
+    """A report's files by name, perhaps in a sub-folder, with report.json and then their list last."""
+    from cove_lightning.render import plots
+
+    plain = report.to_dict()
+    pictures, blocks = plots.pictures(plain), page_blocks(plain)
+    texts = {
+        "report.md": pages.to_markdown(blocks).encode(),
+        "report.html": pages.to_html(blocks, pictures).encode(),
+    }
+    contents = with_list(REPORT.listing, pictures | texts | {FILE: files.to_json(report)})
+    return {Path(inside, name).as_posix(): content for name, content in contents.items()}

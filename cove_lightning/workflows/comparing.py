@@ -7,7 +7,8 @@ from typing import Any
 
 from cove_lightning.evaluation.comparison import by_score, compare_rows, contender_name
 from cove_lightning.evaluation.protocol import RowsByRole
-from cove_lightning.report.comparison import Comparison
+from cove_lightning.report.comparison import Comparison, files_of_comparison
+from cove_lightning.report.report import files_of_report
 from cove_lightning.storage import folders
 from cove_lightning.storage.reports import COMPARISON, Layout, with_list
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
@@ -53,7 +54,7 @@ def compare_runs(
         raise ValueError("Without sample ids, `max_per_identity` would keep other samples of each file. Leave it out.")
     trials = {name: found for name, (_, sources) in loaded.items() if (found := prepared[name].trials(sources))}
     labelled = data if all(each.has_identities for each in prepared.values()) else {}
-    comparison = compare_rows(labelled, settings, feedback.progress, trials=trials)
+    comparison = compare_rows(labelled, settings, trials=trials)
     reports = {
         label: prepared[name].finish(comparison.reports[label], sources)
         for name, (_, sources) in loaded.items()
@@ -62,8 +63,8 @@ def compare_runs(
     comparison = replace(comparison, reports=reports)
     inner: dict[str, bytes] = {}
     for label, report in reports.items():
-        inner |= report._files(places[label])
-    contents = with_list(COMPARISON.listing, comparison._files(), inner)
+        inner |= files_of_report(report, places[label])
+    contents = with_list(COMPARISON.listing, files_of_comparison(comparison), inner)
     folders.save(output, contents, layout.earlier, layout.unsure)
     return comparison
 

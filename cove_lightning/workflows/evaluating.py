@@ -8,7 +8,7 @@ from cove_lightning.core.rules import Cove
 from cove_lightning.core.rules.compared import Oracle, Quantile
 from cove_lightning.render import pages
 from cove_lightning.render.blocks import MISSING, Block, Table, Text, far_text, number
-from cove_lightning.report.report import Report
+from cove_lightning.report.report import Report, files_of_report
 from cove_lightning.storage import folders
 from cove_lightning.storage.reports import REPORT, SUMMARY, Layout, listed, with_list
 from cove_lightning.workflows.feedback import SILENT, Feedback, is_first_rank
@@ -65,7 +65,7 @@ def evaluate_runs(runs: Sequence[Run], output: Path, feedback: Feedback = SILENT
     contents: dict[str, bytes] = {}
     for place, (name, run, report) in zip(places, made, strict=True):
         saved.append(Saved(name, run, report, output / place))
-        contents |= report._files(place)
+        contents |= files_of_report(report, place)
     if has_summary:
         summary = {"summary.md": pages.to_markdown(summary_of(saved)).encode()}
         contents = with_list(SUMMARY.listing, summary, contents)

@@ -56,7 +56,7 @@ class PreparedRun:
         data, loaded = self.load()
         trials = self.trials(loaded)
         for settings in self.run.sweep:
-            report = api.run(data if self.has_identities else None, settings, self.feedback.progress, trials=trials)
+            report = api.run(data if self.has_identities else None, settings, trials=trials)
             yield self.finish(report, loaded)
 
     @property

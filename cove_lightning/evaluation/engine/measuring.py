@@ -1,9 +1,9 @@
 """The engine as one function, from a protocol to plain measurements."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
+from cove_lightning.core.feedback import progress
 from cove_lightning.core.rules import Rule
 from cove_lightning.core.rules.search import SearchRule
 from cove_lightning.evaluation.cells import Cell
@@ -19,20 +19,10 @@ from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.settings import CURVE_FPIRS, METRICS
 from cove_lightning.evaluation.trial_list import TrialList
 
-# From a label and a total to a context whose value counts finished work.
-Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 
-
-def no_progress(label: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
-    """Progress that nobody sees."""
-    return nullcontext(lambda count: None)
-
-
-def measure(
-    protocol: Protocol, *, reweight: bool = False, progress: Progress = no_progress, trials: TrialList | None = None
-) -> Measurements:
+def measure(protocol: Protocol, *, reweight: bool = False, trials: TrialList | None = None) -> Measurements:
     """All that a report needs. With `reweight`, also what a comparison's intervals need."""
-    measured = _guaranteed(protocol, reweight, progress)
+    measured = _guaranteed(protocol, reweight)
     # With no FAR in reach, the usual figures are all that a report can show.
     if names := protocol.settings.metrics or (() if protocol.rules else METRICS):
         with progress("Usual figures", usual.STEPS) as advance:
@@ -42,11 +32,11 @@ def measure(
     return replace(measured, listed=measure_listed(trials, protocol.whole.score, protocol.settings)[0])
 
 
-def _guaranteed(protocol: Protocol, reweight: bool, progress: Progress) -> Measurements:
+def _guaranteed(protocol: Protocol, reweight: bool) -> Measurements:
     settings, grouping = protocol.settings, protocol.grouping
     # A guarantee for each group survives a change in the groups' shares, which the shift test would flag.
     shift_p_value = None if grouping else checks.shift_p_value(protocol.whole)
-    measured = Measurements(shift_p_value=shift_p_value, searches=_searches(protocol, reweight, progress))
+    measured = Measurements(shift_p_value=shift_p_value, searches=_searches(protocol, reweight))
     if not protocol.rules:
         return _explained(protocol, measured, None)
     leads = [settings.cove(far) for far in protocol.reachable]
@@ -92,7 +82,7 @@ def _with_variation(done: Pass) -> dict[Rule, Figures]:
     }
 
 
-def _searches(protocol: Protocol, reweight: bool, progress: Progress) -> dict[SearchRule, SearchFigures]:
+def _searches(protocol: Protocol, reweight: bool) -> dict[SearchRule, SearchFigures]:
     if (search := protocol.search) is None:
         return {}
     asked = protocol.settings.fpir or ()
