@@ -104,5 +104,5 @@ def test_released_parts_of_media_serve_only_decoding_1(save, decoders):
 
 
 def test_flags_outlast_the_run(encoder):
-    cache_of(encoder).add_flags(HASHES, [[], ["cut", "unknown"], []])
-    assert cache_of(encoder).flags(["bb", "aa"]) == [["cut", "unknown"], []]
+    cache_of(encoder).add_doubts(HASHES, [[], ["cut", "unknown"], []])
+    assert cache_of(encoder).doubts(["bb", "aa"]) == [["cut", "unknown"], []]

@@ -48,13 +48,13 @@ def test_blocks_give_what_libsndfile_gives_for_the_whole(monkeypatch, suffix, su
     for source, decoding in [(path, 1), (path.read_bytes(), 2)]:
         decoded = decode_clip(source, RATE, decoding=decoding)
         np.testing.assert_allclose(decoded.value, expected, rtol=0, atol=error)
-        assert not decoded.flags
+        assert not decoded.doubts
 
 
 @pytest.mark.parametrize(("suffix", "subtype"), [("ogg", "OPUS"), ("wav", "MS_ADPCM"), ("wav", "G721_32")])
 def test_decoding_1_flags_the_codecs_that_libsndfile_decodes_otherwise(suffix, subtype):
     soundfile.write(f"clip.{suffix}", tone(8_000), 8_000, subtype)
-    assert [decode_clip(f"clip.{suffix}", RATE, decoding=each).flags for each in (1, 2)] == [["decoder"], []]
+    assert [decode_clip(f"clip.{suffix}", RATE, decoding=each).doubts for each in (1, 2)] == [["decoder"], []]
     assert np.corrcoef(read_audio(f"clip.{suffix}", RATE, 1)[:RATE], tone())[0, 1] > 0.98
 
 
@@ -93,7 +93,7 @@ def test_inverted_channels_keep_the_sound(gains):
     np.testing.assert_allclose(read_audio("clip.wav", RATE, 1), tone() * np.abs(gains).mean(), atol=1e-6)
     old = decode_clip("clip.wav", RATE, decoding=1)
     np.testing.assert_allclose(old.value, tone() * np.mean(gains), atol=1e-6)
-    assert "cancelled" in old.flags
+    assert "cancelled" in old.doubts
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_integers_are_brought_to_the_scale_of_a_file(dtype, bits):
     source = {"array": samples, "sampling_rate": RATE}
     np.testing.assert_allclose(read_audio(source, RATE, 1), tone(), atol=max(2.0**-bits, 1e-7) * 1.01)
     old = decode_clip(source, RATE, decoding=1)
-    assert (old.value.max(), old.flags) == (np.float32(samples.max()), ["unscaled"])
+    assert (old.value.max(), old.doubts) == (np.float32(samples.max()), ["unscaled"])
 
 
 def test_a_clip_past_the_limit_is_refused_before_it_is_decoded(monkeypatch):

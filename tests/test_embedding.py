@@ -18,7 +18,8 @@ from torchvision.transforms.functional import to_tensor
 from cove_lightning import Encoder, IdentityDataModule, load_encoder
 from cove_lightning.data.module import Collator
 from cove_lightning.encoders import images as image_decoding
-from cove_lightning.encoders.preprocessor import count_cut
+from cove_lightning.encoders.encoder import embed_with_doubts
+from cove_lightning.encoders.preprocessor import UnreadableError, count_cut
 
 pytestmark = pytest.mark.filterwarnings("error:(Inputs|Texts|Images|Clips) :UserWarning")
 
@@ -113,7 +114,7 @@ def test_a_loader_warns_and_a_skipping_one_lists_the_flags(text_encoder):
     with pytest.warns(UserWarning, match=r"length limit: 1 \(y\)"):
         list(IdentityDataModule(rows, encoder=text_encoder).val_dataloader())
     batch = Collator(text_encoder.preprocessor, "text", skip=True)([rows[0] | {"text": ""}, rows[1], rows[2]])
-    assert (batch["identities"], batch["flags"], len(batch["unreadable"])) == (["b", "c"], [["cut"], []], 1)
+    assert (batch["identities"], batch["doubts"], len(batch["unreadable"])) == (["b", "c"], [["cut"], []], 1)
 
 
 @pytest.mark.parametrize(("pooling", "join"), [("mean", torch.mean), ("max", torch.amax)])
@@ -201,3 +202,15 @@ def test_another_threads_random_numbers_are_the_ones_it_would_get_alone(save, sa
     torch.manual_seed(1)
     assert len(drawn) > 20
     assert drawn == [torch.rand(1) for _ in drawn]
+
+
+def test_all_unreadable_samples_are_raised_together_or_skipped(text_encoder):
+    samples = ["the card", 7, 8, 9, "my card", None]
+    with pytest.raises(UnreadableError, match="Unreadable samples: 4") as raised:
+        text_encoder.embed(samples, batch_size=2)
+    assert [line.split(":")[0] for line in raised.value.lines] == [f"Cannot read sample {row}" for row in (1, 2, 3, 5)]
+    embeddings, known = embed_with_doubts(text_encoder, samples, 2, None, skip=True)
+    assert (known.rows, list(known.unreadable), len(known.doubts)) == ([0, 4], [1, 2, 3, 5], 2)
+    torch.testing.assert_close(embeddings, embed_with_doubts(text_encoder, samples[::4], 1, None)[0])
+    embeddings, known = embed_with_doubts(text_encoder, [7, 8], 1, None, skip=True)
+    assert (len(embeddings), known.rows, list(known.unreadable)) == (0, [], [0, 1])

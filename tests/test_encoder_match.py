@@ -1,6 +1,8 @@
 """Telling the encoder that calibrated from any other, and loading it again."""
 
+import copy
 import json
+import pickle
 import random
 from pathlib import Path
 
@@ -14,6 +16,8 @@ from torchvision.transforms.functional import to_tensor
 
 from cove_lightning import Encoder, load_encoder
 from cove_lightning.core.encoder_match import differences, sketch
+from cove_lightning.encoders.backbone import Backbone
+from cove_lightning.encoders.encoder import differences_from
 from cove_lightning.encoders.loading import load_recorded
 
 
@@ -104,16 +108,16 @@ def test_an_encoder_takes_up_the_decoding_of_its_own_record_alone():
     encoder, white = Encoder(Picker(), transform=shrink), Image.new("RGBA", (8, 8), "white")
     white.putalpha(images()[0].convert("L").resize((8, 8)))
     new, old = encoder.description, as_released(encoder)
-    assert encoder._conform_to(old | {"weights": "other"})
-    assert (encoder._conform_to(new), encoder.description) == ([], new)
+    assert differences_from(encoder, old | {"weights": "other"})
+    assert (differences_from(encoder, new), encoder.description) == ([], new)
     with pytest.warns(UserWarning, match="from decoding 2 to decoding 1"):
-        assert not encoder._conform_to(old)
+        assert not differences_from(encoder, old)
     with pytest.warns(UserWarning, match="blank"):
         assert torch.equal(encoder.embed([white]), encoder.embed([white.convert("RGB")]))
     with pytest.warns(UserWarning, match="separate encoder"):
-        assert (encoder._conform_to(new), encoder.description) == ([], new)
+        assert (differences_from(encoder, new), encoder.description) == ([], new)
     with pytest.raises(ValueError, match="Upgrade"):
-        encoder._conform_to(new | {"decoding": 3})
+        differences_from(encoder, new | {"decoding": 3})
 
 
 def test_a_description_restores_its_commit_and_options(tmp_path, hub):
@@ -140,3 +144,70 @@ def test_a_folder_that_has_moved_can_be_pointed_to():
         assert not differences(recorded, load_recorded(record, moved_to="moved").description)
     with pytest.raises(ValueError, match="your own module"):
         load_encoder(described())
+
+
+@pytest.fixture
+def hashes(monkeypatch):
+    """Grows by one whenever weights are hashed."""
+    calls, real = [], Backbone.weights_hash
+    monkeypatch.setattr(Backbone, "weights_hash", lambda backbone: calls.append(1) or real(backbone))
+    return calls
+
+
+def train(model, **options):
+    model(torch.ones(1, 192)).sum().backward()
+    torch.optim.Adam(model.parameters(), **options).step()
+
+
+def load_one_other_value(model):
+    state = copy.deepcopy(model.state_dict())
+    state["layer.weight"][5, 5] += 1
+    model.load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        train,
+        lambda model: train(model, fused=True),
+        load_one_other_value,
+        lambda model: model.layer.bias.data.add_(1),
+        lambda model: model.order[3:5].fill_(0),
+        lambda model: model.half(),
+        lambda model: setattr(model, "layer", torch.nn.Sequential(model.layer, torch.nn.ReLU())),
+    ],
+)
+def test_a_passed_check_is_remembered_until_the_model_is_touched(change, hashes):
+    encoder, recorded = Encoder(Picker(), transform=shrink), described()
+    assert not differences_from(encoder, recorded)
+    hashes.clear()
+    encoder.embed(images())
+    assert not differences_from(encoder, recorded)
+    assert not hashes
+    change(encoder.backbone.model)
+    assert differences_from(encoder, recorded)
+
+
+def test_a_remembered_check_passes_no_other_description_and_no_changed_copy():
+    encoder, recorded = Encoder(Picker(), transform=shrink), described()
+    assert not differences_from(encoder, recorded)
+    for twin in (copy.deepcopy(encoder), pickle.loads(pickle.dumps(encoder))):
+        assert not differences_from(twin, recorded)
+        train(twin.backbone.model)
+        assert differences_from(twin, recorded)
+    recorded["fingerprint"]["buffers"] = "other"
+    assert differences_from(encoder, recorded)
+
+
+def test_inference_tensors_are_checked_each_time_and_loading_makes_none(hashes):
+    small.save_bert("model")
+    with torch.inference_mode():
+        own, recorded = Encoder(Picker(), transform=shrink), described()
+        assert not differences_from(own, recorded)
+        load_one_other_value(own.backbone.model)
+        assert differences_from(own, recorded)
+
+        recorded = load_encoder("model").description
+        loaded = load_encoder(recorded)
+        hashes.clear()
+        assert (differences_from(loaded, recorded), hashes) == ([], [])

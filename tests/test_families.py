@@ -83,7 +83,7 @@ def test_open_clip_gives_either_tower_at_the_recorded_commit(hub):
     assert_embeds(encoder, images(), lambda image: library.eval().encode_image(transform(image)[None]))
     texts = load_encoder("me/clip", modality="text")
     assert_embeds(texts, TEXTS, lambda text: library.encode_text(tokenizer([text])))
-    assert [texts.preprocessor.read(text, "").flags for text in TEXTS] == [[], ["cut"], []]
+    assert [texts.preprocessor.read(text, "").doubts for text in TEXTS] == [[], ["cut"], []]
 
     small.edit_json(Path("model/open_clip_config.json"), model_cfg=CLIP | {"embed_dim": 8})
     repository.commit(small.files_of("model"))

@@ -73,16 +73,16 @@ def artwork(mode, grey):
 def test_artwork_of_one_colour_keeps_its_shape(mode, grey, ground):
     decoded = decode_image(artwork(mode, grey))
     assert np.array_equal(decoded.value.convert("L"), np.where(ring(), grey, ground))
-    assert not decoded.flags
+    assert not decoded.doubts
 
 
 def test_white_beside_black_is_kept_and_decoding_1_flags_its_loss():
     image = Image.open(io.BytesIO(artwork("RGBA", 255))).copy()
-    assert decode_image(image, 1).flags == ["blank"]
+    assert decode_image(image, 1).doubts == ["blank"]
     image.paste((0, 0, 0, 255), (28, 28, 36, 36))
     assert np.unique(read_image(image)).tolist() == [0, 128, 255]
     old = decode_image(image, 1)
-    assert (np.unique(old.value).tolist(), old.flags) == ([0, 255], ["hidden"])
+    assert (np.unique(old.value).tolist(), old.doubts) == ([0, 255], ["hidden"])
 
 
 def test_a_cut_out_with_a_white_fringe_stays_on_white():
@@ -98,7 +98,7 @@ def test_narrow_data_in_16_bits_keeps_its_detail(offset, step):
     assert np.abs(np.asarray(read_image(content), dtype=int)[..., 0] - greys).max() <= 1
     old = decode_image(content, 1)
     assert np.array_equal(np.asarray(old.value)[..., 0], np.round((offset + step * greys) / 257))
-    assert old.flags in (["flattened"], ["blank"])
+    assert old.doubts in (["flattened"], ["blank"])
 
 
 def png(width, height, depth, rows):
@@ -112,7 +112,7 @@ def png(width, height, depth, rows):
 @pytest.mark.parametrize(("step", "flags"), [(16, ["flattened"]), (257, [])])
 def test_narrow_colour_in_16_bits_is_flagged(step, flags):
     row = (np.arange(256).repeat(3) * step).astype(">u2").tobytes()
-    assert decode_image(png(256, 2, 16, (b"\0" + row) * 2)).flags == flags
+    assert decode_image(png(256, 2, 16, (b"\0" + row) * 2)).doubts == flags
 
 
 def test_too_many_pixels_are_refused_from_the_header():
@@ -153,5 +153,5 @@ def test_heic_is_read_and_turned_once():
 @pytest.mark.parametrize(("size", "squeezed"), [((1, 20_000), (1, 200)), ((20_000, 3), (600, 3))])
 def test_a_thin_strip_is_squeezed_and_flagged(size, squeezed):
     strip = UPRIGHT.resize(size)
-    assert (decode_image(strip).value.size, decode_image(strip).flags) == (squeezed, ["squeezed"])
+    assert (decode_image(strip).value.size, decode_image(strip).doubts) == (squeezed, ["squeezed"])
     assert decode_image(strip, 1).value.size == size

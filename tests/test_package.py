@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "hub": {"core"},
     "render": {"core"},
     "report": BASE,
-    "verifier": BASE,
+    "verifier": BASE | {"encoders"},
     "gallery": BASE | {"verifier"},
     "evaluation": SCORING,
     "metrics": SCORING,

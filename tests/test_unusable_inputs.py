@@ -10,7 +10,7 @@ import pytest
 import small_models as small
 
 from cove_lightning import load_data, load_encoder
-from cove_lightning.encoders.flags import Flag
+from cove_lightning.core.doubts import Doubt
 from cove_lightning.encoders.texts import decode_text
 from cove_lightning.workflows import embedding
 from cove_lightning.workflows.pair_inputs import PairInputs
@@ -33,9 +33,9 @@ def listed(message):
 
 def test_only_a_text_that_is_all_marks_is_missing():
     for text in ("nan", " NULL ", "N/A", "n / a", "None", "<NA>", "#N/A", "\\N", "nan nan", "[null]", "-"):
-        assert decode_text(text).flags == [Flag.MISSING], text
+        assert decode_text(text).doubts == [Doubt.MISSING], text
     for text in ("Nancy", "nan bread", "None of these", "0", "kettle nan"):
-        assert decode_text(text).flags == [], text
+        assert decode_text(text).doubts == [], text
 
 
 def test_a_mark_is_never_matched_though_it_was_cached_without_its_flag(cove):

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from cove_lightning.core import encoder_match, options
+from cove_lightning.core.doubts import warn_of
 from cove_lightning.core.rows import HEADERS
 from cove_lightning.data import schema, sources
 from cove_lightning.data.choices import Choices
@@ -20,7 +21,7 @@ class Collator:
     """From rows of a data set to a batch, with a warning for inputs that could be accepted as others.
 
     With `skip` it neither raises nor warns: the batch has the identity and the reason of each row that was left out
-    under `unreadable`, and each kept row's `flags`.
+    under `unreadable`, and each kept row's `doubts`.
     """
 
     preprocessor: Any
@@ -36,8 +37,8 @@ class Collator:
         labels = {plural: [rows[row][name] for row in read.rows] for plural, name in HEADERS.items() if name in rows[0]}
         if self.skip:
             unreadable = [(rows[row]["identity"], reason) for row, reason in read.unreadable.items()]
-            return {"inputs": read.inputs, **labels, "unreadable": unreadable, "flags": read.flags}
-        self.preprocessor.warn(read.names, read.flags)
+            return {"inputs": read.inputs, **labels, "unreadable": unreadable, "doubts": read.doubts}
+        warn_of(read.names, read.doubts)
         return {"inputs": read.inputs, **labels}
 
 

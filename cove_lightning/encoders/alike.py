@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from cove_lightning.core.doubts import Doubt
 from cove_lightning.core.encoder_match import fixed_bytes
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.fingerprint import fixed_inputs, try_embedding
-from cove_lightning.encoders.flags import Flag
 
 # Between unit vectors. One input moves by less than this from one batch to another.
 _SAME_EMBEDDING = 1e-5
@@ -26,12 +26,12 @@ def same_embedding(first: Tensor, second: Tensor) -> Tensor:
     return same
 
 
-def flags_of(embeddings: Tensor, contents: Sequence[Hashable]) -> list[list[Flag]]:
-    """The flags that only the embeddings show. `contents` are equal where two inputs are the same."""
+def doubts_of(embeddings: Tensor, contents: Sequence[Hashable]) -> list[list[Doubt]]:
+    """The doubts that only the embeddings show. `contents` are equal where two inputs are the same."""
     if embeddings.is_meta:
         return [[] for _ in contents]
     embeddings = embeddings.cpu()
-    flags = [[] if finite else [Flag.NOT_FINITE] for finite in embeddings.isfinite().all(dim=1).tolist()]
+    doubts = [[] if finite else [Doubt.NOT_FINITE] for finite in embeddings.isfinite().all(dim=1).tolist()]
     units = torch.nn.functional.normalize(embeddings)
     # Equal rows are neighbours along any axis, which spares comparing every pair.
     order = (units * torch.tensor(fixed_bytes("order", units.shape[1]) - 127.5).float()).sum(dim=1).argsort()
@@ -39,8 +39,8 @@ def flags_of(embeddings: Tensor, contents: Sequence[Hashable]) -> list[list[Flag
     for rows in (run.tolist() for run in order.tensor_split(apart.nonzero().flatten() + 1)):
         if len({contents[row] for row in rows}) > 1:
             for row in rows:
-                flags[row].append(Flag.SHARED)
-    return flags
+                doubts[row].append(Doubt.SHARED)
+    return doubts
 
 
 def check_encoder(backbone: Backbone, device: torch.device, name: str, *, is_recorded: bool) -> None:

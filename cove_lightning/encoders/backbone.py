@@ -52,7 +52,7 @@ class Steps:
     Args:
         transform: From one decoded input to its features.
         collate: From a list of those to what `forward` takes.
-        check_tokens: From a text to its flags.
+        check_tokens: From a text to its doubts.
     """
 
     transform: Callable[[Any], Any]

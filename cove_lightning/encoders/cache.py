@@ -67,19 +67,19 @@ class EmbeddingCache:
         content = safetensors.torch.save({"embeddings": embeddings}, metadata | {"checksum": checksum})
         files.write_files(self.folder, {f"{checksum}.safetensors": content})
 
-    def add_flags(self, hashes: Sequence[str], flags: Sequence[Collection[str]]) -> None:
-        """Keep the flags of some inputs, for runs that do not decode them. Call it before `add`."""
-        if flagged := {digest: sorted(own) for digest, own in zip(hashes, flags, strict=True) if own}:
-            content = json.dumps(flagged).encode()
+    def add_doubts(self, hashes: Sequence[str], doubts: Sequence[Collection[str]]) -> None:
+        """Keep the doubts of some inputs, for runs that do not decode them. Call it before `add`."""
+        if doubted := {digest: sorted(own) for digest, own in zip(hashes, doubts, strict=True) if own}:
+            content = json.dumps(doubted).encode()
             files.write_files(self.folder, {f"{_short_hash(content)}.flags": content})
 
-    def flags(self, hashes: Sequence[str]) -> list[list[str]]:
-        """The flags that were kept for each input."""
-        flagged: dict[str, list[str]] = {}
+    def doubts(self, hashes: Sequence[str]) -> list[list[str]]:
+        """The doubts that were kept for each input."""
+        doubted: dict[str, list[str]] = {}
         for path in self.folder.glob("*.flags"):
             if _short_hash(content := path.read_bytes()) == path.stem:
-                flagged |= json.loads(content)
-        return [flagged.get(digest, []) for digest in hashes]
+                doubted |= json.loads(content)
+        return [doubted.get(digest, []) for digest in hashes]
 
     def read(self, hashes: Sequence[str]) -> Tensor:
         """The embeddings of inputs that are all in the cache."""

@@ -11,7 +11,7 @@ import av
 import numpy as np
 from scipy.signal import resample_poly
 
-from cove_lightning.encoders.flags import Flag
+from cove_lightning.core.doubts import Doubt
 from cove_lightning.encoders.inputs import NEWEST_DECODING, Decoded, open_file
 
 MOST_SECONDS = 2 * 3600
@@ -31,22 +31,22 @@ _INVERTED_CORRELATION = -0.5
 
 
 def decode_clip(source: Any, rate: int, shortest: int = 1, decoding: int = NEWEST_DECODING["audio"]) -> Decoded:
-    """The clip and its flags, from a file or a mapping with `array` and `sampling_rate`.
+    """The clip and its doubts, from a file or a mapping with `array` and `sampling_rate`.
 
     Decoding 1 mixes inverted channels as they are, and does not scale an array of integers.
     """
     if isinstance(source, Mapping) and "array" in source:
-        clip, flags = _from_array(source, rate, decoding)
+        clip, doubts = _from_array(source, rate, decoding)
     else:
-        clip, flags = _from_file(source, rate, decoding)
+        clip, doubts = _from_file(source, rate, decoding)
     if len(clip) < shortest:
         raise ValueError(f"it lasts {len(clip) / rate:.3f} s, and the model needs {shortest / rate:.3f} s")
     if not np.isfinite(swing := np.ptp(clip)):
         raise ValueError("some of its samples are not finite")
-    return Decoded(clip, flags + [Flag.BLANK] * bool(swing < _SILENCE), (len(clip), zlib.crc32(clip.data)))
+    return Decoded(clip, doubts + [Doubt.BLANK] * bool(swing < _SILENCE), (len(clip), zlib.crc32(clip.data)))
 
 
-def _from_array(source: Mapping[str, Any], rate: int, decoding: int) -> tuple[np.ndarray, list[Flag]]:
+def _from_array(source: Mapping[str, Any], rate: int, decoding: int) -> tuple[np.ndarray, list[Doubt]]:
     samples, own_rate = np.asarray(source["array"]), int(source.get("sampling_rate") or 0)
     if samples.ndim != 1:
         raise ValueError(f"its array must be mono, found the shape {samples.shape}")
@@ -55,7 +55,7 @@ def _from_array(source: Mapping[str, Any], rate: int, decoding: int) -> tuple[np
     if integers and decoding > 1:
         samples = _scaled(samples, _bits_in_use(samples))
     clip = _joined(_resampled([samples.astype(np.float32, copy=False)], own_rate, rate))
-    return clip, [Flag.UNSCALED] * (integers and decoding == 1)
+    return clip, [Doubt.UNSCALED] * (integers and decoding == 1)
 
 
 def _bits_in_use(samples: np.ndarray) -> int:
@@ -72,9 +72,9 @@ def _scaled(samples: np.ndarray, bits: int) -> np.ndarray:
     return floats / np.float32(2 ** (bits - 1)) - np.float32(samples.dtype.kind == "u")
 
 
-def _from_file(source: Any, rate: int, decoding: int) -> tuple[np.ndarray, list[Flag]]:
+def _from_file(source: Any, rate: int, decoding: int) -> tuple[np.ndarray, list[Doubt]]:
     with _sound(source) as stream:
-        flags = [Flag.DECODER] * (decoding == 1 and _differs_from_libsndfile(stream.codec_context))
+        doubts = [Doubt.DECODER] * (decoding == 1 and _differs_from_libsndfile(stream.codec_context))
         # A header can be wrong, so its claim is checked against the packets, which need no decoding.
         if (stream.container.duration or 0) / av.time_base > MOST_SECONDS:
             for ticks in accumulate(packet.duration or 0 for packet in stream.container.demux(stream)):
@@ -84,8 +84,8 @@ def _from_file(source: Any, rate: int, decoding: int) -> tuple[np.ndarray, list[
     inverted = mixer.inverted_channels()
     if inverted and decoding > 1:
         del clip
-        return _Mixer(inverted).read(source, rate), flags
-    return clip, flags + [Flag.CANCELLED] * bool(inverted)
+        return _Mixer(inverted).read(source, rate), doubts
+    return clip, doubts + [Doubt.CANCELLED] * bool(inverted)
 
 
 def _differs_from_libsndfile(codec: Any) -> bool:

@@ -2,26 +2,30 @@
 
 import json
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from cove_lightning.core import encoder_match, options
+from cove_lightning.core.doubts import warn_of
 from cove_lightning.core.encoder_match import SIDE_PROMPTS
-from cove_lightning.encoders import alike, flags
+from cove_lightning.core.rows import known_side
+from cove_lightning.core.warning_classes import GuaranteeWarning, warn
+from cove_lightning.encoders import alike
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
 from cove_lightning.encoders.fingerprint import fingerprint
 from cove_lightning.encoders.inputs import NEWEST_DECODING, name_of
-from cove_lightning.encoders.preprocessor import Batch, Preprocessor, naming, side_named
+from cove_lightning.encoders.preprocessor import Batch, Preprocessor, UnreadableError, naming
 from cove_lightning.encoders.randomness import PrivateRandomness
+from cove_lightning.encoders.snapshots import Snapshot
 from cove_lightning.storage import files, folders
 
 OPTIONS_FILE = "cove_encoder.json"
@@ -33,6 +37,8 @@ _FAULTS_OF_DECODING_1 = {
     "image": "It loses white artwork on a transparent ground, and the detail of 12-bit images.",
     "audio": "It loses stereo with an inverted channel, and cuts long clips or needs much memory for them.",
 }
+# The description with which each encoder last passed a check. It is kept outside, so that no copy or pickle has it.
+_CHECKED: "WeakKeyDictionary[Encoder, tuple[Snapshot, dict[str, Any]]]" = WeakKeyDictionary()
 
 
 class Encoder(LightningModule):
@@ -87,22 +93,14 @@ class Encoder(LightningModule):
         """`device` goes stale when the model is moved on its own, or by a parent that is not Lightning's."""
         return next((each.device for each in self.parameters()), self.device)
 
-    def _of_side(self, side: str | None) -> "Encoder":
-        """An encoder that shares these weights, and embeds every sample as one side's."""
-        side = side if side is None else side_named(side)
-        if not self.backbone.side_steps:
-            return self
-        if side is None:
-            raise ValueError('This encoder has a prompt for each side. Give side="probe" or side="reference".')
-        with self._evaluating():  # a new encoder puts the shared model into evaluation mode
-            view = Encoder(self.backbone.of_side(side), precision=self._precision)
-        view._origin = self._origin
-        return view
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        _CHECKED.pop(self, None)  # a snapshot would keep the weights alive on the device that they are leaving
+        return super()._apply(*args, **kwargs)
 
     def preprocess(self, samples: Sequence[Any], *, side: str | None = None) -> Any:
         """What `forward` takes, from paths, bytes, `PIL` images or texts."""
-        batch = self._of_side(side).preprocessor.batch(self._named(samples))
-        flags.warn(batch.names, batch.flags)
+        batch = of_side(self, side).preprocessor.batch(self._named(samples))
+        warn_of(batch.names, batch.doubts)
         return batch.inputs
 
     def forward(self, inputs: Any) -> Tensor:
@@ -136,31 +134,9 @@ class Encoder(LightningModule):
         It warns of inputs that could be accepted as others, such as blank images and texts that the model cuts.
         `side` is `probe` or `reference`. It picks the prompt, and is needed only where the two have their own.
         """
-        embeddings, known = self._embed(samples, batch_size, side)
-        flags.warn(known.names, known.flags)
+        embeddings, known = embed_with_doubts(self, samples, batch_size, side)
+        warn_of(known.names, known.doubts)
         return embeddings
-
-    def _embed(self, samples: Sequence[Any], batch_size: int, side: str | None) -> tuple[Tensor, Batch]:
-        """The embeddings, and each sample's name, flags and content."""
-        if isinstance(samples, str | bytes | os.PathLike) or not len(samples):
-            raise ValueError("embed takes a list with at least one sample.")
-        size, named = options.whole("batch_size", batch_size, 1), self._named(samples)
-        steps = self._of_side(side).preprocessor
-        parts, known = [], Batch()
-        # Some models draw random numbers even in evaluation mode.
-        with self._evaluating(), torch.no_grad(), PrivateRandomness():
-            # A data set's column decodes as it is read, so it is never listed whole.
-            for _ in range(0, len(samples), size):
-                batch = steps.batch(islice(named, size))
-                with naming(batch.names):
-                    parts.append(self(self._on_device(batch.inputs)).float())
-                known.names += batch.names
-                known.flags += batch.flags
-                known.contents += batch.contents
-        embeddings = torch.cat(parts)
-        shown = alike.flags_of(embeddings, known.contents)
-        known.flags = [before + after for before, after in zip(known.flags, shown, strict=True)]
-        return embeddings, known
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -205,45 +181,12 @@ class Encoder(LightningModule):
         description: dict[str, Any] = json.loads(json.dumps(self._origin | fields | extra | behaviour))
         return description
 
-    def _conform_to(self, recorded: Mapping[str, Any]) -> list[str]:
-        """How this differs from a recorded encoder. If only its loading or decoding does, take that up and warn."""
-        decoding, newest = encoder_match.decoding_of(recorded), NEWEST_DECODING[self.modality]
-        if (found := self._differences(recorded)) and not self._take_up_loading(recorded):
-            return found
-        if self.backbone.recipe.own_code and "fingerprint" not in recorded:
-            warnings.warn(
-                "The verifier does not record whether its encoder ran the repository's own code, as this one does. If "
-                "it was calibrated without `trust_remote_code`, load its encoder from its description, without that.",
-                stacklevel=3,
-            )
-        if decoding not in range(1, newest + 1):
-            raise ValueError(
-                f"The encoder was recorded with decoding {decoding!r}, and this release knows 1 to {newest}. "
-                "Upgrade cove-lightning."
-            )
-        if decoding != self._decoding:
-            advice = (
-                f"{_FAULTS_OF_DECODING_1[self.modality]} Calibrate again with a newly loaded encoder to mend that."
-                if decoding < newest
-                else "Load a separate encoder for each verifier."
-            )
-            warnings.warn(
-                f"This encoder is switched from decoding {self._decoding} to decoding {decoding}, with which the "
-                f"verifier was calibrated, so that its decisions stay the same. {advice}",
-                stacklevel=3,
-            )
-            self._decoding = decoding
-        return []
-
-    def _differences(self, recorded: Mapping[str, Any]) -> list[str]:
-        return encoder_match.differences(recorded, self.description | {"decoding": encoder_match.decoding_of(recorded)})
-
     def _take_up_loading(self, recorded: Mapping[str, Any]) -> bool:
         """Become what the same call gave under loading 1, if that is the recorded encoder."""
         if self._as_released is None or encoder_match.loading_of(recorded) != 1:
             return False
         earlier = self._as_released(recorded, self.backbone)
-        if earlier is None or Encoder(earlier)._differences(recorded):
+        if earlier is None or _differences(Encoder(earlier).description, recorded):
             return False
         self.backbone = earlier.to(self._weights_device, self.backbone.weights_dtype).train(self.training)
         self._as_released = None
@@ -251,10 +194,9 @@ class Encoder(LightningModule):
         return True
 
     def _warn_of_faults(self) -> None:
-        warnings.warn(
+        warn(
             "This encoder keeps the embedding with which the verifier was calibrated, so that its decisions stay the "
-            f"same. {' '.join(self.backbone.faults)} Calibrate again with a newly loaded encoder to mend that.",
-            stacklevel=5,
+            f"same. {' '.join(self.backbone.faults)} Calibrate again with a newly loaded encoder to mend that."
         )
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
@@ -266,3 +208,110 @@ class Encoder(LightningModule):
             self.backbone.save(draft)
             (draft / OPTIONS_FILE).write_bytes(files.to_json({"format_version": 2 if newer else 1, **chosen}))
         return Path(folder).expanduser()
+
+
+def of_side(encoder: Encoder, side: str | None) -> Encoder:
+    """An encoder that shares the weights, and embeds every sample as one side's. With one prompt it is the same."""
+    side = side if side is None else known_side(side, "`side`")
+    if not encoder.backbone.side_steps:
+        return encoder
+    if side is None:
+        raise ValueError('This encoder has a prompt for each side. Give side="probe" or side="reference".')
+    with encoder._evaluating():  # a new encoder puts the shared model into evaluation mode
+        view = Encoder(encoder.backbone.of_side(side), precision=encoder._precision)
+    view._origin = encoder._origin
+    return view
+
+
+def embed_with_doubts(
+    encoder: Encoder, samples: Sequence[Any], batch_size: int, side: str | None, *, skip: bool = False
+) -> tuple[Tensor, Batch]:
+    """Embed samples as `Encoder.embed` does, and return the doubts about them in place of a warning.
+
+    Returns:
+        The embeddings of the samples that could be read, of shape `(0, 0)` if none could. And a `Batch` without
+        inputs: their places among the samples, their names, doubts and contents, and the reason for each other place.
+
+    Raises:
+        UnreadableError: Unless `skip` is set, for all the samples that cannot be read.
+    """
+    if isinstance(samples, str | bytes | os.PathLike) or not len(samples):
+        raise ValueError("embed takes a list with at least one sample.")
+    size = options.whole("batch_size", batch_size, 1)
+    preprocessor = of_side(encoder, side).preprocessor
+    # A data set's column decodes as it is read, so it is never listed whole.
+    named = encoder._named(samples)
+    parts = []
+    known = Batch()
+    # Some models draw random numbers even in evaluation mode.
+    with encoder._evaluating(), torch.no_grad(), PrivateRandomness():
+        for start in range(0, len(samples), size):
+            try:
+                batch = preprocessor.batch(islice(named, size), skip=skip)
+            except UnreadableError as first:
+                lines = [*first.lines, *preprocessor.unreadable_among(named)]
+                raise UnreadableError.of(lines, first.reason) from first.__cause__
+            if batch.rows:
+                with naming(batch.names):
+                    parts.append(encoder(encoder._on_device(batch.inputs)).float())
+            known.rows += [start + row for row in batch.rows]
+            known.names += batch.names
+            known.doubts += batch.doubts
+            known.contents += batch.contents
+            known.unreadable |= {start + row: reason for row, reason in batch.unreadable.items()}
+    if not parts:
+        return torch.empty(0, 0, device=encoder._weights_device), known
+    embeddings = torch.cat(parts)
+    shown = alike.doubts_of(embeddings, known.contents)
+    known.doubts = [before + after for before, after in zip(known.doubts, shown, strict=True)]
+    return embeddings, known
+
+
+def differences_from(encoder: Encoder, recorded: Mapping[str, Any]) -> list[str]:
+    """A phrase for each way in which an encoder differs from a recorded one, to follow "it has".
+
+    If only its loading or decoding differs, the encoder takes up the recorded one and warns. After a check that
+    passes, the model is neither hashed nor run again until its weights or buffers are touched.
+    """
+    checked = _CHECKED.get(encoder)
+    if checked is None or not checked[0].is_current(encoder.backbone):
+        checked = Snapshot(encoder.backbone), encoder.description
+    if found := _differences(checked[1], recorded):
+        _CHECKED.pop(encoder, None)
+        if not encoder._take_up_loading(recorded):
+            return found
+    else:
+        _CHECKED[encoder] = checked
+    if encoder.backbone.recipe.own_code and "fingerprint" not in recorded:
+        warn(
+            "The verifier does not record whether its encoder ran the repository's own code, as this one does. If "
+            "it was calibrated without `trust_remote_code`, load its encoder from its description, without that.",
+            GuaranteeWarning,
+        )
+    _take_up_decoding(encoder, encoder_match.decoding_of(recorded))
+    return []
+
+
+def _differences(description: Mapping[str, Any], recorded: Mapping[str, Any]) -> list[str]:
+    """The differences other than the decoding, which an encoder can take up."""
+    return encoder_match.differences(recorded, {**description, "decoding": encoder_match.decoding_of(recorded)})
+
+
+def _take_up_decoding(encoder: Encoder, decoding: int) -> None:
+    newest = NEWEST_DECODING[encoder.modality]
+    if decoding not in range(1, newest + 1):
+        raise ValueError(
+            f"The encoder was recorded with decoding {decoding!r}, and this release knows 1 to {newest}. "
+            "Upgrade cove-lightning."
+        )
+    if decoding != encoder._decoding:
+        advice = (
+            f"{_FAULTS_OF_DECODING_1[encoder.modality]} Calibrate again with a newly loaded encoder to mend that."
+            if decoding < newest
+            else "Load a separate encoder for each verifier."
+        )
+        warn(
+            f"This encoder is switched from decoding {encoder._decoding} to decoding {decoding}, with which the "
+            f"verifier was calibrated, so that its decisions stay the same. {advice}"
+        )
+        encoder._decoding = decoding

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 from scipy import ndimage
 
-from cove_lightning.encoders.flags import Flag
+from cove_lightning.core.doubts import Doubt
 from cove_lightning.encoders.inputs import NEWEST_DECODING, Decoded, open_file
 
 register_heif_opener()
@@ -35,27 +35,27 @@ _TURNS = {
 
 
 def decode_image(source: Any, decoding: int = NEWEST_DECODING["image"]) -> Decoded:
-    """The image and its flags. Decoding 1 always lays it on white, takes 16 bits as full, and never squeezes it."""
+    """The image and its doubts. Decoding 1 always lays it on white, takes 16 bits as full, and never squeezes it."""
     image, deep_colour = _load(source)
-    flags: list[Flag] = []
+    doubts: list[Doubt] = []
     if image.mode.startswith("I") or image.mode == "F":
-        image, flags = _eight_bits(image, decoding)
+        image, doubts = _eight_bits(image, decoding)
     if image.has_transparency_data:
-        image, flags = _opaque(image, decoding)
+        image, doubts = _opaque(image, decoding)
     image = image if image.mode == "RGB" else image.convert("RGB")
     checksum = 0
     for _, strip in _strips(image):
         checksum = zlib.crc32(strip.tobytes(), checksum)
     content, levels = (image.size, checksum), np.ptp(np.array(image.getextrema()), axis=1).max()
     if levels <= _BLANK_LEVELS:
-        flags = [Flag.BLANK]
+        doubts = [Doubt.BLANK]
     elif deep_colour and levels < 64:  # Pillow keeps only the high byte of each colour
-        flags.append(Flag.FLATTENED)
+        doubts.append(Doubt.FLATTENED)
     longest = MOST_ASPECT * min(image.size)
     if decoding > 1 and max(image.size) > longest:
         image = image.resize((min(image.width, longest), min(image.height, longest)), Image.Resampling.BOX)
-        flags.append(Flag.SQUEEZED)
-    return Decoded(image, flags, content)
+        doubts.append(Doubt.SQUEEZED)
+    return Decoded(image, doubts, content)
 
 
 def _load(source: Any) -> tuple[Image.Image, bool]:
@@ -86,7 +86,7 @@ def _upright(image: Image.Image) -> Image.Image:
     return upright
 
 
-def _eight_bits(image: Image.Image, decoding: int) -> tuple[Image.Image, list[Flag]]:
+def _eight_bits(image: Image.Image, decoding: int) -> tuple[Image.Image, list[Doubt]]:
     """Pillow's own conversion would clip everything over 255 to white."""
     values = np.asarray(image)
     least, most = values.min().item(), values.max().item()
@@ -107,17 +107,17 @@ def _eight_bits(image: Image.Image, decoding: int) -> tuple[Image.Image, list[Fl
 
     survey = values[:: -(-image.height // _SURVEY_SIDE), :: -(-image.width // _SURVEY_SIDE)]
     flattened = len(np.unique(scaled(survey))) < min(len(np.unique(survey)), 64) / 2
-    return _by_strips(image, lambda strip: Image.fromarray(scaled(np.asarray(strip)))), [Flag.FLATTENED] * flattened
+    return _by_strips(image, lambda strip: Image.fromarray(scaled(np.asarray(strip)))), [Doubt.FLATTENED] * flattened
 
 
-def _opaque(image: Image.Image, decoding: int) -> tuple[Image.Image, list[Flag]]:
+def _opaque(image: Image.Image, decoding: int) -> tuple[Image.Image, list[Doubt]]:
     """The image on white, or on grey or black where its outline would be lost on white."""
     image = image if image.mode == "RGBA" else image.convert("RGBA")
     survey = np.asarray(image.reduce(-(-max(image.size) // _SURVEY_SIDE)), dtype=np.float64)
     hidden = {grey: _hidden_share(survey, grey) for grey in (_BACKGROUNDS if decoding > 1 else _BACKGROUNDS[:1])}
     grey = min(hidden, key=lambda each: max(hidden[each], _MOST_HIDDEN))
     laid = _by_strips(image, lambda strip: Image.alpha_composite(Image.new("RGBA", strip.size, (grey,) * 3), strip))
-    return laid, [Flag.HIDDEN] * (hidden[grey] > 10 * _MOST_HIDDEN)
+    return laid, [Doubt.HIDDEN] * (hidden[grey] > 10 * _MOST_HIDDEN)
 
 
 def _hidden_share(pixels: np.ndarray, grey: int) -> float:

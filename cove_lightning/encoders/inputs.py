@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hashlib import file_digest
 from typing import Any
 
-from cove_lightning.encoders.flags import Flag
+from cove_lightning.core.doubts import Doubt
 
 # Raise a modality's number when its inputs decode otherwise, and keep the earlier ways for the verifiers that use them.
 NEWEST_DECODING = {"image": 2, "audio": 2, "text": 1}
@@ -18,10 +18,10 @@ _QUOTED = 20
 
 @dataclass(frozen=True)
 class Decoded:
-    """An RGB image, a mono clip or a text, with its flags, and a key that is equal for inputs of equal content."""
+    """An RGB image, a mono clip or a text, with its doubts, and a key that is equal for inputs of equal content."""
 
     value: Any
-    flags: list[Flag]
+    doubts: list[Doubt]
     content: Hashable
 
 

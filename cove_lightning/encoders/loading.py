@@ -8,10 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from cove_lightning.core import encoder_match, options
 from cove_lightning.encoders import alike, checkpoints, families, onnx_models, own_models, places
 from cove_lightning.encoders.backbone import Backbone
-from cove_lightning.encoders.encoder import OPTIONS_FILE, SAVED_OPTIONS, Encoder
+from cove_lightning.encoders.encoder import OPTIONS_FILE, SAVED_OPTIONS, Encoder, differences_from
 from cove_lightning.encoders.request import Request
 from cove_lightning.storage import files, locks
 
@@ -132,7 +134,7 @@ def load_recorded(
         encoder = _load(name, commit, checkpoint, precision, trust_remote_code=trust_remote_code, **choices)
     except ValueError as error:
         raise ValueError(f"This verifier was calibrated with {known_as}. {error}") from error
-    if found := encoder._conform_to(recorded):
+    if found := differences_from(encoder, recorded):
         raise ValueError(
             f"This verifier was calibrated with {known_as}, and cannot be used with what {encoder._origin['name']} "
             f"holds: it has {'; '.join(found)}. Use the same encoder, or calibrate again."
@@ -152,6 +154,8 @@ def _recorded_checkpoint(recorded: Mapping[str, Any], name: str | os.PathLike[st
     return str(path)
 
 
+# Inference tensors count no writes, so every check of the encoder would have to hash them again.
+@torch.inference_mode(False)
 def _load(
     name: str | os.PathLike[str],
     revision: str | None,

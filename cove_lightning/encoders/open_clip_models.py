@@ -10,8 +10,8 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+from cove_lightning.core.doubts import Doubt
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
-from cove_lightning.encoders.flags import Flag
 from cove_lightning.encoders.prompts import Prompts
 from cove_lightning.encoders.request import Request
 from cove_lightning.encoders.texts import TokenCheck
@@ -30,9 +30,9 @@ class _Tokens:
         tokens: Tensor = self.tokenizer([self.prompt + text for text in texts])
         return tokens
 
-    def check(self, text: str) -> list[Flag]:
+    def check(self, text: str) -> list[Doubt]:
         """open_clip's own tokenizers work on bytes, so they know every script. They add a token at each end."""
-        return [Flag.CUT] * (len(self.tokenizer.encode(self.prompt + text)) + 2 > self.tokenizer.context_length)
+        return [Doubt.CUT] * (len(self.tokenizer.encode(self.prompt + text)) + 2 > self.tokenizer.context_length)
 
 
 class OpenClipBackbone(Backbone):

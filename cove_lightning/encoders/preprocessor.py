@@ -10,21 +10,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core.rows import SIDES
-from cove_lightning.encoders import flags
+from cove_lightning.core.doubts import Doubt
+from cove_lightning.core.rows import known_side
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps
-from cove_lightning.encoders.flags import Flag
 from cove_lightning.encoders.inputs import Decoded
 from cove_lightning.encoders.texts import decode_text
 
 # A speech model's memory grows with the square of a clip's length.
 WINDOW_SECONDS = 30
+_MOST_SHOWN = 10
 
 
 class UnreadableError(ValueError):
-    """An input that cannot be decoded. `reason` says why, without naming it."""
+    """Some inputs cannot be decoded.
 
+    Attributes:
+        lines: A message for each of them, which names it.
+        reason: Why the first cannot, without its name.
+    """
+
+    lines: Sequence[str] = ()
     reason = ""
+
+    @classmethod
+    def of(cls, lines: Sequence[str], reason: str) -> "UnreadableError":
+        """The error whose text has the first few messages, and the number of all."""
+        count = [f"Unreadable samples: {len(lines):,}."] if len(lines) > 1 else []
+        error = cls("\n".join([*lines[:_MOST_SHOWN], *count]))
+        error.lines = lines
+        error.reason = reason
+        return error
 
 
 @dataclass
@@ -34,7 +49,7 @@ class Batch:
     inputs: Any = None
     rows: list[int] = field(default_factory=list)
     names: list[object] = field(default_factory=list)
-    flags: list[list[Flag]] = field(default_factory=list)
+    doubts: list[list[Doubt]] = field(default_factory=list)
     contents: list[Hashable] = field(default_factory=list)
     unreadable: dict[int, str] = field(default_factory=dict)
 
@@ -55,8 +70,6 @@ class Preprocessor:
     window: int | None = None
     heard: int | None = None
     sides: dict[str, "Preprocessor"] = field(default_factory=dict)
-
-    warn = staticmethod(flags.warn)
 
     @classmethod
     def of(cls, backbone: Backbone, decoding: int) -> "Preprocessor":
@@ -86,12 +99,18 @@ class Preprocessor:
             if is_out_of_memory(error):
                 raise MemoryError(f"Memory ran out while reading {name}. Free some, or use fewer workers.") from error
             reason = getattr(error, "strerror", None) or str(error).rstrip(".")
-            unreadable = UnreadableError(cannot_read(name, reason))
-            unreadable.reason = reason
-            raise unreadable from error
+            raise UnreadableError.of([cannot_read(name, reason)], reason) from error
         if self.heard and len(decoded.value) > self.heard:
-            decoded.flags.append(Flag.CUT)
+            decoded.doubts.append(Doubt.CUT)
         return decoded
+
+    def unreadable_among(self, named: Iterable[tuple[Any, object]]) -> Iterator[str]:
+        """A message for each of the named sources that cannot be decoded."""
+        for source, name in named:
+            try:
+                self.read(source, name)
+            except UnreadableError as error:
+                yield from error.lines
 
     def batch(self, named: Iterable[tuple[Any, object]], *, skip: bool = False) -> Batch:
         """Decode, transform and join named sources. With `skip`, those that cannot be read are listed and left out."""
@@ -112,10 +131,10 @@ class Preprocessor:
                 with naming([name]):
                     features[place] = self.steps.transform(decoded.value)
                 if self.is_image and _is_plain(features[place]):  # a crop can leave nothing of the subject
-                    decoded.flags.append(Flag.BLANK)
+                    decoded.doubts.append(Doubt.BLANK)
             batch.rows.append(row)
             batch.names.append(name)
-            batch.flags.append(sorted(set(decoded.flags)))
+            batch.doubts.append(sorted(set(decoded.doubts)))
             batch.contents.append(decoded.content)
             del decoded
         if features:
@@ -128,18 +147,18 @@ class Preprocessor:
 
     def batch_by_side(self, named: Sequence[tuple[Any, object]], sides: Sequence[str], *, skip: bool = False) -> Batch:
         """`batch`, with each source under the steps of its own side."""
-        sides = list(map(side_named, sides))
+        sides = list(map(known_side, sides))
         batch, read = Batch(), []
         found: dict[int, Any] = {}
         for side in dict.fromkeys(sides):
             rows = [row for row, own in enumerate(sides) if own == side]
             part = self.sides[side].batch([named[row] for row in rows], skip=skip)
             kept = [rows[row] for row in part.rows]
-            found |= dict(zip(kept, zip(part.names, part.flags, part.contents, strict=True), strict=True))
+            found |= dict(zip(kept, zip(part.names, part.doubts, part.contents, strict=True), strict=True))
             read += [(kept, part.inputs)] if kept else []
             batch.unreadable |= {rows[row]: reason for row, reason in part.unreadable.items()}
         batch.rows = sorted(found)
-        batch.names, batch.flags, batch.contents = ([found[row][column] for row in batch.rows] for column in range(3))
+        batch.names, batch.doubts, batch.contents = ([found[row][column] for row in batch.rows] for column in range(3))
         batch.inputs = [{"rows": torch.tensor(kept), "inputs": inputs} for kept, inputs in read] or None
         return batch
 
@@ -155,13 +174,6 @@ def cannot_read(name: object, reason: str) -> str:
     return f"Cannot read {name}: {reason}."
 
 
-def side_named(side: object) -> str:
-    """`probe` or `reference`, from any of their names."""
-    if str(side).casefold() not in SIDES:
-        raise ValueError(f"A side is probe or reference, or else query or gallery; found {side!r}.")
-    return SIDES[str(side).casefold()]
-
-
 def count_cut(preprocessor: Preprocessor, sources: Iterable[Any]) -> int:
     """How many of the texts or clips the model cuts. It runs no model, so it also serves for cached embeddings."""
     if preprocessor.steps.check_tokens is None and preprocessor.heard is None:
@@ -169,7 +181,7 @@ def count_cut(preprocessor: Preprocessor, sources: Iterable[Any]) -> int:
     count = 0
     for source in sources:
         try:
-            count += Flag.CUT in preprocessor.read(source, "an input").flags
+            count += Doubt.CUT in preprocessor.read(source, "an input").doubts
         except ValueError:
             continue  # what cannot be read is not embedded at all
     return count

@@ -7,7 +7,7 @@ from copy import deepcopy
 from typing import Any
 
 from cove_lightning.core import labels
-from cove_lightning.encoders.flags import Flag
+from cove_lightning.core.doubts import Doubt
 from cove_lightning.encoders.inputs import Decoded
 
 # Uncased tokenizers drop these by design. The marks of other scripts, such as vowel signs, do count.
@@ -18,18 +18,18 @@ _AROUND_A_MARK = "\"'[]{},;|"
 
 
 class TokenCheck:
-    """The flags of a text under a transformers tokenizer that keeps `most` tokens, and is given it `cleaned`."""
+    """The doubts of a text under a transformers tokenizer that keeps `most` tokens, and is given it `cleaned`."""
 
     def __init__(self, tokenizer: Any, prompt: str | None, most: float, cleaned: Callable[[str], str] = str) -> None:
         # Each call sets a tokenizer's truncation, so sharing the model's would change it under another thread.
         self._tokenizer, self._cleaned = deepcopy(tokenizer), cleaned
         self._prompt, self._room = prompt or "", most - tokenizer.num_special_tokens_to_add()
 
-    def __call__(self, text: str) -> list[Flag]:
+    def __call__(self, text: str) -> list[Doubt]:
         tokens = self._tokens(text)
         ids = tokens["input_ids"]
         if not ids:
-            return [Flag.BLANK]
+            return [Doubt.BLANK]
         unknown_id = self._tokenizer.unk_token_id
         unknown = [place for place, token in enumerate(ids) if token == unknown_id]
         # One unknown token can stand for a whole sentence in a script without spaces.
@@ -37,7 +37,7 @@ class TokenCheck:
         lost = sum(end - start for start, end in spans)
         mostly_unknown = 2 * len(unknown) >= len(ids) or 2 * lost >= len("".join(text.split()))
         length = len(self._tokens(self._prompt + text)["input_ids"] if self._prompt else ids)
-        return [Flag.UNKNOWN] * mostly_unknown + [Flag.CUT] * (length > self._room)
+        return [Doubt.UNKNOWN] * mostly_unknown + [Doubt.CUT] * (length > self._room)
 
     def knows_part_of(self, text: str) -> bool:
         """Whether more than spaces is left of a text without its unknown tokens."""
@@ -57,8 +57,8 @@ def decode_text(source: Any, check: TokenCheck | None = None) -> Decoded:
         raise ValueError("it is empty, or is not UTF-8 text")
     source.encode()  # half of a surrogate pair raises here, and not deep in a tokenizer
     content = _ACCENTS.sub("", "".join(unicodedata.normalize("NFKD", source).casefold().split()))
-    flags = check(source) if check else []
-    return Decoded(source, flags + [Flag.MISSING] * _only_marks_missing(source), hash(content))
+    doubts = check(source) if check else []
+    return Decoded(source, doubts + [Doubt.MISSING] * _only_marks_missing(source), hash(content))
 
 
 def _only_marks_missing(text: str) -> bool:

@@ -36,14 +36,21 @@ class EncoderRecord:
         """Raise a ValueError unless this `Encoder` embeds as the recorded one did."""
         if (recorded := self.description) is None:
             raise ValueError(f"This {self.owner} records no encoder. Calibrate it with `encoder=` to have it checked.")
-        # An `Encoder` takes up the recorded way of decoding, if that is all that differs.
-        conform = getattr(encoder, "_conform_to", None)
-        if found := conform(recorded) if conform else encoder_match.differences(recorded, description_of(encoder)):
+        if found := _differences(encoder, recorded):
             raise ValueError(
                 f"This {self.owner} was calibrated with {self.name}, and cannot be used with "
                 f"{description_of(encoder).get('name') or 'this encoder'}: it has {'; '.join(found)}. Use the same "
                 "encoder, or calibrate again."
             )
+
+
+def _differences(encoder: Any, recorded: Mapping[str, Any]) -> list[str]:
+    if not isinstance(encoder, Mapping):
+        from cove_lightning.encoders.encoder import Encoder, differences_from
+
+        if isinstance(encoder, Encoder):
+            return differences_from(encoder, recorded)
+    return encoder_match.differences(recorded, description_of(encoder))
 
 
 def require_sides(encoder: Any, has_sides: bool, advice: str = "") -> None:

@@ -115,7 +115,7 @@ class _Writer(Callback):
         steps = [step for step in steps if step["identities"]]
         if steps and trainer.is_global_zero:
             hashes = [digest for step in steps for digest in step["identities"]]
-            self._cache.add_flags(hashes, [own for step in steps for own in step["flags"]])
+            self._cache.add_doubts(hashes, [own for step in steps for own in step["doubts"]])
             self._cache.add(hashes, torch.cat([step["embeddings"] for step in steps]))
 
 

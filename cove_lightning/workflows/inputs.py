@@ -48,7 +48,7 @@ def flag_warnings(names: Sequence[str], flags: Sequence[Sequence[str]]) -> list[
     """A warning for each flag that some rows have."""
     if not any(flags):
         return []
-    from cove_lightning.encoders.flags import messages
+    from cove_lightning.core.doubts import messages
 
     return messages(names, flags)
 

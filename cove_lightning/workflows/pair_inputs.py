@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cove_lightning.core.doubts import Doubt, Gravity, warn_of
 from cove_lightning.core.rows import PROBE, REFERENCE
 from cove_lightning.data import row_lists
-from cove_lightning.encoders import flags
 from cove_lightning.encoders.alike import same_embedding
-from cove_lightning.encoders.flags import Flag, Gravity
+from cove_lightning.encoders.encoder import embed_with_doubts
 from cove_lightning.encoders.inputs import name_of
 from cove_lightning.encoders.preprocessor import UnreadableError
 
@@ -29,7 +29,7 @@ class PairInputs:
         self._columns = columns
         self.embeddings = torch.empty(0, device=encoder._weights_device)
         self._names: list[object] = []
-        self._flags: list[list[Flag]] = []
+        self._flags: list[list[Doubt]] = []
         self._contents: list[Hashable] = []
         self._faults: list[str | None] = []
         two_prompts = bool(encoder.preprocessor.sides)
@@ -37,7 +37,7 @@ class PairInputs:
             self.rows = torch.cat([self._embed(columns[:1], PROBE), self._embed(columns[1:], REFERENCE)])
         else:
             self.rows = self._embed(columns, None)
-        flags.warn(self._names, self._flags)
+        warn_of(self._names, self._flags)
 
         # Two prompts give even equal tokens two embeddings, so a doubtful pair is compared under one of them.
         self._like_references = self.rows[0].clone()
@@ -62,14 +62,14 @@ class PairInputs:
         distinct = dict.fromkeys(source for column in columns for source in column)
         rows = {source: row for row, source in enumerate(distinct, len(self._names))}
         try:
-            embeddings, known = self._encoder._embed(list(rows), self._batch_size, side)
+            embeddings, known = embed_with_doubts(self._encoder, list(rows), self._batch_size, side)
         except UnreadableError as first:
             raise ValueError(row_lists.summary("Unreadable samples", self._unreadable() or [str(first)])) from first
         self.embeddings = torch.cat([self.embeddings, embeddings]) if self._names else embeddings
         self._names += known.names
-        self._flags += known.flags
+        self._flags += known.doubts
         self._contents += known.contents
-        self._faults += map(self._fault, rows, known.flags)
+        self._faults += map(self._fault, rows, known.doubts)
         return torch.tensor([[rows[source] for source in column] for column in columns])
 
     def _unreadable(self) -> list[str]:
@@ -83,8 +83,8 @@ class PairInputs:
                 found.append(str(error))
         return found
 
-    def _fault(self, source: Any, found: list[Flag]) -> str | None:
+    def _fault(self, source: Any, found: list[Doubt]) -> str | None:
         # A text is flagged once half of it is unknown, and the other half can still decide a pair.
-        if Flag.UNKNOWN in found and self._encoder.preprocessor.steps.check_tokens.knows_part_of(source):
-            found = [flag for flag in found if flag is not Flag.UNKNOWN]
-        return next((flag.in_pair for flag in Flag if flag in found and flag.gravity is Gravity.EMPTY), None)
+        if Doubt.UNKNOWN in found and self._encoder.preprocessor.steps.check_tokens.knows_part_of(source):
+            found = [flag for flag in found if flag is not Doubt.UNKNOWN]
+        return next((flag.in_pair for flag in Doubt if flag in found and flag.gravity is Gravity.EMPTY), None)

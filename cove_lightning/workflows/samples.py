@@ -10,7 +10,7 @@ import datasets
 import torch
 
 from cove_lightning.core import versions
-from cove_lightning.core.rows import HEADERS, Rows
+from cove_lightning.core.rows import HEADERS, Rows, known_side
 from cove_lightning.data import row_lists, schema, sources
 from cove_lightning.data.embeddings import Embedded
 from cove_lightning.encoders.inputs import CHANGED
@@ -107,7 +107,7 @@ class Samples(Source):
             feedback.say(f"Skipped. {line}")
 
     def load(self, *, unrounded: bool = False) -> Embedded:
-        from cove_lightning.encoders import flags
+        from cove_lightning.core.doubts import Doubt, messages
         from cove_lightning.encoders.preprocessor import count_cut
 
         readable: dict[int, str] = {}
@@ -121,10 +121,10 @@ class Samples(Source):
                 preprocessor = part.encoder.preprocessor
                 if self._modality == "text":
                     # An earlier release may have cached a text without a flag that it has now.
-                    own_flags = [sorted(preprocessor.read(text, "a text").flags) for text in inputs]
-                    cut += sum(flags.Flag.CUT in each for each in own_flags)
+                    own_flags = [sorted(preprocessor.read(text, "a text").doubts) for text in inputs]
+                    cut += sum(Doubt.CUT in each for each in own_flags)
                 else:
-                    own_flags = part.cache.flags(list(own.values()))
+                    own_flags = part.cache.doubts(list(own.values()))
                     cut += count_cut(preprocessor, inputs)
                 embeddings.append(part.cache.read(list(own.values())))
                 flagged += own_flags
@@ -141,7 +141,7 @@ class Samples(Source):
             "cut": cut,
         }
         flagged = [flagged[place] for place in order.tolist()]
-        doubts = flags.messages(schema.column(dataset, "sample_id"), flagged)
+        doubts = messages(schema.column(dataset, "sample_id"), flagged)
         matrix = torch.cat(embeddings)[order] if embeddings[1:] else embeddings[0]
         each_row = {"flags": flagged, "unrounded": matrix if unrounded else None}
         return self._embedded(dataset, matrix, counts, encoder=self._recorded, warnings=doubts, **each_row)
@@ -153,14 +153,14 @@ class Samples(Source):
 
     def _by_prompt(self) -> list[_Part]:
         from cove_lightning.encoders.cache import EmbeddingCache
-        from cove_lightning.encoders.preprocessor import side_named
+        from cove_lightning.encoders.encoder import of_side
 
         root, encoder = self._options.machine.cache_dir, self._encoder
         if not encoder.preprocessor.sides:
             return [_Part(list(range(len(self._dataset))), encoder, EmbeddingCache(root, encoder, self._recorded))]
-        sides, parts = list(map(side_named, schema.column(self._dataset, "side"))), []
+        sides, parts = list(map(known_side, schema.column(self._dataset, "side"))), []
         for side in sorted(set(sides)):
-            rows, view = [row for row, own in enumerate(sides) if own == side], encoder._of_side(side)
+            rows, view = [row for row, own in enumerate(sides) if own == side], of_side(encoder, side)
             parts.append(_Part(rows, view, EmbeddingCache(root, view, view.description)))
         return parts
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from cove_lightning.core.doubts import Doubt, Gravity
 from cove_lightning.core.encoder_match import has_two_prompts
 from cove_lightning.core.rows import PROBE, REFERENCE
-from cove_lightning.encoders.flags import Flag, Gravity
 from cove_lightning.gallery.gallery import Gallery
 from cove_lightning.gallery.stored import GALLERY
 from cove_lightning.render import pages
@@ -21,8 +21,8 @@ NO_DIRECTION = "not searched: its embedding is missing, zero or not finite"
 OUT_OF_REACH = "the gallery's FPIR is unreachable"
 TOO_FAR = "too many strangers score as high"
 TIED = "another identity has the same score"
-_MILD: dict[str, str] = {flag: flag.in_search for flag in Flag if flag.gravity is Gravity.MILD}
-_GRAVE: dict[str, str] = {flag: flag.in_search for flag in Flag if flag not in _MILD}
+_MILD: dict[str, str] = {flag: flag.in_search for flag in Doubt if flag.gravity is Gravity.MILD}
+_GRAVE: dict[str, str] = {flag: flag.in_search for flag in Doubt if flag not in _MILD}
 
 
 @dataclass(frozen=True)

@@ -1,29 +1,29 @@
 """Signs that an embedding may not stand for its input, so that different inputs could be accepted as one."""
 
-import inspect
-import warnings
 from collections.abc import Collection, Sequence
 from enum import Enum, StrEnum, auto
+
+from cove_lightning.core.warning_classes import InputWarning, warn
 
 _MOST_NAMED = 3
 
 
 class Gravity(Enum):
-    """How much of its input a flagged embedding has lost."""
+    """How much of its input a doubted embedding has lost."""
 
     MILD = auto()  # it still stands for most of the input
     GRAVE = auto()  # unlike inputs can share it, which a pair shows and a search cannot
     EMPTY = auto()  # nothing of the input is left
 
 
-class Flag(StrEnum):
+class Doubt(StrEnum):
     """A doubt about one input. Caches and saved embeddings store the values, so those must stay as they are.
 
     Attributes:
         gravity: How much is lost. Verifying rejects only what is empty, and searching takes only what is mild.
-        inputs: What a warning calls the inputs that have this flag.
+        inputs: What a warning calls the inputs that have this doubt.
         advice: What the warning says to change.
-        in_search: A search's reason. That of a mild flag follows "the input was".
+        in_search: A search's reason. That of a mild doubt follows "the input was".
         in_pair: For an empty input, the reason for rejecting its pair, which follows "the probe" or "the reference".
     """
 
@@ -35,15 +35,15 @@ class Flag(StrEnum):
 
     def __new__(
         cls, value: str, gravity: Gravity, inputs: str, advice: str, in_search: str = "", in_pair: str = ""
-    ) -> "Flag":
-        flag = str.__new__(cls, value)
-        flag._value_ = value
-        flag.gravity = gravity
-        flag.inputs = inputs
-        flag.advice = advice
-        flag.in_search = in_search or f"it is flagged as {value}"
-        flag.in_pair = in_pair
-        return flag
+    ) -> "Doubt":
+        doubt = str.__new__(cls, value)
+        doubt._value_ = value
+        doubt.gravity = gravity
+        doubt.inputs = inputs
+        doubt.advice = advice
+        doubt.in_search = in_search or f"it is flagged as {value}"
+        doubt.in_pair = in_pair
+        return doubt
 
     BLANK = (
         "blank",
@@ -132,24 +132,17 @@ class Flag(StrEnum):
     )
 
 
-def messages(names: Sequence[object], flags: Sequence[Collection[str]]) -> list[str]:
-    """One warning for each flag that some of the inputs have, with their number and the first few names."""
+def messages(names: Sequence[object], doubts: Sequence[Collection[str]]) -> list[str]:
+    """One warning for each doubt that some of the inputs have, with their number and the first few names."""
     found = []
-    for flag in Flag:
-        if named := [str(name) for name, own in zip(names, flags, strict=True) if flag in own]:
+    for doubt in Doubt:
+        if named := [str(name) for name, own in zip(names, doubts, strict=True) if doubt in own]:
             listed = ", ".join(named[:_MOST_NAMED]) + (", ..." if len(named) > _MOST_NAMED else "")
-            found.append(f"{flag.inputs}: {len(named):,} ({listed}). {flag.advice}")
+            found.append(f"{doubt.inputs}: {len(named):,} ({listed}). {doubt.advice}")
     return found
 
 
-def warn(names: Sequence[object], flags: Sequence[Collection[str]]) -> None:
-    """Give those warnings at the line that called our caller.
-
-    `warnings.warn` shows the same words only once, which would hide every blank probe of a service but the first.
-    """
-    frame = inspect.currentframe()
-    for _ in range(2):
-        frame = frame and (frame.f_back or frame)
-    file, line, module = (frame.f_code.co_filename, frame.f_lineno, frame.f_globals) if frame else (__file__, 0, {})
-    for message in messages(names, flags):
-        warnings.warn_explicit(message, UserWarning, file, line, module.get("__name__", __name__))
+def warn_of(names: Sequence[object], doubts: Sequence[Collection[str]]) -> None:
+    """Give an `InputWarning` for each doubt that some of the named inputs have, however often it was given before."""
+    for message in messages(names, doubts):
+        warn(message, InputWarning, every_time=True)
