@@ -20,7 +20,8 @@ from support import noisy
 from cove_lightning import Verifier, load_encoder
 from cove_lightning.cli.main import main
 from cove_lightning.render import plots
-from cove_lightning.storage import folders, switch
+from cove_lightning.report.report import parse_report
+from cove_lightning.storage import files, folders, switch
 
 KILLS = int(os.environ.get("COVE_KILLS", 6))
 EVENTS = {"open", "os.rename", "os.symlink", "os.link", "os.remove", "os.mkdir", "os.rmdir", "os.chmod"}
@@ -83,8 +84,8 @@ def saves_of(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["evaluate", "compare", "calibrate", "verifier", "encoder"])
 def test_a_kill_leaves_the_old_result_or_the_new_one(kind, tmp_path, monkeypatch):
-    draw = functools.cache(lambda text, pictures=plots.pictures: pictures(json.loads(text)))
-    monkeypatch.setattr(plots, "pictures", lambda report: draw(json.dumps(report)))  # the forks need not draw again
+    draw = functools.cache(lambda text, pictures=plots.pictures: pictures(parse_report(text, "it")))
+    monkeypatch.setattr(plots, "pictures", lambda report: draw(files.to_json(report)))  # the forks need not draw again
     np.savez("e.npz", **dict(zip(("embeddings", "identities"), noisy(60), strict=True)))
     save_old, save_new = saves_of(kind, tmp_path)
     states = []

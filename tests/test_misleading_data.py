@@ -1,6 +1,7 @@
 """Data and options that would give a wrong figure without a word."""
 
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -130,7 +131,7 @@ def test_equal_rows_accept_nothing():
 def test_the_labels_of_a_deep_det_plot_do_not_overlap():
     figure = Figure(plots.COMPACT, layout="constrained")
     axes = figure.subplots()
-    score_plots.det_line(axes, {"fars": [1e-7, 1e-3, 0.9], "tars": [1e-5, 0.5, 0.99999]}, label="curve")
+    score_plots.det_line(axes, SimpleNamespace(fars=[1e-7, 1e-3, 0.9], tars=[1e-5, 0.5, 0.99999]), label="curve")
     score_plots.det_axes(axes)
     figure.draw_without_rendering()
     for labels in (axes.get_xticklabels(), axes.get_yticklabels()):

@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "core": set(),
     "storage": set(),
     "hub": {"core"},
-    "render": {"core"},
+    "render": {"core", "report"},
     "report": BASE,
     "verifier": BASE | {"encoders"},
     "gallery": BASE | {"verifier"},

@@ -14,7 +14,7 @@ from matplotlib import pyplot
 from small_models import save_timm
 from support import ROOT, labelled, noisy, write_photos
 
-from cove_lightning import Report, compare, evaluate, hub_model
+from cove_lightning import GuaranteeWarning, InputWarning, Report, compare, evaluate, hub_model, sweep
 from cove_lightning.core import exact
 from cove_lightning.evaluation.engine import impostors
 from cove_lightning.render import headline, pages
@@ -26,11 +26,11 @@ QUICK = {"far": 0.1, "draws": 3, "rules": "cove"}
 
 
 def lead(report):
-    return headline.lead(report.to_dict()).text
+    return headline.lead(report).text
 
 
 def page(report):
-    return pages.to_markdown(page_blocks(report.to_dict())).replace("\\", "")
+    return pages.to_markdown(page_blocks(report)).replace("\\", "")
 
 
 @pytest.mark.parametrize(
@@ -58,13 +58,57 @@ def test_chained_identities_make_every_promise_conditional():
 
 
 def test_under_a_shift_nothing_is_called_guaranteed():
-    (embeddings, identities), (pool, labels) = noisy(80), noisy(80, seed=1)
-    with pytest.warns(UserWarning, match="heavier|significantly over"):
-        report = evaluate(embeddings + 1, identities, split="fixed", calibration=(pool, labels + 100), **QUICK)
-    for each in (report, replace(report, shift_p_value=0.5), replace(report, warnings=[])):
+    with pytest.warns(GuaranteeWarning, match="heavier|significantly over"):
+        report = evaluate(**shifted(), **QUICK)
+    for each in (report, replace(report, shift_p_value=0.5), replace(report, warnings=[], warning_codes=[])):
         assert "not promised here" in lead(each)
         assert f"it measured {report.result(0.1).measured_far:.0%}" in lead(each)
         assert "guaranteed" not in lead(each)
+
+
+def shifted():
+    (embeddings, identities), (pool, labels) = noisy(80), noisy(80, seed=1)
+    return {
+        "embeddings": embeddings + 1,
+        "identities": identities,
+        "split": "fixed",
+        "calibration": (pool, labels + 100),
+    }
+
+
+@pytest.mark.parametrize(
+    ("code", "words"), [("over_level", "that rate is not promised here"), ("over_fpir", "but is not promised here")]
+)
+def test_a_page_decides_by_the_code_of_a_warning_and_not_by_its_words(code, words):
+    report = evaluate(*noisy(), fpir=0.2, **QUICK)
+    reworded = replace(report, warnings=["Other words."], warning_codes=[code])
+    Path("report.json").write_text(json.dumps(reworded.to_dict()))
+    assert words in page(Report.load("."))
+    old_words = ["The guarantee does not carry over. These strangers are unlike others."]
+    assert words not in page(replace(report, warnings=old_words, warning_codes=["repeats"]))
+
+
+def test_a_report_that_was_stored_without_codes_gets_them_back():
+    with pytest.warns(UserWarning, match="heavier|significantly over|rows repeat"):
+        report = evaluate(**shifted(), sample_ids=[0, 0, *range(2, 240)], fpir=0.1, **QUICK)
+    assert report.warning_codes == ["over_level", "over_fpir", "shift", "repeats"]
+    stored = report.to_dict()
+    del stored["warning_codes"]
+    Path("report.json").write_text(json.dumps(stored))
+    assert Report.load(".") == report
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [(evaluate, {}), (sweep, {"num_calibration": [60]}), (compare, {"score": ["cosine", "csls"]})],
+)
+def test_each_remark_is_given_as_its_class_at_the_callers_line(function, options):
+    with pytest.warns(UserWarning, match="heavier|significantly over|rows repeat|no row has") as caught:
+        function(**shifted(), sample_ids=[0, 0, *range(2, 240)], ignore_identities=[-1], **QUICK, **options)
+    expected = {"carry over": GuaranteeWarning, "rows repeat": InputWarning, "no row has": InputWarning}
+    for words, category in expected.items():
+        assert {each.category for each in caught if words in str(each.message)} == {category}
+    assert {each.filename for each in caught} == {__file__}
 
 
 def test_terms_come_late_and_are_explained_where_they_first_stand():
@@ -123,8 +167,8 @@ def test_label_errors_are_found_on_a_default_run_and_never_pushed():
     report = evaluate(embeddings, [f"secret{each}" for each in identities.tolist()], sample_ids=ids, **QUICK)
     assert [(pair.samples[0], pair.identities[1]) for pair in report.mistakes.misfiled] == [("secret 8", "secret25")]
     assert "Check the likely label errors" in page(report)
-    pushed = public(report.to_dict())
-    assert "secret" not in json.dumps(pushed)
+    pushed = public(report)
+    assert "secret" not in json.dumps(pushed.to_dict())
     assert "left out of this copy" in pages.to_markdown(page_blocks(pushed))
     embeddings[8] = embeddings[100]
     assert set(evaluate(embeddings, identities, **QUICK).mistakes.near_identical[0].identities) == {"2", "25"}

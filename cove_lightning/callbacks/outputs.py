@@ -49,7 +49,7 @@ def log_plot(report: Report, key: str, trainer: Any) -> None:
         return
     from cove_lightning.render import plots
 
-    figure = plots.overview(report.to_dict())
+    figure = plots.overview(report)
     for logger in takers:
         try:
             if hasattr(logger, "log_image"):
@@ -121,9 +121,7 @@ def _run_folder(logger: Any, root: str) -> str:
 def push(reports: Mapping[str, Report], repo_id: str, *, private: bool, create_pr: bool) -> str | None:
     """Push the reports by name in one commit, and return why that failed, if it did."""
     try:
-        publishing.push(
-            {name: each.to_dict() for name, each in reports.items()}, repo_id, private=private, create_pr=create_pr
-        )
+        publishing.push(reports, repo_id, private=private, create_pr=create_pr)
     except Exception as error:  # the Hub's client has no one base class for its errors
         return str(error)
     return None

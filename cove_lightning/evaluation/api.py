@@ -1,17 +1,18 @@
 """`evaluate` and `sweep`."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cove_lightning.core import exact, options, packed_bits
 from cove_lightning.core.rules import DEFAULT_RULES
+from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.evaluation.engine.listed import measure_listed
 from cove_lightning.evaluation.engine.measuring import measure
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole, given_rows
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.summary import summarise, summarise_list
 from cove_lightning.evaluation.trial_list import TrialList
+from cove_lightning.report.records import Remark
 from cove_lightning.report.report import Report
 
 
@@ -99,11 +100,10 @@ def evaluate(
     arguments = locals()
     settings = Settings.of_call(arguments)
     data, listed = data_of_call(arguments)
-    for warning in data.absent(settings.ignore_identities) if data else ():
-        warnings.warn(warning, stacklevel=2)
+    warn_of_inputs(data.absent(settings.ignore_identities) if data else ())
     report = run(data, settings, trials=listed)
-    for warning in (*report.data_warnings, *report.warnings):
-        warnings.warn(warning, stacklevel=2)
+    warn_of_inputs(report.data_warnings)
+    warn_of_remarks(report)
     return report
 
 
@@ -142,3 +142,15 @@ def run(data: RowsByRole | None, settings: Settings, *, trials: TrialList | None
         return summarise_list(trials, settings, *measure_listed(trials, trials.own_score(settings), settings))
     protocol = Protocol(data, settings)
     return summarise(protocol, measure(protocol, trials=trials))
+
+
+def warn_of_inputs(doubts: Sequence[str]) -> None:
+    """Give each doubt about labels or inputs as an `InputWarning`."""
+    for doubt in doubts:
+        warn(doubt, InputWarning)
+
+
+def warn_of_remarks(report: Report, prefix: str = "") -> None:
+    """Give each of a report's `warnings` as the class that its code calls for."""
+    for remark in map(Remark, report.warning_codes, report.warnings):
+        warn(prefix + remark.text, remark.category)

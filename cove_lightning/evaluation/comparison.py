@@ -1,6 +1,5 @@
 """Several encoders or scores on the same draws, with an interval on each difference."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from inspect import signature
@@ -12,7 +11,7 @@ from scipy.special import ndtri
 
 from cove_lightning.core import hashing, options
 from cove_lightning.core.scores import needs_cohort
-from cove_lightning.evaluation.api import data_of_call, evaluate, run
+from cove_lightning.evaluation.api import data_of_call, evaluate, run, warn_of_inputs, warn_of_remarks
 from cove_lightning.evaluation.engine.measuring import measure
 from cove_lightning.evaluation.measurements import Rate
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
@@ -63,18 +62,15 @@ def compare(
         for name, matrix in (embeddings if named else {"": embeddings}).items()
     }
     first = next((data for data, _ in given.values()), None)
-    for warning in first.absent(checked.ignore_identities) if first else ():
-        warnings.warn(warning, stacklevel=2)
+    warn_of_inputs(first.absent(checked.ignore_identities) if first else ())
     comparison = compare_rows(
         {name: data for name, (data, _) in given.items() if data},
         by_score(checked, options.listed(score), settings.get("cohort_top_k")),
         trials={name: listed for name, (_, listed) in given.items() if listed},
     )
-    for warning in next(iter(comparison.reports.values())).data_warnings:
-        warnings.warn(warning, stacklevel=2)
+    warn_of_inputs(next(iter(comparison.reports.values())).data_warnings)
     for name, report in comparison.reports.items():
-        for warning in report.warnings:
-            warnings.warn(f"For {name}: {warning}", stacklevel=2)
+        warn_of_remarks(report, f"For {name}: ")
     return comparison
 
 

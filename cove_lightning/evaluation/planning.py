@@ -1,7 +1,6 @@
 """What a FAR costs in identities, before there is any data."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +11,7 @@ from cove_lightning.core.rules import RULES, Cove, Rule
 from cove_lightning.core.rules.compared import PAC_CONFIDENCE
 from cove_lightning.core.rules.search import SEARCH_RULES, SearchRule, Strangers
 from cove_lightning.core.shapes import Shape
+from cove_lightning.core.warning_classes import warn
 from cove_lightning.evaluation.settings import DEFAULT_FARS, Settings
 
 SMALLEST_FAR = 1e-15
@@ -103,7 +103,7 @@ def plan(
     """
     planning = Planning.among(locals(), confidence=None if confidence is _USUAL_CONFIDENCE else confidence)
     if planning.probe_in_calibration and planning.confidence:
-        warnings.warn("`confidence` has no effect here: `probe_in_calibration` holds only on average.", stacklevel=2)
+        warn("`confidence` has no effect here: `probe_in_calibration` holds only on average.")
         planning = replace(planning, confidence=None)
     return plan_rows(planning)
 

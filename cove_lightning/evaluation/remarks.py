@@ -1,6 +1,6 @@
 """What a reader should be told beside the figures. No remark names an identity, so all of them can be published."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from scipy.special import gammaincc
 
@@ -13,18 +13,26 @@ from cove_lightning.evaluation import reach
 from cove_lightning.evaluation.measurements import Measurements
 from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.settings import COST_OPTIONS, LIST_OPTIONS, PAIR_METRICS, Settings
-from cove_lightning.render.headline import OVER_FPIR, OVER_LEVEL, SIGNIFICANCE
-from cove_lightning.report.records import ListedTrials
+from cove_lightning.render.headline import SIGNIFICANCE
+from cove_lightning.report.records import Code, ListedTrials, Remark
 
 
-def warnings_of(protocol: Protocol, measured: Measurements) -> list[str]:
+def warnings_of(protocol: Protocol, measured: Measurements) -> Iterator[Remark]:
     """Signs that the guarantee may not carry over."""
-    return [
-        *_over_level(protocol, measured),
-        *_over_fpir(protocol, measured),
-        *_shift(measured.shift_p_value),
-        *_repeats(protocol),
-    ]
+    yield from (Remark(Code.OVER_LEVEL, text) for text in _over_level(protocol, measured))
+    yield from (Remark(Code.OVER_FPIR, text) for text in _over_fpir(protocol, measured))
+    if (p_value := measured.shift_p_value) is not None and p_value <= SIGNIFICANCE:
+        yield Remark(
+            Code.SHIFT,
+            f"The trial identities have heavier impostor tails than the calibration identities (p = {p_value:.3f}).",
+        )
+    if count := protocol.intake.unlike_repeats:
+        yield Remark(
+            Code.REPEATS,
+            f"{count:,} rows repeat an identity and sample id with a different embedding, and were left out. Check "
+            "that `sample_ids` are unique over the whole data set, that no random augmentation is on, and that a "
+            "metric is reset after each epoch.",
+        )
 
 
 def notes_of(protocol: Protocol, measured: Measurements) -> list[str]:
@@ -117,19 +125,18 @@ def missing_dirs(protocol: Protocol, measured: Measurements) -> dict[float, str]
     return reasons
 
 
-def _over_fpir(protocol: Protocol, measured: Measurements) -> list[str]:
+def _over_fpir(protocol: Protocol, measured: Measurements) -> Iterator[str]:
     """A warning for each FPIR that is passed by more than the luck of who calibrates and who is a stranger allows."""
-    warnings, search = [], protocol.search
+    search = protocol.search
     for rule, figures in measured.searches.items():
         if search and rule.fpir in (protocol.settings.fpir or ()) and (mean := figures.fpir.mean):
             sizes = len(search.draws[0].calibrating), len(search.draws[0].strangers)
             variance = sum(1 / (rule.fpir * max(size, 1)) for size in sizes)
             if _improbable(mean / rule.fpir, variance + ((figures.fpir.error or 0.0) / mean) ** 2):
-                warnings.append(
-                    f"At FPIR {rule.fpir:g} the measured FPIR is {mean:.3g}, significantly over it. {OVER_FPIR} "
-                    "the samples that calibrate: calibrate on strangers like them."
+                yield (
+                    f"At FPIR {rule.fpir:g} the measured FPIR is {mean:.3g}, significantly over it. These strangers "
+                    "are unlike the samples that calibrate: calibrate on strangers like them."
                 )
-    return warnings
 
 
 def _improbable(ratio: float, variance: float) -> bool:
@@ -168,16 +175,6 @@ def ties(measured: Measurements) -> list[str]:
     return [text] if measured.tied else []
 
 
-def _repeats(protocol: Protocol) -> list[str]:
-    count = protocol.intake.unlike_repeats
-    text = (
-        f"{count:,} rows repeat an identity and sample id with a different embedding, and were left out. Check that "
-        "`sample_ids` are unique over the whole data set, that no random augmentation is on, and that a metric is "
-        "reset after each epoch."
-    )
-    return [text] if count else []
-
-
 def copies(protocol: Protocol) -> list[str]:
     """A remark if some genuine trials pair equal embeddings."""
     count = protocol.intake.copies
@@ -188,17 +185,10 @@ def copies(protocol: Protocol) -> list[str]:
     return [text] if count else []
 
 
-def _shift(p_value: float | None) -> list[str]:
-    if p_value is None or p_value > SIGNIFICANCE:
-        return []
-    return [f"The trial identities have heavier impostor tails than the calibration identities (p = {p_value:.3f})."]
-
-
-def _over_level(protocol: Protocol, measured: Measurements) -> list[str]:
+def _over_level(protocol: Protocol, measured: Measurements) -> Iterator[str]:
     """A warning for each FAR whose measured value is further over the level than two pools of one population go."""
     if protocol.settings.split == "random":
-        return []
-    warnings = []
+        return
     for far, tail in measured.tails.items():
         rule = protocol.settings.cove(far)
         level, rate = protocol.calibrated.level(rule), measured.figures[rule].far
@@ -210,12 +200,11 @@ def _over_level(protocol: Protocol, measured: Measurements) -> list[str]:
         variance = sum(relative_error(level, shape, tail.zoo_index or 0.0) ** 2 for shape in shapes)
         variance += ((rate.error or 0.0) / rate.mean) ** 2
         if _improbable(rate.mean / level, variance):
-            warnings.append(
+            yield (
                 f"At FAR {far:g} the measured FAR is {rate.mean:.3g}, {rate.mean / level:.1f} times the level "
                 f"of {level:.3g} (the FAR that COVE has on average) and significantly over it. "
-                f"{OVER_LEVEL} to these trial identities: calibrate on identities like them."
+                "The guarantee does not carry over to these trial identities: calibrate on identities like them."
             )
-    return warnings
 
 
 def _sampling(protocol: Protocol, measured: Measurements) -> list[str]:

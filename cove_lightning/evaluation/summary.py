@@ -30,6 +30,7 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
     rules = [rule for far in protocol.fars for rule in settings.rules_at(far)]
     sessions = population.session is not None
     setup = _setup(settings, two_sided=population.two_sided, across_sessions=sessions, num_calibration=protocol.size)
+    warned = list(remarks.warnings_of(protocol, measured))
     return Report(
         format_version=setup.format_needed,
         settings=setup,
@@ -52,7 +53,8 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
         groups=measured.groups,
         diagnostics=diagnose(protocol, measured),
         shift_p_value=measured.shift_p_value,
-        warnings=remarks.warnings_of(protocol, measured),
+        warnings=[each.text for each in warned],
+        warning_codes=[str(each.code) for each in warned],
         data_warnings=protocol.intake.label_warnings,
         notes=remarks.notes_of(protocol, measured),
         versions=_versions(),

@@ -1,6 +1,5 @@
 """A fixed list of trials, such as VoxCeleb's or LFW's."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from cove_lightning.core.labels import as_labels, factorise
 from cove_lightning.core.options import MAX_COHORT
 from cove_lightning.core.rows import REFERENCE, Rows, require_same_width
 from cove_lightning.core.scores import Score, make_score, needs_cohort
+from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.evaluation.settings import Settings
 
 
@@ -65,7 +65,7 @@ class TrialList:
             named_alike = np.flatnonzero(same & (samples[probes] == samples[references]))
             own[named_alike] = exact.nearly_equal(vectors, probes[named_alike], references[named_alike])
         if own.any():
-            warnings.warn(f"Trials that match a sample with itself are left out: {own.sum():,}.", stacklevel=2)
+            warn(f"Trials that match a sample with itself are left out: {own.sum():,}.", InputWarning)
             probes, references, same = probes[~own], references[~own], _checked_labels(same[~own])
             folds = None if folds is None else folds[~own]
         return cls(vectors, probes, references, same, folds, np.array(sides) == REFERENCE if sides else None, cohort)

@@ -106,7 +106,8 @@ def score(
     missing = {
         each: f"{why} The TAR is given as 0." for each, why in remarks.missing_tars(protocol, measured, rules).items()
     }
-    warnings = [*protocol.intake.label_warnings, *_blanks(rows.embeddings), *remarks.warnings_of(protocol, measured)]
+    warnings = [*protocol.intake.label_warnings, *_blanks(rows.embeddings)]
+    warnings += [remark.text for remark in remarks.warnings_of(protocol, measured)]
     warnings += [reason for each, reason in missing.items() if each in protocol.rules]
     warnings += [
         *doubts,

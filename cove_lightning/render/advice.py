@@ -4,47 +4,51 @@ from collections.abc import Iterator
 
 from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.options import SMALLEST_RATE
-from cove_lightning.core.rules import Cove, rule_named
+from cove_lightning.core.rules import Cove
 from cove_lightning.render import headline
 from cove_lightning.render.blocks import Block, Text, odds_text
-from cove_lightning.render.headline import Plain, share_text
+from cove_lightning.render.headline import share_text
+from cove_lightning.report.records import (
+    Findings,
+    Result,
+)
 
 GOOD_TAR = 0.95
 WORTHWHILE_GAIN = 0.02
 WIDE_INTERVAL = 0.05
 HIGH_ZOO_INDEX = 1.0
+_UNDER_SHIFT = "Calibrate on identities like those that you will meet. Until then the FAR is not promised for them."
 
 
-def advice_blocks(report: Plain) -> list[Block]:
+def advice_blocks(report: Findings) -> list[Block]:
     """Each step that this run gives a reason for."""
-    if not report["results"]:
+    if not report.results:
         return []
     row = headline.leading_row(report)
-    steps = [*_shift(report), *_labels(report), *(_tar(report, row) if row else ()), *_reach(report)]
+    steps = [_UNDER_SHIFT] if headline.is_shifted(report) else []
+    steps += [*_labels(report), *(_tar(report, row) if row else ()), *_reach(report)]
     return [Text("What would help", "heading"), *(Text(step, "item") for step in steps)] if steps else []
 
 
-def _shift(report: Plain) -> Iterator[str]:
-    if headline.is_shifted(report):
-        yield "Calibrate on identities like those that you will meet. Until then the FAR is not promised for them."
-
-
-def _labels(report: Plain) -> Iterator[str]:
-    found = report["mistakes"] or {}
-    near_identical = found.get("near_identical") or (report["diagnostics"] or {}).get("near_identical_count")
-    if near_identical or (report["data"] or {}).get("shared_inputs"):
+def _labels(report: Findings) -> Iterator[str]:
+    found = report.mistakes
+    near_identical = (found and found.near_identical) or (
+        report.diagnostics and report.diagnostics.near_identical_count
+    )
+    if near_identical or (report.data or {}).get("shared_inputs"):
         yield (
             "Check the labels. Some near-identical samples stand under different identities. If those are one "
             "identity, merge them: such pairs outscore true matches, and so lower the TAR at strict FARs."
         )
-    elif found.get("misfiled"):
+    elif found and found.misfiled:
         yield "Check the likely label errors: samples that fit another identity better than their own."
 
 
-def _tar(report: Plain, row: Plain) -> Iterator[str]:
-    at, curve, settings = f"at a FAR of {odds_text(row['far'])}", report["separation"], report["settings"]
-    reached = max(each["tar"] for each in headline.promised_rows(report) if each["far"] == row["far"])
-    ceiling = curve and dict(zip(curve["fars"], curve["tars"], strict=True)).get(row["far"])
+def _tar(report: Findings, row: Result) -> Iterator[str]:
+    at = f"at a FAR of {odds_text(row.far)}"
+    curve, settings = report.separation, report.settings
+    reached = max(each.tar or 0 for each in headline.promised_rows(report) if each.far == row.far)
+    ceiling = curve.tars[curve.fars.index(row.far)] if curve and row.far in curve.fars else None
     if ceiling is not None and ceiling < GOOD_TAR:
         # COVE is no single threshold, so it can pass the best one, which must then not be called a limit.
         best = f"Even the best single threshold for this data accepts only about {ceiling:.0%} of true matches"
@@ -52,41 +56,42 @@ def _tar(report: Plain, row: Plain) -> Iterator[str]:
             best = "The best single threshold for this data accepts no more true matches than COVE"
         yield f"Try another encoder, or fine-tune this one. {best} {at}, because the two kinds of score overlap."
     # Under a shift, the gap to the best threshold is not for want of identities.
-    if ceiling is not None and ceiling - reached >= WORTHWHILE_GAIN and settings["split"] == "random":
+    if ceiling is not None and ceiling - reached >= WORTHWHILE_GAIN and settings.split == "random":
         gap = f"COVE accepts {share_text(reached)} {at}, and the best single threshold about {ceiling:.0%}"
-        if settings["per_group"]:
+        if settings.per_group:
             yield f"Add identities to small groups, or merge groups. {gap}, though that keeps no FAR within a group."
         else:
-            more = " A confidence costs matches too, and less with more identities." if settings["confidence"] else ""
+            more = " A confidence costs matches too, and less with more identities." if settings.confidence else ""
             yield f"Calibrate on more identities, with num_calibration (--num-calibration) or more data. {gap}.{more}"
-    zoo_index = (report["mistakes"] or {}).get("zoo_index") or 0
-    if zoo_index >= HIGH_ZOO_INDEX and settings["score"] == "cosine" and reached < GOOD_TAR:
+    zoo_index = (report.mistakes.zoo_index if report.mistakes else None) or 0
+    if zoo_index >= HIGH_ZOO_INDEX and settings.score == "cosine" and reached < GOOD_TAR:
         yield (
             f"Try another score. Some samples resemble many identities: the zoo index, which is 0 where all samples "
             f"attract false accepts alike, is {zoo_index:.1f}. The scores csls and snorm discount such samples, and "
             "compare (cove compare --score cosine csls snorm) shows whether they gain."
         )
-    if row["tar_low"] is not None and row["tar_high"] - row["tar_low"] > WIDE_INTERVAL:
+    if row.tar_low is not None and row.tar_high is not None and row.tar_high - row.tar_low > WIDE_INTERVAL:
         yield (
             f"Evaluate on more identities for a surer figure. The TAR {at} is only known to lie from "
             f"{headline.interval_text(row)}, and four times as many identities would about halve that range."
         )
 
 
-def _reach(report: Plain) -> Iterator[str]:
-    settings, rows = report["settings"], [row for row in report["results"] if rule_named(row["rule"]).ranks]
-    reached = {row["far"] for row in rows if row["reachable"]}
-    where = " in each group" if settings["per_group"] else ""
-    if missed := [row for row in rows if row["far"] not in reached]:
-        row = min(missed, key=lambda row: row["identities_needed"])
-        far, needed = row["far"], row["identities_needed"]
+def _reach(report: Findings) -> Iterator[str]:
+    settings = report.settings
+    rows = headline.ranking_rows(report)
+    reached = {row.far for row in rows if row.reachable}
+    where = " in each group" if settings.per_group else ""
+    if missed := [row for row in rows if row.far not in reached]:
+        row = min(missed, key=lambda row: row.identities_needed)
+        far, needed = row.far, row.identities_needed
     elif (far := float(f"{min(reached) / 10:.12g}")) >= SMALLEST_RATE:
-        guarantee = Guarantee(far, settings["confidence"], settings["probe_in_calibration"])
-        needed = Cove(guarantee).identities_needed(settings["two_sided"])
+        guarantee = Guarantee(far, settings.confidence, settings.probe_in_calibration)
+        needed = Cove(guarantee).identities_needed(settings.two_sided)
     else:
         return
-    if needed > settings["num_calibration"] or (missed and where):
+    if needed > settings.num_calibration or (missed and where):
         yield (
             f"For a FAR of {odds_text(far)}, calibrate on at least {needed:,} identities{where}. This run calibrated "
-            f"on {settings['num_calibration']:,} in all, which num_calibration (--num-calibration) sets."
+            f"on {settings.num_calibration:,} in all, which num_calibration (--num-calibration) sets."
         )

@@ -1,69 +1,74 @@
 """What a report says of its groups, whether they share one calibration set or each has its own."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from cove_lightning.core.rules import rule_named
 from cove_lightning.render.blocks import MISSING, Block, Table, Text, far_text, number, rate_text
+from cove_lightning.report.records import (
+    CellResult,
+    Findings,
+    GroupResult,
+)
 
-Plain = dict[str, Any]
+Row = TypeVar("Row", GroupResult, CellResult)
 
 
-def _worst(report: Plain) -> str:
-    pooled = _by_far(report["groups"], "within_far")
-    rates = ", ".join(f"{rate_text(rows[0]['within_far'] or 0)} at {far_text(far)}" for far, rows in pooled.items())
-    name = max(report["groups"], key=lambda row: (row["within_far"] or 0) / row["far"])["group"]
+def _worst(report: Findings) -> str:
+    pooled = _by_far(report.groups, lambda row: row.within_far or 0)
+    rates = ", ".join(f"{rate_text(rows[0].within_far or 0)} at {far_text(far)}" for far, rows in pooled.items())
+    name = max(report.groups, key=lambda row: (row.within_far or 0) / row.far).group
     return (
         f"For impostors from one group the FAR is up to {rates}. The worst group is {name}. To keep the FAR within "
         "each group, at some cost in TAR, set per_group (--per-group)."
     )
 
 
-def in_brief(report: Plain) -> Iterator[Block]:
+def in_brief(report: Findings) -> Iterator[Block]:
     """The worst group, and what to do about it."""
-    if report["groups"]:
+    if report.groups:
         yield Text(f"{_worst(report)} The saved page has each group.")
-    if report["cells"]:
-        count = len({row["group"] for row in report["cells"]})
+    if report.cells:
+        count = len({row.group for row in report.cells})
         yield Text(f"Each of the {count:,} groups is calibrated by itself. The saved page has their figures.")
 
 
-def in_full(report: Plain) -> Iterator[Block]:
+def in_full(report: Findings) -> Iterator[Block]:
     """A table of the groups at each FAR."""
-    if report["groups"]:
+    if report.groups:
         yield Text("Groups", "heading")
         yield Text(f"The guarantee is for impostors from the whole population. {_worst(report)}")
-    for far, rows in _by_far(report["groups"], "within_far").items():
+    for far, rows in _by_far(report.groups, lambda row: row.within_far or 0).items():
         cells = [
             [
-                row["group"],
-                f"{row['identities']:,}",
-                number(row["tar"], ".3f"),
-                rate_text(row["measured_far"]),
-                rate_text(row["within_far"]),
+                row.group,
+                f"{row.identities:,}",
+                number(row.tar, ".3f"),
+                rate_text(row.measured_far),
+                rate_text(row.within_far),
             ]
             for row in rows
         ]
         header = ["group", "identities", f"TAR at {far_text(far)}", "FAR against anyone", "FAR within the group"]
-        summary = f"COVE at {far_text(far)}: within a group the FAR is up to {rate_text(rows[0]['within_far'])}"
+        summary = f"COVE at {far_text(far)}: within a group the FAR is up to {rate_text(rows[0].within_far)}"
         yield Table(header, cells, summary=summary)
-    if report["cells"]:
+    if report.cells:
         yield Text("Groups", "heading")
         yield Text("Each group is calibrated by itself. One that is too small for a FAR accepts nothing at it.")
-    ranked = [row for row in report["cells"] if rule_named(row["rule"]).ranks]
-    for far, rows in _by_far(ranked, "identities").items():
-        cells = [[row["group"], row["rule"], f"{row['identities']:,}", *_cell_figures(row)] for row in rows]
+    ranked = [row for row in report.cells if rule_named(row.rule).ranks]
+    for far, rows in _by_far(ranked, lambda row: row.identities).items():
+        cells = [[row.group, row.rule, f"{row.identities:,}", *_cell_figures(row)] for row in rows]
         header = ["group", "rule", "identities", "calibrating", "TAR", "level", "FAR within the group"]
         yield Table(header, cells, labels=2, summary=f"Each group at {far_text(far)}")
 
 
-def _by_far(rows: list[Plain], worst_first: str) -> dict[float, list[Plain]]:
-    ordered = sorted(rows, key=lambda row: -(row[worst_first] or 0))
-    return {far: [row for row in ordered if row["far"] == far] for far in dict.fromkeys(row["far"] for row in rows)}
+def _by_far(rows: list[Row], highest_first: Callable[[Row], float]) -> dict[float, list[Row]]:
+    ordered = sorted(rows, key=highest_first, reverse=True)
+    return {far: [row for row in ordered if row.far == far] for far in dict.fromkeys(row.far for row in rows)}
 
 
-def _cell_figures(row: Plain) -> list[str]:
-    size = f"{row['num_calibration']:,}" + ("" if row["budget"] else f", needs {row['identities_needed']:,}")
-    if not row["reachable"]:
+def _cell_figures(row: CellResult) -> list[str]:
+    size = f"{row.num_calibration:,}" + ("" if row.budget else f", needs {row.identities_needed:,}")
+    if not row.reachable:
         return [size, *[MISSING] * 3]
-    return [size, number(row["tar"], ".3f"), rate_text(row["level"]), rate_text(row["measured_far"])]
+    return [size, number(row.tar, ".3f"), rate_text(row.level), rate_text(row.measured_far)]

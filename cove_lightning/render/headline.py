@@ -1,53 +1,59 @@
 """The sentence that a report opens with, which must stay true when it is quoted alone."""
 
-from typing import Any
-
 from cove_lightning.core.rules import rule_named
 from cove_lightning.render.blocks import MISSING, Block, Table, Text, odds_text, rate_text
-
-Plain = dict[str, Any]
+from cove_lightning.report.records import Code, Findings, Result
 
 COVERAGE = 0.95
 SIGNIFICANCE = 0.01
 FEW_IDENTITIES = 30
-# Stored reports hold their warnings as text, so these words are how a page knows them.
-OVER_LEVEL, OVER_FPIR = "The guarantee does not carry over", "These strangers are unlike"
-USUAL_FAR, LOOSE_FAR = 1e-3, 1e-2
-STEADY_BUDGET, ROUGH_BUDGET = 10, 20
+COMMON_FAR = 1e-3
+LOOSE_FAR = 1e-2
+STEADY_BUDGET = 10
+ROUGH_BUDGET = 20
 
 
-def promised_rows(report: Plain) -> list[Plain]:
+def ranking_rows(report: Findings) -> list[Result]:
+    """The rows of COVE and its capped form, with figures or without."""
+    return [row for row in report.results if rule_named(row.rule).ranks]
+
+
+def promised_rows(report: Findings) -> list[Result]:
     """The rows with figures of COVE and its capped form, from the largest FAR down."""
-    rows = [row for row in report["results"] if rule_named(row["rule"]).ranks and row["tar"] is not None]
-    return sorted(rows, key=lambda row: -row["far"])
+    return sorted((row for row in ranking_rows(report) if row.tar is not None), key=lambda row: -row.far)
 
 
-def leading_row(report: Plain) -> Plain | None:
-    """The row to quote: COVE's nearest to the usual FAR, unless that is strict and rests on only a few pairs."""
-    rows = promised_rows(report)
-    rows = [row for row in rows if rule_named(row["rule"]).is_default] or rows
-    steady = [row for row in rows if row["budget"] >= STEADY_BUDGET or row["far"] >= LOOSE_FAR] or rows[:1]
-    return min(steady, key=lambda row: max(row["far"] / USUAL_FAR, USUAL_FAR / row["far"]), default=None)
+def cove_rows(report: Findings) -> list[Result]:
+    """COVE's own rows that have figures, from the largest FAR down."""
+    return [row for row in promised_rows(report) if rule_named(row.rule).is_default]
 
 
-def is_shifted(report: Plain) -> bool:
+def leading_row(report: Findings) -> Result | None:
+    """The row to quote: COVE's nearest to the common FAR, unless that is strict and rests on only a few pairs."""
+    rows = cove_rows(report) or promised_rows(report)
+    steady = [row for row in rows if row.budget >= STEADY_BUDGET or row.far >= LOOSE_FAR] or rows[:1]
+    return min(steady, key=lambda row: max(row.far / COMMON_FAR, COMMON_FAR / row.far), default=None)
+
+
+def is_shifted(report: Findings) -> bool:
     """Whether the identities that were tried are clearly unlike those that calibrate."""
-    p_value = report["shift_p_value"]
-    return (p_value is not None and p_value <= SIGNIFICANCE) or any(OVER_LEVEL in each for each in report["warnings"])
+    p_value = report.shift_p_value
+    return (p_value is not None and p_value <= SIGNIFICANCE) or Code.OVER_LEVEL in report.warning_codes
 
 
-def lead(report: Plain) -> Text:
+def lead(report: Findings) -> Text:
     """At this FAR this share of true matches is accepted, and whether that is promised."""
     if (row := leading_row(report)) is None:
         return Text(_without_a_tar(report), "lead")
-    settings = report["settings"]
-    who = "COVE" if rule_named(row["rule"]).is_default else f"COVE's rule {row['rule']}"
+    settings = report.settings
+    who = "COVE" if rule_named(row.rule).is_default else f"COVE's rule {row.rule}"
     between = ""
-    if settings["two_sided"]:
-        between = f" between a probe and a {'template' if settings['template_size'] else 'reference'}"
-    accepts, far = f"{who} accepts {share_text(row['tar'])} of true matches{between}", odds_text(row["far"])
+    if settings.two_sided:
+        between = f" between a probe and a {'template' if settings.template_size else 'reference'}"
+    accepts = f"{who} accepts {share_text(row.tar)} of true matches{between}"
+    far = odds_text(row.far)
     if is_shifted(report):
-        measured = "" if row["measured_far"] is None else f", and on them it measured {_measured(row)}"
+        measured = "" if row.measured_far is None else f", and on them it measured {_measured(row.measured_far)}"
         return Text(
             f"{accepts} when asked for a false-accept rate of {far}, but that rate is not promised here: the "
             f"identities tried are unlike those that calibrate{measured}.",
@@ -56,79 +62,79 @@ def lead(report: Plain) -> Text:
     return Text(f"{accepts} at a false-accept rate of at most {far}, a rate that is {_promise(report)}.", "lead")
 
 
-def sense(report: Plain) -> str:
+def sense(report: Findings) -> str:
     """In what sense a rate is kept."""
-    confidence = report["settings"]["confidence"]
+    confidence = report.settings.confidence
     return "on average" if confidence is None else f"with {100 * confidence:g}% confidence"
 
 
-def only_if(report: Plain) -> str:
+def only_if(report: Findings) -> str:
     """The proviso of identities that nobody has told apart."""
-    chained = (report["data"] or {}).get("assumed_distinct")
+    chained = (report.data or {}).get("assumed_distinct")
     return ", but only if the identities chained together from labelled pairs are all distinct" if chained else ""
 
 
-def _promise(report: Plain) -> str:
-    where = " within each group, taken alone," if report["settings"]["per_group"] else ""
-    like = "these" if report["settings"]["split"] == "random" else "those that calibrate"
-    pairs = "single pairs (not a search) of " if report["searches"] else ""
+def _promise(report: Findings) -> str:
+    where = " within each group, taken alone," if report.settings.per_group else ""
+    like = "these" if report.settings.split == "random" else "those that calibrate"
+    pairs = "single pairs (not a search) of " if report.searches else ""
     return f"guaranteed {sense(report)}{where} for {pairs}new identities like {like}{only_if(report)}"
 
 
-def _measured(row: Plain) -> str:
-    rate = row["measured_far"]
+def _measured(rate: float) -> str:
     return f"1 in {1 / rate:,.0f}" if 0 < rate < 0.1 else f"{rate:.0%}"
 
 
-def _without_a_tar(report: Plain) -> str:
-    rows, settings = [row for row in report["results"] if rule_named(row["rule"]).ranks], report["settings"]
-    if not rows:
-        eer = report["trials"]["metrics"]["eer"]
+def _without_a_tar(report: Findings) -> str:
+    settings = report.settings
+    rows = ranking_rows(report)
+    if report.trials and not rows:
+        eer = report.trials.metrics["eer"]
         return (
             f"The listed trials have an equal error rate of {eer:.2%}. No false-accept rate is promised, because the "
             "identities behind them are not known."
         )
-    if any(row["reachable"] for row in rows):
+    if any(row.reachable for row in rows):
         return "No true match was left to try, so the share that is accepted is not known."
-    row = min(rows, key=lambda row: row["identities_needed"])
-    needs = f"{odds_text(row['far'])} needs {row['identities_needed']:,} identities to calibrate on"
-    has = f"this run set aside {settings['num_calibration']:,} of its {report['counts']['identities']:,}"
-    if settings["per_group"]:
+    row = min(rows, key=lambda row: row.identities_needed)
+    needs = f"{odds_text(row.far)} needs {row.identities_needed:,} identities to calibrate on"
+    has = f"this run set aside {settings.num_calibration:,} of its {report.counts.identities:,}"
+    if settings.per_group:
         has = "no group has so many"
-    elif row["identities_needed"] <= settings["num_calibration"]:
+    elif row.identities_needed <= settings.num_calibration:
         has = "too few of those set aside have the probe or the reference that they are asked for"
     return f"No false-accept rate that was asked for can be promised on this data: {needs}, and {has}."
 
 
-def share_text(share: float) -> str:
+def share_text(share: float | None) -> str:
     """A percentage that never rounds to all or nothing.
 
     >>> share_text(0.4567), share_text(0.9999), share_text(1)
     ('45.7%', 'over 99.9%', '100.0%')
     """
+    if share is None:
+        return MISSING
     return "over 99.9%" if 0.9995 <= share < 1 else "under 0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
-def interval_text(row: Plain) -> str:
+def interval_text(row: Result) -> str:
     """The ends of a row's interval."""
-    return MISSING if row["tar_low"] is None else f"{row['tar_low']:.1%} to {row['tar_high']:.1%}"
+    return MISSING if row.tar_low is None else f"{row.tar_low:.1%} to {row.tar_high:.1%}"
 
 
-def at_a_glance(report: Plain) -> list[Block]:
+def at_a_glance(report: Findings) -> list[Block]:
     """The TAR at each FAR, with its uncertainty about new identities."""
     if not (rows := promised_rows(report)):
         return []
-    by_rule, apart = (
-        any(not rule_named(row["rule"]).is_default for row in rows),
-        report["settings"]["split"] != "random",
-    )
-    known = any(row["tar_low"] is not None for row in rows)
+    by_rule = rows != cove_rows(report)
+    apart = report.settings.split != "random"
+    known = any(row.tar_low is not None for row in rows)
     columns = {
-        "FAR": [odds_text(row["far"]) for row in rows],
-        **({"rule": [row["rule"] for row in rows]} if by_rule else {}),
-        "TAR": [share_text(row["tar"]) for row in rows],
+        "FAR": [odds_text(row.far) for row in rows],
+        **({"rule": [row.rule for row in rows]} if by_rule else {}),
+        "TAR": [share_text(row.tar) for row in rows],
         **({f"{COVERAGE:.0%} interval": list(map(interval_text, rows))} if known else {}),
-        **({"measured FAR": [rate_text(row["measured_far"]) for row in rows]} if apart else {}),
+        **({"measured FAR": [rate_text(row.measured_far) for row in rows]} if apart else {}),
     }
     text = (
         "The false-accept rate (FAR) is the share of impostor pairs, those of different identities, that are accepted. "
@@ -138,9 +144,9 @@ def at_a_glance(report: Plain) -> list[Block]:
         text += "This report has no interval for it on new identities. Evaluating with the default options gives one."
     else:
         text += "Its interval says where the mean TAR of new identities like these is likely to lie."
-        if report["counts"]["trial_identities"] < FEW_IDENTITIES:
+        if report.counts.trial_identities < FEW_IDENTITIES:
             text += f" With fewer than {FEW_IDENTITIES} identities it is rough."
-        elif few := [row["far"] for row in rows if row["budget"] < ROUGH_BUDGET]:
+        elif few := [row.far for row in rows if row.budget < ROUGH_BUDGET]:
             text += f" At {odds_text(max(few))} and stricter, few pairs set the bar, and it may be a little too narrow."
     if by_rule:
         text += " The rule cove_capped keeps the same promise as cove, most often with more matches."

@@ -16,7 +16,12 @@ from cove_lightning.core.rules import RULES, Cove, rule_named
 from cove_lightning.core.shapes import Shape
 from cove_lightning.render import headline, mistakes, score_plots
 from cove_lightning.render.blocks import far_text
-from cove_lightning.render.report import PICTURES, Plain, cove_rows, pictures_of
+from cove_lightning.render.headline import cove_rows
+from cove_lightning.render.report import PICTURES, pictures_of
+from cove_lightning.report.records import (
+    Findings,
+    Result,
+)
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = (
@@ -37,10 +42,10 @@ _APART = tuple(_COLOURS[index] for index in (0, 5, 2, 6, 7, 1, 3, 9))
 WIDE, SINGLE, COMPACT = (16, 4.2), (7.5, 3.8), (5.6, 3.2)
 
 
-def _rules(report: Plain) -> dict[str, tuple[list[Plain], dict[str, Any]]]:
+def _rules(report: Findings) -> dict[str, tuple[list[Result], dict[str, Any]]]:
     rules = {}
-    for rule in dict.fromkeys(row["rule"] for row in report["results"]):
-        rows = [row for row in report["results"] if row["rule"] == rule and row["tar"] is not None]
+    for rule in dict.fromkeys(row.rule for row in report.results):
+        rows = [row for row in report.results if row.rule == rule and row.tar is not None]
         if rows:
             colour, marker = _LOOKS.get(rule, ("#777777", "."))
             style = {
@@ -48,9 +53,9 @@ def _rules(report: Plain) -> dict[str, tuple[list[Plain], dict[str, Any]]]:
                 "marker": marker,
                 "linestyle": "-" if rule_named(rule).valid else "--",
                 "linewidth": 2.5 if rule_named(rule).ranks else 1.2,
-                "label": f"{rule} ({rows[0]['promise']})".replace("$", r"\$"),
+                "label": f"{rule} ({rows[0].promise})".replace("$", r"\$"),
             }
-            rules[rule] = sorted(rows, key=lambda row: row["far"]), style
+            rules[rule] = sorted(rows, key=lambda row: row.far), style
     return rules
 
 
@@ -64,24 +69,24 @@ def _far_axis(axes: Axes, fars: list[float], least: float) -> None:
 
 def _finish(axes: Axes, title: str) -> None:
     axes.set_title(title, loc="left")
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
+    score_plots.lighten(axes)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(fontsize="small", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
 
-def draw_tar(axes: Axes, report: Plain) -> None:
+def draw_tar(axes: Axes, report: Findings) -> None:
     """TAR against FAR for each rule, with the unreachable range shaded."""
     for rows, style in _rules(report).values():
-        axes.plot([row["far"] for row in rows], [row["tar"] for row in rows], clip_on=False, **style)
-    settings, fars = report["settings"], sorted({row["far"] for row in report["results"]})
-    size = max((row["num_calibration"] for row in report["cells"]), default=settings["num_calibration"])
+        axes.plot([row.far for row in rows], np.array([row.tar for row in rows]), clip_on=False, **style)
+    settings = report.settings
+    fars = sorted({row.far for row in report.results})
+    size = max((row.num_calibration for row in report.cells), default=settings.num_calibration)
 
     def out_of_reach(step: int) -> bool:
-        promised = Guarantee(10 ** (-step / 50), settings["confidence"], settings["probe_in_calibration"])
-        return not Cove(promised).reaches(Shape.balanced(size, settings["two_sided"]))
+        promised = Guarantee(10 ** (-step / 50), settings.confidence, settings.probe_in_calibration)
+        return not Cove(promised).reaches(Shape.balanced(size, settings.two_sided))
 
-    limit = min([10 ** (-(least_passing(out_of_reach) - 1) / 50), *(row["far"] for row in cove_rows(report))])
+    limit = min([10 ** (-(least_passing(out_of_reach) - 1) / 50), *(row.far for row in cove_rows(report))])
     _far_axis(axes, fars, min(limit, fars[0]))
     axes.axvspan(axes.get_xlim()[0], limit, color="0.88", label=f"unreachable at m = {size:,}")
     axes.set_ylim(0, min(1.0, axes.get_ylim()[1] * 1.05) if axes.get_ylim()[1] > 0 else 1)
@@ -89,20 +94,20 @@ def draw_tar(axes: Axes, report: Plain) -> None:
     _finish(axes, "True matches accepted")
 
 
-def draw_far(axes: Axes, report: Plain) -> None:
+def draw_far(axes: Axes, report: Findings) -> None:
     """Measured FAR over the level for each rule."""
     rules = _rules(report)
     for index, (rows, style) in enumerate(rules.values()):
-        rows = [row for row in rows if row["measured_far"] is not None and row["level"]]
+        rows = [row for row in rows if row.measured_far is not None and row.level]
         nudge = 1.9 ** ((index + 0.5) / len(rules) - 0.5)
-        ratios = [row["measured_far"] / row["level"] for row in rows]
-        errors = [2 * (row["measured_far_error"] or 0) / row["level"] for row in rows]
+        ratios = [(row.measured_far or 0) / row.level for row in rows]
+        errors = [2 * (row.measured_far_error or 0) / row.level for row in rows]
         style["linestyle"] = "none"
-        axes.errorbar([row["far"] * nudge for row in rows], ratios, errors, **style)
+        axes.errorbar([row.far * nudge for row in rows], ratios, errors, **style)
     axes.axhline(1, color="0.4", linewidth=1, label="the level")
-    if rows := [row for row in cove_rows(report) if row["level"]]:
-        fars = [row["far"] for row in rows]
-        asked = [row["far"] / row["level"] for row in rows]
+    if rows := [row for row in cove_rows(report) if row.level]:
+        fars = [row.far for row in rows]
+        asked = [row.far / row.level for row in rows]
         axes.hlines(asked, np.divide(fars, 1.4), np.multiply(fars, 1.4), "#B00020", ":", label="the FAR asked for")
         _far_axis(axes, fars, min(fars))
     axes.set_ylim(0, max(1.3, axes.get_ylim()[1]))
@@ -110,11 +115,11 @@ def draw_far(axes: Axes, report: Plain) -> None:
     _finish(axes, "Impostor pairs accepted")
 
 
-def draw_spread(axes: Axes, report: Plain) -> None:
+def draw_spread(axes: Axes, report: Findings) -> None:
     """COVE's FAR and TAR in each draw."""
-    for row in (row for row in cove_rows(report) if row["level"]):
-        fars, tars = (np.array(row[key], dtype=float) for key in ("measured_far_by_draw", "tar_by_draw"))
-        axes.scatter(fars / row["level"], tars, s=12, alpha=0.55, linewidths=0, label=f"FAR {far_text(row['far'])}")
+    for row in (row for row in cove_rows(report) if row.level):
+        fars, tars = (np.array(each, dtype=float) for each in (row.measured_far_by_draw, row.tar_by_draw))
+        axes.scatter(fars / row.level, tars, s=12, alpha=0.55, linewidths=0, label=f"FAR {far_text(row.far)}")
     axes.axvline(1, color="0.4", linewidth=1, label="the level")
     axes.set_xlim(left=0)
     axes.set_ylim(bottom=0)
@@ -123,19 +128,19 @@ def draw_spread(axes: Axes, report: Plain) -> None:
     _finish(axes, "Single calibration sets")
 
 
-def draw_search(axes: Axes, report: Plain) -> None:
+def draw_search(axes: Axes, report: Findings) -> None:
     """DIR against FPIR, with the FPIRs that were asked for marked."""
-    fpirs, dirs = map(list, zip(*report["search_curve"], strict=True))
+    fpirs, dirs = map(list, zip(*report.search_curve, strict=True))
     axes.plot(fpirs, dirs, color=_COLOURS[0], marker=".")
-    asked = [row for row in report["searches"] if row["dir"] is not None]
-    axes.scatter([row["fpir"] for row in asked], [row["dir"] for row in asked], 70, _COLOURS[0], label="asked for")
+    asked = [row for row in report.searches if row.dir is not None]
+    axes.scatter([row.fpir for row in asked], np.array([row.dir for row in asked]), 70, _COLOURS[0], label="asked for")
     _far_axis(axes, fpirs, min(fpirs))
     axes.set_ylim(bottom=0)
     axes.set(xlabel="FPIR: strangers that may get a match", ylabel="DIR")
     _finish(axes, "Enrolled probes that get their own identity")
 
 
-_PLOTS: dict[str, Callable[[Axes, Plain], None]] = {
+_PLOTS: dict[str, Callable[[Axes, Findings], None]] = {
     "tar.png": draw_tar,
     "far.png": draw_far,
     "spread.png": draw_spread,
@@ -145,7 +150,7 @@ _PLOTS: dict[str, Callable[[Axes, Plain], None]] = {
 }
 
 
-def overview(report: Plain, figure: Figure | None = None) -> Figure:
+def overview(report: Findings, figure: Figure | None = None) -> Figure:
     """COVE's plots side by side or, where it has no TAR, those of the scores under the reason."""
     figure = figure or Figure(WIDE, layout="constrained")
     shown = PICTURES if cove_rows(report) else mistakes.pictures_of(report)
@@ -156,46 +161,44 @@ def overview(report: Plain, figure: Figure | None = None) -> Figure:
     return figure
 
 
-def pictures(report: Plain) -> dict[str, bytes]:
+def pictures(report: Findings) -> dict[str, bytes]:
     """Each plot that the page shows as a PNG, by file name."""
     files = {}
     for picture in pictures_of(report):
         figure = Figure(COMPACT if picture in mistakes.pictures_of(report) else SINGLE, layout="constrained")
         _PLOTS[picture.file](figure.subplots(), report)
-        files[picture.file] = png(figure)
+        files[picture.file] = _png(figure)
     return files
 
 
-def contenders(reports: Mapping[str, Plain]) -> bytes:
+def contenders(reports: Mapping[str, Findings]) -> bytes:
     """Each report's TAR with its interval or, where no FAR is in reach, its DET curve."""
     figure = Figure(COMPACT, layout="constrained")
-    axes, fars = figure.subplots(), [row["far"] for row in cove_rows(next(iter(reports.values())))]
+    axes = figure.subplots()
+    fars = [row.far for row in cove_rows(next(iter(reports.values())))]
     for index, ((name, report), colour, marker) in enumerate(zip(reports.items(), cycle(_APART), cycle("os^vDP*"))):
         # The font lacks many scripts, so the caption gives every name by its number.
         label = f"{index + 1}. {name:.36}" if name.isascii() and name.isprintable() else f"{index + 1}."
         if not fars:
-            score_plots.det_line(axes, report["separation"], color=colour, label=label)
+            score_plots.det_line(axes, report.separation, color=colour, label=label)
             continue
-        at, tars, lows, highs = (
-            np.array([row[key] for row in cove_rows(report)], dtype=float)
-            for key in ("far", "tar", "tar_low", "tar_high")
-        )
+        points = [(row.far, row.tar, row.tar_low, row.tar_high) for row in cove_rows(report)]
+        at, tars, lows, highs = np.array(points, dtype=float).reshape(-1, 4).T
         nudged = at * 1.4 ** ((index + 0.5) / len(reports) - 0.5)
         axes.plot(nudged, tars, color=colour, marker=marker, markersize=4, linewidth=1, label=label, clip_on=False)
         axes.vlines(nudged, lows, highs, colour, linewidth=3, alpha=0.4)
     if not fars:
         score_plots.det_axes(axes)
-        return png(figure)
+        return _png(figure)
     _far_axis(axes, fars, min(fars))
     axes.set(ylabel="true matches accepted (TAR)", ylim=(0, min(1, axes.get_ylim()[1])))
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
+    score_plots.lighten(axes)
     for text in figure.legend(frameon=False, fontsize="small", loc="outside lower center", ncols=2).get_texts():
         text.set_parse_math(False)
-    return png(figure)
+    return _png(figure)
 
 
-def png(figure: Figure) -> bytes:
+def _png(figure: Figure) -> bytes:
     """A figure's bytes."""
     stream = io.BytesIO()
     figure.savefig(stream, format="png", dpi=140 if figure.get_figwidth() > COMPACT[0] else 190)

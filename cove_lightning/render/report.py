@@ -1,19 +1,20 @@
-"""What a report says, as blocks. The report arrives as the plain data of its JSON."""
+"""What a report says, as blocks."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from cove_lightning.core.rules import rule_named
 from cove_lightning.core.rules.compared import Oracle, Quantile
 from cove_lightning.render import groups, guarantee, headline, mistakes
 from cove_lightning.render.advice import advice_blocks
 from cove_lightning.render.blocks import MISSING, Block, Picture, Table, Text, far_text, number, rate_text
-from cove_lightning.render.diagnostics import PAGE_ROWS, diagnostics_blocks
+from cove_lightning.render.headline import cove_rows
 from cove_lightning.render.search import PICTURE as SEARCH_PICTURE
 from cove_lightning.render.search import search_blocks
 from cove_lightning.render.usual import usual_blocks
-
-Plain = dict[str, Any]
+from cove_lightning.report.records import (
+    Findings,
+    Result,
+)
 
 PICTURES = [
     Picture("tar.png", "The TAR of each rule. Dashed lines are rules with no valid promise, or the oracle."),
@@ -30,8 +31,8 @@ _SPLITS = {
     "group": _SHIFTED.format("groups"),
 }
 _COMPARED = {
-    Oracle.name: "The oracle is a threshold that has seen the answers.",
-    Quantile.name: "The rule quantile is common practice, and promises nothing.",
+    Oracle: "The oracle is a threshold that has seen the answers.",
+    Quantile: "The rule quantile is common practice, and promises nothing.",
 }
 _ASSUMED_DISTINCT = (
     "The identities were chained together from labelled pairs, and some that no row tells apart may be the same. The "
@@ -49,25 +50,19 @@ _DATA_NOTES = {
 }
 
 
-def title(report: Plain) -> str:
+def title(report: Findings) -> str:
     """Which encoder on which data, where that is known."""
-    encoder, data = ((report[part] or {}).get("name") for part in ("encoder", "data"))
+    encoder, data = ((part or {}).get("name") for part in (report.encoder, report.data))
     return "COVE report" + (f": {encoder}" if encoder else "") + (f" on {data}" if data else "")
 
 
-def cove_rows(report: Plain) -> list[Plain]:
-    """COVE's rows that have figures, from the largest FAR down."""
-    rows = [row for row in report["results"] if rule_named(row["rule"]).is_default and row["tar"] is not None]
-    return sorted(rows, key=lambda row: -row["far"])
-
-
-def pictures_of(report: Plain) -> list[Picture]:
+def pictures_of(report: Findings) -> list[Picture]:
     """The plots that the report has something for."""
-    search = [SEARCH_PICTURE] if report["search_curve"] else []
+    search = [SEARCH_PICTURE] if report.search_curve else []
     return [*mistakes.pictures_of(report), *(PICTURES if cove_rows(report) else []), *search]
 
 
-def summary_blocks(report: Plain) -> list[Block]:
+def summary_blocks(report: Findings) -> list[Block]:
     """The answer, the tables and the next steps: what a terminal shows."""
     return [
         Text(title(report), "title"),
@@ -76,18 +71,18 @@ def summary_blocks(report: Plain) -> list[Block]:
         *search_blocks(report, brief=True),
         *groups.in_brief(report),
         *_details(report),
-        *diagnostics_blocks(report, brief=True),
+        *mistakes.diagnostics_blocks(report, brief=True),
         *advice_blocks(report),
     ]
 
 
-def card_blocks(report: Plain) -> list[Block]:
+def card_blocks(report: Findings) -> list[Block]:
     """The section of a model card."""
     return [
         Text(title(report), "heading"),
         *_answer(report),
         *_conditions(report),
-        *([Text(f"Checkpoint: {report['checkpoint']}")] if report["checkpoint"] else []),
+        *([Text(f"Checkpoint: {report.checkpoint}")] if report.checkpoint else []),
         *_figures(report),
         *(PICTURES[:1] if cove_rows(report) else []),
         *usual_blocks(report),
@@ -96,7 +91,7 @@ def card_blocks(report: Plain) -> list[Block]:
     ]
 
 
-def page_blocks(report: Plain) -> list[Block]:
+def page_blocks(report: Findings) -> list[Block]:
     """The whole report, from what any reader can use to what a statistician checks."""
     scores = mistakes.pictures_of(report)
     return [
@@ -107,13 +102,13 @@ def page_blocks(report: Plain) -> list[Block]:
         *search_blocks(report, brief=False),
         *([Text("How well the scores separate", "heading")] if scores else []),
         *scores,
-        *mistakes.mistake_blocks(report, PAGE_ROWS),
+        *mistakes.mistake_blocks(report, mistakes.PAGE_ROWS),
         *mistakes.left_out(report),
         *advice_blocks(report),
         *_details(report),
         *(PICTURES if cove_rows(report) else []),
         *_spread(report),
-        *diagnostics_blocks(report, brief=False),
+        *mistakes.diagnostics_blocks(report, brief=False),
         *groups.in_full(report),
         Text("To run it again", "heading"),
         Table(["setting", "value"], list(_settings(report)), labels=2),
@@ -121,16 +116,14 @@ def page_blocks(report: Plain) -> list[Block]:
     ]
 
 
-def _answer(report: Plain) -> list[Block]:
-    settings, chained = report["settings"], (report["data"] or {}).get("assumed_distinct")
-    warnings = [Text(warning, "warning") for warning in (*report["data_warnings"], *report["warnings"])]
+def _answer(report: Findings) -> list[Block]:
+    settings = report.settings
+    chained = (report.data or {}).get("assumed_distinct")
+    warnings = [Text(warning, "warning") for warning in (*report.data_warnings, *report.warnings)]
     if not headline.promised_rows(report):
         return [headline.lead(report), *warnings]
     promise = guarantee.promise(
-        settings["num_calibration"],
-        settings["confidence"],
-        settings["probe_in_calibration"],
-        per_group=settings["per_group"],
+        settings.num_calibration, settings.confidence, settings.probe_in_calibration, per_group=settings.per_group
     )
     return [
         headline.lead(report),
@@ -138,68 +131,70 @@ def _answer(report: Plain) -> list[Block]:
         *warnings,
         *headline.at_a_glance(report),
         Text(f"COVE decides a pair by comparing it with a calibration set of other identities. {promise.text}"),
-        *guarantee.layout(**{key: settings[key] for key in ("two_sided", "template_size", "across_sessions")}),
+        *guarantee.layout(
+            two_sided=settings.two_sided, template_size=settings.template_size, across_sessions=settings.across_sessions
+        ),
     ]
 
 
-def _conditions(report: Plain) -> list[Block]:
+def _conditions(report: Findings) -> list[Block]:
     return [Text("That holds on these conditions:"), *guarantee.CONDITIONS] if headline.promised_rows(report) else []
 
 
-def _details(report: Plain) -> list[Block]:
+def _details(report: Findings) -> list[Block]:
     return [Text("In detail", "heading"), *_figures(report)]
 
 
-def _figures(report: Plain) -> list[Block]:
-    settings, counts = report["settings"], report["counts"]
-    if not any(row["reachable"] for row in report["results"]):
-        return [Text(note, "note") for note in (*report["notes"], *_data_notes(report))]
+def _figures(report: Findings) -> list[Block]:
+    settings, counts = report.settings, report.counts
+    if not any(row.reachable for row in report.results):
+        return [Text(note, "note") for note in (*report.notes, *_data_notes(report))]
     rows: list[list[str]] = []
     idle: dict[str, list[str]] = {}
-    for row in report["results"]:
-        label, ranks = [far_text(row["far"]), row["rule"], row["promise"]], rule_named(row["rule"]).ranks
-        if not row["reachable"]:
-            rows += [[*label[:2], "unreachable", *[MISSING] * 4]] if ranks else []
+    for row in report.results:
+        label = [far_text(row.far), row.rule]
+        ranks = rule_named(row.rule).ranks
+        if not row.reachable:
+            rows += [[*label, "unreachable", *[MISSING] * 4]] if ranks else []
             continue
-        if row["identities_needed"] > settings["num_calibration"]:
-            idle.setdefault(row["rule"], []).append(f"{row['identities_needed']:,} at {far_text(row['far'])}")
-        error = row["measured_far_error"] if row["level"] else None
-        ratio = number(
-            None if row["measured_far"] is None or not row["level"] else row["measured_far"] / row["level"], ".2f"
-        )
-        rows.append(
-            [
-                *label,
-                number(row["tar"], ".4f"),
-                rate_text(row["level"]) if ranks else "",
-                ratio + ("" if error is None else f"±{error / row['level']:.2f}"),
-                number(row["share_over_far"], ".0%"),
-            ]
-        )
-    capped = ", and for cove_capped a bound on it" if settings["confidence"] else ""
-    compared = "".join(f" {text}" for rule, text in _COMPARED.items() if any(row[1] == rule for row in rows))
+        if row.identities_needed > settings.num_calibration:
+            idle.setdefault(row.rule, []).append(f"{row.identities_needed:,} at {far_text(row.far)}")
+        level = rate_text(row.level) if ranks else ""
+        tar = number(row.tar, ".4f")
+        rows.append([*label, row.promise, tar, level, _over_level(row), number(row.share_over_far, ".0%")])
+    capped = ", and for cove_capped a bound on it" if settings.confidence else ""
+    shown = {rule_named(row.rule) for row in report.results if row.reachable}
+    compared = "".join(f" {text}" for rule, text in _COMPARED.items() if rule in shown)
     method = (
-        f"{counts['samples']:,} samples of {counts['identities']:,} identities, {settings['score']} score. A draw "
-        f"picks one calibration set of m = {settings['num_calibration']:,} identities and tries it on the others. "
-        f"Figures are means of {settings['draws']:,} draws. The level is COVE's exact mean FAR{capped}.{compared}"
+        f"{counts.samples:,} samples of {counts.identities:,} identities, {settings.score} score. A draw "
+        f"picks one calibration set of m = {settings.num_calibration:,} identities and tries it on the others. "
+        f"Figures are means of {settings.draws:,} draws. The level is COVE's exact mean FAR{capped}.{compared}"
     )
     notes = [
         "The ± is one standard error from the draws, on these same identities. Under the "
-        f"{settings['split']} split {_SPLITS.get(settings['split'], 'the measured FAR is as shown')}.",
-        *report["notes"],
+        f"{settings.split} split {_SPLITS.get(settings.split, 'the measured FAR is as shown')}.",
+        *report.notes,
     ]
     notes += [
         f"{rule} accepts nothing without more calibration identities: {', '.join(needs)}."
         for rule, needs in idle.items()
     ]
-    if report["shift_p_value"] is not None:
-        notes.append(f"Shift test: p = {report['shift_p_value']:.3f}. A large p certifies nothing.")
+    if report.shift_p_value is not None:
+        notes.append(f"Shift test: p = {report.shift_p_value:.3f}. A large p certifies nothing.")
     header = ["FAR", "rule", "promise", "TAR", "level", "measured FAR / level", "draws over FAR"]
     return [Text(method), Table(header, rows, labels=3), *(Text(note, "note") for note in notes + _data_notes(report))]
 
 
-def _data_notes(report: Plain) -> list[str]:
-    data = report["data"] or {}
+def _over_level(row: Result) -> str:
+    """The measured FAR as a multiple of the level, with its standard error."""
+    if row.measured_far is None or not row.level:
+        return MISSING
+    error = "" if row.measured_far_error is None else f"±{row.measured_far_error / row.level:.2f}"
+    return f"{row.measured_far / row.level:.2f}{error}"
+
+
+def _data_notes(report: Findings) -> list[str]:
+    data = report.data or {}
     notes = [text.format(value) for key, text in _DATA_NOTES.items() if (value := data.get(key))]
     if left_out := data.get("left_out"):
         counts = ", ".join(f"{count:,} ({reason.replace('_', ' ')})" for reason, count in left_out.items())
@@ -207,38 +202,36 @@ def _data_notes(report: Plain) -> list[str]:
     return notes
 
 
-def _spread(report: Plain) -> list[Block]:
+def _spread(report: Findings) -> list[Block]:
     rows = [
         [
-            far_text(row["far"]),
-            row["rule"],
-            *(number(row[key], ".4f") for key in ("tar_spread", "tar_error", "tar_population_error")),
-            *(rate_text(row[key]) for key in ("measured_far", "measured_far_error", "measured_far_spread")),
-            number(row["share_over_level"], ".0%") + (" (approximate)" if row["sampled"] else ""),
+            far_text(row.far),
+            row.rule,
+            *(number(each, ".4f") for each in (row.tar_spread, row.tar_error, row.tar_population_error)),
+            *(rate_text(each) for each in (row.measured_far, row.measured_far_error, row.measured_far_spread)),
+            number(row.share_over_level, ".0%") + (" (approximate)" if row.sampled else ""),
         ]
-        for row in report["results"]
-        if row["reachable"]
+        for row in report.results
+        if row.reachable
     ]
     tar = ["TAR spread", "TAR error from the draws alone", "TAR error for new identities"]
     header = ["FAR", "rule", *tar, "measured FAR", "its error from the draws", "its spread", "draws over the level"]
     return [Table(header, rows, 2, "Standard errors, and standard deviations between draws")] if rows else []
 
 
-def _settings(report: Plain) -> Iterator[list[str]]:
-    def flat(value: Any) -> str:
-        return (
-            ", ".join(f"{key} {flat(each)}" for key, each in value.items() if each not in (None, []))
-            if isinstance(value, dict)
-            else str(value)
-        )
-
-    if not report["results"]:  # a list alone has no draws and no identities to count
+def _settings(report: Findings) -> Iterator[list[str]]:
+    for part, description in (("encoder", report.encoder), ("data", report.data)):
+        for key, value in (description or {}).items():
+            if value is not None and key not in ("local", "fingerprint"):
+                yield [f"{part} {key}", _flat(value)]
+    parts = {"checkpoint": report.checkpoint, "settings": vars(report.settings), "counts": vars(report.counts)}
+    if not report.results:  # a list alone has no draws and no identities to count
         used = ("score", "cohort_top_k", "target_prior", "miss_cost", "false_accept_cost")
-        report = report | {"settings": {key: report["settings"][key] for key in used}, "counts": None}
-    for part in ("encoder", "data"):
-        yield from (
-            [f"{part} {key}", flat(value)]
-            for key, value in (report[part] or {}).items()
-            if value is not None and key not in ("local", "fingerprint")
-        )
-    yield from ([part, flat(report[part])] for part in ("checkpoint", "settings", "counts", "versions") if report[part])
+        parts |= {"settings": {key: getattr(report.settings, key) for key in used}, "counts": None}
+    yield from ([part, _flat(value)] for part, value in (parts | {"versions": report.versions}).items() if value)
+
+
+def _flat(value: object) -> str:
+    if not isinstance(value, dict):
+        return str(list(value) if isinstance(value, tuple) else value)  # as it reads once saved and loaded
+    return ", ".join(f"{key} {_flat(each)}" for key, each in value.items() if each not in (None, [], ()))

@@ -9,46 +9,51 @@ from scipy.special import ndtri
 
 from cove_lightning.render import headline
 from cove_lightning.render.blocks import far_text
-
-Plain = dict[str, Any]
+from cove_lightning.report.records import (
+    Findings,
+    Separation,
+)
 
 GENUINE, IMPOSTOR = "#0072B2", "#D55E00"
 _FAR_TICKS = (0.5, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 _MISS_TICKS = (1e-5, 1e-4, 1e-3, 0.01, 0.05, 0.2, 0.5, 0.8, 0.95, 0.99, 0.999, 0.9999, 0.99999)
 
 
-def draw_scores(axes: Axes, report: Plain) -> None:
+def draw_scores(axes: Axes, report: Findings) -> None:
     """Both histograms, with the threshold of the FAR that the report leads with."""
-    found, row = report["separation"], headline.leading_row(report)
-    low, high = found["span"]
-    edges = np.linspace(low - 0.01 * (low == high), high, len(found["genuine"]) + 1)
-    axes.stairs(found["impostors"], edges, fill=True, alpha=0.55, color=IMPOSTOR, label="impostor pairs")
-    axes.stairs(found["genuine"], edges, fill=True, alpha=0.55, color=GENUINE, label="true matches")
-    if row and row["far"] in found["fars"]:
-        threshold = found["thresholds"][found["fars"].index(row["far"])]
+    found = report.separation
+    assert found is not None
+    row = headline.leading_row(report)
+    low, high = found.span
+    edges = np.linspace(low - 0.01 * (low == high), high, len(found.genuine) + 1)
+    axes.stairs(found.impostors, edges, fill=True, alpha=0.55, color=IMPOSTOR, label="impostor pairs")
+    axes.stairs(found.genuine, edges, fill=True, alpha=0.55, color=GENUINE, label="true matches")
+    if row and row.far in found.fars:
+        threshold = found.thresholds[found.fars.index(row.far)]
         axes.axvline(
-            threshold, ymax=0.85, color="black", linestyle="--", label=f"threshold for FAR {far_text(row['far'])}"
+            threshold, ymax=0.85, color="black", linestyle="--", label=f"threshold for FAR {far_text(row.far)}"
         )
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes.set(xlabel=f"{report['settings']['score']} score", ylabel="share of each kind")
-    axes.set_ylim(0, 1.25 * max(*found["genuine"], *found["impostors"]))
+    axes.set(xlabel=f"{report.settings.score} score", ylabel="share of each kind")
+    axes.set_ylim(0, 1.25 * max(*found.genuine, *found.impostors))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper center", ncols=3, columnspacing=1, handlelength=1.2)
 
 
-def draw_det(axes: Axes, report: Plain) -> None:
+def draw_det(axes: Axes, report: Findings) -> None:
     """The miss rate against the FAR, with COVE's own figures."""
-    det_line(axes, report["separation"], color="black", label="one threshold, on this data")
-    rows = [row for row in headline.promised_rows(report) if 0 < row["tar"] < 1]
-    for rule, marker in zip(dict.fromkeys(row["rule"] for row in rows), "os", strict=False):
-        fars, tars = zip(*((row["far"], row["tar"]) for row in rows if row["rule"] == rule), strict=True)
+    det_line(axes, report.separation, color="black", label="one threshold, on this data")
+    rows = [row for row in headline.promised_rows(report) if row.tar and row.tar < 1]
+    for rule, marker in zip(dict.fromkeys(row.rule for row in rows), "os", strict=False):
+        fars, tars = zip(*((row.far, row.tar) for row in rows if row.rule == rule), strict=True)
         axes.plot(ndtri(fars), -ndtri(tars), marker, color=GENUINE, label=f"{rule}, at the FAR asked for")
     det_axes(axes)
 
 
-def det_line(axes: Axes, separation: Plain, **style: Any) -> None:
+def det_line(axes: Axes, separation: Separation | None, **style: Any) -> None:
     """One curve on normal-deviate scales, which have no place for a rate of 0 or 1."""
-    fars, tars = np.array(separation["fars"]), np.array(separation["tars"])
+    assert separation is not None
+    fars, tars = np.array(separation.fars), np.array(separation.tars)
     shown = (tars > 0) & (tars < 1)
     axes.plot(ndtri(fars[shown]), -ndtri(tars[shown]), marker=".", markersize=4, **style)
 
@@ -70,7 +75,12 @@ def det_axes(axes: Axes) -> None:
     axes.set_xticks(ndtri(fars), list(map(far_text, fars)))
     axes.set_yticks(ndtri(misses), [f"{100 * miss:g}%" for miss in misses])
     axes.set(xlim=across, ylim=up, xlabel="false-accept rate (FAR)", ylabel="true matches missed")
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
+    lighten(axes)
     for text in axes.legend(frameon=False, loc="best").get_texts():
         text.set_parse_math(False)
+
+
+def lighten(axes: Axes) -> None:
+    """Give some axes a faint grid and an open frame."""
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)

@@ -1,52 +1,56 @@
 """What a report says of a search."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from cove_lightning.core.rules.search import SEARCH_RULES
 from cove_lightning.render import headline
 from cove_lightning.render.blocks import MISSING, Block, Picture, Table, Text, far_text, number, odds_text, rate_text
 from cove_lightning.render.headline import share_text
+from cove_lightning.report.records import (
+    Code,
+    Findings,
+    SearchResult,
+)
 
 PICTURE = Picture("search.png", "The share of enrolled probes that get their own identity, at each guaranteed FPIR.")
 
 
-def search_blocks(report: dict[str, Any], *, brief: bool) -> Iterator[Block]:
+def search_blocks(report: Findings, *, brief: bool) -> Iterator[Block]:
     """Nothing if no search was asked for."""
-    if not (rows := report["searches"]):
+    if not (rows := report.searches):
         return
     yield Text("Searching a gallery", "heading")
-    if found := [row for row in rows if row["dir"] is not None]:
-        best = max(found, key=lambda row: row["fpir"])
+    if found := [row for row in rows if row.dir is not None]:
+        best = max(found, key=lambda row: row.fpir)
         yield Text(
-            f"With {best['gallery_size']:,} identities enrolled, {share_text(best['dir'])} of their probes get their "
+            f"With {best.gallery_size:,} identities enrolled, {share_text(best.dir)} of their probes get their "
             "own identity (the DIR). The share of strangers that get a match (the FPIR) is "
             f"{_promise(report, best)}."
         )
     header = ["FPIR", "promise", "DIR", "wrong identity", "level", "measured FPIR"]
-    yield Table(header, [[far_text(row["fpir"]), *_figures(row)] for row in rows], labels=2)
-    if rule := SEARCH_RULES.get(rows[0]["calibrated_on"]):
+    yield Table(header, [[far_text(row.fpir), *_figures(row)] for row in rows], labels=2)
+    if rule := SEARCH_RULES.get(rows[0].calibrated_on):
         yield Text(
-            f"Each gallery calibrates on about {rows[0]['num_calibration']:,} {rule.calibrates_on}. It assumes this: "
+            f"Each gallery calibrates on about {rows[0].num_calibration:,} {rule.calibrates_on}. It assumes this: "
             f"{rule.assumption} An enrolled probe's match to the wrong identity is measured, not promised. The "
             "level is the most that the FPIR is on average. The ± is the standard error from choosing galleries among "
             "these identities, and the DIR of new identities can differ by more.",
             "note",
         )
-    if report["search_curve"] and not brief:
+    if report.search_curve and not brief:
         yield PICTURE
 
 
-def _promise(report: dict[str, Any], row: dict[str, Any]) -> str:
-    rate = odds_text(row["fpir"])
-    if headline.is_shifted(report) or any(headline.OVER_FPIR in each for each in report["warnings"]):
-        return f"meant to be at most {rate}, but is not promised here: it measured {rate_text(row['measured_fpir'])}"
+def _promise(report: Findings, row: SearchResult) -> str:
+    rate = odds_text(row.fpir)
+    if headline.is_shifted(report) or Code.OVER_FPIR in report.warning_codes:
+        return f"meant to be at most {rate}, but is not promised here: it measured {rate_text(row.measured_fpir)}"
     return f"at most {rate}, guaranteed {headline.sense(report)}{headline.only_if(report)}"
 
 
-def _figures(row: dict[str, Any]) -> list[str]:
-    if not row["reachable"]:
-        return [f"needs {row['identities_needed']:,} calibration identities", *[MISSING] * 4]
-    error = "" if row["dir_error"] is None else f"±{row['dir_error']:.4f}"
-    rates = (rate_text(row[key]) for key in ("wrong_match", "level", "measured_fpir"))
-    return [row["promise"], number(row["dir"], ".4f") + error, *rates]
+def _figures(row: SearchResult) -> list[str]:
+    if not row.reachable:
+        return [f"needs {row.identities_needed:,} calibration identities", *[MISSING] * 4]
+    error = "" if row.dir_error is None else f"±{row.dir_error:.4f}"
+    rates = map(rate_text, (row.wrong_match, row.level, row.measured_fpir))
+    return [row.promise, number(row.dir, ".4f") + error, *rates]

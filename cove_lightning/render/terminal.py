@@ -7,6 +7,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text as RichText
 
+from cove_lightning.render import pages
 from cove_lightning.render.blocks import Block, Table, Text, printable
 
 _STYLES = {"title": "bold", "heading": "bold", "lead": "bold", "warning": "bold yellow", "note": "dim"}
@@ -29,9 +30,20 @@ def to_rich(blocks: Iterable[Block]) -> Group:
     return Group(*parts)
 
 
-def to_text(blocks: Iterable[Block]) -> str:
-    """The same as plain text."""
-    console = Console(width=110, color_system=None, force_jupyter=False)
-    with console.capture() as capture:
-        console.print(to_rich(blocks))
-    return "\n".join(line.rstrip() for line in capture.get().splitlines()).strip()
+class Printable:
+    """A result that shows its `_blocks` as plain text, in a terminal and in a notebook."""
+
+    def _blocks(self) -> list[Block]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        console = Console(width=110, color_system=None, force_jupyter=False)
+        with console.capture() as capture:
+            console.print(self)
+        return "\n".join(line.rstrip() for line in capture.get().splitlines()).strip()
+
+    def __rich__(self) -> Group:
+        return to_rich(self._blocks())
+
+    def _repr_html_(self) -> str:
+        return pages.to_html(self._blocks(), {}, whole_page=False)

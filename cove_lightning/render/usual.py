@@ -1,11 +1,14 @@
-"""What a report says of the usual figures, over all pairs and on a trial list."""
+"""What a report says of the standard metrics, over all pairs and on a trial list."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-from cove_lightning.render.blocks import MISSING, Block, Table, Text, far_text
-
-Plain = dict[str, Any]
+from cove_lightning.render.blocks import Block, Table, Text, far_text, number
+from cove_lightning.report.records import (
+    Findings,
+    ListedTrials,
+    MetricCounts,
+    Setup,
+)
 
 ALL_PAIRS = "The usual figures, with no guarantee"
 LISTED = "The listed trials, with no guarantee"
@@ -35,37 +38,35 @@ def name_of(key: str) -> str:
 
 def value_text(key: str, value: float | None) -> str:
     """A figure as its field prints it."""
-    return MISSING if value is None else format(value, ".4f" if key == "min_dcf" else ".2%")
+    return number(value, ".4f" if key == "min_dcf" else ".2%")
 
 
-def usual_blocks(report: Plain) -> Iterator[Block]:
+def usual_blocks(report: Findings) -> Iterator[Block]:
     """A table for all pairs and one for the listed trials, where the report has them."""
-    if counts := report["metric_counts"]:
+    if counts := report.metric_counts:
         yield Text(ALL_PAIRS, "heading")
-        yield _table(report["metrics"], report["settings"])
-        yield Text(_all_pairs_note(counts, report["metrics"]), "note")
-    if listed := report["trials"]:
+        yield _table(report.metrics, report.settings)
+        yield Text(_all_pairs_note(counts, report.metrics), "note")
+    if listed := report.trials:
         yield Text(LISTED, "heading")
-        yield _table(listed["metrics"], report["settings"])
+        yield _table(listed.metrics, report.settings)
         yield Text(_listed_note(listed), "note")
-        if listed["folds"]:
-            error = f"{listed['accuracy_error']:.2%}"
-            yield Text(
-                f"The accuracy is the mean of {listed['folds']:,} folds, with a standard error of {error}.", "note"
-            )
+        if listed.folds:
+            error = f"{listed.accuracy_error:.2%}"
+            yield Text(f"The accuracy is the mean of {listed.folds:,} folds, with a standard error of {error}.", "note")
 
 
-def side_by_side(reports: Mapping[str, Plain]) -> Iterator[Block]:
-    """The same tables with a column for each contender."""
+def side_by_side(reports: Mapping[str, Findings]) -> Iterator[Block]:
+    """The standard metrics of several reports by name, in tables with a column for each."""
     first = next(iter(reports.values()))
-    if first["metric_counts"]:
+    if first.metric_counts:
         yield Text(ALL_PAIRS, "heading")
-        yield _columns({name: report["metrics"] for name, report in reports.items()})
-        yield Text(_all_pairs_note(first["metric_counts"], first["metrics"]), "note")
-    if first["trials"]:
+        yield _columns({name: report.metrics for name, report in reports.items()})
+        yield Text(_all_pairs_note(first.metric_counts, first.metrics), "note")
+    if first.trials:
         yield Text(LISTED, "heading")
-        yield _columns({name: report["trials"]["metrics"] for name, report in reports.items()})
-        yield Text(_listed_note(first["trials"]), "note")
+        yield _columns({name: report.trials.metrics for name, report in reports.items() if report.trials})
+        yield Text(_listed_note(first.trials), "note")
 
 
 def _columns(values: Mapping[str, Mapping[str, float]]) -> Table:
@@ -74,32 +75,31 @@ def _columns(values: Mapping[str, Mapping[str, float]]) -> Table:
     return Table(["figure", *values], rows)
 
 
-def _all_pairs_note(counts: Plain, values: Mapping[str, float]) -> str:
+def _all_pairs_note(counts: MetricCounts, values: Mapping[str, float]) -> str:
     part = "They are exact."
-    if counts["share_of_queries"] < 1:
-        part = (
-            f"They are estimates from a random {counts['share_of_queries']:.1%} of the queries, as the data is large."
-        )
+    if counts.share_of_queries < 1:
+        part = f"They are estimates from a random {counts.share_of_queries:.1%} of the queries, as the data is large."
     ranked = ""
     if "rank1" in values or "map" in values:
-        ranked = f", and rank {counts['references']:,} references for each of {counts['queries']:,} queries"
+        ranked = f", and rank {counts.references:,} references for each of {counts.queries:,} queries"
     return (
-        f"These describe this data, and promise nothing of other data. They count {counts['genuine_pairs']:,} true "
-        f"matches and {counts['impostor_pairs']:,} pairs of different identities{ranked}. {part}"
+        f"These describe this data, and promise nothing of other data. They count {counts.genuine_pairs:,} true "
+        f"matches and {counts.impostor_pairs:,} pairs of different identities{ranked}. {part}"
     )
 
 
-def _listed_note(listed: Plain) -> str:
+def _listed_note(listed: ListedTrials) -> str:
     return (
-        f"The list has {listed['genuine_pairs']:,} true matches and {listed['impostor_pairs']:,} pairs of different "
+        f"The list has {listed.genuine_pairs:,} true matches and {listed.impostor_pairs:,} pairs of different "
         "identities. A fixed list is not a random draw, so it plays no part in any other figure of the report."
     )
 
 
-def _table(values: Mapping[str, float], settings: Plain) -> Table:
-    rows, explained = [], set()
+def _table(values: Mapping[str, float], settings: Setup) -> Table:
+    rows = []
+    explained = set()
     for key, value in values.items():
-        meaning = _PLAIN_TAR if key.startswith("tar_far_") else _MEANINGS.get(key, "").format(**settings)
+        meaning = _PLAIN_TAR if key.startswith("tar_far_") else _MEANINGS.get(key, "").format(**vars(settings))
         rows.append([name_of(key), value_text(key, value), "" if meaning in explained else meaning])
         explained.add(meaning)
     return Table(["figure", "value", "what it is"], rows, labels=3)

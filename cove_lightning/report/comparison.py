@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from cove_lightning.render import headline, mistakes, pages, terminal, usual
 from cove_lightning.render.blocks import Block, Picture, Table, Text, far_text, odds_text
@@ -12,9 +11,6 @@ from cove_lightning.render.mistakes import DET
 from cove_lightning.report.report import Report
 from cove_lightning.storage import files, folders
 from cove_lightning.storage.reports import COMPARISON, COMPARISON_PLOT, Layout, with_list
-
-if TYPE_CHECKING:
-    from rich.console import Group
 
 FEW_IDENTITIES = 100
 _TAR_CAPTION = (
@@ -37,7 +33,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class SearchDifference:
-    """The same for the DIR of a search."""
+    """How much higher one DIR is than another at an FPIR, and the interval's ends. With one draw there is none."""
 
     fpir: float
     better: str
@@ -48,7 +44,7 @@ class SearchDifference:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Comparison:
+class Comparison(terminal.Printable):
     """Reports on the same draws, by name, and every pair's difference at each FAR.
 
     Attributes:
@@ -105,18 +101,19 @@ class Comparison:
             *tables,
             *([Text(method, "note")] if tables else []),
             *pictures,
-            *usual.side_by_side({name: report.to_dict() for name, report in reports}),
+            *usual.side_by_side(self.reports),
             *(Text(note, "note") for note in notes),
         ]
 
     def _lead(self, first: Report) -> str:
-        row = headline.leading_row(first.to_dict())
-        gaps = [each for each in self.differences if row and each.far == row["far"]]
+        row = headline.leading_row(first)
+        gaps = [each for each in self.differences if row and each.far == row.far]
         if not gaps:
             return "No false-accept rate can be promised on this data, so no guaranteed TAR is compared."
-        far, (best, second, *_) = gaps[0].far, self.ranking(gaps[0].far)
+        far = gaps[0].far
+        best, second, *_ = self.ranking(far)
         gap = next(each for each in gaps if {each.better, each.worse} == {best, second})
-        high, low = (headline.share_text(self.reports[name].result(far).tar or 0) for name in (best, second))
+        high, low = (headline.share_text(self.reports[name].result(far).tar) for name in (best, second))
         verdict = "is clear" if gap.low is not None and gap.low > 0 else "may be chance"
         ending = f"That gap {verdict}." if gap.difference else "They are tied."
         asked = f"Asked for a false-accept rate of {odds_text(far)}"
@@ -130,25 +127,14 @@ class Comparison:
         differences: Sequence[Difference | SearchDifference],
     ) -> Table:
         """The contenders at each FAR or FPIR, from the best down."""
-        gaps, rows = (
-            {(at, better, worse): each for each in differences for at, better, worse, *_ in [astuple(each)]},
-            [],
-        )
+        gaps = {astuple(each)[:3]: each for each in differences}  # by the rate, the better and the worse
+        rows = []
         for at, own in rates.items():
             best, *_ = ranking = sorted(own, key=lambda name: -(own[name] or 0))
             for name in ranking:
                 behind = ("best", "", "") if name == best else _gap(gaps[at, best, name])
                 rows.append([far_text(at), name, f"{own[name]:.4f}", *behind])
         return Table([asked, "name", figure, "behind by", f"{self.coverage:.0%} interval", "clear"], rows, labels=2)
-
-    def __repr__(self) -> str:
-        return terminal.to_text(self._blocks())
-
-    def __rich__(self) -> "Group":
-        return terminal.to_rich(self._blocks())
-
-    def _repr_html_(self) -> str:
-        return pages.to_html(self._blocks(), {}, whole_page=False)
 
 
 def _gap(each: Difference | SearchDifference) -> tuple[str, str, str]:
@@ -161,12 +147,13 @@ def files_of_comparison(comparison: Comparison) -> dict[str, bytes]:
     """A comparison's own files by name, without the list of them."""
     from cove_lightning.render import plots
 
-    plain = {name: report.to_dict() for name, report in comparison.reports.items()}
-    key = "; ".join(f"{index}. {name}" for index, name in enumerate(plain, 1))
+    reports = comparison.reports
+    key = "; ".join(f"{index}. {name}" for index, name in enumerate(reports, 1))
     shown = []
-    if comparison.differences or all(DET in mistakes.pictures_of(report) for report in plain.values()):
+    if comparison.differences or all(DET in mistakes.pictures_of(report) for report in reports.values()):
         shown = [Picture(COMPARISON_PLOT, f"{_TAR_CAPTION if comparison.differences else DET.caption} Shown: {key}.")]
-    blocks, pictures = comparison._blocks(shown), {each.file: plots.contenders(plain) for each in shown}
+    blocks = comparison._blocks(shown)
+    pictures = {each.file: plots.contenders(reports) for each in shown}
     rows = [list(vars(difference).values()) for difference in comparison.differences]
     return pictures | {
         "comparison.md": pages.to_markdown(blocks).encode(),

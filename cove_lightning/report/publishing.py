@@ -2,11 +2,15 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
 
 from cove_lightning.hub import card, remote
 from cove_lightning.render import pages
 from cove_lightning.render.blocks import far_key, far_text, printable
-from cove_lightning.render.report import Plain, card_blocks, cove_rows, page_blocks
+from cove_lightning.render.headline import cove_rows
+from cove_lightning.render.report import card_blocks, page_blocks
+from cove_lightning.report.records import Findings, with_pairs
 from cove_lightning.storage import files
 
 DEFAULT_NAME = "default"
@@ -22,27 +26,29 @@ def folder(name: str) -> str:
     return f"cove/{name}/"
 
 
-def public(report: Plain) -> Plain:
+def public(report: Findings) -> Findings:
     """The report with its figures, and with nothing that names or shows the user's identities or files."""
-    groups = dict.fromkeys(row["group"] for row in (*report["groups"], *report["cells"]))
+    groups = dict.fromkeys([row.group for row in report.groups] + [row.group for row in report.cells])
     numbered = {group: f"group {index}" for index, group in enumerate(groups, 1)}
-    diagnostics, mistakes = report["diagnostics"], report["mistakes"]
-    return report | {
-        "encoder": remote.without_local_names(report["encoder"]),
-        "data": remote.without_local_names(report["data"]),
-        "settings": report["settings"] | {"ignore_identities": []},
-        **{key: [row | {"group": numbered[row["group"]]} for row in report[key]] for key in ("groups", "cells")},
-        "diagnostics": diagnostics
-        and diagnostics
-        | {"tails": [tail | {"hubs": []} for tail in diagnostics["tails"]], "worst_pairs": [], "near_identical": []},
-        "mistakes": mistakes and {key: [] if isinstance(each, list) else each for key, each in mistakes.items()},
-        "data_warnings": [_DOUBTED_DATA] if report["data_warnings"] else [],
-        "previews": {},
-    }
+    if diagnostics := report.diagnostics:
+        tails = [replace(tail, hubs=[]) for tail in diagnostics.tails]
+        diagnostics = replace(diagnostics, tails=tails, worst_pairs=[], near_identical=[])
+    return replace(
+        report,
+        encoder=remote.without_local_names(report.encoder),
+        data=remote.without_local_names(report.data),
+        settings=replace(report.settings, ignore_identities=[]),
+        groups=[replace(row, group=numbered[row.group]) for row in report.groups],
+        cells=[replace(row, group=numbered[row.group]) for row in report.cells],
+        diagnostics=diagnostics,
+        mistakes=report.mistakes and with_pairs(report.mistakes, lambda pairs: []),
+        data_warnings=[_DOUBTED_DATA] if report.data_warnings else [],
+        previews={},
+    )
 
 
 def push(
-    reports: Mapping[str, Plain],
+    reports: Mapping[str, Findings],
     repo_id: str,
     *,
     private: bool,
@@ -57,7 +63,10 @@ def push(
     reports = {name: public(report) for name, report in reports.items()}
     contents: dict[str, bytes] = {}
     for name, report in reports.items():
-        own = {"report.json": files.to_json(report), "report.md": pages.to_markdown(page_blocks(report)).encode()}
+        own = {
+            "report.json": files.to_json(asdict(report)),
+            "report.md": pages.to_markdown(page_blocks(report)).encode(),
+        }
         contents |= {folder(name) + file: content for file, content in (own | plots.pictures(report)).items()}
 
     def edit(text: str, url: str) -> str:
@@ -74,15 +83,15 @@ def push(
     )
 
 
-def _index_result(report: Plain) -> Plain | None:
-    settings, data = report["settings"], report["data"] or {}
-    confidence = "" if settings["confidence"] is None else f", confidence {settings['confidence']:g}"
-    how = f"{settings['score']}, m = {settings['num_calibration']}{confidence}"
+def _index_result(report: Findings) -> dict[str, Any] | None:
+    settings, data = report.settings, report.data or {}
+    confidence = "" if settings.confidence is None else f", confidence {settings.confidence:g}"
+    how = f"{settings.score}, m = {settings.num_calibration}{confidence}"
     metrics = [
         {
-            "type": far_key(row["far"]),
-            "name": f"TAR at guaranteed FAR {far_text(row['far'])} ({how})",
-            "value": round(row["tar"], 6),
+            "type": far_key(row.far),
+            "name": f"TAR at guaranteed FAR {far_text(row.far)} ({how})",
+            "value": round(row.tar or 0.0, 6),
         }
         for row in cove_rows(report)
     ]

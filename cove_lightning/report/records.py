@@ -1,7 +1,11 @@
 """The parts of a report. Their fields are the keys of report.json, which docs/reports.md describes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import Any
+
+from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning, InputWarning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +50,7 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class CellResult(Result):
-    """The same within one group that is calibrated by itself. A typical draw takes `num_calibration` from it."""
+    """One rule at one FAR in a group that is calibrated by itself. A typical draw takes `num_calibration` from it."""
 
     group: str
     identities: int
@@ -59,7 +63,7 @@ class SearchResult:
 
     Attributes:
         calibrated_on: `strangers`, the `gallery` itself, or probes of the `enrolled`.
-        num_calibration, budget: Those of a typical draw.
+        num_calibration, budget: The calibration scores of a typical draw, and the worst rank that is a match.
         level: The most that the FPIR is on average. It is at most `fpir`.
         dir: The share of enrolled identities' probes that get their own identity.
         wrong_match: The share of them that get another, which is not promised.
@@ -225,18 +229,21 @@ class Mistakes:
 
     def samples(self) -> set[tuple[str, str]]:
         """The identity and id of every sample that is named here."""
-        pairs = (pair for each in self._lists().values() for pair in each)
-        return {named for pair in pairs for named in zip(pair.identities, pair.samples, strict=True)}
+        return _samples_in([*self.false_accepts, *self.missed_matches, *self.near_identical, *self.misfiled])
 
     def without_ids(self) -> "Mistakes":
-        """The same pairs, by their identities alone."""
-        lists: dict[str, Any] = {
-            name: [replace(pair, samples=("", "")) for pair in each] for name, each in self._lists().items()
-        }
-        return replace(self, **lists)
+        """A copy whose pairs are named by their identities alone."""
+        return with_pairs(self, lambda pairs: [replace(pair, samples=("", "")) for pair in pairs])
 
-    def _lists(self) -> dict[str, list[Pair]]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, list)}
+
+def with_pairs(mistakes: Mistakes, change: Callable[[list[Pair]], list[Pair]]) -> Mistakes:
+    """Some mistakes with every list of pairs changed."""
+    lists: dict[str, Any] = {name: change(each) for name, each in vars(mistakes).items() if isinstance(each, list)}
+    return replace(mistakes, **lists)
+
+
+def _samples_in(pairs: list[Pair]) -> set[tuple[str, str]]:
+    return {named for pair in pairs for named in zip(pair.identities, pair.samples, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -274,5 +281,56 @@ class Diagnostics:
     def samples(self) -> set[tuple[str, str]]:
         """The identity and id of every sample that is named here."""
         named = {(each.identity, each.sample) for tail in self.tails for each in tail.hubs}
-        pairs = (*self.worst_pairs, *self.near_identical)
-        return named.union(*(zip(pair.identities, pair.samples, strict=True) for pair in pairs))
+        return named | _samples_in(self.worst_pairs + self.near_identical)
+
+
+class Code(StrEnum):
+    """The kinds of a report's warnings. Pages decide by these, and never by the words."""
+
+    OVER_LEVEL = "over_level"
+    OVER_FPIR = "over_fpir"
+    SHIFT = "shift"
+    REPEATS = "repeats"
+
+
+@dataclass(frozen=True)
+class Remark:
+    """One of a report's warnings."""
+
+    code: str
+    text: str
+
+    @property
+    def category(self) -> type[COVEWarning]:
+        """The class of warning to give it as."""
+        return InputWarning if self.code == Code.REPEATS else GuaranteeWarning
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Findings:
+    """The fields of a `Report`, which describes each. Pages read this, so that a report can import its pages."""
+
+    format_version: int = 1
+    settings: Setup
+    counts: Counts
+    encoder: dict[str, Any] | None = None
+    data: dict[str, Any] | None = None
+    checkpoint: str | None = None
+    versions: dict[str, str]
+    warnings: list[str]
+    warning_codes: list[str] = field(default_factory=list)
+    data_warnings: list[str] = field(default_factory=list)
+    notes: list[str]
+    shift_p_value: float | None
+    results: list[Result]
+    cells: list[CellResult] = field(default_factory=list)
+    searches: list[SearchResult] = field(default_factory=list)
+    search_curve: list[tuple[float, float]] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    metric_counts: MetricCounts | None = None
+    trials: ListedTrials | None = None
+    separation: Separation | None = None
+    mistakes: Mistakes | None = None
+    groups: list[GroupResult]
+    diagnostics: Diagnostics | None
+    previews: dict[str, dict[str, str]] = field(default_factory=dict)

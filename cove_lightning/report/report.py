@@ -2,9 +2,8 @@
 
 import math
 import os
-import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,41 +11,38 @@ import msgspec
 
 from cove_lightning.core import options
 from cove_lightning.core.labels import as_labels
+from cove_lightning.core.warning_classes import warn
 from cove_lightning.hub import remote
 from cove_lightning.render import pages, terminal
+from cove_lightning.render.blocks import Block
 from cove_lightning.render.report import page_blocks, summary_blocks
 from cove_lightning.report import publishing
-from cove_lightning.report.records import (
-    CellResult,
-    Counts,
-    Diagnostics,
-    GroupResult,
-    ListedTrials,
-    MetricCounts,
-    Mistakes,
-    Result,
-    SearchResult,
-    Separation,
-    Setup,
-)
+from cove_lightning.report.records import Code, Findings, Result, SearchResult
 from cove_lightning.storage import files, folders, locks
 from cove_lightning.storage.reports import REPORT, Layout, with_list
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-    from rich.console import Group
 
 FORMAT_VERSION = 2
 FILE = "report.json"
+# Releases up to 0.2 stored no codes. These are their words, and stay as they are whatever the remarks now say.
+_CODES_OF_RELEASED_WORDS = {
+    "The guarantee does not carry over": Code.OVER_LEVEL,
+    "These strangers are unlike": Code.OVER_FPIR,
+    "heavier impostor tails": Code.SHIFT,
+    "rows repeat an identity": Code.REPEATS,
+}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Report:
+class Report(Findings, terminal.Printable):
     """What an evaluation found, for one score, split, calibration size and confidence. `evaluate` makes it.
 
     Attributes:
         encoder, data, checkpoint: What was evaluated, where that is known.
         warnings: Signs that the guarantee may not carry over.
+        warning_codes: The kind of each of those, in their order: `over_level`, `over_fpir`, `shift` or `repeats`.
         data_warnings: Doubts about labels or inputs. They name some, and so are never pushed.
         notes: Why a figure is missing, approximate or surprising.
         results: A row for each FAR and rule.
@@ -60,30 +56,6 @@ class Report:
         mistakes: The worst false accepts and missed matches, and likely label errors. They are never pushed.
         previews: A `thumbnail` or the `text` of each sample named, by its identity and id on two lines.
     """
-
-    format_version: int = 1
-    settings: Setup
-    counts: Counts
-    encoder: dict[str, Any] | None = None
-    data: dict[str, Any] | None = None
-    checkpoint: str | None = None
-    versions: dict[str, str]
-    warnings: list[str]
-    data_warnings: list[str] = field(default_factory=list)
-    notes: list[str]
-    shift_p_value: float | None
-    results: list[Result]
-    cells: list[CellResult] = field(default_factory=list)
-    searches: list[SearchResult] = field(default_factory=list)
-    search_curve: list[tuple[float, float]] = field(default_factory=list)
-    metrics: dict[str, float] = field(default_factory=dict)
-    metric_counts: MetricCounts | None = None
-    trials: ListedTrials | None = None
-    separation: Separation | None = None
-    mistakes: Mistakes | None = None
-    groups: list[GroupResult]
-    diagnostics: Diagnostics | None
-    previews: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def result(self, far: float, rule: str = "cove", *, group: int | str | None = None) -> Result:
         """The row of one rule at one FAR: for all the data or, under `per_group`, within one group."""
@@ -161,9 +133,7 @@ class Report:
             with locks.reading(path.parent):
                 file, content = str(source), path.read_bytes()
         if name != publishing.DEFAULT_NAME:
-            warnings.warn(
-                f"{source} holds no report named {name}, so `name` has no effect: {file} is read.", stacklevel=2
-            )
+            warn(f"{source} holds no report named {name}, so `name` has no effect: {file} is read.")
         return parse_report(content, file)
 
     def plot(self) -> "Figure":
@@ -172,7 +142,7 @@ class Report:
 
         from cove_lightning.render import plots
 
-        return plots.overview(self.to_dict(), pyplot.figure(figsize=plots.WIDE, layout="constrained"))
+        return plots.overview(self, pyplot.figure(figsize=plots.WIDE, layout="constrained"))
 
     def push_to_hub(
         self,
@@ -200,30 +170,31 @@ class Report:
             OSError: If the Hub refuses or cannot be reached.
         """
         return publishing.push(
-            {name: self.to_dict()}, repo_id, private=private, create_pr=create_pr, dry_run=dry_run, token=token
+            {name: self}, repo_id, private=private, create_pr=create_pr, dry_run=dry_run, token=token
         )
 
-    def __repr__(self) -> str:
-        return terminal.to_text(summary_blocks(self.to_dict()))
-
-    def __rich__(self) -> "Group":
-        return terminal.to_rich(summary_blocks(self.to_dict()))
-
-    def _repr_html_(self) -> str:
-        return pages.to_html(summary_blocks(self.to_dict()), {}, whole_page=False)
+    def _blocks(self) -> list[Block]:
+        return summary_blocks(self)
 
 
 def parse_report(content: bytes, source: object) -> Report:
     """The report in some JSON, which messages call `source`."""
-    return files.from_json(content, Report, FORMAT_VERSION, source)
+    report = files.from_json(content, Report, FORMAT_VERSION, source)
+    if report.warning_codes:
+        return report
+    return replace(report, warning_codes=[_code_of_released(text) for text in report.warnings])
+
+
+def _code_of_released(warning: str) -> str:
+    return next((code.value for words, code in _CODES_OF_RELEASED_WORDS.items() if words in warning), "unknown")
 
 
 def files_of_report(report: Report, inside: str = "") -> dict[str, bytes]:
     """A report's files by name, perhaps in a sub-folder, with report.json and then their list last."""
     from cove_lightning.render import plots
 
-    plain = report.to_dict()
-    pictures, blocks = plots.pictures(plain), page_blocks(plain)
+    pictures = plots.pictures(report)
+    blocks = page_blocks(report)
     texts = {
         "report.md": pages.to_markdown(blocks).encode(),
         "report.html": pages.to_html(blocks, pictures).encode(),
