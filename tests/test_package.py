@@ -66,7 +66,7 @@ def test_imports_point_one_way(layer):
         assert {name.split(".")[0] for name in imported_by(path)} <= MAY_IMPORT[layer] | {layer}, path
 
 
-@pytest.mark.parametrize("reader", ["measurements", "summary", "remarks", "diagnostics"])
+@pytest.mark.parametrize("reader", ["measurements", "summary", "remarks", "reach"])
 def test_what_reads_measurements_cannot_start_a_scan(reader):
     scanning = ("evaluation.engine", "core.pairs", "core.calibration", "core.shift")
     assert not [name for name in imported_by(PACKAGE / "evaluation" / f"{reader}.py") if name.startswith(scanning)]

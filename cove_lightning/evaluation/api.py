@@ -76,7 +76,7 @@ def evaluate(
         per_group: Calibrate each group by itself, so that the FAR holds within each.
         fpir: Also evaluate a search of a gallery, in which this share of strangers may get a match.
         gallery_size: The identities that each such gallery enrols. By default half of all.
-        metrics: The usual figures to put in `report.metrics`, which carry no guarantee: `"all"`, or some of `tar`,
+        metrics: The standard metrics to put in `report.metrics`, which carry no guarantee: `"all"`, or some of `tar`,
             `eer`, `min_dcf`, `rank1` and `map`.
         target_prior: For `min_dcf`, the share of trials that are true matches.
         miss_cost: For `min_dcf`, the cost of a missed match.
@@ -87,8 +87,15 @@ def evaluate(
         diagnostics: Also find look-alikes, the worst impostor pairs and likely label errors.
         seed: Picks the draws. The global random state is neither read nor changed.
 
+    Returns:
+        A `Report`, whose `result(far)` has the TAR at each FAR.
+
     Raises:
         ValueError: If the data or an option is unusable. An unreachable FAR is a row of the report, not an error.
+
+    Warns:
+        GuaranteeWarning: If the identities that are tried are clearly unlike those that calibrate.
+        InputWarning: If some labels or rows are in doubt, or are left out.
 
     Example:
         >>> import torch
@@ -108,7 +115,20 @@ def evaluate(
 
 
 def sweep(embeddings: Any, identities: Any, *, num_calibration: Sequence[int], **settings: Any) -> list[Report]:
-    """One report for each calibration size. Takes every option of `evaluate`."""
+    """Measure the TAR that some embeddings reach at guaranteed FARs, for several sizes of calibration set.
+
+    Args:
+        embeddings: A tensor or array of shape `(samples, width)`.
+        identities: An integer or string for each row.
+        num_calibration: The sizes, in identities.
+        **settings: Any other option of `evaluate`.
+
+    Returns:
+        A `Report` for each size, in the order given.
+
+    Raises:
+        ValueError: If the data or an option is unusable, or a size is more than the data allows.
+    """
     sizes = [
         options.whole("num_calibration", size, 1, options.MAX_CALIBRATION) for size in options.listed(num_calibration)
     ]

@@ -64,15 +64,15 @@ class Cell:
         return sum(rule.level(shape) * (count / len(self.shapes)) for shape, count in self._shape_counts.items())
 
     def budget(self, rule: Rule) -> int:
-        """Its median budget."""
+        """A rule's median budget over the draws."""
         return median_low(rule.budget(shape) for shape in self.shapes)
 
     def depth(self, rule: Rule) -> int:
-        """The most calibration pairs that it reads in any draw."""
+        """The most calibration pairs that a rule reads in any draw."""
         return max(map(rule.depth, self._shape_counts))
 
     def reaches(self, rule: Rule) -> bool:
-        """Whether it can accept anything in some draw."""
+        """Whether a rule can accept anything in some draw."""
         return any(map(rule.reaches, self._shape_counts))
 
     def tried_in(self, draw: int) -> np.ndarray:

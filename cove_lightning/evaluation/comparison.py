@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from inspect import signature
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from cove_lightning.core import hashing, options
 from cove_lightning.core.scores import needs_cohort
 from cove_lightning.evaluation.api import data_of_call, evaluate, run, warn_of_inputs, warn_of_remarks
 from cove_lightning.evaluation.engine.measuring import measure
-from cove_lightning.evaluation.measurements import Rate
+from cove_lightning.evaluation.measurements import Measurements, Rate
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE, Settings
 from cove_lightning.evaluation.summary import summarise
@@ -33,15 +33,24 @@ def compare(
     sample_ids: Any = None,
     **settings: Any,
 ) -> Comparison:
-    """Rank encoders or scores by TAR on the same draws. Takes every option of `evaluate`.
+    """Rank encoders or scores by TAR on the same draws.
 
     Args:
-        embeddings: A mapping from names to embeddings of the same samples in the same order; or one matrix, to
-            compare scores.
+        embeddings: A mapping from names to embeddings of shape `(samples, width)`, of the same samples in the same
+            order; or one such matrix, to compare scores.
         identities: An integer or string for each row.
-        score: One score or several. Each encoder is run with each.
-        calibration: As in `evaluate`, with its embeddings by name too.
-        cohort: Likewise, or a share. If any score needs a cohort, it is held out for all.
+        score: One or several of `cosine`, `csls` and `snorm`. Each encoder is run with each.
+        calibration: The `(embeddings, identities)` pool of the fixed split, with its embeddings by name too.
+        cohort: A pool of that form, or the share of identities to hold out. It is held out for every score.
+        groups: A category for each row, for results by group.
+        sample_ids: An id for each row. Draws then depend on ids and not on embeddings, and repeats count once.
+        **settings: Any other option of `evaluate`.
+
+    Returns:
+        A `Comparison`, with each contender's report and an interval on every difference.
+
+    Raises:
+        ValueError: If there are fewer than two contenders, or the data or an option is unusable.
     """
     named = isinstance(embeddings, Mapping)
 
@@ -90,58 +99,39 @@ def compare_rows(
 ) -> Comparison:
     """`compare`, on checked data and the settings of each score. `trials` are by encoder too, and may stand alone."""
     trials = trials or {}
-    if len(encoders or trials) * len(scores) < 2:
+    contenders = encoders or trials
+    if len(contenders) * len(scores) < 2:
         raise ValueError("A comparison needs at least two encoders or two scores.")
-    if not encoders:
-        return _of_lists(trials, scores)
+    aligned = _with_common_ids(encoders) if encoders else {}
     reports, measured = {}, {}
-    for encoder, data in _with_common_ids(encoders).items():
-        for settings in scores:
-            name, protocol = (
-                contender_name(encoder, settings.score, len(encoders), len(scores)),
-                Protocol(data, settings),
-            )
-            measured[name] = measure(protocol, reweight=True, trials=trials.get(encoder))
-            reports[name] = report = summarise(protocol, measured[name])
-            if report.mistakes and data.embeddings.sample_ids != encoders[encoder].embeddings.sample_ids:
-                reports[name] = replace(report, mistakes=report.mistakes.without_ids())  # those were made up here
-    first = next(iter(measured.values()))
-    differences = [
-        Difference(far, *gap)
-        for far in first.reweighted
-        for gap in _gaps(
-            {
-                name: (each.figures[scores[0].cove(far)].tar, each.reweighted[far].tars)
-                for name, each in measured.items()
-            }
-        )
-    ]
-    search_differences = [
-        SearchDifference(rule.fpir, *gap)
-        for rule, figures in first.searches.items()
-        if rule.fpir in (scores[0].fpir or ()) and figures.reweighted is not None
-        for gap in _gaps(
-            {name: (each.searches[rule].dir, each.searches[rule].reweighted) for name, each in measured.items()}
-        )
-    ]
-    version = max(report.format_version for report in reports.values())
+    for encoder, settings in product(contenders, scores):
+        name = contender_name(encoder, settings.score, len(contenders), len(scores))
+        if not encoders:
+            reports[name] = run(None, replace(settings, cohort=None), trials=trials[encoder])
+            continue
+        protocol = Protocol(aligned[encoder], settings)
+        measured[name] = measure(protocol, reweight=True, trials=trials.get(encoder))
+        reports[name] = report = summarise(protocol, measured[name])
+        if report.mistakes and aligned[encoder].embeddings.sample_ids != encoders[encoder].embeddings.sample_ids:
+            reports[name] = replace(report, mistakes=report.mistakes.without_ids())  # those were made up here
+    first = next(iter(measured.values()), Measurements())
+    differences: list[Difference] = []
+    for far in first.reweighted:
+        cove = scores[0].cove(far)
+        tars = {name: (each.figures[cove].tar, each.reweighted[far].tars) for name, each in measured.items()}
+        differences += [Difference(far, *gap) for gap in _gaps(tars)]
+    search_differences: list[SearchDifference] = []
+    for rule, figures in first.searches.items():
+        if rule.fpir in (scores[0].fpir or ()) and figures.reweighted is not None:
+            dirs = {name: (each.searches[rule].dir, each.searches[rule].reweighted) for name, each in measured.items()}
+            search_differences += [SearchDifference(rule.fpir, *gap) for gap in _gaps(dirs)]
     return Comparison(
         reports=reports,
         differences=differences,
         search_differences=search_differences,
         coverage=COVERAGE,
-        format_version=version,
+        format_version=max(report.format_version for report in reports.values()),
     )
-
-
-def _of_lists(trials: Mapping[str, TrialList], scores: Sequence[Settings]) -> Comparison:
-    reports = {
-        contender_name(encoder, each.score, len(trials), len(scores)): run(None, replace(each, cohort=None), trials=own)
-        for encoder, own in trials.items()
-        for each in scores
-    }
-    version = max(report.format_version for report in reports.values())
-    return Comparison(reports=reports, differences=[], coverage=COVERAGE, format_version=version)
 
 
 def contender_name(encoder: str, score: str, encoders: int, scores: int) -> str:
@@ -173,7 +163,8 @@ def _gaps(rates: Mapping[str, tuple[Rate, Any]]) -> Iterator[tuple[str, str, flo
     """From each contender's rate by draw and by reweighting: of each two, which is ahead, by how much, and the ends."""
     means = {name: rate.mean or 0.0 for name, (rate, _) in rates.items()}
     for better, worse in combinations(sorted(means, key=means.__getitem__, reverse=True), 2):
-        (high, high_reweighted), (low, low_reweighted), gap = rates[better], rates[worse], means[better] - means[worse]
+        (high, high_reweighted), (low, low_reweighted) = rates[better], rates[worse]
+        gap = means[better] - means[worse]
         error = Rate(high.by_draw - low.by_draw, float(np.std(high_reweighted - low_reweighted, ddof=1))).error
         reach = None if error is None else float(ndtri((1 + COVERAGE) / 2)) * error
         yield better, worse, gap, None if reach is None else gap - reach, None if reach is None else gap + reach

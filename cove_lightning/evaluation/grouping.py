@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import median_low
 
 import numpy as np
 
@@ -62,7 +63,7 @@ class Grouping:
 
     @property
     def cells(self) -> list[Cell]:
-        """Those within groups, and then the crossings."""
+        """The cells within groups, and then the crossings."""
         return [*self.within.values(), *(cell for cell, _ in self.crossings)]
 
     @cached_property
@@ -82,11 +83,11 @@ class Grouping:
         return min(float((self.weights * levels).sum() / max(self.weights.sum(), 1e-300)), rule.far)
 
     def budget(self, rule: Rule) -> int:
-        """Its median budget over the groups."""
-        return sorted(cell.budget(rule) for cell in self.within.values())[(len(self.within) - 1) // 2]
+        """A rule's median budget over the groups."""
+        return median_low(cell.budget(rule) for cell in self.within.values())
 
     def reaches(self, rule: Rule) -> bool:
-        """Whether it can accept a genuine trial of some group in some draw."""
+        """Whether a rule can accept a genuine trial of some group in some draw."""
         return any(cell.reaches(rule) for cell in self.within.values())
 
 

@@ -1,12 +1,13 @@
-"""What the engine found, as plain values. Samples are named by their position in the protocol's population."""
+"""What the engine found, as plain values."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from cove_lightning.core.rules import Rule
 from cove_lightning.core.rules.search import SearchRule
-from cove_lightning.report.records import GroupResult, ListedTrials, LoadAcceptance, MetricCounts, Separation
+from cove_lightning.report.records import Diagnostics, GroupResult, ListedTrials, MetricCounts, Mistakes, Separation
 
 # Sums of weights are rounded, so a rate that equals a bound can come out a hair over it.
 ROUNDING = 1 + 1e-9
@@ -106,8 +107,7 @@ class Sampling:
     crossings: int | None = None
 
 
-@dataclass(frozen=True)
-class Reweighted:
+class Reweighted(NamedTuple):
     """Under each reweighting of the identities, the weight of the genuine trials accepted and of all of them."""
 
     accepted: np.ndarray
@@ -115,50 +115,8 @@ class Reweighted:
 
     @property
     def tars(self) -> np.ndarray:
-        """The TAR under each."""
+        """The TAR under each reweighting."""
         return self.accepted / self.tried
-
-
-@dataclass(frozen=True)
-class ScoredPairs:
-    """Pairs of samples, from the highest score down, on the scale that users know."""
-
-    first: np.ndarray
-    second: np.ndarray
-    scores: np.ndarray
-
-
-@dataclass(frozen=True)
-class ImpostorTail:
-    """The impostors above the oracle's threshold. `lookalikes` has the share that each of the worst passes."""
-
-    threshold: float | None
-    zoo_index: float | None
-    lookalikes: dict[int, float]
-
-
-@dataclass(frozen=True)
-class Suspects:
-    """What diagnostics found among `samples_searched` trial samples."""
-
-    acceptance_by_load: dict[float, list[LoadAcceptance]]
-    worst_pairs: ScoredPairs
-    near_identical_count: int
-    near_identical: ScoredPairs
-    samples_searched: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Explanation:
-    """The scores of both kinds of trial, and the worst pairs. The impostors are among `samples_searched` samples."""
-
-    separation: Separation
-    false_accepts: ScoredPairs
-    missed_matches: ScoredPairs
-    near_identical: ScoredPairs
-    misfiled: ScoredPairs
-    zoo_index: float | None
-    samples_searched: int
 
 
 @dataclass(frozen=True)
@@ -174,11 +132,11 @@ class Measurements:
     """The outcome of one protocol.
 
     Attributes:
-        figures: Those of each rule that could be run.
-        cells: The same within each group, under `per_group`.
-        searches: Those of each FPIR in reach, among those asked for and those of the curve.
+        figures: The TAR and FAR of each rule that could be run.
+        cells: Each rule's figures within each group, under `per_group`.
+        searches: The figures of each FPIR in reach, among those asked for and those of the curve.
         tied: Whether a long run of equal scores spans the strictest FAR's budget.
-        tails: By FAR, where diagnostics or a FAR over its level call for it.
+        zoo_indices: By FAR, the tail's zoo index, where diagnostics or a FAR over its level call for it.
         reweighted: By FAR, COVE's TAR under each reweighting of the identities, if that was asked for.
         usual, listed: The figures without a guarantee, over all pairs and on a trial list.
     """
@@ -190,10 +148,11 @@ class Measurements:
     sampling: Sampling = Sampling()
     tied: bool = False
     shift_p_value: float | None = None
-    tails: dict[float, ImpostorTail] = field(default_factory=dict)
-    suspects: Suspects | None = None
+    zoo_indices: dict[float, float | None] = field(default_factory=dict)
+    diagnostics: Diagnostics | None = None
     reweighted: dict[float, Reweighted] = field(default_factory=dict)
-    explanation: Explanation | None = None
+    separation: Separation | None = None
+    mistakes: Mistakes | None = None
     usual: UsualFigures | None = None
     listed: ListedTrials | None = None
 

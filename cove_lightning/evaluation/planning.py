@@ -21,7 +21,7 @@ class _Default(float):
     """A value that the caller did not give."""
 
 
-_USUAL_CONFIDENCE = _Default(PAC_CONFIDENCE)
+_DEFAULT_CONFIDENCE = _Default(PAC_CONFIDENCE)
 
 
 def _zoo_index(name: str, value: float) -> float:
@@ -76,7 +76,7 @@ def plan(
     *,
     far: float | Sequence[float] | None = None,
     num_calibration: int | None = None,
-    confidence: float = _USUAL_CONFIDENCE,
+    confidence: float = _DEFAULT_CONFIDENCE,
     probe_in_calibration: bool = False,
     zoo_index: float | None = None,
     gallery_size: int | None = None,
@@ -84,12 +84,12 @@ def plan(
     two_sided: bool = False,
     num_groups: int | None = None,
 ) -> list[PlanRow]:
-    """For each FAR, a row for COVE, for COVE at a confidence, and for each valid threshold rule.
+    """Find how many calibration identities a FAR needs, before there is any data.
 
     Args:
         far: One FAR or several. By default 1e-1 to 1e-6.
         num_calibration: The calibration identities at hand, to learn which FARs are in reach.
-        confidence: That of the second COVE row. If you give one, `cove_capped` gets a row too.
+        confidence: The confidence of the second COVE row. If you give one, `cove_capped` gets a row too.
         probe_in_calibration: Plan for the variant alone. No other rule covers such a probe.
         zoo_index: From a report's diagnostics, to learn the spread between calibration sets.
         gallery_size: References that each query is checked against.
@@ -97,11 +97,17 @@ def plan(
         two_sided: Plan for unlike probes and references, as with two catalogues or with templates.
         num_groups: Plan for `per_group` on this many groups of like size. Counts are then for all of them together.
 
+    Returns:
+        For each FAR, a `PlanRow` for COVE, for COVE at a confidence, and for each valid threshold rule.
+
+    Raises:
+        ValueError: If an option is out of range, or no proof covers two options together.
+
     Example:
         >>> [row.identities_needed for row in plan(far=1e-3)]
         [44, 146, 3998, 1998, 5990]
     """
-    planning = Planning.among(locals(), confidence=None if confidence is _USUAL_CONFIDENCE else confidence)
+    planning = Planning.among(locals(), confidence=None if confidence is _DEFAULT_CONFIDENCE else confidence)
     if planning.probe_in_calibration and planning.confidence:
         warn("`confidence` has no effect here: `probe_in_calibration` holds only on average.")
         planning = replace(planning, confidence=None)
@@ -146,12 +152,14 @@ def _search_row(rule: SearchRule, size: int | None) -> PlanRow:
 
 
 def _row(rule: Rule, planning: Planning) -> PlanRow:
-    size, groups = planning.num_calibration, planning.num_groups or 1
+    size = planning.num_calibration
+    groups = planning.num_groups or 1
     needed = groups * rule.identities_needed(planning.two_sided)
     shape = Shape.balanced((size or needed) // groups, planning.two_sided)
     reachable = None if size is None else rule.reaches(shape)
     rate = rule.yardstick.level(shape) if rule.ranks else None
-    level, spread, expected = rate if size else None, None, None
+    level = rate if size else None
+    spread = expected = None
     if rate and planning.zoo_index is not None:
         spread = rate * relative_error(rate, shape, planning.zoo_index)
     if planning.gallery_size is not None and reachable is not False:

@@ -81,7 +81,8 @@ class Protocol:
     @cached_property
     def whole(self) -> Cell:
         """All the data as one cell."""
-        keys, drawn, draws = self.population.keys[self.calibrating], [], []
+        keys = self.population.keys[self.calibrating]
+        drawn, draws = [], []
         for index in range(self.settings.draws):
             tickets = hashing.salted(keys, "draw", index)
             winners = np.argpartition(tickets, self.size - 1)[: self.size]
@@ -106,7 +107,7 @@ class Protocol:
 
     @property
     def calibrated(self) -> Cell | Grouping:
-        """Whichever of the two the rules are run on."""
+        """What the rules are run on: the groups' cells under `per_group`, and otherwise the whole."""
         return self.grouping or self.whole
 
     @cached_property
@@ -184,11 +185,7 @@ class Protocol:
                 f"num_calibration is {self.size:,}, which takes {self.size + self.spared:,} identities; found "
                 f"{available:,}{beside}. Add identities, or set `num_calibration={available - self.spared}` or less."
             )
-        if self.size * self.settings.draws > options.MAX_DRAWN_UNITS:
-            raise ValueError(
-                f"{self.settings.draws:,} draws of {self.size:,} units pass the limit of {options.MAX_DRAWN_UNITS:,} "
-                f"in all. Set `draws={options.MAX_DRAWN_UNITS // self.size}` or less."
-            )
+        self.settings.check_drawn_units(self.size, "draws")
 
     def _why_no_genuine_trial(self) -> str:
         if len(genuine.having_trials(replace(self.population, session=None), self.tried)):

@@ -189,7 +189,7 @@ def _over_level(protocol: Protocol, measured: Measurements) -> Iterator[str]:
     """A warning for each FAR whose measured value is further over the level than two pools of one population go."""
     if protocol.settings.split == "random":
         return
-    for far, tail in measured.tails.items():
+    for far, zoo_index in measured.zoo_indices.items():
         rule = protocol.settings.cove(far)
         level, rate = protocol.calibrated.level(rule), measured.figures[rule].far
         if rate.mean is None or not 0 < level < rate.mean:
@@ -197,7 +197,7 @@ def _over_level(protocol: Protocol, measured: Measurements) -> Iterator[str]:
         # More draws do not average out the luck of which identities each pool holds.
         pools = (protocol.calibrating, protocol.tried)
         shapes = (Shape.balanced(len(each), protocol.population.two_sided) for each in pools)
-        variance = sum(relative_error(level, shape, tail.zoo_index or 0.0) ** 2 for shape in shapes)
+        variance = sum(relative_error(level, shape, zoo_index or 0.0) ** 2 for shape in shapes)
         variance += ((rate.error or 0.0) / rate.mean) ** 2
         if _improbable(rate.mean / level, variance):
             yield (

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from cove_lightning.core import hashing, options
+from cove_lightning.core import hashing
 from cove_lightning.core.population import Population
-from cove_lightning.core.rules.search import EnrolledProbes, GallerysOwn, SearchRule, Strangers
+from cove_lightning.core.rules.search import SearchRule, choose_search_rule
 from cove_lightning.evaluation.settings import Settings
 
 
@@ -43,11 +43,7 @@ class Search:
                 f"A search cannot enrol {self.size:,} of these {len(self.tried):,} identities: each needs a reference, "
                 f"and some must be left as strangers. {advice}"
             )
-        if self.size * self.settings.draws > options.MAX_DRAWN_UNITS:
-            raise ValueError(
-                f"{self.settings.draws:,} galleries of {self.size:,} pass the limit of {options.MAX_DRAWN_UNITS:,} "
-                f"units in all. Set `draws={options.MAX_DRAWN_UNITS // self.size}` or less."
-            )
+        self.settings.check_drawn_units(self.size, "galleries")
 
     @property
     def size(self) -> int:
@@ -56,9 +52,10 @@ class Search:
 
     def rule(self, fpir: float) -> SearchRule:
         """The rule that a gallery would take."""
-        if self.settings.confidence is not None or self.settings.split != "random":
-            return Strangers(fpir, self.settings.confidence)
-        return (EnrolledProbes if self.population.two_sided else GallerysOwn)(fpir)
+        if self._spares_strangers or self.settings.split != "random":
+            strangers = (len(self.tried) - self.size) // 2 if self._spares_strangers else len(self.calibrating)
+            return choose_search_rule(fpir, self.settings.confidence, strangers=strangers)
+        return choose_search_rule(fpir, probed=self.size, sole_samples=not self.population.two_sided)
 
     @cached_property
     def draws(self) -> list[SearchDraw]:
@@ -78,10 +75,8 @@ class Search:
         chosen = np.sort(
             self._with_reference[np.argpartition(tickets[self._with_reference], self.size - 1)[: self.size]]
         )
-        enrolled, others = (
-            population.units_of(chosen, tickets[chosen], references=True),
-            np.setdiff1d(self.tried, chosen),
-        )
+        enrolled = population.units_of(chosen, tickets[chosen], references=True)
+        others = np.setdiff1d(self.tried, chosen)
         if self.settings.split != "random":
             chosen = self.calibrating
         elif self._spares_strangers:

@@ -128,6 +128,14 @@ class Settings(Options):
         if self.split != "fixed" and given:
             raise ValueError(f'A calibration pool belongs to the fixed split, not {self.split}: set `split="fixed"`.')
 
+    def check_drawn_units(self, size: int, what: str) -> None:
+        """Refuse more units in all than the engine holds, where each of `what`, such as draws, has `size`."""
+        if size * self.draws > options.MAX_DRAWN_UNITS:
+            raise ValueError(
+                f"{self.draws:,} {what} of {size:,} units pass the limit of {options.MAX_DRAWN_UNITS:,} in all. Set "
+                f"`draws={options.MAX_DRAWN_UNITS // size}` or less."
+            )
+
     @property
     def cost_weights(self) -> tuple[float, float]:
         """The weights of the miss rate and the FAR in the detection cost, scaled so that deciding blindly costs 1."""

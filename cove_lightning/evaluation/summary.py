@@ -7,19 +7,19 @@ from statistics import fmean, median_low
 from typing import Any
 
 import numpy as np
+from scipy.special import stdtrit
 
 from cove_lightning.core.options import MAX_COHORT
 from cove_lightning.core.rules import Rule
 from cove_lightning.evaluation import remarks
 from cove_lightning.evaluation.cells import Cell
-from cove_lightning.evaluation.diagnostics import diagnose, mistakes_of
 from cove_lightning.evaluation.grouping import Grouping
-from cove_lightning.evaluation.intervals import tar_interval
 from cove_lightning.evaluation.measurements import Figures, Measurements, Rate
 from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.search import Search
 from cove_lightning.evaluation.settings import LIST_OPTIONS, Settings
 from cove_lightning.evaluation.trial_list import TrialList
+from cove_lightning.render.headline import COVERAGE
 from cove_lightning.report.records import CellResult, Counts, ListedTrials, Result, SearchResult, Separation, Setup
 from cove_lightning.report.report import Report
 
@@ -48,10 +48,10 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
         metrics=measured.usual.values if measured.usual else {},
         metric_counts=measured.usual.counts if measured.usual else None,
         trials=measured.listed,
-        separation=measured.explanation.separation if measured.explanation else None,
-        mistakes=mistakes_of(protocol, measured),
+        separation=measured.separation,
+        mistakes=measured.mistakes,
         groups=measured.groups,
-        diagnostics=diagnose(protocol, measured),
+        diagnostics=measured.diagnostics,
         shift_p_value=measured.shift_p_value,
         warnings=[each.text for each in warned],
         warning_codes=[str(each.code) for each in warned],
@@ -132,7 +132,7 @@ def _row(protocol: Protocol, calibrated: Cell | Grouping, rule: Rule, figures: F
                 f"{name}_spread": rate.spread,
                 f"{name}_by_draw": _listed(rate),
             }
-        measured |= tar_interval(figures) | {
+        measured |= _tar_interval(figures) | {
             "share_over_level": figures.far.share_over(level),
             "share_over_far": figures.far.share_over(rule.far),
             "sampled": figures.sampled,
@@ -145,6 +145,28 @@ def _row(protocol: Protocol, calibrated: Cell | Grouping, rule: Rule, figures: F
         "reachable": figures is not None,
         "promise": rule.promise,
         "identities_needed": rule.identities_needed(protocol.population.two_sided),
+    }
+
+
+def _tar_interval(figures: Figures) -> dict[str, float]:
+    """A result's `tar_population_error`, `tar_low` and `tar_high`. They need two draws and two identities."""
+    tar, spread, varied = figures.tar.mean, figures.tar.spread, figures.variation
+    if tar is None or spread is None or varied is None or varied.identities < 2:
+        return {}
+    draws = int(np.isfinite(figures.tar.by_draw).sum())
+    parts, freedoms = np.array([varied.error**2, spread**2 / draws]), np.array([varied.freedom, draws - 1])
+    variance = float(parts.sum())
+    # Wilson's interval, on as many independent trials as would give this variance. Where all identities agree, the
+    # variance says nothing, and each counts as one trial.
+    trials, freedom = float(varied.identities), float(varied.identities - 1)
+    if variance > 0 and 0 < tar < 1:
+        trials, freedom = tar * (1 - tar) / variance, 1 / float(np.sum((parts / variance) ** 2 / freedoms))
+    pull = float(stdtrit(freedom, (1 + COVERAGE) / 2)) ** 2 / trials
+    centre, reach = (tar + pull / 2) / (1 + pull), (pull * tar * (1 - tar) + pull**2 / 4) ** 0.5 / (1 + pull)
+    return {
+        "tar_population_error": variance**0.5,
+        "tar_low": min(max(centre - reach, 0.0), tar),
+        "tar_high": max(min(centre + reach, 1.0), tar),
     }
 
 

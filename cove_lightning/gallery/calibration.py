@@ -11,7 +11,7 @@ import numpy as np
 from cove_lightning.core.calibration import kth_highest, reaching
 from cove_lightning.core.nearest import Nearest, References, nearest
 from cove_lightning.core.rows import PROBE, Rows, require_known_sides
-from cove_lightning.core.rules.search import EnrolledProbes, GallerysOwn, SearchRule, Strangers
+from cove_lightning.core.rules.search import SearchRule, Strangers, choose_search_rule
 from cove_lightning.gallery.roster import Part, Roster
 
 Advance = Callable[[int], None]
@@ -82,23 +82,16 @@ def probes_in(calibration: Any) -> Rows:
 
 
 def choose(enrolled: Roster, given: Roster | None, fpir: float, confidence: float | None) -> tuple[SearchRule, Part]:
-    """The rule and its samples. The choice depends on counts alone, and never pools strangers with the enrolled."""
+    """The rule of a gallery, and the samples that it calibrates on."""
     if given is None:
-        rule = (GallerysOwn if enrolled.samples == len(enrolled.keys) else EnrolledProbes)(fpir)
+        identities = len(enrolled.keys)
+        rule = choose_search_rule(fpir, probed=identities, sole_samples=enrolled.samples == identities)
         return rule, enrolled.lowest(rule.most_counted)
-    strangers, rule = Strangers(fpir, confidence), EnrolledProbes(fpir)
     samples = given.lowest(None)
     is_enrolled = enrolled.has(samples.owners)
-    others = np.flatnonzero(~is_enrolled)
-    known = np.flatnonzero(is_enrolled)[: rule.most_counted]
-    # Where neither reaches, the one that is nearer to it explains why.
-    if (
-        confidence is not None
-        or strangers.depth(len(others))
-        or (not rule.depth(len(known)) and len(known) < 2 * len(others))
-    ):
-        return strangers, samples[others]
-    return rule, samples[known]
+    others, known = np.flatnonzero(~is_enrolled), np.flatnonzero(is_enrolled)
+    rule = choose_search_rule(fpir, confidence, strangers=len(others), probed=len(known))
+    return rule, samples[others if isinstance(rule, Strangers) else known[: rule.most_counted]]
 
 
 def scored(

@@ -56,8 +56,8 @@ def in_full(report: Findings) -> Iterator[Block]:
         yield Text("Groups", "heading")
         yield Text("Each group is calibrated by itself. One that is too small for a FAR accepts nothing at it.")
     ranked = [row for row in report.cells if rule_named(row.rule).ranks]
-    for far, rows in _by_far(ranked, lambda row: row.identities).items():
-        cells = [[row.group, row.rule, f"{row.identities:,}", *_cell_figures(row)] for row in rows]
+    for far, own in _by_far(ranked, lambda row: row.identities).items():
+        cells = [[row.group, row.rule, f"{row.identities:,}", *_cell_figures(row)] for row in own]
         header = ["group", "rule", "identities", "calibrating", "TAR", "level", "FAR within the group"]
         yield Table(header, cells, labels=2, summary=f"Each group at {far_text(far)}")
 

@@ -1,6 +1,7 @@
 """What a report says, as blocks."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from cove_lightning.core.rules import rule_named
 from cove_lightning.core.rules.compared import Oracle, Quantile
@@ -67,7 +68,7 @@ def summary_blocks(report: Findings) -> list[Block]:
     return [
         Text(title(report), "title"),
         *_answer(report),
-        *usual_blocks(report),
+        *usual_blocks({"value": report}),
         *search_blocks(report, brief=True),
         *groups.in_brief(report),
         *_details(report),
@@ -85,7 +86,7 @@ def card_blocks(report: Findings) -> list[Block]:
         *([Text(f"Checkpoint: {report.checkpoint}")] if report.checkpoint else []),
         *_figures(report),
         *(PICTURES[:1] if cove_rows(report) else []),
-        *usual_blocks(report),
+        *usual_blocks({"value": report}),
         *search_blocks(report, brief=True),
         guarantee.CREDIT,
     ]
@@ -98,7 +99,7 @@ def page_blocks(report: Findings) -> list[Block]:
         Text(title(report), "title"),
         *_answer(report),
         *_conditions(report),
-        *usual_blocks(report),
+        *usual_blocks({"value": report}),
         *search_blocks(report, brief=False),
         *([Text("How well the scores separate", "heading")] if scores else []),
         *scores,
@@ -224,7 +225,7 @@ def _settings(report: Findings) -> Iterator[list[str]]:
         for key, value in (description or {}).items():
             if value is not None and key not in ("local", "fingerprint"):
                 yield [f"{part} {key}", _flat(value)]
-    parts = {"checkpoint": report.checkpoint, "settings": vars(report.settings), "counts": vars(report.counts)}
+    parts = {"checkpoint": report.checkpoint, "settings": asdict(report.settings), "counts": asdict(report.counts)}
     if not report.results:  # a list alone has no draws and no identities to count
         used = ("score", "cohort_top_k", "target_prior", "miss_cost", "false_accept_cost")
         parts |= {"settings": {key: getattr(report.settings, key) for key in used}, "counts": None}

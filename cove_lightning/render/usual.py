@@ -1,11 +1,11 @@
 """What a report says of the standard metrics, over all pairs and on a trial list."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 
 from cove_lightning.render.blocks import Block, Table, Text, far_text, number
 from cove_lightning.report.records import (
     Findings,
-    ListedTrials,
     MetricCounts,
     Setup,
 )
@@ -41,38 +41,24 @@ def value_text(key: str, value: float | None) -> str:
     return number(value, ".4f" if key == "min_dcf" else ".2%")
 
 
-def usual_blocks(report: Findings) -> Iterator[Block]:
-    """A table for all pairs and one for the listed trials, where the report has them."""
-    if counts := report.metric_counts:
-        yield Text(ALL_PAIRS, "heading")
-        yield _table(report.metrics, report.settings)
-        yield Text(_all_pairs_note(counts, report.metrics), "note")
-    if listed := report.trials:
-        yield Text(LISTED, "heading")
-        yield _table(listed.metrics, report.settings)
-        yield Text(_listed_note(listed), "note")
-        if listed.folds:
-            error = f"{listed.accuracy_error:.2%}"
-            yield Text(f"The accuracy is the mean of {listed.folds:,} folds, with a standard error of {error}.", "note")
-
-
-def side_by_side(reports: Mapping[str, Findings]) -> Iterator[Block]:
-    """The standard metrics of several reports by name, in tables with a column for each."""
+def usual_blocks(reports: Mapping[str, Findings]) -> Iterator[Block]:
+    """A table for all pairs and one for the listed trials, where they exist, with a column for each named report."""
     first = next(iter(reports.values()))
     if first.metric_counts:
         yield Text(ALL_PAIRS, "heading")
-        yield _columns({name: report.metrics for name, report in reports.items()})
+        yield _table({name: each.metrics for name, each in reports.items()}, first.settings)
         yield Text(_all_pairs_note(first.metric_counts, first.metrics), "note")
-    if first.trials:
+    if listed := first.trials:
         yield Text(LISTED, "heading")
-        yield _columns({name: report.trials.metrics for name, report in reports.items() if report.trials})
-        yield Text(_listed_note(first.trials), "note")
-
-
-def _columns(values: Mapping[str, Mapping[str, float]]) -> Table:
-    keys = dict.fromkeys(key for own in values.values() for key in own)
-    rows = [[name_of(key), *(value_text(key, own.get(key)) for own in values.values())] for key in keys]
-    return Table(["figure", *values], rows)
+        yield _table({name: each.trials.metrics for name, each in reports.items() if each.trials}, first.settings)
+        yield Text(
+            f"The list has {listed.genuine_pairs:,} true matches and {listed.impostor_pairs:,} pairs of different "
+            "identities. A fixed list is not a random draw, so it plays no part in any other figure of the report.",
+            "note",
+        )
+        if listed.folds and len(reports) == 1:
+            error = f"{listed.accuracy_error:.2%}"
+            yield Text(f"The accuracy is the mean of {listed.folds:,} folds, with a standard error of {error}.", "note")
 
 
 def _all_pairs_note(counts: MetricCounts, values: Mapping[str, float]) -> str:
@@ -88,18 +74,15 @@ def _all_pairs_note(counts: MetricCounts, values: Mapping[str, float]) -> str:
     )
 
 
-def _listed_note(listed: ListedTrials) -> str:
-    return (
-        f"The list has {listed.genuine_pairs:,} true matches and {listed.impostor_pairs:,} pairs of different "
-        "identities. A fixed list is not a random draw, so it plays no part in any other figure of the report."
-    )
-
-
-def _table(values: Mapping[str, float], settings: Setup) -> Table:
-    rows = []
+def _table(columns: Mapping[str, Mapping[str, float]], settings: Setup) -> Table:
+    """A row for each figure. A single column leaves room to say what each is, once."""
+    keys = dict.fromkeys(key for own in columns.values() for key in own)
+    rows = [[name_of(key), *(value_text(key, own.get(key)) for own in columns.values())] for key in keys]
+    if len(columns) > 1:
+        return Table(["figure", *columns], rows)
     explained = set()
-    for key, value in values.items():
-        meaning = _PLAIN_TAR if key.startswith("tar_far_") else _MEANINGS.get(key, "").format(**vars(settings))
-        rows.append([name_of(key), value_text(key, value), "" if meaning in explained else meaning])
+    for key, row in zip(keys, rows, strict=True):
+        meaning = _PLAIN_TAR if key.startswith("tar_far_") else _MEANINGS.get(key, "").format(**asdict(settings))
+        row.append("" if meaning in explained else meaning)
         explained.add(meaning)
-    return Table(["figure", "value", "what it is"], rows, labels=3)
+    return Table(["figure", *columns, "what it is"], rows, labels=3)

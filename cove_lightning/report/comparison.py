@@ -58,7 +58,7 @@ class Comparison(terminal.Printable):
     reports: dict[str, Report]
 
     def ranking(self, far: float) -> list[str]:
-        """The names, from the highest TAR down."""
+        """The contenders' names, from the highest TAR at a FAR down. It raises `ValueError` for a FAR not compared."""
         return sorted(self.reports, key=lambda name: -(self.reports[name].result(far).tar or 0))
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
@@ -101,7 +101,7 @@ class Comparison(terminal.Printable):
             *tables,
             *([Text(method, "note")] if tables else []),
             *pictures,
-            *usual.side_by_side(self.reports),
+            *usual.usual_blocks(self.reports),
             *(Text(note, "note") for note in notes),
         ]
 

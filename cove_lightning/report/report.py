@@ -46,19 +46,23 @@ class Report(Findings, terminal.Printable):
         data_warnings: Doubts about labels or inputs. They name some, and so are never pushed.
         notes: Why a figure is missing, approximate or surprising.
         results: A row for each FAR and rule.
-        cells: Under `per_group`, the same for each group.
+        cells: Under `per_group`, a row for each group, FAR and rule.
         searches: A row for each FPIR.
-        search_curve: The DIR at those and some other FPIRs, for the plot.
-        metrics: The usual figures over all pairs, such as `eer` and `tar_far_1e_3`. They carry no guarantee.
-        metric_counts: What those rest on.
-        trials: The figures of a trial list, which carry none either.
+        search_curve: The DIR at a range of FPIRs, for the plot.
+        metrics: The standard metrics over all pairs, such as `eer` and `tar_far_1e_3`. They carry no guarantee.
+        metric_counts: How many pairs and queries the metrics rest on.
+        trials: The figures of a trial list, which carry no guarantee.
         separation: Histograms of the scores, and the DET curve.
         mistakes: The worst false accepts and missed matches, and likely label errors. They are never pushed.
         previews: A `thumbnail` or the `text` of each sample named, by its identity and id on two lines.
     """
 
     def result(self, far: float, rule: str = "cove", *, group: int | str | None = None) -> Result:
-        """The row of one rule at one FAR: for all the data or, under `per_group`, within one group."""
+        """The `Result` of one rule at one FAR: for all the data or, under `per_group`, within one `group`.
+
+        Raises:
+            ValueError: If the report has no such row. The message lists those that it has.
+        """
         rows: Sequence[Result] = self.results
         if not rows:
             raise ValueError("The report has only a trial list's figures, in `report.trials`. COVE needs identities.")
@@ -76,7 +80,7 @@ class Report(Findings, terminal.Printable):
         raise ValueError(f"No result for {rule} at FAR {far}. The report has the FARs {fars} and the rules {rules}.")
 
     def search(self, fpir: float) -> SearchResult:
-        """The row of a search at one FPIR."""
+        """The `SearchResult` at one FPIR. It raises `ValueError` if that FPIR was not evaluated."""
         for row in self.searches:
             if math.isclose(row.fpir, options.share("fpir", fpir), rel_tol=1e-12):
                 return row
@@ -113,8 +117,20 @@ class Report(Findings, terminal.Printable):
         revision: str | None = None,
         token: str | None = None,
     ) -> "Report":
-        """Read a report from its folder, JSON file or URL, or the Hub repository that it was pushed to as `name`."""
-        path, prefix = Path(source).expanduser(), publishing.folder(name)
+        """Read a report that was saved or pushed.
+
+        Args:
+            source: Its folder, JSON file or fsspec URL, or the `owner/name` of a Hub repository.
+            name: The name that it was pushed under, or that the callback saved it under.
+            revision: A branch, tag or commit of the repository.
+            token: By default, that of `hf auth login` or `HF_TOKEN`.
+
+        Raises:
+            OSError: If there is no such report, or the Hub cannot be reached.
+            ValueError: If the file is damaged, or has a newer format.
+        """
+        path = Path(source).expanduser()
+        prefix = publishing.folder(name)
         if folders.is_url(source):
             file = str(source) if path.suffix == ".json" else f"{str(source).rstrip('/')}/{FILE}"
             content = folders.read_url(file)
@@ -165,6 +181,9 @@ class Report(Findings, terminal.Printable):
             create_pr: Open a pull request instead of committing.
             dry_run: Read the repository and return the files, sending nothing.
             token: By default, that of `hf auth login` or `HF_TOKEN`.
+
+        Returns:
+            The `files` that were sent, and the `url` of the commit or pull request.
 
         Raises:
             OSError: If the Hub refuses or cannot be reached.

@@ -4,7 +4,7 @@ Each is saved with a list of its files. Releases wrote none: where their JSON fi
 have the result's names are taken for it, and are named as unsure so that a copy is kept.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -60,27 +60,21 @@ class Layout:
     @property
     def names(self) -> list[str]:
         """Every file that the save may write."""
-        return [Path(place, name).as_posix() for place, kind in self._parts for name in (*kind.names, kind.listing)]
+        return self._files(lambda place, kind: (*kind.names, kind.listing))
 
     def earlier(self, folder: Path) -> list[str]:
         """The files in a folder that the save replaces."""
-        unchanged = [
-            Path(place, name).as_posix() for place, kind in self._parts for name in listed(folder / place, kind.listing)
-        ]
-        return unchanged + self.unsure(folder)
+        return self._files(lambda place, kind: listed(folder / place, kind.listing)) + self.unsure(folder)
 
     def unsure(self, folder: Path) -> list[str]:
-        """Those of the earlier files that have no list to show whether the user changed them."""
-        return [
-            Path(place, name).as_posix()
-            for place, kind in self._parts
-            if kind.is_unlisted_in(folder / place)
-            for name in (*kind.names, kind.listing)
-        ]
+        """The earlier files in a folder that have no list to show whether the user changed them."""
+        return self._files(
+            lambda place, kind: (*kind.names, kind.listing) if kind.is_unlisted_in(folder / place) else ()
+        )
 
-    @property
-    def _parts(self) -> list[tuple[str, Kind]]:
-        return [("", self.kind), *((place, REPORT) for place in self.places)]
+    def _files(self, names_in: Callable[[str, Kind], Sequence[str]]) -> list[str]:
+        parts = [("", self.kind), *((place, REPORT) for place in self.places)]
+        return [Path(place, name).as_posix() for place, kind in parts for name in names_in(place, kind)]
 
 
 def with_list(listing: str, own: Mapping[str, bytes], inner: Mapping[str, bytes] | None = None) -> dict[str, bytes]:

@@ -109,3 +109,22 @@ class EnrolledProbes(SearchRule):
 
 
 SEARCH_RULES: dict[str, type[SearchRule]] = {rule.name: rule for rule in (Strangers, GallerysOwn, EnrolledProbes)}
+
+
+def choose_search_rule(
+    fpir: float, confidence: float | None = None, *, strangers: int = 0, probed: int = 0, sole_samples: bool = False
+) -> SearchRule:
+    """The rule of a gallery. The choice depends on counts alone, and never pools strangers with the enrolled.
+
+    Args:
+        strangers, probed: How many identities have a sample to calibrate on, outside the gallery and in it.
+        sole_samples: Whether those samples are the gallery itself, which holds one of each identity.
+    """
+    if sole_samples:
+        return GallerysOwn(fpir)
+    outside, inside = Strangers(fpir, confidence), EnrolledProbes(fpir)
+    if confidence is not None or outside.depth(strangers):
+        return outside
+    counted = min(probed, inside.most_counted or probed)
+    # Where neither reaches, the one that is nearer to it explains why.
+    return inside if inside.depth(counted) or counted >= 2 * strangers else outside

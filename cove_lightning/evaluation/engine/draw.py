@@ -83,7 +83,7 @@ class Draw:
         return self._neighbours[floor]
 
     def degrees(self, floor: float) -> np.ndarray | None:
-        """How many of those each unit has."""
+        """How many scores above a floor each unit has with calibration units. None if the graph lacks some."""
         if floor not in self._degrees and (neighbours := self.neighbours_above(floor)):
             self._degrees[floor] = np.bincount(neighbours[0], minlength=len(self.cell.population))
         return self._degrees.get(floor)

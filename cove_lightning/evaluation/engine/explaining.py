@@ -13,8 +13,7 @@ from cove_lightning.evaluation.engine.impostors import ImpostorTrials
 from cove_lightning.evaluation.engine.loop import Pass
 from cove_lightning.evaluation.engine.separation import Ranked, separation
 from cove_lightning.evaluation.engine.trials import Trials
-from cove_lightning.evaluation.engine.variation import cumulative_tar
-from cove_lightning.evaluation.measurements import Explanation, ScoredPairs
+from cove_lightning.report.records import Mistakes, Pair, Separation
 
 LISTED = 5
 PILOT_UNITS = 400
@@ -25,22 +24,22 @@ ZOO_FAR = 1e-2
 MOST_OVERLAP = 0.05
 
 
-def explanation(cell: Cell, done: Pass | None, fars: Sequence[float]) -> Explanation | None:
-    """That of a whole evaluation, or None if it lacks either kind of trial."""
-    genuine = done.genuine if done else GenuineTrials(cell)
+def explain(
+    cell: Cell, genuine: GenuineTrials, done: Pass | None, fars: Sequence[float]
+) -> tuple[Separation | None, Mistakes | None]:
+    """The scores of both kinds of trial and the worst pairs, or neither if the cell lacks a kind."""
     used = dict.fromkeys(rung for each in done.series.values() for rung in each.rungs) if done else {}
     rungs = sorted(used, key=lambda rung: -len(rung.units))
     if not rungs or rungs[-1].floor > -np.inf:
         rungs.append(_pilot(cell))
     if not len(genuine) or not len(rungs[-1]):
-        return None
+        return None, None
     impostors = next(rung for rung in rungs if len(rung))
     end = min(int(np.searchsorted(impostors.cumulative_far, ZOO_FAR)), MOST_READ, len(impostors) - 1)
-    ranked = Ranked(genuine.scores, cumulative_tar(genuine))
+    ranked = Ranked(genuine.scores, genuine.cumulative_tar)
     curves = [Ranked(rung.scores, rung.cumulative_far) for rung in rungs]
     lowest = np.arange(len(genuine))[: -MOST_READ - 1 : -1]
-    return Explanation(
-        separation=separation(ranked, curves, fars, cell.units.readable),
+    return separation(ranked, curves, fars, cell.units.readable), Mistakes(
         false_accepts=_listed(cell, impostors, np.arange(min(len(impostors), MOST_READ))),
         missed_matches=_listed(cell, genuine, lowest),
         near_identical=_listed(cell, impostors, _near_identical(cell, impostors)),
@@ -57,12 +56,11 @@ def _pilot(cell: Cell) -> ImpostorTrials:
     return ImpostorTrials(cell.population, units, cell.tried, edges)
 
 
-def _listed(cell: Cell, trials: Trials, order: np.ndarray) -> ScoredPairs:
+def _listed(cell: Cell, trials: Trials, order: np.ndarray) -> list[Pair]:
     """The first few of some trials, with no identity or pair of identities twice."""
     first, second = trials.probe_identity[order], trials.reference_identity[order]
     keys = np.minimum(first, second) * len(cell.population.names) + np.maximum(first, second)
-    kept = order[np.sort(np.unique(keys, return_index=True)[1])[:LISTED]]
-    return ScoredPairs(trials.probes[kept], trials.references[kept], cell.units.readable(trials.scores[kept]))
+    return tails.named_trials(cell, trials, order[tails.first_of_each(keys)[:LISTED]])
 
 
 def _near_identical(cell: Cell, impostors: ImpostorTrials) -> np.ndarray:
@@ -73,7 +71,7 @@ def _near_identical(cell: Cell, impostors: ImpostorTrials) -> np.ndarray:
 
 def _misfiled(
     cell: Cell, genuine: GenuineTrials, ranked: Ranked, impostors: ImpostorTrials, every: Ranked
-) -> ScoredPairs:
+) -> list[Pair]:
     """Samples that fit another identity and not their own, each with its closest sample there.
 
     Two samples of the other outscore the median genuine pair, and all its own pairs are in the lowest quarter.
@@ -91,5 +89,5 @@ def _misfiled(
     keys = sample.astype(np.int64) * len(cell.population.names) + cell.population.identity[other]
     _, first, counts = np.unique(keys, return_index=True, return_counts=True)
     first = np.sort(first[counts > 1])
-    kept = first[np.sort(np.unique(sample[first], return_index=True)[1])[:LISTED]]
-    return ScoredPairs(sample[kept], other[kept], cell.units.readable(impostors.scores[at[kept] // 2]))
+    kept = first[tails.first_of_each(sample[first])[:LISTED]]
+    return tails.named_pairs(cell, sample[kept], other[kept], cell.units.readable(impostors.scores[at[kept] // 2]))

@@ -38,6 +38,11 @@ class GenuineTrials(Trials):
         """Each trial's share of its identity."""
         return 1 / self.pair_counts[self._member]
 
+    @cached_property
+    def cumulative_tar(self) -> np.ndarray:
+        """Entry i is the TAR when the first i trials are accepted."""
+        return np.r_[0, np.cumsum(self.weights)] / max(len(self.members), 1)
+
     def rates(self, accepted: Accepted) -> np.ndarray:
         """Each member's TAR."""
         if accepted.end < SEARCH_COST * len(self.members):

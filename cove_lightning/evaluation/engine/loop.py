@@ -13,6 +13,7 @@ from cove_lightning.evaluation.engine.groups import GroupTally
 from cove_lightning.evaluation.engine.impostors import ImpostorTrials, Ladder
 from cove_lightning.evaluation.engine.series import Series
 from cove_lightning.evaluation.engine.trials import Accepted
+from cove_lightning.evaluation.engine.variation import variation
 from cove_lightning.evaluation.measurements import Figures
 
 
@@ -26,10 +27,13 @@ class Pass:
     series: dict[Rule, Series]
     tallies: dict[Rule, GroupTally]
 
-    def figures(self) -> dict[Rule, Figures]:
-        """Each rule's finished figures."""
+    def figures(self, *, with_variation: bool = False) -> dict[Rule, Figures]:
+        """Each rule's finished figures, perhaps with the variation of the TAR of those that rank."""
         return {
-            rule: each.figures(bool(rule.sees_trials and self.ladder and self.ladder.oracle_is_sampled(rule.far)))
+            rule: each.figures(
+                threshold_sampled=bool(rule.sees_trials and self.ladder and self.ladder.oracle_is_sampled(rule.far)),
+                variation=variation(self.cell, each) if with_variation and rule.ranks else None,
+            )
             for rule, each in self.series.items()
         }
 

@@ -3,18 +3,21 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from cove_lightning.core import pairs, shift
 from cove_lightning.core.feedback import progress
 from cove_lightning.core.rules import Rule
 from cove_lightning.core.rules.search import SearchRule
 from cove_lightning.evaluation.cells import Cell
-from cove_lightning.evaluation.engine import checks, explaining, pooling, reweighting, tails, usual, variation
+from cove_lightning.evaluation.engine import explaining, pooling, reweighting, tails, usual
 from cove_lightning.evaluation.engine.genuine import GenuineTrials
 from cove_lightning.evaluation.engine.impostors import Ladder
 from cove_lightning.evaluation.engine.listed import measure_listed
 from cove_lightning.evaluation.engine.loop import Pass, run_draws
 from cove_lightning.evaluation.engine.searching import measure_search
 from cove_lightning.evaluation.engine.series import sampling_of
-from cove_lightning.evaluation.measurements import Figures, Measurements, SearchFigures
+from cove_lightning.evaluation.measurements import Measurements, SearchFigures
 from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.settings import CURVE_FPIRS, METRICS
 from cove_lightning.evaluation.trial_list import TrialList
@@ -35,7 +38,7 @@ def measure(protocol: Protocol, *, reweight: bool = False, trials: TrialList | N
 def _guaranteed(protocol: Protocol, reweight: bool) -> Measurements:
     settings, grouping = protocol.settings, protocol.grouping
     # A guarantee for each group survives a change in the groups' shares, which the shift test would flag.
-    shift_p_value = None if grouping else checks.shift_p_value(protocol.whole)
+    shift_p_value = None if grouping else _shift_p_value(protocol.whole)
     measured = Measurements(shift_p_value=shift_p_value, searches=_searches(protocol, reweight))
     if not protocol.rules:
         return _explained(protocol, measured, None)
@@ -46,10 +49,10 @@ def _guaranteed(protocol: Protocol, reweight: bool) -> Measurements:
         done = run_draws(cell, protocol.rules, measure_far=True, tally=tally, advance=advance)
         found = replace(
             measured,
-            figures=_with_variation(done),
+            figures=done.figures(with_variation=True),
             groups=[row for rule, each in done.tallies.items() for row in each.results(rule.far, done.series[rule])],
             sampling=sampling_of(done.genuine, done.series),
-            tied=checks.tied(cell, leads),
+            tied=_tied(cell, leads),
             reweighted=reweighting.tars(done, leads) if reweight else {},
         )
         return found, done
@@ -70,16 +73,8 @@ def measure_tar(protocol: Protocol, rules: Sequence[Rule]) -> Measurements:
     for cell in protocol.grouping.within.values() if protocol.grouping else [protocol.whole]:
         figures = run_draws(cell, rules, measure_far=False).figures()
         nothing = not any(each.tar.mean for each in figures.values())
-        parts.append(Measurements(figures=figures, tied=nothing and checks.tied(cell, rules)))
+        parts.append(Measurements(figures=figures, tied=nothing and _tied(cell, rules)))
     return pooling.pooled(protocol.grouping, parts) if protocol.grouping else parts[0]
-
-
-def _with_variation(done: Pass) -> dict[Rule, Figures]:
-    tars = variation.cumulative_tar(done.genuine)
-    return {
-        rule: replace(each, variation=variation.variation(done.cell, done.series[rule], tars)) if rule.ranks else each
-        for rule, each in done.figures().items()
-    }
 
 
 def _searches(protocol: Protocol, reweight: bool) -> dict[SearchRule, SearchFigures]:
@@ -96,16 +91,40 @@ def _searches(protocol: Protocol, reweight: bool) -> dict[SearchRule, SearchFigu
 def _explained(protocol: Protocol, measured: Measurements, done: Pass | None) -> Measurements:
     """With what explains the TAR, and the tails that diagnostics or a FAR over its level call for, over all groups."""
     settings, whole, fars = protocol.settings, protocol.whole, protocol.reachable
-    measured = replace(measured, explanation=explaining.explanation(whole, done, protocol.fars))
+    genuine = done.genuine if done else GenuineTrials(whole)
+    separation, mistakes = explaining.explain(whole, genuine, done, protocol.fars)
+    measured = replace(measured, separation=separation, mistakes=mistakes)
     if not settings.diagnostics:
         rates = {far: measured.figures[settings.cove(far)].far.mean or 0 for far in fars if settings.split != "random"}
         fars = [far for far, rate in rates.items() if rate > protocol.calibrated.level(settings.cove(far))]
     if not fars or not whole.impostor_pairs.any():
         return measured
     ladder = done.ladder if done and done.ladder else Ladder(whole, whole.tried)
-    measured = replace(measured, tails={far: tails.impostor_tail(whole, ladder, far) for far in fars})
-    if not settings.diagnostics:
-        return measured
-    return replace(
-        measured, suspects=tails.suspects(whole, done.genuine if done else GenuineTrials(whole), ladder, fars)
-    )
+    if settings.diagnostics:
+        found = tails.diagnose(whole, genuine, ladder, fars)
+        return replace(measured, diagnostics=found, zoo_indices={tail.far: tail.zoo_index for tail in found.tails})
+    thresholds = {far: ladder.oracle(far) for far in fars}
+    zoo_indices = {far: tails.unit_rates(ladder.reaching(far, bar), bar)[1] for far, bar in thresholds.items()}
+    return replace(measured, zoo_indices=zoo_indices)
+
+
+def _tied(cell: Cell, rules: Sequence[Rule]) -> bool:
+    """Whether a long run of equal scores spans the strictest budget of the first draw."""
+    shape = cell.shapes[0]
+    budget = min((budget for rule in rules if (budget := rule.budget(shape)) > 0), default=0)
+    depth = min(2 * budget + 2, shape.pairs())
+    if not 0 < budget < depth:
+        return False
+    highest = pairs.highest_scores(cell.units[cell.draws[0]], depth)
+    return bool(highest[0] == highest[-budget])
+
+
+def _shift_p_value(cell: Cell) -> float | None:
+    """The shift test between the calibration and the trial identities, if the split keeps them apart."""
+    if cell.settings.split == "random":
+        return None
+    population = cell.population
+    parts = [population.representatives(each[: shift.MOST_IDENTITIES]) for each in (cell.calibrating, cell.tried)]
+    if not all(population.shape_of(units).pairs() for units in parts):
+        return None
+    return shift.shift_p_value(cell.units[np.concatenate(parts)], len(parts[0]), cell.settings.seed)

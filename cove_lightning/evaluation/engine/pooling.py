@@ -13,11 +13,7 @@ from cove_lightning.evaluation.measurements import Figures, Measurements, Rate, 
 def pooled(grouping: Grouping, parts: Sequence[Measurements]) -> Measurements:
     """`parts` follow `grouping.cells`. Where only the TAR was measured, they stop before the crossings."""
     rules = dict.fromkeys(rule for part in parts for rule in part.figures)
-    reweighted = {
-        far: [part.reweighted[far] for part in parts if far in part.reweighted]
-        for part in parts
-        for far in part.reweighted
-    }
+    fars = dict.fromkeys(far for part in parts for far in part.reweighted)
     return Measurements(
         figures={rule: _figures(grouping, parts, rule) for rule in rules},
         cells={name: part.figures for name, part in zip(grouping.within, parts, strict=False)},
@@ -27,10 +23,8 @@ def pooled(grouping: Grouping, parts: Sequence[Measurements]) -> Measurements:
         ),
         tied=any(part.tied for part in parts),
         reweighted={
-            far: Reweighted(
-                np.sum([each.accepted for each in own], axis=0), np.sum([each.tried for each in own], axis=0)
-            )
-            for far, own in reweighted.items()
+            far: Reweighted(*np.sum([part.reweighted[far] for part in parts if far in part.reweighted], axis=0))
+            for far in fars
         },
     )
 
@@ -50,7 +44,14 @@ def _figures(grouping: Grouping, parts: Sequence[Measurements], rule: Rule) -> F
 
 
 def _variation(figures: Sequence[Figures]) -> Variation | None:
-    """That within the groups, and that of how many identities each group happens to have."""
+    """The pooled TAR's variation: that within the groups, and that of how many identities each happens to have.
+
+    Group g has the TAR t_g with the error e_g, and the share w_g of all n identities. With t = sum w_g t_g:
+
+        variance = sum (w_g e_g)^2 + sum w_g (t_g - t)^2 / n
+
+    The degrees of freedom of that sum are Welch and Satterthwaite's: variance^2 / sum (term^2 / its freedom).
+    """
     parts = [(each.tar.mean, *astuple(each.variation)) for each in figures if each.variation]
     if not parts:
         return None
@@ -63,7 +64,10 @@ def _variation(figures: Sequence[Figures]) -> Variation | None:
 
 
 def _mean(rates: Sequence[Rate], weights: np.ndarray) -> Rate:
-    """The weighted mean in each draw. A cell that had no trial in a draw has no say in it."""
+    """The weighted mean in each draw. A cell that had no trial in a draw has no say in it.
+
+    Cells are sampled apart, so their shared errors e_c, at overall shares w_c, add up to sqrt(sum (w_c e_c)^2).
+    """
     by_draw = np.array([rate.by_draw for rate in rates])
     weights = weights * np.isfinite(by_draw)
     totals = weights.sum(axis=0)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cove_lightning.evaluation.measurements import ROUNDING
 from cove_lightning.report.records import Separation
 
 BINS = 40
@@ -37,12 +38,9 @@ def separation(
     points = {}
     for far in sorted({*CURVE_FARS, *fars}):
         holding = next((each for each in impostors if each.shares[-1] > far), whole)
+        within = int(np.searchsorted(holding.shares, far * ROUNDING, side="right")) - 1
         # A FAR that is under a single pair's share cannot be read.
-        if (
-            0
-            < (within := int(np.searchsorted(holding.shares, far * (1 + 1e-9), side="right")) - 1)
-            < len(holding.scores)
-        ):
+        if 0 < within < len(holding.scores):
             points[far] = holding.scores[within]
     bars = np.minimum.accumulate(list(points.values()))
     return Separation(

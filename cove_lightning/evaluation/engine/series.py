@@ -8,11 +8,11 @@ import numpy as np
 from cove_lightning.core.rules import Rule
 from cove_lightning.evaluation.engine.genuine import GenuineTrials
 from cove_lightning.evaluation.engine.impostors import ImpostorTrials
-from cove_lightning.evaluation.measurements import Figures, Rate, Sampling
+from cove_lightning.evaluation.measurements import Figures, Rate, Sampling, Variation
 
 
 class Series:
-    """A draw that leaves no trial to make keeps its NaN."""
+    """One rule's threshold, TAR and FAR in each draw. A draw that leaves no trial to make keeps its NaN."""
 
     def __init__(self, draws: int, genuine: GenuineTrials) -> None:
         self.genuine = genuine
@@ -35,11 +35,11 @@ class Series:
         self.far[draw] = far
         self.rungs[impostors].append(draw)
 
-    def figures(self, threshold_sampled: bool = False) -> Figures:
+    def figures(self, *, threshold_sampled: bool, variation: Variation | None) -> Figures:
         """The finished figures."""
         sampled = threshold_sampled or any(trials.sampled for trials in (self.genuine, *self.rungs))
         tar, far = Rate(self.tar, self._shared_tar_error()), Rate(self.far, self._shared_far_error())
-        return Figures(tar, far, sampled, self.identities_tried)
+        return Figures(tar, far, sampled, self.identities_tried, variation)
 
     def _shared_tar_error(self) -> float:
         seen = self.member_draws > 0

@@ -3,15 +3,15 @@
 import numpy as np
 
 from cove_lightning.core import exact, hashing, pairs
+from cove_lightning.core.budgets import relative_error
 from cove_lightning.core.calibration import CalibrationSet
 from cove_lightning.core.impostors import partners
-from cove_lightning.core.population import Population
 from cove_lightning.core.scores import Score
 from cove_lightning.evaluation.cells import Cell
 from cove_lightning.evaluation.engine.genuine import GenuineTrials
 from cove_lightning.evaluation.engine.impostors import ImpostorTrials, Ladder
-from cove_lightning.evaluation.measurements import ImpostorTail, ScoredPairs, Suspects
-from cove_lightning.report.records import LoadAcceptance
+from cove_lightning.evaluation.engine.trials import Trials
+from cove_lightning.report.records import Diagnostics, LoadAcceptance, Lookalike, Pair, Tail
 
 LISTED = 10
 NEAR_IDENTICAL = 0.999
@@ -21,33 +21,64 @@ LOAD_TRIALS = 1000
 HEAVY_LOAD = 3
 
 
-def impostor_tail(cell: Cell, ladder: Ladder, far: float) -> ImpostorTail:
-    """The tail that the oracle accepts at a FAR."""
-    threshold = ladder.oracle(far)
-    impostors = ladder.reaching(far, threshold)
-    rates, zoo_index = unit_rates(impostors, threshold)
-    order = np.argsort(-rates, kind="stable")
-    first_of_each = np.unique(cell.population.identity[impostors.units[order]], return_index=True)[1]
-    worst = order[np.sort(first_of_each)[:LISTED]]
-    return ImpostorTail(
-        threshold=float(cell.units.readable(np.array(threshold))) if np.isfinite(threshold) else None,
-        zoo_index=zoo_index,
-        lookalikes={int(impostors.units[each]): float(rates[each]) for each in worst if rates[each] > 0},
-    )
-
-
-def suspects(cell: Cell, genuine: GenuineTrials, ladder: Ladder, fars: list[float]) -> Suspects:
-    """The pairs to look at, among the samples of the largest rung."""
+def diagnose(cell: Cell, genuine: GenuineTrials, ladder: Ladder, fars: list[float]) -> Diagnostics:
+    """The tail at each FAR, and the pairs to look at among the samples of the largest rung."""
     impostors = ladder.trials(0)
-    scores = cell.units.readable(impostors.scores[:LISTED])
-    count, near_identical = _near_identical(cell.population, impostors.units)
-    return Suspects(
-        acceptance_by_load={far: _acceptance_by_load(cell, genuine, far, ladder.oracle(far)) for far in fars},
-        worst_pairs=ScoredPairs(impostors.probes[:LISTED], impostors.references[:LISTED], scores),
+    count, near_identical = _near_identical(cell, impostors.units)
+    return Diagnostics(
+        tails=[_tail(cell, genuine, ladder, far) for far in fars],
+        worst_pairs=named_trials(cell, impostors, slice(LISTED)),
         near_identical_count=count,
         near_identical=near_identical,
         samples_searched=len(impostors.units),
     )
+
+
+def _tail(cell: Cell, genuine: GenuineTrials, ladder: Ladder, far: float) -> Tail:
+    """The impostors that the oracle accepts at a FAR."""
+    threshold = ladder.oracle(far)
+    impostors = ladder.reaching(far, threshold)
+    rates, zoo_index = unit_rates(impostors, threshold)
+    order = np.argsort(-rates, kind="stable")
+    worst = order[first_of_each(cell.population.identity[impostors.units[order]])[:LISTED]]
+    level = cell.level(cell.settings.cove(far))
+    error = None if zoo_index is None else relative_error(level, cell.shape, zoo_index)
+    return Tail(
+        far=far,
+        oracle_threshold=float(cell.units.readable(np.array(threshold))) if np.isfinite(threshold) else None,
+        zoo_index=zoo_index,
+        pairs=cell.shape.pairs(),
+        effective_pairs=None if error is None else (1 - level) / (level * error**2),
+        acceptance_by_load=_acceptance_by_load(cell, genuine, far, threshold),
+        hubs=[Lookalike(*cell.population.named(impostors.units[at]), float(rates[at])) for at in worst if rates[at]],
+    )
+
+
+def first_of_each(keys: np.ndarray) -> np.ndarray:
+    """The position at which each key first stands, in ascending order."""
+    return np.sort(np.unique(keys, return_index=True)[1])
+
+
+def named_trials(cell: Cell, trials: Trials, chosen: np.ndarray | slice) -> list[Pair]:
+    """Some trials under the user's own names, with their scores on the scale that users know."""
+    return named_pairs(
+        cell, trials.probes[chosen], trials.references[chosen], cell.units.readable(trials.scores[chosen])
+    )
+
+
+def named_pairs(cell: Cell, first: np.ndarray, second: np.ndarray, scores: np.ndarray) -> list[Pair]:
+    """Pairs of units by name. Only diagnostics name a sample by its row: nothing else may depend on the rows' order."""
+    population = cell.population
+
+    def name(unit: int) -> tuple[str, str]:
+        identity, sample = population.named(unit)
+        has_id = population.sample_ids[population.rows[unit]] is not None
+        return identity, sample if has_id or cell.settings.diagnostics else ""
+
+    return [
+        Pair(identities=(one[0], other[0]), samples=(one[1], other[1]), score=float(score))
+        for one, other, score in zip(map(name, first), map(name, second), scores, strict=True)
+    ]
 
 
 def unit_rates(impostors: ImpostorTrials, threshold: float) -> tuple[np.ndarray, float | None]:
@@ -91,11 +122,12 @@ def _acceptance_by_load(cell: Cell, genuine: GenuineTrials, far: float, threshol
     ]
 
 
-def _near_identical(population: Population, units: np.ndarray) -> tuple[int, ScoredPairs]:
+def _near_identical(cell: Cell, units: np.ndarray) -> tuple[int, list[Pair]]:
     """How many impostor pairs are near-identical by cosine, whatever the score, and the closest of them."""
-    plain, identity = Score().units(population.vectors)[units], population.identity[units]
-    floor = float(int(NEAR_IDENTICAL * exact.scale(population.vectors.shape[1]) ** 2))
+    plain = Score().units(cell.population.vectors)[units]
+    identity = cell.population.identity[units]
+    floor = float(int(NEAR_IDENTICAL * exact.scale(cell.population.vectors.shape[1]) ** 2))
     edges = pairs.scan(plain, floor=floor, budget=MOST_NEAR_IDENTICAL, identities=(identity, identity))
     count = len(edges) if edges.floor == floor else MOST_NEAR_IDENTICAL
     edges = edges.where(np.lexsort((edges.right, edges.left, -edges.scores))[: 10 * LISTED])
-    return count, ScoredPairs(units[edges.left], units[edges.right], plain.readable(edges.scores))
+    return count, named_pairs(cell, units[edges.left], units[edges.right], plain.readable(edges.scores))

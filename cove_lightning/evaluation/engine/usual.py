@@ -23,9 +23,7 @@ FEW_PAIRS = 1 << 21
 STEPS = 100
 
 
-def measure_usual(
-    cell: Cell, names: Collection[str], advance: Callable[[int], None] = lambda count: None
-) -> UsualFigures | None:
+def measure_usual(cell: Cell, names: Collection[str], advance: Callable[[int], None]) -> UsualFigures | None:
     """The named figures, or None without both kinds of pair. `advance` counts up to `STEPS`."""
     layout, settings = _Layout(cell), cell.settings
     if not layout.impostor_pairs:
@@ -76,10 +74,8 @@ class _Layout:
         self._cell, population = cell, cell.population
         self.queries = self.references = units = np.flatnonzero(np.isin(population.identity, cell.tried))
         if population.is_reference is not None:
-            self.queries, self.references = (
-                units[~population.is_reference[units]],
-                units[population.is_reference[units]],
-            )
+            self.queries = units[~population.is_reference[units]]
+            self.references = units[population.is_reference[units]]
         own = np.bincount(population.identity[self.references], minlength=len(population.names))
         matches = int(own[population.identity[self.queries]].sum())
         everyone = len(self.queries) * len(self.references)

@@ -2,6 +2,15 @@
 
 An identity pulls the TAR in two ways: by its own genuine trials, and by its impostor pairs, which set the bar. This is
 the variation that `reweighting` resamples, at the cost of one pass over the tail instead of hundreds.
+
+It is the delta method. With t_i the TAR of identity i among n, and f_i its pull on the log of the FAR at the bar:
+
+    own_i = (t_i - mean t) / sqrt(n (n - 1))
+    variance = sum own_i^2 + s^2 r sum f_i^2 - 2 s sum own_i f_i
+
+s is the slope of the TAR in the log FAR, and r the identities that f is measured on over those that calibrate. Where a
+split keeps the two apart, the last term is zero, and the luck of the pool's single pairs is added to r sum f_i^2. With
+p_i = own_i - s sqrt(r) f_i, the degrees of freedom are (sum p_i^2)^2 / sum p_i^4.
 """
 
 import numpy as np
@@ -18,26 +27,22 @@ LEAST_SPAN, MOST_SPAN = 0.2, 1.0
 LEAST_FREEDOM = 2.0
 
 
-def cumulative_tar(genuine: GenuineTrials) -> np.ndarray:
-    """Entry i is the TAR when the first i genuine trials are accepted."""
-    return np.r_[0, np.cumsum(genuine.weights)] / max(len(genuine.members), 1)
-
-
-def variation(cell: Cell, series: Series, tars: np.ndarray) -> Variation | None:
-    """That of one rule's mean TAR. `tars` is the `cumulative_tar` of its genuine trials."""
+def variation(cell: Cell, series: Series) -> Variation | None:
+    """The standard error that the choice of identities gives one rule's mean TAR, or None without a TAR."""
     seen = series.member_draws > 0
     if not (count := int(seen.sum())):
         return None
-    rates, own = series.member_tar_sums[seen] / series.member_draws[seen], np.zeros(len(cell.population.names))
+    rates = series.member_tar_sums[seen] / series.member_draws[seen]
+    own = np.zeros(len(cell.population.names))
     own[series.genuine.members[seen]] = (rates - rates.mean()) / np.sqrt(count * max(count - 1, 1))
-    added, through_bar = _through_the_bar(cell, series, tars, own) if series.rungs else (0.0, 0.0)
+    added, through_bar = _through_the_bar(cell, series, own) if series.rungs else (0.0, 0.0)
     # Where a few look-alikes make most of the variance, it is known no better than from so few identities.
     squares = (own + through_bar) ** 2
     freedom = float(squares.sum() ** 2 / np.sum(squares**2)) if squares.any() else count - 1
     return Variation(float(np.sqrt(max(np.sum(own**2) + added, 0))), count, max(freedom, LEAST_FREEDOM))
 
 
-def _through_the_bar(cell: Cell, series: Series, tars: np.ndarray, own: np.ndarray) -> tuple[float, np.ndarray | float]:
+def _through_the_bar(cell: Cell, series: Series, own: np.ndarray) -> tuple[float, np.ndarray | float]:
     """What the bar adds to the variance, its covariance with each identity's `own` pull included; and its pulls."""
     impostors = max(series.rungs, key=lambda rung: len(series.rungs[rung]))
     counts = np.array([impostors.count_above(max(each, impostors.floor)) for each in series.thresholds])
@@ -56,18 +61,16 @@ def _through_the_bar(cell: Cell, series: Series, tars: np.ndarray, own: np.ndarr
         # The luck of single pairs grows with the square of that ratio.
         relative, shared = relative + max(1 / max(pool, 1) - ratio / impostors.identity_pairs(), 0) / far, 0
     span = float(np.clip(np.sqrt(relative), LEAST_SPAN, MOST_SPAN))
-    slope = _slope(series.genuine, tars, impostors, places, span)
+    slope = _slope(series.genuine, impostors, places, span)
     through_bar = np.bincount(impostors.members, -slope * ratio**0.5 * pulls, len(own))
     return float(slope**2 * relative - 2 * slope * shared), through_bar
 
 
-def _slope(
-    genuine: GenuineTrials, tars: np.ndarray, impostors: ImpostorTrials, places: np.ndarray, span: float
-) -> float:
+def _slope(genuine: GenuineTrials, impostors: ImpostorTrials, places: np.ndarray, span: float) -> float:
     """The mean gain in TAR for a unit of log FAR, around the draws' places. One that accepts nothing gains nothing."""
     reached = places[places > 0]
     ends = np.minimum(reached * np.exp([[-span], [span]]), impostors.cumulative_far[-1])
     after = np.searchsorted(impostors.cumulative_far, ends, side="right") - 1
     bars = np.where(after < len(impostors), impostors.scores.take(after, mode="clip"), impostors.floor)
-    low, high = tars[len(genuine) - np.searchsorted(genuine.scores[::-1], bars, side="right")]
+    low, high = genuine.cumulative_tar[len(genuine) - np.searchsorted(genuine.scores[::-1], bars, side="right")]
     return float(np.sum((high - low) / np.log(ends[1] / ends[0])) / len(places))
