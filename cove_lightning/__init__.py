@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from cove_lightning.encoders.encoder import Encoder
     from cove_lightning.encoders.loading import load_encoder
     from cove_lightning.evaluation.api import evaluate, sweep
-    from cove_lightning.evaluation.comparison import compare
+    from cove_lightning.evaluation.contenders import compare
     from cove_lightning.evaluation.planning import plan
     from cove_lightning.gallery.gallery import Gallery
     from cove_lightning.metrics.metric import COVEFAR
@@ -34,7 +34,7 @@ _HOMES = {
     "IdentityDataModule": "data.module",
     "Report": "report.report",
     "Verifier": "verifier.verifier",
-    "compare": "evaluation.comparison",
+    "compare": "evaluation.contenders",
     "evaluate": "evaluation.api",
     "hub_model": "data.synthetic",
     "load_benchmark": "data.benchmarks",

@@ -9,7 +9,7 @@ from modules import Passthrough, loader, trainer
 from support import NOISY, noisy
 
 from cove_lightning import COVECallback, Report
-from cove_lightning.render import plots
+from cove_lightning.report.render import plots
 
 
 @pytest.fixture(autouse=True)

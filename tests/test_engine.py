@@ -12,7 +12,7 @@ from cove_lightning.core import blocks, exact, genuine
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import RULES
 from cove_lightning.core.shapes import Shape
-from cove_lightning.evaluation.engine import bootstrap, graph, impostors, loop, trials
+from cove_lightning.evaluation.engine import bootstrap, graph, ladder, loop, scored_trials
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import Settings
 
@@ -100,7 +100,7 @@ def test_the_graph_only_saves_time(way, monkeypatch):
     embeddings, identities = hub_model(num_identities=300, hub_share=0.03)
     options = {"far": (0.1, 1e-2, 2e-3), "num_calibration": 40 if way == "rectangular graph" else 150, "draws": 12}
     if way == "rectangular graph":  # few trial units, as in a very large data set
-        monkeypatch.setattr(trials, "MOST_UNITS", 60)
+        monkeypatch.setattr(scored_trials, "MOST_UNITS", 60)
     graphs = []
     monkeypatch.setattr(loop, "build_graph", lambda *given: graphs.append(graph.build_graph(*given)) or graphs[-1])
     expected = evaluate(embeddings, identities, **options)
@@ -125,7 +125,7 @@ def test_sampled_trials_are_unbiased_and_their_errors_count_the_sampling(monkeyp
     embeddings, identities = (each.numpy() for each in noisy(150, each=8))
     options = {"far": 0.05, "num_calibration": 40, "draws": 40, "rules": "cove"}
     whole = [evaluate(embeddings, identities, seed=seed, **options).result(0.05) for seed in range(40)]
-    monkeypatch.setattr(impostors, "RUNG_EDGES", 600)
+    monkeypatch.setattr(ladder, "RUNG_EDGES", 600)
     monkeypatch.setattr(genuine, "MOST_PAIRS", 150)
     reports = [evaluate(embeddings, identities, seed=seed, **options) for seed in range(40)]
     assert "at most 2 of each" in reports[0].notes[0]

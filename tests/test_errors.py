@@ -5,9 +5,9 @@ import pytest
 from support import NOISY, noisy
 
 from cove_lightning import compare, evaluate
-from cove_lightning.evaluation import comparison
-from cove_lightning.evaluation.engine.impostors import Ladder
-from cove_lightning.evaluation.engine.trials import NOTHING, Accepted
+from cove_lightning.evaluation import contenders
+from cove_lightning.evaluation.engine.ladder import Ladder
+from cove_lightning.evaluation.engine.scored_trials import NOTHING, Accepted
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import Settings
 
@@ -32,9 +32,9 @@ def test_an_identitys_influence_on_the_far_is_what_leaving_it_out_changes(sides)
 
 
 def test_a_comparisons_interval_is_1_96_errors_of_both_kinds(monkeypatch):
-    measured, measure = [], comparison.measure
+    measured, measure = [], contenders.measure
     monkeypatch.setattr(
-        comparison, "measure", lambda *given, **how: measured.append(measure(*given, **how)) or measured[-1]
+        contenders, "measure", lambda *given, **how: measured.append(measure(*given, **how)) or measured[-1]
     )
     embeddings, identities = noisy()
     outcome = compare({"a": embeddings, "b": embeddings[:, :8]}, identities, **NOISY, draws=9)

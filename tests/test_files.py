@@ -15,7 +15,7 @@ import pytest
 from support import ROOT, noisy
 
 from cove_lightning import Report, Verifier
-from cove_lightning.render import plots
+from cove_lightning.report.render import plots
 from cove_lightning.storage import files, folders, locks, switch
 from cove_lightning.storage.reports import PLOTS, listed, with_list
 from cove_lightning.workflows import inputs

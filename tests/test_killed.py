@@ -19,7 +19,7 @@ from support import noisy
 
 from cove_lightning import Verifier, load_encoder
 from cove_lightning.cli.main import main
-from cove_lightning.render import plots
+from cove_lightning.report.render import plots
 from cove_lightning.report.report import parse_report
 from cove_lightning.storage import files, folders, switch
 

@@ -15,7 +15,7 @@ from support import NOISY, noisy
 
 from cove_lightning import COVEFAR, COVECallback, Gallery, Verifier, evaluate, plan
 from cove_lightning.callbacks import loaders
-from cove_lightning.render import plots, score_plots
+from cove_lightning.report.render import plots, score_plots
 
 FEW = NOISY | {"draws": 3}
 KEY = "val_tar_far_5e_2"

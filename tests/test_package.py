@@ -10,13 +10,12 @@ import cove_lightning
 from cove_lightning.core.rules import RULES
 
 PACKAGE = ROOT / "cove_lightning"
-BASE = {"core", "storage", "hub", "render"}
-SCORING = BASE | {"report", "verifier", "gallery", "evaluation"}
+BASE = {"core", "storage", "hub", "report"}
+SCORING = BASE | {"verifier", "gallery", "evaluation"}
 MAY_IMPORT = {
     "core": set(),
     "storage": set(),
     "hub": {"core"},
-    "render": {"core", "report"},
     "report": BASE,
     "verifier": BASE | {"encoders"},
     "gallery": BASE | {"verifier"},
@@ -26,7 +25,7 @@ MAY_IMPORT = {
     "data": {"core"},
     "encoders": {"core", "storage", "hub"},
     "workflows": SCORING | {"metrics", "data", "encoders"},
-    "cli": BASE | {"report", "verifier", "gallery", "evaluation", "workflows"},
+    "cli": BASE | {"verifier", "gallery", "evaluation", "workflows"},
 }
 HUB_MODEL_AND_DATA_LIBRARIES = ["huggingface_hub", "httpx2", "transformers", "timm", "datasets", "pyarrow"]
 
@@ -66,9 +65,20 @@ def test_imports_point_one_way(layer):
         assert {name.split(".")[0] for name in imported_by(path)} <= MAY_IMPORT[layer] | {layer}, path
 
 
+def test_the_verifier_and_the_gallery_take_only_the_light_parts_of_a_report():
+    light = tuple(f"report.render.{name}" for name in ("elements", "guarantee", "pages"))
+    paths = [*PACKAGE.glob("verifier/*.py"), *PACKAGE.glob("gallery/*.py")]
+    paths += [
+        PACKAGE / f"{name.replace('.', '/')}.py" for name in (*light, "report.__init__", "report.render.__init__")
+    ]
+    taken = {name for path in paths for name in imported_by(path) if name.startswith("report")}
+    assert taken
+    assert not [name for name in taken if not name.startswith(light)]
+
+
 @pytest.mark.parametrize("reader", ["measurements", "summary", "remarks", "reach"])
 def test_what_reads_measurements_cannot_start_a_scan(reader):
-    scanning = ("evaluation.engine", "core.pairs", "core.calibration", "core.shift")
+    scanning = ("evaluation.engine", "evaluation.measuring", "core.pairs", "core.calibration", "core.shift")
     assert not [name for name in imported_by(PACKAGE / "evaluation" / f"{reader}.py") if name.startswith(scanning)]
 
 

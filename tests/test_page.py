@@ -16,10 +16,10 @@ from support import ROOT, labelled, noisy, write_photos
 
 from cove_lightning import GuaranteeWarning, InputWarning, Report, compare, evaluate, hub_model, sweep
 from cove_lightning.core import exact
-from cove_lightning.evaluation.engine import impostors
-from cove_lightning.render import headline, pages
-from cove_lightning.render.report import page_blocks
-from cove_lightning.report.publishing import public
+from cove_lightning.evaluation.engine import ladder
+from cove_lightning.report.render import headline, pages
+from cove_lightning.report.render.outline import page_blocks
+from cove_lightning.report.sharing import public
 from cove_lightning.workflows.previews import previews
 
 QUICK = {"far": 0.1, "draws": 3, "rules": "cove"}
@@ -142,7 +142,7 @@ def test_a_perfect_tar_still_has_an_interval_and_one_draw_has_none():
 
 @pytest.mark.parametrize("edges", [1 << 20, 1 << 10])
 def test_the_plots_and_the_worst_pairs_equal_the_brute_force(edges, monkeypatch):
-    monkeypatch.setattr(impostors, "RUNG_EDGES", edges)
+    monkeypatch.setattr(ladder, "RUNG_EDGES", edges)
     embeddings, identities = (each.numpy() for each in noisy())
     report = evaluate(embeddings, identities, sample_ids=range(120), **QUICK | {"far": 0.01})
     first, second = np.triu_indices(120, 1)

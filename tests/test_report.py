@@ -12,8 +12,8 @@ from matplotlib import pyplot
 from support import HOSTILE, ROOT, noisy
 
 from cove_lightning import Report, compare, evaluate
-from cove_lightning.render import pages
-from cove_lightning.render.blocks import Table, printable
+from cove_lightning.report.render import pages
+from cove_lightning.report.render.elements import TableBlock, printable
 
 STORED = ROOT / "tests" / "stored" / "report_1.json"
 
@@ -197,7 +197,7 @@ def test_what_would_not_run_as_a_formula_is_unchanged_in_a_csv():
 
 
 def test_a_tables_header_stays_text_too():
-    blocks = [Table(HOSTILE, [HOSTILE])]
+    blocks = [TableBlock(HOSTILE, [HOSTILE])]
     Path("page.md").write_text(pages.to_markdown(blocks))
     for page in (markdown("page.md"), Page(pages.to_html(blocks, {}, whole_page=False))):
         assert all(page.texts.count(printable(name)) == 2 for name in HOSTILE)

@@ -5,8 +5,9 @@ import pytest
 from support import labelled, noisy, shared_file
 
 from cove_lightning import Gallery, Report, compare, evaluate, plan
-from cove_lightning.evaluation.engine import graph, searching
+from cove_lightning.evaluation.engine import graph
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
+from cove_lightning.evaluation.search import identification
 from cove_lightning.evaluation.settings import Settings
 
 
@@ -83,8 +84,8 @@ def test_a_search_changes_no_tar_and_no_dir_depends_on_the_others():
 def test_sampled_probes_give_the_same_figures_within_their_errors(monkeypatch):
     options = {"far": 0.05, "fpir": 0.1, "draws": 20, "rules": "cove"}
     whole = evaluate(*noisy(300, each=4), **options).search(0.1)
-    monkeypatch.setattr(searching, "LEAST_PROBES", 500)
-    monkeypatch.setattr(searching, "MOST_PAIRS", 1)
+    monkeypatch.setattr(identification, "LEAST_PROBES", 500)
+    monkeypatch.setattr(identification, "MOST_PAIRS", 1)
     part = evaluate(*noisy(300, each=4), **options).search(0.1)
     assert (whole.sampled, part.sampled) == (False, True)
     assert 0 < abs(part.dir - whole.dir) < 3 * part.dir_error

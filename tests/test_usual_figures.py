@@ -14,8 +14,8 @@ from support import labelled, noisy, tied
 from cove_lightning import Report, compare, evaluate
 from cove_lightning.core import blocks, exact
 from cove_lightning.core.scores import make_score
-from cove_lightning.evaluation.curves import Tally
-from cove_lightning.evaluation.engine import ranks, usual, windows
+from cove_lightning.evaluation.standard import all_pairs, ranks, windows
+from cove_lightning.evaluation.standard.curves import Tally
 
 FARS = {"tar_far_3e_1": 0.3, "tar_far_1e_2": 0.01, "tar_far_1e_3": 1e-3}
 QUICK = {"far": tuple(FARS.values()), "draws": 1, "rules": "cove"}
@@ -54,7 +54,7 @@ def scores_of(embeddings, score="cosine", cohort=None):
 @pytest.fixture
 def as_if_large(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK", 48)
-    monkeypatch.setattr(usual, "FEW_PAIRS", 0)
+    monkeypatch.setattr(all_pairs, "FEW_PAIRS", 0)
     monkeypatch.setattr(windows, "PILOT_PAIRS", 1 << 14)
     monkeypatch.setattr(ranks, "VALUES_AT_ONCE", 200)
     monkeypatch.setattr(Tally, "HELD", 500)
@@ -124,7 +124,7 @@ def test_a_collapsed_model_earns_nothing_from_its_ties(as_if_large):
 def test_too_many_matches_give_estimates_that_say_so(monkeypatch):
     data = noisy(10, 40)
     whole = evaluate(*data, metrics="all", **QUICK)
-    monkeypatch.setattr(usual, "MOST_MATCHES", 8000)
+    monkeypatch.setattr(all_pairs, "MOST_MATCHES", 8000)
     part = evaluate(*data, metrics="all", **QUICK)
     assert (part.metric_counts.queries, part.metric_counts.references) == (200, 400)
     assert part.metrics != whole.metrics

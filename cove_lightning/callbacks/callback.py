@@ -20,8 +20,8 @@ from cove_lightning.evaluation.protocol import RowsByRole, given_rows
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.hub import remote
 from cove_lightning.metrics import scoring
-from cove_lightning.render.blocks import far_key
-from cove_lightning.report import publishing
+from cove_lightning.report import sharing
+from cove_lightning.report.render.elements import far_key
 from cove_lightning.report.report import Report, parse_report
 from cove_lightning.storage import files
 
@@ -315,7 +315,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         places = outputs.save(reports, trainer) if self._save_report else []
         if pushing and self._repository:
             named = {
-                prefix.removeprefix(stage).removeprefix("_") or publishing.DEFAULT_NAME: each
+                prefix.removeprefix(stage).removeprefix("_") or sharing.DEFAULT_NAME: each
                 for prefix, each in reports.items()
             }
             if failure := outputs.push(named, self._repository, **self._hub_options):

@@ -11,7 +11,7 @@ from typing import Any
 
 from cove_lightning.core.rows import Rows
 from cove_lightning.metrics import saved_rows
-from cove_lightning.report import publishing
+from cove_lightning.report import sharing
 from cove_lightning.report.report import Report
 from cove_lightning.storage import files, folders
 
@@ -47,7 +47,7 @@ def log_plot(report: Report, key: str, trainer: Any) -> None:
     takers = [logger for logger in trainer.loggers if hasattr(logger, "log_image") or _can(logger, "add_figure")]
     if not takers:
         return
-    from cove_lightning.render import plots
+    from cove_lightning.report.render import plots
 
     figure = plots.overview(report)
     for logger in takers:
@@ -121,7 +121,7 @@ def _run_folder(logger: Any, root: str) -> str:
 def push(reports: Mapping[str, Report], repo_id: str, *, private: bool, create_pr: bool) -> str | None:
     """Push the reports by name in one commit, and return why that failed, if it did."""
     try:
-        publishing.push(reports, repo_id, private=private, create_pr=create_pr)
+        sharing.push(reports, repo_id, private=private, create_pr=create_pr)
     except Exception as error:  # the Hub's client has no one base class for its errors
         return str(error)
     return None

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from cove_lightning.cli import console
 from cove_lightning.cli.parser import Audit
-from cove_lightning.render.blocks import MISSING, Block, Table, Text, far_text, rate_text
+from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, far_text, rate_text
 from cove_lightning.verifier import auditing
 from cove_lightning.workflows.auditing import audit
 
@@ -40,4 +40,4 @@ def _describe(found: auditing.Audit) -> list[Block]:
         "narrow if look-alikes are rare."
     )
     title = Text(f"Audit on {found.identities:,} new identities, by the rule {found.rule}", "title")
-    return [title, Table(["", "measured", "95% interval"], rows), verdict, Text(method, "note")]
+    return [title, TableBlock(["", "measured", "95% interval"], rows), verdict, Text(method, "note")]

@@ -3,8 +3,8 @@
 from cove_lightning.cli import console
 from cove_lightning.core.rules import Cove
 from cove_lightning.evaluation.settings import DEFAULT_FARS
-from cove_lightning.render import guarantee
-from cove_lightning.render.blocks import MISSING, Block, Table, Text, count_text, far_text, rate_text
+from cove_lightning.report.render import guarantee
+from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, count_text, far_text, rate_text
 from cove_lightning.verifier import storage, threshold
 from cove_lightning.verifier.verifier import Verifier
 from cove_lightning.workflows.calibrating import HELD_BACK, Calibrated, calibrate
@@ -53,7 +53,7 @@ def _describe(done: Calibrated, options: Calibrating) -> list[Block]:
     ]
 
 
-def _by_far(verifier: Verifier, rules: list[Cove], gallery: int | None) -> Table:
+def _by_far(verifier: Verifier, rules: list[Cove], gallery: int | None) -> TableBlock:
     calibration, rows = verifier._cells.whole, []
     for rule in rules:
         level = rule.level(calibration.shape)
@@ -68,12 +68,12 @@ def _by_far(verifier: Verifier, rules: list[Cove], gallery: int | None) -> Table
         needs = f"needs {rule.identities_needed(calibration.shape.two_sided):,} identities"
         row = [far_text(rule.far), rate_text(level) if level else needs, fixed]
         rows.append(row + ([f"up to {count_text(gallery * rule.far)}" if level else MISSING] if gallery else []))
-    return Table(
+    return TableBlock(
         ["FAR", "COVE's level", "fixed cosine threshold", *(["false accepts a query"] if gallery else [])], rows
     )
 
 
-def _by_group(verifier: Verifier, rules: list[Cove]) -> Table:
+def _by_group(verifier: Verifier, rules: list[Cove]) -> TableBlock:
     rows = []
     for name in verifier._cells.names:
         shape = verifier._cells.set_of((name, name)).shape
@@ -82,4 +82,4 @@ def _by_group(verifier: Verifier, rules: list[Cove]) -> Table:
             for rule in rules
         ]
         rows.append([name, f"{shape.size:,}", *levels])
-    return Table(["group", "identities", *(f"level at {far_text(rule.far)}" for rule in rules)], rows)
+    return TableBlock(["group", "identities", *(f"level at {far_text(rule.far)}" for rule in rules)], rows)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import Any, TextIO
 
-from cove_lightning.render.blocks import Block, printable
+from cove_lightning.report.render.elements import Block, printable
 from cove_lightning.workflows.feedback import Feedback, is_first_rank
 
 _OPTION = re.compile(r'`([a-z_]+)(?:="?([^`"]+)"?)?`')
@@ -101,7 +101,7 @@ def show(result: Any) -> None:
     """Print blocks, a report or a comparison."""
     from rich.console import Console
 
-    from cove_lightning.render import terminal
+    from cove_lightning.report.render import terminal
 
     class Plain(Console):
         def on_broken_pipe(self) -> None:

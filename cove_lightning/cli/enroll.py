@@ -2,8 +2,8 @@
 
 from cove_lightning.cli import console
 from cove_lightning.gallery.gallery import Gallery
-from cove_lightning.render import guarantee
-from cove_lightning.render.blocks import Block, Table, Text, rate_text
+from cove_lightning.report.render import guarantee
+from cove_lightning.report.render.elements import Block, TableBlock, Text, rate_text
 from cove_lightning.workflows.enrolling import enroll
 from cove_lightning.workflows.entry_requests import Enrolling
 
@@ -38,7 +38,7 @@ def _describe(gallery: Gallery) -> list[Block]:
         title,
         *guarantee.search_promise(calibrated.rule),
         Text("The pairs that set the threshold", "heading"),
-        Table(["identity", "nearest other", "score", "rank"], rows, labels=2),
+        TableBlock(["identity", "nearest other", "score", "rank"], rows, labels=2),
         Text(
             f"A match must beat the last of these scores, which gives a level of {rate_text(gallery.level)}. If a pair "
             "is one thing under two names, give both to --merge, and more probes will be matched.",

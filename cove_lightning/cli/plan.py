@@ -5,7 +5,7 @@ from collections.abc import Callable
 from cove_lightning.cli import console
 from cove_lightning.core.rules.search import SEARCH_RULES
 from cove_lightning.evaluation.planning import Planning, PlanRow, plan_rows
-from cove_lightning.render.blocks import Table, Text, count_text, far_text, rate_text
+from cove_lightning.report.render.elements import TableBlock, Text, count_text, far_text, rate_text
 
 
 def run(options: Planning) -> int:
@@ -37,6 +37,6 @@ def run(options: Planning) -> int:
         )
     if options.gallery_size is not None:
         columns["false accepts a query"] = lambda row: count_text(row.false_accepts)
-    table = Table(list(columns), [[cell(row) for cell in columns.values()] for row in rows], labels=3)
+    table = TableBlock(list(columns), [[cell(row) for cell in columns.values()] for row in rows], labels=3)
     console.show([table, *(Text(note, "note") for note in notes)])
     return 0

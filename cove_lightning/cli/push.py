@@ -6,7 +6,7 @@ from typing import Any
 from cove_lightning.cli import console
 from cove_lightning.cli.parser import Push
 from cove_lightning.hub.remote import CARD
-from cove_lightning.render.blocks import printable
+from cove_lightning.report.render.elements import printable
 from cove_lightning.report.report import FILE, Report
 
 

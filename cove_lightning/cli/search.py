@@ -1,7 +1,7 @@
 """`cove search`."""
 
 from cove_lightning.cli import console
-from cove_lightning.render import guarantee
+from cove_lightning.report.render import guarantee
 from cove_lightning.workflows.entry_requests import Searching
 from cove_lightning.workflows.searching import search
 

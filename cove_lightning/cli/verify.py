@@ -8,8 +8,8 @@ from typing import Any
 
 from cove_lightning.cli import console
 from cove_lightning.cli.parser import Verify
-from cove_lightning.render import guarantee, pages
-from cove_lightning.render.blocks import Table, count_text, rate_text
+from cove_lightning.report.render import guarantee, pages
+from cove_lightning.report.render.elements import TableBlock, count_text, rate_text
 from cove_lightning.storage import files
 from cove_lightning.verifier import threshold
 from cove_lightning.verifier.manifest import VERIFIER
@@ -121,4 +121,4 @@ def _print_decisions(columns: Mapping[str, list[Any]], output: Path | None, *, a
         ]
         header = ["probe", "reference", "decision", "p-value", "hub load", "score"]
         for start in range(0, len(cells), PAGE_ROWS):  # laying out a table takes far more memory than its text
-            console.show([Table(header, cells[start : start + PAGE_ROWS], labels=3)])
+            console.show([TableBlock(header, cells[start : start + PAGE_ROWS], labels=3)])

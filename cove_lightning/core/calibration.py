@@ -93,7 +93,7 @@ class CalibrationSet:
 
 
 class DirectCounts:
-    """`Counts`, each computed when it is asked for."""
+    """`TrialCounts`, each computed when it is asked for."""
 
     def __init__(self, calibration: CalibrationSet, probes: Units, references: Units) -> None:
         self._calibration, self._sides = calibration, (probes, references)

@@ -31,7 +31,7 @@ class Experiment(Calibration, Protocol):
         """The lowest threshold that keeps all the impostor trials within COVE's level."""
 
 
-class Counts(Protocol):
+class TrialCounts(Protocol):
     """Some trials against one calibration set. `trials` are positions among them, all scoring above `floor`."""
 
     def between(self, floor: float, ceiling: float) -> np.ndarray:

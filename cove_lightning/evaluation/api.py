@@ -6,12 +6,11 @@ from typing import Any
 from cove_lightning.core import exact, options, packed_bits
 from cove_lightning.core.rules import DEFAULT_RULES
 from cove_lightning.core.warning_classes import InputWarning, warn
-from cove_lightning.evaluation.engine.listed import measure_listed
-from cove_lightning.evaluation.engine.measuring import measure
+from cove_lightning.evaluation.measuring import measure
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole, given_rows
 from cove_lightning.evaluation.settings import Settings
+from cove_lightning.evaluation.standard.trial_list import TrialList, measure_listed
 from cove_lightning.evaluation.summary import summarise, summarise_list
-from cove_lightning.evaluation.trial_list import TrialList
 from cove_lightning.report.records import Remark
 from cove_lightning.report.report import Report
 

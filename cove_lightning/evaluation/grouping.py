@@ -8,7 +8,7 @@ import numpy as np
 
 from cove_lightning.core import hashing, impostors
 from cove_lightning.core.rules import Cove, Rule
-from cove_lightning.evaluation.cells import Cell
+from cove_lightning.evaluation.calibration_cells import Cell
 
 # Every genuine trial is within a group. The cells between groups only add to the measured FAR, so they are sampled.
 MOST_CROSSINGS = 12

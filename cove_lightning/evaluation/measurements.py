@@ -120,7 +120,7 @@ class Reweighted(NamedTuple):
 
 
 @dataclass(frozen=True)
-class UsualFigures:
+class StandardMetrics:
     """The figures over all pairs that carry no guarantee, by their keys in a report."""
 
     values: dict[str, float]
@@ -138,7 +138,7 @@ class Measurements:
         tied: Whether a long run of equal scores spans the strictest FAR's budget.
         zoo_indices: By FAR, the tail's zoo index, where diagnostics or a FAR over its level call for it.
         reweighted: By FAR, COVE's TAR under each reweighting of the identities, if that was asked for.
-        usual, listed: The figures without a guarantee, over all pairs and on a trial list.
+        standard, listed: The figures without a guarantee, over all pairs and on a trial list.
     """
 
     figures: dict[Rule, Figures] = field(default_factory=dict)
@@ -153,7 +153,7 @@ class Measurements:
     reweighted: dict[float, Reweighted] = field(default_factory=dict)
     separation: Separation | None = None
     mistakes: Mistakes | None = None
-    usual: UsualFigures | None = None
+    standard: StandardMetrics | None = None
     listed: ListedTrials | None = None
 
     def tar(self, rule: Rule) -> float | None:

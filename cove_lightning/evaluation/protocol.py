@@ -14,9 +14,9 @@ from cove_lightning.core.population import NO_UNIT
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import Rule
 from cove_lightning.core.scores import make_score, needs_cohort
-from cove_lightning.evaluation.cells import Cell
+from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.grouping import Grouping
-from cove_lightning.evaluation.search import Search
+from cove_lightning.evaluation.search.galleries import Search
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE, DEFAULT_FARS, DEFAULT_MOST_CALIBRATION, Settings
 
 

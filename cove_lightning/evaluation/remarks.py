@@ -13,8 +13,8 @@ from cove_lightning.evaluation import reach
 from cove_lightning.evaluation.measurements import Measurements
 from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.settings import COST_OPTIONS, LIST_OPTIONS, PAIR_METRICS, Settings
-from cove_lightning.render.headline import SIGNIFICANCE
 from cove_lightning.report.records import Code, ListedTrials, Remark
+from cove_lightning.report.render.headline import SIGNIFICANCE
 
 
 def warnings_of(protocol: Protocol, measured: Measurements) -> Iterator[Remark]:
@@ -49,7 +49,7 @@ def notes_of(protocol: Protocol, measured: Measurements) -> list[str]:
         *_listed_twice(protocol),
         *copies(protocol),
         *_sampling(protocol, measured),
-        *_usual(protocol, measured),
+        *_of_standard_metrics(protocol, measured),
     ]
 
 
@@ -65,17 +65,18 @@ def notes_of_list(settings: Settings, listed: ListedTrials) -> list[str]:
     return notes + _too_few_pairs(settings, listed.impostor_pairs, "the list's")
 
 
-def _usual(protocol: Protocol, measured: Measurements) -> list[str]:
-    settings, usual, notes = protocol.settings, measured.usual, []
-    if usual is None and settings.metrics:
+def _of_standard_metrics(protocol: Protocol, measured: Measurements) -> list[str]:
+    settings, standard = protocol.settings, measured.standard
+    notes = []
+    if standard is None and settings.metrics:
         notes.append("The usual figures need both true matches and pairs of different identities, and one is lacking.")
-    if usual and len(protocol.tried) < len(protocol.population.of_role("embeddings")):
+    if standard and len(protocol.tried) < len(protocol.population.of_role("embeddings")):
         notes.append(
             f"The usual figures are over the {len(protocol.tried):,} identities that are tried, and leave out those "
             "that the cohort or the split takes. Published figures are over a whole test set."
         )
-    if usual and "tar" in (settings.metrics or PAIR_METRICS):
-        notes += _too_few_pairs(settings, usual.counts.impostor_pairs, "the data's")
+    if standard and "tar" in (settings.metrics or PAIR_METRICS):
+        notes += _too_few_pairs(settings, standard.counts.impostor_pairs, "the data's")
     if measured.listed:
         notes += _too_few_pairs(settings, measured.listed.impostor_pairs, "the list's")
         if settings.cohort is not None and needs_cohort(settings.score):
@@ -83,7 +84,7 @@ def _usual(protocol: Protocol, measured: Measurements) -> list[str]:
                 "The cohort is a share of the list's own identities, which skews the listed trials' scores. For "
                 "figures as published, give other data as `cohort`."
             )
-    elif (idle := settings.changed(*COST_OPTIONS)) and not (usual and "min_dcf" in usual.values):
+    elif (idle := settings.changed(*COST_OPTIONS)) and not (standard and "min_dcf" in standard.values):
         notes.append(f"`{idle[0]}` has no effect without min_dcf among the `metrics`.")
     return notes
 

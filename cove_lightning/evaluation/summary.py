@@ -12,15 +12,15 @@ from scipy.special import stdtrit
 from cove_lightning.core.options import MAX_COHORT
 from cove_lightning.core.rules import Rule
 from cove_lightning.evaluation import remarks
-from cove_lightning.evaluation.cells import Cell
+from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.grouping import Grouping
 from cove_lightning.evaluation.measurements import Figures, Measurements, Rate
 from cove_lightning.evaluation.protocol import Protocol
-from cove_lightning.evaluation.search import Search
+from cove_lightning.evaluation.search.galleries import Search
 from cove_lightning.evaluation.settings import LIST_OPTIONS, Settings
-from cove_lightning.evaluation.trial_list import TrialList
-from cove_lightning.render.headline import COVERAGE
+from cove_lightning.evaluation.standard.trial_list import TrialList
 from cove_lightning.report.records import CellResult, Counts, ListedTrials, Result, SearchResult, Separation, Setup
+from cove_lightning.report.render.headline import COVERAGE
 from cove_lightning.report.report import Report
 
 
@@ -45,8 +45,8 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
         search_curve=sorted(
             (rule.fpir, each.dir.mean) for rule, each in measured.searches.items() if each.dir.mean is not None
         ),
-        metrics=measured.usual.values if measured.usual else {},
-        metric_counts=measured.usual.counts if measured.usual else None,
+        metrics=measured.standard.values if measured.standard else {},
+        metric_counts=measured.standard.counts if measured.standard else None,
         trials=measured.listed,
         separation=measured.separation,
         mistakes=measured.mistakes,

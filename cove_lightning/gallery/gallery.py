@@ -27,7 +27,7 @@ from cove_lightning.gallery.results import Candidate, Found, ThresholdPair
 from cove_lightning.gallery.roster import Part, Roster
 from cove_lightning.gallery.stored import GALLERY
 from cove_lightning.hub import remote
-from cove_lightning.render import guarantee as wording
+from cove_lightning.report.render import guarantee as wording
 from cove_lightning.storage import locks
 from cove_lightning.verifier import publishing, threshold
 from cove_lightning.verifier.cohort import Cohort, score_with

@@ -10,12 +10,12 @@ from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import HEADERS, Rows
 from cove_lightning.core.rules import RULES
 from cove_lightning.evaluation import remarks
-from cove_lightning.evaluation.engine.measuring import measure, measure_tar
 from cove_lightning.evaluation.measurements import Measurements
+from cove_lightning.evaluation.measuring import measure, measure_tar
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.summary import summarise
-from cove_lightning.render.blocks import far_key
+from cove_lightning.report.render.elements import far_key
 from cove_lightning.report.report import Report
 
 # The other figures are shares of what is right. These two are errors, and 1 is the worst of both.
@@ -146,5 +146,5 @@ def _protocol(rows: RowsByRole, settings: Settings) -> tuple[Protocol, list[str]
 
 def _others(measured: Measurements) -> dict[str, float]:
     dirs = {_dir_key(rule.fpir): each.dir.mean or 0.0 for rule, each in measured.searches.items()}
-    usual = measured.usual.values if measured.usual else {}
+    usual = measured.standard.values if measured.standard else {}
     return dirs | {_PLAIN + key if key.startswith("tar_") else key: value for key, value in usual.items()}

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
-from cove_lightning.render import headline, mistakes, pages, terminal, usual
-from cove_lightning.render.blocks import Block, Picture, Table, Text, far_text, odds_text
-from cove_lightning.render.mistakes import DET
+from cove_lightning.report.render import headline, metric_section, mistakes, pages, terminal
+from cove_lightning.report.render.elements import Block, Picture, TableBlock, Text, far_text, odds_text
+from cove_lightning.report.render.mistakes import DET
 from cove_lightning.report.report import Report
 from cove_lightning.storage import files, folders
 from cove_lightning.storage.reports import COMPARISON, COMPARISON_PLOT, Layout, with_list
@@ -101,7 +101,7 @@ class Comparison(terminal.Printable):
             *tables,
             *([Text(method, "note")] if tables else []),
             *pictures,
-            *usual.usual_blocks(self.reports),
+            *metric_section.metric_blocks(self.reports),
             *(Text(note, "note") for note in notes),
         ]
 
@@ -125,7 +125,7 @@ class Comparison(terminal.Printable):
         figure: str,
         rates: Mapping[float, Mapping[str, float | None]],
         differences: Sequence[Difference | SearchDifference],
-    ) -> Table:
+    ) -> TableBlock:
         """The contenders at each FAR or FPIR, from the best down."""
         gaps = {astuple(each)[:3]: each for each in differences}  # by the rate, the better and the worse
         rows = []
@@ -134,7 +134,9 @@ class Comparison(terminal.Printable):
             for name in ranking:
                 behind = ("best", "", "") if name == best else _gap(gaps[at, best, name])
                 rows.append([far_text(at), name, f"{own[name]:.4f}", *behind])
-        return Table([asked, "name", figure, "behind by", f"{self.coverage:.0%} interval", "clear"], rows, labels=2)
+        return TableBlock(
+            [asked, "name", figure, "behind by", f"{self.coverage:.0%} interval", "clear"], rows, labels=2
+        )
 
 
 def _gap(each: Difference | SearchDifference) -> tuple[str, str, str]:
@@ -145,7 +147,7 @@ def _gap(each: Difference | SearchDifference) -> tuple[str, str, str]:
 
 def files_of_comparison(comparison: Comparison) -> dict[str, bytes]:
     """A comparison's own files by name, without the list of them."""
-    from cove_lightning.render import plots
+    from cove_lightning.report.render import plots
 
     reports = comparison.reports
     key = "; ".join(f"{index}. {name}" for index, name in enumerate(reports, 1))

@@ -13,11 +13,11 @@ from cove_lightning.core import options
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.hub import remote
-from cove_lightning.render import pages, terminal
-from cove_lightning.render.blocks import Block
-from cove_lightning.render.report import page_blocks, summary_blocks
-from cove_lightning.report import publishing
+from cove_lightning.report import sharing
 from cove_lightning.report.records import Code, Findings, Result, SearchResult
+from cove_lightning.report.render import pages, terminal
+from cove_lightning.report.render.elements import Block
+from cove_lightning.report.render.outline import page_blocks, summary_blocks
 from cove_lightning.storage import files, folders, locks
 from cove_lightning.storage.reports import REPORT, Layout, with_list
 
@@ -113,7 +113,7 @@ class Report(Findings, terminal.Printable):
         cls,
         source: str | os.PathLike[str],
         *,
-        name: str = publishing.DEFAULT_NAME,
+        name: str = sharing.DEFAULT_NAME,
         revision: str | None = None,
         token: str | None = None,
     ) -> "Report":
@@ -130,7 +130,7 @@ class Report(Findings, terminal.Printable):
             ValueError: If the file is damaged, or has a newer format.
         """
         path = Path(source).expanduser()
-        prefix = publishing.folder(name)
+        prefix = sharing.folder(name)
         if folders.is_url(source):
             file = str(source) if path.suffix == ".json" else f"{str(source).rstrip('/')}/{FILE}"
             content = folders.read_url(file)
@@ -148,7 +148,7 @@ class Report(Findings, terminal.Printable):
         else:
             with locks.reading(path.parent):
                 file, content = str(source), path.read_bytes()
-        if name != publishing.DEFAULT_NAME:
+        if name != sharing.DEFAULT_NAME:
             warn(f"{source} holds no report named {name}, so `name` has no effect: {file} is read.")
         return parse_report(content, file)
 
@@ -156,7 +156,7 @@ class Report(Findings, terminal.Printable):
         """A pyplot figure of the TAR, the measured FAR and the spread over draws; with no TAR, of the scores."""
         from matplotlib import pyplot
 
-        from cove_lightning.render import plots
+        from cove_lightning.report.render import plots
 
         return plots.overview(self, pyplot.figure(figsize=plots.WIDE, layout="constrained"))
 
@@ -164,7 +164,7 @@ class Report(Findings, terminal.Printable):
         self,
         repo_id: str,
         *,
-        name: str = publishing.DEFAULT_NAME,
+        name: str = sharing.DEFAULT_NAME,
         private: bool = True,
         create_pr: bool = False,
         dry_run: bool = False,
@@ -188,9 +188,7 @@ class Report(Findings, terminal.Printable):
         Raises:
             OSError: If the Hub refuses or cannot be reached.
         """
-        return publishing.push(
-            {name: self}, repo_id, private=private, create_pr=create_pr, dry_run=dry_run, token=token
-        )
+        return sharing.push({name: self}, repo_id, private=private, create_pr=create_pr, dry_run=dry_run, token=token)
 
     def _blocks(self) -> list[Block]:
         return summary_blocks(self)
@@ -210,7 +208,7 @@ def _code_of_released(warning: str) -> str:
 
 def files_of_report(report: Report, inside: str = "") -> dict[str, bytes]:
     """A report's files by name, perhaps in a sub-folder, with report.json and then their list last."""
-    from cove_lightning.render import plots
+    from cove_lightning.report.render import plots
 
     pictures = plots.pictures(report)
     blocks = page_blocks(report)

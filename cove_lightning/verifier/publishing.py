@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from cove_lightning.hub import card, remote
-from cove_lightning.render import guarantee, pages
-from cove_lightning.render.blocks import Block, Text
+from cove_lightning.report.render import guarantee, pages
+from cove_lightning.report.render.elements import Block, Text
 from cove_lightning.verifier.storage import AnyManifest, Format
 
 

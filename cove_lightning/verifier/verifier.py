@@ -17,7 +17,7 @@ from cove_lightning.core.population import Population
 from cove_lightning.core.rows import Rows, has_identities
 from cove_lightning.core.rules import Cove
 from cove_lightning.hub import remote
-from cove_lightning.render import guarantee as wording
+from cove_lightning.report.render import guarantee as wording
 from cove_lightning.verifier import auditing, choosing, evidence, publishing, recognising, threshold
 from cove_lightning.verifier.cells import Cells
 from cove_lightning.verifier.choosing import Chosen

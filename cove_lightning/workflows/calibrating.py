@@ -12,7 +12,7 @@ from cove_lightning.core import roles
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.scores import needs_cohort
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE
-from cove_lightning.render import pages
+from cove_lightning.report.render import pages
 from cove_lightning.storage import folders
 from cove_lightning.verifier import choosing, storage
 from cove_lightning.verifier.manifest import VERIFIER

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cove_lightning.evaluation.comparison import by_score, compare_rows, contender_name
+from cove_lightning.evaluation.contenders import by_score, compare_rows, contender_name
 from cove_lightning.evaluation.protocol import RowsByRole
 from cove_lightning.report.comparison import Comparison, files_of_comparison
 from cove_lightning.report.report import files_of_report

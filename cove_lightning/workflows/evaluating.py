@@ -6,8 +6,8 @@ from pathlib import Path
 
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.rules.compared import Oracle, Quantile
-from cove_lightning.render import pages
-from cove_lightning.render.blocks import MISSING, Block, Table, Text, far_text, number
+from cove_lightning.report.render import pages
+from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, far_text, number
 from cove_lightning.report.report import Report, files_of_report
 from cove_lightning.storage import folders
 from cove_lightning.storage.reports import REPORT, SUMMARY, Layout, listed, with_list
@@ -79,7 +79,10 @@ def summary_of(saved: Sequence[Saved]) -> list[Block]:
     if len(saved) < 2 and not published:
         return []
     header = ["run", "m", "FAR", *(label for label, _ in _FIGURES.values())]
-    blocks: list[Block] = [Text("All runs", "title"), Table(header, [row for each in saved for row in _rows(each)])]
+    blocks: list[Block] = [
+        Text("All runs", "title"),
+        TableBlock(header, [row for each in saved for row in _rows(each)]),
+    ]
     if published:
         blocks.append(Text("Published values are in brackets.", "note"))
     return blocks

@@ -9,7 +9,7 @@ import numpy as np
 from cove_lightning.core.rows import HEADERS, Rows
 from cove_lightning.data.embeddings import Embedded
 from cove_lightning.data.trial_lists import read_trials
-from cove_lightning.evaluation.trial_list import TrialList
+from cove_lightning.evaluation.standard.trial_list import TrialList
 from cove_lightning.workflows.entries import Opened, require_use_of_model
 from cove_lightning.workflows.feedback import Feedback
 from cove_lightning.workflows.inputs import Source, flag_warnings

@@ -12,7 +12,7 @@ from cove_lightning.data.embeddings import Embedded
 from cove_lightning.evaluation import api
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE
-from cove_lightning.evaluation.trial_list import TrialList
+from cove_lightning.evaluation.standard.trial_list import TrialList
 from cove_lightning.report.report import Report
 from cove_lightning.workflows.feedback import SILENT, Feedback
 from cove_lightning.workflows.inputs import Source, open_source, require_same_encoder

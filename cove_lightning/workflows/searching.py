@@ -9,7 +9,7 @@ from cove_lightning.core.encoder_match import has_two_prompts
 from cove_lightning.core.rows import PROBE, REFERENCE
 from cove_lightning.gallery.gallery import Gallery
 from cove_lightning.gallery.stored import GALLERY
-from cove_lightning.render import pages
+from cove_lightning.report.render import pages
 from cove_lightning.storage import files
 from cove_lightning.workflows.entries import Loaded, Opened, require_other_file, require_use_of_model
 from cove_lightning.workflows.entry_requests import Searching

@@ -8,7 +8,7 @@ import torch
 
 from cove_lightning.core.rules import Cove
 from cove_lightning.data import row_lists
-from cove_lightning.render.pages import with_columns
+from cove_lightning.report.render.pages import with_columns
 from cove_lightning.verifier import evidence
 from cove_lightning.verifier.verifier import Verifier
 from cove_lightning.workflows import file_names

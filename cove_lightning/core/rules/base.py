@@ -12,7 +12,7 @@ from cove_lightning.core.shapes import Shape
 if TYPE_CHECKING:
     import numpy as np
 
-    from cove_lightning.core.counts import Counts, Experiment
+    from cove_lightning.core.counts import Experiment, TrialCounts
     from cove_lightning.core.rules.cove import Cove
 
 
@@ -80,7 +80,7 @@ class Rule:
         """The raw score at or under which it accepts nothing."""
         return calibration.kth(self.depth(calibration.shape))
 
-    def rejected(self, calibration: Experiment, counts: Counts) -> np.ndarray | None:
+    def rejected(self, calibration: Experiment, counts: TrialCounts) -> np.ndarray | None:
         """The trials above the threshold that it rejects all the same, in order, or None if it is a plain threshold."""
         return None
 

@@ -13,7 +13,7 @@ from cove_lightning.core.shapes import Shape
 if TYPE_CHECKING:
     import numpy as np
 
-    from cove_lightning.core.counts import Calibration, Counts
+    from cove_lightning.core.counts import Calibration, TrialCounts
 
 MOMENTS = 64
 
@@ -40,7 +40,7 @@ class Capped(Cove):
             budget, shape
         )
 
-    def rejected(self, calibration: Calibration, counts: Counts) -> np.ndarray:
+    def rejected(self, calibration: Calibration, counts: TrialCounts) -> np.ndarray:
         import numpy as np
 
         outranked, cap = super().rejected(calibration, counts), self.cap(calibration.shape)

@@ -12,7 +12,7 @@ from cove_lightning.core.shapes import Shape
 if TYPE_CHECKING:
     import numpy as np
 
-    from cove_lightning.core.counts import Calibration, Counts
+    from cove_lightning.core.counts import Calibration, TrialCounts
 
 
 class Cove(Rule):
@@ -74,7 +74,7 @@ class Cove(Rule):
     def threshold(self, calibration: Calibration) -> float:
         return calibration.kth(self.depth(calibration.shape))
 
-    def rejected(self, calibration: Calibration, counts: Counts) -> np.ndarray:
+    def rejected(self, calibration: Calibration, counts: TrialCounts) -> np.ndarray:
         budget, floor = self.budget(calibration.shape), self.threshold(calibration)
         # Bounds on the hub load settle most trials without counting it.
         trials = counts.between(floor, calibration.kth(budget - counts.most_load(floor)))

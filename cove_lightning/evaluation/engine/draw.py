@@ -8,11 +8,11 @@ import numpy as np
 from cove_lightning.core import pairs
 from cove_lightning.core.calibration import CalibrationSet, kth_highest, reaching
 from cove_lightning.core.rules import Rule
-from cove_lightning.evaluation.cells import Cell
+from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine import bootstrap
 from cove_lightning.evaluation.engine.graph import TailGraph
-from cove_lightning.evaluation.engine.impostors import Ladder
-from cove_lightning.evaluation.engine.trials import NOTHING, Accepted, Trials
+from cove_lightning.evaluation.engine.ladder import Ladder
+from cove_lightning.evaluation.engine.scored_trials import NOTHING, Accepted, Trials
 
 UNITS_AT_ONCE = 1024
 PAIRS_AT_ONCE = 1 << 24
@@ -90,7 +90,7 @@ class Draw:
 
 
 class _GraphCounts:
-    """`Counts` of sorted trials in a draw, for one rule and so for one floor."""
+    """`TrialCounts` of sorted trials in a draw, for one rule and so for one floor."""
 
     def __init__(self, draw: Draw, trials: Trials) -> None:
         self._draw, self._trials = draw, trials

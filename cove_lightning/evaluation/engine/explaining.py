@@ -6,13 +6,12 @@ import numpy as np
 
 from cove_lightning.core import pairs
 from cove_lightning.core.scores import Score
-from cove_lightning.evaluation.cells import Cell
+from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine import tails
-from cove_lightning.evaluation.engine.genuine import GenuineTrials
-from cove_lightning.evaluation.engine.impostors import ImpostorTrials
-from cove_lightning.evaluation.engine.loop import Pass
+from cove_lightning.evaluation.engine.ladder import ImpostorTrials
+from cove_lightning.evaluation.engine.loop import DrawResults
+from cove_lightning.evaluation.engine.scored_trials import GenuineTrials, Trials
 from cove_lightning.evaluation.engine.separation import Ranked, separation
-from cove_lightning.evaluation.engine.trials import Trials
 from cove_lightning.report.records import Mistakes, Pair, Separation
 
 LISTED = 5
@@ -25,7 +24,7 @@ MOST_OVERLAP = 0.05
 
 
 def explain(
-    cell: Cell, genuine: GenuineTrials, done: Pass | None, fars: Sequence[float]
+    cell: Cell, genuine: GenuineTrials, done: DrawResults | None, fars: Sequence[float]
 ) -> tuple[Separation | None, Mistakes | None]:
     """The scores of both kinds of trial and the worst pairs, or neither if the cell lacks a kind."""
     used = dict.fromkeys(rung for each in done.series.values() for rung in each.rungs) if done else {}

@@ -12,8 +12,8 @@ from scipy.sparse import csr_array
 from cove_lightning.core import pairs
 from cove_lightning.core.calibration import kth_highest
 from cove_lightning.core.pairs import Edges
-from cove_lightning.evaluation.cells import Cell
-from cove_lightning.evaluation.engine.impostors import Ladder
+from cove_lightning.evaluation.calibration_cells import Cell
+from cove_lightning.evaluation.engine.ladder import Ladder
 
 LEAST_EDGE_BUDGET = 8_000_000
 MOST_EDGE_BUDGET = 20_000_000

@@ -5,20 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cove_lightning.core.rules import Rule
-from cove_lightning.evaluation.cells import Cell
+from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine.draw import Draw
-from cove_lightning.evaluation.engine.genuine import GenuineTrials
 from cove_lightning.evaluation.engine.graph import build_graph
-from cove_lightning.evaluation.engine.groups import GroupTally
-from cove_lightning.evaluation.engine.impostors import ImpostorTrials, Ladder
-from cove_lightning.evaluation.engine.series import Series
-from cove_lightning.evaluation.engine.trials import Accepted
+from cove_lightning.evaluation.engine.ladder import ImpostorTrials, Ladder
+from cove_lightning.evaluation.engine.scored_trials import Accepted, GenuineTrials
+from cove_lightning.evaluation.engine.series import GroupTally, Series
 from cove_lightning.evaluation.engine.variation import variation
 from cove_lightning.evaluation.measurements import Figures
 
 
 @dataclass(frozen=True)
-class Pass:
+class DrawResults:
     """A cell's trials, and what each rule made of them. There is no ladder where no FAR was measured."""
 
     cell: Cell
@@ -45,7 +43,7 @@ def run_draws(
     measure_far: bool,
     tally: Sequence[Rule] = (),
     advance: Callable[[int], None] = lambda count: None,
-) -> Pass:
+) -> DrawResults:
     """Run some rules on every draw. Those in `tally` are counted by group too."""
     genuine = GenuineTrials(cell)
     ladder = Ladder(cell, cell.tried) if measure_far and cell.impostor_pairs.any() else None
@@ -72,4 +70,4 @@ def run_draws(
             for own, rate in zip(asked, impostors.rates(draw.tried, list(asked.values())), strict=True):
                 own.add_impostors(index, rate, impostors)
         advance(1)
-    return Pass(cell, genuine, ladder, series, tallies)
+    return DrawResults(cell, genuine, ladder, series, tallies)

@@ -12,8 +12,8 @@ from cove_lightning.core import hashing
 from cove_lightning.core.impostors import identity_pairs
 from cove_lightning.core.population import Population
 from cove_lightning.core.rules import Rule
-from cove_lightning.evaluation.engine.impostors import Ladder
-from cove_lightning.evaluation.engine.loop import Pass
+from cove_lightning.evaluation.engine.ladder import Ladder
+from cove_lightning.evaluation.engine.loop import DrawResults
 from cove_lightning.evaluation.measurements import Reweighted
 
 RESAMPLES = 200
@@ -29,7 +29,7 @@ def _weight(population: Population, index: int) -> np.ndarray:
     return -np.log((hashing.salted(population.keys, "reweight", index) + 0.5) / 2.0**64)
 
 
-def tars(done: Pass, rules: Sequence[Rule]) -> dict[float, Reweighted]:
+def tars(done: DrawResults, rules: Sequence[Rule]) -> dict[float, Reweighted]:
     """For each FAR that has a TAR, the genuine trials accepted under each reweighting."""
     cell, ladder = done.cell, done.ladder
     apart = not np.array_equal(cell.calibrating, cell.tried)
@@ -42,7 +42,7 @@ def tars(done: Pass, rules: Sequence[Rule]) -> dict[float, Reweighted]:
     }
 
 
-def _reweighted(done: Pass, ladder: Ladder, far: float, thresholds: np.ndarray) -> Reweighted:
+def _reweighted(done: DrawResults, ladder: Ladder, far: float, thresholds: np.ndarray) -> Reweighted:
     genuine = done.genuine
     impostors = ladder.reaching(far, thresholds.min())
     places = impostors.cumulative_far[[impostors.count_above(threshold) for threshold in thresholds]]

@@ -7,10 +7,9 @@ from cove_lightning.core.budgets import relative_error
 from cove_lightning.core.calibration import CalibrationSet
 from cove_lightning.core.impostors import partners
 from cove_lightning.core.scores import Score
-from cove_lightning.evaluation.cells import Cell
-from cove_lightning.evaluation.engine.genuine import GenuineTrials
-from cove_lightning.evaluation.engine.impostors import ImpostorTrials, Ladder
-from cove_lightning.evaluation.engine.trials import Trials
+from cove_lightning.evaluation.calibration_cells import Cell
+from cove_lightning.evaluation.engine.ladder import ImpostorTrials, Ladder
+from cove_lightning.evaluation.engine.scored_trials import GenuineTrials, Trials
 from cove_lightning.report.records import Diagnostics, LoadAcceptance, Lookalike, Pair, Tail
 
 LISTED = 10

@@ -10,7 +10,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from cove_lightning.render.blocks import Block, Picture, Table, Text, printable
+from cove_lightning.report.render.elements import Block, Picture, TableBlock, Text, printable
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]{}|#~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=\S)")
 _FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@]")
@@ -53,7 +53,7 @@ def to_html(blocks: Sequence[Block], pictures: Mapping[str, bytes], *, whole_pag
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
     environment.filters["printable"] = printable
     environment.tests |= {
-        "table": lambda block: isinstance(block, Table),
+        "table": lambda block: isinstance(block, TableBlock),
         "text": lambda block: isinstance(block, Text),
     }
     encoded = {name: b64encode(content).decode() for name, content in pictures.items()}

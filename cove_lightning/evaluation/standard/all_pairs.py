@@ -1,4 +1,4 @@
-"""The usual figures over all pairs of the tried samples, from one blocked pass that they share."""
+"""The standard metrics over all pairs of the tried samples, from one blocked pass that they share."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -7,13 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from cove_lightning.core import hashing, pairs
-from cove_lightning.evaluation.cells import Cell
-from cove_lightning.evaluation.curves import Curve, Tally, Unsettled, everything
-from cove_lightning.evaluation.engine import windows
-from cove_lightning.evaluation.engine.ranks import Ranks
-from cove_lightning.evaluation.measurements import UsualFigures
+from cove_lightning.evaluation.calibration_cells import Cell
+from cove_lightning.evaluation.measurements import StandardMetrics
 from cove_lightning.evaluation.settings import PAIR_METRICS, Settings
-from cove_lightning.render.blocks import far_key
+from cove_lightning.evaluation.standard import windows
+from cove_lightning.evaluation.standard.curves import Tally, Unsettled, everything, read_off
+from cove_lightning.evaluation.standard.ranks import Ranks
 from cove_lightning.report.records import MetricCounts
 
 # Past either limit a random part of the queries stands for all, each still against every reference.
@@ -23,7 +22,7 @@ FEW_PAIRS = 1 << 21
 STEPS = 100
 
 
-def measure_usual(cell: Cell, names: Collection[str], advance: Callable[[int], None]) -> UsualFigures | None:
+def measure_standard(cell: Cell, names: Collection[str], advance: Callable[[int], None]) -> StandardMetrics | None:
     """The named figures, or None without both kinds of pair. `advance` counts up to `STEPS`."""
     layout, settings = _Layout(cell), cell.settings
     if not layout.impostor_pairs:
@@ -56,15 +55,7 @@ def measure_usual(cell: Cell, names: Collection[str], advance: Callable[[int], N
         references=len(layout.references),
         share_of_queries=layout.share,
     )
-    return UsualFigures(values, counts)
-
-
-def read_off(curve: Curve, settings: Settings, names: Collection[str]) -> dict[str, float]:
-    """Those of the named figures that a curve gives, by their keys in a report."""
-    fars = settings.plain_fars(int(curve.false_accepts[-1])) if "tar" in names else ()
-    values = {far_key(far): curve.tar(far) for far in fars}
-    values |= {"eer": curve.eer()} if "eer" in names else {}
-    return values | ({"min_dcf": curve.min_dcf(settings.cost_weights)} if "min_dcf" in names else {})
+    return StandardMetrics(values, counts)
 
 
 class _Layout:

@@ -15,9 +15,9 @@ from cove_lightning.core.calibration import kth_highest
 from cove_lightning.core.impostors import identity_pairs, partners
 from cove_lightning.core.pairs import Edges
 from cove_lightning.core.population import Population
-from cove_lightning.evaluation.cells import Cell
-from cove_lightning.evaluation.engine import trials as sampling
-from cove_lightning.evaluation.engine.trials import Accepted, Trials
+from cove_lightning.evaluation.calibration_cells import Cell
+from cove_lightning.evaluation.engine import scored_trials as sampling
+from cove_lightning.evaluation.engine.scored_trials import Accepted, Trials
 from cove_lightning.evaluation.measurements import ROUNDING
 
 RUNG_EDGES = 1 << 20

@@ -6,11 +6,11 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from cove_lightning.hub import card, remote
-from cove_lightning.render import pages
-from cove_lightning.render.blocks import far_key, far_text, printable
-from cove_lightning.render.headline import cove_rows
-from cove_lightning.render.report import card_blocks, page_blocks
 from cove_lightning.report.records import Findings, with_pairs
+from cove_lightning.report.render import pages
+from cove_lightning.report.render.elements import far_key, far_text, printable
+from cove_lightning.report.render.headline import cove_rows
+from cove_lightning.report.render.outline import card_blocks, page_blocks
 from cove_lightning.storage import files
 
 DEFAULT_NAME = "default"
@@ -58,7 +58,7 @@ def push(
 ) -> remote.Push:
     """Push reports by name, all in one commit."""
     from cove_lightning.hub import client
-    from cove_lightning.render import plots
+    from cove_lightning.report.render import plots
 
     reports = {name: public(report) for name, report in reports.items()}
     contents: dict[str, bytes] = {}

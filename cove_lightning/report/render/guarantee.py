@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cove_lightning.core.rules.search import SearchRule
-from cove_lightning.render.blocks import Text
+from cove_lightning.report.render.elements import Text
 
 CONDITIONS = [
     Text(condition, "item")

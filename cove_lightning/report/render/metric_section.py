@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
-from cove_lightning.render.blocks import Block, Table, Text, far_text, number
 from cove_lightning.report.records import (
     Findings,
     MetricCounts,
     Setup,
 )
+from cove_lightning.report.render.elements import Block, TableBlock, Text, far_text, number
 
 ALL_PAIRS = "The usual figures, with no guarantee"
 LISTED = "The listed trials, with no guarantee"
@@ -41,7 +41,7 @@ def value_text(key: str, value: float | None) -> str:
     return number(value, ".4f" if key == "min_dcf" else ".2%")
 
 
-def usual_blocks(reports: Mapping[str, Findings]) -> Iterator[Block]:
+def metric_blocks(reports: Mapping[str, Findings]) -> Iterator[Block]:
     """A table for all pairs and one for the listed trials, where they exist, with a column for each named report."""
     first = next(iter(reports.values()))
     if first.metric_counts:
@@ -74,15 +74,15 @@ def _all_pairs_note(counts: MetricCounts, values: Mapping[str, float]) -> str:
     )
 
 
-def _table(columns: Mapping[str, Mapping[str, float]], settings: Setup) -> Table:
+def _table(columns: Mapping[str, Mapping[str, float]], settings: Setup) -> TableBlock:
     """A row for each figure. A single column leaves room to say what each is, once."""
     keys = dict.fromkeys(key for own in columns.values() for key in own)
     rows = [[name_of(key), *(value_text(key, own.get(key)) for own in columns.values())] for key in keys]
     if len(columns) > 1:
-        return Table(["figure", *columns], rows)
+        return TableBlock(["figure", *columns], rows)
     explained = set()
     for key, row in zip(keys, rows, strict=True):
         meaning = _PLAIN_TAR if key.startswith("tar_far_") else _MEANINGS.get(key, "").format(**asdict(settings))
         row.append("" if meaning in explained else meaning)
         explained.add(meaning)
-    return Table(["figure", *columns, "what it is"], rows, labels=3)
+    return TableBlock(["figure", *columns, "what it is"], rows, labels=3)

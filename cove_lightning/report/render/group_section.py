@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from cove_lightning.core.rules import rule_named
-from cove_lightning.render.blocks import MISSING, Block, Table, Text, far_text, number, rate_text
 from cove_lightning.report.records import (
     CellResult,
     Findings,
     GroupResult,
 )
+from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, far_text, number, rate_text
 
 Row = TypeVar("Row", GroupResult, CellResult)
 
@@ -51,7 +51,7 @@ def in_full(report: Findings) -> Iterator[Block]:
         ]
         header = ["group", "identities", f"TAR at {far_text(far)}", "FAR against anyone", "FAR within the group"]
         summary = f"COVE at {far_text(far)}: within a group the FAR is up to {rate_text(rows[0].within_far)}"
-        yield Table(header, cells, summary=summary)
+        yield TableBlock(header, cells, summary=summary)
     if report.cells:
         yield Text("Groups", "heading")
         yield Text("Each group is calibrated by itself. One that is too small for a FAR accepts nothing at it.")
@@ -59,7 +59,7 @@ def in_full(report: Findings) -> Iterator[Block]:
     for far, own in _by_far(ranked, lambda row: row.identities).items():
         cells = [[row.group, row.rule, f"{row.identities:,}", *_cell_figures(row)] for row in own]
         header = ["group", "rule", "identities", "calibrating", "TAR", "level", "FAR within the group"]
-        yield Table(header, cells, labels=2, summary=f"Each group at {far_text(far)}")
+        yield TableBlock(header, cells, labels=2, summary=f"Each group at {far_text(far)}")
 
 
 def _by_far(rows: list[Row], highest_first: Callable[[Row], float]) -> dict[float, list[Row]]:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.options import SMALLEST_RATE
 from cove_lightning.core.rules import Cove
-from cove_lightning.render import headline
-from cove_lightning.render.blocks import Block, Text, odds_text
-from cove_lightning.render.headline import share_text
 from cove_lightning.report.records import (
     Findings,
     Result,
 )
+from cove_lightning.report.render import headline
+from cove_lightning.report.render.elements import Block, Text, odds_text
+from cove_lightning.report.render.headline import share_text
 
 GOOD_TAR = 0.95
 WORTHWHILE_GAIN = 0.02

@@ -3,14 +3,24 @@
 from collections.abc import Iterator
 
 from cove_lightning.core.rules.search import SEARCH_RULES
-from cove_lightning.render import headline
-from cove_lightning.render.blocks import MISSING, Block, Picture, Table, Text, far_text, number, odds_text, rate_text
-from cove_lightning.render.headline import share_text
 from cove_lightning.report.records import (
     Code,
     Findings,
     SearchResult,
 )
+from cove_lightning.report.render import headline
+from cove_lightning.report.render.elements import (
+    MISSING,
+    Block,
+    Picture,
+    TableBlock,
+    Text,
+    far_text,
+    number,
+    odds_text,
+    rate_text,
+)
+from cove_lightning.report.render.headline import share_text
 
 PICTURE = Picture("search.png", "The share of enrolled probes that get their own identity, at each guaranteed FPIR.")
 
@@ -28,7 +38,7 @@ def search_blocks(report: Findings, *, brief: bool) -> Iterator[Block]:
             f"{_promise(report, best)}."
         )
     header = ["FPIR", "promise", "DIR", "wrong identity", "level", "measured FPIR"]
-    yield Table(header, [[far_text(row.fpir), *_figures(row)] for row in rows], labels=2)
+    yield TableBlock(header, [[far_text(row.fpir), *_figures(row)] for row in rows], labels=2)
     if rule := SEARCH_RULES.get(rows[0].calibrated_on):
         yield Text(
             f"Each gallery calibrates on about {rows[0].num_calibration:,} {rule.calibrates_on}. It assumes this: "

@@ -19,7 +19,7 @@ class Text:
 
 
 @dataclass(frozen=True)
-class Cell:
+class TableCell:
     """A table cell with a base64 PNG, for the formats that can show one."""
 
     text: str
@@ -27,17 +27,17 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Table:
+class TableBlock:
     """The first `labels` columns hold words and the rest numbers. A page shows a table with a `summary` folded."""
 
     header: Sequence[str]
-    rows: Sequence[Sequence[str | Cell]]
+    rows: Sequence[Sequence[str | TableCell]]
     labels: int = 1
     summary: str | None = None
 
-    def cells(self) -> list[list[Cell]]:
-        """The rows, every entry a `Cell`."""
-        return [[Cell(entry) if isinstance(entry, str) else entry for entry in row] for row in self.rows]
+    def cells(self) -> list[list[TableCell]]:
+        """The rows, every entry a `TableCell`."""
+        return [[TableCell(entry) if isinstance(entry, str) else entry for entry in row] for row in self.rows]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Picture:
     caption: str
 
 
-Block = Text | Table | Picture
+Block = Text | TableBlock | Picture
 
 
 def printable(text: str) -> str:

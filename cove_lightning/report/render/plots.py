@@ -14,14 +14,14 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 from cove_lightning.core.budgets import Guarantee, least_passing
 from cove_lightning.core.rules import RULES, Cove, rule_named
 from cove_lightning.core.shapes import Shape
-from cove_lightning.render import headline, mistakes, score_plots
-from cove_lightning.render.blocks import far_text
-from cove_lightning.render.headline import cove_rows
-from cove_lightning.render.report import PICTURES, pictures_of
 from cove_lightning.report.records import (
     Findings,
     Result,
 )
+from cove_lightning.report.render import headline, mistakes, score_plots
+from cove_lightning.report.render.elements import far_text
+from cove_lightning.report.render.headline import cove_rows
+from cove_lightning.report.render.outline import PICTURES, pictures_of
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = (

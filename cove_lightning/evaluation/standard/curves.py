@@ -1,11 +1,13 @@
 """The figures that a field reads off its ROC curve. They count every pair once, and carry no guarantee."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from cove_lightning.core.budgets import largest_count
+from cove_lightning.evaluation.settings import Settings
+from cove_lightning.report.render.elements import far_key
 
 Window = tuple[float, float]
 
@@ -61,6 +63,14 @@ class Curve:
 
     def _rates(self) -> tuple[np.ndarray, np.ndarray]:
         return self.false_accepts / self.false_accepts[-1], 1 - self.true_accepts / self.true_accepts[-1]
+
+
+def read_off(curve: Curve, settings: Settings, names: Collection[str]) -> dict[str, float]:
+    """Those of the named figures that a curve gives, by their keys in a report."""
+    fars = settings.plain_fars(int(curve.false_accepts[-1])) if "tar" in names else ()
+    values = {far_key(far): curve.tar(far) for far in fars}
+    values |= {"eer": curve.eer()} if "eer" in names else {}
+    return values | ({"min_dcf": curve.min_dcf(settings.cost_weights)} if "min_dcf" in names else {})
 
 
 def everything(dtype: np.dtype) -> Window:

@@ -1,12 +1,12 @@
-"""Which ranges of scores the usual figures lie in, judged from a pilot. A wrong guess costs time, never exactness."""
+"""Which ranges of scores the standard metrics lie in, from a pilot. A wrong guess costs time, never exactness."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from cove_lightning.core import hashing
-from cove_lightning.evaluation.cells import Cell
-from cove_lightning.evaluation.curves import Curve, Window, everything
+from cove_lightning.evaluation.calibration_cells import Cell
+from cove_lightning.evaluation.standard.curves import Curve, Window, everything
 
 PILOT_PAIRS = 1 << 19
 LEAST_SIDE = 32

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console, Group, RenderableType
-from rich.table import Table as RichTable
+from rich.table import Table
 from rich.text import Text as RichText
 
-from cove_lightning.render import pages
-from cove_lightning.render.blocks import Block, Table, Text, printable
+from cove_lightning.report.render import pages
+from cove_lightning.report.render.elements import Block, TableBlock, Text, printable
 
 _STYLES = {"title": "bold", "heading": "bold", "lead": "bold", "warning": "bold yellow", "note": "dim"}
 _PREFIXES = {"warning": "Warning: ", "item": "- ", "heading": "\n"}
@@ -20,8 +20,8 @@ def to_rich(blocks: Iterable[Block]) -> Group:
     for block in blocks:
         if isinstance(block, Text):
             parts.append(RichText(_PREFIXES.get(block.kind, "") + printable(block.text), _STYLES.get(block.kind, "")))
-        elif isinstance(block, Table):
-            table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1), collapse_padding=True)
+        elif isinstance(block, TableBlock):
+            table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1), collapse_padding=True)
             for index, name in enumerate(block.header):
                 table.add_column(RichText(name), justify="left" if index < block.labels else "right", overflow="fold")
             for row in block.cells():

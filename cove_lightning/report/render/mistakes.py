@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from cove_lightning.render.blocks import MISSING, Block, Cell, Picture, Table, Text, far_text, number
 from cove_lightning.report.records import (
     Findings,
     Mistakes,
     Pair,
 )
+from cove_lightning.report.render.elements import MISSING, Block, Picture, TableBlock, TableCell, Text, far_text, number
 
 SCORES = Picture(
     "report-scores.png",
@@ -32,27 +32,27 @@ def pictures_of(report: Findings) -> list[Picture]:
     return [SCORES, *([DET] if any(0 < tar < 1 for tar in found.tars) else [])] if found else []
 
 
-def _sample_cell(report: Findings, identity: str, sample: str, side: str = "") -> Cell:
+def _sample_cell(report: Findings, identity: str, sample: str, side: str = "") -> TableCell:
     """A sample as its thumbnail or text where the report has one, and otherwise by name."""
     key = f"{identity}\n{sample}"
     preview = report.previews.get(f"{key}\n{side}") or report.previews.get(key, {})
     if not (shown_as := preview.get("text", sample)):
-        return Cell(f"identity {identity}")
+        return TableCell(f"identity {identity}")
     name = shown_as if f"{shown_as}/".startswith(f"{identity}/") else f"{shown_as} ({identity})"
-    return Cell(name, preview.get("thumbnail"))
+    return TableCell(name, preview.get("thumbnail"))
 
 
-def _pair_table(report: Findings, pairs: list[Pair], score: str, header: tuple[str, str] | None = None) -> Table:
+def _pair_table(report: Findings, pairs: list[Pair], score: str, header: tuple[str, str] | None = None) -> TableBlock:
     """Pairs side by side. Without a `header`, a probe comes first."""
     sides = ("", "")
     if header is None and report.settings.two_sided:
         sides = ("probe", "reference")
         header = ("probe", "one sample of the template") if report.settings.template_size else sides
-    rows: list[list[str | Cell]] = []
+    rows: list[list[str | TableCell]] = []
     for pair in pairs:
         named = zip(pair.identities, pair.samples, sides, strict=True)
         rows.append([*(_sample_cell(report, *each) for each in named), f"{pair.score:.4f}"])
-    return Table([*(header or ("one sample", "the other")), score], rows, labels=2)
+    return TableBlock([*(header or ("one sample", "the other")), score], rows, labels=2)
 
 
 def mistake_blocks(report: Findings, rows: int) -> Iterator[Block]:
@@ -128,7 +128,7 @@ def diagnostics_blocks(report: Findings, *, brief: bool) -> Iterator[Block]:
         by_load = {row.load: f"{row.accepted:.0%}" for row in tail.acceptance_by_load}
         figures = [number(tail.zoo_index, ".1f"), f"{tail.pairs:,}", number(tail.effective_pairs, ",.0f")]
         rows.append([far_text(tail.far), *figures, " / ".join(by_load.get(load, MISSING) for load in range(4))])
-    yield Table(["FAR", "zoo index", "pairs", "effective pairs", "kept at hub load 0 / 1 / 2 / 3+"], rows)
+    yield TableBlock(["FAR", "zoo index", "pairs", "effective pairs", "kept at hub load 0 / 1 / 2 / 3+"], rows)
     yield Text(
         "A pair's hub load is how many scores between its two samples and the calibration set reach its own. Kept: of "
         "the true matches that the oracle accepts, the share that COVE accepts too.",
@@ -139,6 +139,6 @@ def diagnostics_blocks(report: Findings, *, brief: bool) -> Iterator[Block]:
     tail = min(found.tails, key=lambda tail: max(tail.far / 1e-3, 1e-3 / tail.far))
     if tail.hubs:
         worst = [(_sample_cell(report, each.identity, each.sample), f"{each.rate:.2%}") for each in tail.hubs[:shown]]
-        yield Table(["worst look-alikes", f"impostors passed at FAR {far_text(tail.far)}"], worst)
+        yield TableBlock(["worst look-alikes", f"impostors passed at FAR {far_text(tail.far)}"], worst)
     if brief:
         yield from mistake_blocks(report, shown)

@@ -5,17 +5,17 @@ from dataclasses import asdict
 
 from cove_lightning.core.rules import rule_named
 from cove_lightning.core.rules.compared import Oracle, Quantile
-from cove_lightning.render import groups, guarantee, headline, mistakes
-from cove_lightning.render.advice import advice_blocks
-from cove_lightning.render.blocks import MISSING, Block, Picture, Table, Text, far_text, number, rate_text
-from cove_lightning.render.headline import cove_rows
-from cove_lightning.render.search import PICTURE as SEARCH_PICTURE
-from cove_lightning.render.search import search_blocks
-from cove_lightning.render.usual import usual_blocks
 from cove_lightning.report.records import (
     Findings,
     Result,
 )
+from cove_lightning.report.render import group_section, guarantee, headline, mistakes
+from cove_lightning.report.render.advice import advice_blocks
+from cove_lightning.report.render.elements import MISSING, Block, Picture, TableBlock, Text, far_text, number, rate_text
+from cove_lightning.report.render.headline import cove_rows
+from cove_lightning.report.render.metric_section import metric_blocks
+from cove_lightning.report.render.search_section import PICTURE as SEARCH_PICTURE
+from cove_lightning.report.render.search_section import search_blocks
 
 PICTURES = [
     Picture("tar.png", "The TAR of each rule. Dashed lines are rules with no valid promise, or the oracle."),
@@ -68,9 +68,9 @@ def summary_blocks(report: Findings) -> list[Block]:
     return [
         Text(title(report), "title"),
         *_answer(report),
-        *usual_blocks({"value": report}),
+        *metric_blocks({"value": report}),
         *search_blocks(report, brief=True),
-        *groups.in_brief(report),
+        *group_section.in_brief(report),
         *_details(report),
         *mistakes.diagnostics_blocks(report, brief=True),
         *advice_blocks(report),
@@ -86,7 +86,7 @@ def card_blocks(report: Findings) -> list[Block]:
         *([Text(f"Checkpoint: {report.checkpoint}")] if report.checkpoint else []),
         *_figures(report),
         *(PICTURES[:1] if cove_rows(report) else []),
-        *usual_blocks({"value": report}),
+        *metric_blocks({"value": report}),
         *search_blocks(report, brief=True),
         guarantee.CREDIT,
     ]
@@ -99,7 +99,7 @@ def page_blocks(report: Findings) -> list[Block]:
         Text(title(report), "title"),
         *_answer(report),
         *_conditions(report),
-        *usual_blocks({"value": report}),
+        *metric_blocks({"value": report}),
         *search_blocks(report, brief=False),
         *([Text("How well the scores separate", "heading")] if scores else []),
         *scores,
@@ -110,9 +110,9 @@ def page_blocks(report: Findings) -> list[Block]:
         *(PICTURES if cove_rows(report) else []),
         *_spread(report),
         *mistakes.diagnostics_blocks(report, brief=False),
-        *groups.in_full(report),
+        *group_section.in_full(report),
         Text("To run it again", "heading"),
-        Table(["setting", "value"], list(_settings(report)), labels=2),
+        TableBlock(["setting", "value"], list(_settings(report)), labels=2),
         guarantee.CREDIT,
     ]
 
@@ -183,7 +183,11 @@ def _figures(report: Findings) -> list[Block]:
     if report.shift_p_value is not None:
         notes.append(f"Shift test: p = {report.shift_p_value:.3f}. A large p certifies nothing.")
     header = ["FAR", "rule", "promise", "TAR", "level", "measured FAR / level", "draws over FAR"]
-    return [Text(method), Table(header, rows, labels=3), *(Text(note, "note") for note in notes + _data_notes(report))]
+    return [
+        Text(method),
+        TableBlock(header, rows, labels=3),
+        *(Text(note, "note") for note in notes + _data_notes(report)),
+    ]
 
 
 def _over_level(row: Result) -> str:
@@ -217,7 +221,7 @@ def _spread(report: Findings) -> list[Block]:
     ]
     tar = ["TAR spread", "TAR error from the draws alone", "TAR error for new identities"]
     header = ["FAR", "rule", *tar, "measured FAR", "its error from the draws", "its spread", "draws over the level"]
-    return [Table(header, rows, 2, "Standard errors, and standard deviations between draws")] if rows else []
+    return [TableBlock(header, rows, 2, "Standard errors, and standard deviations between draws")] if rows else []
 
 
 def _settings(report: Findings) -> Iterator[list[str]]:

@@ -9,27 +9,27 @@ from cove_lightning.core import pairs, shift
 from cove_lightning.core.feedback import progress
 from cove_lightning.core.rules import Rule
 from cove_lightning.core.rules.search import SearchRule
-from cove_lightning.evaluation.cells import Cell
-from cove_lightning.evaluation.engine import explaining, pooling, reweighting, tails, usual
-from cove_lightning.evaluation.engine.genuine import GenuineTrials
-from cove_lightning.evaluation.engine.impostors import Ladder
-from cove_lightning.evaluation.engine.listed import measure_listed
-from cove_lightning.evaluation.engine.loop import Pass, run_draws
-from cove_lightning.evaluation.engine.searching import measure_search
+from cove_lightning.evaluation.calibration_cells import Cell
+from cove_lightning.evaluation.engine import explaining, pooling, reweighting, tails
+from cove_lightning.evaluation.engine.ladder import Ladder
+from cove_lightning.evaluation.engine.loop import DrawResults, run_draws
+from cove_lightning.evaluation.engine.scored_trials import GenuineTrials
 from cove_lightning.evaluation.engine.series import sampling_of
 from cove_lightning.evaluation.measurements import Measurements, SearchFigures
 from cove_lightning.evaluation.protocol import Protocol
+from cove_lightning.evaluation.search.identification import measure_search
 from cove_lightning.evaluation.settings import CURVE_FPIRS, METRICS
-from cove_lightning.evaluation.trial_list import TrialList
+from cove_lightning.evaluation.standard import all_pairs
+from cove_lightning.evaluation.standard.trial_list import TrialList, measure_listed
 
 
 def measure(protocol: Protocol, *, reweight: bool = False, trials: TrialList | None = None) -> Measurements:
     """All that a report needs. With `reweight`, also what a comparison's intervals need."""
     measured = _guaranteed(protocol, reweight)
-    # With no FAR in reach, the usual figures are all that a report can show.
+    # With no FAR in reach, the standard metrics are all that a report can show.
     if names := protocol.settings.metrics or (() if protocol.rules else METRICS):
-        with progress("Usual figures", usual.STEPS) as advance:
-            measured = replace(measured, usual=usual.measure_usual(protocol.whole, names, advance))
+        with progress("Usual figures", all_pairs.STEPS) as advance:
+            measured = replace(measured, standard=all_pairs.measure_standard(protocol.whole, names, advance))
     if trials is None:
         return measured
     return replace(measured, listed=measure_listed(trials, protocol.whole.score, protocol.settings)[0])
@@ -44,7 +44,7 @@ def _guaranteed(protocol: Protocol, reweight: bool) -> Measurements:
         return _explained(protocol, measured, None)
     leads = [settings.cove(far) for far in protocol.reachable]
 
-    def measured_cell(cell: Cell, advance: Callable[[int], None]) -> tuple[Measurements, Pass]:
+    def measured_cell(cell: Cell, advance: Callable[[int], None]) -> tuple[Measurements, DrawResults]:
         tally = leads if protocol.population.groups and not grouping else []
         done = run_draws(cell, protocol.rules, measure_far=True, tally=tally, advance=advance)
         found = replace(
@@ -88,7 +88,7 @@ def _searches(protocol: Protocol, reweight: bool) -> dict[SearchRule, SearchFigu
         return measure_search(search, protocol.whole.units, rules, reweight=reweight, advance=advance)
 
 
-def _explained(protocol: Protocol, measured: Measurements, done: Pass | None) -> Measurements:
+def _explained(protocol: Protocol, measured: Measurements, done: DrawResults | None) -> Measurements:
     """With what explains the TAR, and the tails that diagnostics or a FAR over its level call for, over all groups."""
     settings, whole, fars = protocol.settings, protocol.whole, protocol.reachable
     genuine = done.genuine if done else GenuineTrials(whole)

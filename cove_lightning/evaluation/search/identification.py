@@ -10,13 +10,13 @@ from cove_lightning.core.calibration import kth_highest
 from cove_lightning.core.population import Population
 from cove_lightning.core.rules.search import SearchRule
 from cove_lightning.core.scores import Units
-from cove_lightning.evaluation.engine import graph, reweighting, trials
+from cove_lightning.evaluation.engine import graph, reweighting, scored_trials
 from cove_lightning.evaluation.engine.graph import TailGraph
 from cove_lightning.evaluation.measurements import Rate, SearchFigures
-from cove_lightning.evaluation.search import Search, SearchDraw
+from cove_lightning.evaluation.search.galleries import Search, SearchDraw
 
 # Probes are sampled so that the scan has about as many pairs as the largest one of impostor trials.
-MOST_PAIRS = trials.MOST_UNITS**2 // 2
+MOST_PAIRS = scored_trials.MOST_UNITS**2 // 2
 LEAST_PROBES = 20_000
 
 
@@ -86,8 +86,8 @@ def measure_search(
 def _probes(population: Population, identities: np.ndarray, references: int) -> tuple[np.ndarray, float]:
     """The units that are tried, and the share that is left out."""
     is_probe = np.ones(len(population), dtype=bool) if population.is_reference is None else ~population.is_reference
-    units = population.spread_over(identities, trials.MOST_SAMPLES_EACH, len(population))
-    units = units[is_probe[units]][: min(trials.MOST_UNITS, max(LEAST_PROBES, MOST_PAIRS // references))]
+    units = population.spread_over(identities, scored_trials.MOST_SAMPLES_EACH, len(population))
+    units = units[is_probe[units]][: min(scored_trials.MOST_UNITS, max(LEAST_PROBES, MOST_PAIRS // references))]
     return np.sort(units), 1 - len(units) / max(int(population.run_counts[identities, 0].sum()), 1)
 
 

@@ -1,8 +1,8 @@
 """The sentence that a report opens with, which must stay true when it is quoted alone."""
 
 from cove_lightning.core.rules import rule_named
-from cove_lightning.render.blocks import MISSING, Block, Table, Text, odds_text, rate_text
 from cove_lightning.report.records import Code, Findings, Result
+from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, odds_text, rate_text
 
 COVERAGE = 0.95
 SIGNIFICANCE = 0.01
@@ -150,4 +150,4 @@ def at_a_glance(report: Findings) -> list[Block]:
             text += f" At {odds_text(max(few))} and stricter, few pairs set the bar, and it may be a little too narrow."
     if by_rule:
         text += " The rule cove_capped keeps the same promise as cove, most often with more matches."
-    return [Text(text), Table(list(columns), list(zip(*columns.values(), strict=True)), labels=1 + by_rule)]
+    return [Text(text), TableBlock(list(columns), list(zip(*columns.values(), strict=True)), labels=1 + by_rule)]

@@ -7,12 +7,12 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 from scipy.special import ndtri
 
-from cove_lightning.render import headline
-from cove_lightning.render.blocks import far_text
 from cove_lightning.report.records import (
     Findings,
     Separation,
 )
+from cove_lightning.report.render import headline
+from cove_lightning.report.render.elements import far_text
 
 GENUINE, IMPOSTOR = "#0072B2", "#D55E00"
 _FAR_TICKS = (0.5, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)

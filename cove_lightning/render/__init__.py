@@ -1,1 +1,0 @@
-"""Draws plain data as text, pages and plots. It imports neither `Report` nor `Verifier`."""

@@ -1,0 +1,1 @@
+"""Text, pages and plots, from the records of a report. It imports neither `Report` nor `Verifier`."""
