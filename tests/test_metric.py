@@ -1,13 +1,14 @@
 import pickle
+from functools import partial
 
 import pytest
 import torch
 from matplotlib import pyplot
-from modules import NoisyData, Passthrough, trainer
+from modules import NoisyData, Passthrough, loader, trainer
 from support import NOISY, noisy, one_hot
 from torchmetrics import MetricCollection, MetricTracker
 
-from cove_lightning import COVEFAR, evaluate
+from cove_lightning import COVEFAR, COVECallback, COVEWarning, GuaranteeWarning, InputWarning, evaluate
 from cove_lightning.evaluation.engine import loop
 
 
@@ -194,3 +195,23 @@ def test_a_dist_sync_fn_does_the_gathering():
         assert fed(metric, *noisy(), 50).report().counts.samples == 240
     with pytest.raises(ValueError, match="`dist_sync_fn`"):
         fed(COVEFAR(**NOISY, distributed_available_fn=lambda: True), *noisy()).compute()
+
+
+@pytest.mark.parametrize("in_a_trainer", [False, True])
+@pytest.mark.parametrize(
+    ("far", "change", "category", "words"),
+    [
+        (1e-6, lambda rows, labels: (rows, labels), GuaranteeWarning, "unreachable"),
+        (0.05, lambda rows, labels: (rows * torch.nan, labels), GuaranteeWarning, "NaN"),
+        (0.05, lambda rows, labels: (rows, labels - 1), InputWarning, "no label"),
+        (0.05, lambda rows, labels: (torch.ones_like(rows), labels), COVEWarning, "ties"),
+    ],
+)
+def test_each_warning_has_its_opening_and_its_class(far, change, category, words, in_a_trainer):
+    data = change(*noisy())
+    options = NOISY | {"far": far, "draws": 2}
+    run = partial(trainer(COVECallback(**options)).validate, Passthrough(), loader(*data), verbose=False)
+    work, opening = (run, "COVECallback") if in_a_trainer else (fed(COVEFAR(**options), *data).compute, "COVEFAR: ")
+    with pytest.warns(COVEWarning, match=f"^{opening}.*{words}") as caught:
+        work()
+    assert [each.category for each in caught if issubclass(each.category, COVEWarning)] == [category]

@@ -14,7 +14,7 @@ BASE = {"core", "storage", "hub", "report"}
 SCORING = BASE | {"verifier", "gallery", "evaluation"}
 MAY_IMPORT = {
     "core": set(),
-    "storage": set(),
+    "storage": {"core"},
     "hub": {"core"},
     "report": BASE,
     "verifier": BASE | {"encoders"},

@@ -1,6 +1,5 @@
 """`COVECallback`: Lightning hooks around the engine."""
 
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +15,7 @@ from cove_lightning.core import options, processes
 from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import DEFAULT_RULES, RULES
+from cove_lightning.core.warning_classes import COVEWarning, InputWarning, warn
 from cove_lightning.evaluation.protocol import RowsByRole, given_rows
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.hub import remote
@@ -48,6 +48,9 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         push_to_hub: A repository to push to after `validate()` or `test()`, never during `fit()`.
         hub_private: Whether a repository that the push creates is private.
         hub_create_pr: Push as a pull request. The other options are those of `evaluate`.
+
+    Raises:
+        ValueError: If an option is unusable or, in a run, a step returns no such mapping. Bad data only warns.
 
     Attributes:
         reports: The latest report of each stage and loader, by the start of its keys, such as `val`.
@@ -95,7 +98,6 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         split = split or ("random" if calibration_loader is None else "fixed")
         self._settings = scoring.check_rule(rule, Settings.of_call(locals(), far=options.listed(far)))
         self._rule = rule
-        self._fars = self._settings.far or ()
         if (self._settings.split == "fixed") != (calibration_loader is not None):
             raise ValueError(
                 "The fixed split and `calibration_loader` go together. Name that loader, and leave `split` out."
@@ -104,13 +106,13 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._name = loaders.key_part(name) if name else None
         self._extract = extract
         self._roles = loaders.Roles(calibration_loader, probe_loader, reference_loader)
-        self._prog_bar, self._every_n_epochs = prog_bar, options.whole("every_n_epochs", every_n_epochs, 1)
+        self._prog_bar = prog_bar
         self._save_report, self._save_embeddings = save_report, save_embeddings
         self._repository = None if push_to_hub is None else remote.check_repository(push_to_hub)
-        self._hub_options = {"private": hub_private, "create_pr": hub_create_pr}
+        self._push = partial(sharing.push, private=hub_private, create_pr=hub_create_pr)
         self._received: dict[int, epochs.Received] = defaultdict(epochs.Received)
         self._resumed, self._is_due = False, True
-        self._schedule = schedule.Schedule(self._every_n_epochs)
+        self._schedule = schedule.Schedule(options.whole("every_n_epochs", every_n_epochs, 1))
         self._first_batches = FirstBatches()
         self._pause = monitors.Pause()
         self._history = epochs.History()
@@ -125,11 +127,12 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def state_key(self) -> str:
         # Lightning refuses equal keys before `setup` can advise a name. Options that stored checkpoints leave out of
         # the key must stay out of it.
-        settings, rule = self._settings, not RULES[self._rule].is_default and self._rule
+        settings = self._settings
+        rule = not RULES[self._rule].is_default and self._rule
         variant = (rule, settings.template_size, settings.per_group, settings.ignore_identities)
         sides = (self._roles.probe_loader, self._roles.reference_loader)
         unnamed = f"{(*variant, *sides)}" if any(variant) or None not in sides else ""
-        return f"COVECallback[{self._name or unnamed}:{','.join(map(far_key, self._fars))}]"
+        return f"COVECallback[{self._name or unnamed}:{','.join(map(far_key, settings.far or ()))}]"
 
     def state_dict(self) -> dict[str, Any]:
         # Text, because checkpoints are loaded with weights_only. They get shared, so the worst pairs' names stay out.
@@ -157,11 +160,14 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._pause.end()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._schedule = schedule.Schedule(self._every_n_epochs, trainer.global_step)
+        self._schedule.start(trainer)
+        # A run that was saved as a validation ended goes on with that epoch's last hooks, but without its keys.
+        if trainer.ckpt_path is not None and trainer.val_dataloaders is not None:
+            self._pause.begin(trainer, self._logged_keys(trainer, "val"))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if warning := self._schedule.warning():
-            warnings.warn(f"COVECallback: {warning}", stacklevel=2)
+            warn(f"COVECallback: {warning}")
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(trainer, "val")
@@ -200,13 +206,15 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         names = [name for name, _ in loaders.named_loaders(trainer)]
         return [(self._prefix(stage, each.name), each) for each in self._roles.among(names, stage)]
 
+    def _logged_keys(self, trainer: Any, stage: str) -> list[str]:
+        return [key for prefix, _ in self._layout(trainer, stage) for key in self._keys(prefix)]
+
     def _start(self, trainer: Any, stage: str) -> None:
         self._received.clear()
         in_training = trainer.state.fn == "fit" and not trainer.sanity_checking
         self._resumed = in_training and trainer.ckpt_path is not None and loaders.resumed(trainer)
         self._is_due = not in_training or self._schedule.take_turn(trainer)
-        prefixes = [(each, prefix) for each in _ours(trainer) for prefix, _ in each._layout(trainer, stage)]
-        _require_distinct([key for each, prefix in prefixes for key in each._keys(prefix)])
+        _require_distinct([key for each in _ours(trainer) for key in each._logged_keys(trainer, stage)])
 
     def _unusable(self, trainer: Any, step: Any) -> str:
         found = type(step).__name__
@@ -229,7 +237,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         if not passed or used:
             return passed - used
         if trainer.testing:
-            warnings.warn(f"{self._unusable(trainer, None)} Nothing is logged.", stacklevel=2)
+            warn(f"{self._unusable(trainer, None)} Nothing is logged.")
             return passed
         if self._extract is None:
             raise ValueError(self._unusable(trainer, None))
@@ -237,26 +245,25 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
     def _finish(self, trainer: Any, module: Any, stage: str) -> None:
         received, self._received = self._received, defaultdict(epochs.Received)
-        steps, layout = sum(each.steps for each in received.values()), self._layout(trainer, stage)
+        steps = sum(each.steps for each in received.values())
         in_part = self._is_due and self._resumed and not all(processes.gather(loaders.ran_whole(trainer, steps)))
         if in_part:
-            warnings.warn(
+            warn(
                 "COVECallback: The run resumed inside validation, and Lightning ran only some of its batches, so this "
-                "epoch has no TAR. Loggers get none, and callbacks that monitor it pass over the epoch.",
-                stacklevel=2,
+                "epoch has no TAR. Loggers get none, and callbacks that monitor it pass over the epoch."
             )
         if in_part or not self._is_due:
-            self._pause.begin(trainer, [key for prefix, _ in layout for key in self._keys(prefix)])
+            self._pause.begin(trainer, self._logged_keys(trainer, stage))
             return
         self._pause.end()
         idle = self._idle_loaders(trainer, received)
         if trainer.sanity_checking:
             return
-        for message in self._first_batches.take_warnings():
-            warnings.warn(f"COVECallback: {message}", stacklevel=2)
+        for warning in self._first_batches.take_warnings():
+            warn(f"COVECallback: {warning}", type(warning))
         seen = [received[index].gathered(loader) for index, (_, loader) in enumerate(loaders.named_loaders(trainer))]
         fresh = {}
-        for prefix, scored in layout:
+        for prefix, scored in self._layout(trainer, stage):
             if idle.issuperset(scored.sides):
                 continue
             outcome = processes.on_first(partial(self._score, trainer, module, prefix, scored, seen))
@@ -272,8 +279,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
                     batch_size=1,
                     add_dataloader_idx=False,
                 )
-            for message in (*outcome.warnings, *monitors.warnings_of(trainer, prefix, self._keys(prefix), outcome)):
-                warnings.warn(f"COVECallback ({prefix}): {message}", stacklevel=2)
+            for warning in (*outcome.warnings, *monitors.warnings_of(trainer, prefix, self._keys(prefix), outcome)):
+                warn(f"COVECallback ({prefix}): {warning}", type(warning))
             self.reports.pop(prefix, None)
             if outcome.report is not None:
                 fresh[prefix] = self.reports[prefix] = outcome.report
@@ -282,19 +289,19 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def _score(
         self, trainer: Any, module: Any, prefix: str, scored: loaders.Scored, seen: Sequence[epochs.Epoch]
     ) -> scoring.Outcome:
-        doubts: list[str] = []
+        doubts: dict[str, type[COVEWarning]] = {}
 
         def rows_of(name: str, sides: Mapping[int, str | None]) -> Rows:
             parts = []
             for index, side in sides.items():
                 parts.append(seen[index].rows(side))
-                doubts.extend(seen[index].warnings)
+                doubts.update(dict.fromkeys(seen[index].warnings, InputWarning))
                 if trainer.state.fn == "fit":
-                    doubts.extend(self._history.warnings(index, seen[index], parts[-1]))
+                    doubts.update(dict.fromkeys(self._history.warnings(index, seen[index], parts[-1]), COVEWarning))
             rows = Rows.joined(parts) if parts[1:] else parts[0]
             if self._save_embeddings and not trainer.fast_dev_run:
                 outputs.save_embeddings(name, rows, trainer, module)
-            return rows.to(module.device) if module.device.type == "cuda" else rows
+            return scoring.on_gpu(rows, module.device)
 
         def data() -> RowsByRole:
             pool = scored.calibration
@@ -304,24 +311,27 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         has_ids = all(seen[index].has_ids for index in scored.sides)
         outcome = scoring.score(data, self._settings, self._rule, with_report=True, has_ids=has_ids)
         report = outcome.report and outputs.with_provenance(outcome.report, trainer, module)
-        return replace(outcome, report=report, warnings=[*dict.fromkeys(doubts), *outcome.warnings])
+        of_loaders = [category(message) for message, category in doubts.items()]
+        return replace(outcome, report=report, warnings=[*of_loaders, *outcome.warnings])
 
     def _deliver(self, trainer: Any, stage: str, reports: dict[str, Report]) -> None:
-        pushing = self._repository is not None and trainer.state.fn != "fit"
         if trainer.fast_dev_run or not reports or not trainer.is_global_zero:
             return
         for prefix, report in reports.items():
             outputs.log_plot(report, f"{prefix}_cove", trainer)
         places = outputs.save(reports, trainer) if self._save_report else []
-        if pushing and self._repository:
-            named = {
-                prefix.removeprefix(stage).removeprefix("_") or sharing.DEFAULT_NAME: each
-                for prefix, each in reports.items()
-            }
-            if failure := outputs.push(named, self._repository, **self._hub_options):
-                places = places if self._save_report else outputs.save(reports, trainer)
-                kept = f"saved in {places[0]}, for `cove push`" if places else "in `callback.reports`"
-                warnings.warn(f"COVECallback: {failure} The report is {kept}.", stacklevel=2)
+        if self._repository is None or trainer.state.fn == "fit":
+            return
+        named = {
+            prefix.removeprefix(stage).removeprefix("_") or sharing.DEFAULT_NAME: each
+            for prefix, each in reports.items()
+        }
+        try:
+            self._push(named, self._repository)
+        except Exception as error:  # the Hub's client has no one base class for its errors
+            places = places if self._save_report else outputs.save(reports, trainer)
+            kept = f"saved in {places[0]}, for `cove push`" if places else "in `callback.reports`"
+            warn(f"COVECallback: {error} The report is {kept}.")
 
 
 def _ours(trainer: Any) -> list[COVECallback]:

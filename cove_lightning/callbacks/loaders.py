@@ -1,7 +1,6 @@
 """A Trainer's loaders: their names, and which of them are scored together."""
 
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
@@ -10,6 +9,7 @@ from typing import Any
 from lightning.pytorch.utilities import CombinedLoader
 
 from cove_lightning.core.rows import PROBE, REFERENCE
+from cove_lightning.core.warning_classes import warn
 
 
 def named_loaders(trainer: Any) -> list[tuple[str, Any]]:
@@ -36,10 +36,7 @@ def _of_the_loop(trainer: Any, name: str, default: Any, assumption: str) -> Any:
     try:
         return attrgetter(f"_evaluation_loop.{name}")(trainer)
     except AttributeError:
-        warnings.warn(
-            f"COVECallback: This version of Lightning does not tell whether {assumption}, so that is assumed.",
-            stacklevel=2,
-        )
+        warn(f"COVECallback: This version of Lightning does not tell whether {assumption}, so that is assumed.")
         return default
 
 

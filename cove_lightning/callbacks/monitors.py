@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning
 from cove_lightning.metrics.scoring import Outcome
 from cove_lightning.report.render.elements import far_key, far_text
 
@@ -11,30 +12,28 @@ _IDLE: dict[str, Any] = {"save_top_k": 0, "strict": False, "verbose": False}
 _NEVER = "never"
 
 
-def warnings_of(trainer: Any, prefix: str, modes: Mapping[str, str], outcome: Outcome) -> list[str]:
+def warnings_of(trainer: Any, prefix: str, modes: Mapping[str, str], outcome: Outcome) -> list[COVEWarning]:
     """Each monitor that seeks the wrong end, and each FAR out of reach, with what that means for a monitor.
 
     `modes` has the right mode for each key.
     """
     monitored = {getattr(callback, "monitor", None) for callback in trainer.callbacks}
-    messages = []
+    found = []
     for each in trainer.callbacks:
         right, mode = modes.get(str(getattr(each, "monitor", None))), getattr(each, "mode", None)
         if {right, mode} == {"min", "max"}:
             sought, better = ("lowest", "higher") if mode == "min" else ("highest", "lower")
             figure = "TAR" if "tar_far" in each.monitor else "value"
-            messages.append(
-                f"{type(each).__name__} seeks the {sought} {each.monitor}, but a {better} {figure} is better. "
-                f'Give it mode="{right}".'
-            )
+            fault = f"{type(each).__name__} seeks the {sought} {each.monitor}, but a {better} {figure} is better."
+            found.append(COVEWarning(f'{fault} Give it mode="{right}".'))
     for far, message in outcome.unreachable.items():
         if (key := f"{prefix}_{far_key(far)}") in monitored:
             message += f" {key} is monitored, but will stay 0 and pick no best epoch."
             if outcome.in_reach is not None:
                 add = "" if outcome.in_reach in outcome.tars else f", and add {far_text(outcome.in_reach)} to `far`"
                 message += f" Monitor {prefix}_{far_key(outcome.in_reach)}, which is in reach{add}."
-        messages.append(message)
-    return messages
+        found.append(GuaranteeWarning(message))
+    return found
 
 
 class Pause:

@@ -1,7 +1,6 @@
 """Where the callback's reports go, and what they say was evaluated. No failure here may end a training run."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,8 +9,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from cove_lightning.core.rows import Rows
+from cove_lightning.core.warning_classes import warn
 from cove_lightning.metrics import saved_rows
-from cove_lightning.report import sharing
 from cove_lightning.report.report import Report
 from cove_lightning.storage import files, folders
 
@@ -57,7 +56,7 @@ def log_plot(report: Report, key: str, trainer: Any) -> None:
             else:
                 logger.experiment.add_figure(key, figure, global_step=trainer.global_step, close=False)
         except Exception as error:  # a logger can fail in any way of its own
-            warnings.warn(f"COVECallback could not send its plot to {type(logger).__name__}: {error}", stacklevel=2)
+            warn(f"COVECallback could not send its plot to {type(logger).__name__}: {error}")
 
 
 def _can(logger: Any, method: str) -> bool:
@@ -104,7 +103,7 @@ def _with_each_logger(write: Callable[[str], None], what: str, trainer: Any) -> 
             elif (place := f"{_run_folder(logger, trainer.default_root_dir)}/{FOLDER}") not in places:
                 write(place)
         except Exception as error:  # loggers and remote file systems each fail in their own way
-            warnings.warn(f"COVECallback could not save its {what} in {place}: {error}", stacklevel=2)
+            warn(f"COVECallback could not save its {what} in {place}: {error}")
         else:
             places.append(place)
     return places
@@ -116,12 +115,3 @@ def _run_folder(logger: Any, root: str) -> str:
         return os.fspath(root if logger is None else logger.log_dir).rstrip("/")
     version = f"version_{logger.version}" if isinstance(logger.version, int) else logger.version
     return "/".join(str(part).rstrip("/") for part in (logger.save_dir or root, logger.name, version) if part)
-
-
-def push(reports: Mapping[str, Report], repo_id: str, *, private: bool, create_pr: bool) -> str | None:
-    """Push the reports by name in one commit, and return why that failed, if it did."""
-    try:
-        sharing.push(reports, repo_id, private=private, create_pr=create_pr)
-    except Exception as error:  # the Hub's client has no one base class for its errors
-        return str(error)
-    return None

@@ -1,5 +1,6 @@
 """Which validations of a fit are scored under `every_n_epochs`."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,14 @@ class Schedule:
     scored_any: bool = False
     skipped_latest: bool = False
 
+    def start(self, trainer: Any) -> None:
+        """Begin a fit. One that resumes may have been scored before, and may come to its first validation early."""
+        self.step = trainer.global_step
+        self.scored_any = self.step > 0
+        self.skipped_latest = False
+        batches = trainer.val_check_batch if self.step and isinstance(trainer.val_check_batch, int) else 0
+        self.longest_gap = math.ceil(batches / trainer.accumulate_grad_batches) * (trainer.check_val_every_n_epoch or 1)
+
     def take_turn(self, trainer: Any) -> bool:
         """Count a validation that starts, and say whether to score it."""
         self.longest_gap = max(self.longest_gap, trainer.global_step - self.step)
@@ -29,14 +38,16 @@ class Schedule:
         return is_due
 
     def _may_be_last(self, trainer: Any) -> bool:
-        may_stop = trainer.current_epoch >= (trainer.min_epochs or 0) and self.step >= (trainer.min_steps or 0)
-        if trainer.should_stop and may_stop:
-            return True
         period = trainer.check_val_every_n_epoch
-        if 0 <= (trainer.max_epochs or -1) < trainer.current_epoch + 1 + (period or 1):
+        # The epochs and the steps that will be done by the next validation.
+        epochs = trainer.current_epoch + 1 + (period or 1)
+        steps = self.step + max(self.longest_gap, 1)
+        # A stop at `min_steps` brings a validation of its own, unless it falls in an epoch that has none.
+        stops_by = steps - 1 if (period or 1) > 1 else self.step
+        if trainer.should_stop and (trainer.min_epochs or 0) < epochs and (trainer.min_steps or 0) <= stops_by:
             return True
         last_step = trainer.max_steps if period else trainer.estimated_stepping_batches
-        return bool(0 <= last_step < self.step + max(self.longest_gap, 1))
+        return bool(0 <= (trainer.max_epochs or -1) < epochs or 0 <= last_step < steps)
 
     def warning(self) -> str | None:
         """What to say if training ends now."""

@@ -1,11 +1,12 @@
 """Telling sign bits that are packed eight to a byte from embeddings that are quantised to a byte for each value."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from cove_lightning.core.warning_classes import COVEWarning, InputWarning, warn
 
 ROWS_READ = 1024
 LEAST_BYTES = 256
@@ -20,7 +21,7 @@ ADVICE = (
 def warn_if_packed(matrix: Tensor, identities: Sequence[str] = ()) -> None:
     """Say how to unpack embeddings that look packed. Their identities, if known, make the judgement surer."""
     if _looks_packed(matrix, identities):
-        warnings.warn(ADVICE, stacklevel=3)
+        warn(ADVICE, InputWarning)
 
 
 def _looks_packed(matrix: Tensor, identities: Sequence[str]) -> bool:
@@ -69,11 +70,11 @@ class FirstBatches:
         self._identities += identities[:ROWS_READ]
         self._is_open = len(self._identities) < ROWS_READ
 
-    def take_warnings(self) -> list[str]:
-        """The advice if the rows so far look packed. They are then forgotten."""
+    def take_warnings(self) -> list[COVEWarning]:
+        """A warning if the rows so far look packed. They are then forgotten."""
         packed = bool(self._matrices) and _looks_packed(torch.cat(self._matrices), self._identities)
         self._matrices, self._identities, self._is_open = [], [], True
-        return [ADVICE] if packed else []
+        return [InputWarning(ADVICE)] if packed else []
 
 
 def _has_fractions(matrix: Tensor) -> bool:

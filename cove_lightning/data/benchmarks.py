@@ -1,7 +1,6 @@
 """`load_benchmark`: a benchmark's two pools, from its Hub mirror or its official archive."""
 
 import os
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +14,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 from cove_lightning.core import options
 from cove_lightning.core.hub_outages import outage_behind
+from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import archives, catalogue, hub_datasets, parquet, schema
 from cove_lightning.data.catalogue import BENCHMARKS, Benchmark
 from cove_lightning.data.choices import Choices
@@ -106,7 +106,7 @@ def _rows(name: str, benchmark: Benchmark, choices: Choices) -> _Rows:
             f"`archive` must be a folder, and {root} is {'a file: unpack it' if root.exists() else 'missing'}."
         )
     if choices.data_revision is not None:
-        warnings.warn("A revision has no effect on a local `archive`. Leave it out.", stacklevel=4)
+        warn("A revision has no effect on a local `archive`. Leave it out.")
     if any(root.glob("data/*.parquet")):
         return _mirror(benchmark, root, {"copy_of": benchmark.repository})
     entries = archives.read_archive(name, root)
@@ -177,4 +177,4 @@ def _check(
         message = f"This copy of {name} has {'; '.join(differences)}."
         if choices.check_counts:
             raise ValueError(f"{message} Fetch it again, or set `check_counts=False` to use it as it is.")
-        warnings.warn(message, stacklevel=4)
+        warn(message, InputWarning)

@@ -3,7 +3,6 @@
 `datasets` files a split under a hash of its list of files, and without the Hub that list is not known.
 """
 
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ import datasets
 from datasets.naming import camelcase_to_snakecase, filenames_for_dataset_split
 from huggingface_hub import constants
 
+from cove_lightning.core.warning_classes import warn
 from cove_lightning.data.choices import Choices
 
 
@@ -69,10 +69,9 @@ def read_cached(repository: str, choices: Choices, outage: str) -> tuple[dataset
             f"The cached copy of {repository} is damaged ({error}). Delete {Path(copy.files[0]).parent}, and run again "
             "with a connection."
         ) from None
-    warnings.warn(
-        f"{outage[0].upper()}{outage[1:]}, so {repository} is read from the cache: {copy.rows:,} rows of the split "
-        f"{copy.split} of {copy.config}, at {copy.commit}.",
-        stacklevel=2,
+    warn(
+        f"Since {outage}, {repository} is read from the cache: {copy.rows:,} rows of the split "
+        f"{copy.split} of {copy.config}, at {copy.commit}."
     )
     return dataset, copy.commit, copy.split
 

@@ -5,13 +5,13 @@ import csv
 import io
 import json
 import threading
-import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
+from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import headers
 from cove_lightning.data.headers import Row
 
@@ -41,7 +41,7 @@ def _opened(path: Path, encoding: str) -> Iterator[_Lines]:
         except LookupError:
             raise ValueError(f"`encoding` is {encoding!r}, which is not one. Try utf-8, utf-16 or cp1252.") from None
         if content.read(3) == codecs.BOM_UTF8 and not codecs.lookup(encoding).name.startswith("utf-8"):
-            warnings.warn(f"{path} is marked as UTF-8, and is read so. Leave `encoding` out.", stacklevel=2)
+            warn(f"{path} is marked as UTF-8, and is read so. Leave `encoding` out.")
             text.reconfigure(encoding="utf-8")
         try:
             yield lines
@@ -192,9 +192,9 @@ def _is_quoted(path: Path, body: Iterable[str], header: Sequence[str], needed: S
         return enclosed or not whole_rows()
     if joined is None or enclosed:
         return True
-    warnings.warn(
+    warn(
         f"{path} is read with a row on each line, and its quotes as plain text, as in {joined.strip()!r:.60}. If a "
         "quoted cell there does hold tabs, save the table as CSV.",
-        stacklevel=2,
+        InputWarning,
     )
     return False

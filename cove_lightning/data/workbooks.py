@@ -1,12 +1,12 @@
 """The rows of Excel workbooks."""
 
-import warnings
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
+from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import headers
 from cove_lightning.data.headers import Row
 
@@ -34,10 +34,10 @@ def workbook_rows(path: Path, needed: Sequence[str], advice: str) -> Generator[R
         raise headers.no_header(path, openings, needed, advice)
     sheet, start, header = fitting[0]
     if others := [repr(other.name) for other, _, _ in fitting[1:]]:
-        warnings.warn(
+        warn(
             f"Only the sheet {sheet.name!r} of {path} is read, and not {', '.join(others)}. To read another, move it "
             "to the front; to read all, copy their rows into one.",
-            stacklevel=2,
+            InputWarning,
         )
     body = ((number, list(map(_as_text, row))) for number, row in enumerate(_cells(sheet)[start:], start + 1))
     yield from headers.under_headers(body, header, needed)

@@ -1,7 +1,6 @@
 """The calls to the Hub's client, which is slow to import."""
 
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -18,6 +17,7 @@ from huggingface_hub.errors import (
 
 from cove_lightning.core import versions
 from cove_lightning.core.hub_outages import outage_behind
+from cove_lightning.core.warning_classes import warn
 from cove_lightning.hub.remote import CARD, Push, check_repository
 
 ATTEMPTS = 3
@@ -57,9 +57,7 @@ def _cached_in_outage(api: HfApi, repo_id: str, name: str, revision: str | None)
             raise FileMetadataError(url)
     except Exception as error:  # any other failure is met again, and explained, by the download
         if outage := outage_behind(error):
-            warnings.warn(
-                f"{name} of {repo_id} is read from the cache, and may be out of date: {outage}.", stacklevel=2
-            )
+            warn(f"{name} of {repo_id} is read from the cache, and may be out of date: {outage}.")
             return Path(cached)
     return None
 

@@ -2,11 +2,12 @@
 
 import os
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from cove_lightning.core.warning_classes import warn
 
 CARD = "README.md"
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -43,7 +44,7 @@ def reader(
     folder = Path(source).expanduser()
     if folder.is_dir():
         if revision is not None:
-            warnings.warn(f"{source} is a folder, so `revision` has no effect.", stacklevel=3)
+            warn(f"{source} is a folder, so `revision` has no effect.")
         return lambda name: (folder / prefix / name).read_bytes()
     if folder.is_file():
         raise NotADirectoryError(f"{source} is a file. Give the folder that holds it.")

@@ -1,9 +1,7 @@
 """`COVEFAR`: state and synchronisation around the engine."""
 
 import json
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from cove_lightning.core import options, processes
 from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import MERGED_AT_ONCE, Rows, ends_in_small_pieces, require_same_width
 from cove_lightning.core.rules import DEFAULT_RULES
+from cove_lightning.core.warning_classes import GuaranteeWarning, InputWarning, warn
 from cove_lightning.evaluation.protocol import RowsByRole, given_rows
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.metrics import scoring
@@ -50,10 +49,6 @@ class COVEFAR(Metric):
     # `labels` holds a line of JSON for each batch.
     vectors: list[Tensor]
     labels: list[Tensor]
-    _rule = "cove"
-    # Of the latest gather: how many processes took part, and whether torch.distributed joined them.
-    _processes = 1
-    _by_torch = True
 
     def __init__(
         self,
@@ -82,7 +77,11 @@ class COVEFAR(Metric):
         self._rule = rule
         self._settings.check_calibration_pool(calibration is not None)
         self._calibration, self._cohort = given_rows(locals())
+        self._first_batches = FirstBatches()
         self._warned_of_padding = False
+        # Of the latest gather: how many processes took part, and whether torch.distributed joined them.
+        self._processes = 1
+        self._by_torch = True
         self.add_state("vectors", default=[], dist_reduce_fx=None)
         self.add_state("labels", default=[], dist_reduce_fx=None)
 
@@ -105,6 +104,9 @@ class COVEFAR(Metric):
             groups: A category for each row, for the group split and for results by group.
             sides: `probe` or `reference`, for each row or for the whole batch.
             sessions: A camera, video or recording for each row.
+
+        Raises:
+            ValueError: If an argument has the wrong shape or type. Bad values are warned of by `compute()`.
         """
         batch = scoring.rows_among(locals(), self._first_batches)
         if not len(batch):
@@ -134,7 +136,7 @@ class COVEFAR(Metric):
         self.update(embeddings, identities, sample_ids=sample_ids, groups=groups, sides=sides, sessions=sessions)
 
     def compute(self) -> Tensor:
-        """The TAR."""
+        """The TAR at the guaranteed FAR, as a float32 scalar. It is 0, with a warning, if the data allows none."""
         tar = self._score(self._settings, with_report=False).tars[self.far]
         return torch.tensor(tar, dtype=torch.float32, device=self.device)
 
@@ -169,7 +171,8 @@ class COVEFAR(Metric):
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
         own = [(vectors.cpu(), labels.cpu()) for vectors, labels in zip(self.vectors, self.labels, strict=True)]
-        group, self._by_torch = process_group or self.process_group, dist_sync_fn in (None, gather_all_tensors)
+        group = process_group or self.process_group
+        self._by_torch = dist_sync_fn in (None, gather_all_tensors)
         if not self._by_torch:
             parts = processes.gather_with(dist_sync_fn, own, self.device, group)
         elif processes.is_distributed():
@@ -179,13 +182,9 @@ class COVEFAR(Metric):
                 "`distributed_available_fn` says that there are several processes, but torch.distributed is not "
                 "running. Give COVEFAR a `dist_sync_fn` that gathers a tensor from each."
             )
-        gathered, self._processes = [batch for part in parts for batch in part], len(parts)
-        self.vectors, self.labels = [vectors for vectors, _ in gathered], [labels for _, labels in gathered]
-
-    @cached_property
-    def _first_batches(self) -> FirstBatches:
-        # Made on first use, since a metric that an earlier release pickled has none.
-        return FirstBatches()
+        self._processes = len(parts)
+        self.vectors = [vectors for part in parts for vectors, _ in part]
+        self.labels = [labels for part in parts for _, labels in part]
 
     def _batches(self) -> Iterator[Rows]:
         for vectors, labels in zip(self.vectors, self.labels, strict=True):
@@ -198,10 +197,7 @@ class COVEFAR(Metric):
         has_ids = all(batch.sample_ids for batch in batches)
 
         def data() -> RowsByRole:
-            joined = Rows.joined(batches)
-            return RowsByRole(
-                joined.to(self.device) if self.device.type == "cuda" else joined, self._calibration, self._cohort
-            )
+            return RowsByRole(scoring.on_gpu(Rows.joined(batches), self.device), self._calibration, self._cohort)
 
         def work() -> scoring.Outcome:
             return scoring.score(data, settings, self._rule, with_report=with_report, has_ids=has_ids)
@@ -209,12 +205,13 @@ class COVEFAR(Metric):
         shared = self._is_synced and self._processes > 1
         if shared and not self._warned_of_padding and not has_ids:
             self._warned_of_padding = True
-            warnings.warn(
+            warn(
                 "COVEFAR cannot see a distributed sampler's padding, so a repeated sample would be paired with "
                 "itself. Pass `sample_ids` to update(), or use COVECallback.",
-                stacklevel=2,
+                InputWarning,
             )
         outcome = processes.on_first(work, self.process_group) if shared and self._by_torch else work()
-        for warning in (*self._first_batches.take_warnings(), *outcome.unreachable.values(), *outcome.warnings):
-            warnings.warn(f"COVEFAR: {warning}", stacklevel=2)
+        unreachable = map(GuaranteeWarning, outcome.unreachable.values())
+        for warning in (*self._first_batches.take_warnings(), *unreachable, *outcome.warnings):
+            warn(f"COVEFAR: {warning}", type(warning))
         return outcome

@@ -4,11 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from cove_lightning.core import exact, options
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import HEADERS, Rows
 from cove_lightning.core.rules import RULES
+from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning, InputWarning
 from cove_lightning.evaluation import remarks
 from cove_lightning.evaluation.measurements import Measurements
 from cove_lightning.evaluation.measuring import measure, measure_tar
@@ -30,18 +33,18 @@ class Outcome:
     Attributes:
         unreachable: The FARs out of reach, each with its explanation.
         in_reach: The smallest FAR in reach among those asked for, or else among the default ones.
-        others: Those of the other `figures` that the data allows.
+        others: The figures other than guaranteed TARs that the data allows, by the end of their keys.
     """
 
     tars: dict[float, float]
-    warnings: list[str]
+    warnings: list[COVEWarning]
     unreachable: dict[float, str]
     in_reach: float | None = None
     report: Report | None = None
     others: dict[str, float] = field(default_factory=dict)
 
     def values(self, settings: Settings) -> dict[str, float]:
-        """Each of the `figures`. One that the data does not allow is at its worst, so that it picks no epoch."""
+        """Each figure to log. One that the data does not allow is at its worst, so that it picks no epoch."""
         known = {far_key(far): tar for far, tar in self.tars.items()} | self.others
         return {name: known.get(name, float(mode == "min")) for name, mode in figures(settings).items()}
 
@@ -49,10 +52,9 @@ class Outcome:
 def figures(settings: Settings) -> dict[str, str]:
     """The end of each key that the callback logs, with the mode in which to monitor it."""
     tars = list(map(far_key, settings.far or ()))
-    usual = [name for name in settings.metrics if name != "tar"] + [
-        _PLAIN + key for key in tars if "tar" in settings.metrics
-    ]
-    names = (*tars, *map(_dir_key, settings.fpir or ()), *usual)
+    standard = [name for name in settings.metrics if name != "tar"]
+    plain_tars = [_PLAIN + key for key in tars if "tar" in settings.metrics]
+    names = (*tars, *map(_dir_key, settings.fpir or ()), *standard, *plain_tars)
     return {name: "min" if name in _LOWER_IS_BETTER else "max" for name in names}
 
 
@@ -82,6 +84,11 @@ def rows_among(values: Mapping[str, Any], first: FirstBatches) -> Rows:
     return rows
 
 
+def on_gpu(rows: Rows, device: torch.device) -> Rows:
+    """The rows on a module's device if that is CUDA, the one accelerator that scores exactly."""
+    return rows.to(device) if device.type == "cuda" else rows
+
+
 def _blanks(rows: Rows) -> list[str]:
     return [
         f"{count:,} rows have blank `{name}`, which count as one and the same. Fill them in, or leave `{name}` out."
@@ -97,33 +104,32 @@ def score(
     rules = [RULES[rule](settings.guarantee(far)) for far in settings.far or ()]
     try:
         rows = data()
-        protocol, doubts = _protocol(rows, settings)
+        protocol, unfilled = _protocol(rows, settings)
     except ValueError as error:
         rest = ", and every other figure as its worst" if settings.fpir or settings.metrics else ""
-        return Outcome({each.far: 0.0 for each in rules}, [f"{error} The TAR is given as 0{rest}."], {})
+        warning = GuaranteeWarning(f"{error} The TAR is given as 0{rest}.")
+        return Outcome({each.far: 0.0 for each in rules}, [warning], {})
     measured = measure(protocol) if with_report else measure_tar(protocol, rules)
     tars = {each.far: measured.tar(each) or 0.0 for each in rules}
     missing = {
         each: f"{why} The TAR is given as 0." for each, why in remarks.missing_tars(protocol, measured, rules).items()
     }
-    warnings = [*protocol.intake.label_warnings, *_blanks(rows.embeddings)]
-    warnings += [remark.text for remark in remarks.warnings_of(protocol, measured)]
-    warnings += [reason for each, reason in missing.items() if each in protocol.rules]
-    warnings += [
-        *doubts,
-        *rows.absent(settings.ignore_identities),
-        *(f"{why} The DIR is given as 0." for why in remarks.missing_dirs(protocol, measured).values()),
+    of_labels = (*protocol.intake.label_warnings, *_blanks(rows.embeddings), *rows.absent(settings.ignore_identities))
+    no_dirs = (*unfilled, *remarks.missing_dirs(protocol, measured).values())
+    warnings = [
+        *map(InputWarning, of_labels),
+        *(remark.category(remark.text) for remark in remarks.warnings_of(protocol, measured)),
+        *(COVEWarning(reason) for each, reason in missing.items() if each in protocol.rules),
+        *(GuaranteeWarning(f"{why} The DIR is given as 0.") for why in no_dirs),
     ]
     others = _others(measured)
     if with_report and (absent := [name for name in settings.metrics if not any(name in key for key in others)]):
-        warnings.append(
-            f"There is no {' or '.join(absent)} without both true matches and pairs of different identities, so each "
-            "is given as its worst."
-        )
+        lack = f"There is no {' or '.join(absent)} without both true matches and pairs of different identities"
+        warnings.append(COVEWarning(f"{lack}, so each is given as its worst."))
     if not any(tars.values()):
-        warnings += remarks.ties(measured)
+        warnings += map(COVEWarning, remarks.ties(measured))
     elif not has_ids:
-        warnings += remarks.copies(protocol)
+        warnings += map(InputWarning, remarks.copies(protocol))
     return Outcome(
         tars=tars,
         warnings=warnings,
@@ -135,13 +141,13 @@ def score(
 
 
 def _protocol(rows: RowsByRole, settings: Settings) -> tuple[Protocol, list[str]]:
-    """A gallery that the data cannot fill must not cost the TAR too."""
+    """The protocol, and why it has no search if so. A gallery that cannot be filled must not cost the TAR too."""
     try:
         return Protocol(rows, settings), []
     except ValueError as error:
         if not settings.fpir:
             raise
-        return Protocol(rows, replace(settings, fpir=None, gallery_size=None)), [f"{error} The DIR is given as 0."]
+        return Protocol(rows, replace(settings, fpir=None, gallery_size=None)), [str(error)]
 
 
 def _others(measured: Measurements) -> dict[str, float]:

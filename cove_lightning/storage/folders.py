@@ -6,7 +6,6 @@ import os
 import re
 import tempfile
 import uuid
-import warnings
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from cove_lightning.core.warning_classes import warn
 from cove_lightning.storage import files, locks, switch
 
 # From a folder to the files in it that an earlier result of the same kind consists of.
@@ -55,10 +55,9 @@ def _zipped(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
 
 def _tell_of_copy(copy: Iterable[str], folder: object) -> None:
     for name in copy:
-        warnings.warn(
+        warn(
             f"The earlier result in {folder} had no list of its files, so changes to them could not be seen. They are "
-            f"kept in {name} there. Delete that if none was yours.",
-            stacklevel=4,
+            f"kept in {name} there. Delete that if none was yours."
         )
 
 
