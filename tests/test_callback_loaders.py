@@ -16,7 +16,7 @@ from support import NOISY, noisy
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler, Subset
 
 from cove_lightning import COVEFAR, COVECallback
-from cove_lightning.callbacks.epochs import Received
+from cove_lightning.callbacks.epochs import StepRows
 from cove_lightning.core.rows import Rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has shuffling enabled")
@@ -113,7 +113,7 @@ def test_padding_of_an_own_sampler_is_dropped_unless_a_step_drops_rows():
             return super().__iter__()
 
     def share(rows):
-        received = Received()
+        received = StepRows()
         received.add(Rows.of(torch.eye(4)[:rows], range(rows)))
         found = received.share(DataLoader(range(7), batch_size=4, sampler=Own(range(7), 2, 1)))
         return sum(map(len, found.batches)), found.sharded

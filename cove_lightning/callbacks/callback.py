@@ -105,17 +105,17 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         _, self._cohort = given_rows(locals())
         self._name = loaders.key_part(name) if name else None
         self._extract = extract
-        self._roles = loaders.Roles(calibration_loader, probe_loader, reference_loader)
+        self._roles = loaders.LoaderRoles(calibration_loader, probe_loader, reference_loader)
         self._prog_bar = prog_bar
         self._save_report, self._save_embeddings = save_report, save_embeddings
         self._repository = None if push_to_hub is None else remote.check_repository(push_to_hub)
         self._push = partial(sharing.push, private=hub_private, create_pr=hub_create_pr)
-        self._received: dict[int, epochs.Received] = defaultdict(epochs.Received)
+        self._received: dict[int, epochs.StepRows] = defaultdict(epochs.StepRows)
         self._resumed, self._is_due = False, True
         self._schedule = schedule.Schedule(options.whole("every_n_epochs", every_n_epochs, 1))
         self._first_batches = FirstBatches()
         self._pause = monitors.Pause()
-        self._history = epochs.History()
+        self._history = epochs.IdHistory()
         self.reports: dict[str, Report] = {}
 
     @property
@@ -144,7 +144,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self.reports = {prefix: parse_report(text.encode(), "The checkpoint's COVE report") for prefix, text in saved}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._history = epochs.History()
+        self._history = epochs.IdHistory()
         if stage != "predict" and trainer.world_size > processes.process_count():
             raise ValueError(
                 f"{type(trainer.strategy).__name__} runs {trainer.world_size} processes without torch.distributed, "
@@ -201,7 +201,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         """Each key, with the mode in which to monitor it."""
         return {f"{prefix}_{name}": mode for name, mode in scoring.figures(self._settings).items()}
 
-    def _layout(self, trainer: Any, stage: str) -> list[tuple[str, loaders.Scored]]:
+    def _layout(self, trainer: Any, stage: str) -> list[tuple[str, loaders.ScoredSet]]:
         """Each data set that is scored, with the start of its keys."""
         names = [name for name, _ in loaders.named_loaders(trainer)]
         return [(self._prefix(stage, each.name), each) for each in self._roles.among(names, stage)]
@@ -228,7 +228,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             "`extract=lambda module, outputs, batch: {...}`."
         )
 
-    def _idle_loaders(self, trainer: Any, received: Mapping[int, epochs.Received]) -> set[int]:
+    def _idle_loaders(self, trainer: Any, received: Mapping[int, epochs.StepRows]) -> set[int]:
         """The loaders of other tasks: those whose every batch was passed over, on every rank."""
         own = [(index, each.passed_over, bool(each.batches)) for index, each in received.items()]
         everyone = [each for part in processes.gather(own) for each in part]
@@ -244,7 +244,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         return set()  # a monitored key must still be logged
 
     def _finish(self, trainer: Any, module: Any, stage: str) -> None:
-        received, self._received = self._received, defaultdict(epochs.Received)
+        received, self._received = self._received, defaultdict(epochs.StepRows)
         steps = sum(each.steps for each in received.values())
         in_part = self._is_due and self._resumed and not all(processes.gather(loaders.ran_whole(trainer, steps)))
         if in_part:
@@ -287,7 +287,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._deliver(trainer, stage, fresh)
 
     def _score(
-        self, trainer: Any, module: Any, prefix: str, scored: loaders.Scored, seen: Sequence[epochs.Epoch]
+        self, trainer: Any, module: Any, prefix: str, scored: loaders.ScoredSet, seen: Sequence[epochs.LoaderRows]
     ) -> scoring.Outcome:
         doubts: dict[str, type[COVEWarning]] = {}
 

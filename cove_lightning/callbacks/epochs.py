@@ -27,7 +27,7 @@ _UNSTEADY = (
 
 
 @dataclass(frozen=True)
-class Share:
+class ProcessRows:
     """One process's rows of a loader.
 
     Attributes:
@@ -43,7 +43,7 @@ class Share:
 
 
 @dataclass
-class Received:
+class StepRows:
     """What one process's steps have given for a loader. `sizes` holds the rows of each step that gave any."""
 
     batches: list[Rows] = field(default_factory=list)
@@ -59,36 +59,36 @@ class Received:
             self.sizes[self.steps] = len(rows)
         self.steps += 1
 
-    def share(self, loader: Any) -> Share:
+    def share(self, loader: Any) -> ProcessRows:
         """The rows, with all that their loader tells of them."""
         if all(batch.sample_ids for batch in self.batches):
-            return Share(self.batches, [], sharded=True)
+            return ProcessRows(self.batches, [], sharded=True)
         asked, sampler = samplers.batches_of(loader), samplers.distributed_sampler(loader)
         if asked is not None and (positions := samplers.positions(asked, self.sizes)) is not None:
-            return Share(self.batches, positions, sharded=sampler is not None)
+            return ProcessRows(self.batches, positions, sharded=sampler is not None)
         steady = samplers.is_stream(loader) or (asked is not None and not (sampler and sampler.shuffle))
         rows = sum(self.sizes.values())
         drops = getattr(getattr(loader, "batch_sampler", None), "drop_last", False)
         if sampler is None or rows > len(sampler) or (rows < len(sampler) and self.steps == len(loader) and not drops):
-            return Share(self.batches, steady=steady)
+            return ProcessRows(self.batches, steady=steady)
         # A sampler of the user's own class still pads as its base does, with one sample at the end.
         *first, last = self.batches
         padded = rows > len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-        return Share([*first, last[range(len(last) - padded)]], sharded=True, steady=steady)
+        return ProcessRows([*first, last[range(len(last) - padded)]], sharded=True, steady=steady)
 
-    def gathered(self, loader: Any) -> "Epoch":
+    def gathered(self, loader: Any) -> "LoaderRows":
         """Every process's rows. All of them must call this."""
         own = self.share(loader)
         if processes.process_count() > 1:
             own = replace(own, batches=[batch.to("cpu") for batch in own.batches])
-        return Epoch(_distinct([share for share in processes.gather(own) if share.batches]))
+        return LoaderRows(_distinct([share for share in processes.gather(own) if share.batches]))
 
 
 @dataclass(frozen=True)
-class Epoch:
+class LoaderRows:
     """A loader's rows, from each process that had any of its own."""
 
-    shares: list[Share]
+    shares: list[ProcessRows]
 
     @property
     def has_ids(self) -> bool:
@@ -131,13 +131,13 @@ class Epoch:
         return list(map(str, np.argsort(np.argsort(arrivals, kind="stable")).tolist()))
 
 
-class History:
+class IdHistory:
     """Which identity each id had in each loader's first epoch, as a hash."""
 
     def __init__(self) -> None:
         self._first: dict[int, int] = {}
 
-    def warnings(self, loader: int, epoch: Epoch, rows: Rows) -> list[str]:
+    def warnings(self, loader: int, epoch: LoaderRows, rows: Rows) -> list[str]:
         """A warning if the ids that were made for an epoch's rows may stand for other samples in another."""
         if epoch.has_ids:
             return []
@@ -148,10 +148,10 @@ class History:
         return [f"The loader's samples or their order changed between epochs, {_UNSTEADY}"] if changed else []
 
 
-def _distinct(shares: list[Share]) -> list[Share]:
+def _distinct(shares: list[ProcessRows]) -> list[ProcessRows]:
     """The shares, less those that repeat another whole, as the processes of an unsharded loader do."""
 
-    def same(one: Share, other: Share) -> bool:
+    def same(one: ProcessRows, other: ProcessRows) -> bool:
         return (one.positions, len(one.batches)) == (other.positions, len(other.batches)) and all(
             first.labels == second.labels and torch.equal(first.vectors, second.vectors)
             for first, second in zip(one.batches, other.batches, strict=True)

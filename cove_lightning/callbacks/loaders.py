@@ -59,7 +59,7 @@ def ran_whole(trainer: Any, steps: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredSet:
     """One data set to score.
 
     Attributes:
@@ -74,7 +74,7 @@ class Scored:
 
 
 @dataclass(frozen=True)
-class Roles:
+class LoaderRoles:
     """The loaders that the callback's options name, by index or key."""
 
     calibration_loader: int | str | None
@@ -85,7 +85,7 @@ class Roles:
         if (self.probe_loader is None) != (self.reference_loader is None):
             raise ValueError("`probe_loader` and `reference_loader` go together. Give both, or neither.")
 
-    def among(self, names: list[str], stage: str) -> list[Scored]:
+    def among(self, names: list[str], stage: str) -> list[ScoredSet]:
         """The data sets that loaders of these names make."""
         indices = {str(index): index for index in range(len(names))} | {name: index for index, name in enumerate(names)}
         found: dict[str, int] = {}
@@ -106,6 +106,6 @@ class Roles:
         if "probe_loader" in found:
             sets[found["probe_loader"]] = {found["probe_loader"]: PROBE, found["reference_loader"]: REFERENCE}
         return [
-            Scored(names[index] if len(sets) > 1 else None, sets[index], found.get("calibration_loader"))
+            ScoredSet(names[index] if len(sets) > 1 else None, sets[index], found.get("calibration_loader"))
             for index in sorted(sets)
         ]

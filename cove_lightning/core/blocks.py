@@ -51,11 +51,9 @@ class Block:
     def scores(self) -> Tensor:
         """All its raw scores, with -inf for what does not count."""
         scores = self.left.against(self.right)
-        return (
+        if self.diagonal:
             scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).tril_(), -torch.inf)
-            if self.diagonal
-            else scores
-        )
+        return scores
 
     def screened(self, floors: np.ndarray | float) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
         """The row, column and raw score of every pair that reaches its row's floor, and of a few that do not.

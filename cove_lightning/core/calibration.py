@@ -24,7 +24,7 @@ class CalibrationSet:
         self.shape = units.shape
         probes = self.shape.probes
         # What a trial's probe, and then its reference, is scored against.
-        self.facing = (self.units,) * 2 if probes is None else (self.units[probes:], self.units[:probes])
+        self._facing = (self.units,) * 2 if probes is None else (self.units[probes:], self.units[:probes])
         self._highest = np.empty(0, dtype=np.float32)
         self._table: Callable[[np.ndarray], np.ndarray] | None = None
 
@@ -49,7 +49,7 @@ class CalibrationSet:
         return kth_highest(self.highest(order), order)
 
     def kth_matched(self, order: int) -> float:
-        """The same among pairs that share no unit. They are a random matching if the units are in random order."""
+        """The `order`-th highest score of pairs that share no unit: a random matching, if the order is random."""
         count = self.shape.matching
         second = count if self.shape.probes is None else self.shape.probes
         return kth_highest(np.sort(self.units[:count].paired(self.units[second : second + count]).cpu().numpy()), order)
@@ -57,14 +57,11 @@ class CalibrationSet:
     def hub_load(self, probes: Units, references: Units, scores: np.ndarray) -> np.ndarray:
         """How many scores of the probe or the reference against calibration units reach the trial's own."""
         bars = torch.as_tensor(scores, device=self.units.vectors.device)
-        return self._count(probes, references, lambda block: block >= bars[:, None])
+        return self.count(probes, references, lambda block: block >= bars[:, None])
 
-    def load_above(self, probes: Units, references: Units, floor: float) -> np.ndarray:
-        """How many of those scores are strictly above a floor."""
-        return self._count(probes, references, lambda block: block > floor)
-
-    def _count(self, probes: Units, references: Units, counts: Callable[[Tensor], Tensor]) -> np.ndarray:
-        first, second = self.facing
+    def count(self, probes: Units, references: Units, counts: Callable[[Tensor], Tensor]) -> np.ndarray:
+        """How many scores of each trial's probe or reference against calibration units pass a test."""
+        first, second = self._facing
         return (counts(probes.against(first)).sum(dim=1) + counts(references.against(second)).sum(dim=1)).cpu().numpy()
 
     def rank(self, probes: Units, references: Units) -> np.ndarray:
@@ -73,8 +70,12 @@ class CalibrationSet:
         return 1 + self.pairs_reaching(scores) + self.hub_load(probes, references, scores)
 
     def accepts(self, probes: Units, references: Units, rule: Cove) -> np.ndarray:
-        """A rule's decisions."""
-        return DirectCounts(self, probes, references).accepted(rule)
+        """For each trial, whether a rule accepts it."""
+        counts = DirectCounts(self, probes, references)
+        accepted = counts.scores > rule.threshold(self)
+        if accepted.any():
+            accepted[rule.rejected(self, counts)] = False
+        return accepted
 
     def lightest_load(self, probes: Units, references: Units) -> np.ndarray:
         """The fewest pairs reaching a trial's score that any one calibration unit takes part in."""
@@ -99,13 +100,6 @@ class DirectCounts:
         self._calibration, self._sides = calibration, (probes, references)
         self.scores = probes.paired(references).cpu().numpy()
 
-    def accepted(self, rule: Cove) -> np.ndarray:
-        """A rule's decisions."""
-        accepted = self.scores > rule.threshold(self._calibration)
-        if accepted.any():
-            accepted[rule.rejected(self._calibration, self)] = False
-        return accepted
-
     def between(self, floor: float, ceiling: float) -> np.ndarray:
         return np.flatnonzero((self.scores > floor) & (self.scores <= ceiling))
 
@@ -123,7 +117,7 @@ class DirectCounts:
         return self._calibration.hub_load(*self._units(trials), self.scores[trials])
 
     def loads_above(self, trials: np.ndarray, floor: float) -> np.ndarray:
-        return self._calibration.load_above(*self._units(trials), floor)
+        return self._calibration.count(*self._units(trials), lambda block: block > floor)
 
     def lightest_loads(self, trials: np.ndarray) -> np.ndarray:
         return self._calibration.lightest_load(*self._units(trials))

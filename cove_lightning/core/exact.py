@@ -19,6 +19,7 @@ from cove_lightning.core import options, versions
 
 LONGEST = 4095
 CHUNK_VALUES = 1 << 17
+POOLED_AT_ONCE = 1 << 22
 LARGE_PRODUCT = 1 << 26
 SAME_SAMPLE_COSINE = 0.999
 
@@ -55,9 +56,8 @@ def as_matrix(embeddings: Any, name: str = "embeddings") -> Tensor:
             if array.dtype.kind not in "fiub":
                 hint = " Embed texts and files first." if array.dtype.kind == "U" else ""
                 raise ValueError(f"{name} must hold real numbers, found {array.dtype}.{hint}")
-            with (
-                warnings.catch_warnings(action="ignore") if not array.flags.writeable else nullcontext()
-            ):  # it is only read
+            # torch warns of a read-only array, but it is only read.
+            with nullcontext() if array.flags.writeable else warnings.catch_warnings(action="ignore"):
                 embeddings = torch.from_numpy(np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("=")))
     if embeddings.ndim != 2 or embeddings.is_complex():
         raise ValueError(
@@ -146,3 +146,15 @@ def nearly_equal(vectors: Tensor, first: np.ndarray, second: np.ndarray) -> np.n
 def paired_products(left: Tensor, right: Tensor) -> Tensor:
     """Exact float32 dot products, row by row."""
     return (left.float() * right.float()).sum(dim=-1)
+
+
+def pooled(vectors: Tensor) -> Tensor:
+    """Templates: from quantised `(templates, samples, width)` to the float32 means of unit-length embeddings.
+
+    The sums are of integers, so the order of the samples changes nothing.
+    """
+    _, size, width = vectors.shape
+    parts = vectors.split(max(1, POOLED_AT_ONCE // (size * width)))
+    # A GPU would multiply by the reciprocal of a plain number, and round otherwise than a CPU.
+    length = torch.tensor([size * scale(width)], dtype=torch.float64, device=vectors.device)
+    return torch.cat([(part.sum(dim=1, dtype=torch.float64) / length).float() for part in parts])

@@ -1,6 +1,6 @@
 """How many of all the pairs of a calibration set reach a score."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -12,18 +12,19 @@ STEPS = 1 << 24
 
 
 def pair_table(units: Units) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from raw scores to those counts."""
-    total = units.shape.pairs()
+    """A function from raw scores to how many pairs of these units score at least as high as each."""
     # With more pairs than there are cosines, a count of each takes less memory than a list of all.
-    return _Counted(units) if total > 2 * STEPS and not needs_cohort(units.score.name) else _Listed(units, total)
+    counted = units.shape.pairs() > 2 * STEPS and not needs_cohort(units.score.name)
+    return _Counted(units) if counted else _Sorted(units)
 
 
-class _Listed:
-    def __init__(self, units: Units, total: int) -> None:
-        self._scores, end = np.empty(total, np.float64 if needs_cohort(units.score.name) else np.float32), 0
-        for block in blocks_of(units):
-            scores = _all_of(block.scores().cpu().numpy(), block.diagonal)
-            self._scores[end : (end := end + len(scores))] = scores
+class _Sorted:
+    def __init__(self, units: Units) -> None:
+        self._scores = np.empty(units.shape.pairs(), np.float64 if needs_cohort(units.score.name) else np.float32)
+        end = 0
+        for scores in _all_scores(units):
+            self._scores[end : end + len(scores)] = scores
+            end += len(scores)
         self._scores.sort()
 
     def __call__(self, bars: np.ndarray) -> np.ndarray:
@@ -33,8 +34,7 @@ class _Listed:
 class _Counted:
     def __init__(self, units: Units) -> None:
         self._reaching = np.zeros(2 * STEPS, dtype=np.int32)  # from the highest score down
-        for block in blocks_of(units):
-            scores = _all_of(block.scores().cpu().numpy(), block.diagonal)
+        for scores in _all_scores(units):
             np.add.at(self._reaching, STEPS - scores.astype(np.intp), np.int32(1))
         np.cumsum(self._reaching, out=self._reaching, dtype=np.int32)
 
@@ -42,5 +42,7 @@ class _Counted:
         return self._reaching[STEPS - bars.astype(np.intp)].astype(np.int64)
 
 
-def _all_of(scores: np.ndarray, diagonal: bool) -> np.ndarray:
-    return scores[scores > -np.inf] if diagonal else scores.ravel()
+def _all_scores(units: Units) -> Iterator[np.ndarray]:
+    for block in blocks_of(units):
+        scores = block.scores().cpu().numpy()
+        yield scores[scores > -np.inf] if block.diagonal else scores.ravel()

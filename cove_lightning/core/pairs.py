@@ -27,18 +27,18 @@ class Edges:
         return Edges(self.left[keep], self.right[keep], self.scores[keep], self.floor)
 
     def renumbered(self, positions: np.ndarray) -> "Edges":
-        """The same edges, with each unit at a new position."""
+        """These edges, with each unit at a new position."""
         return Edges(positions[self.left], positions[self.right], self.scores, self.floor)
 
     def above(self, floor: float) -> "Edges":
-        """The same edges with a floor at least this high."""
+        """These edges, with a floor at least this high."""
         if floor <= self.floor:
             return self
         kept = self.where(self.scores > floor)
         return Edges(kept.left, kept.right, kept.scores, floor)
 
     def at_most(self, count: int) -> "Edges":
-        """The same edges with the lowest floor that leaves no more than `count`. Ties stay together."""
+        """These edges, with the lowest floor that leaves no more than `count`. Ties stay together."""
         if len(self) <= count:
             return self
         cut = len(self) - count - 1
@@ -108,11 +108,9 @@ def highest_scores(units: Units, count: int) -> np.ndarray:
 def count_reaching(owners: np.ndarray, scores: np.ndarray, asked: np.ndarray, bars: np.ndarray) -> np.ndarray:
     """For each i, how many `scores` belong to the owner `asked[i]` and are at least `bars[i]`."""
     if scores.dtype == np.float32:  # cosines, which are integers already
-        width, held, wanted = (
-            1 << 26,
-            scores.astype(np.int64) + (1 << 25),
-            np.ceil(bars.clip(-(1 << 25))).astype(np.int64) + (1 << 25),
-        )
+        width = 1 << 26
+        held = scores.astype(np.int64) + width // 2
+        wanted = np.ceil(bars.clip(-width // 2)).astype(np.int64) + width // 2
     else:
         steps, wanted = np.unique(bars, return_inverse=True)
         width, held = len(steps) + 1, np.searchsorted(steps, scores, side="right")

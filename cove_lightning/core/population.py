@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core import exact, hashing, templates
+from cove_lightning.core import exact, hashing
 from cove_lightning.core.shapes import Shape
 
 NO_UNIT = -1
@@ -61,7 +61,7 @@ class Population:
 
     @cached_property
     def run_counts(self) -> np.ndarray:
-        """The same for all the units."""
+        """How many units are in each run, with a row for each identity and a column for each side."""
         return self.counts_among(slice(None))
 
     @cached_property
@@ -127,7 +127,7 @@ class Population:
         return self.units_of(identities, tickets, references=np.arange(len(identities)) >= len(identities) // 2)
 
     def units_of(self, identities: np.ndarray, tickets: np.ndarray | None, references: np.ndarray | bool) -> np.ndarray:
-        """The same, with the side that each is asked for. With one side, any unit serves as either."""
+        """Each identity's first unit of the side asked for, or the one that its ticket picks, or else `NO_UNIT`."""
         runs = 2 * identities + references if self.two_sided else identities
         counts = self.run_counts.ravel()[runs]
         turns = 0 if tickets is None else (hashing.mix(tickets) % np.maximum(counts, 1).astype(np.uint64)).astype(int)
@@ -176,7 +176,7 @@ class Population:
         units, is_reference = np.r_[probes, parts[:, 0]], np.arange(len(probes) + len(parts)) >= len(probes)
         order = np.lexsort((is_reference, self.identity[units]))
         result = self._with_units(units[order], is_reference[order])
-        pooled = exact.quantise(templates.pooled(self.vectors[torch.as_tensor(parts)]))
+        pooled = exact.quantise(exact.pooled(self.vectors[torch.as_tensor(parts)]))
         exact.require_directions(pooled, "templates", lambda row: f"of {self.named(parts[row, 0])[0]!r}")
         result.vectors[torch.as_tensor(is_reference[order])] = pooled
 

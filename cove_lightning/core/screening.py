@@ -114,9 +114,8 @@ def _is_exact() -> bool:
     try:
         with warnings.catch_warnings(action="ignore"):  # torch says once that sparse tensors are in beta
             again = rescored(codes, codes, rows, columns)
-        return torch.equal(torch._int_mm(codes, codes.T).double(), expected) and np.array_equal(
-            again, expected.flatten()
-        )
+        products = torch._int_mm(codes, codes.T).double()
+        return torch.equal(products, expected) and np.array_equal(again, expected.flatten())
     except (AttributeError, RuntimeError):
         return False
 

@@ -23,7 +23,7 @@ POOLS = ("calibration", "test")
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _Images:
     images: datasets.Dataset
     labels: list[str]
     splits: list[str]
@@ -49,6 +49,12 @@ def load_benchmark(
         revision: Another revision of the mirror than the pinned one.
         paper_identities: For `inshop`, tell a product apart by category too, as the paper does.
         check_counts: Refuse data whose counts are not the known ones. Otherwise only warn.
+
+    Returns:
+        A `datasets.DatasetDict` of the two pools, with a row for each image.
+
+    Raises:
+        ValueError: If the data cannot be fetched or read, or its counts are not the known ones.
     """
     choices = Choices(
         archive=None if archive is None else os.fspath(archive),
@@ -81,7 +87,7 @@ def _load(name: str, choices: Choices) -> tuple[datasets.Dataset, np.ndarray, di
     benchmark = BENCHMARKS[options.choice("The benchmark", name, BENCHMARKS)]
     if choices.paper_identities and name != "inshop":
         raise ValueError(f"paper_identities is for inshop. The paper's identities for {name} are the usual ones.")
-    rows = _rows(name, benchmark, choices)
+    rows = _images(name, benchmark, choices)
     identities = [benchmark.identify(label, choices.paper_identities) for label in rows.labels]
     calibrates = np.array(benchmark.calibrates(identities, rows.splits))
     _check(name, benchmark, choices, identities, calibrates, official="archive" in rows.origin)
@@ -95,7 +101,7 @@ def _load(name: str, choices: Choices) -> tuple[datasets.Dataset, np.ndarray, di
     return dataset, calibrates, rows.origin
 
 
-def _rows(name: str, benchmark: Benchmark, choices: Choices) -> _Rows:
+def _images(name: str, benchmark: Benchmark, choices: Choices) -> _Images:
     if choices.archive is None:
         with hub_datasets.explained(benchmark.repository):
             folder = _snapshot(benchmark, choices.data_revision or benchmark.revision)
@@ -112,7 +118,7 @@ def _rows(name: str, benchmark: Benchmark, choices: Choices) -> _Rows:
     entries = archives.read_archive(name, root)
     paths, labels, splits, groups = (list(field) for field in zip(*entries, strict=True))
     images = schema.make_dataset("image", schema.from_files("image", paths), labels).select_columns("image")
-    return _Rows(images, labels, splits, groups if benchmark.group_column else None, {"archive": "official"})
+    return _Images(images, labels, splits, groups if benchmark.group_column else None, {"archive": "official"})
 
 
 def _snapshot(benchmark: Benchmark, revision: str | None) -> Path:
@@ -133,7 +139,7 @@ def _snapshot(benchmark: Benchmark, revision: str | None) -> Path:
         raise
 
 
-def _mirror(benchmark: Benchmark, folder: Path, origin: dict[str, Any]) -> _Rows:
+def _mirror(benchmark: Benchmark, folder: Path, origin: dict[str, Any]) -> _Images:
     wanted = ["image", benchmark.identity_column, *([benchmark.group_column] if benchmark.group_column else [])]
     images, labels, splits, groups = [], [], [], []
     for split in benchmark.splits:
@@ -152,7 +158,7 @@ def _mirror(benchmark: Benchmark, folder: Path, origin: dict[str, Any]) -> _Rows
         labels += schema.column(part, benchmark.identity_column)
         splits += [split] * len(part)
         groups += hub_datasets.named_labels(part, benchmark.group_column) if benchmark.group_column else []
-    return _Rows(datasets.concatenate_datasets(images), labels, splits, groups or None, origin)
+    return _Images(datasets.concatenate_datasets(images), labels, splits, groups or None, origin)
 
 
 def _check(

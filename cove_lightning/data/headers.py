@@ -25,9 +25,8 @@ def keys_of(names: Iterable[str]) -> tuple[str, ...]:
 
 def is_header(cells: Sequence[str], needed: Sequence[str]) -> bool:
     """Whether a row names the `needed` keys. Where none are known, any row with two names will do."""
-    return len(cells if needed else [cell for cell in cells if cell.strip()]) > 1 and set(needed) <= set(
-        map(column_key, cells)
-    )
+    named = cells if needed else [cell for cell in cells if cell.strip()]
+    return len(named) > 1 and set(needed) <= set(map(column_key, cells))
 
 
 def is_lone_header(cells: Sequence[str], needed: Sequence[str]) -> bool:

@@ -13,7 +13,14 @@ def hub_model(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Embeddings and identities of a population in which a few hubs lean far towards one common direction.
 
-    Each identity is a hub with probability `hub_share`, independently, so identities are i.i.d.
+    Args:
+        num_identities: How many identities to draw. They are i.i.d.
+        samples_per_identity: How many rows each identity has.
+        hub_share: The probability that an identity is a hub.
+        seed: Picks the population.
+
+    Returns:
+        Float32 embeddings of shape `(rows, 64)`, and an integer identity for each row.
 
     >>> embeddings, identities = hub_model(num_identities=100)
     >>> embeddings.shape, identities.shape

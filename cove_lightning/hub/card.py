@@ -73,10 +73,8 @@ def _spliced(front: str, ours: list[list[bool]], added: list[dict[str, Any]], wa
         return front[: key.start_mark.index] + _in_style_of(front, _dump({INDEX: wanted})) + front[_end(front, index) :]
 
     end = _end(front, index)
-    edited = front[:end] + _in_style_of(
-        front, textwrap.indent(_dump(added), " " * index.start_mark.column) if added else ""
-    )
-    edited += front[end:]
+    addition = textwrap.indent(_dump(added), " " * index.start_mark.column) if added else ""
+    edited = front[:end] + _in_style_of(front, addition) + front[end:]
     for node, flags, listed in reversed(list(zip(index.value, ours, results, strict=True))):
         if listed is not None:
             doomed = [node] if all(flags) else [each for each, flag in zip(listed.value, flags, strict=True) if flag]

@@ -152,5 +152,5 @@ def _protocol(rows: RowsByRole, settings: Settings) -> tuple[Protocol, list[str]
 
 def _others(measured: Measurements) -> dict[str, float]:
     dirs = {_dir_key(rule.fpir): each.dir.mean or 0.0 for rule, each in measured.searches.items()}
-    usual = measured.standard.values if measured.standard else {}
-    return dirs | {_PLAIN + key if key.startswith("tar_") else key: value for key, value in usual.items()}
+    standard = measured.standard.values if measured.standard else {}
+    return dirs | {_PLAIN + key if key.startswith("tar_") else key: value for key, value in standard.items()}

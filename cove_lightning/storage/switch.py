@@ -61,7 +61,8 @@ def switch(folder: Path, old: Collection[str]) -> None:
     except OSError:  # FAT and some shares have no links, and Windows cannot replace one that leads to a folder
         _move_one_by_one(folder, new, old)
         return
-    _flush_folders(work)
+    for inner, _, _ in os.walk(work):
+        _flush(Path(inner))
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         _point(folder / name, os.path.relpath(work / "current" / name, (folder / name).parent.resolve()), work)
@@ -141,11 +142,6 @@ def _remove(folder: Path, name: str) -> None:
     with suppress(OSError):  # a folder that holds anything else stays
         for parent in Path(name).parents[:-1]:
             (folder / parent).rmdir()
-
-
-def _flush_folders(root: Path) -> None:
-    for folder, _, _ in os.walk(root):
-        _flush(Path(folder))
 
 
 def _flush(path: Path) -> None:

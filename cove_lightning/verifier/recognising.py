@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core import exact, hashing, templates
+from cove_lightning.core import exact, hashing
 from cove_lightning.core.population import Population
 from cove_lightning.core.scores import Units
 
@@ -59,7 +59,7 @@ def _behind_templates(samples: Population, units: Tensor, size: int) -> Iterator
             own = samples.vectors[ends[identity] - samples.counts[identity] : ends[identity]].cpu()
             # A template is a sum with equal weights, so the samples that it came from get the largest ones.
             weights = nnls(own.numpy().T.astype(np.float64), unit.numpy().astype(np.float64))[0]
-            pooled = exact.quantise(templates.pooled(own[np.argsort(weights)[-size:]][None]))
+            pooled = exact.quantise(exact.pooled(own[np.argsort(weights)[-size:]][None]))
             if is_among(pooled, unit[None]).item():
                 yield identity
 

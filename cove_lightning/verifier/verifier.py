@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core import exact, options, shift, templates
+from cove_lightning.core import exact, options, shift
 from cove_lightning.core.labels import absent_labels, ignored_labels
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import Rows, has_identities
@@ -217,7 +217,7 @@ class Verifier:
             self._encoder.matrix(samples.reshape(-1, shape[-1]) if shape[2:] else samples, "samples")
         )
         exact.require_directions(vectors, "samples")
-        return templates.pooled(vectors.reshape(-1, self.template_size, self.width))
+        return exact.pooled(vectors.reshape(-1, self.template_size, self.width))
 
     def audit(
         self,

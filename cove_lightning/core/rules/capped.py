@@ -36,9 +36,8 @@ class Capped(Cove):
         assert self.guarantee.confidence is not None
         each = _cap(self.far, shape) + 1
         eligible = (budget + others * each + shape.between(others + 1) for others in range(MOMENTS))
-        return budgets.rarely_exceeds(eligible, shape, self.far, self.guarantee.confidence) or super()._holds(
-            budget, shape
-        )
+        with_cap = budgets.rarely_exceeds(eligible, shape, self.far, self.guarantee.confidence)
+        return with_cap or super()._holds(budget, shape)
 
     def rejected(self, calibration: Calibration, counts: TrialCounts) -> np.ndarray:
         import numpy as np

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from cove_lightning.core.budgets import Guarantee, clopper_pearson_order, largest_count
-from cove_lightning.core.rules.base import Rule
-from cove_lightning.core.rules.cove import Cove
+from cove_lightning.core.rules.cove import Cove, Rule
 from cove_lightning.core.shapes import Shape
 
 if TYPE_CHECKING:
