@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from modules import Passthrough, loader, trainer
 from support import NOISY, noisy
 
-from cove_lightning import COVEFAR, COVECallback, Gallery, Verifier, evaluate, plan
+from cove_lightning import COVEFAR, COVECallback, Gallery, InputWarning, Verifier, evaluate, plan
 from cove_lightning.callbacks import loaders
 from cove_lightning.report.render import plots, score_plots
 
@@ -49,7 +49,7 @@ def test_one_loader_as_both_sides():
 
 
 def test_a_listed_trial_of_a_sample_with_itself_is_left_out():
-    with pytest.warns(UserWarning, match="with itself are left out: 1"):
+    with pytest.warns(InputWarning, match="with itself are left out: 1"):
         report = evaluate(noisy()[0], None, trials=([0, 0, 0], [0, 1, 5], [1, 1, 0]))
     assert report.trials.genuine_pairs == 1
 

@@ -158,7 +158,7 @@ def run(data: RowsByRole | None, settings: Settings, *, trials: TrialList | None
     """`evaluate`, on data and settings that are already checked. Without data, there must be trials."""
     if data is None:
         assert trials is not None
-        return summarise_list(trials, settings, *measure_listed(trials, trials.own_score(settings), settings))
+        return summarise_list(trials, settings, measure_listed(trials, trials.own_score(settings), settings))
     protocol = Protocol(data, settings)
     return summarise(protocol, measure(protocol, trials=trials))
 

@@ -32,7 +32,7 @@ def measure(protocol: Protocol, *, reweight: bool = False, trials: TrialList | N
             measured = replace(measured, standard=all_pairs.measure_standard(protocol.whole, names, advance))
     if trials is None:
         return measured
-    return replace(measured, listed=measure_listed(trials, protocol.whole.score, protocol.settings)[0])
+    return replace(measured, listed=measure_listed(trials, protocol.whole.score, protocol.settings).listed)
 
 
 def _guaranteed(protocol: Protocol, reweight: bool) -> Measurements:

@@ -13,7 +13,7 @@ from cove_lightning.evaluation import reach
 from cove_lightning.evaluation.measurements import Measurements
 from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.settings import COST_OPTIONS, LIST_OPTIONS, PAIR_METRICS, Settings
-from cove_lightning.report.records import Code, ListedTrials, Remark
+from cove_lightning.report.records import Code, Remark
 from cove_lightning.report.render.headline import SIGNIFICANCE
 
 
@@ -46,14 +46,13 @@ def notes_of(protocol: Protocol, measured: Measurements) -> list[str]:
         *small,
         *ties(measured),
         *_left_out(protocol),
-        *_listed_twice(protocol),
         *copies(protocol),
         *_sampling(protocol, measured),
         *_of_standard_metrics(protocol, measured),
     ]
 
 
-def notes_of_list(settings: Settings, listed: ListedTrials) -> list[str]:
+def notes_of_list(settings: Settings, impostor_pairs: int) -> list[str]:
     """The notes of a trial list whose identities are not known."""
     notes = [
         "There is no guarantee, because the identities behind the trials are not known. A list reuses its identities, "
@@ -62,7 +61,7 @@ def notes_of_list(settings: Settings, listed: ListedTrials) -> list[str]:
     idle = [f"`{name}`" for name in settings.changed(*vars(settings)) if name not in LIST_OPTIONS]
     idle += [name for name in settings.metrics if name not in PAIR_METRICS]
     notes += [f"Without identities these have no effect: {', '.join(idle)}."] if idle else []
-    return notes + _too_few_pairs(settings, listed.impostor_pairs, "the list's")
+    return notes + _too_few_pairs(settings, impostor_pairs, "the list's")
 
 
 def _of_standard_metrics(protocol: Protocol, measured: Measurements) -> list[str]:
@@ -145,26 +144,20 @@ def _improbable(ratio: float, variance: float) -> bool:
     return bool(gammaincc(1 / variance, ratio / variance) <= SIGNIFICANCE)
 
 
-def _left_out(protocol: Protocol) -> list[str]:
-    """A remark if sides, templates or sessions leave some identities without a genuine trial."""
+def _left_out(protocol: Protocol) -> Iterator[str]:
+    """The genuine trials that sides, templates or sessions rule out."""
     population = protocol.population
     count = len(protocol.tried) - len(genuine.having_trials(population, protocol.tried))
-    if not count or not (population.two_sided or population.session is not None):
-        return []
-    pair = "a probe and a template" if protocol.settings.template_size else "a probe and a reference"
-    needs = (pair if population.two_sided else "two samples") + (
-        "" if population.session is None else " of unlike sessions"
-    )
-    return [f"{count:,} of {len(protocol.tried):,} identities lack {needs}, and so count towards the FAR alone."]
-
-
-def _listed_twice(protocol: Protocol) -> list[str]:
-    count = int(protocol.population.listed_twice.sum())
-    text = (
-        f"Samples that are listed as both a probe and a reference: {count:,}. None counts as its own match. If they "
-        "are different samples, give them different sample ids."
-    )
-    return [text] if count else []
+    if count and (population.two_sided or population.session is not None):
+        pair = "a probe and a template" if protocol.settings.template_size else "a probe and a reference"
+        needs = pair if population.two_sided else "two samples"
+        needs += "" if population.session is None else " of unlike sessions"
+        yield f"{count:,} of {len(protocol.tried):,} identities lack {needs}, and so count towards the FAR alone."
+    if twice := int(population.listed_twice.sum()):
+        yield (
+            f"Samples that are listed as both a probe and a reference: {twice:,}. None counts as its own match. If "
+            "they are different samples, give them different sample ids."
+        )
 
 
 def ties(measured: Measurements) -> list[str]:

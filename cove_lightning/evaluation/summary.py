@@ -19,7 +19,7 @@ from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.search.galleries import Search
 from cove_lightning.evaluation.settings import LIST_OPTIONS, Settings
 from cove_lightning.evaluation.standard.trial_list import TrialList
-from cove_lightning.report.records import CellResult, Counts, ListedTrials, Result, SearchResult, Separation, Setup
+from cove_lightning.report.records import CellResult, Counts, Result, SearchResult, Setup
 from cove_lightning.report.render.headline import COVERAGE
 from cove_lightning.report.report import Report
 
@@ -31,9 +31,9 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
     sessions = population.session is not None
     setup = _setup(settings, two_sided=population.two_sided, across_sessions=sessions, num_calibration=protocol.size)
     warned = list(remarks.warnings_of(protocol, measured))
-    return Report(
-        format_version=setup.format_needed,
-        settings=setup,
+    return _report(
+        setup,
+        measured,
         counts=_counts(protocol),
         results=[Result(**_row(protocol, protocol.calibrated, rule, measured.figures.get(rule))) for rule in rules],
         cells=[
@@ -45,6 +45,37 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
         search_curve=sorted(
             (rule.fpir, each.dir.mean) for rule, each in measured.searches.items() if each.dir.mean is not None
         ),
+        warnings=[each.text for each in warned],
+        warning_codes=[str(each.code) for each in warned],
+        data_warnings=protocol.intake.label_warnings,
+        notes=remarks.notes_of(protocol, measured),
+    )
+
+
+def summarise_list(trials: TrialList, settings: Settings, measured: Measurements) -> Report:
+    """The report of a trial list whose identities are not known."""
+    used = Settings.among({name: getattr(settings, name) for name in LIST_OPTIONS})
+    setup = _setup(used, num_calibration=0, draws=0)
+    cohort = trials.cohort.identities if trials.cohort else []
+    counts = Counts(
+        samples=len(trials.vectors),
+        identities=0,
+        width=trials.vectors.shape[1],
+        calibration_identities=0,
+        trial_identities=0,
+        cohort_identities=len(set(cohort)),
+        cohort_units=min(len(cohort), MAX_COHORT),
+    )
+    notes = remarks.notes_of_list(settings, int((~trials.same).sum()))
+    return _report(setup, measured, counts=counts, results=[], warnings=[], notes=notes)
+
+
+def _report(setup: Setup, measured: Measurements, **rest: Any) -> Report:
+    """A report with the measurements that go into it as they are, and the `rest` of its fields."""
+    libraries = {name: version(name) for name in ("cove-lightning", "torch", "numpy")}
+    return Report(
+        format_version=setup.format_needed,
+        settings=setup,
         metrics=measured.standard.values if measured.standard else {},
         metric_counts=measured.standard.counts if measured.standard else None,
         trials=measured.listed,
@@ -53,52 +84,14 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
         groups=measured.groups,
         diagnostics=measured.diagnostics,
         shift_p_value=measured.shift_p_value,
-        warnings=[each.text for each in warned],
-        warning_codes=[str(each.code) for each in warned],
-        data_warnings=protocol.intake.label_warnings,
-        notes=remarks.notes_of(protocol, measured),
-        versions=_versions(),
-    )
-
-
-def summarise_list(trials: TrialList, settings: Settings, listed: ListedTrials, separation: Separation) -> Report:
-    """The report of a trial list whose identities are not known."""
-    used = Settings.among({name: getattr(settings, name) for name in LIST_OPTIONS})
-    setup = _setup(used, two_sided=False, across_sessions=False, num_calibration=0, draws=0)
-    cohort = trials.cohort.identities if trials.cohort else []
-    return Report(
-        format_version=setup.format_needed,
-        settings=setup,
-        counts=Counts(
-            samples=len(trials.vectors),
-            identities=0,
-            width=trials.vectors.shape[1],
-            calibration_identities=0,
-            trial_identities=0,
-            cohort_identities=len(set(cohort)),
-            cohort_units=min(len(cohort), MAX_COHORT),
-        ),
-        results=[],
-        trials=listed,
-        separation=separation,
-        groups=[],
-        diagnostics=None,
-        shift_p_value=None,
-        warnings=[],
-        notes=remarks.notes_of_list(settings, listed),
-        versions=_versions(),
+        versions={"python": platform.python_version(), **libraries},
+        **rest,
     )
 
 
 def _setup(settings: Settings, **known: Any) -> Setup:
     recorded: dict[str, Any] = vars(settings) | known | {"ignore_identities": list(settings.ignore_identities or ())}
-    return Setup(**{each.name: recorded[each.name] for each in fields(Setup)})
-
-
-def _versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {
-        name: version(name) for name in ("cove-lightning", "torch", "numpy")
-    }
+    return Setup(**{each.name: recorded[each.name] for each in fields(Setup) if each.name in recorded})
 
 
 def _counts(protocol: Protocol) -> Counts:
@@ -172,7 +165,8 @@ def _tar_interval(figures: Figures) -> dict[str, float]:
 
 def _search_row(search: Search, fpir: float, measured: Measurements) -> SearchResult:
     rule = search.rule(fpir)
-    sizes, figures = [len(draw.calibrating[: rule.most_counted]) for draw in search.draws], measured.searches.get(rule)
+    sizes = [len(draw.calibrating[: rule.most_counted]) for draw in search.draws]
+    figures = measured.searches.get(rule)
     found: dict[str, Any] = {}
     if figures:
         for name, rate in (("dir", figures.dir), ("measured_fpir", figures.fpir)):

@@ -14,9 +14,10 @@ from cove_lightning.core.rows import REFERENCE, Rows, require_same_width
 from cove_lightning.core.scores import Score, make_score, needs_cohort
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.evaluation.engine.separation import Ranked, separation
+from cove_lightning.evaluation.measurements import Measurements
 from cove_lightning.evaluation.settings import PAIR_METRICS, Settings
 from cove_lightning.evaluation.standard.curves import Curve, read_off
-from cove_lightning.report.records import ListedTrials, Separation
+from cove_lightning.report.records import ListedTrials
 
 VALUES_AT_ONCE = 1 << 20
 
@@ -119,7 +120,7 @@ def _checked_folds(folds: Any, count: int) -> np.ndarray:
     return codes
 
 
-def measure_listed(trials: TrialList, score: Score, settings: Settings) -> tuple[ListedTrials, Separation]:
+def measure_listed(trials: TrialList, score: Score, settings: Settings) -> Measurements:
     """A list's figures. Every trial counts as often as it is listed, whatever sides, sessions and identities say."""
     units, same = score.units(trials.vectors, trials.is_reference), trials.same
     step = max(VALUES_AT_ONCE // trials.vectors.shape[1], 1)
@@ -138,7 +139,8 @@ def measure_listed(trials: TrialList, score: Score, settings: Settings) -> tuple
         folds=len(by_fold),
         accuracy_error=float(np.std(by_fold, ddof=1) / len(by_fold) ** 0.5) if by_fold else None,
     )
-    return listed, separation(Ranked.evenly(scores[same]), [Ranked.evenly(scores[~same])], (), units.readable)
+    histograms = separation(Ranked.evenly(scores[same]), [Ranked.evenly(scores[~same])], (), units.readable)
+    return Measurements(listed=listed, separation=histograms)
 
 
 def _accuracies(scores: np.ndarray, same: np.ndarray, folds: np.ndarray) -> list[float]:

@@ -5,10 +5,7 @@ from collections.abc import Iterator
 from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.options import SMALLEST_RATE
 from cove_lightning.core.rules import Cove
-from cove_lightning.report.records import (
-    Findings,
-    Result,
-)
+from cove_lightning.report.records import Findings, Result
 from cove_lightning.report.render import headline
 from cove_lightning.report.render.elements import Block, Text, odds_text
 from cove_lightning.report.render.headline import share_text

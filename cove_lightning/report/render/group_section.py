@@ -4,11 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from cove_lightning.core.rules import rule_named
-from cove_lightning.report.records import (
-    CellResult,
-    Findings,
-    GroupResult,
-)
+from cove_lightning.report.records import CellResult, Findings, GroupResult
 from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, far_text, number, rate_text
 
 Row = TypeVar("Row", GroupResult, CellResult)

@@ -3,11 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
-from cove_lightning.report.records import (
-    Findings,
-    MetricCounts,
-    Setup,
-)
+from cove_lightning.report.records import Findings, MetricCounts, Setup
 from cove_lightning.report.render.elements import Block, TableBlock, Text, far_text, number
 
 ALL_PAIRS = "The usual figures, with no guarantee"

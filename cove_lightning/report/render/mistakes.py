@@ -2,11 +2,7 @@
 
 from collections.abc import Iterator
 
-from cove_lightning.report.records import (
-    Findings,
-    Mistakes,
-    Pair,
-)
+from cove_lightning.report.records import Findings, Mistakes, Pair
 from cove_lightning.report.render.elements import MISSING, Block, Picture, TableBlock, TableCell, Text, far_text, number
 
 SCORES = Picture(

@@ -5,10 +5,7 @@ from dataclasses import asdict
 
 from cove_lightning.core.rules import rule_named
 from cove_lightning.core.rules.compared import Oracle, Quantile
-from cove_lightning.report.records import (
-    Findings,
-    Result,
-)
+from cove_lightning.report.records import Findings, Result
 from cove_lightning.report.render import group_section, guarantee, headline, mistakes
 from cove_lightning.report.render.advice import advice_blocks
 from cove_lightning.report.render.elements import MISSING, Block, Picture, TableBlock, Text, far_text, number, rate_text

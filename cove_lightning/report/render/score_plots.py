@@ -7,10 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 from scipy.special import ndtri
 
-from cove_lightning.report.records import (
-    Findings,
-    Separation,
-)
+from cove_lightning.report.records import Findings, Separation
 from cove_lightning.report.render import headline
 from cove_lightning.report.render.elements import far_text
 

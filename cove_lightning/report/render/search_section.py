@@ -3,11 +3,7 @@
 from collections.abc import Iterator
 
 from cove_lightning.core.rules.search import SEARCH_RULES
-from cove_lightning.report.records import (
-    Code,
-    Findings,
-    SearchResult,
-)
+from cove_lightning.report.records import Code, Findings, SearchResult
 from cove_lightning.report.render import headline
 from cove_lightning.report.render.elements import (
     MISSING,
@@ -20,21 +16,20 @@ from cove_lightning.report.render.elements import (
     odds_text,
     rate_text,
 )
-from cove_lightning.report.render.headline import share_text
 
 PICTURE = Picture("search.png", "The share of enrolled probes that get their own identity, at each guaranteed FPIR.")
 
 
 def search_blocks(report: Findings, *, brief: bool) -> Iterator[Block]:
-    """Nothing if no search was asked for."""
+    """The DIR at each FPIR and what is promised of it, or nothing if no search was asked for."""
     if not (rows := report.searches):
         return
     yield Text("Searching a gallery", "heading")
     if found := [row for row in rows if row.dir is not None]:
         best = max(found, key=lambda row: row.fpir)
         yield Text(
-            f"With {best.gallery_size:,} identities enrolled, {share_text(best.dir)} of their probes get their "
-            "own identity (the DIR). The share of strangers that get a match (the FPIR) is "
+            f"With {best.gallery_size:,} identities enrolled, {headline.share_text(best.dir)} of their probes get "
+            "their own identity (the DIR). The share of strangers that get a match (the FPIR) is "
             f"{_promise(report, best)}."
         )
     header = ["FPIR", "promise", "DIR", "wrong identity", "level", "measured FPIR"]
