@@ -12,7 +12,7 @@ from cove_lightning.core.rows import Rows
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.metrics import saved_rows
 from cove_lightning.report.report import Report
-from cove_lightning.storage import files, folders
+from cove_lightning.storage import files, folders, npz
 
 FOLDER = "cove"
 
@@ -79,7 +79,7 @@ def save(reports: Mapping[str, Report], trainer: Any) -> list[str]:
 def save_embeddings(name: str, rows: Rows, trainer: Any, module: Any) -> None:
     """Save some rows in the same places, as an npz file that gives the same figures."""
     encoder = _encoder(trainer, module)
-    contents = {f"{name}.npz": saved_rows.to_npz(saved_rows.unit_vectors(rows.vectors), rows.labels, encoder)}
+    contents = {f"{name}.npz": npz.to_npz(saved_rows.unit_vectors(rows.vectors), rows.labels, encoder)}
 
     def write(folder: str) -> None:
         if folders.is_url(folder):

@@ -2,20 +2,30 @@
 
 import json
 from dataclasses import asdict
+from typing import Any
 
-from cove_lightning.cli import console
-from cove_lightning.cli.parser import Audit
+from cove_lightning.cli import console, preparing
+from cove_lightning.cli.requests import Auditing
+from cove_lightning.data.reading import read_source
 from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, far_text, rate_text
-from cove_lightning.verifier import auditing
-from cove_lightning.workflows.auditing import audit
+from cove_lightning.verifier.auditing import Audit
+from cove_lightning.verifier.choosing import require_like_calibration
+from cove_lightning.verifier.verifier import Verifier
 
 KEPT, EXCEEDED = 0, 1
 
 
-def run(options: Audit) -> int:
+def run(options: Auditing) -> int:
     """Print what the verifier did on the data."""
-    if (found := audit(options.request, console.FEEDBACK)) is None:
+    verifier = Verifier.from_pretrained(options.verifier)
+    promise: dict[str, Any] = {"far": options.far, "confidence": options.confidence, "rule": options.rule}
+    with preparing.silently():  # a promise that cannot be judged is refused at once
+        verifier.reach(**promise, groups=verifier.groups[:1] * 2 or None)
+    source = read_source(options.data, options.preparation.reading)
+    require_like_calibration(verifier, source.labels)
+    if not (loaded := preparing.embedded({"data": source}, options.preparation, verifier)):
         return KEPT
+    found = verifier.audit(loaded["data"], **promise, seed=options.seed)
     if options.json:
         print(json.dumps(asdict(found) | {"exceeded": found.exceeded, "advice": console.as_flags(found.advice)}))
     else:
@@ -23,7 +33,7 @@ def run(options: Audit) -> int:
     return EXCEEDED if found.exceeded else KEPT
 
 
-def _describe(found: auditing.Audit) -> list[Block]:
+def _describe(found: Audit) -> list[Block]:
     figures = (("FAR", found.measured_far, found.measured_far_interval), ("TAR", found.tar, found.tar_interval))
     rows = [
         [name, rate_text(rate), " to ".join(map(rate_text, ends)) if ends else MISSING] for name, rate, ends in figures

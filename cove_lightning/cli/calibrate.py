@@ -1,28 +1,58 @@
 """`cove calibrate`."""
 
-from cove_lightning.cli import console
-from cove_lightning.core.rules import Cove
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cove_lightning.cli import console, preparing
+from cove_lightning.cli.requests import Calibrating
+from cove_lightning.core.budgets import Guarantee
+from cove_lightning.data import reading
+from cove_lightning.data.choices import Naming
+from cove_lightning.data.source import Source
 from cove_lightning.evaluation.settings import DEFAULT_FARS
 from cove_lightning.report.render import guarantee
 from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, count_text, far_text, rate_text
-from cove_lightning.verifier import storage, threshold
+from cove_lightning.storage import folders
+from cove_lightning.verifier import threshold
+from cove_lightning.verifier.cells import Reach
+from cove_lightning.verifier.choosing import HELD_BACK
+from cove_lightning.verifier.manifest import VERIFIER
+from cove_lightning.verifier.storage import ROLES
 from cove_lightning.verifier.verifier import Verifier
-from cove_lightning.workflows.calibrating import HELD_BACK, Calibrated, calibrate
-from cove_lightning.workflows.requests import Calibrating
 
 LEVEL = "The level bounds the mean FAR, and can be well under the FAR that you ask for."
 FIXED_THRESHOLD = "The verifier works without a fixed threshold, which is for systems that only compare cosines."
+_PASSED_ON = ("seed", "template_size", "per_group", "hold_back", "score", "cohort", "cohort_top_k", "rule")
 
 
 def run(options: Calibrating) -> int:
     """Save a verifier, and say what it can promise."""
-    if (done := calibrate(options, console.FEEDBACK)) is None:
+    if options.data is None:
+        raise ValueError("Give the identities to calibrate on as `data`.")
+    output = Path(options.output).expanduser()
+    if (output / ROLES).resolve() in (
+        Path(str(each)).expanduser().resolve() for each in (options.data, options.cohort)
+    ):
+        raise ValueError(f"The verifier's {ROLES} would replace the data in {output}. Choose another `output`.")
+    folders.require_free(output, [VERIFIER.manifest_file, ROLES], VERIFIER.files_in)
+    passed = {name: getattr(options, name) for name in _PASSED_ON}
+    if options.far and len(options.far) == 1:  # a single FAR is remembered, and several only describe the verifier
+        passed |= {"far": options.far[0], "confidence": options.confidence}
+    calibrate = partial(Verifier.from_samples, **passed)
+    sources = {"embeddings": _read(options.data, options)}
+    if isinstance(options.cohort, str):
+        sources["cohort"] = reading.read_cohort(options.cohort, options.preparation.reading)
+    preparing.rehearse(calibrate, sources)
+    if not (loaded := preparing.embedded(sources, options.preparation)):
         return 0
-    console.show(_describe(done, options))
-    console.say(
-        f"Saved the verifier in {done.folder}. {storage.ROLES} lists each identity's role, and is never pushed."
-    )
-    if promise := done.verifier.promise:
+
+    verifier = calibrate(**loaded)
+    verifier.save_pretrained(output, with_roles=True)
+    console.show(_describe(verifier, options))
+    console.say(f"Saved the verifier in {output}. {ROLES} lists each identity's role, and is never pushed.")
+    if promise := verifier.promise:
         console.say(f"It remembers its promise of {promise}, by the rule {promise.rule}, so cove verify needs no FAR.")
     elif options.confidence is not None:
         console.say(
@@ -32,54 +62,75 @@ def run(options: Calibrating) -> int:
     return 0
 
 
-def _describe(done: Calibrated, options: Calibrating) -> list[Block]:
-    verifier, cells = done.verifier, done.verifier._cells
-    shapes = [cells.set_of((name, name)).shape for name in cells.names] or [cells.whole.shape]
-    in_reach = [far for far in DEFAULT_FARS if any(map(options.settings.cove(far).reaches, shapes))]
-    rules = [options.settings.cove(far) for far in options.far or in_reach or DEFAULT_FARS[:1]]
-    rules = [verifier._rule(None, None, None)] if verifier.promise else rules
-    counts = ", ".join(f"{len(set(part.identities)):,} {role}" for role, part in done.parts.items())
+def _read(name: str, options: Calibrating) -> Source:
+    read = partial(reading.read_source, name, options.preparation.reading)
+    if options.identity_per_row:
+        if "identities" in (source := read(Naming.CATALOGUE)).labels:
+            raise ValueError(f"{name} has identities, which say more. Leave `identity_per_row` out.")
+        return source.with_identity_per_row()
+    try:
+        return read()
+    except ValueError as error:
+        is_unlabelled = False
+        with suppress(ValueError, OSError), preparing.silently():
+            is_unlabelled = "identities" not in read(Naming.CATALOGUE).labels
+        if is_unlabelled:
+            raise ValueError(f"{error} {preparing.IDENTITY_PER_ROW}") from None
+        raise
+
+
+def _describe(verifier: Verifier, options: Calibrating) -> list[Block]:
+    cells: list[Any] = [(name, name) for name in verifier.groups] or [None]
+
+    def reaches(far: float) -> list[Reach]:
+        asked: dict[str, Any] = {} if verifier.promise else {"far": far, "confidence": options.confidence}
+        return [verifier.reach(**asked, groups=cell) for cell in cells]
+
+    by_far = list(map(reaches, options.far or DEFAULT_FARS))
+    if not options.far:
+        by_far = [row for row in by_far if any(each.level for each in row)] or by_far[:1]
+    counts = ", ".join(f"{len(identities):,} {role}" for role, identities in verifier.roles.items())
+    held = "Those held back may be enrolled." if HELD_BACK in verifier.roles else "Use --hold-back to keep some out."
     return [
         Text(f"Identities: {counts}.", "title"),
-        _by_group(verifier, rules) if cells.names else _by_far(verifier, rules, options.gallery_size),
+        _by_group(verifier, by_far) if verifier.groups else _by_far(verifier, by_far, options.gallery_size),
         guarantee.promise(verifier.num_calibration, options.confidence, per_group=options.per_group),
-        Text(LEVEL if cells.names else f"{LEVEL} {FIXED_THRESHOLD}", "note"),
-        *guarantee.layout(two_sided=cells.whole.shape.two_sided, template_size=verifier.template_size),
+        Text(LEVEL if verifier.groups else f"{LEVEL} {FIXED_THRESHOLD}", "note"),
+        *guarantee.layout(two_sided=verifier.two_sided, template_size=verifier.template_size),
         Text(
             "Calibration and cohort identities must not be enrolled, nor be those that trained or chose the encoder. "
-            + ("Those held back may be enrolled." if HELD_BACK in done.parts else "Use --hold-back to keep some out."),
+            + held,
             "warning",
         ),
     ]
 
 
-def _by_far(verifier: Verifier, rules: list[Cove], gallery: int | None) -> TableBlock:
-    calibration, rows = verifier._cells.whole, []
-    for rule in rules:
-        level = rule.level(calibration.shape)
-        fixed = f"needs {threshold.identities_needed(rule.guarantee, calibration.shape.two_sided):,} identities"
-        if (pairs := threshold.order_of(rule.guarantee, calibration.shape).place) >= 1:
-            fixed = threshold.rounded_up(threshold.cosine_threshold(calibration.units, rule.guarantee))
-            if pairs < threshold.STEADY_PAIRS:
-                steady = threshold.identities_needed(
-                    rule.guarantee, calibration.shape.two_sided, threshold.STEADY_PAIRS
-                )
-                fixed += f" (unsteady under {steady:,} identities)"
-        needs = f"needs {rule.identities_needed(calibration.shape.two_sided):,} identities"
-        row = [far_text(rule.far), rate_text(level) if level else needs, fixed]
-        rows.append(row + ([f"up to {count_text(gallery * rule.far)}" if level else MISSING] if gallery else []))
+def _by_far(verifier: Verifier, by_far: list[list[Reach]], gallery: int | None) -> TableBlock:
+    rows = []
+    for (reach,) in by_far:
+        level = rate_text(reach.level) if reach.level else f"needs {reach.identities_needed:,} identities"
+        accepts = f"up to {count_text((gallery or 0) * reach.far)}" if reach.level else MISSING
+        rows.append([far_text(reach.far), level, _fixed_threshold(verifier, reach), *([accepts] if gallery else [])])
     return TableBlock(
         ["FAR", "COVE's level", "fixed cosine threshold", *(["false accepts a query"] if gallery else [])], rows
     )
 
 
-def _by_group(verifier: Verifier, rules: list[Cove]) -> TableBlock:
-    rows = []
-    for name in verifier._cells.names:
-        shape = verifier._cells.set_of((name, name)).shape
-        levels = [
-            rate_text(rule.level(shape)) if rule.budget(shape) else f"needs {rule.identities_needed(shape.two_sided):,}"
-            for rule in rules
-        ]
-        rows.append([name, f"{shape.size:,}", *levels])
-    return TableBlock(["group", "identities", *(f"level at {far_text(rule.far)}" for rule in rules)], rows)
+def _fixed_threshold(verifier: Verifier, reach: Reach) -> str:
+    needed = partial(threshold.identities_needed, Guarantee(reach.far, reach.confidence), verifier.two_sided)
+    try:
+        with preparing.silently():
+            text = threshold.rounded_up(verifier.cosine_threshold(far=reach.far, confidence=reach.confidence))
+    except ValueError:
+        return f"needs {needed():,} identities"
+    steady = needed(threshold.STEADY_PAIRS)
+    return text if verifier.num_calibration >= steady else f"{text} (unsteady under {steady:,} identities)"
+
+
+def _by_group(verifier: Verifier, by_far: list[list[Reach]]) -> TableBlock:
+    rows = [
+        [name, f"{own[0].num_calibration:,}"]
+        + [rate_text(each.level) if each.level else f"needs {each.identities_needed:,}" for each in own]
+        for name, *own in zip(verifier.groups, *by_far, strict=True)
+    ]
+    return TableBlock(["group", "identities", *(f"level at {far_text(row[0].far)}" for row in by_far)], rows)

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import Any, TextIO
 
+from cove_lightning.core.feedback import Feedback
+from cove_lightning.core.launch import is_first_rank
 from cove_lightning.report.render.elements import Block, printable
-from cove_lightning.workflows.feedback import Feedback, is_first_rank
 
 _OPTION = re.compile(r'`([a-z_]+)(?:="?([^`"]+)"?)?`')
 # Python takes these as arrays, and the commands as columns of a table.
@@ -117,9 +118,6 @@ class _Printed(Feedback):
     def say(self, message: str) -> None:
         RUNNING.raise_if_stopped()
         say(message)
-
-    def in_callers_terms(self, message: str) -> str:
-        return as_flags(message)
 
     @contextmanager
     def progress(self, label: str, total: int) -> Iterator[Callable[[int], None]]:

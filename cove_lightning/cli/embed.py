@@ -1,14 +1,23 @@
 """`cove embed`."""
 
-from cove_lightning.cli import console
-from cove_lightning.workflows.entry_requests import Exporting
-from cove_lightning.workflows.exporting import export
+from cove_lightning.cli import console, preparing
+from cove_lightning.cli.requests import Exporting
+from cove_lightning.data.choices import Naming
+from cove_lightning.data.loaded import require_npz
+from cove_lightning.data.reading import read_source
+from cove_lightning.deploy.arguments import doubts_of
+from cove_lightning.storage import files
 
 
 def run(options: Exporting) -> int:
     """Save the embeddings, and say what the file holds."""
-    if done := export(options, console.FEEDBACK):
-        count, labels = done
-        beside = ", ".join(labels).replace("_", " ") or "no labels"
-        console.say(f"Saved {count:,} embeddings in {options.output}, with {beside}.")
+    choices = options.preparation.reading
+    files.require_file(require_npz(options.output), [options.data, choices.labels])
+    source = read_source(options.data, choices, Naming.ANY)
+    if loaded := preparing.embedded({"data": source}, options.preparation, data=options.side):
+        saved = loaded["data"]
+        doubts_of(saved)
+        saved.save(options.output)
+        beside = ", ".join(name for name in saved if name != "embeddings").replace("_", " ") or "no labels"
+        console.say(f"Saved {len(saved['embeddings']):,} embeddings in {options.output}, with {beside}.")
     return 0

@@ -55,6 +55,7 @@ def _run(command: str, rest: list[str]) -> int:
         return 0
     with warnings.catch_warnings(), _without_stray_ranks(), feedback.sent_to(console.FEEDBACK):
         warnings.showwarning = console.show_warning
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
         options = parse(command, rest, console.show_warning)
         module = import_module(f"cove_lightning.cli.{command}")
         console.RUNNING.raise_if_stopped()

@@ -6,14 +6,23 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from cove_lightning.cli.flags import Parser
-from cove_lightning.core.declarations import Options, like, option, section, switch
+from cove_lightning.cli.requests import (
+    DEFAULT_DATA,
+    Auditing,
+    Calibrating,
+    Enrolling,
+    Exporting,
+    Pushing,
+    Run,
+    Searching,
+    Verifying,
+)
+from cove_lightning.core.declarations import Options, option, section
 from cove_lightning.evaluation.planning import Planning
-from cove_lightning.workflows.entry_requests import Enrolling, Exporting, Searching
-from cove_lightning.workflows.requests import DEFAULT_DATA, Auditing, Calibrating, Run, Verifying
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluate(Options):
+class Evaluating(Options):
     """The options of `cove evaluate`. `planned` is `run` with the changes of each of a config's `runs`."""
 
     output: str = option("cove-output", "the folder to write to")
@@ -27,7 +36,7 @@ class Evaluate(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compare(Evaluate):
+class Comparing(Evaluating):
     """The options of `cove compare`, where each source or encoder is a run, and each run meets every score."""
 
     scores: tuple[str, ...] = ()
@@ -39,46 +48,13 @@ class Compare(Evaluate):
         if sum(len(each) > 1 for each in (sources, encoders, values["runs"] or ())) > 1:
             raise ValueError("Vary one thing: the encoders, the files of embeddings, or a config's runs.")
         planned = (
-            replace(run, name=run.name or (run.data if sources[1:] else run.embedding.model.encoder or run.data))
+            replace(run, name=run.name or (run.data if sources[1:] else run.preparation.model.encoder or run.data))
             for source in sources
             for encoder in encoders
             for run in _planned({**values, "data": source, "encoder": encoder, "score": "cosine", "cohort_top_k": None})
         )
         scores = tuple(values["score"])
         return cls(output=values["output"], planned=tuple(planned), scores=scores, top_k=values["cohort_top_k"])
-
-
-@dataclass(frozen=True, kw_only=True)
-class Verify(Options):
-    """The options of `cove verify`."""
-
-    request: Verifying = section(Verifying)
-    output: str | None = option(None, "write the decisions to this CSV file")
-    json: bool = switch("print one JSON object for each pair")
-    threshold: bool = switch("print a valid fixed cosine threshold instead")
-    gallery_size: int | None = like(Planning, "gallery_size", "with --threshold, for the false accepts of each query")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Audit(Options):
-    """The options of `cove audit`."""
-
-    request: Auditing = section(Auditing)
-    json: bool = switch("print the figures as one JSON object")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Push(Options):
-    """The options of `cove push`."""
-
-    folder: str = option(None, "where it was saved", positional=True)
-    repository: str = option(None, "owner/name", positional=True)
-    verifier: bool = switch("push the verifier, which holds embeddings")
-    gallery: bool = switch("push the gallery, which holds embeddings and names")
-    name: str = option("default", "a report replaces the one of the same name")
-    public: bool = switch("make a new repository public")
-    create_pr: bool = switch("open a pull request")
-    dry_run: bool = switch("show what would be sent, and send nothing")
 
 
 @dataclass(frozen=True)
@@ -99,9 +75,9 @@ class Command:
 
 
 COMMANDS = {
-    "evaluate": Command(Evaluate, "Measure an encoder's TAR at guaranteed FARs.", "[options]", takes_config=True),
+    "evaluate": Command(Evaluating, "Measure an encoder's TAR at guaranteed FARs.", "[options]", takes_config=True),
     "compare": Command(
-        Compare,
+        Comparing,
         "Rank several encoders or scores on the same draws.",
         "[options]",
         takes_config=True,
@@ -112,14 +88,14 @@ COMMANDS = {
         Calibrating, "Save a verifier: one sample of each identity.", "--data DATA [options]", takes_config=True
     ),
     "verify": Command(
-        Verify,
+        Verifying,
         "Decide one pair, or a table of pairs. Exits with 0 if all are accepted, 1 if any is rejected, 2 on an error, "
         "and 3 if a sample is a calibration unit.",
         "--verifier VERIFIER [--far FAR] (PROBE REFERENCE | --pairs TABLE | --threshold) [options]",
         once=("pairs",),
     ),
     "audit": Command(
-        Audit,
+        Auditing,
         "Measure a verifier's FAR and TAR on new identities. Exits with 1 if the FAR is clearly over its promise.",
         "--verifier VERIFIER --data DATA [options]",
         takes_config=True,
@@ -142,7 +118,7 @@ COMMANDS = {
     "embed": Command(
         Exporting, "Save embeddings that every other command reads.", "--data DATA [options]", takes_config=True
     ),
-    "push": Command(Push, "Push a saved report to the Hub, or if told to a verifier or a gallery."),
+    "push": Command(Pushing, "Push a saved report to the Hub, or if told to a verifier or a gallery."),
 }
 
 

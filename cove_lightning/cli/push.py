@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from cove_lightning.cli import console
-from cove_lightning.cli.parser import Push
+from cove_lightning.cli.requests import Pushing
 from cove_lightning.hub.remote import CARD
 from cove_lightning.report.render.elements import printable
 from cove_lightning.report.report import FILE, Report
 
 
-def run(options: Push) -> int:
+def run(options: Pushing) -> int:
     """Push a report or, only when told to, a verifier or a gallery."""
     folder = Path(options.folder).expanduser()
     how: dict[str, Any] = {"private": not options.public, "create_pr": options.create_pr, "dry_run": options.dry_run}

@@ -2,46 +2,46 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from cove_lightning.cli import console
-from cove_lightning.cli.parser import Verify
+from cove_lightning.cli import console, preparing
+from cove_lightning.cli.asked_pairs import inputs_of, read_asked
+from cove_lightning.cli.requests import Verifying
+from cove_lightning.data import row_lists
 from cove_lightning.report.render import guarantee, pages
 from cove_lightning.report.render.elements import TableBlock, count_text, rate_text
 from cove_lightning.storage import files
 from cove_lightning.verifier import threshold
 from cove_lightning.verifier.manifest import VERIFIER
 from cove_lightning.verifier.verifier import Verifier
-from cove_lightning.workflows.requests import Verifying
-from cove_lightning.workflows.verifying import decide, rule_of
 
 ACCEPTED, REJECTED, CALIBRATION_UNIT = 0, 1, 3
 PAGE_ROWS = 2000
 
 
-def run(options: Verify) -> int:
+def run(request: Verifying) -> int:
     """Decide the pairs, or print a threshold."""
-    request = options.request
     samples = list(request.samples or ())
-    if [bool(samples), request.pairs is not None, options.threshold].count(True) != 1 or len(samples) == 1:
+    if [bool(samples), request.pairs is not None, request.threshold].count(True) != 1 or len(samples) == 1:
         raise ValueError(
             "Give one of these: a probe and a reference, each quoted; a table as `pairs`, with two `pair_columns` at "
             f"most; or `threshold=True`. Found the samples {samples!r:.200}."
         )
-    if options.threshold and (options.json or options.output):
+    if request.threshold and (request.json or request.output):
         raise ValueError("`threshold=True` prints one number, and takes neither `json=True` nor `output`.")
     verifier = Verifier.from_pretrained(request.verifier)
-    _warn_of_idle_options(options, verifier)
-    if options.threshold:
-        return _print_threshold(verifier, request, options.gallery_size)
-    output = None if options.output is None else Path(options.output).expanduser()
+    _warn_of_idle_options(request, verifier)
+    if request.threshold:
+        return _print_threshold(verifier, request)
+    output = None if request.output is None else Path(request.output).expanduser()
     if output:
-        _require_output(output, request)
+        folder = Path(request.verifier).expanduser()
+        files.require_file(output, [request.pairs, *(folder / name for name in VERIFIER.files_in(folder))])
 
-    columns = decide(verifier, request, output)
-    _print_decisions(columns, output, as_json=options.json)
+    columns = _decide(verifier, request, output)
+    _print_decisions(columns, output, as_json=request.json)
     if units := sum(columns["calibration_unit"]):
         console.say(
             f"Warning: pairs with a sample identical to a calibration unit: {units:,}. The "
@@ -52,14 +52,14 @@ def run(options: Verify) -> int:
     return REJECTED if "reject" in columns["decision"] else ACCEPTED
 
 
-def _warn_of_idle_options(options: Verify, verifier: Verifier) -> None:
-    request, of_table = options.request, ["pair_columns", "encoding"]
-    if options.threshold:
+def _warn_of_idle_options(request: Verifying, verifier: Verifier) -> None:
+    of_table = ["pair_columns", "encoding"]
+    if request.threshold:
         embedding = ["text_files", "encoder", "checkpoint", "trust_remote_code", "batch_size", "rule"]
         console.warn_of_idle(request, [*of_table, *embedding], "with `threshold=True`")
         return
-    console.warn_of_idle(options, ["gallery_size"], "without `threshold=True`")
-    if not verifier._cells.groups:
+    console.warn_of_idle(request, ["gallery_size"], "without `threshold=True`")
+    if not verifier.groups:
         console.warn_of_idle(request, ["groups"], "unless the verifier was calibrated for each group")
     if request.pairs is None:
         console.warn_of_idle(request, of_table, "without `pairs`")
@@ -69,33 +69,57 @@ def _warn_of_idle_options(options: Verify, verifier: Verifier) -> None:
         console.warn_of_idle(request, ["text_files"], "unless the verifier is one of texts")
 
 
-def _require_output(output: Path, request: Verifying) -> None:
-    files.require_file(output)
-    folder = Path(request.verifier).expanduser()
-    inputs = {folder / name: "a file of the verifier" for name in VERIFIER.files_in(folder)}
-    if request.pairs:
-        inputs[Path(request.pairs).expanduser()] = "the table of pairs"
-    for path, what in inputs.items():
-        if output.is_file() and path.is_file() and output.samefile(path):
-            raise ValueError(f"`output` would overwrite {what}. Choose another file.")
+def _decide(verifier: Verifier, request: Verifying, output: Path | None) -> dict[str, list[Any]]:
+    """The columns of a table of decisions, followed by the other columns of the user's own table."""
+    promise = {name: getattr(request, name) for name in ("far", "confidence", "rule", "probe_in_calibration")}
+    asked = read_asked(verifier, request)
+    cells: Iterable[Any] = dict.fromkeys(zip(*asked.groups, strict=True)) or [None]
+    with preparing.silently():
+        shortfalls = [verifier.reach(**promise, groups=cell).shortfall for cell in cells]
+    if all(shortfalls):
+        raise ValueError(shortfalls[0])
+    inputs = inputs_of(asked, request, str((verifier.encoder or {}).get("modality")), output)
+    count = len(asked.samples[0])
+    references = [inputs[row::count] for row in range(count, 2 * count)] if verifier.template_size else inputs[count:]
+    encoder = preparing.recorded_encoder(verifier.encoder, request)
+    from cove_lightning.encoders.preprocessor import UnreadableError
+
+    try:
+        found: Any = verifier.explain(
+            inputs[:count],
+            references,
+            **promise,
+            groups=asked.groups or None,
+            encoder=encoder,
+            batch_size=request.batch_size,
+        )
+    except UnreadableError as error:
+        raise ValueError(row_lists.summary("Unreadable samples", error.lines)) from error
+    columns = {
+        "probe": asked.samples[0],
+        "reference": [" + ".join(each) for each in zip(*asked.samples[1:], strict=True)],
+        "decision": ["accept" if each else "reject" for each in found.accepted.tolist()],
+        **{name: getattr(found, name).tolist() for name in ("p_value", "hub_load", "score")},
+        "calibration_unit": found.identical.tolist(),
+        "reason": found.reasons,
+    }
+    return pages.with_columns(columns, asked.other_columns)
 
 
-def _print_threshold(verifier: Verifier, request: Verifying, gallery: int | None) -> int:
-    promised = rule_of(verifier, request).guarantee
-    if promised.probe_in_calibration:
+def _print_threshold(verifier: Verifier, request: Verifying) -> int:
+    if request.probe_in_calibration:
         raise ValueError("No fixed threshold covers a probe in calibration. Leave `probe_in_calibration` out.")
+    asked: dict[str, Any] = {"far": request.far, "confidence": request.confidence, "groups": request.groups}
+    print(threshold.rounded_up(verifier.cosine_threshold(**asked)))
+    with preparing.silently():
+        promised = verifier.reach(**asked)
     lines = [
         "Accept a pair whose cosine is above this.",
-        guarantee.promise(verifier.num_calibration, promised.confidence, per_group=bool(verifier._cells.groups)).text,
+        guarantee.promise(verifier.num_calibration, promised.confidence, per_group=bool(verifier.groups)).text,
     ]
-    if gallery is not None:
+    if gallery := request.gallery_size:
         expected = count_text(gallery * promised.far)
         lines.append(f"A query against {gallery:,} references expects up to {expected} false accepts. See cove enroll.")
-    print(
-        threshold.rounded_up(
-            verifier.cosine_threshold(far=request.far, confidence=request.confidence, groups=request.groups)
-        )
-    )
     console.say("\n".join(lines))
     return 0
 

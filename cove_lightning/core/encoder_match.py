@@ -38,6 +38,15 @@ def differences(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> list[s
     return found
 
 
+def require_same(recorded: Mapping[str, Any] | None, given: Mapping[str, Any] | None, name: object) -> None:
+    """Refuse embeddings, which messages call `name`, that another encoder made, where both encoders are known."""
+    if recorded and given and (found := differences(recorded, given)):
+        raise ValueError(
+            f"{name} was embedded with {given.get('name')}, and cannot be scored against embeddings of "
+            f"{recorded.get('name')}: it has {'; '.join(found)}. Embed both with one encoder."
+        )
+
+
 def decoding_of(description: Mapping[str, Any]) -> Any:
     """The version of the steps from a file to a model's input."""
     return description.get("decoding", 1)

@@ -99,8 +99,11 @@ def absent_labels(ignored: Collection[str], *identities: Iterable[str]) -> list[
     return [text] if absent else []
 
 
-def check_identities(identities: Iterable[str]) -> list[str]:
+def check_identities(identities: Iterable[str], *, can_ignore: bool = True) -> list[str]:
     """Refuse blank and damaged identities, and return a warning for each doubt about the others.
+
+    Args:
+        can_ignore: Whether the caller has the option `ignore_identities`, which a warning may then advise.
 
     Example:
         >>> check_identities(["7", "007", "-1"])[0].split(".")[0]
@@ -110,8 +113,8 @@ def check_identities(identities: Iterable[str]) -> list[str]:
     if damaged := find_damage(distinct):
         raise ValueError(f"An identity is {damaged[1]}")
     doubts = [
-        f"The identity {label!r} looks like a mark for no label, but its samples count as one identity. To leave them "
-        f"out, add {label!r} to `ignore_identities`."
+        f"The identity {label!r} looks like a mark for no label, but its samples count as one identity."
+        + (f" To leave them out, add {label!r} to `ignore_identities`." if can_ignore else "")
         for label in sorted(filter(PLACEHOLDER.fullmatch, distinct))
     ]
     return doubts + [f"An identity is {cause}" for _, cause, _ in _numeric_faults(distinct)] + _look_alikes(distinct)

@@ -1,6 +1,5 @@
 """Labelled rows: checked, quantised embeddings with their labels, in the caller's order."""
 
-import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from cove_lightning.core import exact, packed_bits
 from cove_lightning.core.labels import as_labels, kept_rows
+from cove_lightning.core.warning_classes import InputWarning, warn
 
 MERGED_AT_ONCE = 64
 SMALL_BYTES = 1 << 22
@@ -81,7 +81,7 @@ class Rows:
             )
         for key, header in HEADERS.items():
             if header in value and key not in value:
-                warnings.warn(f"The key {header!r} of {name} has no effect. Call it {key!r}.", stacklevel=3)
+                warn(f"The key {header!r} of {name} has no effect. Call it {key!r}.", InputWarning)
         try:
             return cls.among(value)
         except ValueError as error:

@@ -18,6 +18,7 @@ from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import archives, catalogue, hub_datasets, parquet, schema
 from cove_lightning.data.catalogue import BENCHMARKS, Benchmark
 from cove_lightning.data.choices import Choices
+from cove_lightning.data.source import Source
 
 POOLS = ("calibration", "test")
 
@@ -71,7 +72,7 @@ def load_benchmark(
     )
 
 
-def read_benchmark(name: str, choices: Choices) -> schema.Source:
+def read_benchmark(name: str, choices: Choices) -> Source:
     """The chosen pool or both, with a `pool` column."""
     pools = list(POOLS) if choices.pool is None else [options.choice("pool", choices.pool, POOLS)]
     dataset, calibrates, origin = _load(name, choices)
@@ -80,7 +81,7 @@ def read_benchmark(name: str, choices: Choices) -> schema.Source:
     description = {"kind": "benchmark", **origin, "pools": pools, "terms": BENCHMARKS[name].terms}
     if choices.paper_identities:
         description["paper_identities"] = True
-    return schema.Source(dataset.select(np.flatnonzero(np.isin(names, pools))), description)
+    return Source(dataset.select(np.flatnonzero(np.isin(names, pools))), description)
 
 
 def _load(name: str, choices: Choices) -> tuple[datasets.Dataset, np.ndarray, dict[str, Any]]:

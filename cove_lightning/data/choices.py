@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any, Self
 
 from cove_lightning.core import options
@@ -25,6 +26,15 @@ _READERS_OF = {
     "pair_columns": ("pairs",),
     **dict.fromkeys(_OF_TWO_TABLES, ("matched",)),
 }
+
+
+class Naming(Enum):
+    """What the rows of a source must say about whose they are."""
+
+    IDENTITIES = auto()  # each has an identity
+    ANY = auto()  # they are read with their identities if they have any, and otherwise as a catalogue
+    CATALOGUE = auto()  # their ids are read too, and identities are optional
+    PROBES = auto()  # nothing is asked of their labels, and all their columns and files are kept
 
 
 def _names(name: str, value: Any) -> tuple[str, ...]:

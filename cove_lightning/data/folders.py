@@ -3,14 +3,15 @@
 import os
 import re
 import unicodedata
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from cove_lightning.core import options
 from cove_lightning.core.labels import tidy_label
+from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import schema
+from cove_lightning.data.source import Source
 
 _Parts = tuple[str, ...]
 
@@ -43,7 +44,7 @@ _REASONS = {
 }
 
 
-def read_folder(root: Path, depth: int, modality: str | None, session_depth: int | None = None) -> schema.Source:
+def read_folder(root: Path, depth: int, modality: str | None, session_depth: int | None = None) -> Source:
     """Identities are the paths of the first `depth` folders. With more than one, the outermost is the group.
 
     Sessions are the paths of the first `session_depth` folders. At depth 0 every file is read, and has no identity.
@@ -72,12 +73,12 @@ def read_folder(root: Path, depth: int, modality: str | None, session_depth: int
         wanted = modality if counts else "image, audio or text"
         raise ValueError(" ".join([f"Found no {wanted} files laid out as {expected}.", *told]))
     for message in told:
-        warnings.warn(message, stacklevel=2)
+        warn(message, InputWarning)
     if nested := session_depth is None and depth > 0 and all(len(parts) > depth + 1 for parts in chosen):
-        warnings.warn(
+        warn(
             f"Identities are taken to be folders such as {'/'.join(chosen[0][:depth])}, which hold only further "
             f"folders. If those are the identities, set `identity_depth={depth + 1}`.",
-            stacklevel=2,
+            InputWarning,
         )
     dataset = schema.make_dataset(
         modality,
@@ -90,7 +91,7 @@ def read_folder(root: Path, depth: int, modality: str | None, session_depth: int
     layout = {"identity_depth": depth, "nested": nested, "other_files": len(files) - len(chosen)}
     layout |= {} if session_depth is None else {"session_depth": session_depth}
     counted = {reason: len(left_out[reason]) for reason in _REASONS if reason in left_out}
-    return schema.Source(dataset, {"kind": "folder", **layout, "left_out": counted})
+    return Source(dataset, {"kind": "folder", **layout, "left_out": counted})
 
 
 def is_flat(root: Path) -> bool:

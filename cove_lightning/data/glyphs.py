@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from cove_lightning.core import hashing
 from cove_lightning.data import schema
+from cove_lightning.data.source import Source
 
 SIDE = 112
 SAMPLES_EACH = 4
@@ -22,7 +23,7 @@ FACES = [
 ]
 
 
-def read_glyphs() -> schema.Source:
+def read_glyphs() -> Source:
     """Each letter that all the faces have, in a few of them."""
     paths = {face: str(Path(matplotlib.get_data_path(), "fonts", "ttf", f"{face}.ttf")) for face in FACES}
     fonts = {
@@ -48,7 +49,7 @@ def read_glyphs() -> schema.Source:
             images.append({"bytes": stream.getvalue(), "path": None})
             identities.append(identity)
             ids.append(f"{identity}/{face}")
-    return schema.Source(schema.make_dataset("image", images, identities, sample_id=ids), {"kind": "built-in"})
+    return Source(schema.make_dataset("image", images, identities, sample_id=ids), {"kind": "built-in"})
 
 
 def _draw(character: str, font: ImageFont.FreeTypeFont) -> Image.Image:

@@ -23,6 +23,7 @@ from cove_lightning.core.labels import is_missing, tidy_label
 from cove_lightning.data import hub_cache, parquet, schema, vectors
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.headers import column_key
+from cove_lightning.data.source import Source
 
 _UNREACHABLE: tuple[type[Exception], ...] = (OfflineModeIsEnabled, *versions.hub_connection_errors())
 _NOT_FETCHED: tuple[type[Exception], ...] = (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, *_UNREACHABLE)
@@ -50,12 +51,12 @@ def explained(repository: str) -> Iterator[None]:
         ) from error
 
 
-def read_hub_dataset(repository: str, choices: Choices) -> schema.Source:
+def read_hub_dataset(repository: str, choices: Choices) -> Source:
     """One split, from the Hub or, if that cannot be reached, from the cache."""
     loaded, commit, split = _fetched_or_cached(repository, choices)
     source = in_schema(loaded, choices, repository)
     place = {"repository": repository, "revision": commit, "config": choices.data_config, "split": split}
-    return schema.Source(source.dataset, {"kind": "hub", **place, **source.description})
+    return Source(source.dataset, {"kind": "hub", **place, **source.description})
 
 
 def _fetched_or_cached(repository: str, choices: Choices) -> tuple[datasets.Dataset, str, str]:
@@ -104,13 +105,13 @@ def from_parquet(paths: Sequence[Path]) -> datasets.Dataset:
         raise ValueError(f"Cannot read {', '.join(map(str, paths))}: {error.__cause__ or error}") from error
 
 
-def read_media_parquet(path: Path, choices: Choices) -> schema.Source:
+def read_media_parquet(path: Path, choices: Choices) -> Source:
     """A Parquet file that holds its images or clips itself."""
     source = in_schema(from_parquet([path]), choices, path)
-    return schema.Source(source.dataset, {"kind": "table", **source.description})
+    return Source(source.dataset, {"kind": "table", **source.description})
 
 
-def in_schema(dataset: datasets.Dataset, choices: Choices, origin: object) -> schema.Source:
+def in_schema(dataset: datasets.Dataset, choices: Choices, origin: object) -> Source:
     """A data set's chosen columns under the schema's names."""
     names = {column_key(name): name for name in dataset.column_names}
 
@@ -149,7 +150,7 @@ def in_schema(dataset: datasets.Dataset, choices: Choices, origin: object) -> sc
     for role, name in columns.items():
         if name:
             result = result.add_column(role, named_labels(dataset, name, allow_missing=role == "identity"))
-    return schema.Source(result, {"columns": {"input": schema.one_or_all(inputs or [source]), **columns}})
+    return Source(result, {"columns": {"input": schema.one_or_all(inputs or [source]), **columns}})
 
 
 def _texts(dataset: datasets.Dataset, name: str) -> list[str]:

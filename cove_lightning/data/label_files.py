@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from cove_lightning.core.rows import HEADERS
 from cove_lightning.data import kaldi, tables, text_tables
 from cove_lightning.data.choices import Choices
 
 
-def read_arrays(path: Path, choices: Choices, *, labelled: bool) -> dict[str, Any]:
+def read_with_labels(path: Path, choices: Choices, *, labelled: bool) -> dict[str, Any]:
     """`embeddings`, and the labels that are known. Identities must be, if `labelled`."""
     labels = None if choices.labels is None else Path(choices.labels).expanduser()
     if labels is not None and (labels.is_dir() or not labels.exists()):
@@ -49,8 +48,7 @@ def _row_labels(path: Path, count: int, choices: Choices) -> dict[str, Any]:
     ):
         keep = choices.label_columns.values()
         table = tables.read_table(path, [choices.identity_column], "`identity_column`", choices.encoding, keep=keep)
-        found = table.labels(choices)
-        labels = {name: found[header] for name, header in HEADERS.items() if header in found}
+        labels = table.labels(choices)
     else:
         labels = {"identities": _lines(path, choices.encoding)}
         hint = " If it has a header, name its column as `identity_column`."

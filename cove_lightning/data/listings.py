@@ -1,10 +1,9 @@
 """Tables that list samples, or labelled pairs of them."""
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +11,13 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from cove_lightning.core.labels import factorise, tidy_label
-from cove_lightning.data import schema, vectors
-from cove_lightning.data.choices import Choices
+from cove_lightning.core.rows import HEADERS
+from cove_lightning.core.warning_classes import InputWarning, warn
+from cove_lightning.data import schema, table_labels, vectors
+from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.headers import column_key
-from cove_lightning.data.tables import FILE_COLUMNS, INPUT_COLUMNS, Table, read_table, tidy_path
+from cove_lightning.data.source import Source
+from cove_lightning.data.tables import FILE_COLUMNS, INPUT_COLUMNS, Table, first_column, read_table, tidy_path
 
 _FILE_NAMES = (*FILE_COLUMNS, "image", "audio")
 _SAME = dict.fromkeys(("1", "true", "yes", "same"), True) | dict.fromkeys(("0", "false", "no", "different"), False)
@@ -23,7 +25,7 @@ _DECIMALS = re.compile(r"(?<=^[01])([.,]0*)?(e\+?0+)?$")
 
 
 @dataclass(frozen=True)
-class Samples:
+class ListedInputs:
     """A table's inputs, the keys of the columns that they came from, and their paths if they are files."""
 
     modality: str
@@ -41,24 +43,43 @@ class Chains:
     contradictions: int
 
 
-def read_samples(path: Path, choices: Choices) -> schema.Source:
-    """A row for each sample: a path or a text, and its identity."""
-    table = read_table(
-        path,
-        [choices.identity_column],
-        "`identity_column`, or for pairs `pair_columns`",
-        choices.encoding,
-        keep=[*(choices.input_column or INPUT_COLUMNS), *choices.label_columns.values()],
-    )
-    samples, labels = samples_of(table, choices.input_column, choices), table.labels(choices)
-    identities = labels.pop("identity")
-    dataset = schema.make_dataset(samples.modality, samples.inputs, identities, **{"sample_id": samples.paths} | labels)
+def read_rows(path: Path, choices: Choices, naming: Naming, embedded: bool | None) -> Source:
+    """A table with a row for each sample: a path, a text or, unless `embedded` is False, an embedding."""
+    labelled = naming is Naming.IDENTITIES
+    needed = [choices.identity_column if labelled else _column_that_marks(path, choices)]
+    keep = table_labels.columns_to_keep(choices, naming)
+    if embedded or (embedded is None and vectors.holds_vectors(path, choices, needed)):
+        matrix, table = vectors.read_vector_table(path, choices, needed, keep, allow_empty=naming is Naming.PROBES)
+        return table_labels.described(Source(None, {"kind": "embeddings"}, embeddings=matrix), table, choices, naming)
+    named_by = "`identity_column`, or for pairs `pair_columns`" if labelled else "`input_column`"
+    names = choices.input_column or ()
+    table = read_table(path, needed, named_by, choices.encoding, keep=keep and [*(names or INPUT_COLUMNS), *keep])
+    # Two catalogues seldom name their columns alike, so one may lack some of those that are to be joined.
+    absent = [] if labelled else [name for name in names if not table.find(name)]
+    found = samples_of(table, [name for name in names if name not in absent], choices)
+    if absent:
+        warn(f"{path} has no column {' or '.join(absent)}, so only the others are read.", InputWarning)
+    source = table_labels.described(Source(), table, choices, naming, found.paths)
+    labels = {HEADERS[name]: column for name, column in source.labels.items()} if labelled else {}
+    dataset = schema.make_dataset(found.modality, found.inputs, labels.pop("identity", None), **labels)
     keys = {header: key for header, key in table.label_keys(choices).items() if header != "sample_id"}
-    columns = {"input": schema.one_or_all(samples.columns), "identity": None, "group": None} | keys
-    return schema.Source(dataset, {"kind": "table", "columns": columns | {"identity": choices.identity_column}})
+    columns = {"input": schema.one_or_all(found.columns), "identity": None, "group": None} | keys
+    description = {"kind": "table", "columns": columns | ({"identity": choices.identity_column} if labelled else {})}
+    return replace(source, dataset=dataset, description=description)
 
 
-def samples_of(table: Table, names: Sequence[str] | None, choices: Choices) -> Samples:
+def _column_that_marks(path: Path, choices: Choices) -> str:
+    """A column by which the header of a table without identities is found."""
+    if mark := first_column(path, choices.input_column or (*INPUT_COLUMNS, *vectors.COLUMNS), choices):
+        return mark
+    table = read_table(path, choices.input_column or (), "`input_column`", choices.encoding, keep=())
+    raise ValueError(
+        f"{path} has no column path, image, audio, text or embedding. Name one of {', '.join(table.names)} as "
+        "`input_column`."
+    )
+
+
+def samples_of(table: Table, names: Sequence[str] | None, choices: Choices) -> ListedInputs:
     """The inputs in the named columns, or else in the one that is called so."""
     keys = list(dict.fromkeys(map(table.require, names))) if names else [_input_column(table, choices)]
     columns = [_cells(table, key, required=False) for key in keys]
@@ -67,16 +88,10 @@ def samples_of(table: Table, names: Sequence[str] | None, choices: Choices) -> S
             listed = sum(schema.modality_of_file(cell) is not None for cell in cells)
             if choices.modality not in (None, "text") or key in _FILE_NAMES or 2 * listed > len(cells):
                 raise schema.not_joinable(table.path, key)
-        return Samples("text", schema.joined_texts(columns), keys)
+        return ListedInputs("text", schema.joined_texts(columns), keys)
     modality, are_files = _meaning(table, keys[0], columns[0], choices.modality)
     paths = list(map(tidy_path, columns[0])) if are_files else None
-    return Samples(modality, columns[0] if paths is None else _from_files(table, modality, paths), keys, paths)
-
-
-def warn_of_absent(table: Table, names: Sequence[str]) -> None:
-    """Two tables seldom name their columns alike, so one may lack some of those that are to be joined."""
-    if absent := [name for name in names if not table.find(name)]:
-        warnings.warn(f"{table.path} has no column {' or '.join(absent)}, so only the others are read.", stacklevel=2)
+    return ListedInputs(modality, columns[0] if paths is None else _from_files(table, modality, paths), keys, paths)
 
 
 def _input_column(table: Table, choices: Choices) -> str:
@@ -93,10 +108,10 @@ def _input_column(table: Table, choices: Choices) -> str:
     others = [key for key in (*INPUT_COLUMNS, *embedded) if key in table.names and key not in taken]
     # A modality that is given settles the choice, unless it leaves several columns of paths.
     if others := [key for key in others if choices.modality is None or {name, key} <= set(FILE_COLUMNS)]:
-        warnings.warn(
+        warn(
             f"{table.path} has the columns {name} and {' and '.join(others)}, and only {name} is read. Choose one as "
             "`input_column`.",
-            stacklevel=2,
+            InputWarning,
         )
     return name
 
@@ -123,7 +138,7 @@ def _meaning(table: Table, name: str, cells: Sequence[str], modality: str | None
         raise ValueError(f"{name} of {table.path} lists {commonest} files, but text is wanted here.")
     if modality in (None, "text") and key not in FILE_COLUMNS and not (mostly_files and commonest == "text"):
         if all(cell.isdigit() for cell in cells):
-            warnings.warn(f"{name} of {table.path} holds only numbers, which are embedded as texts.", stacklevel=2)
+            warn(f"{name} of {table.path} holds only numbers, which are embedded as texts.", InputWarning)
         return "text", False
     return str(modality), True
 
@@ -133,7 +148,7 @@ def _from_files(table: Table, modality: str, paths: Sequence[str]) -> list[str |
     return schema.from_files(modality, (folder / path for path in paths))
 
 
-def read_pairs(path: Path, choices: Choices) -> schema.Source:
+def read_pairs(path: Path, choices: Choices) -> Source:
     """A row for each labelled pair. Samples joined by a chain of matches are one identity."""
     names: Sequence[str] = choices.pair_columns or ()
     if len(names) != 3 or len(set(map(column_key, names))) != 3:
@@ -152,17 +167,17 @@ def read_pairs(path: Path, choices: Choices) -> schema.Source:
     count, one, other = int(chains.numbers.max()) + 1, chains.numbers[left], chains.numbers[right]
     told_apart = len(np.unique((np.minimum(one, other) * count + np.maximum(one, other))[one != other]))
     if assumed := count * (count - 1) // 2 - told_apart:
-        warnings.warn(
+        warn(
             f"The matches in {path} chain its samples into {count:,} identities, which may not be distinct: no row "
             f"tells {assumed:,} of their {assumed + told_apart:,} pairs apart. The guarantee holds only if they are. "
             "If you know who each sample is, give a table with an identity column.",
-            stacklevel=2,
+            InputWarning,
         )
     spelling_of = dict(sorted(zip(keys, spellings, strict=True), key=str))
     inputs = _from_files(table, modality, samples) if are_files else [spelling_of[key] for key in samples]
     dataset = schema.make_dataset(modality, inputs, chains.identities, sample_id=samples)
     counts = {"pairs": len(same), "contradictions": chains.contradictions, "assumed_distinct": int(assumed)}
-    return schema.Source(dataset, {"kind": "pairs", **counts})
+    return Source(dataset, {"kind": "pairs", **counts})
 
 
 def chain_matches(
@@ -174,19 +189,25 @@ def chain_matches(
     named_by: Callable[[str, str], str],
 ) -> Chains:
     """The connected components of the matches. Naming each by its least or greatest sample keeps row order out."""
-    graph = coo_array((np.ones(same.sum()), (left[same], right[same])), shape=(len(samples),) * 2)
-    numbers = connected_components(graph, directed=False)[1].astype(np.int64)
+    numbers = chain_numbers(left[same], right[same], len(samples))
     names: dict[int, str] = {}
     for sample, number in zip(samples, numbers.tolist(), strict=True):
         names[number] = named_by(names.get(number, sample), sample)
     contradictions = np.flatnonzero(~same & (numbers[left] == numbers[right]))
     if len(contradictions):
-        warnings.warn(
+        warn(
             f"Pairs labelled different but joined by a chain of matches: {len(contradictions):,}, the first on "
             f"{table.places[contradictions[0]]}. Each counts as one identity.",
-            stacklevel=3,
+            InputWarning,
         )
     return Chains([names[number] for number in numbers.tolist()], numbers, len(contradictions))
+
+
+def chain_numbers(left: np.ndarray, right: np.ndarray, count: int) -> np.ndarray:
+    """For each of `count` samples, a number that it shares with those that a chain of these pairs joins it to."""
+    graph = coo_array((np.ones(len(left)), (left, right)), shape=(count, count))
+    numbers: np.ndarray = connected_components(graph, directed=False)[1].astype(np.int64)
+    return numbers
 
 
 def _word(cell: str) -> str:

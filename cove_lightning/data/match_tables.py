@@ -1,18 +1,22 @@
 """A table of matches between the ids of two others: which column is whose, and which rows are matches."""
 
+import os
 import re
+from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 from pathlib import Path
 
 import numpy as np
 
+from cove_lightning.core import feedback
 from cove_lightning.core.labels import tidy_label
 from cove_lightning.data import listings
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.headers import column_key
-from cove_lightning.data.tables import Table, read_table
+from cove_lightning.data.source import Source
+from cove_lightning.data.tables import BINARY_SUFFIXES, Table, existing, read_table
 
 _LABEL = re.compile(
     r"(is_?)?(label|match(ed|es|ing)?|same|duplicate|gold|target|class|y)|(gold|match)_label|(ground_)?truth"
@@ -108,3 +112,53 @@ def _label_column(table: Table, ids: tuple[str, str], *, ask: bool) -> str | Non
             f"{' '.join(ids)} and the column that does{otherwise}."
         )
     return None
+
+
+def matched_probes(
+    probes: Source, enrolled: Source, matches: str | os.PathLike[str], choices: Choices, keep_unmatched: bool
+) -> Source:
+    """Those probes that may calibrate a gallery, each with the enrolled identity that a table of matches gives it.
+
+    Args:
+        keep_unmatched: Take the probes that no match names for strangers, and do not leave them out.
+    """
+    path = existing("matches", os.fspath(matches))
+    encoding = Choices.encoding if path.suffix.lower() in BINARY_SUFFIXES else choices.encoding
+    found = read_matches(path, _catalogue_of(probes), _catalogue_of(enrolled), choices, encoding)
+    known = _reached(found, enrolled.labels["identities"])
+    if several := sum(identity is None for identity in known.values()):
+        feedback.say(
+            f"Calibration rows that matches join to several enrolled identities: {several:,}. They are left out, since "
+            "each would pass for a false match. To use them, give those enrolled rows one name in a column identity."
+        )
+    if omitted := len(probes) - len(known):
+        fate = "count as strangers" if keep_unmatched else "are left out, since they may be enrolled"
+        feedback.say(f"Calibration rows that no match names: {omitted:,}. They {fate}.")
+    # Two shops' labels have nothing in common, so those of the probes only tell the strangers apart.
+    own = replace(probes, ids=probes.labels.get("identities") or probes.ids).with_identity_per_row()
+    identities = [known.get(row, name if keep_unmatched else None) for row, name in enumerate(own.labels["identities"])]
+    rows = [row for row, identity in enumerate(identities) if identity is not None]
+    if not rows:
+        raise ValueError(f"No row of {probes.name} is left to calibrate on.")
+    return probes.take(rows).with_labels(identities=list(filter(None, identities)))
+
+
+def _catalogue_of(source: Source) -> Catalogue:
+    if not source.ids:
+        raise ValueError(f"{source.name} has no ids for `matches` to refer to. Name their column as `id_column`.")
+    if len(rows := {each: row for row, each in enumerate(source.ids)}) < len(source):
+        repeated = Counter(source.ids).most_common(1)[0][0]
+        raise ValueError(f"{source.name} has the id {repeated!r} more than once. Give each row its own id.")
+    return Catalogue(Path(source.name), rows)
+
+
+def _reached(found: Matches, identities: list[str]) -> dict[int, str | None]:
+    """For each probe that a match names, the identity of its references, or None if its chain reaches several."""
+    left, right = found.probes[found.same], found.references[found.same]
+    offset = int(found.probes.max()) + 1
+    chains = listings.chain_numbers(left, right + offset, offset + len(identities))[left].tolist()
+    reached: dict[int, set[str]] = defaultdict(set)
+    for chain, row in zip(chains, right.tolist(), strict=True):
+        reached[chain].add(identities[row])
+    sole = {chain: min(names) if len(names) == 1 else None for chain, names in reached.items()}
+    return {probe: sole[chain] for probe, chain in zip(left.tolist(), chains, strict=True)}

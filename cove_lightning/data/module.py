@@ -1,59 +1,18 @@
 """`IdentityDataModule`: labelled samples, preprocessed for an encoder."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
-from cove_lightning.core import encoder_match, options
-from cove_lightning.core.doubts import warn_of
-from cove_lightning.core.rows import HEADERS
-from cove_lightning.data import schema, sources
+from cove_lightning.core import options
+from cove_lightning.data import reading, schema
 from cove_lightning.data.choices import Choices
-
-
-@dataclass(frozen=True)
-class Collator:
-    """From rows of a data set to a batch, with a warning for inputs that could be accepted as others.
-
-    With `skip` it neither raises nor warns: the batch has the identity and the reason of each row that was left out
-    under `unreadable`, and each kept row's `doubts`.
-    """
-
-    preprocessor: Any
-    modality: str
-    skip: bool = False
-
-    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        named = [(row[self.modality], row["sample_id"]) for row in rows]
-        if self.preprocessor.sides:
-            read = self.preprocessor.batch_by_side(named, [row["side"] for row in rows], skip=self.skip)
-        else:
-            read = self.preprocessor.batch(named, skip=self.skip)
-        labels = {plural: [rows[row][name] for row in read.rows] for plural, name in HEADERS.items() if name in rows[0]}
-        if self.skip:
-            unreadable = [(rows[row]["identity"], reason) for row, reason in read.unreadable.items()]
-            return {"inputs": read.inputs, **labels, "unreadable": unreadable, "doubts": read.doubts}
-        warn_of(read.names, read.doubts)
-        return {"inputs": read.inputs, **labels}
-
-
-def require_same_modality(encoder: Any, modality: str) -> None:
-    """Refuse data that the encoder cannot embed."""
-    if encoder.modality != modality:
-        raise ValueError(
-            f"The data is {modality}, but the encoder embeds {encoder.modality}. Choose an encoder for {modality}."
-        )
-
-
-def require_sides(encoder: Any, dataset: Any) -> None:
-    """Refuse data without sides for an encoder that has a prompt for each."""
-    if encoder.preprocessor.sides and "side" not in dataset.column_names:
-        raise ValueError(encoder_match.NEEDS_SIDES)
+from cove_lightning.data.source import Source
+from cove_lightning.encoders.collating import Collator, require_fit
 
 
 class IdentityDataModule(LightningDataModule):
@@ -83,7 +42,7 @@ class IdentityDataModule(LightningDataModule):
         self._given = {"data": data, "train": train, "test": test}
         self._encoder = encoder
         self._choices = Choices(**data_options or {})
-        self._sources: dict[tuple[str, ...], schema.Source] = {}
+        self._sources: dict[tuple[str, ...], Source] = {}
         self.batch_size = options.whole("batch_size", batch_size, 1)
         self.num_workers = options.whole("num_workers", num_workers, 0)
 
@@ -118,14 +77,18 @@ class IdentityDataModule(LightningDataModule):
         if key not in self._sources:
             named = isinstance(given, str | os.PathLike)
             choices = self._choices.for_other_sources if key == ("train",) else self._choices
-            self._sources[key] = sources.read_source(given, choices) if named else schema.Source(given)
+            self._sources[key] = reading.read_samples(given, choices) if named else Source(given)
         dataset = schema.undecoded(self._sources[key].dataset)
+        if "identity" not in dataset.column_names:
+            raise ValueError(
+                f"The data needs an identity column; found {dataset.column_names}. Rename its columns, or read it "
+                "with `load_data`."
+            )
         if "sample_id" not in dataset.column_names:
             dataset = schema.with_sample_ids(dataset)
-            self._sources[key] = schema.Source(dataset)
+            self._sources[key] = Source(dataset)
         encoder, modality, training = self._find_encoder(), schema.modality_of(dataset), key == ("train",)
-        require_same_modality(encoder, modality)
-        require_sides(encoder, dataset)
+        require_fit(encoder, modality, "side" in dataset.column_names)
         return DataLoader(
             dataset,
             batch_size=self.batch_size,

@@ -1,9 +1,8 @@
-"""The one schema of all data, and what is known of where it came from."""
+"""The one schema of all data sets of samples."""
 
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from hashlib import file_digest, sha256
 from pathlib import Path, PurePath
 from typing import Any
@@ -22,14 +21,6 @@ _SUFFIXES = {
 _MODALITY_OF_SUFFIX = {f".{suffix}": modality for modality, listed in _SUFFIXES.items() for suffix in listed.split()}
 
 
-@dataclass(frozen=True)
-class Source:
-    """A data set in the schema, and the `description` of it that reports record."""
-
-    dataset: datasets.Dataset
-    description: dict[str, Any] = field(default_factory=dict)
-
-
 def modality_of_file(name: str) -> str | None:
     """What a file holds, by its suffix."""
     return _MODALITY_OF_SUFFIX.get(name[name.rfind(".") :].lower())
@@ -38,9 +29,9 @@ def modality_of_file(name: str) -> str | None:
 def modality_of(dataset: datasets.Dataset) -> str:
     """The name of a data set's input column."""
     found = [modality for modality in options.MODALITIES if modality in dataset.column_names]
-    if len(found) != 1 or "identity" not in dataset.column_names:
+    if len(found) != 1:
         raise ValueError(
-            "The data needs an identity column and exactly one of image, text and audio; found "
+            "The data needs exactly one of image, text and audio; found "
             f"{dataset.column_names}. Rename its columns, or read it with `load_data`."
         )
     return found[0]
@@ -71,12 +62,11 @@ def one_or_all(names: Sequence[str]) -> str | list[str]:
 
 
 def make_dataset(
-    modality: str, inputs: Sequence[Any], identities: Sequence[str], **labels: Sequence[Any] | None
+    modality: str, inputs: Sequence[Any], identities: Sequence[str] | None, **labels: Sequence[Any] | None
 ) -> datasets.Dataset:
     """A data set of texts, or of images or clips as paths or bytes. Labels that are None are left out."""
-    columns = {modality: inputs, "identity": identities} | {
-        name: each for name, each in labels.items() if each is not None
-    }
+    given = {modality: inputs, "identity": identities, **labels}
+    columns = {name: each for name, each in given.items() if each is not None}
     return datasets.Dataset.from_dict(columns).cast_column(modality, media_feature(modality, decode=True))
 
 

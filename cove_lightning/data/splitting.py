@@ -1,16 +1,12 @@
 """Seeded choices of identities and samples that do not depend on row order."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from itertools import repeat
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from cove_lightning.core import hashing, roles
+from cove_lightning.core import roles
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.rows import HEADERS
-from cove_lightning.data.saved import Saved, select_rows
+from cove_lightning.data.loaded import some_rows
 
 
 def split_by_identity(data: Any, shares: Mapping[str, float], *, identities: Any = "identity", seed: int = 0) -> Any:
@@ -33,7 +29,7 @@ def split_by_identity(data: Any, shares: Mapping[str, float], *, identities: Any
         (6, 2)
     """
     if isinstance(data, Mapping) and "embeddings" in data:
-        return _split_saved(data if isinstance(data, Saved) else Saved(data), shares, identities, seed)
+        return _split_saved(data, shares, identities, seed)
     import datasets
     from torch.utils.data import Subset
 
@@ -55,7 +51,7 @@ def split_by_identity(data: Any, shares: Mapping[str, float], *, identities: Any
     return {name: Subset(data, part) for name, part in rows.items()}
 
 
-def _split_saved(saved: Saved, shares: Mapping[str, float], identities: Any, seed: int) -> dict[str, Saved]:
+def _split_saved(saved: Mapping[str, Any], shares: Mapping[str, float], identities: Any, seed: int) -> dict[str, Any]:
     if isinstance(identities, str):
         key = {header: name for name, header in HEADERS.items()}.get(identities, identities)
         if key not in saved:
@@ -63,28 +59,7 @@ def _split_saved(saved: Saved, shares: Mapping[str, float], identities: Any, see
                 f"The embeddings have no {key}, only {', '.join(saved)}. Give an identity for each row as `identities`."
             )
         identities = saved[key]
+    if "trials" in saved:
+        raise ValueError("A trial list names rows of the whole. Read the embeddings without `trials` to cut them.")
     labels = as_labels(identities, "identities", len(saved["embeddings"]))
-    return {name: select_rows(saved, list(rows)) for name, rows in roles.rows_by_role(labels, shares, seed).items()}
-
-
-def limited_rows(
-    identities: Sequence[str],
-    sample_keys: np.ndarray,
-    most_identities: int | None,
-    most_each: int | None,
-    seed: int,
-    sides: Sequence[str] | None = None,
-) -> list[int]:
-    """The rows of a quick first look, counted within each side. A larger limit keeps all that a smaller one kept."""
-    most_each = most_each or len(identities)
-    kept = set(hashing.shuffled(identities, "limit", seed)[:most_identities])
-    runs = list(zip(identities, sides or repeat(None), strict=False))
-    taken: Counter[tuple[str, str | None]] = Counter()
-    rows = []
-    for row in np.argsort(
-        hashing.salted(sample_keys ^ hashing.mix(hashing.text_keys(identities)), "limit", seed)
-    ).tolist():
-        if identities[row] in kept and taken[runs[row]] < most_each:
-            taken[runs[row]] += 1
-            rows.append(row)
-    return sorted(rows)
+    return {name: some_rows(saved, rows) for name, rows in roles.rows_by_role(labels, shares, seed).items()}

@@ -11,6 +11,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from cove_lightning.core import labels as label_rules
+from cove_lightning.core.rows import HEADERS
+from cove_lightning.core.warning_classes import warn
 from cove_lightning.data import parquet, row_lists, text_tables, workbooks
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.headers import Row, column_key
@@ -58,7 +60,7 @@ class Table:
         return next((key for key in map(column_key, names) if key in self.columns), None)
 
     def require(self, *names: str) -> str:
-        """The same, or an error."""
+        """The first of these columns that the table has, or an error that lists its own."""
         key = self.find(*names)
         if key is None:
             raise ValueError(
@@ -96,15 +98,17 @@ class Table:
         return texts
 
     def labels(self, choices: Choices) -> dict[str, list[str]]:
-        """Each kind of label that the table gives. Rows to be ignored are given, but not checked."""
-        ignored = label_rules.ignored_labels(choices.ignore_identities)
-        identities = self._tidied(choices.identity_column)
-        if damaged := label_rules.find_damage(set(identities) - ignored):
-            rows = [row for row, identity in enumerate(identities) if identity == damaged[0]]
-            self._refuse(choices.identity_column, dict.fromkeys(rows, damaged[1]))
-        unchecked = {row for row, identity in enumerate(identities) if identity in ignored}
-        others = {header: key for header, key in self.label_keys(choices).items() if header != "identity"}
-        return {"identity": identities} | {header: self.ids(key, unchecked) for header, key in others.items()}
+        """The labels that the table gives, named as in `evaluate`. Rows to be ignored are given, but not checked."""
+        keys, found, unchecked = self.label_keys(choices), {}, set[int]()
+        if keys.pop("identity", None):
+            ignored = label_rules.ignored_labels(choices.ignore_identities)
+            found["identity"] = identities = self._tidied(choices.identity_column)
+            if damaged := label_rules.find_damage(set(identities) - ignored):
+                rows = [row for row, identity in enumerate(identities) if identity == damaged[0]]
+                self._refuse(choices.identity_column, dict.fromkeys(rows, damaged[1]))
+            unchecked = {row for row, identity in enumerate(identities) if identity in ignored}
+        found |= {header: self.ids(key, unchecked) for header, key in keys.items()}
+        return {name: found[header] for name, header in HEADERS.items() if header in found}
 
     def label_keys(self, choices: Choices) -> dict[str, str]:
         """The key of each kind of label that the table gives."""
@@ -134,6 +138,11 @@ def _as_text(value: Any) -> str | None:
             value.encode()  # JSON can hold half of a character, which nothing can store or embed
         return value.replace("\r\n", "\n").strip()
     return str(value) if isinstance(value, int) else "" if label_rules.is_missing(value) else None
+
+
+def is_table(path: Path) -> bool:
+    """Whether a path leads to a file of a kind that is read as a table."""
+    return path.suffix.lower() in SUFFIXES and path.is_file()
 
 
 def existing(option: str, given: str | None) -> Path:
@@ -204,7 +213,7 @@ def opened_rows(
 def warn_of_idle_encoding(path: Path, encoding: str) -> None:
     """Only a table that is text has an encoding to choose."""
     if path.suffix.lower() in BINARY_SUFFIXES and encoding != Choices.encoding:
-        warnings.warn(f"`encoding` has no effect on {path}, which stores its own. Leave it out.", stacklevel=2)
+        warn(f"`encoding` has no effect on {path}, which stores its own. Leave it out.")
 
 
 def _is_filled(cell: Any) -> bool:

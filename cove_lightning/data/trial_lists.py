@@ -1,17 +1,23 @@
 """The trial lists of VoxCeleb, Kaldi and LFW, and the samples that they name."""
 
-import warnings
+import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from cove_lightning.core.labels import factorise, tidy_label
-from cove_lightning.data import schema, text_tables
+from cove_lightning.core.warning_classes import InputWarning, warn
+from cove_lightning.data import reading, schema, text_tables
+from cove_lightning.data.choices import Choices, Naming
+from cove_lightning.data.source import Source
 from cove_lightning.data.tables import tidy_path
 
+# Published lists have a few wrong labels. More than this share means that the identities were read wrongly.
+MOST_CONTRADICTED = 0.01
 _Trial = tuple[str, str, bool]
 _FORMS = (
     'A line is "1 first second" or "0 first second" as in VoxCeleb; "first second target" or "first second nontarget" '
@@ -55,6 +61,29 @@ class ListedNames:
             )
         return np.array([rows[0] for rows in found])[self.pairs]
 
+    def among(self, source: Source) -> tuple[Any, ...]:
+        """The `trials` of `evaluate`, on the rows of a source that could be read."""
+        pairs = self.rows_among(source.labels["sample_ids"], f"what could be read of {source.name}")
+        return *pairs.T, self.same, self.folds
+
+    def contradictions(self, source: Source) -> list[str]:
+        """A warning if a few trials contradict the identities of a source, and an error if many do."""
+        if (identities := source.labels.get("identities")) is None:
+            return []
+        pairs = self.rows_among(source.labels["sample_ids"], source.name)
+        agree = np.array([identities[first] == identities[second] for first, second in pairs.tolist()])
+        if not len(wrong := np.flatnonzero(agree != self.same)):
+            return []
+        text = (
+            f"Trials of {self.path} that contradict the identities of {source.name}: {len(wrong):,} of "
+            f"{len(pairs):,}, the first on line {self.lines[wrong[0]]}."
+        )
+        if len(wrong) > max(1, MOST_CONTRADICTED * len(pairs)):
+            raise ValueError(
+                f"{text} Check the labels; a folder given as `data` must be the one that holds the identities' folders."
+            )
+        return [f"{text} The list's figures follow the list, and all others the identities."]
+
     def _where(self, name: int) -> str:
         return f"{self.names[name]!r} on line {self.lines[int(np.argmax((self.pairs == name).any(axis=1)))]}"
 
@@ -62,6 +91,24 @@ class ListedNames:
 def _parts(name: str) -> list[str]:
     path = tidy_path(name)
     return (path.rpartition(".")[0] if schema.modality_of_file(path) else path).split("/")
+
+
+def read_with_trials(name: str | os.PathLike[str], trials: str | os.PathLike[str], choices: Choices) -> Source:
+    """The identities of a source that a trial list names or, where those are not known, only its samples."""
+    if limit := next(iter(choices.limits), None):
+        raise ValueError(f"`{limit}` would leave out samples that `trials` names. Leave it out.")
+    listed = read_trials(Path(trials).expanduser(), choices.encoding)
+    # Ignored identities stay in the listed trials, and the evaluation leaves them out of all else.
+    source = reading.open_source(name, choices, Naming.ANY)
+    reading.selected(source, choices)
+    if not source.ids:
+        raise ValueError(f"{name} has no names for `trials` to refer to. Give its rows a column sample_id.")
+    listed.contradictions(source)
+    owners = source.labels.get("identities") or source.labels["sample_ids"]
+    behind = {owners[row] for row in np.unique(listed.rows_among(source.labels["sample_ids"], name)).tolist()}
+    rows = [row for row, owner in enumerate(owners) if owner in behind]
+    about = {"trials": {"name": os.fspath(trials), "local": True}, "unlisted": len(source) - len(rows)}
+    return replace(source.take(rows), trials=listed, description=source.description | about)
 
 
 def read_trials(path: Path, encoding: str) -> ListedNames:
@@ -108,10 +155,10 @@ def _form_of(lines: list[list[str]], path: Path) -> Callable[[list[str]], _Trial
     if not lines[0][-1].isdecimal():
         return _kaldi
     if label_first == len(lines):
-        warnings.warn(
+        warn(
             f"Both the first and the last column of {path} hold only 0 and 1. The first is read as the label. If it is "
             "the last, write target and nontarget there.",
-            stacklevel=3,
+            InputWarning,
         )
     return _voxceleb
 

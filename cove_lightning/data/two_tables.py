@@ -1,6 +1,5 @@
 """A table of probes and one of references, whose identities a match table gives."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from cove_lightning.core.rows import PROBE, REFERENCE
+from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import listings, schema, tables
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.headers import column_key
 from cove_lightning.data.match_tables import Catalogue, read_matches
+from cove_lightning.data.source import Source
 
 # The tables give these by what they are, and by their ids.
 _NOT_READ = ("identity", "side", "sample_id")
@@ -20,11 +21,11 @@ _NOT_READ = ("identity", "side", "sample_id")
 @dataclass(frozen=True)
 class _Side:
     catalogue: Catalogue
-    samples: listings.Samples
+    samples: listings.ListedInputs
     labels: dict[str, list[str]]
 
 
-def read_two_tables(path: Path, choices: Choices) -> schema.Source:
+def read_two_tables(path: Path, choices: Choices) -> Source:
     """Rows joined by a chain of matches are one identity. Each other row is one by itself, and is not `matched`."""
     paths = path, tables.existing("references", choices.references), tables.existing("matches", choices.matches)
     if paths[0].samefile(paths[1]):
@@ -66,7 +67,7 @@ def read_two_tables(path: Path, choices: Choices) -> schema.Source:
         "unmatched": int((~matched).sum()),
         "contradictions": chains.contradictions,
     }
-    return schema.Source(dataset, description)
+    return Source(dataset, description)
 
 
 def _encodings(paths: Sequence[Path], choices: Choices) -> list[str]:
@@ -90,10 +91,10 @@ def _read_side(path: Path, id_column: str, encoding: str, choices: Choices) -> _
     present = [name for name in choices.input_column or () if table.find(name)] or choices.input_column
     samples = listings.samples_of(table, present, choices)
     if empty := [row for row, each in enumerate(samples.inputs) if each == ""]:
-        warnings.warn(
+        warn(
             f"Rows of {path} with no text: {len(empty):,}, the first on {table.places[empty[0]]}. They all get one "
             "embedding, and so pass for each other. Delete them, or add a column to `input_column`.",
-            stacklevel=2,
+            InputWarning,
         )
     return _Side(Catalogue(path, rows), samples, {header: table.ids(name) for header, name in named.items()})
 
@@ -108,4 +109,4 @@ def _require_alike(probes: _Side, references: _Side, choices: Choices) -> None:
         if lacking[1:]:
             raise ValueError(f"Neither {lacking[0]} nor {lacking[1]} has the column {name}. Mend `input_column`.")
         if lacking:
-            warnings.warn(f"{lacking[0]} has no column {name}, so only the other table's is read.", stacklevel=2)
+            warn(f"{lacking[0]} has no column {name}, so only the other table's is read.", InputWarning)

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from cove_lightning.core.rows import HEADERS
 from cove_lightning.data import tables
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.headers import Row, column_key
@@ -26,8 +25,7 @@ _NUMBER = re.compile(r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:i
 
 def holds_vectors(path: Path, choices: Choices, needed: Sequence[str] = ()) -> bool:
     """Whether a table is to be read as embeddings, by its first rows. One that cannot be read is not."""
-    of_samples = choices.pair_columns is not None or choices.references or len(choices.input_column or ()) > 1
-    if path.suffix.lower() not in tables.SUFFIXES or not path.is_file() or of_samples:
+    if not tables.is_table(path) or len(choices.input_column or ()) > 1:
         return False
     needed = needed or [choices.identity_column]
     try:
@@ -44,13 +42,6 @@ def holds_vectors(path: Path, choices: Choices, needed: Sequence[str] = ()) -> b
         return name is not None and (name in COLUMNS or are_vectors(table.columns[name]))
     # Samples win over embeddings beside them, since an encoder may have been chosen for those.
     return name is not None and table.find(*tables.INPUT_COLUMNS) is None
-
-
-def read_vectors(path: Path, choices: Choices) -> dict[str, Any]:
-    """`embeddings` as a float32 matrix and `identities`, and the other labels that the table gives."""
-    matrix, table = read_vector_table(path, choices, [choices.identity_column], choices.label_columns.values())
-    found = table.labels(choices)
-    return {"embeddings": matrix} | {name: found[header] for name, header in HEADERS.items() if header in found}
 
 
 def read_vector_table(

@@ -1,24 +1,24 @@
 """Which samples calibrate a gallery, and each one's best score against it."""
 
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from cove_lightning.core import feedback
 from cove_lightning.core.calibration import kth_highest, reaching
 from cove_lightning.core.nearest import Nearest, References, nearest
 from cove_lightning.core.rows import PROBE, Rows, require_known_sides
 from cove_lightning.core.rules.search import SearchRule, Strangers, choose_search_rule
+from cove_lightning.core.warning_classes import warn
+from cove_lightning.deploy.arguments import rows_of_pool
 from cove_lightning.gallery.roster import Part, Roster
-
-Advance = Callable[[int], None]
 
 
 @dataclass(frozen=True)
-class Calibrated:
+class CalibrationScores:
     """One sample of each of n identities, by ascending key, and its best against the gallery less its own identity."""
 
     rule: SearchRule
@@ -39,23 +39,14 @@ class Calibrated:
         """The raw score that a match must exceed."""
         return kth_highest(self._ascending, self.depth)
 
+    @property
+    def shortfall(self) -> str:
+        """Why nothing is matched, or the empty text."""
+        return shortfall(self.rule, len(self.samples))
+
     def p_values(self, scores: np.ndarray) -> np.ndarray:
         """The least FPIR at which each best score is a match."""
         return np.minimum(1.0, self.rule.rank(reaching(self._ascending, scores)) / (len(self.samples) + 1))
-
-    def why_unreachable(self) -> str | None:
-        """Why nothing is matched, if that is so."""
-        if self.depth:
-            return None
-        rule = self.rule
-        at = "" if rule.confidence is None else f" at confidence {rule.confidence:g}"
-        text = (
-            f"FPIR {rule.fpir:g} is unreachable{at}: it needs {rule.identities_needed():,} {rule.calibrates_on}, and "
-            f"this gallery has {len(self.samples):,}."
-        )
-        if isinstance(rule, Strangers):
-            return f"{text} Give more as `calibration`, or raise `fpir`."
-        return f"{text} {Strangers(rule.fpir).identities_needed():,} strangers as `calibration` would do too."
 
 
 def require_strangers(confidence: float | None, calibrating: Iterable[str], enrolled: Iterable[str]) -> None:
@@ -69,10 +60,10 @@ def require_strangers(confidence: float | None, calibrating: Iterable[str], enro
 
 def probes_in(calibration: Any) -> Rows:
     """The rows of the argument `calibration` that may calibrate. References are unlike a stranger's probe."""
-    rows = Rows.given_as("calibration", calibration)
+    rows = rows_of_pool("calibration", calibration)
     for column in ("groups", "sessions"):
         if getattr(rows, column):
-            warnings.warn(f"The {column} of `calibration` have no effect on a gallery. Leave them out.", stacklevel=3)
+            warn(f"The {column} of `calibration` have no effect on a gallery. Leave them out.")
     if not rows.sides:
         return rows
     require_known_sides(rows.sides, "calibration")
@@ -98,10 +89,9 @@ def scored(
     rule: SearchRule,
     samples: Part,
     enrolled: Roster,
-    before: Calibrated | None = None,
+    before: CalibrationScores | None = None,
     added: Sequence[Part] = (),
-    advance: Advance = lambda count: None,
-) -> Calibrated:
+) -> CalibrationScores:
     """Score the samples. What is known from `before` is only raised by the `added` references, unless its best left."""
     best, known = Nearest.nobody(len(samples)), np.zeros(len(samples), dtype=bool)
     if before is not None and len(before.samples):
@@ -109,12 +99,24 @@ def scored(
         known = (before.samples.owners[old] == samples.owners) & (before.samples.tickets[old] == samples.tickets)
         known &= enrolled.has(before.best.owners[old, 0])
         best.owners[known], best.scores[known] = before.best.owners[old[known]], before.best.scores[old[known]]
-    for rows, parts, count in (
-        (np.flatnonzero(known), added, lambda _: None),
-        (np.flatnonzero(~known), enrolled.parts, advance),
-    ):
-        if len(rows):
+    for rows, parts in ((np.flatnonzero(known), added), (np.flatnonzero(~known), enrolled.parts)):
+        if len(rows) and (total := sum(map(len, parts))):
             references = (References(part.units, part.owners) for part in parts)
-            found = nearest(samples.units[rows], references, best[rows], own=samples.owners[rows], advance=count)
+            with feedback.progress("Calibrating", total) as advance:
+                found = nearest(samples.units[rows], references, best[rows], own=samples.owners[rows], advance=advance)
             best.owners[rows], best.scores[rows] = found.owners, found.scores
-    return Calibrated(rule, samples, best)
+    return CalibrationScores(rule, samples, best)
+
+
+def shortfall(rule: SearchRule, size: int) -> str:
+    """Why a rule matches nothing with `size` calibration scores, or the empty text if it does match."""
+    if rule.depth(size):
+        return ""
+    at = "" if rule.confidence is None else f" at confidence {rule.confidence:g}"
+    text = (
+        f"FPIR {rule.fpir:g} is unreachable{at}: it needs {rule.identities_needed():,} {rule.calibrates_on}, and "
+        f"this gallery has {size:,}."
+    )
+    if isinstance(rule, Strangers):
+        return f"{text} Give more as `calibration`, or raise `fpir`."
+    return f"{text} {Strangers(rule.fpir).identities_needed():,} strangers as `calibration` would do too."

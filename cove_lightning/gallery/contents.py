@@ -9,7 +9,7 @@ from cove_lightning.core import hashing
 from cove_lightning.core.labels import check_identities, find_damage
 from cove_lightning.core.scores import Units
 from cove_lightning.gallery import calibration
-from cove_lightning.gallery.calibration import Advance, Calibrated
+from cove_lightning.gallery.calibration import CalibrationScores
 from cove_lightning.gallery.roster import Part, Roster, kin_keys
 
 
@@ -23,7 +23,7 @@ class Contents:
 
     enrolled: Roster
     given: Roster | None
-    calibrated: Calibrated
+    calibrated: CalibrationScores
     seed: int
 
     @classmethod
@@ -50,7 +50,7 @@ class Contents:
             names.update(*(roster.names[np.isin(roster.kin, kin)] for roster in self._rosters))
         if find_damage(names):  # whether that is certain depends on all the names
             names.update(others, *(roster.names for roster in self._rosters))
-        return check_identities(names)
+        return check_identities(names, can_ignore=False)
 
     def keys_of_known(self, names: Sequence[str], verb: str) -> np.ndarray:
         """The keys of names that must all be enrolled or calibrate. `verb` says what the error has prevented."""
@@ -62,10 +62,10 @@ class Contents:
             )
         return keys
 
-    def with_samples(self, units: Units, names: Sequence[str], advance: Advance = lambda count: None) -> "Contents":
+    def with_samples(self, units: Units, names: Sequence[str]) -> "Contents":
         """These contents with some more enrolled samples, given each one's name."""
         added = Part.of(units, hashing.identity_keys(names, self.seed))
-        return self._recalibrated(self.enrolled.with_samples(added, names), self.given, [added], advance)
+        return self._recalibrated(self.enrolled.with_samples(added, names), self.given, [added])
 
     def without(self, keys: np.ndarray) -> "Contents":
         """These contents less some identities and their calibration samples."""
@@ -83,10 +83,8 @@ class Contents:
         references = self.enrolled.samples_of(keys)
         return rest.with_samples(references, [name] * len(references))
 
-    def _recalibrated(
-        self, enrolled: Roster, given: Roster | None, added: Sequence[Part] = (), advance: Advance = lambda count: None
-    ) -> "Contents":
+    def _recalibrated(self, enrolled: Roster, given: Roster | None, added: Sequence[Part] = ()) -> "Contents":
         promised = self.calibrated.rule
         rule, samples = calibration.choose(enrolled, given, promised.fpir, promised.confidence)
-        calibrated = calibration.scored(rule, samples, enrolled, self.calibrated, added, advance)
+        calibrated = calibration.scored(rule, samples, enrolled, self.calibrated, added)
         return Contents(enrolled, given, calibrated, self.seed)

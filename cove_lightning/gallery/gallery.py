@@ -2,68 +2,78 @@
 
 import os
 import threading
-import warnings
-from collections.abc import Collection, Iterator, Sequence, Sized
+from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from cove_lightning.core import exact, hashing, options
+from cove_lightning.core import exact, feedback, hashing, options
 from cove_lightning.core.budgets import Guarantee
+from cove_lightning.core.encoder_match import has_two_prompts
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.nearest import Nearest, nearest
-from cove_lightning.core.rows import Rows
+from cove_lightning.core.rows import PROBE, REFERENCE, Rows, plain_sides, require_known_sides
 from cove_lightning.core.scores import Units, needs_cohort
+from cove_lightning.core.warning_classes import GuaranteeWarning, InputWarning, warn
+from cove_lightning.deploy import arguments
+from cove_lightning.deploy.deployed import Deployed
 from cove_lightning.gallery import calibration as calibrating
 from cove_lightning.gallery import stored
-from cove_lightning.gallery.calibration import Advance, Calibrated
+from cove_lightning.gallery.calibration import CalibrationScores
 from cove_lightning.gallery.contents import Contents
-from cove_lightning.gallery.results import Candidate, Found, ThresholdPair
+from cove_lightning.gallery.probes import Probes, embedded
+from cove_lightning.gallery.results import Found, ThresholdPair
 from cove_lightning.gallery.roster import Part, Roster
-from cove_lightning.gallery.stored import GALLERY
-from cove_lightning.hub import remote
-from cove_lightning.report.render import guarantee as wording
+from cove_lightning.gallery.stored import GALLERY, GalleryManifest
+from cove_lightning.report.render import guarantee
+from cove_lightning.report.render.elements import Block
 from cove_lightning.storage import locks
-from cove_lightning.verifier import publishing, threshold
+from cove_lightning.verifier import threshold
 from cove_lightning.verifier.cohort import Cohort, score_with
-from cove_lightning.verifier.encoder_record import EncoderRecord, description_of, require_sides
 
 NEAR_IDENTICAL = 0.999
 
 
-class Gallery:
-    """Finds each probe's identity among those enrolled, and gives a stranger a match at a guaranteed rate at most.
+class Gallery(Deployed):
+    """Open-set identification (1:N): finds each probe's identity, and gives a stranger a match at a guaranteed rate.
 
     That rate is the FPIR. A match of an enrolled probe to the wrong identity is not covered by it.
 
     Threads may share a gallery. Its changes take turns, and every other call sees it before a change or after it.
 
     Args:
-        embeddings: The enrolled samples, any number for each identity. Products run on their device.
+        embeddings: The enrolled samples, of shape `(samples, width)`. Products run on their device. It may be what
+            `load_embeddings` returns, whose identities or else sample ids are the names, and whose probes are refused.
         identities: An integer or string for each row. Results give them as text.
         fpir: The share of strangers that may get a match.
         calibration: `(embeddings, identities)` captured like future probes, of strangers or of enrolled identities.
             It may be a mapping with those keys; if that has `sides`, only its probes calibrate. Without it the
             gallery calibrates on itself, which assumes that probes are like its own samples.
         confidence: Keep the FPIR for this one calibration with this probability. It needs strangers.
-        score: `cosine`, `csls` or `snorm`. `cohort`, `cohort_top_k` and `encoder` are as for a `Verifier`.
+        score: `cosine`, `csls` or `snorm`.
+        cohort: For the last two, samples of identities that are neither enrolled nor calibrate: embeddings,
+            `(embeddings, identities)`, or a mapping with those keys.
+        cohort_top_k: For `snorm`, use only each sample's k highest cohort scores.
+        encoder: The `Encoder` that made the embeddings, or its `description`, to be recorded and checked.
         seed: Picks the sample of each identity that calibrates.
 
     Example:
+        >>> import torch
         >>> gallery = Gallery(torch.eye(30)[:20], [f"item {each}" for each in range(20)], fpir=0.1)
         >>> gallery.search(torch.eye(30)[[3, 25]]).identities
         ['item 3', None]
     """
 
+    _format = GALLERY
+
     def __init__(
         self,
         embeddings: Any,
-        identities: Any,
+        identities: Any = None,
         *,
         fpir: float = 0.01,
         calibration: Any = None,
@@ -74,39 +84,15 @@ class Gallery:
         encoder: Any = None,
         seed: int = 0,
     ) -> None:
+        seed = options.whole("seed", seed, 0)
         rows = _rows_to_enrol(embeddings, identities)
         given = None if calibration is None else calibrating.probes_in(calibration)
-        others = Cohort.given(cohort, options.whole("seed", seed, 0))
-        self._configure(rows.vectors, fpir, confidence, score, others, cohort_top_k, encoder)
-        self._enrol_first(rows, given, int(seed))
-
-    def _configure(
-        self,
-        like: Tensor,
-        fpir: float,
-        confidence: float | None,
-        score: str,
-        cohort: Cohort | None,
-        top_k: int | None,
-        encoder: Any,
-    ) -> Self:
-        promised = Guarantee(options.share("fpir", fpir), confidence)
-        self.fpir, self.confidence = promised.far, promised.confidence
-        self.score = score
-        self.width = like.shape[1]
-        self.encoder = None if encoder is None else description_of(encoder)
-        self._device = like.device
-        self._cohort = cohort
-        self._score = score_with(score, cohort, top_k, like)
-        self._changing = threading.RLock()
-        self._edited_folder: Path | None = None
-        return self
-
-    def _enrol_first(self, rows: Rows, given: Rows | None, seed: int, advance: Advance = lambda count: None) -> None:
+        self.encoder = arguments.common_encoder(encoder, embeddings=embeddings, calibration=calibration, cohort=cohort)
+        self._configure(rows.vectors, fpir, confidence, score, Cohort.given(cohort, seed), cohort_top_k)
         calibrating.require_strangers(self.confidence, given.identities if given else (), rows.identities)
         if given is None and self._score.cohort_is_reference is not None:
             raise ValueError("The cohort has two sides, so probes are unlike the gallery. Give some as `calibration`.")
-        require_sides(self.encoder, given is not None, "For a gallery, give probes as `calibration`.")
+        arguments.require_sides(self.encoder, given is not None, "For a gallery, give probes as `calibration`.")
         like = self._units(rows.vectors[:0], enrolled=True)
         self._contents = Contents.empty(like, None, self.fpir, None, seed)
         if given is not None:
@@ -114,26 +100,52 @@ class Gallery:
             part = Part.of(probes, hashing.identity_keys(given.identities, seed))
             roster = Roster.empty(probes).with_one_of_each(part, given.identities)
             self._contents = Contents.empty(like, roster, self.fpir, self.confidence, seed)
-        self._add(rows, advance)
+        self._add(rows)
 
-    def search(self, probes: Any, *, top_k: int = 1) -> Found:
-        """Each probe's match or None, with its `top_k` nearest identities.
+    def search(self, probes: Any, *, top_k: int = 1, encoder: Any = None, batch_size: int = 32) -> Found:
+        """Find each probe's match or None. If the FPIR is unreachable, a warning says so and nothing is matched.
 
-        If the FPIR is unreachable, a warning says so and nothing is matched.
+        Args:
+            probes: Embeddings of shape `(probes, width)`, what `load_embeddings` returns or, with `encoder`, a list of
+                paths, images or texts. Of the last two kinds, one that is blank or unreadable is not searched.
+            top_k: How many of the nearest identities to list as candidates.
+            encoder: The `Encoder` that enrolled, which is checked.
+            batch_size: How many inputs it takes at once.
+
+        Returns:
+            The matches, scores, p-values, candidates and reasons. Its tensors are on the probes' device.
         """
-        matrix = self._encoder.matrix(probes, "probes")
-        found = self._search(exact.quantise(matrix.to(self._device)), top_k)
+        count = options.whole("top_k", top_k, 1, options.MAX_CANDIDATES)
+        asked = self._probes(probes, encoder, batch_size)
+        contents = self._contents
+        if shortfall := contents.calibrated.shortfall:
+            warn(f"{shortfall} Nothing is matched.", GuaranteeWarning)
+        units = self._units(asked.vectors, enrolled=False)
+        parts = (part.searchable for part in contents.enrolled.parts)
+        with feedback.progress("Searching", contents.enrolled.samples) as advance:
+            best = nearest(units, parts, Nearest.nobody(len(units), max(count, 2)), ranked=count, advance=advance)
+        found = asked.answered(contents, best, count)
         device = probes.device if isinstance(probes, Tensor) and not probes.is_mps else "cpu"
         return replace(found, scores=found.scores.to(device), p_values=found.p_values.to(device))
 
-    def add(self, embeddings: Any, identities: Any) -> None:
+    def add(self, embeddings: Any, identities: Any = None, *, encoder: Any = None, batch_size: int = 32) -> None:
         """Enrol new identities, or more samples of enrolled ones. A stranger who is enrolled stops being one.
 
         Enrol whoever comes, not only probes that found no match: that hides close pairs, and breaks the guarantee.
 
+        Args:
+            embeddings: As in the constructor or, with `encoder`, a list of paths, images or texts.
+            identities: An integer or string for each.
+            encoder: The `Encoder` that enrolled the others, which is checked.
+            batch_size: How many inputs it takes at once.
+
         Raises:
             ValueError: If a new gallery would refuse these rows beside all that is here. Nothing is changed then.
         """
+        if encoder is not None:
+            self._check_embedder(encoder)
+            embeddings = encoder.embed(embeddings, batch_size=batch_size, side=REFERENCE)
+        self._check_origin(embeddings)
         self._add(_rows_to_enrol(embeddings, identities))
 
     def remove(self, identities: Any) -> None:
@@ -170,8 +182,8 @@ class Gallery:
         if needs_cohort(self.score):
             raise ValueError(f'No cosine threshold stands for the {self.score} score. Enrol with `score="cosine"`.')
         calibrated = self._contents.calibrated
-        if reason := calibrated.why_unreachable():
-            raise ValueError(reason)
+        if calibrated.shortfall:
+            raise ValueError(calibrated.shortfall)
         steady = calibrated.rule.identities_needed(threshold.STEADY_PAIRS)
         remedy = f"{steady:,} {calibrated.rule.calibrates_on} would steady it, or a higher `fpir`."
         threshold.warn_if_unsteady(calibrated.depth, remedy)
@@ -213,46 +225,15 @@ class Gallery:
         calibrated = self._contents.calibrated
         return calibrated.rule.level(len(calibrated.samples))
 
-    def check_encoder(self, encoder: Any) -> None:
-        """Raise a ValueError unless this `Encoder` embeds as the one that enrolled did."""
-        self._encoder.check(encoder)
-
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
         """Write the gallery into a folder, whole or not at all, and return the folder."""
         if Path(folder).expanduser().resolve() != self._edited_folder:
             _require_no_open_edit(folder)
         # What is saved is read under the lock, so that of two saves the later one holds every change.
         with locks.locked(folder):
-            return GALLERY.save(folder, GALLERY.pack(*self._stored(self._contents)))
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        source: str | os.PathLike[str],
-        *,
-        revision: str | None = None,
-        token: str | None = None,
-        device: str | torch.device = "cpu",
-    ) -> Self:
-        """Load a gallery from a folder or a Hub repository. It answers as it did when it was saved."""
-        saved, tensors = GALLERY.load(source, revision, token)
-        parts = [each.to(device) for each in stored.parts_in(tensors)]
-        gallery = cls.__new__(cls)._configure(
-            parts[0],
-            saved.fpir,
-            saved.confidence,
-            saved.score,
-            saved.cohort(tensors),
-            saved.cohort_top_k,
-            saved.encoder,
-        )
-        enrolled = gallery._roster(parts, saved.identities, saved.seed, enrolled=True)
-        given = None
-        if saved.calibration is not None:
-            given = gallery._roster([tensors["calibration"].to(device)], saved.calibration, saved.seed, enrolled=False)
-        chosen = calibrating.choose(enrolled, given, gallery.fpir, gallery.confidence)
-        gallery._contents = Contents(enrolled, given, Calibrated(*chosen, saved.best()), saved.seed)
-        return gallery
+            return GALLERY.save(
+                folder, GALLERY.pack(*stored.as_stored(self._contents, self._cohort, self._score, self.encoder))
+            )
 
     @classmethod
     @contextmanager
@@ -275,24 +256,6 @@ class Gallery:
             finally:
                 gallery._edited_folder = None
 
-    def push_to_hub(
-        self,
-        repo_id: str,
-        *,
-        private: bool = True,
-        create_pr: bool = False,
-        dry_run: bool = False,
-        token: str | None = None,
-    ) -> remote.Push:
-        """Upload the gallery, with all its embeddings and names, those of its cohort too.
-
-        The options are those of `Report.push_to_hub`.
-        """
-        contents = self._contents
-        about = wording.about_gallery(len(contents.enrolled.keys), self.score, contents.calibrated.rule)
-        how = {"private": private, "create_pr": create_pr, "dry_run": dry_run, "token": token}
-        return publishing.push(GALLERY, *self._stored(contents), about, repo_id, **how)
-
     def __len__(self) -> int:
         return len(self._contents.enrolled.keys)
 
@@ -305,9 +268,58 @@ class Gallery:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _changing=threading.RLock())
 
-    @property
-    def _encoder(self) -> EncoderRecord:
-        return EncoderRecord(GALLERY.noun, self.width, self.encoder)
+    def _configure(
+        self, like: Tensor, fpir: float, confidence: float | None, score: str, cohort: Cohort | None, top_k: int | None
+    ) -> None:
+        promised = Guarantee(options.share("fpir", fpir), confidence)
+        self.fpir = promised.far
+        self.confidence = promised.confidence
+        self.score = score
+        self.width = like.shape[1]
+        self._device = like.device
+        self._cohort = cohort
+        self._score = score_with(score, cohort, top_k, like)
+        self._changing = threading.RLock()
+        self._edited_folder: Path | None = None
+
+    def _restore(self, saved: GalleryManifest, tensors: Mapping[str, Tensor]) -> None:
+        parts = stored.parts_in(tensors)
+        self.encoder = saved.encoder
+        self._configure(parts[0], saved.fpir, saved.confidence, saved.score, saved.cohort(tensors), saved.cohort_top_k)
+        enrolled = self._roster(parts, saved.identities, saved.seed, enrolled=True)
+        given = None
+        if saved.calibration is not None:
+            given = self._roster([tensors["calibration"]], saved.calibration, saved.seed, enrolled=False)
+        chosen = calibrating.choose(enrolled, given, self.fpir, self.confidence)
+        self._contents = Contents(enrolled, given, CalibrationScores(*chosen, saved.best()), saved.seed)
+
+    def _published(self) -> tuple[GalleryManifest, dict[str, Tensor], Sequence[Block]]:
+        contents = self._contents
+        about = guarantee.about_gallery(len(contents.enrolled.keys), self.score, contents.calibrated.rule)
+        return *stored.as_stored(contents, self._cohort, self._score, self.encoder), about
+
+    def _probes(self, given: Any, encoder: Any, batch_size: int) -> Probes:
+        """Plain embeddings must all have a direction. In the other forms, a probe that is unusable gets a reason."""
+
+        def quantised(embeddings: Any) -> Tensor:
+            return exact.quantise(self._matrix(embeddings, "probes").to(self._device))
+
+        if encoder is not None:
+            self._check_embedder(encoder)
+            matrix, doubts, places = embedded(encoder, given, batch_size)
+            return Probes.vetted(quantised(matrix if places else np.empty((0, self.width))), doubts, places, len(given))
+        if not isinstance(given, Mapping):
+            vectors = quantised(given)
+            exact.require_directions(vectors, "probes")
+            return Probes(vectors, range(len(vectors)), [""] * len(vectors))
+        self._check_origin(given)
+        if has_two_prompts(getattr(given, "encoder", None)) and REFERENCE in plain_sides(given.get("sides", ())):
+            raise ValueError(
+                "Some of these probes were embedded under the prompt of references. Embed the probes by themselves, "
+                'with `side="probe"` in load_embeddings or cove embed.'
+            )
+        vectors = quantised(given["embeddings"])
+        return Probes.vetted(vectors, arguments.doubts_of(given), range(len(vectors)), len(vectors))
 
     def _units(self, vectors: Tensor, *, enrolled: bool) -> Units:
         """A cohort with sides describes each by its other side. Sides then play no further part."""
@@ -315,7 +327,7 @@ class Gallery:
 
     def _admitted(self, rows: Rows, argument: str, *, enrolled: bool) -> Units:
         """The units of new rows, which have passed every check against all that is here."""
-        vectors = self._encoder.matrix(rows.vectors, argument).to(self._device)
+        vectors = self._matrix(rows.vectors, argument).to(self._device)
         exact.require_directions(vectors, argument, rows.describe)
         self._check_names(self._contents, set(rows.identities))
         if self._cohort:
@@ -326,7 +338,7 @@ class Gallery:
         if self._cohort:
             self._cohort.require_apart(names)
         for doubt in contents.label_doubts(names, (self._cohort and self._cohort.identities) or ()):
-            warnings.warn(doubt.partition(" To leave them out")[0], stacklevel=5)
+            warn(doubt, InputWarning)
 
     def _roster(self, parts: Sequence[Tensor], names: Sequence[str], seed: int, *, enrolled: bool) -> Roster:
         roster, start = Roster.empty(self._units(parts[0][:0], enrolled=enrolled)), 0
@@ -337,55 +349,27 @@ class Gallery:
             roster = roster.with_samples(part, own)
         return roster
 
-    def _add(self, rows: Rows, advance: Advance = lambda count: None) -> None:
+    def _add(self, rows: Rows) -> None:
         with self._changing:
             before = self._contents
-            require_room(before.enrolled.samples + len(rows))
-            after = before.with_samples(self._admitted(rows, "embeddings", enrolled=True), rows.identities, advance)
+            _require_room(before.enrolled.samples + len(rows))
+            after = before.with_samples(self._admitted(rows, "embeddings", enrolled=True), rows.identities)
             if self.confidence is not None and len(before.calibrated.samples) and not len(after.calibrated.samples):
-                warnings.warn(
-                    f"{after.calibrated.why_unreachable()} This has enrolled the last of its strangers.", stacklevel=3
-                )
+                warn(f"{after.calibrated.shortfall} This has enrolled the last of its strangers.", GuaranteeWarning)
             self._change_to(after)
 
     def _change_to(self, contents: Contents) -> None:
         cosine = contents.calibrated.threshold / exact.scale(self.width) ** 2
         if not needs_cohort(self.score) and NEAR_IDENTICAL < cosine < np.inf:
-            warnings.warn(
+            warn(
                 "Near-identical samples under different names set this gallery's threshold, so it will match almost "
                 "nothing. Look at its threshold pairs, and `merge` or `remove` the identities there.",
-                stacklevel=4,
+                InputWarning,
             )
         self._contents = contents
 
-    def _search(self, vectors: Tensor, top_k: int, advance: Advance = lambda count: None) -> Found:
-        contents = self._contents
-        enrolled, calibrated = contents.enrolled, contents.calibrated
-        count = options.whole("top_k", top_k, 1, options.MAX_CANDIDATES)
-        exact.require_directions(vectors, "probes")
-        if reason := calibrated.why_unreachable():
-            warnings.warn(f"{reason} Nothing is matched.", stacklevel=3)
-        probes = self._units(vectors, enrolled=False)
-        parts = (part.searchable for part in enrolled.parts)
-        # The second place shows a tie for the first.
-        best = nearest(probes, parts, Nearest.nobody(len(probes), max(count, 2)), ranked=count, advance=advance)
-        first, second = best.scores[:, 0], best.scores[:, 1]
-        scores = probes.readable(best.scores)
-        names = enrolled.names_of(best.owners[:, : min(count, len(enrolled.keys))]).tolist()
-        matched = (first > calibrated.threshold).tolist()
-        return Found(
-            identities=[own[0] if is_match else None for own, is_match in zip(names, matched, strict=True)],
-            scores=torch.from_numpy(scores[:, 0].copy()),
-            p_values=torch.from_numpy(calibrated.p_values(first)),
-            candidates=[list(map(Candidate, *each)) for each in zip(names, scores.tolist(), strict=True)],
-            tied=((second == first) & (first > -np.inf)).tolist(),
-        )
 
-    def _stored(self, contents: Contents) -> tuple[stored.GalleryManifest, dict[str, Tensor]]:
-        return stored.as_stored(contents, self._cohort, self._score, self.encoder)
-
-
-def require_room(samples: int) -> None:
+def _require_room(samples: int) -> None:
     """Refuse more samples than a gallery can hold."""
     if samples > options.MAX_GALLERY:
         raise ValueError(
@@ -394,10 +378,18 @@ def require_room(samples: int) -> None:
         )
 
 
-def _rows_to_enrol(embeddings: Any, identities: Any) -> Rows:
-    if isinstance(embeddings, Sized) and getattr(embeddings, "ndim", 2) == 2:  # rounding so many would take long
-        require_room(len(embeddings))
-    return Rows.of(embeddings, identities)
+def _rows_to_enrol(given: Any, identities: Any) -> Rows:
+    matrix = given
+    if isinstance(given, Mapping):
+        matrix = given.get("embeddings")
+        identities = given.get("sample_ids") if identities is None and given.get("identities") is None else identities
+    if isinstance(matrix, Sized) and getattr(matrix, "ndim", 2) == 2:  # rounding so many would take long
+        _require_room(len(matrix))
+    rows = arguments.rows_of(given, identities=identities)
+    require_known_sides(rows.sides or (), "embeddings")
+    if PROBE in (rows.sides or ()):
+        raise ValueError("The embeddings hold probes, which must not be enrolled. Give the references by themselves.")
+    return rows
 
 
 def _names(identities: Any) -> list[str]:

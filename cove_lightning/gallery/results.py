@@ -23,14 +23,15 @@ class ThresholdPair(NamedTuple):
 
 @dataclass(frozen=True)
 class Found:
-    """The outcome of a search. Each field has one entry for each probe.
+    """What `Gallery.search` returns. Each field has one entry for each probe.
 
     Attributes:
         identities: The match, or None where there is none.
-        scores: The best score against the gallery, whether or not it is a match.
-        p_values: The least FPIR at which the best candidate would be a match on average.
+        scores: The best score against the gallery, whether or not it is a match. NaN if it was not searched.
+        p_values: The least FPIR at which the best candidate would be a match on average, or NaN likewise.
         candidates: The nearest identities, best first. Only a match carries the guarantee.
         tied: Whether another identity has the same best score, so that the one which is named was picked by lot.
+        reasons: Why there is no match, or a doubt about one, such as a text that was cut. Otherwise the empty text.
     """
 
     identities: list[str | None]
@@ -38,3 +39,4 @@ class Found:
     p_values: Tensor
     candidates: list[list[Candidate]]
     tied: list[bool]
+    reasons: list[str]

@@ -1,34 +1,9 @@
-"""The npz file in which COVE saves embeddings. Its arrays are named as the arguments of `evaluate`."""
-
-import io
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+"""Quantised rows as floats again, for saving an epoch's embeddings."""
 
 import numpy as np
 from torch import Tensor
 
 from cove_lightning.core import exact
-
-# The encoder's description as JSON, and each row's flags with spaces between them.
-ENCODER, FLAGS = "cove_encoder", "cove_flags"
-
-
-def to_npz(
-    embeddings: np.ndarray,
-    labels: Mapping[str, Sequence[str] | None],
-    encoder: Mapping[str, Any] | None = None,
-    flags: Sequence[Sequence[str]] = (),
-) -> bytes:
-    """The file's content. Labels that are None are left out."""
-    arrays: dict[str, Any] = {name: np.array(each, dtype=str) for name, each in labels.items() if each is not None}
-    if encoder is not None:
-        arrays[ENCODER] = np.array(json.dumps(encoder))
-    if any(flags):
-        arrays[FLAGS] = np.array(list(map(" ".join, flags)))
-    stream = io.BytesIO()
-    np.savez(stream, embeddings=embeddings, **arrays)
-    return stream.getvalue()
 
 
 def unit_vectors(vectors: Tensor) -> np.ndarray:

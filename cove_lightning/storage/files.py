@@ -4,7 +4,7 @@ import os
 import re
 import stat
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,8 +46,11 @@ def write_file(path: Path, content: bytes) -> None:
         write_files(path.resolve().parent, {path.resolve().name: content})
 
 
-def require_file(path: Path) -> None:
-    """Refuse, before any long work, a place where `write_file` cannot write."""
+def require_file(path: Path, inputs: Iterable[str | os.PathLike[str] | None] = ()) -> None:
+    """Refuse, before any long work, a place where `write_file` cannot write, or would replace one of some `inputs`."""
+    for each in map(Path.expanduser, map(Path, filter(None, inputs))) if path.is_file() else ():
+        if each.is_file() and path.samefile(each):
+            raise ValueError(f"`output` would overwrite {each}, which is one of the inputs. Choose another file.")
     if path.is_dir():
         raise ValueError(f"Cannot write to {path}: it is a folder. Name a file.")
     if _descriptor(path) is None and (path.is_file() or not path.exists()):

@@ -1,8 +1,7 @@
 """A verifier's calibration sets: one for all trials, or one for each pair of groups."""
 
-import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +11,33 @@ from cove_lightning.core.calibration import CalibrationSet
 from cove_lightning.core.labels import as_labels, factorise
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scores import Units
+from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 
 MOST_KEPT = 512
+LISTED_CELLS = 3
+IDLE_GROUPS = "`groups` has no effect: this verifier was not calibrated with `per_group`."
 GroupPair = tuple[str, str] | None
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What `Verifier.reach` returns: how far its calibration identities go towards one promise.
+
+    Attributes:
+        far, confidence, rule: The promise.
+        num_calibration: The identities that calibrate such trials.
+        level: The most that the FAR is on average. It is 0 if the FAR is unreachable.
+        identities_needed: The fewest with which anything is accepted.
+        shortfall: Why nothing is accepted, or the empty text.
+    """
+
+    far: float
+    confidence: float | None
+    rule: str
+    num_calibration: int
+    level: float
+    identities_needed: int
+    shortfall: str
 
 
 class Cells:
@@ -51,9 +74,7 @@ class Cells:
         """The rows of each cell, from the `groups` argument of a call on `count` trials."""
         if self.groups is None:
             if groups is not None:
-                warnings.warn(
-                    "`groups` has no effect: this verifier was not calibrated with `per_group`.", stacklevel=4
-                )
+                warn(IDLE_GROUPS)
             yield None, np.arange(count)
             return
         if not isinstance(groups, tuple | list) or len(groups) != 2:
@@ -66,12 +87,24 @@ class Cells:
         order = np.argsort(codes, kind="stable")
         yield from zip(pairs, np.split(order, np.bincount(codes).cumsum()[:-1]), strict=False)
 
-    def unreachable(self, rule: Cove, pair: GroupPair) -> str | None:
-        """Why a rule accepts nothing in a cell, if that is so."""
+    def reach(self, rule: Cove, pair: GroupPair) -> Reach:
+        """What a rule can promise in a cell."""
         shape = self.set_of(pair).shape
-        if rule.budget(shape):
-            return None
         needed = rule.identities_needed(shape.two_sided)
+        level = rule.level(shape) if rule.budget(shape) else 0.0
+        shortfall = "" if level else self._shortfall(rule.far, needed, pair)
+        return Reach(rule.far, rule.guarantee.confidence, rule.name, shape.size, level, needed, shortfall)
+
+    def warn_of_unreachable(self, rule: Cove, pairs: Iterable[GroupPair]) -> None:
+        """Warn if a rule accepts nothing in some of these cells."""
+        short = [pair for pair in pairs if not rule.budget(self.set_of(pair).shape)]
+        if short:
+            reasons = " ".join(self.reach(rule, pair).shortfall for pair in short[:LISTED_CELLS])
+            more = f" So it is in {len(short) - LISTED_CELLS:,} more cells." if short[LISTED_CELLS:] else ""
+            warn(f"{reasons}{more} Nothing is accepted{' there' if self.groups else ''}.", GuaranteeWarning)
+
+    def _shortfall(self, far: float, needed: int, pair: GroupPair) -> str:
+        shape = self.set_of(pair).shape
         has = f"{shape.size:,}"
         if shape.probes is not None and shape.size:
             has += f", as {shape.probes:,} probes and {shape.size - shape.probes:,} references"
@@ -80,7 +113,7 @@ class Cells:
             where = f" within the group {pair[0]!r}" if pair[0] == pair[1] else f" between {pair[0]!r} and {pair[1]!r}"
             has = " and ".join(f"{len(self._members.get(name, ())):,} of {name!r}" for name in dict.fromkeys(pair))
         return (
-            f"FAR {rule.far:g} is unreachable{where}: it needs {needed:,} calibration identities"
+            f"FAR {far:g} is unreachable{where}: it needs {needed:,} calibration identities"
             f"{', half for each side,' if shape.two_sided else ''} with these settings, and this verifier has {has}."
         )
 

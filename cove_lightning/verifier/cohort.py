@@ -1,6 +1,5 @@
 """The cohort of a verifier or a gallery, and the checks that keep it apart from everyone who is scored."""
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,8 +10,12 @@ from torch import Tensor
 from cove_lightning.core import hashing, options
 from cove_lightning.core.intake import take_in
 from cove_lightning.core.population import Population
-from cove_lightning.core.rows import Rows, has_identities, require_same_width
+from cove_lightning.core.rows import has_identities, require_same_width
 from cove_lightning.core.scores import Score, make_score, needs_cohort
+from cove_lightning.core.warning_classes import GuaranteeWarning, warn
+from cove_lightning.deploy.arguments import rows_of_pool
+
+NO_COHORT = "The {} score takes no `cohort`. Choose csls or snorm, or leave it out."
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Cohort:
         """The argument `cohort`: embeddings alone, `(embeddings, identities)`, or a mapping with a step's keys."""
         if cohort is None:
             return None
-        rows = Rows.given_as("cohort", cohort, needs_identities=False)
+        rows = rows_of_pool("cohort", cohort, needs_identities=False)
         found = cls.among(take_in({"cohort": rows}, seed).population)
         return found if has_identities(cohort) else found and replace(found, identities=frozenset())
 
@@ -59,10 +62,10 @@ class Cohort:
     def require_apart(self, identities: Iterable[str]) -> None:
         """Refuse to enrol, or to calibrate a gallery on, an identity of this cohort."""
         if self.identities is None:
-            warnings.warn(
+            warn(
                 "This gallery was saved without the names of its cohort, so it cannot check that you enrol none of "
                 "them, which would void the guarantee. Build it again to have that checked.",
-                stacklevel=4,
+                GuaranteeWarning,
             )
         elif shared := self.identities.intersection(identities):
             raise ValueError(
@@ -74,10 +77,10 @@ class Cohort:
         """Warn of cohort units that stand among some other quantised rows, whatever their names are."""
         own, theirs = (hashing.row_keys(each.cpu().numpy()) for each in (self.vectors, scored))
         if shared := int(np.isin(own, theirs).sum()):
-            warnings.warn(
+            warn(
                 f"{shared:,} cohort rows equal samples of the identities that are scored. An overlap voids the "
                 "guarantee, and can multiply the false accepts many times: take the cohort from other identities.",
-                stacklevel=4,
+                GuaranteeWarning,
             )
 
 
@@ -89,5 +92,5 @@ def score_with(name: str, cohort: Cohort | None, top_k: int | None, like: Tensor
     is_reference = None if cohort.probes is None else np.arange(len(cohort.vectors)) >= cohort.probes
     score = make_score(name, cohort.vectors.to(like.device), is_reference, top_k=top_k)
     if not needs_cohort(name):
-        raise ValueError(f"The {name} score takes no cohort. Choose csls or snorm, or leave the cohort out.")
+        raise ValueError(NO_COHORT.format(name))
     return score

@@ -1,6 +1,6 @@
 """Why trials rank as they do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
@@ -10,16 +10,24 @@ from cove_lightning.verifier.cells import Cells
 from cove_lightning.verifier.recognising import is_among
 from cove_lightning.verifier.trials import AskedTrials
 
+OVER_CAP = "the two resemble too many calibration identities"
+
 
 @dataclass(frozen=True)
 class Evidence:
-    """Each field has one entry for each trial. The last two are None unless a FAR was given or stored.
+    """What `Verifier.explain` returns. Each field has one entry for each trial.
 
     Attributes:
+        score: The pair's score. For the default score that is its cosine.
+        rank: Its place among all pairs of the calibration units and its own two. Ties count against it.
+        p_value: The least FAR at which it is accepted on average.
         hub_load: How many scores of the probe or the reference against calibration units reach the trial's own.
         identical: Whether the probe or the reference is a calibration unit, which the guarantee does not cover.
+        accepted: The decision, or None unless a FAR was given or stored.
         over_cap: Whether `cove_capped` rejects the trial although its rank is good enough, because its samples
-            resemble too many calibration units.
+            resemble too many calibration units. It is None where `accepted` is.
+        reasons: Why the pair is rejected whatever its p-value, such as a blank input. It is the empty text where the
+            p-value decides.
     """
 
     score: Tensor
@@ -29,6 +37,7 @@ class Evidence:
     identical: Tensor
     accepted: Tensor | None = None
     over_cap: Tensor | None = None
+    reasons: list[str] = field(default_factory=list)
 
 
 def gather(cells: Cells, trials: AskedTrials, rule: Cove | None) -> Evidence:
@@ -48,5 +57,8 @@ def gather(cells: Cells, trials: AskedTrials, rule: Cove | None) -> Evidence:
             if rule is not None:
                 accepted[rows] = calibration.accepts(left, right, rule)
                 over_cap[rows] = (ranks[rows] <= rule.budget(calibration.shape)) & ~accepted[rows]
-    columns = (scores, ranks, p_values, loads, identical, *((accepted, over_cap) if rule else ()))
-    return Evidence(*map(trials.answer, columns))
+    objections = trials.objections or [""] * len(trials)
+    reasons = [objection or OVER_CAP * over for objection, over in zip(objections, over_cap.tolist(), strict=True)]
+    decisions = (trials.without_objected(accepted), over_cap) if rule else ()
+    found = Evidence(*map(trials.answer, (scores, ranks, p_values, loads, identical, *decisions)))
+    return replace(found, reasons=reasons)

@@ -1,11 +1,11 @@
 """What a verifier promises, and which rule a call to it asks for."""
 
-import warnings
 from dataclasses import dataclass
 
 from cove_lightning.core import options
 from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.rules import RANKING_RULES, Capped, Cove
+from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ def rule_asked(
         asked = _rule(rule or Cove.name, Guarantee(far, confidence, probe_in_calibration))
         if stored and not stored.follows_from(asked.guarantee):
             given = Promise(asked.far, asked.guarantee.confidence, asked.name)
-            warnings.warn(
+            warn(
                 f"This verifier promises {stored}, and was asked for {given}, which is weaker. Leave `far` out to "
                 "keep its promise.",
-                stacklevel=4,
+                GuaranteeWarning,
             )
         return asked
     if stored is None:

@@ -1,6 +1,5 @@
 """Which of some labelled samples are of a verifier's own identities, and so say nothing of new ones."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import Tensor
 from cove_lightning.core import exact, hashing
 from cove_lightning.core.population import Population
 from cove_lightning.core.scores import Units
+from cove_lightning.core.warning_classes import InputWarning, warn
 
 IDENTICAL_COSINE = 0.9999
 COSINES_AT_ONCE = 1 << 21
@@ -32,7 +32,7 @@ def is_among(vectors: Tensor, units: Tensor) -> np.ndarray:
 def own_identities(
     samples: Population, calibration: Units, label_hashes: Sequence[str], template_size: int | None
 ) -> set[str]:
-    """The names of those identities that calibrated a verifier or are in its cohort.
+    """The names of those identities that calibrated a verifier or are in its cohort, with a warning if any do.
 
     Args:
         samples: Single samples, since another seed would pool other templates than calibration did.
@@ -44,6 +44,12 @@ def own_identities(
     if template_size is not None and template_size > 1:
         found.update(_behind_templates(samples, kept, template_size))
     found.update(_namesakes(samples, units, label_hashes, found))
+    if found:
+        warn(
+            f"{len(found):,} identities have a sample that is a calibration unit, or are otherwise known from "
+            "calibration or the cohort, and were left out of the audit.",
+            InputWarning,
+        )
     return {samples.names[identity] for identity in found}
 
 
@@ -85,11 +91,11 @@ def _namesakes(samples: Population, units: Tensor, label_hashes: Sequence[str], 
         return shared
     # Fisher's method: for unrelated identities, the sum of -log(rank / units) is no larger than a Gamma(n) variable.
     if gammaincc(len(ranks), -np.log(ranks / len(units)).sum()) < COINCIDENCE:
-        warnings.warn(
+        warn(
             f"{len(shared):,} identities have the names of calibration identities, and resemble those more than chance "
             "would have it. They are kept in the audit, since both sets may be numbered alike. If they are the same "
             "identities, leave them out; if not, give them other names.",
-            stacklevel=5,
+            InputWarning,
         )
     return []
 

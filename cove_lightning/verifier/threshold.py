@@ -1,6 +1,5 @@
 """A valid fixed cosine threshold, for systems that cannot compute hub loads."""
 
-import warnings
 from math import ceil
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from cove_lightning.core.rules import Cove
 from cove_lightning.core.rules.compared import Disjoint
 from cove_lightning.core.scores import Score, Units
 from cove_lightning.core.shapes import Shape
+from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 
 # The share of impostors above the k-th highest score varies by about 1 / sqrt(k) of itself.
 STEADY_PAIRS = 10
@@ -48,13 +48,13 @@ def rounded_up(threshold: float) -> str:
 
 
 def warn_if_unsteady(pairs: int, remedy: str) -> None:
-    """Warn the caller of a public method that its threshold rests on few `pairs`, if it does."""
+    """Warn that a threshold rests on few `pairs`, if it does."""
     if pairs < STEADY_PAIRS:
-        warnings.warn(
+        warn(
             f"This threshold rests on {f'only {pairs} calibration pairs' if pairs > 1 else 'a single calibration pair'}"
             ". It keeps its promise, but another seed or calibration set could give it several times the false "
             f"accepts, or a fraction of the true matches. {remedy}",
-            stacklevel=3,
+            GuaranteeWarning,
         )
 
 
@@ -68,6 +68,9 @@ def cosine_threshold(calibration: Units, guarantee: Guarantee) -> float:
             f"A valid fixed threshold at FAR {guarantee.far:g} needs {needed:,} calibration identities, and this "
             f"verifier has {shape.size:,}. COVE itself needs {Cove(guarantee).identities_needed(shape.two_sided):,}."
         )
+    steady = identities_needed(guarantee, shape.two_sided, STEADY_PAIRS)
+    remedy = f"{steady:,} calibration identities would steady it, or a higher `far`."
+    warn_if_unsteady(order.place, f"{remedy} The verifier's own decisions rest on all its pairs.")
     units = Score().units(calibration.vectors, calibration.is_reference)
     if order.among_all:
         raw = CalibrationSet(units).kth(order.place)

@@ -1,6 +1,6 @@
 """The pairs that a verifier is asked about, turned into units a bounded number at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -12,32 +12,41 @@ from cove_lightning.core.calibration import CalibrationSet
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scores import Units, needs_cohort
 from cove_lightning.verifier.cells import Cells
-from cove_lightning.verifier.encoder_record import EncoderRecord
 
 CHUNK_VALUES = 1 << 21
 
 
 class AskedTrials:
-    """Probes and references that pair row by row, and the rows of each cell among them."""
+    """Probes and references that pair row by row, and the rows of each cell among them.
 
-    def __init__(self, probes: Any, references: Any, groups: Any, cells: Cells, encoder: EncoderRecord) -> None:
-        self._probes, self._references = encoder.matrix(probes, "probes"), encoder.matrix(references, "references")
-        if len(self._probes) != len(self._references):
-            raise ValueError(
-                f"Probes and references pair row by row, but there are {len(self._probes):,} and "
-                f"{len(self._references):,}."
-            )
-        self._calibration, self._width = cells.whole.units, encoder.width
+    Args:
+        probes, references: Matrices, or what gives their rows when it is indexed.
+        device: Where the answers go.
+        objections: For raw inputs, why each pair must be rejected whatever its score, or else the empty text.
+    """
+
+    def __init__(
+        self, probes: Any, references: Any, groups: Any, cells: Cells, device: Any, objections: Sequence[str] = ()
+    ) -> None:
+        require_pairs(probes, references)
+        self._probes, self._references = probes, references
+        self._calibration = cells.whole.units
+        self._width = self._calibration.vectors.shape[1]
+        self._device = device
         self.by_cell = list(cells.split(groups, len(self)))
-        self._device = probes.device if isinstance(probes, Tensor) and not probes.is_mps else "cpu"
+        self.objections = objections
 
     def __len__(self) -> int:
         return len(self._probes)
 
+    def without_objected(self, accepted: np.ndarray) -> np.ndarray:
+        """A decision for each row, less the pairs that an objection rejects."""
+        return accepted & ~np.array(list(map(bool, self.objections))) if self.objections else accepted
+
     def accepted(self, calibration: CalibrationSet, rule: Cove, rows: np.ndarray) -> np.ndarray:
         """A rule's decisions on some rows, all of one cell."""
         accepted = np.zeros(len(rows), dtype=bool)
-        for some, left, right in self.chunks(self._hopeful(rows, rule.threshold(calibration))):
+        for some, left, right in self.chunks(self._not_ruled_out(rows, rule.threshold(calibration))):
             accepted[np.searchsorted(rows, some)] = calibration.accepts(left, right, rule)
         return accepted
 
@@ -48,7 +57,7 @@ class AskedTrials:
             some = rows[start : start + step]
             yield some, self._units(self._probes, "probes", some), self._units(self._references, "references", some)
 
-    def _hopeful(self, rows: np.ndarray, bar: float) -> np.ndarray:
+    def _not_ruled_out(self, rows: np.ndarray, bar: float) -> np.ndarray:
         """Those rows that a plain float32 cosine cannot put under a raw score, and those of extreme or no length."""
         if needs_cohort(self._calibration.score.name) or not len(rows):
             return rows
@@ -69,8 +78,16 @@ class AskedTrials:
         """A value for each row, on the probes' device."""
         return torch.from_numpy(values).to(self._device)
 
-    def _units(self, matrix: Tensor, name: str, rows: np.ndarray) -> Units:
+    def _units(self, matrix: Any, name: str, rows: np.ndarray) -> Units:
         vectors = exact.quantise(matrix[torch.as_tensor(rows)].to(self._calibration.vectors.device))
         exact.require_directions(vectors, name, rows.item)
         side = None if self._calibration.is_reference is None else np.full(len(rows), name == "references")
         return self._calibration.score.units(vectors, side).widened()
+
+
+def require_pairs(probes: Sized, references: Sized) -> None:
+    """Refuse probes and references that do not pair row by row."""
+    if len(probes) != len(references):
+        raise ValueError(
+            f"Probes and references pair row by row, but there are {len(probes):,} and {len(references):,}."
+        )

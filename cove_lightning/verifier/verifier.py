@@ -1,44 +1,43 @@
-"""COVE against one calibration set."""
+"""`Verifier`: COVE against one calibration set."""
 
 import os
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from cove_lightning.core import exact, options, shift
 from cove_lightning.core.labels import absent_labels, ignored_labels
 from cove_lightning.core.population import Population
-from cove_lightning.core.rows import Rows, has_identities
+from cove_lightning.core.rows import has_identities
 from cove_lightning.core.rules import Cove
-from cove_lightning.hub import remote
-from cove_lightning.report.render import guarantee as wording
-from cove_lightning.verifier import auditing, choosing, evidence, publishing, recognising, threshold
-from cove_lightning.verifier.cells import Cells
-from cove_lightning.verifier.choosing import Chosen
+from cove_lightning.core.warning_classes import InputWarning, warn
+from cove_lightning.deploy import arguments
+from cove_lightning.deploy.deployed import Deployed
+from cove_lightning.report.render import guarantee, pages
+from cove_lightning.report.render.elements import Block
+from cove_lightning.verifier import auditing, choosing, evidence, recognising, storage, threshold
+from cove_lightning.verifier.cells import IDLE_GROUPS, Cells, Reach
+from cove_lightning.verifier.choosing import CalibrationUnits
 from cove_lightning.verifier.cohort import Cohort, score_with
-from cove_lightning.verifier.encoder_record import EncoderRecord, description_of, require_sides
 from cove_lightning.verifier.manifest import VERIFIER, VerifierManifest
 from cove_lightning.verifier.promise import Promise, rule_asked
 from cove_lightning.verifier.trials import AskedTrials
 
-LISTED_CELLS = 3
 
-
-class Verifier:
-    """Decides whether pairs of embeddings share an identity, at a guaranteed FAR.
+class Verifier(Deployed):
+    """Decides whether two samples share an identity, at a guaranteed false-accept rate (FAR).
 
     Probes and references pair row by row, and results are tensors on the probes' device. Calibration identities must
     not be enrolled, nor be those that trained or chose the encoder.
 
     Args:
-        calibration: One embedding from each of m distinct identities. Products run on its device. `from_samples`
-            picks them for you.
+        calibration: Of shape `(m, width)`, one embedding from each of m distinct identities. Products run on its
+            device. `from_samples` picks them for you.
         references: Where probes and references are unlike, one reference from each of some further identities.
             `calibration` then holds the probes.
         score: `cosine`, `csls` or `snorm`.
@@ -52,13 +51,18 @@ class Verifier:
 
     Attributes:
         promise: The remembered `far`, `confidence` and `rule`, or None.
+        num_calibration, two_sided, template_size, groups: How it was calibrated. `groups` is empty unless that was
+            done for each group.
 
     Example:
+        >>> import torch
         >>> angles = torch.tensor([0.0, 120, 240, 60, 3, 65, 10]).deg2rad()
         >>> points = torch.stack([angles.cos(), angles.sin()], dim=1)
         >>> Verifier(points[:3]).p_value(points[3:5], points[5:]).tolist()
         [0.1, 0.2]
     """
+
+    _format = VERIFIER
 
     def __init__(
         self,
@@ -73,39 +77,17 @@ class Verifier:
         rule: str | None = None,
         encoder: Any = None,
     ) -> None:
-        chosen = choosing.as_given(calibration, references)
+        units = choosing.as_given(calibration, references)
         if others := Cohort.given(cohort, 0):
-            others.warn_of_equal_rows(chosen.vectors)
-        self._adopt(chosen, others, score, cohort_top_k, None, Promise.of(far, confidence, rule), encoder)
-
-    def _adopt(
-        self,
-        chosen: Chosen,
-        cohort: Cohort | None,
-        score: str,
-        top_k: int | None,
-        template_size: int | None,
-        promise: Promise | None,
-        encoder: Any,
-    ) -> "Verifier":
-        vectors = chosen.vectors
-        options.whole("The number of calibration identities", len(vectors), 1, options.MAX_CALIBRATION)
-        if cohort:
-            cohort.require_sides(chosen.probes is not None)
-        scoring = score_with(score, cohort, top_k, vectors)
-        self._label_hashes = tuple(chosen.label_hashes)
-        self._cells = Cells(scoring.units(vectors, chosen.is_reference), chosen.groups)
-        self.score, self.template_size, self.promise = score, template_size, promise
-        self.num_calibration, self.width = vectors.shape
-        self.encoder = None if encoder is None else description_of(encoder)
-        require_sides(self.encoder, chosen.probes is not None)
-        return self
+            others.warn_of_equal_rows(units.vectors)
+        self.encoder = arguments.common_encoder(encoder, cohort=cohort)
+        self._adopt(units, others, score, cohort_top_k, None, Promise.of(far, confidence, rule))
 
     @classmethod
     def from_samples(
         cls,
         embeddings: Any,
-        identities: Any,
+        identities: Any = None,
         *,
         seed: int = 0,
         sample_ids: Any = None,
@@ -114,6 +96,7 @@ class Verifier:
         groups: Any = None,
         per_group: bool = False,
         ignore_identities: Sequence[int | str] | None = None,
+        hold_back: float | None = None,
         score: str = "cosine",
         cohort: Any = None,
         cohort_top_k: int | None = None,
@@ -121,29 +104,55 @@ class Verifier:
         confidence: float | None = None,
         rule: str | None = None,
         encoder: Any = None,
-    ) -> "Verifier":
+    ) -> Self:
         """Calibrate on one sample of each identity, chosen uniformly by the seed and whatever the row order.
 
-        With `sides` or `template_size`, half of the identities are asked for a probe and half for a reference. With
-        `per_group`, each pair of groups is calibrated by itself. The options are those of `evaluate` and `Verifier`.
+        `score`, `cohort_top_k`, `far`, `confidence`, `rule` and `encoder` are as in the constructor.
+
+        Args:
+            embeddings: Of shape `(samples, width)`; or what `load_embeddings` returns, which brings its own labels.
+            identities, sample_ids, sides, groups: A label for each row. With sides, half of the identities are asked
+                for a probe and half for a reference.
+            template_size: Make each reference the mean of this many samples.
+            per_group: Calibrate each pair of groups by itself, so that the FAR holds within each.
+            ignore_identities: Labels that name nobody, such as -1. Their rows are left out.
+            hold_back: A share of the identities to leave out, which may then be enrolled or tried. `roles` names them.
+            cohort: Its samples, or the share of these identities to take, which is 0.2 if the score needs one.
         """
-        roles = {"calibration": Rows.among(locals())}
-        require_sides(encoder, sides is not None)
+        given = {
+            "embeddings": arguments.rows_of(
+                embeddings, identities=identities, sample_ids=sample_ids, sides=sides, groups=groups
+            )
+        }
+        verifier = cls.__new__(cls)
+        verifier.encoder = arguments.common_encoder(encoder, embeddings=embeddings, cohort=cohort)
+        arguments.require_sides(verifier.encoder, bool(given["embeddings"].sides))
         if template_size is not None:
             template_size = options.whole("template_size", template_size, 1, options.MAX_TEMPLATE)
         if groups is not None and not per_group:
-            warnings.warn("`groups` has no effect on a verifier without `per_group=True`.", stacklevel=2)
+            warn("`groups` has no effect on a verifier without `per_group=True`.")
         if has_identities(cohort):
-            roles["cohort"] = Rows.given_as("cohort", cohort)
+            given["cohort"] = arguments.rows_of_pool("cohort", cohort)
         ignored = ignored_labels(ignore_identities)
-        for warning in absent_labels(ignored, *(rows.identities for rows in roles.values())):
-            warnings.warn(warning, stacklevel=2)
-        roles = {role: rows.without(ignored) for role, rows in roles.items()}
+        for message in absent_labels(ignored, *(rows.identities for rows in given.values())):
+            warn(message, InputWarning)
+        given = {role: rows.without(ignored) for role, rows in given.items()}
+        parts = choosing.cast(given.pop("embeddings"), cohort, score, hold_back, options.whole("seed", seed, 0)) | given
         promise = Promise.of(far, confidence, rule)
-        chosen, others = choosing.from_roles(roles, seed, template_size, bool(per_group))
+        units, others = choosing.from_roles(parts, seed, template_size, bool(per_group))
         if others := others or Cohort.given(cohort, seed):
-            others.warn_of_equal_rows(roles["calibration"].vectors)
-        return cls.__new__(cls)._adopt(chosen, others, score, cohort_top_k, template_size, promise, encoder)
+            others.warn_of_equal_rows(parts["calibration"].vectors)
+        verifier._adopt(units, others, score, cohort_top_k, template_size, promise)
+        verifier._samples_by_role = {role: (rows.identities, rows.sample_ids or []) for role, rows in parts.items()}
+        return verifier
+
+    @property
+    def roles(self) -> dict[str, list[str]]:
+        """The sorted identities that `from_samples` gave each role: `calibration`, `cohort` and `held back`.
+
+        It is empty for a verifier that was made otherwise, or loaded.
+        """
+        return {role: sorted(set(identities)) for role, (identities, _) in self._samples_by_role.items()}
 
     def verify(
         self,
@@ -155,34 +164,34 @@ class Verifier:
         probe_in_calibration: bool = False,
         rule: str | None = None,
         groups: Any = None,
+        encoder: Any = None,
+        batch_size: int = 32,
     ) -> Tensor:
-        """Which trials are accepted. With `far` alone this is `p_value <= far`, only faster.
+        """Decide some pairs. For embeddings and `far` alone this is `p_value <= far`, only faster.
 
         Args:
-            far: The FAR to keep, by default the stored promise. If it is unreachable, a warning says so and nothing is
-                accepted.
+            probes, references: Embeddings of shape `(pairs, width)` or, with `encoder`, lists of paths, images or
+                texts. A raw reference of a verifier with templates is a list of its samples.
+            far: The FAR to keep, by default the stored promise. If it is unreachable, a `GuaranteeWarning` says so and
+                nothing is accepted.
             confidence: Keep it for this one calibration set with this probability, not only on average.
             probe_in_calibration: Keep it even if the probe's identity is in calibration.
             rule: `cove` or, under a confidence, `cove_capped`, which most often accepts more.
             groups: If it was calibrated `per_group`, a pair: the groups of the probes, and those of the references.
+            encoder: The `Encoder` that calibrated it, which is checked. A pair is then rejected if an input is blank,
+                or if its two differ and get one embedding.
+            batch_size: How many inputs the encoder takes at once.
+
+        Returns:
+            Of shape `(pairs,)`, whether each is accepted.
         """
         chosen = self._rule(far, confidence, rule, probe_in_calibration)
-        trials = self._trials(probes, references, groups)
-        self._warn_of_unreachable(chosen, [pair for pair, _ in trials.by_cell])
+        trials = self._trials(probes, references, groups, encoder, batch_size)
+        self._cells.warn_of_unreachable(chosen, [pair for pair, _ in trials.by_cell])
         accepted = np.zeros(len(trials), dtype=bool)
         for pair, in_cell in trials.by_cell:
             accepted[in_cell] = trials.accepted(self._cells.set_of(pair), chosen, in_cell)
-        return trials.answer(accepted)
-
-    def rank(self, probes: Any, references: Any, *, groups: Any = None) -> Tensor:
-        """Each trial's place among all pairs of the calibration units and its own two. Ties count against it."""
-        trials = self._trials(probes, references, groups)
-        return trials.answer(self._ranks(trials)[0])
-
-    def p_value(self, probes: Any, references: Any, *, groups: Any = None) -> Tensor:
-        """The least FAR at which each trial is accepted, in float64."""
-        trials = self._trials(probes, references, groups)
-        return trials.answer(np.divide(*self._ranks(trials)))
+        return trials.answer(trials.without_objected(accepted))
 
     def explain(
         self,
@@ -191,13 +200,48 @@ class Verifier:
         *,
         far: float | None = None,
         confidence: float | None = None,
+        probe_in_calibration: bool = False,
         rule: str | None = None,
         groups: Any = None,
+        encoder: Any = None,
+        batch_size: int = 32,
     ) -> evidence.Evidence:
-        """Each trial's score, rank, p-value and hub load; and, with a FAR given or stored, its decision and why."""
-        deciding = self.promise or any(each is not None for each in (far, confidence, rule))
-        chosen = self._rule(far, confidence, rule) if deciding else None
-        return evidence.gather(self._cells, self._trials(probes, references, groups), chosen)
+        """Each pair's score, rank, p-value and hub load; and, with a FAR given or stored, its decision and why.
+
+        It takes the arguments of `verify`, and decides as that does.
+        """
+        deciding = self.promise or probe_in_calibration or any(each is not None for each in (far, confidence, rule))
+        chosen = self._rule(far, confidence, rule, probe_in_calibration) if deciding else None
+        trials = self._trials(probes, references, groups, encoder, batch_size)
+        if chosen:
+            self._cells.warn_of_unreachable(chosen, [pair for pair, _ in trials.by_cell])
+        return evidence.gather(self._cells, trials, chosen)
+
+    def rank(self, probes: Any, references: Any, *, groups: Any = None) -> Tensor:
+        """For embeddings of shape `(pairs, width)`, each pair's place among all that it makes with calibration."""
+        return self._ranks(probes, references, groups)[0]
+
+    def p_value(self, probes: Any, references: Any, *, groups: Any = None) -> Tensor:
+        """For embeddings of shape `(pairs, width)`, the least FAR at which each pair is accepted, in float64."""
+        ranks, among = self._ranks(probes, references, groups)
+        return ranks.double() / among
+
+    def reach(
+        self,
+        *,
+        far: float | None = None,
+        confidence: float | None = None,
+        probe_in_calibration: bool = False,
+        rule: str | None = None,
+        groups: Sequence[int | str] | None = None,
+    ) -> Reach:
+        """Whether it has enough identities for a promise, given as in `verify`, and the level that it then keeps.
+
+        Args:
+            groups: If it was calibrated `per_group`, the probe's group and the reference's.
+        """
+        ((pair, _),) = self._cells.split(groups, 1)
+        return self._cells.reach(self._rule(far, confidence, rule, probe_in_calibration), pair)
 
     def template(self, samples: Any) -> Tensor:
         """References pooled as in calibration, of shape `(templates, width)`.
@@ -213,16 +257,13 @@ class Verifier:
                 f"A template here is the mean of exactly {self.template_size} samples, and another number would void "
                 f"the guarantee. Found the shape {shape}."
             )
-        vectors = exact.quantise(
-            self._encoder.matrix(samples.reshape(-1, shape[-1]) if shape[2:] else samples, "samples")
-        )
-        exact.require_directions(vectors, "samples")
-        return exact.pooled(vectors.reshape(-1, self.template_size, self.width))
+        matrix = self._matrix(samples.reshape(-1, shape[-1]) if shape[2:] else samples, "samples")
+        return exact.pooled(exact.directions(matrix, "samples").reshape(-1, self.template_size, self.width))
 
     def audit(
         self,
         embeddings: Any,
-        identities: Any,
+        identities: Any = None,
         *,
         sample_ids: Any = None,
         sides: Any = None,
@@ -235,12 +276,34 @@ class Verifier:
     ) -> auditing.Audit:
         """The FAR and TAR that this verifier has on new, labelled identities, with 95% intervals.
 
-        Give single samples: templates are pooled here. Identities of calibration or of the cohort are left out,
-        with a warning. If the verifier was calibrated `per_group`, each group and pair of groups is judged too.
+        Identities of calibration or of the cohort are left out, with a warning. If the verifier was calibrated
+        `per_group`, each group and pair of groups is judged too.
+
+        Args:
+            embeddings: Single samples of shape `(samples, width)`, since templates are pooled here; or what
+                `load_embeddings` returns, which brings its own labels.
+            identities, sample_ids, sides, sessions, groups: A label for each row, as in `evaluate`.
+            far, confidence, rule: The promise to judge, by default the stored one.
+            seed: Picks the templates, and the samples where there are too many.
         """
-        if groups is not None and self._cells.groups is None:
-            warnings.warn("`groups` has no effect: this verifier was not calibrated with `per_group`.", stacklevel=2)
-        return self._audit(Rows.among(locals()), self._rule(far, confidence, rule), seed)
+        chosen = self._rule(far, confidence, rule)
+        if groups is not None and not self.groups:
+            warn(IDLE_GROUPS)
+        samples = self._samples(
+            embeddings,
+            seed,
+            identities=identities,
+            sample_ids=sample_ids,
+            sides=sides,
+            sessions=sessions,
+            groups=groups,
+        )
+        known = recognising.own_identities(samples, self._cells.whole.units, self._label_hashes, self.template_size)
+        present = sorted(set(filter(None, samples.groups or ())))
+        self._cells.warn_of_unreachable(chosen, [(name, name) for name in present] if self.groups else [None])
+        population = self._pooled(samples)
+        new = np.flatnonzero([name not in known for name in population.names])
+        return auditing.audit(self._cells, chosen, population, new)
 
     def cosine_threshold(
         self, *, far: float | None = None, confidence: float | None = None, groups: Sequence[int | str] | None = None
@@ -250,31 +313,27 @@ class Verifier:
         It warns if the threshold rests on so few calibration pairs that it is a matter of luck.
 
         Args:
+            far, confidence: The promise to keep, by default the stored one.
             groups: If it was calibrated `per_group`, the probe's group and the reference's. Each pair has its own.
 
         Raises:
             ValueError: With the number of identities needed, if there are too few. It is far more than COVE's.
         """
         ((pair, _),) = self._cells.split(groups, 1)
-        units = self._cells.set_of(pair).units
-        promised = self._rule(far, confidence, None).guarantee
-        found = threshold.cosine_threshold(units, promised)
-        steady = threshold.identities_needed(promised, units.shape.two_sided, threshold.STEADY_PAIRS)
-        threshold.warn_if_unsteady(
-            threshold.order_of(promised, units.shape).place,
-            f"{steady:,} calibration identities would steady it, or a higher `far`. The verifier's own decisions rest "
-            "on all its pairs.",
-        )
-        return found
+        return threshold.cosine_threshold(self._cells.set_of(pair).units, self._rule(far, confidence, None).guarantee)
 
-    def shift_test(self, embeddings: Any, identities: Any, *, sides: Any = None, seed: int = 0) -> float:
-        """A p-value: small if these new identities have heavier impostor tails. A large one certifies nothing."""
-        if self._cells.groups is not None:
+    def shift_test(self, embeddings: Any, identities: Any = None, *, sides: Any = None, seed: int = 0) -> float:
+        """Test some new identities, given as in `audit`, for heavier impostor tails than those of calibration.
+
+        Returns:
+            A p-value, which is small if they have them. A large one certifies nothing.
+        """
+        if self.groups:
             raise ValueError(
                 "The shift test pools all groups, so it would flag a change in their shares, which this verifier "
                 "withstands. Use its audit."
             )
-        population = self._pooled(self._samples(Rows.among(locals()), seed))
+        population = self._pooled(self._samples(embeddings, seed, identities=identities, sides=sides))
         own = self._cells.whole.units
         units = population.representatives(np.arange(len(population.names))[: shift.MOST_IDENTITIES])
         if not (own.shape.pairs() and population.shape_of(units).pairs()):
@@ -284,124 +343,120 @@ class Verifier:
             )
         return shift.against_calibration(own, *population.sided(units), seed)
 
-    def check_encoder(self, encoder: Any) -> None:
-        """Raise a ValueError unless this `Encoder` embeds as the one that calibrated did."""
-        self._encoder.check(encoder)
+    def save_pretrained(self, folder: str | os.PathLike[str], *, with_roles: bool = False) -> Path:
+        """Write the verifier into a folder, whole or not at all, and return the folder.
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the verifier into a folder, atomically, and return the folder."""
-        return VERIFIER.save(folder, VERIFIER.pack(*self._stored()))
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        source: str | os.PathLike[str],
-        *,
-        revision: str | None = None,
-        token: str | None = None,
-        device: str | torch.device = "cpu",
-    ) -> "Verifier":
-        """Load a verifier from a folder or a Hub repository. Its ranks are those that it had when saved."""
-        saved, tensors = VERIFIER.load(source, revision, token)
-        chosen = Chosen(tensors["calibration"].to(device), saved.probes, saved.groups, saved.label_hashes)
-        cohort = Cohort(tensors["cohort"], saved.cohort_probes) if "cohort" in tensors else None
-        return cls.__new__(cls)._adopt(
-            chosen, cohort, saved.score, saved.cohort_top_k, saved.template_size, saved.promise, saved.encoder
-        )
-
-    def push_to_hub(
-        self,
-        repo_id: str,
-        *,
-        private: bool = True,
-        create_pr: bool = False,
-        dry_run: bool = False,
-        token: str | None = None,
-    ) -> remote.Push:
-        """Upload the verifier, with its calibration embeddings and group names. Options are as for a `Report`."""
-        manifest, tensors = self._stored()
-        about = wording.about_verifier(vars(manifest), self.num_calibration)
-        how = {"private": private, "create_pr": create_pr, "dry_run": dry_run, "token": token}
-        return publishing.push(VERIFIER, replace(manifest, label_hashes=()), tensors, about, repo_id, **how)
+        Args:
+            with_roles: Also write identities.csv, with the role and identity of each sample that `from_samples` had.
+        """
+        contents = VERIFIER.pack(*self._stored())
+        if with_roles:
+            if not self._samples_by_role:
+                raise ValueError("Only a verifier that `from_samples` has just made knows its roles.")
+            listed = {
+                (role, *sample)
+                for role, columns in self._samples_by_role.items()
+                for sample in zip_longest(*columns, fillvalue="")
+            }
+            contents[storage.ROLES] = pages.to_csv(storage.ROLES_HEADER, sorted(listed))
+        return VERIFIER.save(folder, contents)
 
     def __repr__(self) -> str:
         promise = f", promise={str(self.promise)!r}" if self.promise else ""
         return f"Verifier(num_calibration={self.num_calibration}, width={self.width}, score={self.score!r}{promise})"
 
-    @property
-    def _encoder(self) -> EncoderRecord:
-        return EncoderRecord(VERIFIER.noun, self.width, self.encoder)
+    def _adopt(
+        self,
+        units: CalibrationUnits,
+        cohort: Cohort | None,
+        score: str,
+        top_k: int | None,
+        template_size: int | None,
+        promise: Promise | None,
+    ) -> None:
+        self.num_calibration, self.width = units.vectors.shape
+        options.whole("The number of calibration identities", self.num_calibration, 1, options.MAX_CALIBRATION)
+        self.two_sided = units.probes is not None
+        arguments.require_sides(self.encoder, self.two_sided)
+        if cohort:
+            cohort.require_sides(self.two_sided)
+        scoring = score_with(score, cohort, top_k, units.vectors)
+        self._cells = Cells(scoring.units(units.vectors, units.is_reference), units.groups)
+        self._cohort_probes = cohort and cohort.probes
+        self._label_hashes = tuple(units.label_hashes)
+        self._samples_by_role: dict[str, tuple[list[str], list[str]]] = {}
+        self.score = score
+        self.template_size = template_size
+        self.promise = promise
+        self.groups = list(self._cells.names)
 
-    def _rule(self, far: float | None, confidence: float | None, rule: str | None, variant: bool = False) -> Cove:
-        if variant and (self._cells.groups is not None or self._cells.whole.shape.two_sided):
-            other = "per_group" if self._cells.groups else "template_size" if self.template_size else "sides"
-            raise ValueError(options.no_proof("probe_in_calibration", other))
-        return rule_asked(self.promise, far, confidence, rule, variant)
-
-    def _trials(self, probes: Any, references: Any, groups: Any) -> AskedTrials:
-        return AskedTrials(probes, references, groups, self._cells, self._encoder)
-
-    def _ranks(self, trials: AskedTrials) -> np.ndarray:
-        """Each trial's rank, and among how many pairs."""
-        found = np.empty((2, len(trials)), dtype=np.int64)
-        for pair, in_cell in trials.by_cell:
-            calibration = self._cells.set_of(pair)
-            for rows, *units in trials.chunks(in_cell):
-                found[0, rows], found[1, rows] = calibration.rank(*units), calibration.shape.pairs(1)
-        return found
-
-    def _warn_of_unreachable(self, rule: Cove, pairs: Sequence[tuple[str, str] | None]) -> None:
-        if reasons := [reason for pair in pairs if (reason := self._cells.unreachable(rule, pair))]:
-            more = f" So it is in {len(reasons) - LISTED_CELLS:,} more cells." if reasons[LISTED_CELLS:] else ""
-            where = " there" if self._cells.groups else ""
-            warnings.warn(f"{' '.join(reasons[:LISTED_CELLS])}{more} Nothing is accepted{where}.", stacklevel=3)
-
-    def _samples(self, rows: Rows, seed: int) -> Population:
-        """New samples, which must be laid out as those of calibration were."""
-        self._encoder.matrix(rows.vectors, "embeddings")
-        rows = rows.to(self._cells.whole.units.vectors.device)
-        self._require_like_calibration(rows)
-        return choosing.population_of({"embeddings": rows}, seed, None)
-
-    def _pooled(self, samples: Population) -> Population:
-        return samples.with_templates(self.template_size) if self.template_size else samples
-
-    def _require_like_calibration(self, rows: Rows) -> None:
-        require_sides(self.encoder, bool(rows.sides))
-        if not self.template_size and bool(rows.sides) != self._cells.whole.shape.two_sided:
-            advice = "one side. Leave `sides` out" if rows.sides else "two sides. Give `sides`"
-            raise ValueError(f"This verifier was calibrated on {advice}.")
-        if self._cells.groups is not None and not rows.groups:
-            raise ValueError("This verifier was calibrated for each group. Give `groups`.")
-
-    def _audit(self, rows: Rows, rule: Cove, seed: int) -> auditing.Audit:
-        samples = self._samples(rows, seed)
-        known = recognising.own_identities(samples, self._cells.whole.units, self._label_hashes, self.template_size)
-        if known:
-            warnings.warn(
-                f"{len(known):,} identities have a sample that is a calibration unit, or are otherwise known from "
-                "calibration or the cohort, and were left out of the audit.",
-                stacklevel=3,
-            )
-        population = self._pooled(samples)
-        groups = sorted(set(rows.groups or ())) if self._cells.groups else None
-        self._warn_of_unreachable(rule, [None] if groups is None else [(name, name) for name in groups])
-        return auditing.audit(
-            self._cells, rule, population, np.flatnonzero([name not in known for name in population.names])
-        )
+    def _restore(self, saved: VerifierManifest, tensors: Mapping[str, Tensor]) -> None:
+        self.encoder = saved.encoder
+        units = CalibrationUnits(tensors["calibration"], saved.probes, saved.groups, saved.label_hashes)
+        cohort = Cohort(tensors["cohort"], saved.cohort_probes) if "cohort" in tensors else None
+        self._adopt(units, cohort, saved.score, saved.cohort_top_k, saved.template_size, saved.promise)
 
     def _stored(self) -> tuple[VerifierManifest, dict[str, Tensor]]:
         units = self._cells.whole.units
-        cohort, cohort_sides = units.score.cohort, units.score.cohort_is_reference
         manifest = VerifierManifest(
             score=self.score,
             cohort_top_k=units.score.top_k,
             encoder=self.encoder,
             probes=units.shape.probes,
-            cohort_probes=None if cohort_sides is None else int((~cohort_sides).sum()),
+            cohort_probes=self._cohort_probes,
             groups=self._cells.groups,
             template_size=self.template_size,
             promise=self.promise,
             label_hashes=self._label_hashes,
         )
+        cohort = units.score.cohort
         return manifest, {"calibration": units.vectors} | ({} if cohort is None else {"cohort": cohort})
+
+    def _published(self) -> tuple[VerifierManifest, dict[str, Tensor], Sequence[Block]]:
+        manifest, tensors = self._stored()
+        about = guarantee.about_verifier(vars(manifest), self.num_calibration)
+        return replace(manifest, label_hashes=()), tensors, about
+
+    def _rule(self, far: float | None, confidence: float | None, rule: str | None, variant: bool = False) -> Cove:
+        if variant and (self.groups or self.two_sided):
+            other = "per_group" if self.groups else "template_size" if self.template_size else "sides"
+            raise ValueError(options.no_proof("probe_in_calibration", other))
+        return rule_asked(self.promise, far, confidence, rule, variant)
+
+    def _trials(
+        self, probes: Any, references: Any, groups: Any, encoder: Any = None, batch_size: int = 0
+    ) -> AskedTrials:
+        if encoder is None:
+            device = probes.device if isinstance(probes, Tensor) and not probes.is_mps else "cpu"
+            sides = self._matrix(probes, "probes"), self._matrix(references, "references")
+            return AskedTrials(*sides, groups, self._cells, device)
+        from cove_lightning.verifier.pair_inputs import Gathered, PairInputs  # it brings Lightning
+
+        self._check_embedder(encoder)
+        inputs = PairInputs(encoder, probes, references, self.template_size, batch_size)
+        matrix = self._matrix(inputs.embeddings, "inputs")
+        left = Gathered(matrix, inputs.rows[:, :1])
+        right = Gathered(matrix, inputs.rows[:, 1:], self.template if self.template_size else left.pool)
+        return AskedTrials(left, right, groups, self._cells, "cpu", inputs.objections())
+
+    def _ranks(self, probes: Any, references: Any, groups: Any) -> Tensor:
+        """Each trial's rank, and in a second row among how many pairs."""
+        trials = self._trials(probes, references, groups)
+        found = np.empty((2, len(trials)), dtype=np.int64)
+        for pair, in_cell in trials.by_cell:
+            calibration = self._cells.set_of(pair)
+            for rows, *units in trials.chunks(in_cell):
+                found[0, rows] = calibration.rank(*units)
+                found[1, rows] = calibration.shape.pairs(1)
+        return trials.answer(found)
+
+    def _samples(self, embeddings: Any, seed: int, **labels: Any) -> Population:
+        """New samples, which must be laid out as those of calibration were."""
+        self._check_origin(embeddings)
+        rows = arguments.rows_of(embeddings, **labels).to(self._cells.whole.units.vectors.device)
+        self._matrix(rows.vectors, "embeddings")
+        choosing.require_like_calibration(self, rows.labels)
+        return choosing.population_of({"embeddings": rows}, seed, None)
+
+    def _pooled(self, samples: Population) -> Population:
+        return samples.with_templates(self.template_size) if self.template_size else samples

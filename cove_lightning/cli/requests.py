@@ -1,13 +1,13 @@
-"""The options of each workflow. Free of torch, so that the parser can build its flags from them."""
+"""The options of each command. Free of torch, so that the parser can build its flags from them at once."""
 
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import Any
 
 from cove_lightning.core import options
 from cove_lightning.core.declarations import Options, like, option, section, several, switch, whole
 from cove_lightning.core.rules import RANKING_RULES
 from cove_lightning.data.choices import Choices
+from cove_lightning.encoders.machine import Machine
 from cove_lightning.evaluation.planning import Planning
 from cove_lightning.evaluation.settings import Settings
 
@@ -47,40 +47,13 @@ class Model(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Machine(Options):
-    """Where embedding runs. None of this changes a result."""
-
-    batch_size: int | None = option(None, "samples embedded at once (default: 32 on a CUDA GPU, else 16)", whole(1))
-    accelerator: str = option("auto", "Lightning's: cpu, gpu, mps or auto")
-    devices: int | str = option("1", "a number of GPUs or CPU processes, a list such as 0,2, or auto")
-    num_nodes: int = option(1, "machines that take part", whole(1))
-    strategy: str = option("auto", "Lightning's", choices=("auto", "ddp"))
-    num_workers: int | None = option(
-        None, "decoding processes for each device (default: spare cores, 8 at most)", whole(0)
-    )
-    cache_dir: str | None = option(None, "where embeddings are kept (default: in the Hugging Face cache)")
-
-    @property
-    def uses_cuda(self) -> bool:
-        """Whether there is a CUDA GPU, and the accelerator allows it."""
-        import torch
-
-        return self.accelerator != "cpu" and torch.cuda.is_available()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Embedding(Options):
-    """How a source of data becomes rows."""
+class Preparation(Options):
+    """How a source of data is read and embedded."""
 
     reading: Choices = section(Choices)
     skip_unreadable: bool = switch("leave unreadable samples out, and count them in the report")
     model: Model = section(Model, "encoder")
     machine: Machine = section(Machine, "embedding with Lightning")
-
-    @property
-    def for_other_sources(self) -> "Embedding":
-        """The same for a calibration pool or a cohort beside the data."""
-        return replace(self, reading=self.reading.for_other_sources)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +80,7 @@ class Run(Options):
         several(whole(1, options.MAX_CALIBRATION)),
     )
     settings: Settings = section(Settings, "evaluation", without=("cohort", "num_calibration"))
-    embedding: Embedding = section(Embedding, "reading the data")
+    preparation: Preparation = section(Preparation, "reading the data")
     name: str | None = None
     published: dict[str, float] | None = None
 
@@ -140,12 +113,7 @@ class Calibrating(Options):
     cohort: float | str | None = like(Run, "cohort")
     cohort_top_k: int | None = like(Settings, "cohort_top_k")
     seed: int = like(Settings, "seed")
-    embedding: Embedding = section(Embedding, "reading the data")
-
-    @cached_property
-    def settings(self) -> Settings:
-        """The options that it shares with an evaluation."""
-        return Settings.among(vars(self), cohort=None, gallery_size=None)
+    preparation: Preparation = section(Preparation, "reading the data")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,6 +143,10 @@ class Verifying(Options):
     checkpoint: str | None = like(Model, "checkpoint", "where the encoder's trained weights are, if they have moved")
     trust_remote_code: bool = like(Model, "trust_remote_code")
     batch_size: int = option(32, "samples embedded at once", whole(1))
+    output: str | None = option(None, "write the decisions to this CSV file")
+    json: bool = switch("print one JSON object for each pair")
+    threshold: bool = switch("print a valid fixed cosine threshold instead")
+    gallery_size: int | None = like(Planning, "gallery_size", "with --threshold, for the false accepts of each query")
 
 
 # What is saved records its encoder. All that is left to say is where that is now, and whether its code may run.
@@ -191,4 +163,77 @@ class Auditing(Options):
     confidence: float | None = like(Settings, "confidence")
     rule: str | None = like(Verifying, "rule")
     seed: int = like(Settings, "seed")
-    embedding: Embedding = section(Embedding, "reading the data", without=RECORDED)
+    json: bool = switch("print the figures as one JSON object")
+    preparation: Preparation = section(Preparation, "reading the data", without=RECORDED)
+
+
+# These make trials out of the data, or keep a part of it, and a gallery takes its rows as they are.
+_OF_TRIALS = (
+    *("references", "matches", "match_columns", "reference_encoding", "pair_columns"),
+    *("side_column", "session_column", "session_depth", "group_column", "max_identities", "max_per_identity"),
+)
+_OF_IDENTITIES = ("identity_column", "identity_depth", "ignore_identities", "paper_identities", "seed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Enrolling(Options):
+    """The making of a gallery, or a change to a saved one."""
+
+    data: str | None = option(None, "what to enrol: a folder, a table with identities or ids, or saved embeddings")
+    output: str = option("cove-gallery", "the gallery's folder")
+    add: str | None = option(None, "more data to enrol in the saved gallery")
+    remove: tuple[str, ...] | None = option(None, "identities for it to forget, before any are added", metavar="NAME")
+    merge: tuple[str, ...] | None = option(None, "names in it that are one identity", metavar="NAME")
+    into: str | None = option(None, "the name that they keep (default: the first)", metavar="NAME")
+    fpir: float | None = option(None, "the share of strangers that may get a match (default: 0.01)", options.share)
+    confidence: float | None = like(Settings, "confidence", "keep the FPIR with this probability; needs strangers")
+    calibration: str | None = option(None, "samples captured like future probes (default: the gallery's own)")
+    matches: str | None = like(Choices, "matches", "a table of the ids of calibration and enrolled rows that match")
+    match_columns: tuple[str, ...] | None = like(
+        Choices, "match_columns", "of that table: the calibration ids, the enrolled ids, and perhaps a label"
+    )
+    identity_per_row: bool = like(Calibrating, "identity_per_row")
+    unmatched_are_strangers: bool = switch("calibration rows with no match or identity are known not to be enrolled")
+    reference_encoding: str | None = like(Choices, "reference_encoding", "of the table to enrol, if it differs")
+    score: str = like(Settings, "score")
+    cohort: str | None = option(None, "data of other identities, for csls and snorm")
+    cohort_top_k: int | None = like(Settings, "cohort_top_k")
+    seed: int = like(Settings, "seed")
+    preparation: Preparation = section(Preparation, "reading the data", without=_OF_TRIALS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Searching(Options):
+    """Some probes to look up in a saved gallery."""
+
+    gallery: str = like(Verifying, "verifier")
+    data: str = option(None, "the probes: a folder, a table or saved embeddings", required=True)
+    output: str = option("cove-matches.csv", "the CSV file to write")
+    top_k: int = option(3, "the nearest identities to list for each probe", whole(1, options.MAX_CANDIDATES))
+    preparation: Preparation = section(
+        Preparation, "reading the data", without=(*RECORDED, *_OF_TRIALS, *_OF_IDENTITIES[1:], "skip_unreadable")
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exporting(Options):
+    """Some data to save as embeddings."""
+
+    data: str = like(Calibrating, "data", required=True)
+    output: str = option("cove-embeddings.npz", "the npz file to write")
+    side: str | None = option(None, "embed all samples as probes, or all as references", choices=("probe", "reference"))
+    preparation: Preparation = section(Preparation, "reading the data")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pushing(Options):
+    """The options of `cove push`."""
+
+    folder: str = option(None, "where it was saved", positional=True)
+    repository: str = option(None, "owner/name", positional=True)
+    verifier: bool = switch("push the verifier, which holds embeddings")
+    gallery: bool = switch("push the gallery, which holds embeddings and names")
+    name: str = option("default", "a report replaces the one of the same name")
+    public: bool = switch("make a new repository public")
+    create_pr: bool = switch("open a pull request")
+    dry_run: bool = switch("show what would be sent, and send nothing")

@@ -5,8 +5,8 @@ import os
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +15,11 @@ from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch.utils.data import DataLoader, Dataset
 
-from cove_lightning.core import processes
-from cove_lightning.data import schema
-from cove_lightning.data.module import Collator
+from cove_lightning.core import feedback, processes
 from cove_lightning.encoders.cache import EmbeddingCache
+from cove_lightning.encoders.collating import Collator
 from cove_lightning.encoders.encoder import Encoder
-from cove_lightning.workflows.feedback import Feedback
-from cove_lightning.workflows.requests import Machine
+from cove_lightning.encoders.machine import Machine
 
 PART_SAMPLES = 512
 MOST_WORKERS = 8
@@ -31,8 +29,8 @@ MOST_WORKERS = 8
 class _Batches(Dataset):
     """Whole batches as items, so that a sample has the same batch, and the same bits, on any number of devices."""
 
-    dataset: Any
-    hashes: list[str | None]
+    samples: Any
+    known: Sequence[tuple[str, str | None]]
     collate: Collator
     batches: list[list[int]]
 
@@ -41,13 +39,13 @@ class _Batches(Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         rows, modality = self.batches[index], self.collate.modality
-        columns = self.dataset[rows]
         samples = []
-        for item, name, row in zip(columns[modality], columns["sample_id"], rows, strict=True):
+        for item, row in zip(self.samples[rows][modality], rows, strict=True):
+            name, digest = self.known[row]
             # A file may have been edited since it was hashed.
-            source = item if modality == "text" else item | {"sha256": self.hashes[row]}
+            source = item if modality == "text" else item | {"sha256": digest}
             # The cache knows a sample by its content, so that is the only identity that it needs.
-            samples.append({modality: source, "sample_id": name, "identity": self.hashes[row]})
+            samples.append({modality: source, "sample_id": name, "identity": digest})
         return self.collate(samples)
 
 
@@ -138,25 +136,25 @@ class _Stopping(Callback):
 
 
 def fill_cache(
-    cache: EmbeddingCache,
-    encoder: Encoder,
-    dataset: Any,
-    hashes: list[str | None],
-    machine: Machine,
-    feedback: Feedback,
+    cache: EmbeddingCache, encoder: Encoder, samples: Any, known: Sequence[tuple[str, str | None]], machine: Machine
 ) -> dict[str, str]:
-    """Embed the samples that have a hash and are not cached. Returns, by hash, why some could not be read."""
+    """Embed the samples that have a hash and are not cached. Returns, by hash, why some could not be read.
+
+    Args:
+        samples: A data set of undecoded inputs.
+        known: Each one's name and hash.
+    """
     # On a CPU, the activations of a larger batch are mapped afresh at every step, which is slower.
-    size, modality = machine.batch_size or (32 if machine.uses_cuda else 16), schema.modality_of(dataset)
-    dataset = schema.undecoded(dataset).select_columns([modality, "sample_id"])
+    size = machine.batch_size or (32 if machine.uses_cuda else 16)
+    modality, hashes = encoder.modality, [digest for _, digest in known]
     rows = list({digest: row for row, digest in enumerate(hashes) if digest}.values())
     if modality == "text":  # texts of like length need less padding
-        lengths = [len(text or "") for text in dataset[:]["text"]]
+        lengths = [len(text or "") for text in samples[:]["text"]]
         rows.sort(key=lambda row: (-lengths[row], hashes[row] or ""))
-    known = cache.hashes()
+    cached = cache.hashes()
     # Batches are cut before the finished rows are dropped, so that a resumed run has the batches of an unbroken one.
     batches = [
-        [row for row in rows[start : start + size] if hashes[row] not in known] for start in range(0, len(rows), size)
+        [row for row in rows[start : start + size] if hashes[row] not in cached] for start in range(0, len(rows), size)
     ]
     batches = [batch for batch in batches if batch]
     missing = sum(map(len, batches))
@@ -164,14 +162,10 @@ def fill_cache(
     if not rows or (not batches and machine.num_nodes == 1):
         return {}
 
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.ERROR)
     # Several nodes meet even with nothing to do, and a loader cannot be empty.
-    work = _Batches(dataset, hashes, Collator(encoder.preprocessor, modality, skip=True), batches or [rows[:1]])
-    with warnings.catch_warnings(), feedback.progress("Embedding", missing) as advance:
+    work = _Batches(samples, known, Collator(encoder.preprocessor, modality, skip=True), batches or [rows[:1]])
+    with _quiet_lightning(), feedback.progress("Embedding", missing) as advance:
         writer = _Writer(cache, size, advance)
-        warnings.simplefilter("ignore", PossibleUserWarning)
-        warnings.filterwarnings("ignore", module=r"lightning\.")
         trainer = Trainer(
             accelerator=machine.accelerator,
             devices=machine.devices,
@@ -182,8 +176,22 @@ def fill_cache(
             enable_checkpointing=False,
             enable_progress_bar=False,
         )
+        device = next(encoder.parameters(), torch.empty(0)).device
         try:
             trainer.validate(encoder, _Missing(work, machine.num_workers), verbose=False)
         except SystemExit:  # Lightning's answer to an interrupt
             raise KeyboardInterrupt from None
+        encoder.to(device)  # a Trainer leaves its module on the CPU
     return writer.unreadable
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """This Trainer is not the user's, so its notices and advice would only confuse."""
+    with ExitStack() as restoring, warnings.catch_warnings():
+        for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")):
+            restoring.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        warnings.simplefilter("ignore", PossibleUserWarning)
+        warnings.filterwarnings("ignore", module=r"lightning\.")
+        yield

@@ -2,23 +2,25 @@
 
 import io
 from base64 import b64encode
-from typing import Any
 
+from cove_lightning.core.rows import REFERENCE
 from cove_lightning.data import schema
+from cove_lightning.data.source import Source
 from cove_lightning.encoders.inputs import read_image
 
 THUMBNAIL_SIDE = 96
 PREVIEW_CHARACTERS = 200
 
 
-def previews(dataset: Any, named: set[tuple[str, str]]) -> dict[str, dict[str, str]]:
+def previews(source: Source, named: set[tuple[str, str]]) -> dict[str, dict[str, str]]:
     """The `previews` field of a report, for some samples by identity and id."""
-    labels = zip(schema.column(dataset, "identity"), schema.column(dataset, "sample_id"), strict=True)
+    labels = list(zip(source.labels["identities"], source.labels["sample_ids"], strict=True))
+    is_reference = [side == REFERENCE for side in source.labels.get("sides", [None] * len(source))]
+    places = sorted((place for place, label in enumerate(labels) if label in named), key=is_reference.__getitem__)
     shown: dict[str, dict[str, str]] = {}
-    rows = list(schema.undecoded(dataset).select([index for index, label in enumerate(labels) if label in named]))
-    for row in sorted(rows, key=_is_reference):
-        key = f"{row['identity']}\n{row['sample_id']}"
-        if key in shown and _is_reference(row):  # an id need only be unique within its side
+    for place, row in zip(places, schema.undecoded(source.dataset).select(places), strict=True):
+        key = "\n".join(labels[place])
+        if key in shown and is_reference[place]:  # an id need only be unique within its side
             key += "\nreference"
         if "text" in row:
             shown[key] = {"text": row["text"][:PREVIEW_CHARACTERS]}
@@ -28,7 +30,3 @@ def previews(dataset: Any, named: set[tuple[str, str]]) -> dict[str, dict[str, s
             image.save(stream, "png")
             shown[key] = {"thumbnail": b64encode(stream.getvalue()).decode()}
     return shown
-
-
-def _is_reference(row: dict[str, Any]) -> bool:
-    return str(row.get("side")).casefold() in ("reference", "gallery")

@@ -2,10 +2,11 @@
 
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
+
+from cove_lightning.core.warning_classes import InputWarning, warn
 
 _DOCUMENTS = "text rtf pdf doc docx odt ppt pptx xls xlsx csv tsv json jsonl xml htm html eml msg log rst tex srt mp4"
 _DOCUMENT = re.compile(rf"\.({_DOCUMENTS.replace(' ', '|')})$", re.IGNORECASE)
@@ -37,9 +38,9 @@ def require_texts(texts: Sequence[str], folder: Path) -> None:
         if signs[weaker] or (signs[stronger] and _exists(stronger, folder)):
             doubted = doubted or stronger
     if doubted:
-        warnings.warn(
+        warn(
             f"{doubted!r:.200} may name a file, but is compared as a text. To read files, set `text_files=True`.",
-            stacklevel=2,
+            InputWarning,
         )
 
 

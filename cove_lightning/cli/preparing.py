@@ -1,0 +1,122 @@
+"""From the sources that a command has read to their embeddings, under the one encoder that they all need."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from cove_lightning.cli.requests import DEFAULT_DATA, RECORDED, Model, Preparation, Verifying
+from cove_lightning.core import feedback, versions
+from cove_lightning.core.launch import is_first_rank
+from cove_lightning.data.loaded import Embeddings
+from cove_lightning.data.source import Source
+from cove_lightning.deploy.deployed import Deployed
+
+DEFAULT_DATA_SIZE = 112
+DEFAULT_ENCODERS = {
+    "image": "timm/resnet18.a1_in1k",
+    "text": "sentence-transformers/all-MiniLM-L6-v2",
+    "audio": "facebook/wav2vec2-base-960h",
+}
+IDENTITY_PER_ROW = (
+    "Or set `identity_per_row=True` to take each row or file as an identity of its own. That assumes that no two are "
+    "of one identity: a duplicate passes for a very close impostor, and a few of them can end all matching."
+)
+
+
+def fill_caches(
+    sources: Mapping[str, Source], options: Preparation, stored: Deployed | None = None, **sides: str | None
+) -> dict[str, Callable[[], Source]]:
+    """Embed what the cache lacks, on every rank. Returns a function for each role, by which the first loads it.
+
+    Args:
+        stored: The verifier or gallery whose encoder must be used.
+        sides: For some roles, the side of all their samples.
+    """
+    loaders: dict[str, Callable[[], Source]] = {role: partial(copy, source) for role, source in sources.items()}
+    raw = {role: source for role, source in sources.items() if not source.is_embedded}
+    if not raw:
+        if given := [key for key, value in asdict(options.model).items() if value and key != "precision"]:
+            raise ValueError(f"{next(iter(sources.values())).name} holds embeddings already. Leave `{given[0]}` out.")
+        return loaders
+    for source in raw.values():
+        _announce(source)
+    # Lightning is slow to import, so a mistake in the data is reported first.
+    from cove_lightning.data.computing import embed
+
+    recorded = next((source.encoder for source in sources.values() if source.encoder), None)
+    if stored is None and (recorded is None or chosen_options(options.model)):
+        encoder = _named_encoder(next(iter(raw.values())), options.model)
+    else:
+        encoder = recorded_encoder(recorded if stored is None else stored.encoder, options.model)
+    for role, source in raw.items():
+        loaders[role] = embed(source, encoder, options.machine, side=sides.get(role), skip=options.skip_unreadable)
+    return loaders
+
+
+def embedded(
+    sources: Mapping[str, Source], options: Preparation, stored: Deployed | None = None, **sides: str | None
+) -> dict[str, Embeddings]:
+    """`fill_caches`, and then on the first rank each role's embeddings. The other ranks get none."""
+    loaders = fill_caches(sources, options, stored, **sides)
+    return {role: Embeddings(load()) for role, load in loaders.items()} if is_first_rank() else {}
+
+
+def rehearse(work: Callable[..., object], sources: Mapping[str, Source], *width: int) -> None:
+    """Do some work on made-up embeddings of each role, so that what labels decide is refused before any embedding."""
+    if not all(source.is_embedded for source in sources.values()):
+        with silently():
+            work(**{role: Embeddings(source.with_stand_ins(*width)) for role, source in sources.items()})
+
+
+@contextmanager
+def silently() -> Iterator[None]:
+    """Hide the warnings and the progress of work that is done again in earnest, or whose outcome is told otherwise."""
+    with warnings.catch_warnings(action="ignore"), feedback.sent_to(feedback.Feedback()):
+        yield
+
+
+def recorded_encoder(description: Mapping[str, Any] | None, named: Model | Verifying) -> Any:
+    """The recorded encoder, checked. `named` says where it and its checkpoint are now, and whether its code may run."""
+    if description is None:
+        raise ValueError(
+            "It was made from saved embeddings, so it has no encoder. Give embeddings, or use it from Python."
+        )
+    from cove_lightning.encoders.loading import load_recorded
+
+    versions.hide_loading_bars()
+    return load_recorded(
+        description, moved_to=named.encoder, checkpoint=named.checkpoint, trust_remote_code=named.trust_remote_code
+    )
+
+
+def chosen_options(model: Model) -> list[str]:
+    """Those of the options that a recorded encoder decides which were given all the same."""
+    return [name for name in RECORDED if getattr(model, name) != getattr(Model, name)]
+
+
+def _announce(source: Source) -> None:
+    from cove_lightning.data.schema import modality_of
+
+    name = " and ".join(filter(None, (source.name, source.description.get("references", {}).get("name"))))
+    identities = source.labels.get("identities")
+    whose = f" of {len(set(identities)):,} identities" if identities else ""
+    feedback.say(f"{name}: {len(source):,} {modality_of(source.dataset)} samples{whose}.")
+    if "terms" in source.description:
+        feedback.say(source.description["terms"])
+
+
+def _named_encoder(source: Source, model: Model) -> Any:
+    from cove_lightning.data.schema import modality_of
+    from cove_lightning.encoders.loading import load_encoder
+
+    settings, modality = asdict(model), modality_of(source.dataset)
+    if source.name == DEFAULT_DATA and model.encoder is None:
+        settings["image_size"] = model.image_size or DEFAULT_DATA_SIZE
+    name = settings.pop("encoder") or DEFAULT_ENCODERS[modality]
+    feedback.say(f"Encoder: {name}.")
+    versions.hide_loading_bars()
+    return load_encoder(name, modality=modality, **settings)

@@ -1,0 +1,132 @@
+"""Embedding the samples of a source through the cache."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from hashlib import sha256
+from typing import Any
+
+import torch
+
+from cove_lightning.core import feedback
+from cove_lightning.core.doubts import Doubt
+from cove_lightning.core.launch import is_first_rank
+from cove_lightning.data import row_lists, schema
+from cove_lightning.data.source import Source
+from cove_lightning.encoders.cache import EmbeddingCache
+from cove_lightning.encoders.collating import require_fit
+from cove_lightning.encoders.embedding import fill_cache
+from cove_lightning.encoders.encoder import Encoder, of_side
+from cove_lightning.encoders.inputs import CHANGED
+from cove_lightning.encoders.machine import Machine
+from cove_lightning.encoders.preprocessor import cannot_read, count_cut
+
+
+@dataclass(frozen=True)
+class _Prompted:
+    """The rows that one prompt embeds, which are all of them unless each side has its own."""
+
+    rows: list[int]
+    encoder: Encoder
+    cache: EmbeddingCache
+
+
+def embed(
+    source: Source, encoder: Encoder, machine: Machine, *, side: str | None = None, skip: bool = False
+) -> Callable[[], Source]:
+    """Embed what the cache lacks of a source. Every rank calls this.
+
+    Args:
+        side: The side of all the samples, for an encoder with a prompt for each.
+        skip: Leave out the samples that cannot be read, and do not stop.
+
+    Returns:
+        A function for the first rank alone, which reads the embedded source from the cache.
+    """
+    if side and encoder.preprocessor.sides:  # the label keeps them from being used as the other side's
+        source = source.with_labels(sides=[side] * len(source))
+    modality = schema.modality_of(source.dataset)
+    require_fit(encoder, modality, "sides" in source.labels)
+    samples = schema.undecoded(source.dataset).select_columns(modality)
+    description = encoder.description
+    parts = [_Prompted(list(range(len(source))), encoder, EmbeddingCache(machine.cache_dir, encoder, description))]
+    if encoder.preprocessor.sides:
+        parts = [_under_prompt(source, encoder, each, machine) for each in sorted(set(source.labels["sides"]))]
+    hashes, reasons = _fill(source, samples, parts, machine, skip)
+    if CHANGED in reasons.values():
+        feedback.say("Some files changed while they were being embedded, so they are read again.")
+        hashes, reasons = _fill(source, samples, parts, machine, skip)
+    if reasons and is_first_rank():
+        lines = [cannot_read(source.names[row], reasons[row]) for row in sorted(reasons)]
+        told = row_lists.summary(f"Empty or unreadable samples in {source.name}", lines, parts[0].cache.root)
+        if not skip:
+            raise ValueError(
+                f"{told}\nMend or remove these, or set `skip_unreadable=True`. Finished embeddings are kept."
+            )
+        for line in told.splitlines():
+            feedback.say(f"Skipped. {line}")
+    return partial(_from_cache, replace(source, encoder=description), samples, parts, hashes)
+
+
+def _under_prompt(source: Source, encoder: Encoder, side: str, machine: Machine) -> _Prompted:
+    view = of_side(encoder, side)
+    rows = [row for row, own in enumerate(source.labels["sides"]) if own == side]
+    return _Prompted(rows, view, EmbeddingCache(machine.cache_dir, view, view.description))
+
+
+def _fill(
+    source: Source, samples: Any, parts: list[_Prompted], machine: Machine, skip: bool
+) -> tuple[list[str | None], dict[int, str]]:
+    """Hash the samples and embed those that are not cached. Returns the hashes, and why some rows cannot be read."""
+    hashes = list(schema.content_hashes(samples))
+    absent = "it is missing, or is not UTF-8 text" if "text" in samples.features else "the file is missing or locked"
+    reasons = {row: absent for row, digest in enumerate(hashes) if digest is None}
+    if reasons and not skip:
+        feedback.say(f"Missing samples: {len(reasons):,}. The run stops once the others are embedded and checked.")
+    for part in parts:
+        known = [(source.names[row], hashes[row]) for row in part.rows]
+        failed = fill_cache(part.cache, part.encoder, samples.select(part.rows), known, machine)
+        # Equal inputs, such as all the empty ones, are tried only once.
+        reasons |= {row: failed[digest] for row in part.rows if (digest := hashes[row]) in failed}
+    return hashes, reasons
+
+
+def _from_cache(source: Source, samples: Any, parts: list[_Prompted], hashes: list[str | None]) -> Source:
+    """The readable rows of a source with their embeddings and doubts, and with what a report records of them."""
+    readable: dict[int, str] = {}
+    matrices, doubts, cut = [], [], 0
+    for part in parts:
+        known, preprocessor = part.cache.hashes(), part.encoder.preprocessor
+        own = {row: str(hashes[row]) for row in part.rows if hashes[row] in known}
+        if not own:
+            continue
+        inputs = (each for batch in samples.select(list(own)).iter(256) for each in batch[part.encoder.modality])
+        if part.encoder.modality == "text":
+            # An earlier release may have cached a text without a doubt that it has now.
+            own_doubts: list[Any] = [sorted(preprocessor.read(text, "a text").doubts) for text in inputs]
+            cut += sum(Doubt.CUT in each for each in own_doubts)
+        else:
+            own_doubts = part.cache.doubts(list(own.values()))
+            cut += count_cut(preprocessor, inputs)
+        matrices.append(part.cache.read(list(own.values())))
+        doubts += own_doubts
+        readable |= own
+    if not readable:
+        raise ValueError(f"No sample of {source.name} could be read.")
+    rows, order = torch.tensor(list(readable)).sort()
+    found = source.take(rows.tolist())
+    identities = found.labels.get("identities", found.names)
+    owned = list(zip(identities, (readable[row] for row in rows.tolist()), strict=True))
+    counts = {
+        "sha256": sha256(repr(sorted(owned)).encode()).hexdigest(),
+        "skipped": len(source) - len(found),
+        "shared_inputs": sum(each > 1 for each in Counter(digest for _, digest in set(owned)).values()),
+        "cut": cut,
+    }
+    return replace(
+        found,
+        embeddings=torch.cat(matrices)[order] if matrices[1:] else matrices[0],
+        doubts=[doubts[place] for place in order.tolist()],
+        description=source.description | counts,
+    )

@@ -1,0 +1,152 @@
+"""`load_embeddings`, and the `Embeddings` that it returns."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from cove_lightning.core import doubts, exact
+from cove_lightning.core.rows import HEADERS, known_side
+from cove_lightning.core.warning_classes import InputWarning, warn
+from cove_lightning.data import reading
+from cove_lightning.data.choices import Choices, Naming
+from cove_lightning.data.source import Source, taken
+from cove_lightning.encoders.machine import Machine
+from cove_lightning.storage import files, npz
+
+
+class Embeddings(dict[str, Any]):
+    """Embeddings and their labels, under the names of `evaluate`'s arguments. `load_embeddings` makes them.
+
+    Unpack it into `evaluate`. A `Verifier` and a `Gallery` take it whole, in the place of embeddings, and then check
+    its encoder and heed its doubts.
+
+    Attributes:
+        encoder: The description of the encoder that made them, if that is known.
+        doubts: For each row, the signs that its embedding may not stand for its input, such as `blank`. It is empty
+            where none are known.
+    """
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(embeddings=source.embeddings, **source.labels)
+        if "identities" not in self and source.ids and source.ids != source.names:
+            self["identities"] = source.ids  # rows that share an id are samples of one thing
+        if listed := source.trials:
+            self["trials"] = listed.among(source)
+            self.setdefault("identities", None)
+        self.encoder, self.doubts = source.encoder, source.doubts
+        self._source = replace(source, dataset=None)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the npz file that `cove embed` would, with the labels, doubts and encoder, and return its path."""
+        path = require_npz(path)
+        matrix = exact.as_matrix(self["embeddings"]).cpu()
+        matrix = matrix if matrix.element_size() > 2 else matrix.float()  # NumPy has no bfloat16
+        labels = {name: self.get(name) for name in HEADERS}
+        files.write_file(path, npz.to_npz(matrix.numpy(), labels, self.encoder, self.doubts))
+        return path
+
+    def matched_to(
+        self,
+        enrolled: "Embeddings",
+        matches: str | os.PathLike[str],
+        *,
+        match_columns: Sequence[str] | None = None,
+        unmatched_are_strangers: bool = False,
+        encoding: str = Choices.encoding,
+    ) -> "Embeddings":
+        """These probes with the identities that a table of matches gives them, as a gallery's `calibration`.
+
+        Args:
+            enrolled: What the gallery enrols. Both need ids, so read tables with `labelled=False`.
+            matches: A table with an id of each in every row. Its matches must be a random part of all.
+            match_columns: Its column of these probes' ids, that of the enrolled ids, and perhaps one of labels.
+            unmatched_are_strangers: Keep the probes that no match names, since they are known not to be enrolled.
+            encoding: That of the table.
+
+        Returns:
+            The probes that may calibrate. One that matches join to several enrolled identities is left out.
+        """
+        from cove_lightning.data.match_tables import matched_probes
+
+        references = enrolled._source.with_labels(identities=enrolled.get("identities") or enrolled._source.ids)
+        choices = Choices(match_columns=match_columns, encoding=encoding)
+        return Embeddings(matched_probes(self._source, references, matches, choices, unmatched_are_strangers))
+
+
+def load_embeddings(
+    source: str | os.PathLike[str],
+    *,
+    encoder: Any = None,
+    labelled: bool = True,
+    side: str | None = None,
+    trials: str | os.PathLike[str] | None = None,
+    skip_unreadable: bool = False,
+    **choices: Any,
+) -> Embeddings:
+    """Read saved embeddings or, given an encoder, embed any data through the cache, as the commands do.
+
+    Args:
+        source: An npz, safetensors, npy, ark or scp file, or a table with an embedding in each row. With `encoder`,
+            whatever `load_data` takes.
+        encoder: An `Encoder` for the samples. What it has embedded before comes from the cache.
+        labelled: Whether the rows must have identities. Without, a table's `id` column gives their `sample_ids`.
+        side: Embed all the samples as `probe` or as `reference`, where the encoder has a prompt for each.
+        trials: The file of a trial list. Only the identities that it names are kept.
+        skip_unreadable: Leave out samples that cannot be read, and do not stop.
+        choices: `labels`, `identity_column`, `ignore_identities` and the others of docs/data.md. With `encoder`, also
+            `cache_dir`, `batch_size`, `num_workers` and `accelerator`.
+
+    Returns:
+        A dictionary for `evaluate(**saved)`, with `embeddings` of shape `(samples, width)`, and those of `identities`,
+        `sample_ids`, `groups`, `sides`, `sessions` and `trials` that are known.
+
+    Raises:
+        ValueError: If the source cannot be read, or holds samples and no encoder is given, or the reverse.
+    """
+    of_machine = {each.name: choices.pop(each.name) for each in fields(Machine) if each.name in choices}
+    chosen, machine = Choices(**choices), Machine(**of_machine)
+    for_encoder = [*of_machine, *["side"] * (side is not None), *["skip_unreadable"] * skip_unreadable]
+    if encoder is None and for_encoder:
+        raise ValueError(f"`{for_encoder[0]}` has no effect without `encoder`. Give that too, or leave it out.")
+    if encoder is None and Path(source).expanduser().is_dir():
+        raise ValueError(f"{source} is a folder, not a file of embeddings. To embed its samples, give `encoder`.")
+    embedded = True if encoder is None else None
+    if trials is None:
+        naming = Naming.IDENTITIES if labelled else Naming.CATALOGUE
+        found = reading.selected(reading.open_source(source, chosen, naming, embedded=embedded), chosen)
+    else:
+        from cove_lightning.data.trial_lists import read_with_trials
+
+        found = read_with_trials(source, trials, chosen)
+        for message in found.trials.contradictions(found):
+            warn(message, InputWarning)
+    if found.is_embedded != (encoder is None):
+        cure = "embeddings already. Leave `encoder` out" if found.is_embedded else "samples. Give `encoder`"
+        raise ValueError(f"{source} holds {cure}.")
+    if encoder is not None:
+        from cove_lightning.data.computing import embed
+
+        found = embed(found, encoder, machine, side=side and known_side(side, "`side`"), skip=skip_unreadable)()
+        doubts.warn_of(found.names, found.doubts)
+    return Embeddings(found)
+
+
+def require_npz(path: str | os.PathLike[str]) -> Path:
+    """The path of a file of embeddings that can be written, and read again."""
+    if Path(path).suffix.lower() != ".npz":
+        raise ValueError(f"The file of embeddings must end in .npz, or nothing would read it. Found {path}.")
+    files.require_file(Path(path).expanduser())
+    return Path(path).expanduser()
+
+
+def some_rows(saved: Mapping[str, Any], rows: Sequence[int]) -> dict[str, Any]:
+    """Some rows of embeddings and their labels. `Embeddings` keep their doubts and the record of their encoder."""
+    columns = {name: taken(each if hasattr(each, "ndim") else list(each), rows) for name, each in saved.items()}
+    if not isinstance(saved, Embeddings):
+        return columns
+    part = Embeddings(saved._source.take(rows))
+    part.clear()
+    part.update(columns)
+    return part

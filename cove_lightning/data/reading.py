@@ -1,0 +1,203 @@
+"""The one way from a name to a `Source`: the reader that knows it, and then the rows that the options keep."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cove_lightning.core import exact, hashing, labels, options
+from cove_lightning.core.rows import HEADERS, SIDES, plain_sides
+from cove_lightning.core.warning_classes import InputWarning, warn
+from cove_lightning.data import arrays, limits, tables
+from cove_lightning.data.catalogue import BENCHMARKS
+from cove_lightning.data.choices import Choices, Naming
+from cove_lightning.data.source import Source
+
+if TYPE_CHECKING:
+    import datasets
+
+GLYPHS = "glyphs"
+
+
+def load_data(source: str | os.PathLike[str], **choices: Any) -> "datasets.Dataset":
+    """Read images, clips or texts with their identities.
+
+    Args:
+        source: A benchmark's name, `glyphs`, a folder of identities, a table, or a Hub data set.
+        choices: `identity_depth`, `identity_column`, `pair_columns`, `max_identities` and the others of docs/data.md.
+
+    Returns:
+        A data set with one of `image`, `audio` and `text`, then `identity` and `sample_id`, and those of `group`,
+        `side` and `session` that are known. With `matches`, the column `matched` says whether a match names the row.
+
+    Raises:
+        ValueError: If the source cannot be read, has damaged identities, or holds embeddings.
+    """
+    return read_samples(source, Choices(**choices)).dataset
+
+
+def read_samples(name: str | os.PathLike[str], choices: Choices) -> Source:
+    """A source with identities that must hold samples, and not embeddings."""
+    if Path(name).suffix.lower() in arrays.SUFFIXES and Path(name).expanduser().is_file():
+        raise ValueError(
+            f"{name} holds embeddings, not samples. Give it to the command, or read it with `load_embeddings()`."
+        )
+    return selected(open_source(name, choices, embedded=False), choices)
+
+
+def read_source(name: str | os.PathLike[str], choices: Choices, naming: Naming = Naming.IDENTITIES) -> Source:
+    """The rows of a source that its options keep, be they samples or embeddings."""
+    return selected(open_source(name, choices, naming), choices)
+
+
+def read_cohort(name: str, choices: Choices) -> Source:
+    """A source beside the data. If it has no identities, each row is one."""
+    source = read_source(name, choices.for_other_sources, Naming.ANY)
+    return source if "identities" in source.labels else source.with_identity_per_row()
+
+
+def open_source(
+    name: str | os.PathLike[str], choices: Choices, naming: Naming = Naming.IDENTITIES, *, embedded: bool | None = None
+) -> Source:
+    """Every row of a source.
+
+    Args:
+        embedded: Whether it holds embeddings or samples. By default that is told from the source itself.
+    """
+    if choices.modality is not None:
+        options.choice("modality", choices.modality, options.MODALITIES)
+    path = Path(name).expanduser().absolute()
+    if choices.limits or (naming is Naming.ANY and _is_labelled_table(path, choices)):
+        naming = Naming.IDENTITIES
+    # Rows that need no identities may have ids, of which otherwise only two tables know.
+    is_for_ids = naming is not Naming.IDENTITIES and not choices.references
+    applicable = replace(choices, id_column=Choices.id_column) if is_for_ids else choices
+    if embedded is not False and (name == arrays.HUB_MODEL or arrays.holds_arrays(path, choices)):
+        applicable.require_applicable(name, arrays.kind_of(path))
+        source = arrays.read_arrays(os.fspath(name), choices, naming)
+    else:
+        source = _read_other(name, path, choices, naming, embedded)
+        applicable.require_applicable(name, source.description["kind"])
+    if source.dataset is not None:
+        _warn_of_idle_options(name, source, choices)
+        source = _with_its_labels(source)
+    is_local = name != arrays.HUB_MODEL and source.description["kind"] not in ("built-in", "benchmark", "hub")
+    description = {"name": os.fspath(name), "local": is_local} | source.description
+    return replace(source, name=os.fspath(name), description=description)
+
+
+def selected(source: Source, choices: Choices) -> Source:
+    """The rows that are neither ignored nor past a limit. Samples are checked too, before any is embedded."""
+    identities = source.labels.get("identities")
+    if identities is None:
+        return source
+    if ignored := labels.ignored_labels(choices.ignore_identities):
+        for message in labels.absent_labels(ignored, identities):
+            warn(f"In {source.name}: {message}", InputWarning)
+        if not (rows := labels.kept_rows(identities, ignored)):
+            raise ValueError(f"`ignore_identities` names every identity of {source.name}. Name fewer.")
+        source = replace(source.take(rows), description=source.description | {"ignored": len(identities) - len(rows)})
+    if not source.is_embedded:
+        _check_labels(source, choices)
+    if choices.limits:
+        ids = source.labels.get("sample_ids")
+        keys = hashing.text_keys(ids) if ids else hashing.row_keys(_quantised(source))
+        sides = plain_sides(source.labels.get("sides", ())) or None
+        most = choices.max_identities, choices.max_per_identity
+        source = source.take(limits.limited_rows(source.labels["identities"], keys, *most, choices.seed, sides))
+    return replace(source, description=source.description | choices.limits)
+
+
+def _quantised(source: Source) -> Any:
+    return exact.quantise(exact.as_matrix(source.embeddings)).numpy()
+
+
+def _is_labelled_table(path: Path, choices: Choices) -> bool:
+    is_plain = tables.is_table(path) and choices.id_column == Choices.id_column
+    return is_plain and tables.first_column(path, [choices.identity_column], choices) is not None
+
+
+def _read_other(
+    name: str | os.PathLike[str], path: Path, choices: Choices, naming: Naming, embedded: bool | None
+) -> Source:
+    """All but a file of arrays. The readers are imported here, since those of samples bring `datasets`."""
+    from cove_lightning.data import benchmarks, folders, glyphs, hub_datasets, listings, parquet, two_tables
+
+    # A name wins over a folder, so that a command means the same in every directory.
+    if name == GLYPHS:
+        return glyphs.read_glyphs()
+    if isinstance(name, str) and name in BENCHMARKS:
+        return benchmarks.read_benchmark(name, choices)
+    if path.is_dir():
+        if naming is Naming.PROBES or (naming is not Naming.IDENTITIES and folders.is_flat(path)):
+            found = folders.read_folder(path, 0, choices.modality)
+            return replace(found, dataset=found.dataset.remove_columns("identity"))
+        return folders.read_folder(path, choices.identity_depth, choices.modality, choices.session_depth)
+    suffix = path.suffix.lower()
+    if not path.exists():
+        is_repository = isinstance(name, str) and name.count("/") == 1 and all(name.split("/")) and name[0] not in ".~"
+        if is_repository and suffix not in (*tables.SUFFIXES, *arrays.SUFFIXES):
+            return hub_datasets.read_hub_dataset(str(name), choices)
+        raise (FileNotFoundError if embedded else ValueError)(
+            f"{name} is not a file, a folder, a Hub data set's owner/name, or one of "
+            f"{', '.join((GLYPHS, *BENCHMARKS))}."
+        )
+    if suffix not in tables.SUFFIXES:
+        raise ValueError(
+            f"{name} is not a table that can be read. Save it as one of {', '.join(tables.SUFFIXES)}, or unpack it."
+        )
+    if choices.references is not None:
+        return two_tables.read_two_tables(path, choices)
+    if choices.pair_columns is not None:
+        return listings.read_pairs(path, choices)
+    if suffix == ".parquet" and parquet.holds_media(path):
+        tables.warn_of_idle_encoding(path, choices.encoding)
+        return hub_datasets.read_media_parquet(path, choices)
+    return listings.read_rows(path, choices, naming, embedded)
+
+
+def _with_its_labels(source: Source) -> Source:
+    """A source of samples with plain sides and, if it has identities, sample ids. Its `labels` are its columns."""
+    from cove_lightning.data import schema
+
+    dataset = source.dataset
+    if "side" in dataset.column_names and (sides := schema.column(dataset, "side")) != plain_sides(sides):
+        dataset = dataset.remove_columns("side").add_column("side", plain_sides(sides))
+    if "identity" in dataset.column_names:
+        dataset = schema.with_sample_ids(dataset)
+    columns = {name: schema.column(dataset, header) for name, header in HEADERS.items() if header in dataset.features}
+    own_ids = columns.get("sample_ids", ())
+    is_named = bool(source.names)
+    return replace(
+        source,
+        dataset=dataset,
+        labels=columns | source.labels,
+        names=source.names if is_named else own_ids,
+        ids=source.ids if is_named and not dataset.features.get("identity") else own_ids,
+    )
+
+
+def _warn_of_idle_options(name: object, source: Source, choices: Choices) -> None:
+    kind = source.description["kind"]
+    applies = {
+        "encoding": kind in ("table", "pairs", "matched"),  # which say so themselves where it does not
+        "identity_column": kind in ("table", "hub"),
+        "side_column": kind != "matched",
+        "check_counts": kind == "benchmark",
+        "modality": choices.modality in source.dataset.column_names,
+    }
+    for option, has_effect in applies.items():
+        if not has_effect and getattr(choices, option) != getattr(Choices, option):
+            spelled = "check_counts=False" if option == "check_counts" else option
+            warn(f"`{spelled}` has no effect on {name}, which is read as {kind} data. Leave it out.")
+
+
+def _check_labels(source: Source, choices: Choices) -> None:
+    # The identities of pairs are named after their samples, which may be any text.
+    if source.description["kind"] != "pairs" and (damaged := labels.find_damage(set(source.labels["identities"]))):
+        raise ValueError(f"An identity of {source.name} is {damaged[1]}")
+    if unknown := sorted(set(source.labels.get("sides", ())) - set(SIDES)):
+        raise ValueError(
+            f"The column {choices.side_column} of {source.name} holds {unknown[0]!r}, but a side is probe or "
+            "reference, or else query or gallery. Write it so or delete such rows, or name another `side_column`."
+        )

@@ -1,0 +1,90 @@
+"""`Source`: the rows of some data, as samples or as embeddings, with all that is known of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from cove_lightning.core.rows import REFERENCE, plain_sides
+
+STAND_IN_WIDTH = 8
+
+
+@dataclass(frozen=True)
+class Source:
+    """What every reader returns, and what embedding returns again. It need not have identities.
+
+    Attributes:
+        dataset: The samples, in a `datasets.Dataset`. It is None for data that came as embeddings.
+        description: What reports record of the data.
+        name: What the user called it.
+        labels: The identities and other labels that it has, named as the arguments of `evaluate`.
+        names: For each row, what leads the user to it: its id or path, or else its place in the file.
+        ids: For each row, what a table of matches or a trial list calls it, if anything does.
+        columns, files: For a table of probes, the user's own columns and the files that it lists.
+        embeddings, encoder, doubts: Once it is embedded, the matrix, the encoder's description and each row's doubts.
+        origins: If rows were left out, each one's place among those that were read.
+        trials: The trial list that goes with it, if one does.
+    """
+
+    dataset: Any = None
+    description: dict[str, Any] = field(default_factory=dict)
+    name: str = ""
+    labels: dict[str, list[str]] = field(default_factory=dict)
+    names: Sequence[str] = ()
+    ids: Sequence[str] = ()
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+    files: Sequence[str] = ()
+    embeddings: Any = None
+    encoder: dict[str, Any] | None = None
+    doubts: Sequence[Sequence[str]] = ()
+    origins: Sequence[int] = ()
+    trials: Any = None
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @property
+    def is_embedded(self) -> bool:
+        """Whether it needs no encoder."""
+        return self.embeddings is not None
+
+    def take(self, rows: Sequence[int]) -> "Source":
+        """Some of its rows, given in ascending order."""
+        if len(rows) == len(self):
+            return self
+        return replace(
+            self,
+            dataset=None if self.dataset is None else self.dataset.select(rows),
+            labels={name: taken(column, rows) for name, column in self.labels.items()},
+            origins=taken(self.origins or range(len(self)), rows),
+            **{name: taken(getattr(self, name), rows) for name in ("names", "ids", "doubts", "embeddings")},
+        )
+
+    def with_labels(self, **labels: Sequence[str]) -> "Source":
+        """The same rows with other or further labels."""
+        return replace(self, labels=self.labels | {name: list(column) for name, column in labels.items()})
+
+    def with_identity_per_row(self) -> "Source":
+        """The same rows, each as an identity unlike any of another source. Rows that share an id stay one."""
+        return self.with_labels(identities=[f"{name} in {Path(self.name).name}" for name in self.ids or self.names])
+
+    def without_references(self) -> "Source":
+        """Its probes, or all its rows if it has no sides."""
+        sides = plain_sides(self.labels.get("sides", ()))
+        return self.take([row for row in range(len(self)) if not sides or sides[row] != REFERENCE])
+
+    def with_stand_ins(self, width: int = STAND_IN_WIDTH) -> "Source":
+        """Its labels on made-up embeddings, so that what those alone decide is refused before any long work."""
+        made_up = np.random.default_rng(0).random((len(self), width), dtype=np.float32) + 1
+        return replace(self, embeddings=made_up, encoder=None, doubts=())
+
+
+def taken(column: Any, rows: Sequence[int]) -> Any:
+    """Some rows of a matrix or of a list. A column that is None or empty stays so."""
+    if isinstance(column, np.ndarray | Tensor):
+        return column[list(rows)]
+    return [column[row] for row in rows] if column is not None and len(column) else column

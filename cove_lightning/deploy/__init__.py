@@ -1,0 +1,1 @@
+"""What users deploy: the verifier and the gallery, and what those share."""

@@ -1,0 +1,54 @@
+"""The forms in which a verifier and a gallery are given samples: with their labels apart, or as one mapping."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cove_lightning.core import doubts, encoder_match
+from cove_lightning.core.rows import Rows
+
+
+def rows_of(embeddings: Any, **labels: Any) -> Rows:
+    """The rows of a call. If `embeddings` is a mapping with a step's keys, it gives the labels that are None."""
+    if not isinstance(embeddings, Mapping):
+        return Rows.of(embeddings, **labels)
+    doubts_of(embeddings)
+    given = {**embeddings} | {key: each for key, each in labels.items() if each is not None}
+    return Rows.given_as("embeddings", given)
+
+
+def rows_of_pool(name: str, pool: Any, *, needs_identities: bool = True) -> Rows:
+    """The rows of the argument `calibration` or `cohort`, in any of its forms."""
+    doubts_of(pool)
+    return Rows.given_as(name, pool, needs_identities=needs_identities)
+
+
+def doubts_of(given: Any) -> Sequence[Sequence[str]]:
+    """Each row's doubts if an argument is `Embeddings` that have any, after a warning of them."""
+    found: Sequence[Sequence[str]] = getattr(given, "doubts", ()) if isinstance(given, Mapping) else ()
+    if any(found):
+        doubts.warn_of(given.get("sample_ids") or [f"row {row}" for row in range(len(found))], found)
+    return found
+
+
+def common_encoder(encoder: Any, **given: Any) -> dict[str, Any] | None:
+    """The description of `encoder`, or else the one that some arguments record. All that are known must agree."""
+    found = None if encoder is None else description_of(encoder)
+    for name, each in given.items():
+        recorded = getattr(each, "encoder", None) if isinstance(each, Mapping) else None
+        encoder_match.require_same(found, recorded, f"`{name}`")
+        found = found or recorded
+    return found
+
+
+def description_of(encoder: Any) -> dict[str, Any]:
+    """The description of an `Encoder`, or a copy of one that is given as it is."""
+    description = getattr(encoder, "description", encoder)
+    if not isinstance(description, Mapping):
+        raise ValueError(f"encoder must be an Encoder or its description, found {type(encoder).__name__}.")
+    return dict(description)
+
+
+def require_sides(encoder: Mapping[str, Any] | None, has_sides: bool, advice: str = "") -> None:
+    """Refuse samples without sides from an encoder that has a prompt for each."""
+    if not has_sides and encoder_match.has_two_prompts(encoder):
+        raise ValueError(f"{encoder_match.NEEDS_SIDES} {advice}".strip())

@@ -1,0 +1,28 @@
+"""The npz file in which COVE saves embeddings. Its arrays are named as the arguments of `evaluate`."""
+
+import io
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+# The encoder's description as JSON, and each row's doubts with spaces between them.
+ENCODER, DOUBTS = "cove_encoder", "cove_flags"
+
+
+def to_npz(
+    embeddings: np.ndarray,
+    labels: Mapping[str, Sequence[str] | None],
+    encoder: Mapping[str, Any] | None = None,
+    doubts: Sequence[Sequence[str]] = (),
+) -> bytes:
+    """The file's content. Labels that are None are left out."""
+    arrays: dict[str, Any] = {name: np.array(each, dtype=str) for name, each in labels.items() if each is not None}
+    if encoder is not None:
+        arrays[ENCODER] = np.array(json.dumps(encoder))
+    if any(doubts):
+        arrays[DOUBTS] = np.array(list(map(" ".join, doubts)))
+    stream = io.BytesIO()
+    np.savez(stream, embeddings=embeddings, **arrays)
+    return stream.getvalue()
