@@ -10,9 +10,12 @@ from scipy.signal import resample_poly
 
 from cove_lightning.encoders import clips
 from cove_lightning.encoders.clips import decode_clip
-from cove_lightning.encoders.inputs import read_audio
 
 RATE = 16_000
+
+
+def read_audio(source):
+    return decode_clip(source, RATE).value
 
 
 def tone(rate=RATE, seconds=1, pitch=220):
@@ -22,7 +25,7 @@ def tone(rate=RATE, seconds=1, pitch=220):
 @pytest.mark.parametrize(("rate", "suffix"), [(8_000, "wav"), (44_100, "flac"), (48_000, "wav")])
 def test_stereo_at_any_rate_gives_the_mono_clip(rate, suffix):
     soundfile.write(f"clip.{suffix}", np.stack([2 * tone(rate), np.zeros(rate)], axis=1), rate)
-    clip = read_audio(f"clip.{suffix}", RATE, 1)
+    clip = read_audio(f"clip.{suffix}")
     assert (clip.shape, clip.dtype) == ((RATE,), np.float32)
     assert np.abs(clip - tone())[100:-100].max() < 2e-3
 
@@ -55,7 +58,7 @@ def test_blocks_give_what_libsndfile_gives_for_the_whole(monkeypatch, suffix, su
 def test_decoding_1_flags_the_codecs_that_libsndfile_decodes_otherwise(suffix, subtype):
     soundfile.write(f"clip.{suffix}", tone(8_000), 8_000, subtype)
     assert [decode_clip(f"clip.{suffix}", RATE, decoding=each).doubts for each in (1, 2)] == [["decoder"], []]
-    assert np.corrcoef(read_audio(f"clip.{suffix}", RATE, 1)[:RATE], tone())[0, 1] > 0.98
+    assert np.corrcoef(read_audio(f"clip.{suffix}")[:RATE], tone())[0, 1] > 0.98
 
 
 @pytest.mark.parametrize(("suffix", "codec"), [("m4a", "aac"), ("m4a", "alac"), ("aac", "aac"), ("webm", "libopus")])
@@ -65,7 +68,7 @@ def test_what_phones_and_browsers_record_is_read(suffix, codec):
     with av.open(f"clip.{suffix}", "w") as container:
         stream = container.add_stream(codec, rate=48_000, layout="mono")
         container.mux([*stream.encode(frame), *stream.encode(None)])
-    clip = read_audio(Path(f"clip.{suffix}").read_bytes(), RATE, 1)
+    clip = read_audio(Path(f"clip.{suffix}").read_bytes())
     if suffix == "aac":  # a bare stream cannot say how long its encoder's lead-in is
         assert np.abs(np.fft.rfft(clip[:RATE])).argmax() == 220
     else:
@@ -77,20 +80,20 @@ def test_a_flac_is_read_whole_whatever_length_it_states(stated):
     soundfile.write("clip.flac", tone(), RATE)
     content = Path("clip.flac").read_bytes()
     restated = content[:22] + stated.to_bytes(4) + content[26:]
-    assert np.array_equal(read_audio(restated, RATE, 1), soundfile.read("clip.flac", dtype="float32")[0])
+    assert np.array_equal(read_audio(restated), soundfile.read("clip.flac", dtype="float32")[0])
 
 
 def test_a_flac_with_a_hole_is_refused():
     soundfile.write("clip.flac", np.random.default_rng(0).normal(0, 0.1, 5 * RATE), RATE)
     content = Path("clip.flac").read_bytes()
     with pytest.raises(ValueError, match="damaged"):
-        read_audio(content[:50_000] + bytes(9000) + content[59_000:], RATE, 1)
+        read_audio(content[:50_000] + bytes(9000) + content[59_000:])
 
 
 @pytest.mark.parametrize("gains", [(1, -1), (1, -0.9), (0.5, -1, 1, -0.5)])
 def test_inverted_channels_keep_the_sound(gains):
     soundfile.write("clip.wav", np.outer(tone(), gains), RATE, "FLOAT")
-    np.testing.assert_allclose(read_audio("clip.wav", RATE, 1), tone() * np.abs(gains).mean(), atol=1e-6)
+    np.testing.assert_allclose(read_audio("clip.wav"), tone() * np.abs(gains).mean(), atol=1e-6)
     old = decode_clip("clip.wav", RATE, decoding=1)
     np.testing.assert_allclose(old.value, tone() * np.mean(gains), atol=1e-6)
     assert "cancelled" in old.doubts
@@ -102,7 +105,7 @@ def test_inverted_channels_keep_the_sound(gains):
 def test_integers_are_brought_to_the_scale_of_a_file(dtype, bits):
     samples = np.round((tone() + dtype.startswith("u")) * 2 ** (bits - 1)).astype(dtype)
     source = {"array": samples, "sampling_rate": RATE}
-    np.testing.assert_allclose(read_audio(source, RATE, 1), tone(), atol=max(2.0**-bits, 1e-7) * 1.01)
+    np.testing.assert_allclose(read_audio(source), tone(), atol=max(2.0**-bits, 1e-7) * 1.01)
     old = decode_clip(source, RATE, decoding=1)
     assert (old.value.max(), old.doubts) == (np.float32(samples.max()), ["unscaled"])
 
@@ -112,7 +115,7 @@ def test_a_clip_past_the_limit_is_refused_before_it_is_decoded(monkeypatch):
     monkeypatch.delattr(clips, "_Mixer")
     for source in ("clip.wav", {"array": np.zeros(7300), "sampling_rate": 1}):
         with pytest.raises(ValueError, match="limit of 120 minutes"):
-            read_audio(source, RATE, 1)
+            read_audio(source)
 
 
 def test_a_clip_that_hides_its_length_meets_the_limit_too(monkeypatch):
@@ -120,7 +123,7 @@ def test_a_clip_that_hides_its_length_meets_the_limit_too(monkeypatch):
     soundfile.write("clip.flac", tone(seconds=4), RATE)
     content = Path("clip.flac").read_bytes()
     with pytest.raises(ValueError, match="longer than the limit"):
-        read_audio(content[:22] + bytes(4) + content[26:], RATE, 1)
+        read_audio(content[:22] + bytes(4) + content[26:])
 
 
 def test_only_a_files_own_sound_is_read(tmp_path):
@@ -129,7 +132,7 @@ def test_only_a_files_own_sound_is_read(tmp_path):
     Path("list.m3u8").write_text("#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nclip.mp3\n#EXT-X-ENDLIST\n")
     for name in ("list.wav", "list.m3u8"):
         with pytest.raises(ValueError, match="not audio in a known format"):
-            read_audio(name, RATE, 1)
+            read_audio(name)
     for url in (f"file:{tmp_path}/clip.mp3", "concat:clip.mp3|clip.mp3"):
         with pytest.raises(FileNotFoundError):
-            read_audio(url, RATE, 1)
+            read_audio(url)

@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,8 @@ from PIL import Image
 from small_models import as_released, images
 from torchvision.transforms.functional import to_tensor
 
-from cove_lightning import Encoder, load_encoder
-from cove_lightning.core.encoder_match import differences, sketch
+from cove_lightning import COVEWarning, Encoder, GuaranteeWarning, InputWarning, load_encoder
+from cove_lightning.core.encoder_match import OPTIONS, EncoderDescription, differences, sketch
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.encoder import differences_from
 from cove_lightning.encoders.loading import load_recorded
@@ -110,9 +111,9 @@ def test_an_encoder_takes_up_the_decoding_of_its_own_record_alone():
     new, old = encoder.description, as_released(encoder)
     assert differences_from(encoder, old | {"weights": "other"})
     assert (differences_from(encoder, new), encoder.description) == ([], new)
-    with pytest.warns(UserWarning, match="from decoding 2 to decoding 1"):
+    with pytest.warns(COVEWarning, match="from decoding 2 to decoding 1"):
         assert not differences_from(encoder, old)
-    with pytest.warns(UserWarning, match="blank"):
+    with pytest.warns(InputWarning, match="blank"):
         assert torch.equal(encoder.embed([white]), encoder.embed([white.convert("RGB")]))
     with pytest.warns(UserWarning, match="separate encoder"):
         assert (differences_from(encoder, new), encoder.description) == ([], new)
@@ -128,6 +129,8 @@ def test_a_description_restores_its_commit_and_options(tmp_path, hub):
     repository.commit({path.name: path.read_bytes() for path in Path("model").iterdir()})
     assert load_encoder("me/model").description["weights"] != encoder.description["weights"]
     assert load_encoder(encoder.description).description == encoder.description
+    assert type(encoder.description) is dict
+    assert {*encoder.description, *OPTIONS} <= set(EncoderDescription.__annotations__)
     with pytest.warns(UserWarning, match="decoding 1"):
         assert load_encoder(as_released(encoder)).description == encoder.description | {"decoding": 1}
     with pytest.raises(ValueError, match="Leave `pooling` out"):
@@ -211,3 +214,11 @@ def test_inference_tensors_are_checked_each_time_and_loading_makes_none(hashes):
         loaded = load_encoder(recorded)
         hashes.clear()
         assert (differences_from(loaded, recorded), hashes) == ([], [])
+
+
+def test_own_code_that_a_record_cannot_vouch_for_puts_the_guarantee_in_doubt():
+    encoder = Encoder(Picker(), transform=shrink)
+    recorded = as_released(encoder) | {"decoding": 2}
+    encoder.backbone.recipe = replace(encoder.backbone.recipe, own_code=True)
+    with pytest.warns(GuaranteeWarning, match="own code"):
+        assert not differences_from(encoder, recorded)

@@ -9,10 +9,13 @@ import pytest
 from PIL import Image, ImageDraw
 
 from cove_lightning.encoders.images import decode_image
-from cove_lightning.encoders.inputs import read_image
 
 GREYS = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 UPRIGHT = Image.fromarray(GREYS).convert("RGB")
+
+
+def read_image(source):
+    return decode_image(source).value
 
 
 def rotated_by_exif(path):

@@ -1,13 +1,59 @@
-"""Whether two descriptions are of one encoder, and the fingerprint by which that is told."""
+"""An encoder's options and description, whether two descriptions are of one encoder, and its fingerprint."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from hashlib import shake_128
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderOptions:
+    """The arguments of `load_encoder` that a description records and a saved encoder keeps, in their stored order."""
+
+    modality: str | None = None
+    pooling: str | None = None
+    image_size: int | None = None
+    crop: float | None = None
+    prompt: str | None = None
+    probe_prompt: str | None = None
+    reference_prompt: str | None = None
+
+
+class EncoderDescription(TypedDict, total=False):
+    """What reports and verifiers record of an encoder. It is a plain dict, and an earlier release's has fewer keys.
+
+    The keys from `modality` to `reference_prompt` are the options of `load_encoder`, as they took effect.
+    """
+
+    name: str | None  # None where a local path was kept off the Hub
+    local: bool
+    revision: str | None
+    commit: str | None
+    function: bool  # whether `name` is the user's own function
+    checkpoint: dict[str, Any]
+    library: str
+    library_version: str
+    architecture: str
+    modality: str
+    pooling: str | None
+    image_size: int | None
+    crop: float | None
+    prompt: str | None
+    probe_prompt: str | None
+    reference_prompt: str | None
+    preprocessing: dict[str, Any]
+    precision: str
+    weights: str | None  # their hash, or None where they were sharded
+    own_code: bool
+    loading: int
+    decoding: int
+    fingerprint: dict[str, Any]
+
+
 SIDE_PROMPTS = ("probe_prompt", "reference_prompt")
-OPTIONS = ("modality", "pooling", "image_size", "crop", "prompt", *SIDE_PROMPTS)
+OPTIONS = tuple(option.name for option in fields(EncoderOptions))
 IDENTITY = ("weights", "architecture", *OPTIONS, "preprocessing")
 # Raise this when a published model is built otherwise, and keep the earlier way for the verifiers that use it.
 NEWEST_LOADING = 2

@@ -13,22 +13,17 @@ def numpy_counts_bits() -> bool:
 
 def matmul_is_lowered(cuda: bool) -> bool:
     """Whether torch may round the inputs of a float32 product."""
+    return matmul_precision(cuda) not in ("none", "ieee")
+
+
+def matmul_precision(cuda: bool) -> str:
+    """How far torch may round the inputs of a float32 product: to `tf32` or `bf16`, or else `ieee` or `none`."""
     import torch
 
     backend = torch.backends.cuda if cuda else torch.backends.mkldnn
     # Since torch 2.9 each backend has a setting, and the older getter raises once one of those has been used.
-    if (setting := getattr(getattr(backend, "matmul", None), "fp32_precision", None)) is not None:
-        return setting not in ("none", "ieee")
-    return torch.get_float32_matmul_precision() != "highest"
-
-
-def cpu_matmul_is_bfloat16() -> bool:
-    """Whether torch may round them as far as bfloat16 on a CPU."""
-    import torch
-
-    if (setting := getattr(getattr(torch.backends.mkldnn, "matmul", None), "fp32_precision", None)) is not None:
-        return bool(setting == "bf16")
-    return torch.get_float32_matmul_precision() == "medium"
+    setting = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
+    return setting or {"highest": "ieee", "high": "tf32", "medium": "bf16"}[torch.get_float32_matmul_precision()]
 
 
 def hub_connection_errors() -> tuple[type[Exception], ...]:

@@ -6,7 +6,7 @@ from base64 import b64encode
 from cove_lightning.core.rows import REFERENCE
 from cove_lightning.data import schema
 from cove_lightning.data.source import Source
-from cove_lightning.encoders.inputs import read_image
+from cove_lightning.encoders.images import decode_image
 
 THUMBNAIL_SIDE = 96
 PREVIEW_CHARACTERS = 200
@@ -25,7 +25,7 @@ def previews(source: Source, named: set[tuple[str, str]]) -> dict[str, dict[str,
         if "text" in row:
             shown[key] = {"text": row["text"][:PREVIEW_CHARACTERS]}
         elif "image" in row:
-            image, stream = read_image(row["image"]), io.BytesIO()
+            image, stream = decode_image(row["image"]).value, io.BytesIO()
             image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
             image.save(stream, "png")
             shown[key] = {"thumbnail": b64encode(stream.getvalue()).decode()}

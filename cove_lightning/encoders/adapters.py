@@ -50,7 +50,7 @@ def load(request: Request, load_base: Callable[[Request], Backbone]) -> Backbone
         with suppress(ValueError):
             earlier = _adapted(request, load_base, weights.parent, full_names=False)
             if earlier.weights_hash() == request.recorded.get("weights"):
-                request.doubts.append(
+                request.warnings.append(
                     f"The adapter in {request.location} is merged without the patterns that name its layers in full, "
                     "as when the verifier was calibrated, so that its decisions stay the same. Calibrate again."
                 )

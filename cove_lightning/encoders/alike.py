@@ -1,6 +1,5 @@
 """Different inputs that an encoder embeds alike."""
 
-import warnings
 from collections.abc import Hashable, Sequence
 from functools import partial
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from cove_lightning.core.doubts import Doubt
 from cove_lightning.core.encoder_match import fixed_bytes
+from cove_lightning.core.warning_classes import warn
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.fingerprint import fixed_inputs, try_embedding
 
@@ -58,7 +58,7 @@ def check_encoder(backbone: Backbone, device: torch.device, name: str, *, is_rec
     )
     if spread < _SAME_EMBEDDING and not is_recorded and not (recipe.is_own and recipe.modality == "text"):
         raise ValueError(fault)
-    warnings.warn(fault, stacklevel=4)
+    warn(fault)
 
 
 def _spread(backbone: Backbone, device: torch.device, enough: float) -> float | None:

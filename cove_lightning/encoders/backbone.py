@@ -14,10 +14,14 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from cove_lightning.core.encoder_match import EncoderOptions
+
+_CPU_SECONDS_AT_ONCE = 30
+
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """How a model embeds. The fields up to `preprocessing` go into reports.
+class Recipe(EncoderOptions):
+    """How a model embeds. Its options, and the fields up to `preprocessing`, go into reports.
 
     Attributes:
         own_code: The repository's code runs where transformers also has a stock class.
@@ -27,12 +31,6 @@ class Recipe:
     library_version: str | None = None
     architecture: str
     modality: str
-    pooling: str | None = None
-    image_size: int | None = None
-    crop: float | None = None
-    prompt: str | None = None
-    probe_prompt: str | None = None
-    reference_prompt: str | None = None
     preprocessing: dict[str, Any] = field(default_factory=dict)
     configuration: str = ""
     own_code: bool = False
@@ -139,6 +137,11 @@ def stack_by_shape(features: Sequence[Any]) -> Any:
         {"rows": torch.tensor(rows), "inputs": default_collate([features[row] for row in rows])}
         for rows in rows_by_shape.values()
     ]
+
+
+def clips_at_once(waves: Tensor, rate: int) -> int:
+    """How many of a batch of `(clips, samples)` to run together. A first convolution takes 7 MB for each second."""
+    return max(1, _CPU_SECONDS_AT_ONCE * rate // waves.shape[1]) if waves.is_cpu else len(waves)
 
 
 def channels_last(images: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ inputs are embedded again.
 """
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from importlib.metadata import PackageNotFoundError, version
@@ -34,18 +34,17 @@ _NOT_IN_KEY = ("name", "local", "revision", "fingerprint", "decoding", "loading"
 class EmbeddingCache:
     """One encoder's embeddings, by content hash."""
 
-    def __init__(self, root: str | None, encoder: Encoder, description: dict[str, object]) -> None:
+    def __init__(self, root: str | None, encoder: Encoder, description: Mapping[str, object]) -> None:
         decoding = decoding_of(description)
         deciding = {key: value for key, value in description.items() if key not in _NOT_IN_KEY}
         deciding |= {"decoding": decoding} if decoding != 1 else {}
         deciding |= {"own_code": True} if encoder.backbone.recipe.own_code else {}
-        base = Path(root).expanduser() if root else Path(constants.HF_ASSETS_CACHE, "cove-lightning")
-        self.root = base
+        self.root = Path(root).expanduser() if root else Path(constants.HF_ASSETS_CACHE, "cove-lightning")
 
         def folder(decoders: Sequence[str]) -> Path:
             libraries = [version(name) for name in decoders]
             key = json.dumps([deciding, encoder.backbone.recipe.configuration, libraries], sort_keys=True)
-            return base / f"v{FORMAT_VERSION}-{_short_hash(key.encode())}"
+            return self.root / f"v{FORMAT_VERSION}-{_short_hash(key.encode())}"
 
         self.folder = folder(_DECODERS[encoder.modality])
         self._first_folder: Path | None = None

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from cove_lightning.core import encoder_match, options
 from cove_lightning.core.doubts import warn_of
-from cove_lightning.core.encoder_match import SIDE_PROMPTS
+from cove_lightning.core.encoder_match import OPTIONS, SIDE_PROMPTS, EncoderDescription
 from cove_lightning.core.rows import known_side
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 from cove_lightning.encoders import alike
@@ -31,14 +31,13 @@ from cove_lightning.storage import files, folders
 OPTIONS_FILE = "cove_encoder.json"
 # What a saved encoder that has no list of its files may hold. Left beside another model, these would be read as its.
 _MODEL_FILES = ("model*.safetensors*", "modules.json", "*config*.json", "tokenizer.json", "[0-9]_*/*")
-SAVED_OPTIONS = encoder_match.OPTIONS
 _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _FAULTS_OF_DECODING_1 = {
     "image": "It loses white artwork on a transparent ground, and the detail of 12-bit images.",
     "audio": "It loses stereo with an inverted channel, and cuts long clips or needs much memory for them.",
 }
 # The description with which each encoder last passed a check. It is kept outside, so that no copy or pickle has it.
-_CHECKED: "WeakKeyDictionary[Encoder, tuple[Snapshot, dict[str, Any]]]" = WeakKeyDictionary()
+_CHECKED: "WeakKeyDictionary[Encoder, tuple[Snapshot, EncoderDescription]]" = WeakKeyDictionary()
 
 
 class Encoder(LightningModule):
@@ -53,6 +52,9 @@ class Encoder(LightningModule):
         sampling_rate: The rate to which clips are resampled.
         precision: `32-true`, `bf16-mixed` or `16-mixed`.
         name: What reports call it.
+
+    Attributes:
+        modality: `image`, `text` or `audio`.
     """
 
     def __init__(
@@ -85,7 +87,7 @@ class Encoder(LightningModule):
 
     @property
     def preprocessor(self) -> Preprocessor:
-        """Decoding and batching."""
+        """The steps from sources to a batch, without the weights, for the workers of a data loader."""
         return Preprocessor.of(self.backbone, self._decoding)
 
     @property
@@ -98,13 +100,21 @@ class Encoder(LightningModule):
         return super()._apply(*args, **kwargs)
 
     def preprocess(self, samples: Sequence[Any], *, side: str | None = None) -> Any:
-        """What `forward` takes, from paths, bytes, `PIL` images or texts."""
+        """Decode and transform samples into one batch for `forward`, with the warnings of `embed` about each input.
+
+        Args:
+            samples: Paths, bytes, `PIL` images or texts.
+            side: `probe` or `reference`. It is needed only where each has its own prompt.
+
+        Raises:
+            ValueError: If a sample cannot be read.
+        """
         batch = of_side(self, side).preprocessor.batch(self._named(samples))
         warn_of(batch.names, batch.doubts)
         return batch.inputs
 
     def forward(self, inputs: Any) -> Tensor:
-        """Embeddings of shape `(batch, width)`."""
+        """Embeddings of shape `(batch, width)`, with gradients, from what `preprocess` gives."""
         if isinstance(inputs, list) and isinstance(inputs[0], Mapping) and "rows" in inputs[0]:
             order = torch.cat([part["rows"] for part in inputs]).argsort()
             return torch.cat([self._embed_part(part) for part in inputs])[order]
@@ -129,10 +139,20 @@ class Encoder(LightningModule):
         return self.transfer_batch_to_device(inputs, self._weights_device, 0)
 
     def embed(self, samples: Sequence[Any], *, batch_size: int = 32, side: str | None = None) -> Tensor:
-        """Float32 embeddings of paths, bytes, `PIL` images or texts, in evaluation mode and without gradients.
+        """Embed samples in evaluation mode and without gradients.
 
-        It warns of inputs that could be accepted as others, such as blank images and texts that the model cuts.
-        `side` is `probe` or `reference`. It picks the prompt, and is needed only where the two have their own.
+        Inputs that could be accepted as others, such as blank images and cut texts, give an `InputWarning`.
+
+        Args:
+            samples: Paths, bytes, `PIL` images or texts.
+            batch_size: How many go through the model at once.
+            side: `probe` or `reference`. It is needed only where each has its own prompt.
+
+        Returns:
+            Float32 embeddings of shape `(samples, width)`, on the device of the weights.
+
+        Raises:
+            ValueError: If there are no samples, or some cannot be read.
         """
         embeddings, known = embed_with_doubts(self, samples, batch_size, side)
         warn_of(known.names, known.doubts)
@@ -156,7 +176,7 @@ class Encoder(LightningModule):
     test_step = validation_step
 
     @property
-    def description(self) -> dict[str, Any]:
+    def description(self) -> EncoderDescription:
         """What reports and verifiers record: the model's origin, how it embeds, and what its weights are now.
 
         Weights that are sharded over several processes have no hash and no fingerprint. Those would take every
@@ -164,7 +184,7 @@ class Encoder(LightningModule):
         """
         recipe = self.backbone.recipe
         sharded = self.backbone.is_sharded
-        fields = {key: getattr(recipe, key) for key in ("library", "architecture", *SAVED_OPTIONS, "preprocessing")}
+        fields = {key: getattr(recipe, key) for key in ("library", "architecture", *OPTIONS, "preprocessing")}
         # These name the cache's folder, which must stay the same for an encoder with one prompt.
         fields = {key: value for key, value in fields.items() if value is not None or key not in SIDE_PROMPTS}
         extra = {
@@ -178,7 +198,7 @@ class Encoder(LightningModule):
         if not sharded:
             with self._evaluating():
                 behaviour["fingerprint"] = fingerprint(self.backbone, self._weights_device)
-        description: dict[str, Any] = json.loads(json.dumps(self._origin | fields | extra | behaviour))
+        description: EncoderDescription = json.loads(json.dumps(self._origin | fields | extra | behaviour))
         return description
 
     def _take_up_loading(self, recorded: Mapping[str, Any]) -> bool:
@@ -200,8 +220,12 @@ class Encoder(LightningModule):
         )
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the model and its options to a folder that `load_encoder` reads back, and return the folder."""
-        chosen = {key: getattr(self.backbone.recipe, key) for key in SAVED_OPTIONS}
+        """Write the model and its options to a folder that `load_encoder` reads back, and return the folder.
+
+        Raises:
+            ValueError: For your own module or an ONNX file, which cannot be rebuilt from a folder.
+        """
+        chosen = {key: getattr(self.backbone.recipe, key) for key in OPTIONS}
         # A reader of format 1 would drop the prompts, or build the model by loading 1.
         newer = self.backbone.side_steps or self.backbone.recipe.own_code or self._as_released
         with folders.filling(folder, OPTIONS_FILE, unlisted=_MODEL_FILES) as draft:

@@ -37,7 +37,7 @@ def fingerprint(backbone: Backbone, device: torch.device) -> dict[str, Any]:
     """The fingerprint of a model in evaluation mode. Each input is embedded alone, and without mixed precision."""
     recipe = backbone.recipe
     tolerance = _TOLERANCE[recipe.modality] if device.type == "cpu" else _ACCELERATOR_TOLERANCE
-    if backbone.weights_dtype in (torch.float16, torch.bfloat16) or versions.cpu_matmul_is_bfloat16():
+    if backbone.weights_dtype in (torch.float16, torch.bfloat16) or versions.matmul_precision(cuda=False) == "bf16":
         tolerance = _LOWERED_TOLERANCE
     # Libraries add and drop index buffers between releases, so only a user's own are held to the bit.
     exact = {"tolerance": tolerance, "buffers": _buffers_hash(backbone) if recipe.is_own else None}

@@ -70,17 +70,3 @@ def name_of(source: Any, row: int, modality: str) -> str:
     file = source.get("path") if isinstance(source, Mapping) else getattr(source, "filename", source)
     is_file = isinstance(file, os.PathLike) or (isinstance(file, str) and modality != "text")
     return str(file) if is_file and file else f"sample {row}"
-
-
-def read_image(source: Any) -> Any:
-    """The upright RGB image that a model is given."""
-    from cove_lightning.encoders.images import decode_image
-
-    return decode_image(source).value
-
-
-def read_audio(source: Any, rate: int, shortest: int) -> Any:
-    """The float32 mono clip that a model is given."""
-    from cove_lightning.encoders.clips import decode_clip
-
-    return decode_clip(source, rate, shortest).value

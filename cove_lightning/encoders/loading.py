@@ -1,9 +1,8 @@
 """`load_encoder`: from one string, or from a recorded description, to an `Encoder`."""
 
 import os
-import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,24 +10,15 @@ from typing import Any
 import torch
 
 from cove_lightning.core import encoder_match, options
+from cove_lightning.core.encoder_match import OPTIONS, EncoderOptions
+from cove_lightning.core.warning_classes import warn
 from cove_lightning.encoders import alike, checkpoints, families, onnx_models, own_models, places
 from cove_lightning.encoders.backbone import Backbone
-from cove_lightning.encoders.encoder import OPTIONS_FILE, SAVED_OPTIONS, Encoder, differences_from
+from cove_lightning.encoders.encoder import OPTIONS_FILE, Encoder, differences_from
 from cove_lightning.encoders.request import Request
 from cove_lightning.storage import files, locks
 
 MOST_PIXELS_A_SIDE = 4096
-
-
-@dataclass
-class _SavedOptions:
-    modality: str | None = None
-    pooling: str | None = None
-    image_size: int | None = None
-    crop: float | None = None
-    prompt: str | None = None
-    probe_prompt: str | None = None
-    reference_prompt: str | None = None
 
 
 def load_encoder(
@@ -59,34 +49,36 @@ def load_encoder(
         crop: For timm models, the share of the resized image that the centre crop keeps.
         prompt: Text to put before each text, or the name of one of the model's own prompts.
         probe_prompt: The prompt of probes, where it differs from that of references.
-        reference_prompt: The prompt of references.
+        reference_prompt: The prompt of references, where it differs from that of probes.
         preprocessing: For an ONNX file, how its inputs are prepared, such as `mean=127.5,std=127.5,channels=rgb`.
         checkpoint: A Lightning checkpoint or a state dict, whose keys must all fit. It is read as weights only.
         revision: A branch, tag or commit. The commit that it resolves to is recorded.
         precision: `32-true`, `bf16-mixed` or `16-mixed`. Under the first, a description or a function keeps its own.
         trust_remote_code: Allow the repository's own code to run.
 
+    Returns:
+        An `Encoder` in evaluation mode. A published model is on the CPU, with float32 weights.
+
     Raises:
         ValueError: If the model cannot be found, is not supported, would embed otherwise than its makers intend, or
             is not the one that was recorded.
     """
-    choices = {
-        "modality": None if modality is None else options.choice("modality", modality, options.MODALITIES),
-        "pooling": pooling,
-        "image_size": None if image_size is None else options.whole("image_size", image_size, 1, MOST_PIXELS_A_SIDE),
-        "crop": crop if crop in (None, 1) else options.share("crop", crop),
-        "prompt": prompt,
-        "probe_prompt": probe_prompt,
-        "reference_prompt": reference_prompt,
-        "preprocessing": preprocessing,
-    }
-    lowered = None if options.precision(precision) == "32-true" else precision
+    arguments = locals()
+    choices = {key: arguments[key] for key in (*OPTIONS, "preprocessing")}
+    if modality is not None:
+        options.choice("modality", modality, options.MODALITIES)
+    if image_size is not None:
+        choices["image_size"] = options.whole("image_size", image_size, 1, MOST_PIXELS_A_SIDE)
+    if crop not in (None, 1):
+        choices["crop"] = options.share("crop", crop)
+    precision = options.precision(precision)
+    lowered = None if precision == "32-true" else precision
     given = [key for key, value in (choices | {"revision": revision}).items() if value is not None]
     if isinstance(name, Mapping):
         if given:
             raise ValueError(f"A recorded description decides the encoder's options. Leave `{given[0]}` out.")
         return load_recorded(
-            {**name, "precision": options.precision(lowered)} if lowered else name,
+            {**name, "precision": lowered} if lowered else name,
             checkpoint=checkpoint,
             trust_remote_code=trust_remote_code,
             if_moved="Load it by that name or from where it is, and pass it to the verifier's check_encoder.",
@@ -110,7 +102,8 @@ def load_recorded(
 
     A description is data from anywhere, so a function is imported only if it is named in `moved_to`.
     """
-    name, known_as = moved_to or recorded.get("name"), recorded.get("name") or "a local encoder"
+    name = moved_to or recorded.get("name")
+    known_as = recorded.get("name") or "a local encoder"
     is_own = recorded.get("library") == "torch" or recorded.get("function") or own_models.is_function(name)
     if is_own and not moved_to:
         raise ValueError(
@@ -122,7 +115,7 @@ def load_recorded(
         raise ValueError(
             f"The verifier's encoder was a file or folder that is not here ({name or 'unnamed'}). {if_moved}"
         )
-    choices = {key: recorded.get(key) for key in SAVED_OPTIONS}
+    choices = {key: recorded.get(key) for key in OPTIONS}
     checkpoint = checkpoint or _recorded_checkpoint(recorded, name)
     choices["preprocessing"] = recorded.get("preprocessing") if recorded.get("library") == "onnxruntime" else None
     choices["recorded"] = recorded
@@ -163,7 +156,6 @@ def _load(
     precision: str | None,
     **choices: Any,
 ) -> Encoder:
-    precision = precision and options.precision(precision)
     weights = Path(checkpoint).expanduser().resolve() if checkpoint else None
     if own_models.is_function(name):
         encoder = own_models.load(str(name), weights)
@@ -174,8 +166,11 @@ def _load(
             )
         encoder._origin = {"name": name, "local": True, "function": True}
     else:
+        # Importing timm takes seconds, and a text model that was recorded under this name is not in its registry.
+        recorded = choices.get("recorded", {})
+        ask_timm = not (recorded.get("modality") == "text" and recorded.get("name") == name)
         with locks.reading(name):  # a save at the same time would leave files of two models
-            encoder = _published(places.find(name, revision), weights, choices)
+            encoder = _published(replace(places.find(name, revision, ask_timm=ask_timm), **choices), weights)
     if weights:
         encoder._origin["checkpoint"] = {"name": str(weights), "local": True}
     if encoder.backbone.recipe.library == "onnxruntime" and precision not in (None, "32-true"):
@@ -186,25 +181,23 @@ def _load(
     return encoder
 
 
-def _published(place: places.Place, checkpoint: Path | None, choices: dict[str, Any]) -> Encoder:
-    request = Request(place.repository, place.timm_name, **choices)
-    if place.onnx_file:
-        encoder = Encoder(onnx_models.load(request, place.onnx_file))
+def _published(request: Request, checkpoint: Path | None) -> Encoder:
+    if request.onnx_file:
+        if checkpoint:
+            raise ValueError("An ONNX file holds its own weights. Leave `checkpoint` out.")
+        encoder = Encoder(onnx_models.load(request, request.onnx_file))
     else:
         request.leave_out("preprocessing", because="has its own, and only an ONNX file does not")
         request = _with_saved_options(request)
-        unsure = OPTIONS_FILE in place.repository.unknown
         encoder = Encoder(_backbone(request, checkpoint))
-        if unsure:
-            request.doubts.append(
-                f"Which files {request.location} has cannot be told offline, so those in the cache are taken for all. "
-                "Load it once with a connection to check that."
-            )
-    if place.onnx_file and checkpoint:
-        raise ValueError("An ONNX file holds its own weights. Leave `checkpoint` out.")
-    encoder._origin = place.origin
-    for doubt in dict.fromkeys(request.doubts):
-        warnings.warn(doubt, stacklevel=4)
+    if OPTIONS_FILE in request.repository.unknown:
+        request.warnings.append(
+            f"Which files {request.location} has cannot be told offline, so those in the cache are taken for all. "
+            "Load it once with a connection to check that."
+        )
+    encoder._origin = request.origin
+    for message in dict.fromkeys(request.warnings):
+        warn(message)
     if encoder.backbone.faults:
         encoder._warn_of_faults()
     elif request.faults:
@@ -215,12 +208,12 @@ def _published(place: places.Place, checkpoint: Path | None, choices: dict[str, 
 def _with_saved_options(request: Request) -> Request:
     if request.timm_name or not (path := request.repository.find(OPTIONS_FILE)):
         return request
-    saved = files.from_json(path.read_bytes(), _SavedOptions, 2, f"{OPTIONS_FILE} in {request.location}")
+    saved = files.from_json(path.read_bytes(), EncoderOptions, 2, f"{OPTIONS_FILE} in {request.location}")
     if request.modality not in (None, saved.modality):
         return request
     if request.prompt is not None:
-        saved.probe_prompt = saved.reference_prompt = None
-    return replace(request, **{key: getattr(saved, key) for key in SAVED_OPTIONS if getattr(request, key) is None})
+        saved = replace(saved, probe_prompt=None, reference_prompt=None)
+    return replace(request, **{key: getattr(saved, key) for key in OPTIONS if getattr(request, key) is None})
 
 
 def _backbone(request: Request, checkpoint: Path | None) -> Backbone:
@@ -238,4 +231,4 @@ def _as_released(
     if current.weights_hash() != weights:
         return None
     with locks.reading(request.location):
-        return _backbone(replace(request, released=recorded, faults=[], doubts=[]), checkpoint)
+        return _backbone(replace(request, released=recorded, faults=[], warnings=[]), checkpoint)

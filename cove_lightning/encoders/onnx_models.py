@@ -131,7 +131,7 @@ def _require_one_scaling(request: Request, name: str, path: Path, entry: str, st
     fault = f"{name} scales its own pixels, so the stated `preprocessing` scales them twice."
     if request.recorded is None:
         raise ValueError(f'{fault} Give `preprocessing="mean=0,std=1,channels={stated.channels}"`.')
-    request.doubts.append(f"{fault} It is kept, so that decisions stay the same. Calibrate again with mean=0,std=1.")
+    request.warnings.append(f"{fault} It is kept, so that decisions stay the same. Calibrate again with mean=0,std=1.")
 
 
 def _own_scaling(path: Path, entry: str) -> tuple[bool, bool]:

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from cove_lightning.core.doubts import Doubt
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
-from cove_lightning.encoders.prompts import Prompts
-from cove_lightning.encoders.request import Request
+from cove_lightning.encoders.request import Request, steps_for
 from cove_lightning.encoders.texts import TokenCheck
 
 _CONFIG = "open_clip_config.json"
@@ -22,7 +21,7 @@ _TOKENIZER_FILES = r"(tokenizer|vocab|merges|spiece|sentencepiece|special_tokens
 
 
 @dataclass(frozen=True)
-class _Tokens:
+class _ClipTokens:
     tokenizer: Any
     prompt: str
 
@@ -73,7 +72,8 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     except RuntimeError as error:
         raise ValueError(f"The weights of {request.location} do not fit its {_CONFIG}: {error!s:.300}") from error
 
-    prompts, tokenizer_files = Prompts.of(request), []
+    prompts = request.prompts()
+    tokenizer_files = []
     steps: Steps | dict[str, Steps] = Steps(transform, stack_by_shape)
     if modality == "image":
         preprocessing = dict(open_clip.get_model_preprocess_cfg(model))
@@ -83,7 +83,7 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         if borrowed and repository.is_folder:
             raise ValueError(f"{request.location} has no tokenizer files, so every word would be unknown to it.")
         tokenizer = open_clip.get_tokenizer(f"hf-hub:{request.location}" if borrowed else place)
-        steps = prompts.steps(partial(_text_steps, tokenizer))
+        steps = steps_for(prompts, partial(_text_steps, tokenizer))
         preprocessing = {"max_tokens": tokenizer.context_length}
     recipe = Recipe(
         library="open_clip_torch",
@@ -93,7 +93,7 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         image_size=request.image_size,
         preprocessing=preprocessing,
         configuration=json.dumps(settings, sort_keys=True),
-        **vars(prompts),
+        **prompts,
     )
     backbone = OpenClipBackbone(model, steps, recipe)
     backbone.settings, backbone.tokenizer_files = settings, tokenizer_files
@@ -101,7 +101,7 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
 
 
 def _text_steps(tokenizer: Any, prompt: str) -> Steps:
-    tokens, inner = _Tokens(tokenizer, prompt), getattr(tokenizer, "tokenizer", None)
+    tokens, inner = _ClipTokens(tokenizer, prompt), getattr(tokenizer, "tokenizer", None)
     if not hasattr(inner, "num_special_tokens_to_add"):
         return Steps(str, tokens, tokens.check)
     return Steps(str, tokens, TokenCheck(inner, prompt, tokenizer.context_length, tokenizer.clean_fn))

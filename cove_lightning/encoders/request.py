@@ -1,43 +1,41 @@
 """What a family of models is asked to load, and how it says that something is wrong with that."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
+from cove_lightning.core.encoder_match import EncoderOptions
+from cove_lightning.core.rows import PROBE, REFERENCE
+from cove_lightning.encoders.backbone import Steps
 from cove_lightning.encoders.repository import Repository
 
 _OWNERS = {"image_size": "image", "crop": "image", "prompt": "text", "probe_prompt": "text", "reference_prompt": "text"}
 
 
 @dataclass(frozen=True)
-class Request:
+class Request(EncoderOptions):
     """A model's files, and the user's choices for it.
 
     Attributes:
+        timm_name: Set where timm's own registry describes the model, and the repository only holds its weights.
         adapter: The repository of a PEFT adapter for this model, whose tokenizer or processor goes before its own.
         recorded: The description that the model is restored from, if it is.
         released: A description with loading 1. The model is then built as release 0.1 built it, faults included.
         faults: What loading 1 gets wrong for this model.
-        doubts: Warnings for the caller.
+        warnings: What to tell the caller once the model is loaded.
     """
 
     repository: Repository
     timm_name: str | None = None
-    modality: str | None = None
-    pooling: str | None = None
-    image_size: int | None = None
-    crop: float | None = None
-    prompt: str | None = None
-    probe_prompt: str | None = None
-    reference_prompt: str | None = None
+    onnx_file: str | None = None
     preprocessing: str | Mapping[str, Any] | None = None
     trust_remote_code: bool = False
     adapter: Repository | None = None
     recorded: Mapping[str, Any] | None = None
     released: Mapping[str, Any] | None = None
     faults: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def location(self) -> str:
@@ -48,6 +46,17 @@ class Request:
     def commit(self) -> str | None:
         """The commit that every file is taken from."""
         return self.repository.commit
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """What a description records of where the model is."""
+        name = f"{self.location}/{self.onnx_file}" if self.onnx_file else self.location
+        return {
+            "name": f"timm/{self.timm_name}" if self.timm_name else name,
+            "local": self.repository.is_folder,
+            "revision": self.repository.revision,
+            "commit": self.commit,
+        }
 
     def mends(self, fault: str) -> bool:
         """Note a fault of loading 1, and say whether to correct it. The correction must show in the recipe."""
@@ -88,3 +97,23 @@ class Request:
         """Refuse options that would have no effect."""
         if given := [option for option in options if getattr(self, option) is not None]:
             raise ValueError(f"Leave `{given[0]}` out: {self.location} {because}.")
+
+    def prompts(self, text_of: Callable[[str | None], str | None] = lambda asked: asked) -> dict[str, Any]:
+        """The recipe's `prompt`, or else those of both sides if they differ. A side without one has the empty text.
+
+        Args:
+            text_of: Looks up a model's own prompts by name, and its default one by None.
+        """
+        probe, reference = (
+            text_of(self.prompt if own is None else own) for own in (self.probe_prompt, self.reference_prompt)
+        )
+        if (probe or "") == (reference or ""):
+            return {"prompt": probe}
+        return {"probe_prompt": probe or "", "reference_prompt": reference or ""}
+
+
+def steps_for(prompts: Mapping[str, Any], with_prompt: Callable[[str], Steps]) -> Steps | dict[str, Steps]:
+    """The preprocessing under one prompt, or that of each side, from what `Request.prompts` gives."""
+    if "prompt" in prompts:
+        return with_prompt(prompts["prompt"] or "")
+    return {side: with_prompt(prompts[f"{side}_prompt"]) for side in (PROBE, REFERENCE)}

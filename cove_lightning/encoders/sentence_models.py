@@ -1,7 +1,6 @@
 """sentence-transformers models, with their own pooling, prompts and further layers."""
 
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,17 +10,8 @@ from torch import Tensor
 
 from cove_lightning.encoders import transformers_base, transformers_texts, unused, vetting
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, describe_tokenizer, stack_by_shape
-from cove_lightning.encoders.prompts import Prompts
-from cove_lightning.encoders.request import Request
+from cove_lightning.encoders.request import Request, steps_for
 from cove_lightning.encoders.texts import TokenCheck
-
-
-@dataclass(frozen=True)
-class _Pixels:
-    model: Any
-
-    def __call__(self, image: Any) -> dict[str, Tensor]:
-        return {name: each[0] for name, each in self.model.preprocess([image]).items() if isinstance(each, Tensor)}
 
 
 class SentenceBackbone(Backbone):
@@ -68,7 +58,7 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         )
     _check_transformers(request, model)
 
-    prompts = Prompts.of(request, partial(_prompt, request, model)) if modality == "text" else Prompts()
+    prompts = request.prompts(partial(_prompt, request, model)) if modality == "text" else {}
     tokenizer, weightless = model.tokenizer, _without_weights(model)
     described = modality == "text" and callable(tokenizer)
     recipe = Recipe(
@@ -81,18 +71,22 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         preprocessing=describe_tokenizer(tokenizer, model.max_seq_length) if described else {},
         configuration=f"{model!r} {model.truncate_dim} {config}",
         own_code=own_code,
-        **vars(prompts),
+        **prompts,
     )
     if modality == "image":
-        return SentenceBackbone(model, Steps(_Pixels(weightless), stack_by_shape), recipe)
+        return SentenceBackbone(model, Steps(partial(_pixels, weightless), stack_by_shape), recipe)
 
     def steps(prompt: str) -> Steps:
         return Steps(str, partial(weightless.preprocess, prompt=prompt or None), _token_check(model, prompt))
 
-    backbone = SentenceBackbone(model, prompts.steps(steps), recipe)
+    backbone = SentenceBackbone(model, steps_for(prompts, steps), recipe)
     if pooling == "cls" != own:
         transformers_texts.require_class_token(request, backbone, tokenizer)
     return backbone
+
+
+def _pixels(model: Any, image: Any) -> dict[str, Tensor]:
+    return {name: each[0] for name, each in model.preprocess([image]).items() if isinstance(each, Tensor)}
 
 
 def _vet(request: Request) -> bool:
@@ -125,9 +119,9 @@ def _check_transformers(request: Request, model: Any) -> None:
             request.refuse(f"The adapter in {request.location} is not applied.", "Merge it, and save the model again.")
         if _reads_tokens(layer) and getattr(inner, "pooler", None) is not None:
             inner.pooler = None  # unused, and random where the checkpoint has none
-        if (stated := layer.max_seq_length) and (
-            most := transformers_texts.most_tokens(request, inner, stated)
-        ) < stated:
+        stated = layer.max_seq_length
+        most = stated and transformers_texts.most_tokens(request, inner, stated)
+        if most != stated:
             layer.max_seq_length = most
 
 

@@ -1,6 +1,8 @@
 """Telling in microseconds that a model is untouched, where hashing its weights takes seconds."""
 
 from collections import defaultdict
+from itertools import chain
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -13,41 +15,33 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        modules, tensors = _parts(model)
-        self._marks = _marks(modules, tensors)
+        self._model = model
+        # torch's own iterators build every name, at many times the cost of reading these.
+        self._registries = [
+            registry.values()
+            for each in model.modules()
+            for registry in (each._modules, each._parameters, each._buffers)
+        ]
+        self._members = list(chain.from_iterable(self._registries))  # held, so that no new object takes one's id
+        self._tensors = [each for each in self._members if isinstance(each, Tensor)]
+        self._marks = self._read_marks() if all(map(_can_be_watched, self._tensors)) else None
         views = defaultdict(list)
-        for tensor in tensors if self._marks else ():
-            if tensor.numel():
-                views[tensor.device, tensor.dtype].append(tensor.detach().as_strided((1,), (1,)))
+        for tensor in filter(Tensor.numel, self._tensors if self._marks else ()):
+            views[tensor.device, tensor.dtype].append(tensor.detach().as_strided((1,), (1,)))
         self._first_values = [(group, torch.cat(group)) for group in views.values()]
 
     def is_current(self, model: nn.Module) -> bool:
         """Whether the model is as it was. Never so for tensors that cannot be watched, such as inference tensors."""
-        if self._marks is None or self._marks != _marks(*_parts(model)):
+        if model is not self._model or self._marks is None or self._marks != self._read_marks():
             return False
         return all(torch.equal(torch.cat(group), values) for group, values in self._first_values)
 
-
-def _parts(model: nn.Module) -> tuple[list[nn.Module], list[Tensor]]:
-    """The modules, and their weights and buffers. torch's own iterators build every name, at many times the cost."""
-    modules = [model]
-    tensors: list[Tensor | None] = []
-    seen = {model}
-    for module in modules:
-        tensors += module._parameters.values()
-        tensors += module._buffers.values()
-        for child in module._modules.values():
-            if child is not None and child not in seen:
-                seen.add(child)
-                modules.append(child)
-    return modules, [each for each in tensors if each is not None]
+    def _read_marks(self) -> list[int]:
+        members = map(id, chain.from_iterable(self._registries))
+        return [*members, *map(Tensor.data_ptr, self._tensors), *map(attrgetter("_version"), self._tensors)]
 
 
-def _marks(modules: list[nn.Module], tensors: list[Tensor]) -> list[object] | None:
-    # Inference tensors count no writes, and sparse, sharded or meta ones have no memory of their own to point at.
-    if any(type(each) not in (Tensor, nn.Parameter) or each.is_inference() or each.is_meta for each in tensors):
-        return None
-    try:
-        return [*map(id, modules), *[(each.data_ptr(), each._version, each.shape) for each in tensors]]
-    except RuntimeError:
-        return None
+def _can_be_watched(tensor: Tensor) -> bool:
+    """Inference tensors count no writes, and sparse, sharded or meta ones have no plain memory to point at."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and not (tensor.is_inference() or tensor.is_meta or tensor.is_quantized)

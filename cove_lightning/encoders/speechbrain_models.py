@@ -11,7 +11,7 @@ import yaml
 from torch import Tensor, nn
 
 from cove_lightning.encoders import unused
-from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
+from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, clips_at_once, stack_by_shape
 from cove_lightning.encoders.request import Request
 
 _CONFIG = "hyperparams.yaml"
@@ -25,7 +25,6 @@ _HARMLESS_TAG = re.compile(
     r"|lobes\.models\.(ECAPA_TDNN|Xvector|ResNet)\.(ECAPA_TDNN|Xvector|ResNet|Classifier)"
     r"|dataio\.encoder\.CategoricalEncoder|utils\.parameter_transfer\.Pretrainer))"
 )
-_CPU_SECONDS_AT_ONCE = 30
 
 
 class SpeechBrainBackbone(Backbone):
@@ -35,8 +34,9 @@ class SpeechBrainBackbone(Backbone):
     stage_files: dict[str, Path]
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = _CPU_SECONDS_AT_ONCE * self.recipe.sampling_rate // inputs.shape[1] if inputs.is_cpu else len(inputs)
-        return torch.cat([self._embed(waves) for waves in inputs.split(max(rows, 1))])
+        return torch.cat(
+            [self._embed(waves) for waves in inputs.split(clips_at_once(inputs, self.recipe.sampling_rate))]
+        )
 
     def _embed(self, waves: Tensor) -> Tensor:
         whole = torch.ones(len(waves), device=waves.device)

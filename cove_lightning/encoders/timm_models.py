@@ -125,7 +125,7 @@ def _architecture(request: Request, stored: str, tag: str, config: dict[str, Any
         return stored
     fault = f"{request.location} is built with GELU, but these weights were trained with QuickGELU."
     if tag == "openai" and request.pooling == "pooled":
-        request.doubts.append(f"{fault} That is how the paper ran them. The timm name {twin}.{tag} matches them.")
+        request.warnings.append(f"{fault} That is how the paper ran them. The timm name {twin}.{tag} matches them.")
         return stored
     return twin if request.mends(fault) else stored
 

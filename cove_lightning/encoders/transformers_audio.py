@@ -9,13 +9,11 @@ import transformers
 from torch import Tensor
 
 from cove_lightning.encoders import transformers_base as base
-from cove_lightning.encoders.backbone import Backbone, Steps, pool_tokens, stack_by_shape
+from cove_lightning.encoders.backbone import Backbone, Steps, clips_at_once, pool_tokens, stack_by_shape
 from cove_lightning.encoders.request import Request
 
 ANY_POOLING = ("mean", "max")
 POOLINGS = dict.fromkeys(("wav2vec2", "wavlm", "hubert", "whisper"), ANY_POOLING)
-# The first convolution alone takes 7 MB for each second of sound.
-_CPU_SECONDS_AT_ONCE = 30
 
 
 @dataclass(frozen=True)
@@ -33,10 +31,9 @@ class AudioBackbone(base.TransformersBackbone):
     """`mean` and `max` are over the frames of the clip itself. `xvector` is a speaker model's own embedding."""
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
-        waves = inputs.get("input_values")
-        if waves is None or not waves.is_cpu:
+        if "input_values" not in inputs:
             return self._embed(inputs)
-        rows = max(1, _CPU_SECONDS_AT_ONCE * self.recipe.sampling_rate // waves.shape[1])
+        rows = clips_at_once(inputs["input_values"], self.recipe.sampling_rate)
         parts = zip(*(values.split(rows) for values in inputs.values()), strict=True)
         return torch.cat([self._embed(dict(zip(inputs, part, strict=True))) for part in parts])
 
@@ -58,7 +55,8 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     pooling = request.pooling_among(*(["xvector"] if speaker else []), *ANY_POOLING)
     kind = transformers.AutoModelForAudioXVector if pooling == "xvector" else None
     model = base.load_model(request, pooling, POOLINGS, kind)
-    extractor, whisper = base.pretrained(transformers.AutoFeatureExtractor, request), config["model_type"] == "whisper"
+    extractor = base.pretrained(transformers.AutoFeatureExtractor, request)
+    whisper = config["model_type"] == "whisper"
     preprocessing = {"sampling_rate": extractor.sampling_rate, "normalize": getattr(extractor, "do_normalize", False)}
     recipe = base.recipe(
         model,

@@ -12,8 +12,7 @@ from cove_lightning.core import versions
 from cove_lightning.encoders import transformers_base as base
 from cove_lightning.encoders import vetting
 from cove_lightning.encoders.backbone import Backbone, Steps, describe_tokenizer, pool_tokens
-from cove_lightning.encoders.prompts import Prompts
-from cove_lightning.encoders.request import Request
+from cove_lightning.encoders.request import Request, steps_for
 from cove_lightning.encoders.texts import TokenCheck
 
 ANY_POOLING = ("mean", "cls", "max", "pooled", "lasttoken")
@@ -30,7 +29,7 @@ _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "mpnet")
 
 
 @dataclass(frozen=True)
-class _Tokens:
+class _PaddedTokens:
     processor: Any
     prompt: str
     most: int
@@ -61,7 +60,8 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     pooling = request.pooling_among(*POOLINGS.get(model_type, ANY_POOLING))
     vetting.check_kind_of_text_model(request, config)
     kind = transformers.AutoModelForTextEncoding if model_type in _T5 else None
-    model, tokenizer = base.load_model(request, pooling, POOLINGS, kind), _tokenizer(request)
+    model = base.load_model(request, pooling, POOLINGS, kind)
+    tokenizer = _tokenizer(request)
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", 512)
     most = min(tokenizer.model_max_length, positions - (2 if model_type in _OFFSET_POSITIONS else 0))
     most = most_tokens(request, model, most)
@@ -69,15 +69,16 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     if model_type in _SIGLIP and _misses_lower_case(request, tokenizer):
         preprocessing["lower_case"] = True
     # SigLIP reads its last position, and was trained with every text padded to the full length.
-    padding, prompts = "max_length" if model_type in _SIGLIP else "longest", Prompts.of(request)
+    padding = "max_length" if model_type in _SIGLIP else "longest"
+    prompts = request.prompts()
     cleaned: Callable[[str], str] = str.lower if "lower_case" in preprocessing else str
 
     def steps(prompt: str) -> Steps:
-        tokens = _Tokens(tokenizer, prompt, most, padding, cleaned)
+        tokens = _PaddedTokens(tokenizer, prompt, most, padding, cleaned)
         return Steps(str, tokens, TokenCheck(tokenizer, prompt, most, cleaned))
 
-    recipe = base.recipe(model, modality="text", pooling=pooling, preprocessing=preprocessing, **vars(prompts))
-    backbone = TextBackbone(model, prompts.steps(steps), recipe)
+    recipe = base.recipe(model, modality="text", pooling=pooling, preprocessing=preprocessing, **prompts)
+    backbone = TextBackbone(model, steps_for(prompts, steps), recipe)
     if pooling == "cls":
         require_class_token(request, backbone, tokenizer)
     return backbone

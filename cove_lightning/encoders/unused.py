@@ -46,7 +46,7 @@ def check(request: Request, names: Iterable[str], *, chosen: bool, task_heads: C
 def leave_head_out(request: Request, fault: str, *, chosen: bool) -> None:
     """Refuse a model whose makers use another output than ours, or warn if the user chose ours."""
     if chosen and request.released is None:
-        request.doubts.append(f"{fault} So these may not be the embeddings that its makers intend.")
+        request.warnings.append(f"{fault} So these may not be the embeddings that its makers intend.")
     else:
         request.refuse(fault, "Choose another model, or build this one in a function and name that as `encoder`.")
 
