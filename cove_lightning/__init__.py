@@ -7,9 +7,9 @@ if TYPE_CHECKING:
     from cove_lightning.callbacks.callback import COVECallback
     from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning, InputWarning
     from cove_lightning.data.benchmarks import load_benchmark
-    from cove_lightning.data.embeddings import load_embeddings
+    from cove_lightning.data.loaded import load_embeddings
     from cove_lightning.data.module import IdentityDataModule
-    from cove_lightning.data.sources import load_data
+    from cove_lightning.data.reading import load_data
     from cove_lightning.data.splitting import split_by_identity
     from cove_lightning.data.synthetic import hub_model
     from cove_lightning.encoders.encoder import Encoder
@@ -38,8 +38,8 @@ _HOMES = {
     "evaluate": "evaluation.api",
     "hub_model": "data.synthetic",
     "load_benchmark": "data.benchmarks",
-    "load_data": "data.sources",
-    "load_embeddings": "data.embeddings",
+    "load_data": "data.reading",
+    "load_embeddings": "data.loaded",
     "load_encoder": "encoders.loading",
     "plan": "evaluation.planning",
     "split_by_identity": "data.splitting",

@@ -17,7 +17,7 @@ from cove_lightning.report.report import Report, files_of_report
 from cove_lightning.storage import folders
 from cove_lightning.storage.reports import REPORT, SUMMARY, Layout, listed, with_list
 
-# The figures of the paper's TableBlock 1, by their keys in a run's `published`.
+# The figures of the paper's Table 1, by their keys in a run's `published`.
 _FIGURES = {
     "far_over_level": ("FAR / level", ".2f"),
     "tar": ("COVE TAR", ".3f"),
