@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cove_lightning.callbacks.callback import COVECallback
     from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning, InputWarning
-    from cove_lightning.data.benchmarks import load_benchmark
+    from cove_lightning.data.benchmarks.benchmark_pools import load_benchmark
     from cove_lightning.data.loaded import load_embeddings
     from cove_lightning.data.module import IdentityDataModule
     from cove_lightning.data.reading import load_data
@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from cove_lightning.evaluation.api import evaluate, sweep
     from cove_lightning.evaluation.contenders import compare
     from cove_lightning.evaluation.planning import plan
-    from cove_lightning.gallery.gallery import Gallery
+    from cove_lightning.deploy.gallery.gallery import Gallery
     from cove_lightning.metrics.metric import COVEFAR
     from cove_lightning.report.report import Report
-    from cove_lightning.verifier.verifier import Verifier
+    from cove_lightning.deploy.verifier.verifier import Verifier
 
 # Importing torch takes seconds and Lightning more, so each name loads when it is first used.
 _HOMES = {
@@ -30,14 +30,14 @@ _HOMES = {
     "GuaranteeWarning": "core.warning_classes",
     "InputWarning": "core.warning_classes",
     "Encoder": "encoders.encoder",
-    "Gallery": "gallery.gallery",
+    "Gallery": "deploy.gallery.gallery",
     "IdentityDataModule": "data.module",
     "Report": "report.report",
-    "Verifier": "verifier.verifier",
+    "Verifier": "deploy.verifier.verifier",
     "compare": "evaluation.contenders",
     "evaluate": "evaluation.api",
     "hub_model": "data.synthetic",
-    "load_benchmark": "data.benchmarks",
+    "load_benchmark": "data.benchmarks.benchmark_pools",
     "load_data": "data.reading",
     "load_embeddings": "data.loaded",
     "load_encoder": "encoders.loading",

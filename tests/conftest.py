@@ -23,7 +23,7 @@ from small_models import save_timm
 from support import shared_file, write_photos
 
 from cove_lightning.cli.main import main
-from cove_lightning.core import screening
+from cove_lightning.core.scoring import screening
 
 EXACT_INT8 = cache(screening._is_exact)
 

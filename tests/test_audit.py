@@ -10,7 +10,7 @@ from support import labelled
 
 from cove_lightning import Verifier, hub_model
 from cove_lightning.core.rules import Capped
-from cove_lightning.verifier import accepted_pairs, cells
+from cove_lightning.deploy.verifier import accepted_pairs, cells
 
 
 @pytest.mark.parametrize("small_group", [0, 128], ids=["cell by cell", "in bands"])

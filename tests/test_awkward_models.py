@@ -13,7 +13,8 @@ from test_families import Faces, export
 from test_own_models import Trap
 
 from cove_lightning import Encoder, load_encoder
-from cove_lightning.encoders import adapters, checkpoints
+from cove_lightning.encoders.families import adapters
+from cove_lightning.encoders import checkpoints
 
 
 class Steps(list):

@@ -14,8 +14,8 @@ from scipy.io import loadmat, savemat
 from support import shared_file
 
 from cove_lightning import Report, load_benchmark, load_data
-from cove_lightning.data.archives import read_archive
-from cove_lightning.data.catalogue import BENCHMARKS
+from cove_lightning.data.benchmarks.archives import read_archive
+from cove_lightning.data.benchmarks.catalogue import BENCHMARKS
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.sources import read_source
 

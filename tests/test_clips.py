@@ -8,8 +8,8 @@ import pytest
 import soundfile
 from scipy.signal import resample_poly
 
-from cove_lightning.encoders import clips
-from cove_lightning.encoders.clips import decode_clip
+from cove_lightning.encoders.inputs import clips
+from cove_lightning.encoders.inputs.clips import decode_clip
 
 RATE = 16_000
 

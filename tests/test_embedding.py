@@ -17,7 +17,7 @@ from torchvision.transforms.functional import to_tensor
 
 from cove_lightning import Encoder, IdentityDataModule, load_encoder
 from cove_lightning.data.module import Collator
-from cove_lightning.encoders import images as image_decoding
+from cove_lightning.encoders.inputs import images as image_decoding
 from cove_lightning.encoders.encoder import embed_with_doubts
 from cove_lightning.encoders.preprocessor import UnreadableError, count_cut
 

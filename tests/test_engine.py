@@ -8,7 +8,8 @@ import pytest
 from support import noisy, tied
 
 from cove_lightning import evaluate, hub_model
-from cove_lightning.core import blocks, exact, genuine
+from cove_lightning.core.scoring import blocks, exact
+from cove_lightning.core import genuine
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import RULES
 from cove_lightning.core.shapes import Shape

@@ -3,7 +3,7 @@ import runpy
 import numpy as np
 from support import ROOT
 
-from cove_lightning.core import exact
+from cove_lightning.core.scoring import exact
 
 
 def test_faiss_gives_the_gallerys_matches_but_for_those_within_rounding_of_the_threshold():

@@ -11,9 +11,10 @@ import torch
 from support import HOSTILE, noisy, on_a_line, tied
 
 from cove_lightning import Gallery, hub_model
-from cove_lightning.core import blocks, hashing, nearest
-from cove_lightning.core.rules import search
-from cove_lightning.gallery import roster
+from cove_lightning.core.scoring import blocks, nearest
+from cove_lightning.core import hashing
+from cove_lightning.core.rules import best_score
+from cove_lightning.deploy.gallery import roster
 
 
 def quietly(work, *given, **options):
@@ -48,7 +49,7 @@ def test_the_worked_example():
 def test_after_any_changes_it_equals_a_new_gallery_and_the_brute_force(score, calibration, monkeypatch):
     for module, name, value in ((blocks, "BLOCK", 16), (roster, "PART_SAMPLES", 20), (roster, "SMALL_PART", 8)):
         monkeypatch.setattr(module, name, value)
-    monkeypatch.setattr(search.SearchRule, "most_counted", 18)
+    monkeypatch.setattr(best_score.SearchRule, "most_counted", 18)
     random, (embeddings, identities) = np.random.default_rng(len(score)), tied(len(str(calibration)), 60, width=7)
     identities, first = identities.astype(str), np.unique(identities, return_index=True)[1]
     options, probes = (

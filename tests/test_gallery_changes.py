@@ -15,8 +15,9 @@ import safetensors.torch
 from support import noisy, tied
 
 from cove_lightning import Gallery, Verifier, evaluate
-from cove_lightning.core import blocks, nearest, options
-from cove_lightning.gallery import roster
+from cove_lightning.core.scoring import blocks, nearest
+from cove_lightning.core import options
+from cove_lightning.deploy.gallery import roster
 
 ROWS = np.random.default_rng(0).normal(size=(400, 12))
 PROBES = ROWS[:120:2] + 0.2 * ROWS[200:260]

@@ -6,7 +6,7 @@ from support import noisy
 from test_benchmarks import identities, parquet
 
 from cove_lightning import Gallery, Report, Verifier, load_benchmark, load_data, load_encoder
-from cove_lightning.data.catalogue import BENCHMARKS
+from cove_lightning.data.benchmarks.catalogue import BENCHMARKS
 
 pytestmark = pytest.mark.filterwarnings("ignore:This copy of")
 OUTAGES = {

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from cove_lightning.encoders.images import decode_image
+from cove_lightning.encoders.inputs.images import decode_image
 
 GREYS = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 UPRIGHT = Image.fromarray(GREYS).convert("RGB")

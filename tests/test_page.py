@@ -15,7 +15,7 @@ from small_models import save_timm
 from support import ROOT, labelled, noisy, write_photos
 
 from cove_lightning import GuaranteeWarning, InputWarning, Report, compare, evaluate, hub_model, sweep
-from cove_lightning.core import exact
+from cove_lightning.core.scoring import exact
 from cove_lightning.evaluation.engine import ladder
 from cove_lightning.report.render import headline, pages
 from cove_lightning.report.render.outline import page_blocks

@@ -17,7 +17,7 @@ from cove_lightning import (
     load_encoder,
     split_by_identity,
 )
-from cove_lightning.core import exact
+from cove_lightning.core.scoring import exact
 from cove_lightning.metrics import saved_rows
 
 EMBEDDINGS = noisy()[0].numpy()

@@ -5,8 +5,9 @@ import torch
 from support import needs_cuda, noisy, tied
 
 from cove_lightning import COVEFAR, Verifier, evaluate
-from cove_lightning.core import blocks, exact, pairs, versions
-from cove_lightning.core.scores import make_score
+from cove_lightning.core.scoring import blocks, exact, pairs
+from cove_lightning.core import versions
+from cove_lightning.core.scoring.scores import make_score
 
 SCORES = [("cosine", None), ("csls", None), ("snorm", None), ("snorm", 5)]
 

@@ -7,9 +7,9 @@ import torch
 from support import noisy, tied
 
 from cove_lightning import Gallery, Verifier, evaluate
-from cove_lightning.core import blocks, exact, pair_table, pairs, screening
-from cove_lightning.core.scores import Score
-from cove_lightning.core.screening import is_worthwhile
+from cove_lightning.core.scoring import blocks, exact, pair_table, pairs, screening
+from cove_lightning.core.scoring.scores import Score
+from cove_lightning.core.scoring.screening import is_worthwhile
 
 pytestmark = pytest.mark.skipif(not screening._is_exact(), reason="This torch has no exact int8 product.")
 

@@ -15,7 +15,7 @@ import safetensors.torch
 from support import noisy, write_photos
 
 from cove_lightning import Report, evaluate, load_data
-from cove_lightning.data import tables
+from cove_lightning.data.tables import table_files
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.sources import read_source
 
@@ -244,9 +244,9 @@ def test_memory_follows_the_texts_and_not_the_pairs(tmp_path):
 def test_the_limit_on_rows(tmp_path, monkeypatch, name):
     (tmp_path / "table.csv").write_text(CLEAN)
     pyarrow.parquet.write_table(pyarrow.table({"text": list("abc"), "identity": list("xyz")}), "table.parquet")
-    monkeypatch.setattr(tables, "MOST_ROWS", 3)
+    monkeypatch.setattr(table_files, "MOST_ROWS", 3)
     assert len(load_data(name)) == 3
-    monkeypatch.setattr(tables, "MOST_ROWS", 2)
+    monkeypatch.setattr(table_files, "MOST_ROWS", 2)
     with pytest.raises(ValueError, match=f"{name} has more than 2 rows"):
         load_data(name)
 

@@ -11,7 +11,7 @@ import small_models as small
 
 from cove_lightning import load_data, load_encoder
 from cove_lightning.core.doubts import Doubt
-from cove_lightning.encoders.texts import decode_text
+from cove_lightning.encoders.inputs.texts import decode_text
 from cove_lightning.workflows import embedding
 from cove_lightning.workflows.pair_inputs import PairInputs
 

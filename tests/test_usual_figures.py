@@ -12,8 +12,8 @@ from sklearn.metrics import average_precision_score, roc_curve
 from support import labelled, noisy, tied
 
 from cove_lightning import Report, compare, evaluate
-from cove_lightning.core import blocks, exact
-from cove_lightning.core.scores import make_score
+from cove_lightning.core.scoring import blocks, exact
+from cove_lightning.core.scoring.scores import make_score
 from cove_lightning.evaluation.standard import all_pairs, ranks, windows
 from cove_lightning.evaluation.standard.curves import Tally
 

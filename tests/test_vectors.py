@@ -11,7 +11,7 @@ from support import ROOT, run_python
 
 from cove_lightning import load_data
 from cove_lightning.data.choices import Choices
-from cove_lightning.data.vectors import holds_vectors, read_vectors
+from cove_lightning.data.tables.vectors import holds_vectors, read_vectors
 
 VECTORS = (np.random.default_rng(0).integers(-40, 40, (3, 24)) / 8).astype(np.float32)
 

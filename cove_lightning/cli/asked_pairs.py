@@ -6,9 +6,9 @@ from typing import Any
 
 from cove_lightning.cli import file_names
 from cove_lightning.cli.requests import Verifying
-from cove_lightning.data import row_lists
+from cove_lightning.data.tables import row_lists
 from cove_lightning.storage import files
-from cove_lightning.verifier.verifier import Verifier
+from cove_lightning.deploy.verifier.verifier import Verifier
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def _read_samples(verifier: Verifier, request: Verifying) -> AskedPairs:
 
 
 def _read_table(verifier: Verifier, request: Verifying) -> AskedPairs:
-    from cove_lightning.data.tables import read_table
+    from cove_lightning.data.tables.table_files import read_table
 
     path, (probe, reference) = Path(str(request.pairs)).expanduser(), request.pair_columns
     table = read_table(path, request.pair_columns, "`pair_columns`", request.encoding)
@@ -67,7 +67,7 @@ def _read_table(verifier: Verifier, request: Verifying) -> AskedPairs:
 
 def inputs_of(asked: AskedPairs, request: Verifying, modality: str, output: Path | None) -> list[Any]:
     """The samples as the encoder takes them, column after column. `output` must be none of their files."""
-    from cove_lightning.data.tables import tidy_path
+    from cove_lightning.data.tables.table_files import tidy_path
 
     names, folder = [name for column in asked.samples for name in column], asked.folder
     if modality == "text" and not request.text_files:

@@ -8,9 +8,9 @@ from cove_lightning.cli import console, preparing
 from cove_lightning.cli.requests import Auditing
 from cove_lightning.data.reading import read_source
 from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, far_text, rate_text
-from cove_lightning.verifier.auditing import Audit
-from cove_lightning.verifier.choosing import require_like_calibration
-from cove_lightning.verifier.verifier import Verifier
+from cove_lightning.deploy.verifier.auditing import Audit
+from cove_lightning.deploy.verifier.choosing import require_like_calibration
+from cove_lightning.deploy.verifier.verifier import Verifier
 
 KEPT, EXCEEDED = 0, 1
 

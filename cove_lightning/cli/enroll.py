@@ -11,15 +11,16 @@ from cove_lightning.core import feedback
 from cove_lightning.core.labels import tidy_label
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.core.rows import PROBE, REFERENCE
-from cove_lightning.core.rules.search import SEARCH_RULES
+from cove_lightning.core.rules.best_score import SEARCH_RULES
 from cove_lightning.core.warning_classes import warn
-from cove_lightning.data import reading, tables
+from cove_lightning.data import reading
+from cove_lightning.data.tables import table_files
 from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.loaded import Embeddings
 from cove_lightning.data.source import Source
-from cove_lightning.gallery.calibration import shortfall
-from cove_lightning.gallery.gallery import Gallery
-from cove_lightning.gallery.stored import GALLERY
+from cove_lightning.deploy.gallery.calibration import shortfall
+from cove_lightning.deploy.gallery.gallery import Gallery
+from cove_lightning.deploy.gallery.stored import GALLERY
 from cove_lightning.report.render import guarantee
 from cove_lightning.report.render.elements import Block, TableBlock, Text, rate_text
 from cove_lightning.storage import folders
@@ -133,11 +134,11 @@ def _to_enrol(name: str, options: Enrolling) -> Source:
 def _to_calibrate_on(name: str, enrolled: Source, options: Enrolling) -> Source:
     given, path = options.preparation.reading, Path(name).expanduser()
     # Only a table of matches needs it to have the column of ids.
-    has_ids = options.matches or (tables.is_table(path) and tables.first_column(path, given.id_column[:1], given))
+    has_ids = options.matches or (table_files.is_table(path) and table_files.first_column(path, given.id_column[:1], given))
     choices = replace(given, labels=None, id_column=given.id_column[:1] if has_ids else Choices.id_column)
     source = reading.open_source(name, choices, Naming.CATALOGUE)
     if options.matches:
-        from cove_lightning.data.match_tables import matched_probes
+        from cove_lightning.data.tables.match_tables import matched_probes
 
         of_matches = replace(given, match_columns=options.match_columns)
         source = matched_probes(source, enrolled, options.matches, of_matches, options.unmatched_are_strangers)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from cove_lightning.cli import console
-from cove_lightning.core.rules.search import SEARCH_RULES
+from cove_lightning.core.rules.best_score import SEARCH_RULES
 from cove_lightning.evaluation.planning import Planning, PlanRow, plan_rows
 from cove_lightning.report.render.elements import TableBlock, Text, count_text, far_text, rate_text
 

@@ -17,12 +17,12 @@ def run(options: Pushing) -> int:
     if options.verifier and options.gallery:
         raise ValueError("Set `verifier=True` or `gallery=True`, and push the other to its own repository.")
     if options.gallery:
-        from cove_lightning.gallery.gallery import Gallery
+        from cove_lightning.deploy.gallery.gallery import Gallery
 
         console.warn_of_idle(options, ["name"], "with `gallery=True`, since a repository holds one gallery")
         push = Gallery.from_pretrained(folder).push_to_hub(options.repository, **how)
     elif options.verifier:
-        from cove_lightning.verifier.verifier import Verifier
+        from cove_lightning.deploy.verifier.verifier import Verifier
 
         console.warn_of_idle(options, ["name"], "with `verifier=True`, since a repository holds one verifier")
         push = Verifier.from_pretrained(folder).push_to_hub(options.repository, **how)

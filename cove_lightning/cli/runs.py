@@ -11,9 +11,9 @@ from cove_lightning.cli.console import as_flags
 from cove_lightning.cli.requests import DEFAULT_DATA, Run
 from cove_lightning.core import doubts, encoder_match, options, roles
 from cove_lightning.core.rows import Rows
-from cove_lightning.core.scores import needs_cohort
+from cove_lightning.core.scoring.scores import needs_cohort
 from cove_lightning.data import reading
-from cove_lightning.data.catalogue import BENCHMARKS
+from cove_lightning.data.benchmarks.catalogue import BENCHMARKS
 from cove_lightning.data.source import Source
 from cove_lightning.evaluation import api
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole

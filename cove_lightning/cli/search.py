@@ -10,14 +10,14 @@ from cove_lightning.cli import console, preparing
 from cove_lightning.cli.requests import Searching
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.core.rows import HEADERS, PROBE
-from cove_lightning.core.rules.search import SEARCH_RULES
+from cove_lightning.core.rules.best_score import SEARCH_RULES
 from cove_lightning.data.choices import Naming
 from cove_lightning.data.loaded import Embeddings
 from cove_lightning.data.reading import open_source
 from cove_lightning.data.source import Source
-from cove_lightning.gallery.gallery import Gallery
-from cove_lightning.gallery.probes import UNREADABLE
-from cove_lightning.gallery.stored import GALLERY
+from cove_lightning.deploy.gallery.gallery import Gallery
+from cove_lightning.deploy.gallery.probes import UNREADABLE
+from cove_lightning.deploy.gallery.stored import GALLERY
 from cove_lightning.report.render import guarantee, pages
 from cove_lightning.storage import files
 

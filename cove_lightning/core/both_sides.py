@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cove_lightning.core import exact, hashing
+from cove_lightning.core.scoring import exact
+from cove_lightning.core import hashing
 from cove_lightning.core.population import Population
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from cove_lightning.core import both_sides, exact, hashing
+from cove_lightning.core import both_sides, hashing
+from cove_lightning.core.scoring import exact
 from cove_lightning.core.labels import check_identities, factorise
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import REFERENCE, Rows, require_known_sides, require_same_width

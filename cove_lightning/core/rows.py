@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cove_lightning.core import exact, packed_bits
+from cove_lightning.core.scoring import exact
+from cove_lightning.core import packed_bits
 from cove_lightning.core.labels import as_labels, kept_rows
 from cove_lightning.core.warning_classes import InputWarning, warn
 

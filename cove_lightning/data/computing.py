@@ -12,13 +12,14 @@ import torch
 from cove_lightning.core import feedback
 from cove_lightning.core.doubts import Doubt
 from cove_lightning.core.launch import is_first_rank
-from cove_lightning.data import row_lists, schema
+from cove_lightning.data.tables import row_lists
+from cove_lightning.data import schema
 from cove_lightning.data.source import Source
 from cove_lightning.encoders.cache import EmbeddingCache
 from cove_lightning.encoders.collating import require_fit
 from cove_lightning.encoders.embedding import fill_cache
 from cove_lightning.encoders.encoder import Encoder, of_side
-from cove_lightning.encoders.inputs import CHANGED
+from cove_lightning.encoders.inputs.decoded import CHANGED
 from cove_lightning.encoders.machine import Machine
 from cove_lightning.encoders.preprocessor import cannot_read, count_cut
 

@@ -6,7 +6,8 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from cove_lightning.core import doubts, exact
+from cove_lightning.core import doubts
+from cove_lightning.core.scoring import exact
 from cove_lightning.core.rows import HEADERS, known_side
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import reading
@@ -68,7 +69,7 @@ class Embeddings(dict[str, Any]):
         Returns:
             The probes that may calibrate. One that matches join to several enrolled identities is left out.
         """
-        from cove_lightning.data.match_tables import matched_probes
+        from cove_lightning.data.tables.match_tables import matched_probes
 
         references = enrolled._source.with_labels(identities=enrolled.get("identities") or enrolled._source.ids)
         choices = Choices(match_columns=match_columns, encoding=encoding)

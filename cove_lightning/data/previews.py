@@ -6,7 +6,7 @@ from base64 import b64encode
 from cove_lightning.core.rows import REFERENCE
 from cove_lightning.data import schema
 from cove_lightning.data.source import Source
-from cove_lightning.encoders.images import decode_image
+from cove_lightning.encoders.inputs.images import decode_image
 
 THUMBNAIL_SIDE = 96
 PREVIEW_CHARACTERS = 200

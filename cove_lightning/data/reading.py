@@ -5,11 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cove_lightning.core import exact, hashing, labels, options
+from cove_lightning.core.scoring import exact
+from cove_lightning.core import hashing, labels, options
 from cove_lightning.core.rows import HEADERS, SIDES, plain_sides
 from cove_lightning.core.warning_classes import InputWarning, warn
-from cove_lightning.data import arrays, limits, tables
-from cove_lightning.data.catalogue import BENCHMARKS
+from cove_lightning.data.embeddings import arrays
+from cove_lightning.data import limits
+from cove_lightning.data.tables import table_files
+from cove_lightning.data.benchmarks.catalogue import BENCHMARKS
 from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.source import Source
 
@@ -113,45 +116,47 @@ def _quantised(source: Source) -> Any:
 
 
 def _is_labelled_table(path: Path, choices: Choices) -> bool:
-    is_plain = tables.is_table(path) and choices.id_column == Choices.id_column
-    return is_plain and tables.first_column(path, [choices.identity_column], choices) is not None
+    is_plain = table_files.is_table(path) and choices.id_column == Choices.id_column
+    return is_plain and table_files.first_column(path, [choices.identity_column], choices) is not None
 
 
 def _read_other(
     name: str | os.PathLike[str], path: Path, choices: Choices, naming: Naming, embedded: bool | None
 ) -> Source:
     """All but a file of arrays. The readers are imported here, since those of samples bring `datasets`."""
-    from cove_lightning.data import benchmarks, folders, glyphs, hub_datasets, listings, parquet, two_tables
+    from cove_lightning.data.benchmarks import benchmark_pools
+    from cove_lightning.data import identity_folders, glyphs, hub_datasets
+    from cove_lightning.data.tables import listings, parquet, two_tables
 
     # A name wins over a folder, so that a command means the same in every directory.
     if name == GLYPHS:
         return glyphs.read_glyphs()
     if isinstance(name, str) and name in BENCHMARKS:
-        return benchmarks.read_benchmark(name, choices)
+        return benchmark_pools.read_benchmark(name, choices)
     if path.is_dir():
-        if naming is Naming.PROBES or (naming is not Naming.IDENTITIES and folders.is_flat(path)):
-            found = folders.read_folder(path, 0, choices.modality)
+        if naming is Naming.PROBES or (naming is not Naming.IDENTITIES and identity_folders.is_flat(path)):
+            found = identity_folders.read_folder(path, 0, choices.modality)
             return replace(found, dataset=found.dataset.remove_columns("identity"))
-        return folders.read_folder(path, choices.identity_depth, choices.modality, choices.session_depth)
+        return identity_folders.read_folder(path, choices.identity_depth, choices.modality, choices.session_depth)
     suffix = path.suffix.lower()
     if not path.exists():
         is_repository = isinstance(name, str) and name.count("/") == 1 and all(name.split("/")) and name[0] not in ".~"
-        if is_repository and suffix not in (*tables.SUFFIXES, *arrays.SUFFIXES):
+        if is_repository and suffix not in (*table_files.SUFFIXES, *arrays.SUFFIXES):
             return hub_datasets.read_hub_dataset(str(name), choices)
         raise (FileNotFoundError if embedded else ValueError)(
             f"{name} is not a file, a folder, a Hub data set's owner/name, or one of "
             f"{', '.join((GLYPHS, *BENCHMARKS))}."
         )
-    if suffix not in tables.SUFFIXES:
+    if suffix not in table_files.SUFFIXES:
         raise ValueError(
-            f"{name} is not a table that can be read. Save it as one of {', '.join(tables.SUFFIXES)}, or unpack it."
+            f"{name} is not a table that can be read. Save it as one of {', '.join(table_files.SUFFIXES)}, or unpack it."
         )
     if choices.references is not None:
         return two_tables.read_two_tables(path, choices)
     if choices.pair_columns is not None:
         return listings.read_pairs(path, choices)
     if suffix == ".parquet" and parquet.holds_media(path):
-        tables.warn_of_idle_encoding(path, choices.encoding)
+        table_files.warn_of_idle_encoding(path, choices.encoding)
         return hub_datasets.read_media_parquet(path, choices)
     return listings.read_rows(path, choices, naming, embedded)
 

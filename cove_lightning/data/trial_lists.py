@@ -11,10 +11,11 @@ import numpy as np
 
 from cove_lightning.core.labels import factorise, tidy_label
 from cove_lightning.core.warning_classes import InputWarning, warn
-from cove_lightning.data import reading, schema, text_tables
+from cove_lightning.data import reading, schema
+from cove_lightning.data.tables import text_tables
 from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.source import Source
-from cove_lightning.data.tables import tidy_path
+from cove_lightning.data.tables.table_files import tidy_path
 
 # Published lists have a few wrong labels. More than this share means that the identities were read wrongly.
 MOST_CONTRADICTED = 0.01

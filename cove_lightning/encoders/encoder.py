@@ -22,7 +22,7 @@ from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 from cove_lightning.encoders import alike
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
 from cove_lightning.encoders.fingerprint import fingerprint
-from cove_lightning.encoders.inputs import NEWEST_DECODING, name_of
+from cove_lightning.encoders.inputs.decoded import NEWEST_DECODING, name_of
 from cove_lightning.encoders.preprocessor import Batch, Preprocessor, UnreadableError, naming
 from cove_lightning.encoders.randomness import PrivateRandomness
 from cove_lightning.encoders.snapshots import Snapshot

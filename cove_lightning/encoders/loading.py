@@ -12,7 +12,8 @@ import torch
 from cove_lightning.core import encoder_match, options
 from cove_lightning.core.encoder_match import OPTIONS, EncoderOptions
 from cove_lightning.core.warning_classes import warn
-from cove_lightning.encoders import alike, checkpoints, families, onnx_models, own_models, places
+from cove_lightning.encoders import alike, checkpoints, places
+from cove_lightning.encoders.families import dispatch, onnx_models, own_models
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.encoder import OPTIONS_FILE, Encoder, differences_from
 from cove_lightning.encoders.request import Request
@@ -217,7 +218,7 @@ def _with_saved_options(request: Request) -> Request:
 
 
 def _backbone(request: Request, checkpoint: Path | None) -> Backbone:
-    backbone = families.build(request)
+    backbone = dispatch.build(request)
     if checkpoint:
         checkpoints.load_into([Encoder(backbone), backbone.model], checkpoint)
     backbone.faults = list(dict.fromkeys(request.faults)) if request.released else []

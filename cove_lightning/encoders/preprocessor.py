@@ -13,8 +13,8 @@ from torch import Tensor
 from cove_lightning.core.doubts import Doubt
 from cove_lightning.core.rows import known_side
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps
-from cove_lightning.encoders.inputs import Decoded
-from cove_lightning.encoders.texts import decode_text
+from cove_lightning.encoders.inputs.decoded import Decoded
+from cove_lightning.encoders.inputs.texts import decode_text
 
 # A speech model's memory grows with the square of a clip's length.
 WINDOW_SECONDS = 30
@@ -79,10 +79,10 @@ class Preprocessor:
             sides = {side: cls.of(backbone.of_side(side), decoding) for side in backbone.side_steps}
             return cls(partial(decode_text, check=steps.check_tokens), steps, sides=sides)
         if recipe.modality == "image":
-            from cove_lightning.encoders.images import decode_image
+            from cove_lightning.encoders.inputs.images import decode_image
 
             return cls(partial(decode_image, decoding=decoding), steps, is_image=True)
-        from cove_lightning.encoders.clips import decode_clip
+        from cove_lightning.encoders.inputs.clips import decode_clip
 
         decode = partial(decode_clip, rate=recipe.sampling_rate, shortest=recipe.shortest_clip, decoding=decoding)
         # The embedding of a user's own module may be one that cannot be averaged over windows.

@@ -16,7 +16,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from cove_lightning.core.hub_outages import outage_behind
+from cove_lightning.hub.outages import outage_behind
 from cove_lightning.storage import files
 
 _COMMIT = re.compile("[0-9a-f]{40}")

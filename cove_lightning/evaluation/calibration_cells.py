@@ -11,7 +11,7 @@ import numpy as np
 from cove_lightning.core import impostors
 from cove_lightning.core.population import NO_UNIT, Population
 from cove_lightning.core.rules import Cove, Rule
-from cove_lightning.core.scores import Score, Units
+from cove_lightning.core.scoring.scores import Score, Units
 from cove_lightning.core.shapes import Shape
 from cove_lightning.evaluation.settings import Settings
 

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from cove_lightning.core import hashing, options
-from cove_lightning.core.scores import needs_cohort
+from cove_lightning.core.scoring.scores import needs_cohort
 from cove_lightning.evaluation.api import data_of_call, evaluate, run, warn_of_inputs, warn_of_remarks
 from cove_lightning.evaluation.measurements import Measurements, Rate
 from cove_lightning.evaluation.measuring import measure

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cove_lightning.core.rules import Rule
-from cove_lightning.core.rules.search import SearchRule
+from cove_lightning.core.rules.best_score import SearchRule
 from cove_lightning.report.records import Diagnostics, GroupResult, ListedTrials, MetricCounts, Mistakes, Separation
 
 # Sums of weights are rounded, so a rate that equals a bound can come out a hair over it.

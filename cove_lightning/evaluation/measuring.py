@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from cove_lightning.core import pairs, shift
+from cove_lightning.core.scoring import pairs, shift
 from cove_lightning.core.feedback import progress
 from cove_lightning.core.rules import Rule
-from cove_lightning.core.rules.search import SearchRule
+from cove_lightning.core.rules.best_score import SearchRule
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine import explaining, pooling, reweighting, tails
 from cove_lightning.evaluation.engine.ladder import Ladder

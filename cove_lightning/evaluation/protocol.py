@@ -13,7 +13,7 @@ from cove_lightning.core.labels import absent_labels
 from cove_lightning.core.population import NO_UNIT
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import Rule
-from cove_lightning.core.scores import make_score, needs_cohort
+from cove_lightning.core.scoring.scores import make_score, needs_cohort
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.grouping import Grouping
 from cove_lightning.evaluation.search.galleries import Search

@@ -7,7 +7,7 @@ from scipy.special import gammaincc
 from cove_lightning.core import genuine
 from cove_lightning.core.budgets import largest_count, relative_error
 from cove_lightning.core.rules import Rule
-from cove_lightning.core.scores import needs_cohort
+from cove_lightning.core.scoring.scores import needs_cohort
 from cove_lightning.core.shapes import Shape
 from cove_lightning.evaluation import reach
 from cove_lightning.evaluation.measurements import Measurements

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from cove_lightning.core import exact
+from cove_lightning.core.scoring import exact
 
 
 def unit_vectors(vectors: Tensor) -> np.ndarray:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from cove_lightning.core import exact, options
+from cove_lightning.core.scoring import exact
+from cove_lightning.core import options
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import HEADERS, Rows

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cove_lightning.core import pairs
-from cove_lightning.core.scores import Score
+from cove_lightning.core.scoring import pairs
+from cove_lightning.core.scoring.scores import Score
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine import tails
 from cove_lightning.evaluation.engine.ladder import ImpostorTrials

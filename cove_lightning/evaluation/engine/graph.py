@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
-from cove_lightning.core import pairs
-from cove_lightning.core.calibration import kth_highest
-from cove_lightning.core.pairs import Edges
+from cove_lightning.core.scoring import pairs
+from cove_lightning.core.scoring.calibration_set import kth_highest
+from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine.ladder import Ladder
 

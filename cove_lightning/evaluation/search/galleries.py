@@ -7,7 +7,7 @@ import numpy as np
 
 from cove_lightning.core import hashing
 from cove_lightning.core.population import Population
-from cove_lightning.core.rules.search import SearchRule, choose_search_rule
+from cove_lightning.core.rules.best_score import SearchRule, choose_search_rule
 from cove_lightning.evaluation.settings import Settings
 
 

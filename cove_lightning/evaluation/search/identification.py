@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cove_lightning.core import pairs
-from cove_lightning.core.calibration import kth_highest
+from cove_lightning.core.scoring import pairs
+from cove_lightning.core.scoring.calibration_set import kth_highest
 from cove_lightning.core.population import Population
-from cove_lightning.core.rules.search import SearchRule
-from cove_lightning.core.scores import Units
+from cove_lightning.core.rules.best_score import SearchRule
+from cove_lightning.core.scoring.scores import Units
 from cove_lightning.evaluation.engine import graph, reweighting, scored_trials
 from cove_lightning.evaluation.engine.graph import TailGraph
 from cove_lightning.evaluation.measurements import Rate, SearchFigures

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from cove_lightning.core import hashing, pairs
+from cove_lightning.core import hashing
+from cove_lightning.core.scoring import pairs
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.measurements import StandardMetrics
 from cove_lightning.evaluation.settings import PAIR_METRICS, Settings

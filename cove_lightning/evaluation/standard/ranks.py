@@ -5,7 +5,7 @@ import torch
 
 from cove_lightning.core import versions
 from cove_lightning.core.population import Population
-from cove_lightning.core.scores import Units
+from cove_lightning.core.scoring.scores import Units
 
 QUERIES_AT_ONCE = 128
 REFERENCES_AT_ONCE = 8192

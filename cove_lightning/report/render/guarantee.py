@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cove_lightning.core.rules.search import SearchRule
+from cove_lightning.core.rules.best_score import SearchRule
 from cove_lightning.report.render.elements import Text
 
 CONDITIONS = [

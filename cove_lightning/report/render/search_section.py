@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from cove_lightning.core.rules.search import SEARCH_RULES
+from cove_lightning.core.rules.best_score import SEARCH_RULES
 from cove_lightning.report.records import Code, Findings, SearchResult
 from cove_lightning.report.render import headline
 from cove_lightning.report.render.elements import (

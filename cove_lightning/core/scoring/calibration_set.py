@@ -1,0 +1,139 @@
+"""One calibration set, and the counts of trials against it, computed directly from products."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cove_lightning.core.scoring import blocks, pairs
+from cove_lightning.core.scoring.pair_table import pair_table
+from cove_lightning.core.rules import Cove
+from cove_lightning.core.scoring.scores import Units
+
+# Threads that start together would each build a table of the same pairs. A lock of each set's own would not pickle.
+_BUILDING = threading.Lock()
+
+
+class CalibrationSet:
+    """One unit from each of m identities, probes first. Methods take a bounded number of trials."""
+
+    def __init__(self, units: Units) -> None:
+        self.units = units.widened()
+        self.shape = units.shape
+        probes = self.shape.probes
+        # What a trial's probe, and then its reference, is scored against.
+        self._facing = (self.units,) * 2 if probes is None else (self.units[probes:], self.units[:probes])
+        self._highest = np.empty(0, dtype=np.float32)
+        self._table: Callable[[np.ndarray], np.ndarray] | None = None
+
+    def highest(self, count: int) -> np.ndarray:
+        """At least the `count` highest pair scores, or all there are, in ascending order."""
+        wanted = min(count, self.shape.pairs())
+        if len(self._highest) < wanted:
+            with _BUILDING:
+                if len(self._highest) < wanted:
+                    self._highest = pairs.highest_scores(self.units, count)
+        return self._highest
+
+    def pairs_reaching(self, scores: np.ndarray) -> np.ndarray:
+        """How many of all its pairs score at least as high as each of some raw scores."""
+        if self._table is None:
+            with _BUILDING:
+                self._table = self._table or pair_table(self.units)
+        return self._table(scores)
+
+    def kth(self, order: int) -> float:
+        """The `order`-th highest pair score."""
+        return kth_highest(self.highest(order), order)
+
+    def kth_matched(self, order: int) -> float:
+        """The `order`-th highest score of pairs that share no unit: a random matching, if the order is random."""
+        count = self.shape.matching
+        second = count if self.shape.probes is None else self.shape.probes
+        return kth_highest(np.sort(self.units[:count].paired(self.units[second : second + count]).cpu().numpy()), order)
+
+    def hub_load(self, probes: Units, references: Units, scores: np.ndarray) -> np.ndarray:
+        """How many scores of the probe or the reference against calibration units reach the trial's own."""
+        bars = torch.as_tensor(scores, device=self.units.vectors.device)
+        return self.count(probes, references, lambda block: block >= bars[:, None])
+
+    def count(self, probes: Units, references: Units, counts: Callable[[Tensor], Tensor]) -> np.ndarray:
+        """How many scores of each trial's probe or reference against calibration units pass a test."""
+        first, second = self._facing
+        return (counts(probes.against(first)).sum(dim=1) + counts(references.against(second)).sum(dim=1)).cpu().numpy()
+
+    def rank(self, probes: Units, references: Units) -> np.ndarray:
+        """Each trial's place among all the pairs that it makes with this set."""
+        scores = probes.paired(references).cpu().numpy()
+        return 1 + self.pairs_reaching(scores) + self.hub_load(probes, references, scores)
+
+    def accepts(self, probes: Units, references: Units, rule: Cove) -> np.ndarray:
+        """For each trial, whether a rule accepts it."""
+        counts = DirectCounts(self, probes, references)
+        accepted = counts.scores > rule.threshold(self)
+        if accepted.any():
+            accepted[rule.rejected(self, counts)] = False
+        return accepted
+
+    def lightest_load(self, probes: Units, references: Units) -> np.ndarray:
+        """The fewest pairs reaching a trial's score that any one calibration unit takes part in."""
+        scores, size = probes.paired(references).cpu().numpy(), self.shape.size
+        lightest = np.full(len(scores), size + 1)
+        for start in range(0, size, blocks.BLOCK):
+            band = self.units[start : start + blocks.BLOCK]
+            among = band.against(self.units).cpu().numpy()
+            np.fill_diagonal(among[:, start:], -np.inf)
+            among.sort(axis=1)
+            loads = np.stack([reaching(row, scores) for row in among])
+            for side in (probes, references):
+                loads += band.against(side).cpu().numpy() >= scores
+            lightest = np.minimum(lightest, loads.min(axis=0))
+        return lightest
+
+
+class DirectCounts:
+    """`TrialCounts`, each computed when it is asked for."""
+
+    def __init__(self, calibration: CalibrationSet, probes: Units, references: Units) -> None:
+        self._calibration, self._sides = calibration, (probes, references)
+        self.scores = probes.paired(references).cpu().numpy()
+
+    def between(self, floor: float, ceiling: float) -> np.ndarray:
+        return np.flatnonzero((self.scores > floor) & (self.scores <= ceiling))
+
+    def pairs_reaching(self, trials: np.ndarray) -> np.ndarray:
+        # The rule's threshold has already brought in every pair above it.
+        return reaching(self._calibration.highest(0), self.scores[trials])
+
+    def most_load(self, floor: float) -> int:
+        return self._calibration.shape.most_load
+
+    def load_bounds(self, trials: np.ndarray, floor: float) -> int:
+        return self.most_load(floor)
+
+    def hub_loads(self, trials: np.ndarray, floor: float) -> np.ndarray:
+        return self._calibration.hub_load(*self._units(trials), self.scores[trials])
+
+    def loads_above(self, trials: np.ndarray, floor: float) -> np.ndarray:
+        return self._calibration.count(*self._units(trials), lambda block: block > floor)
+
+    def lightest_loads(self, trials: np.ndarray) -> np.ndarray:
+        return self._calibration.lightest_load(*self._units(trials))
+
+    def _units(self, trials: np.ndarray) -> tuple[Units, Units]:
+        probes, references = self._sides
+        return self._sides if len(trials) == len(probes) else (probes[trials], references[trials])
+
+
+def reaching(ascending: np.ndarray, bars: np.ndarray) -> np.ndarray:
+    """How many of some sorted scores are at least each bar."""
+    return len(ascending) - np.searchsorted(ascending, bars)
+
+
+def kth_highest(ascending: np.ndarray, order: int) -> float:
+    """The `order`-th highest score. Nothing is above order zero, and everything is above an order past the end."""
+    if order < 1:
+        return np.inf
+    return float(ascending[-order]) if order <= len(ascending) else -np.inf

@@ -1,0 +1,121 @@
+"""Blocked passes over pairs of units, which keep only the high scores and never hold the whole matrix."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from cove_lightning.core.scoring.blocks import blocks_of
+from cove_lightning.core.scoring.scores import Units
+
+
+@dataclass(frozen=True)
+class Edges:
+    """Every pair that scores strictly above `floor`, as the positions of its two units."""
+
+    left: np.ndarray
+    right: np.ndarray
+    scores: np.ndarray
+    floor: float
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def where(self, keep: np.ndarray) -> "Edges":
+        """The edges that a mask or an index picks."""
+        return Edges(self.left[keep], self.right[keep], self.scores[keep], self.floor)
+
+    def renumbered(self, positions: np.ndarray) -> "Edges":
+        """These edges, with each unit at a new position."""
+        return Edges(positions[self.left], positions[self.right], self.scores, self.floor)
+
+    def above(self, floor: float) -> "Edges":
+        """These edges, with a floor at least this high."""
+        if floor <= self.floor:
+            return self
+        kept = self.where(self.scores > floor)
+        return Edges(kept.left, kept.right, kept.scores, floor)
+
+    def at_most(self, count: int) -> "Edges":
+        """These edges, with the lowest floor that leaves no more than `count`. Ties stay together."""
+        if len(self) <= count:
+            return self
+        cut = len(self) - count - 1
+        return self.above(float(np.partition(self.scores, cut)[cut]))
+
+
+def score_blocks(rows: Units, columns: Units | None = None) -> Iterator[tuple[np.ndarray, np.ndarray, Tensor]]:
+    """Every block's rows, columns and raw scores, for those who need them all."""
+    return ((block.rows, block.columns, block.scores()) for block in blocks_of(rows, columns))
+
+
+def scan(
+    rows: Units,
+    columns: Units | None = None,
+    *,
+    floor: float = -np.inf,
+    budget: int | None = None,
+    identities: tuple[np.ndarray, np.ndarray] | None = None,
+) -> Edges:
+    """The pairs above `floor`, which rises if more than `budget` pass it. The block size never changes the set.
+
+    Args:
+        rows: One side of each pair, or both sides if `columns` is left out.
+        columns: The other side.
+        floor: A raw score that units really can have, so that comparing with it is exact in their dtype.
+        budget: The most edges to return.
+        identities: Those of the rows and of the columns, to leave out genuine pairs.
+    """
+    nothing = np.empty(0, dtype=np.int32)
+    parts, held = [Edges(nothing, nothing, np.empty(0, dtype=np.float32), floor)], 0
+    for block in blocks_of(rows, columns):
+        part = Edges(*block.above(floor), floor)
+        if identities is not None:
+            part = part.where(identities[0][part.left] != identities[1][part.right])
+        parts.append(part)
+        held += len(part)
+        if budget is not None and held > 1.25 * budget:
+            parts = [_joined(parts, floor).at_most(budget)]
+            floor, held = parts[0].floor, len(parts[0])
+    edges = _joined(parts, floor)
+    return edges if budget is None else edges.at_most(budget)
+
+
+def _joined(parts: list[Edges], floor: float) -> Edges:
+    columns = zip(*((part.left, part.right, part.scores) for part in parts), strict=True)
+    left, right, scores = (np.concatenate(column) for column in columns)
+    parts.clear()  # frees the pieces before the caller makes another copy
+    return Edges(left, right, scores, floor)
+
+
+def highest_scores(units: Units, count: int) -> np.ndarray:
+    """The `count` highest raw scores among pairs of `units`, or all of them, in ascending order."""
+    parts = [np.empty(0, dtype=np.float32)]
+    floor, held = -np.inf, 0
+    for block in blocks_of(units):
+        parts.append(block.above(floor)[2])
+        held += len(parts[-1])
+        if held > 2 * count:
+            parts = [np.partition(np.concatenate(parts), held - count)[held - count :].copy()]
+            floor, held = float(parts[0][0]), count
+    scores = np.concatenate(parts)
+    parts.clear()
+    scores.sort()
+    return scores[-count:]
+
+
+def count_reaching(owners: np.ndarray, scores: np.ndarray, asked: np.ndarray, bars: np.ndarray) -> np.ndarray:
+    """For each i, how many `scores` belong to the owner `asked[i]` and are at least `bars[i]`."""
+    if scores.dtype == np.float32:  # cosines, which are integers already
+        width = 1 << 26
+        held = scores.astype(np.int64) + width // 2
+        wanted = np.ceil(bars.clip(-width // 2)).astype(np.int64) + width // 2
+    else:
+        steps, wanted = np.unique(bars, return_inverse=True)
+        width, held = len(steps) + 1, np.searchsorted(steps, scores, side="right")
+        wanted = wanted + 1
+    # One sorted integer key for each score turns every question into one binary search.
+    keys = np.sort(owners.astype(np.int64) * width + held)
+    ends = np.bincount(owners, minlength=asked.max(initial=0) + 1).cumsum()
+    return ends.take(asked) - np.searchsorted(keys, asked.astype(np.int64) * width + wanted)

@@ -1,0 +1,175 @@
+"""Symmetric scores. Each is an exact dot product, adjusted by a few statistics of its two units against a cohort."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cove_lightning.core.scoring import exact
+from cove_lightning.core import options
+from cove_lightning.core.shapes import Shape
+
+CSLS_NEIGHBOURS = 10
+COHORT_BLOCK_VALUES = 1 << 21
+
+
+class Score:
+    """The cosine score, and the base of the cohort scores. Raw scores are in steps of the integer dot product."""
+
+    name = "cosine"
+
+    def __init__(
+        self, cohort: Tensor | None = None, cohort_is_reference: np.ndarray | None = None, top_k: int | None = None
+    ) -> None:
+        self.cohort = cohort
+        self.cohort_is_reference = cohort_is_reference
+        self.top_k = top_k
+
+    def units(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
+        """Quantised rows, ready to be scored, with each one's side if there are two."""
+        return Units(self, vectors, vectors.new_empty((len(vectors), 0), dtype=torch.float64), is_reference)
+
+    def adjust(self, dots: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        """Raw scores from dot products and their units' statistics, which lie along the last axis."""
+        return dots
+
+    def divisor(self, width: int) -> float:
+        """What a raw score is divided by before users see it."""
+        return exact.scale(width) ** 2
+
+
+class CohortScore(Score):
+    """A score that describes each unit by its dot products with the cohort, or with the cohort's other side."""
+
+    cohort: Tensor
+
+    def units(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
+        if is_reference is None or self.cohort_is_reference is None:
+            return Units(self, vectors, self._statistics(vectors, self.cohort), is_reference)
+        side, other = torch.as_tensor(is_reference), torch.as_tensor(self.cohort_is_reference)
+        parts = (
+            self._statistics(vectors[~side], self.cohort[other]),
+            self._statistics(vectors[side], self.cohort[~other]),
+        )
+        in_given_order = torch.as_tensor(np.argsort(np.argsort(is_reference, kind="stable")))
+        return Units(self, vectors, torch.cat(parts)[in_given_order], is_reference)
+
+    def _statistics(self, vectors: Tensor, cohort: Tensor) -> Tensor:
+        cohort = cohort.float()
+        blocks = vectors.split(max(1, COHORT_BLOCK_VALUES // len(cohort)))
+        return torch.cat([self.describe(exact.products(block, cohort)) for block in blocks])
+
+    def describe(self, dots: Tensor) -> Tensor:
+        """Float64 statistics, a row for each unit, that do not depend on the batch or the cohort's order."""
+        raise NotImplementedError
+
+
+class CSLS(CohortScore):
+    """Ten times 2 s(u, v) - r(u) - r(v), which is an integer and so exact in float64."""
+
+    name = "csls"
+
+    def describe(self, dots: Tensor) -> Tensor:
+        return dots.topk(CSLS_NEIGHBOURS, dim=1).values.double().sum(dim=1, keepdim=True)
+
+    def adjust(self, dots: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        return dots.double().mul_(2 * CSLS_NEIGHBOURS).sub_(left[..., 0]).sub_(right[..., 0])
+
+    def divisor(self, width: int) -> float:
+        return CSLS_NEIGHBOURS * super().divisor(width)
+
+
+class SNorm(CohortScore):
+    """The mean of a pair's two z-scores, each against one unit's cohort scores or the top k of them."""
+
+    name = "snorm"
+
+    def describe(self, dots: Tensor) -> Tensor:
+        if self.top_k is not None:
+            dots = dots.topk(self.top_k, dim=1, sorted=False).values
+        # Integer sums are the same in any order. Centred, the squares of the largest cohort fit int64.
+        steps, count = dots.long(), dots.shape[1]
+        centre = steps.sum(dim=1) // count
+        steps -= centre[:, None]
+        # A GPU would multiply by the reciprocal of a plain number, and round otherwise than a CPU.
+        counts = torch.full_like(centre, count, dtype=torch.float64)
+        offset = steps.sum(dim=1).double() / counts
+        variance = steps.mul_(steps).sum(dim=1).double() / counts - offset * offset
+        return torch.stack([centre + offset, variance.clamp(min=1).sqrt()], dim=1)
+
+    def adjust(self, dots: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        dots = dots.double()
+        towards_left = (dots - left[..., 0]).div_(left[..., 1])
+        return towards_left.add_(dots.sub_(right[..., 0]).div_(right[..., 1]))
+
+    def divisor(self, width: int) -> float:
+        return 2.0
+
+
+_SCORES = {score.name: score for score in (Score, CSLS, SNorm)}
+
+
+def needs_cohort(name: str) -> bool:
+    """Whether the named score is computed against a cohort."""
+    return issubclass(_SCORES[name], CohortScore)
+
+
+def make_score(
+    name: str, cohort: Tensor | None = None, is_reference: np.ndarray | None = None, *, top_k: int | None = None
+) -> Score:
+    """The named score, with its quantised cohort if it needs one, and that cohort's sides if there are two."""
+    top_k = options.cohort_top_k(options.choice("score", name, _SCORES), top_k)
+    if not needs_cohort(name):
+        return Score()
+    if cohort is None:
+        raise ValueError(f"The {name} score needs a cohort: embeddings of identities outside calibration and trials.")
+    options.whole("The number of cohort units", len(cohort), options.MIN_COHORT, options.MAX_COHORT)
+    fewest, where = len(cohort), ""
+    if is_reference is not None:
+        fewest, where = min(int(is_reference.sum()), int((~is_reference).sum())), " on one side"
+        options.whole("The number of cohort units on each side", fewest, options.MIN_COHORT)
+    if top_k is not None and top_k > fewest:
+        raise ValueError(f"cohort_top_k is {top_k}, but the cohort has only {fewest} units{where}.")
+    return _SCORES[name](cohort, is_reference, top_k)
+
+
+@dataclass(frozen=True)
+class Units:
+    """Quantised samples with the statistics that their score needs. A scan pairs only those of unlike sides."""
+
+    score: Score
+    vectors: Tensor
+    statistics: Tensor
+    is_reference: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    def __getitem__(self, index: slice | np.ndarray) -> "Units":
+        rows = index if isinstance(index, slice) else torch.as_tensor(index, device=self.vectors.device)
+        sides = None if self.is_reference is None else self.is_reference[index]
+        return Units(self.score, self.vectors[rows], self.statistics[rows], sides)
+
+    @property
+    def shape(self) -> Shape:
+        """How they pair with each other."""
+        return Shape(len(self), None if self.is_reference is None else int((~self.is_reference).sum()))
+
+    def widened(self) -> "Units":
+        """The same units in float32, to spare a conversion each time they are scored."""
+        return Units(self.score, self.vectors.float(), self.statistics, self.is_reference)
+
+    def against(self, other: "Units") -> Tensor:
+        """Raw scores of every unit here with every unit there."""
+        dots = exact.products(self.vectors, other.vectors)
+        return self.score.adjust(dots, self.statistics.unsqueeze(-2), other.statistics.unsqueeze(-3))
+
+    def paired(self, other: "Units") -> Tensor:
+        """Raw scores, row by row."""
+        return self.score.adjust(exact.paired_products(self.vectors, other.vectors), self.statistics, other.statistics)
+
+    def readable(self, raw: np.ndarray) -> np.ndarray:
+        """Raw scores on the scale that users know. Rounding can lift a cosine a hair over 1, which is not shown."""
+        scores = np.asarray(raw, dtype=np.float64) / self.score.divisor(self.vectors.shape[-1])
+        return scores if isinstance(self.score, CohortScore) else scores.clip(-1, 1)

@@ -1,0 +1,1 @@
+"""The six benchmarks, from their Hub mirrors or their official archives."""

@@ -1,0 +1,1 @@
+"""Files of embeddings that were computed elsewhere."""

@@ -1,0 +1,139 @@
+"""Embeddings that a file holds in one piece: npz, npy, safetensors, Parquet and Kaldi's, or the hub model."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import safetensors
+
+from cove_lightning.core.scoring import exact
+from cove_lightning.core.labels import as_labels
+from cove_lightning.core.rows import HEADERS
+from cove_lightning.data.embeddings import label_files
+from cove_lightning.data.tables import parquet, table_labels, table_files, vectors
+from cove_lightning.data.choices import Choices, Naming
+from cove_lightning.data.source import Source
+from cove_lightning.data.synthetic import hub_model
+from cove_lightning.storage.npz import DOUBTS, ENCODER
+
+HUB_MODEL = "hub-model"
+_LABELLED_APART = {".npy": "npy", ".ark": "Kaldi", ".scp": "Kaldi"}
+SUFFIXES = (".npz", ".safetensors", *_LABELLED_APART)
+
+
+def holds_arrays(path: Path, choices: Choices) -> bool:
+    """Whether a file has its embeddings in one piece, and not as text."""
+    if path.suffix.lower() == ".parquet" and path.is_file() and not (choices.input_column or choices.references):
+        return any(name.lower() in vectors.COLUMNS for name in parquet.read_schema(path).names)
+    return path.suffix.lower() in SUFFIXES
+
+
+def kind_of(path: Path) -> str:
+    """What a file of embeddings is read as, which decides the options that apply."""
+    return _LABELLED_APART.get(path.suffix.lower(), "embeddings")
+
+
+def read_arrays(name: str, choices: Choices, naming: Naming) -> Source:
+    """The embeddings in a file, with the labels and the encoder that it records."""
+    path, labelled = Path(name).expanduser(), naming is Naming.IDENTITIES
+    if name == HUB_MODEL:
+        arrays: dict[str, Any] = dict(zip(("embeddings", "identities"), hub_model(), strict=True))
+    elif not path.exists():
+        raise FileNotFoundError(f"There is no file {name}.")
+    elif path.is_file() and not path.stat().st_size:
+        raise ValueError(f"{name} is empty: it has 0 bytes. Save or copy it again.")
+    elif path.suffix.lower() in _LABELLED_APART:
+        arrays = label_files.read_with_labels(path, choices, labelled=labelled)
+    else:
+        arrays = _arrays(path, choices, labelled)
+    if 0 in (shape := tuple(getattr(arrays["embeddings"], "shape", ()))):
+        raise ValueError(f"{name} is empty: its embeddings have the shape {shape}. Save it again with some rows.")
+    count = len(exact.as_matrix(arrays["embeddings"]))
+    source = Source(description={"kind": "embeddings"}, embeddings=arrays["embeddings"], encoder=arrays.get(ENCODER))
+    if path.suffix.lower() == ".parquet" and not labelled:
+        keep = table_labels.columns_to_keep(choices, naming)
+        table = table_files.read_table(path, (), "`input_column`", choices.encoding, keep=keep, without=vectors.COLUMNS)
+        return table_labels.described(source, table, choices, naming)
+    labels = {
+        role: as_labels(arrays[role], role, count, allow_missing=role == "identities" or not labelled)
+        for role in HEADERS
+        if role in arrays
+    }
+    ids = labels.get("sample_ids", ())
+    doubts = [each.split() for each in as_labels(arrays[DOUBTS], DOUBTS, count)] if DOUBTS in arrays else ()
+    return replace(source, labels=labels, ids=ids, names=ids or [f"row {row}" for row in range(count)], doubts=doubts)
+
+
+def _arrays(path: Path, choices: Choices, labelled: bool) -> dict[str, Any]:
+    def chosen(present: Sequence[str]) -> dict[str, str]:
+        if not present:
+            raise ValueError("it is empty, with no arrays at all. Save embeddings and identities in it")
+        named = {role: (name.lower(),) for role, header in HEADERS.items() if (name := choices.column_of(header))}
+        # A Parquet file is a table, whose sides and sessions are read only when they are named.
+        plurals = {} if path.suffix.lower() == ".parquet" else {role: (role,) for role in HEADERS}
+        usual = {role: (role, header) for role, header in HEADERS.items() if header in choices.label_columns}
+        wanted = {"embeddings": vectors.COLUMNS[::-1]} | plurals | usual | named
+        names = {role: name for role, aliases in wanted.items() for name in present if name.lower() in aliases}
+        for role in ("embeddings", *["identities"] * labelled, *named):
+            if role not in names:
+                raise ValueError(f"it has no {wanted[role][0]}, only {', '.join(present)}")
+        return names
+
+    if path.suffix.lower() == ".parquet":
+        with parquet.opened(path) as file, _named_in_errors(path):
+            names = chosen(file.schema_arrow.names)
+            return _parquet_columns(file.read(list(dict.fromkeys(names.values()))), names)
+    with _named_in_errors(path):
+        if path.suffix.lower() == ".npz":
+            if not zipfile.is_zipfile(path):
+                raise ValueError("it is cut short, or is not an npz file")
+            with np.load(path, allow_pickle=False) as stored:
+                arrays = {role: stored[name] for role, name in chosen(stored.files).items()}
+                arrays |= {name: stored[name] for name in (DOUBTS, ENCODER) if name in stored}
+            if ENCODER in arrays:
+                arrays[ENCODER] = msgspec.json.decode(str(arrays[ENCODER]), type=dict)
+            return arrays
+        # The format has no text tensors, so labels may be JSON lists in its metadata.
+        with safetensors.safe_open(path, "pt") as stored:
+            texts = stored.metadata() or {}
+            names = chosen([*stored.keys(), *texts])
+            return {
+                role: json.loads(texts[name]) if name in texts else stored.get_tensor(name)
+                for role, name in names.items()
+            }
+
+
+@contextmanager
+def _named_in_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (
+        ValueError,
+        EOFError,
+        msgspec.DecodeError,
+        zlib.error,
+        zipfile.BadZipFile,
+        safetensors.SafetensorError,
+    ) as error:
+        hint = " Save labels as strings, with `.astype(str)`." if "Object arrays" in str(error) else ""
+        raise ValueError(f"Cannot read {path}: {str(error).rstrip('.')}.{hint}") from None
+
+
+def _parquet_columns(table: Any, names: dict[str, str]) -> dict[str, Any]:
+    import pyarrow.compute
+
+    if not len(table):
+        raise ValueError("it is empty, with no rows")
+    column = table[names.pop("embeddings")]
+    listed = hasattr(column.type, "value_type") and not column.null_count
+    if not listed or len(pyarrow.compute.list_value_length(column).unique()) != 1:
+        raise ValueError("each row's embedding must be a list of numbers, all of one length")
+    matrix = pyarrow.compute.list_flatten(column).to_numpy().reshape(len(column), -1)
+    return {"embeddings": matrix} | {role: table[name].to_pylist() for role, name in names.items()}

@@ -1,0 +1,67 @@
+"""Parquet files, with errors that name the file."""
+
+from collections.abc import Collection, Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+
+from cove_lightning.data.tables.headers import Row, column_key
+
+_BATCH_ROWS = 1024
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
+    """A file whose damage, whenever it is met, is a `ValueError`."""
+    with path.open("rb") as stream:
+        try:
+            yield pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
+        except MemoryError:
+            raise
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise ValueError(
+                f"Cannot read {path}: it is cut short, damaged or not Parquet ({str(error).strip().rstrip('.')}). "
+                "Save or fetch it again."
+            ) from None
+
+
+def read_schema(path: Path) -> pyarrow.Schema:
+    """The names and types of the columns."""
+    with opened(path) as file:
+        return file.schema_arrow
+
+
+def holds_media(path: Path) -> bool:
+    """Whether a column holds images or clips themselves, as `datasets` stores them."""
+    return any(pyarrow.types.is_struct(each.type) and "bytes" in each.type.names for each in read_schema(path))
+
+
+def count_rows(path: Path) -> int:
+    """The number of rows, without reading them."""
+    with opened(path) as file:
+        return int(file.metadata.num_rows)
+
+
+def require_whole(path: Path) -> None:
+    """Read every page, to find damage."""
+    with opened(path) as file:
+        for batch in file.iter_batches(_BATCH_ROWS // 16):
+            batch.validate(full=True)
+
+
+def parquet_rows(path: Path, kept: Collection[str] | None) -> Generator[Row, None, None]:
+    """Each row. Of a list or a struct outside the `kept` keys, only its presence is read."""
+    with opened(path) as file:
+        keys, number = tuple(map(column_key, file.schema_arrow.names)), 0
+        for batch in file.iter_batches(_BATCH_ROWS):
+            columns = [
+                [present or None for present in column.is_valid().to_pylist()]
+                if kept is not None and key not in kept and pyarrow.types.is_nested(column.type)
+                else column.to_pylist()
+                for key, column in zip(keys, batch.columns, strict=True)
+            ]
+            for cells in zip(*columns, strict=True):
+                number += 1
+                yield number, keys, cells

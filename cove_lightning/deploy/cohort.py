@@ -1,0 +1,96 @@
+"""The cohort of a verifier or a gallery, and the checks that keep it apart from everyone who is scored."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from cove_lightning.core import hashing, options
+from cove_lightning.core.intake import take_in
+from cove_lightning.core.population import Population
+from cove_lightning.core.rows import has_identities, require_same_width
+from cove_lightning.core.scoring.scores import Score, make_score, needs_cohort
+from cove_lightning.core.warning_classes import GuaranteeWarning, warn
+from cove_lightning.deploy.arguments import rows_of_pool
+
+NO_COHORT = "The {} score takes no `cohort`. Choose csls or snorm, or leave it out."
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """The quantised units that a score describes samples by. With two sides, the first `probes` of them are probes.
+
+    Attributes:
+        identities: Their names. It is empty if they came without any, and None if a stored file has lost them.
+    """
+
+    vectors: Tensor
+    probes: int | None = None
+    identities: frozenset[str] | None = frozenset()
+
+    @classmethod
+    def given(cls, cohort: Any, seed: int) -> "Cohort | None":
+        """The argument `cohort`: embeddings alone, `(embeddings, identities)`, or a mapping with a step's keys."""
+        if cohort is None:
+            return None
+        rows = rows_of_pool("cohort", cohort, needs_identities=False)
+        found = cls.among(take_in({"cohort": rows}, seed).population)
+        return found if has_identities(cohort) else found and replace(found, identities=frozenset())
+
+    @classmethod
+    def among(cls, population: Population) -> "Cohort | None":
+        """Units spread over those identities of a population that came as its cohort, if any did."""
+        members = population.of_role("cohort")
+        if not len(members):
+            return None
+        units = population.probes_first(population.spread_over(members, options.MAX_COHORT, options.MAX_COHORT))
+        names = frozenset(population.names[member] for member in members)
+        return cls(population.sided(units)[0], population.shape_of(units).probes, names)
+
+    def require_sides(self, two_sided: bool) -> None:
+        """Refuse a cohort that has sides where calibration has none, or the reverse."""
+        if two_sided != (self.probes is not None):
+            raise ValueError(
+                "Calibration has two sides, so the cohort needs them too: give it as a mapping with embeddings and "
+                "sides."
+                if two_sided
+                else "The cohort has sides, and calibration does not. Give them for both or for neither."
+            )
+
+    def require_apart(self, identities: Iterable[str]) -> None:
+        """Refuse to enrol, or to calibrate a gallery on, an identity of this cohort."""
+        if self.identities is None:
+            warn(
+                "This gallery was saved without the names of its cohort, so it cannot check that you enrol none of "
+                "them, which would void the guarantee. Build it again to have that checked.",
+                GuaranteeWarning,
+            )
+        elif shared := self.identities.intersection(identities):
+            raise ValueError(
+                f"The cohort shares {len(shared):,} identities with the gallery or its calibration, such as "
+                f"{min(shared)!r}. The guarantee needs them disjoint."
+            )
+
+    def warn_of_equal_rows(self, scored: Tensor) -> None:
+        """Warn of cohort units that stand among some other quantised rows, whatever their names are."""
+        own, theirs = (hashing.row_keys(each.cpu().numpy()) for each in (self.vectors, scored))
+        if shared := int(np.isin(own, theirs).sum()):
+            warn(
+                f"{shared:,} cohort rows equal samples of the identities that are scored. An overlap voids the "
+                "guarantee, and can multiply the false accepts many times: take the cohort from other identities.",
+                GuaranteeWarning,
+            )
+
+
+def score_with(name: str, cohort: Cohort | None, top_k: int | None, like: Tensor) -> Score:
+    """The named score for units `like` these, with its cohort on their device."""
+    if cohort is None:
+        return make_score(name, top_k=top_k)
+    require_same_width([like, cohort.vectors])
+    is_reference = None if cohort.probes is None else np.arange(len(cohort.vectors)) >= cohort.probes
+    score = make_score(name, cohort.vectors.to(like.device), is_reference, top_k=top_k)
+    if not needs_cohort(name):
+        raise ValueError(NO_COHORT.format(name))
+    return score

@@ -1,0 +1,90 @@
+"""All that a gallery holds at one moment. A change makes new contents, so other threads see the old or the new."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cove_lightning.core import hashing
+from cove_lightning.core.labels import check_identities, find_damage
+from cove_lightning.core.scoring.scores import Units
+from cove_lightning.deploy.gallery import calibration
+from cove_lightning.deploy.gallery.calibration import CalibrationScores
+from cove_lightning.deploy.gallery.roster import Part, Roster, kin_keys
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The enrolled samples, those that were `given` to calibrate on, and the calibration that follows from both.
+
+    Attributes:
+        seed: Turns names into the keys of identities.
+    """
+
+    enrolled: Roster
+    given: Roster | None
+    calibrated: CalibrationScores
+    seed: int
+
+    @classmethod
+    def empty(cls, like: Units, given: Roster | None, fpir: float, confidence: float | None, seed: int) -> "Contents":
+        """Contents in which nobody is enrolled yet."""
+        nobody = Roster.empty(like)
+        return cls(
+            nobody, given, calibration.scored(*calibration.choose(nobody, given, fpir, confidence), nobody), seed
+        )
+
+    @property
+    def _rosters(self) -> list[Roster]:
+        return [self.enrolled] if self.given is None else [self.enrolled, self.given]
+
+    def label_doubts(self, newcomers: Collection[str], others: Collection[str]) -> list[str]:
+        """`check_identities` of some new names, beside those that are here and some `others`.
+
+        Only names that may be other spellings of the new ones are looked at, so that one `add` stays cheap.
+        """
+        names = set(newcomers)
+        if others or any(len(roster.keys) for roster in self._rosters):
+            kin = kin_keys(newcomers)
+            names.update(np.array(list(others), dtype=object)[np.isin(kin_keys(others), kin)])
+            names.update(*(roster.names[np.isin(roster.kin, kin)] for roster in self._rosters))
+        if find_damage(names):  # whether that is certain depends on all the names
+            names.update(others, *(roster.names for roster in self._rosters))
+        return check_identities(names, can_ignore=False)
+
+    def keys_of_known(self, names: Sequence[str], verb: str) -> np.ndarray:
+        """The keys of names that must all be enrolled or calibrate. `verb` says what the error has prevented."""
+        keys = hashing.identity_keys(names, self.seed)
+        unknown = np.flatnonzero(~np.any([roster.has(keys) for roster in self._rosters], axis=0))
+        if len(unknown):
+            raise ValueError(
+                f"The gallery has no identity {names[unknown[0]]!r} ({len(unknown):,} unknown). Nothing was {verb}."
+            )
+        return keys
+
+    def with_samples(self, units: Units, names: Sequence[str]) -> "Contents":
+        """These contents with some more enrolled samples, given each one's name."""
+        added = Part.of(units, hashing.identity_keys(names, self.seed))
+        return self._recalibrated(self.enrolled.with_samples(added, names), self.given, [added])
+
+    def without(self, keys: np.ndarray) -> "Contents":
+        """These contents less some identities and their calibration samples."""
+        return self._recalibrated(self.enrolled.without(keys), self.given and self.given.without(keys))
+
+    def merged(self, keys: np.ndarray, name: str) -> "Contents":
+        """These contents with all the samples of some identities, and of the one called `name`, under that name."""
+        key = hashing.identity_keys([name], self.seed)
+        keys = np.r_[keys, key]
+        rest = self.without(keys)
+        if self.given is not None and rest.given is not None:
+            probes = self.given.samples_of(keys)
+            given = rest.given.with_one_of_each(Part.of(probes, key.repeat(len(probes))), [name] * len(probes))
+            rest = replace(rest, given=given)
+        references = self.enrolled.samples_of(keys)
+        return rest.with_samples(references, [name] * len(references))
+
+    def _recalibrated(self, enrolled: Roster, given: Roster | None, added: Sequence[Part] = ()) -> "Contents":
+        promised = self.calibrated.rule
+        rule, samples = calibration.choose(enrolled, given, promised.fpir, promised.confidence)
+        calibrated = calibration.scored(rule, samples, enrolled, self.calibrated, added)
+        return Contents(enrolled, given, calibrated, self.seed)

@@ -1,0 +1,411 @@
+"""`Gallery`: which enrolled identity a probe is, or that it is none of them."""
+
+import os
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from torch import Tensor
+
+from cove_lightning.core.scoring import exact
+from cove_lightning.core import feedback, hashing, options
+from cove_lightning.core.budgets import Guarantee
+from cove_lightning.core.encoder_match import has_two_prompts
+from cove_lightning.core.labels import as_labels
+from cove_lightning.core.scoring.nearest import Nearest, nearest
+from cove_lightning.core.rows import PROBE, REFERENCE, Rows, plain_sides, require_known_sides
+from cove_lightning.core.scoring.scores import Units, needs_cohort
+from cove_lightning.core.warning_classes import GuaranteeWarning, InputWarning, warn
+from cove_lightning.deploy import arguments
+from cove_lightning.deploy.deployed import Deployed
+from cove_lightning.deploy.gallery import calibration as calibrating
+from cove_lightning.deploy.gallery import stored
+from cove_lightning.deploy.gallery.calibration import CalibrationScores
+from cove_lightning.deploy.gallery.contents import Contents
+from cove_lightning.deploy.gallery.probes import Probes, embedded
+from cove_lightning.deploy.gallery.results import Found, ThresholdPair
+from cove_lightning.deploy.gallery.roster import Part, Roster
+from cove_lightning.deploy.gallery.stored import GALLERY, GalleryManifest
+from cove_lightning.report.render import guarantee
+from cove_lightning.report.render.elements import Block
+from cove_lightning.storage import locks
+from cove_lightning.deploy import threshold
+from cove_lightning.deploy.cohort import Cohort, score_with
+
+NEAR_IDENTICAL = 0.999
+
+
+class Gallery(Deployed):
+    """Open-set identification (1:N): finds each probe's identity, and gives a stranger a match at a guaranteed rate.
+
+    That rate is the FPIR. A match of an enrolled probe to the wrong identity is not covered by it.
+
+    Threads may share a gallery. Its changes take turns, and every other call sees it before a change or after it.
+
+    Args:
+        embeddings: The enrolled samples, of shape `(samples, width)`. Products run on their device. It may be what
+            `load_embeddings` returns, whose identities or else sample ids are the names, and whose probes are refused.
+        identities: An integer or string for each row. Results give them as text.
+        fpir: The share of strangers that may get a match.
+        calibration: `(embeddings, identities)` captured like future probes, of strangers or of enrolled identities.
+            It may be a mapping with those keys; if that has `sides`, only its probes calibrate. Without it the
+            gallery calibrates on itself, which assumes that probes are like its own samples.
+        confidence: Keep the FPIR for this one calibration with this probability. It needs strangers.
+        score: `cosine`, `csls` or `snorm`.
+        cohort: For the last two, samples of identities that are neither enrolled nor calibrate: embeddings,
+            `(embeddings, identities)`, or a mapping with those keys.
+        cohort_top_k: For `snorm`, use only each sample's k highest cohort scores.
+        encoder: The `Encoder` that made the embeddings, or its `description`, to be recorded and checked.
+        seed: Picks the sample of each identity that calibrates.
+
+    Example:
+        >>> import torch
+        >>> gallery = Gallery(torch.eye(30)[:20], [f"item {each}" for each in range(20)], fpir=0.1)
+        >>> gallery.search(torch.eye(30)[[3, 25]]).identities
+        ['item 3', None]
+    """
+
+    _format = GALLERY
+
+    def __init__(
+        self,
+        embeddings: Any,
+        identities: Any = None,
+        *,
+        fpir: float = 0.01,
+        calibration: Any = None,
+        confidence: float | None = None,
+        score: str = "cosine",
+        cohort: Any = None,
+        cohort_top_k: int | None = None,
+        encoder: Any = None,
+        seed: int = 0,
+    ) -> None:
+        seed = options.whole("seed", seed, 0)
+        rows = _rows_to_enrol(embeddings, identities)
+        given = None if calibration is None else calibrating.probes_in(calibration)
+        self.encoder = arguments.common_encoder(encoder, embeddings=embeddings, calibration=calibration, cohort=cohort)
+        self._configure(rows.vectors, fpir, confidence, score, Cohort.given(cohort, seed), cohort_top_k)
+        calibrating.require_strangers(self.confidence, given.identities if given else (), rows.identities)
+        if given is None and self._score.cohort_is_reference is not None:
+            raise ValueError("The cohort has two sides, so probes are unlike the gallery. Give some as `calibration`.")
+        arguments.require_sides(self.encoder, given is not None, "For a gallery, give probes as `calibration`.")
+        like = self._units(rows.vectors[:0], enrolled=True)
+        self._contents = Contents.empty(like, None, self.fpir, None, seed)
+        if given is not None:
+            probes = self._admitted(given, "calibration", enrolled=False)
+            part = Part.of(probes, hashing.identity_keys(given.identities, seed))
+            roster = Roster.empty(probes).with_one_of_each(part, given.identities)
+            self._contents = Contents.empty(like, roster, self.fpir, self.confidence, seed)
+        self._add(rows)
+
+    def search(self, probes: Any, *, top_k: int = 1, encoder: Any = None, batch_size: int = 32) -> Found:
+        """Find each probe's match or None. If the FPIR is unreachable, a warning says so and nothing is matched.
+
+        Args:
+            probes: Embeddings of shape `(probes, width)`, what `load_embeddings` returns or, with `encoder`, a list of
+                paths, images or texts. Of the last two kinds, one that is blank or unreadable is not searched.
+            top_k: How many of the nearest identities to list as candidates.
+            encoder: The `Encoder` that enrolled, which is checked.
+            batch_size: How many inputs it takes at once.
+
+        Returns:
+            The matches, scores, p-values, candidates and reasons. Its tensors are on the probes' device.
+        """
+        count = options.whole("top_k", top_k, 1, options.MAX_CANDIDATES)
+        asked = self._probes(probes, encoder, batch_size)
+        contents = self._contents
+        if shortfall := contents.calibrated.shortfall:
+            warn(f"{shortfall} Nothing is matched.", GuaranteeWarning)
+        units = self._units(asked.vectors, enrolled=False)
+        parts = (part.searchable for part in contents.enrolled.parts)
+        with feedback.progress("Searching", contents.enrolled.samples) as advance:
+            best = nearest(units, parts, Nearest.nobody(len(units), max(count, 2)), ranked=count, advance=advance)
+        found = asked.answered(contents, best, count)
+        device = probes.device if isinstance(probes, Tensor) and not probes.is_mps else "cpu"
+        return replace(found, scores=found.scores.to(device), p_values=found.p_values.to(device))
+
+    def add(self, embeddings: Any, identities: Any = None, *, encoder: Any = None, batch_size: int = 32) -> None:
+        """Enrol new identities, or more samples of enrolled ones. A stranger who is enrolled stops being one.
+
+        Enrol whoever comes, not only probes that found no match: that hides close pairs, and breaks the guarantee.
+
+        Args:
+            embeddings: As in the constructor or, with `encoder`, a list of paths, images or texts.
+            identities: An integer or string for each.
+            encoder: The `Encoder` that enrolled the others, which is checked.
+            batch_size: How many inputs it takes at once.
+
+        Raises:
+            ValueError: If a new gallery would refuse these rows beside all that is here. Nothing is changed then.
+        """
+        if encoder is not None:
+            self._check_embedder(encoder)
+            embeddings = encoder.embed(embeddings, batch_size=batch_size, side=REFERENCE)
+        self._check_origin(embeddings)
+        self._add(_rows_to_enrol(embeddings, identities))
+
+    def remove(self, identities: Any) -> None:
+        """Forget one identity or several, with their calibration samples."""
+        with self._changing:
+            self._change_to(self._contents.without(self._contents.keys_of_known(_names(identities), "removed")))
+
+    def merge(self, identities: Any, *, into: int | str | None = None) -> None:
+        """Put the samples of some identities, which are one under several names, under a single name.
+
+        Args:
+            identities: Names that are enrolled, or that calibrate as strangers.
+            into: The name that stays, by default the first. It may be a new one.
+        """
+        names = _names(identities)
+        kept = names[:1] if into is None else as_labels([into], "into")
+        if len({*names, *kept}) < 2:
+            raise ValueError(f"Give two identities to merge, or one and another name as `into`. Found {names}.")
+        with self._changing:
+            contents = self._contents
+            merged = contents.merged(contents.keys_of_known(names, "merged"), kept[0])
+            if kept[0] not in names:
+                self._check_names(merged, kept)
+            self._change_to(merged)
+
+    def cosine_threshold(self) -> float:
+        """For a vector database: a best cosine strictly above this is a match. Ask again after each change.
+
+        It warns if the threshold rests on so few calibration scores that it is a matter of luck.
+
+        Raises:
+            ValueError: If the FPIR is unreachable, or the score is not the cosine.
+        """
+        if needs_cohort(self.score):
+            raise ValueError(f'No cosine threshold stands for the {self.score} score. Enrol with `score="cosine"`.')
+        calibrated = self._contents.calibrated
+        if calibrated.shortfall:
+            raise ValueError(calibrated.shortfall)
+        steady = calibrated.rule.identities_needed(threshold.STEADY_PAIRS)
+        remedy = f"{steady:,} {calibrated.rule.calibrates_on} would steady it, or a higher `fpir`."
+        threshold.warn_if_unsteady(calibrated.depth, remedy)
+        return threshold.as_cosine(calibrated.threshold, self.width)
+
+    def threshold_pairs(self) -> list[ThresholdPair]:
+        """The highest calibration scores, the last of which a match must beat. Look here for names to `merge`."""
+        contents = self._contents
+        samples, best = contents.calibrated.samples, contents.calibrated.best
+        order = np.argsort(-best.scores[:, 0], kind="stable")[: contents.calibrated.depth]
+        order = order[best.scores[order, 0] > -np.inf]
+        names = (contents.given or contents.enrolled).names_of(samples.owners[order])
+        scores = samples.units.readable(best.scores[order, 0]).tolist()
+        return list(map(ThresholdPair, names, contents.enrolled.names_of(best.owners[order, 0]), scores))
+
+    @property
+    def identities(self) -> list[str]:
+        """The enrolled names, sorted."""
+        return sorted(self._contents.enrolled.names)
+
+    @property
+    def calibrated_on(self) -> str:
+        """Whose samples calibrate it now: `strangers`, the `gallery` itself, or samples of the `enrolled`."""
+        return self._contents.calibrated.rule.name
+
+    @property
+    def assumption(self) -> str:
+        """What must be true for the FPIR to hold."""
+        return self._contents.calibrated.rule.assumption
+
+    @property
+    def num_calibration(self) -> int:
+        """How many identities calibrate it."""
+        return len(self._contents.calibrated.samples)
+
+    @property
+    def level(self) -> float:
+        """The most that its FPIR is on average. It is 0 while `fpir` is unreachable."""
+        calibrated = self._contents.calibrated
+        return calibrated.rule.level(len(calibrated.samples))
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the gallery into a folder, whole or not at all, and return the folder."""
+        if Path(folder).expanduser().resolve() != self._edited_folder:
+            _require_no_open_edit(folder)
+        # What is saved is read under the lock, so that of two saves the later one holds every change.
+        with locks.locked(folder):
+            return GALLERY.save(
+                folder, GALLERY.pack(*stored.as_stored(self._contents, self._cohort, self._score, self.encoder))
+            )
+
+    @classmethod
+    @contextmanager
+    def editing(cls, folder: str | os.PathLike[str]) -> Iterator[Self]:
+        """Load a saved gallery, and save it if the block ends well. Edits of other threads and processes wait.
+
+        Raises:
+            RuntimeError: If this thread is editing the folder already, in an outer block or another asyncio task.
+        """
+        place = Path(folder).expanduser().resolve()
+        if not place.is_dir():
+            raise FileNotFoundError(f"{folder} is not a folder, so it holds no gallery to change.")
+        _require_no_open_edit(folder)
+        with locks.locked(place):
+            gallery = cls.from_pretrained(place)
+            gallery._edited_folder = place
+            try:
+                yield gallery
+                gallery.save_pretrained(place)
+            finally:
+                gallery._edited_folder = None
+
+    def __len__(self) -> int:
+        return len(self._contents.enrolled.keys)
+
+    def __repr__(self) -> str:
+        return f"Gallery({len(self):,} identities, fpir={self.fpir:g}, calibrated_on={self.calibrated_on!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_changing": None, "_edited_folder": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _changing=threading.RLock())
+
+    def _configure(
+        self, like: Tensor, fpir: float, confidence: float | None, score: str, cohort: Cohort | None, top_k: int | None
+    ) -> None:
+        promised = Guarantee(options.share("fpir", fpir), confidence)
+        self.fpir = promised.far
+        self.confidence = promised.confidence
+        self.score = score
+        self.width = like.shape[1]
+        self._device = like.device
+        self._cohort = cohort
+        self._score = score_with(score, cohort, top_k, like)
+        self._changing = threading.RLock()
+        self._edited_folder: Path | None = None
+
+    def _restore(self, saved: GalleryManifest, tensors: Mapping[str, Tensor]) -> None:
+        parts = stored.parts_in(tensors)
+        self.encoder = saved.encoder
+        self._configure(parts[0], saved.fpir, saved.confidence, saved.score, saved.cohort(tensors), saved.cohort_top_k)
+        enrolled = self._roster(parts, saved.identities, saved.seed, enrolled=True)
+        given = None
+        if saved.calibration is not None:
+            given = self._roster([tensors["calibration"]], saved.calibration, saved.seed, enrolled=False)
+        chosen = calibrating.choose(enrolled, given, self.fpir, self.confidence)
+        self._contents = Contents(enrolled, given, CalibrationScores(*chosen, saved.best()), saved.seed)
+
+    def _published(self) -> tuple[GalleryManifest, dict[str, Tensor], Sequence[Block]]:
+        contents = self._contents
+        about = guarantee.about_gallery(len(contents.enrolled.keys), self.score, contents.calibrated.rule)
+        return *stored.as_stored(contents, self._cohort, self._score, self.encoder), about
+
+    def _probes(self, given: Any, encoder: Any, batch_size: int) -> Probes:
+        """Plain embeddings must all have a direction. In the other forms, a probe that is unusable gets a reason."""
+
+        def quantised(embeddings: Any) -> Tensor:
+            return exact.quantise(self._matrix(embeddings, "probes").to(self._device))
+
+        if encoder is not None:
+            self._check_embedder(encoder)
+            matrix, doubts, places = embedded(encoder, given, batch_size)
+            return Probes.vetted(quantised(matrix if places else np.empty((0, self.width))), doubts, places, len(given))
+        if not isinstance(given, Mapping):
+            vectors = quantised(given)
+            exact.require_directions(vectors, "probes")
+            return Probes(vectors, range(len(vectors)), [""] * len(vectors))
+        self._check_origin(given)
+        if has_two_prompts(getattr(given, "encoder", None)) and REFERENCE in plain_sides(given.get("sides", ())):
+            raise ValueError(
+                "Some of these probes were embedded under the prompt of references. Embed the probes by themselves, "
+                'with `side="probe"` in load_embeddings or cove embed.'
+            )
+        vectors = quantised(given["embeddings"])
+        return Probes.vetted(vectors, arguments.doubts_of(given), range(len(vectors)), len(vectors))
+
+    def _units(self, vectors: Tensor, *, enrolled: bool) -> Units:
+        """A cohort with sides describes each by its other side. Sides then play no further part."""
+        return replace(self._score.units(vectors, np.full(len(vectors), enrolled)), is_reference=None)
+
+    def _admitted(self, rows: Rows, argument: str, *, enrolled: bool) -> Units:
+        """The units of new rows, which have passed every check against all that is here."""
+        vectors = self._matrix(rows.vectors, argument).to(self._device)
+        exact.require_directions(vectors, argument, rows.describe)
+        self._check_names(self._contents, set(rows.identities))
+        if self._cohort:
+            self._cohort.warn_of_equal_rows(vectors)
+        return self._units(vectors, enrolled=enrolled)
+
+    def _check_names(self, contents: Contents, names: Collection[str]) -> None:
+        if self._cohort:
+            self._cohort.require_apart(names)
+        for doubt in contents.label_doubts(names, (self._cohort and self._cohort.identities) or ()):
+            warn(doubt, InputWarning)
+
+    def _roster(self, parts: Sequence[Tensor], names: Sequence[str], seed: int, *, enrolled: bool) -> Roster:
+        roster, start = Roster.empty(self._units(parts[0][:0], enrolled=enrolled)), 0
+        for vectors in parts:
+            own = names[start : start + len(vectors)]
+            start += len(vectors)
+            part = Part.of(self._units(vectors, enrolled=enrolled), hashing.identity_keys(own, seed))
+            roster = roster.with_samples(part, own)
+        return roster
+
+    def _add(self, rows: Rows) -> None:
+        with self._changing:
+            before = self._contents
+            _require_room(before.enrolled.samples + len(rows))
+            after = before.with_samples(self._admitted(rows, "embeddings", enrolled=True), rows.identities)
+            if self.confidence is not None and len(before.calibrated.samples) and not len(after.calibrated.samples):
+                warn(f"{after.calibrated.shortfall} This has enrolled the last of its strangers.", GuaranteeWarning)
+            self._change_to(after)
+
+    def _change_to(self, contents: Contents) -> None:
+        cosine = contents.calibrated.threshold / exact.scale(self.width) ** 2
+        if not needs_cohort(self.score) and NEAR_IDENTICAL < cosine < np.inf:
+            warn(
+                "Near-identical samples under different names set this gallery's threshold, so it will match almost "
+                "nothing. Look at its threshold pairs, and `merge` or `remove` the identities there.",
+                InputWarning,
+            )
+        self._contents = contents
+
+
+def _require_room(samples: int) -> None:
+    """Refuse more samples than a gallery can hold."""
+    if samples > options.MAX_GALLERY:
+        raise ValueError(
+            f"A gallery holds at most {options.MAX_GALLERY:,} samples, and this one would have {samples:,}. Enrol "
+            "fewer samples of each identity."
+        )
+
+
+def _rows_to_enrol(given: Any, identities: Any) -> Rows:
+    matrix = given
+    if isinstance(given, Mapping):
+        matrix = given.get("embeddings")
+        identities = given.get("sample_ids") if identities is None and given.get("identities") is None else identities
+    if isinstance(matrix, Sized) and getattr(matrix, "ndim", 2) == 2:  # rounding so many would take long
+        _require_room(len(matrix))
+    rows = arguments.rows_of(given, identities=identities)
+    require_known_sides(rows.sides or (), "embeddings")
+    if PROBE in (rows.sides or ()):
+        raise ValueError("The embeddings hold probes, which must not be enrolled. Give the references by themselves.")
+    return rows
+
+
+def _names(identities: Any) -> list[str]:
+    """One label or several, as text."""
+    if isinstance(identities, str | int | np.integer):
+        return as_labels([identities], "identities")
+    if isinstance(identities, set):
+        return sorted(as_labels(list(identities), "identities"))
+    return as_labels(identities, "identities")
+
+
+def _require_no_open_edit(folder: str | os.PathLike[str]) -> None:
+    if locks.is_held(folder):
+        raise RuntimeError(
+            f"This thread is editing the gallery in {folder} already, in an outer block or another asyncio task, and "
+            "that edit would undo this one when it is saved. Do not await inside `Gallery.editing`, or let the tasks "
+            "take turns with an asyncio.Lock."
+        )

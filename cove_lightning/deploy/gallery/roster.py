@@ -1,0 +1,141 @@
+"""Samples under their identities' names. A roster never changes: adding or removing makes another that shares parts."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from zlib import crc32
+
+import numpy as np
+import torch
+
+from cove_lightning.core import hashing
+from cove_lightning.core.scoring.blocks import codes_for
+from cove_lightning.core.labels import kinship
+from cove_lightning.core.scoring.nearest import References
+from cove_lightning.core.scoring.scores import Units
+
+PART_SAMPLES = 1 << 16
+SMALL_PART = 1 << 10
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some samples, each with its identity's key and a ticket by which one sample of an identity is picked."""
+
+    units: Units
+    owners: np.ndarray
+    tickets: np.ndarray
+
+    @classmethod
+    def of(cls, units: Units, owners: np.ndarray) -> "Part":
+        """Tickets follow from the content, so the order in which samples were added plays no part."""
+        return cls(units, owners, hashing.mix(hashing.mix(hashing.row_keys(units.vectors.cpu().numpy())) ^ owners))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Part"]) -> "Part":
+        """The samples of one part or more."""
+        vectors = torch.cat([part.units.vectors for part in parts])
+        units = replace(
+            parts[0].units, vectors=vectors, statistics=torch.cat([each.units.statistics for each in parts])
+        )
+        return cls(
+            units, np.concatenate([each.owners for each in parts]), np.concatenate([each.tickets for each in parts])
+        )
+
+    def __len__(self) -> int:
+        return len(self.owners)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Part":
+        return Part(self.units[rows], self.owners[rows], self.tickets[rows])
+
+    @cached_property
+    def searchable(self) -> References:
+        """With codes, which take half as much memory again. So they are kept only once the gallery is searched."""
+        return References(self.units, self.owners, codes_for(self.units))
+
+    def one_of_each(self) -> "Part":
+        """Each identity's sample of lowest ticket, by ascending key."""
+        order = np.lexsort((self.tickets, self.owners))
+        return self[order[np.unique(self.owners[order], return_index=True)[1]]]
+
+
+@dataclass(frozen=True)
+class Roster:
+    """Samples in parts, and the names of their identities. There is always a part, though it may be empty.
+
+    Attributes:
+        keys, names: For each identity, by ascending key: its key and its name.
+        kin: For each identity, a key that other spellings of its name share.
+    """
+
+    parts: tuple[Part, ...]
+    keys: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.uint64))
+    names: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=object))
+    kin: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.uint32))
+
+    @classmethod
+    def empty(cls, like: Units) -> "Roster":
+        """A roster for such units."""
+        return cls((Part.of(like[np.arange(0)], np.empty(0, dtype=np.uint64)),))
+
+    @property
+    def samples(self) -> int:
+        """How many samples there are in all."""
+        return sum(map(len, self.parts))
+
+    def has(self, keys: np.ndarray) -> np.ndarray:
+        """Which of some keys are here."""
+        return np.searchsorted(self.keys, keys, side="right") > np.searchsorted(self.keys, keys)
+
+    def names_of(self, keys: np.ndarray) -> np.ndarray:
+        """The names of keys that are here."""
+        return self.names[np.searchsorted(self.keys, keys)]
+
+    def with_samples(self, added: Part, names: Sequence[str]) -> "Roster":
+        """This roster and some more samples, given each one's name."""
+        keys, first = np.unique(added.owners, return_index=True)
+        is_new = ~self.has(keys)
+        places = np.searchsorted(self.keys, keys[is_new])
+        new_names = np.array(names, dtype=object)[first[is_new]]
+        parts = [*self.parts, *(added[start : start + PART_SAMPLES] for start in range(0, len(added), PART_SAMPLES))]
+        if len(added) and len(self.parts[-1]) + len(added) <= SMALL_PART:  # one at a time must not leave tiny blocks
+            parts[-2:] = [Part.joined(parts[-2:])]
+        return Roster(
+            _tidied(parts),
+            np.insert(self.keys, places, keys[is_new]),
+            np.insert(self.names, places, new_names),
+            np.insert(self.kin, places, kin_keys(new_names)),
+        )
+
+    def without(self, keys: np.ndarray) -> "Roster":
+        """This roster less some identities."""
+        kept = ~np.isin(self.keys, keys)
+        gone = (np.isin(part.owners, keys) for part in self.parts)
+        parts = [part[np.flatnonzero(~own)] if own.any() else part for part, own in zip(self.parts, gone, strict=True)]
+        return Roster(_tidied(parts), self.keys[kept], self.names[kept], self.kin[kept])
+
+    def samples_of(self, keys: np.ndarray) -> Units:
+        """All the samples of some identities."""
+        return Part.joined([part[np.flatnonzero(np.isin(part.owners, keys))] for part in self.parts]).units
+
+    def with_one_of_each(self, added: Part, names: Sequence[str]) -> "Roster":
+        """This roster and, of some more samples, only the one that each identity would calibrate with."""
+        chosen = added.one_of_each()
+        first = np.unique(added.owners, return_index=True)[1]
+        return self.with_samples(chosen, [names[row] for row in first])
+
+    def lowest(self, count: int | None) -> Part:
+        """One sample of each of the `count` identities of lowest key."""
+        last = self.keys[:count][-1:].max(initial=0)
+        return Part.joined(
+            [part[np.flatnonzero(part.owners <= last)].one_of_each() for part in self.parts]
+        ).one_of_each()
+
+
+def kin_keys(names: Iterable[str]) -> np.ndarray:
+    """A key for each name, which is the same for those that may be spellings of one."""
+    return np.fromiter((crc32(kinship(name).encode(errors="surrogatepass")) for name in names), dtype=np.uint32)
+
+
+def _tidied(parts: Sequence[Part]) -> tuple[Part, ...]:
+    return tuple(part for part in parts if len(part)) or (parts[0],)

@@ -1,0 +1,30 @@
+"""The content of verifier.json."""
+
+from dataclasses import dataclass
+
+from cove_lightning.deploy.verifier.promise import Promise
+from cove_lightning.deploy.saved_units import Format, Manifest
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifierManifest(Manifest):
+    """A verifier that uses a field which changes decisions, as all here do but `label_hashes`, is format 2.
+
+    Attributes:
+        probes, cohort_probes: With two sides, how many of the units, and of the cohort's, are probes. They come first.
+        groups: Each unit's group, if the groups are calibrated apart.
+        label_hashes: By these an audit knows the calibration identities. They are never pushed.
+    """
+
+    probes: int | None = None
+    cohort_probes: int | None = None
+    groups: list[str] | None = None
+    template_size: int | None = None
+    promise: Promise | None = None
+    label_hashes: tuple[str, ...] = ()
+
+    def format_needed(self) -> int:
+        return 2 if self.probes is not None or self.groups or self.promise else super().format_needed()
+
+
+VERIFIER = Format("verifier", VerifierManifest, newest=2, required="calibration")

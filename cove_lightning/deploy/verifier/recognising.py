@@ -1,0 +1,119 @@
+"""Which of some labelled samples are of a verifier's own identities, and so say nothing of new ones."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cove_lightning.core.scoring import exact
+from cove_lightning.core import hashing
+from cove_lightning.core.population import Population
+from cove_lightning.core.scoring.scores import Units
+from cove_lightning.core.warning_classes import InputWarning, warn
+
+IDENTICAL_COSINE = 0.9999
+COSINES_AT_ONCE = 1 << 21
+# A template is sought among the identities of so many of the samples nearest to it.
+TEMPLATE_NEIGHBOURS = 5
+# Labels of unrelated identities are suspected to be the verifier's own this rarely.
+COINCIDENCE = 1e-3
+
+
+def hashes_of(names: Iterable[str]) -> list[str]:
+    """What a verifier keeps of its identities' names."""
+    return [f"{key:016x}" for key in hashing.salted(hashing.text_keys(names), "calibration").tolist()]
+
+
+def is_among(vectors: Tensor, units: Tensor) -> np.ndarray:
+    """Which quantised rows are identical to one of some `units`."""
+    return torch.cat([(some > IDENTICAL_COSINE).any(dim=1) for some in _cosines(vectors, units)]).cpu().numpy()
+
+
+def own_identities(
+    samples: Population, calibration: Units, label_hashes: Sequence[str], template_size: int | None
+) -> set[str]:
+    """The names of those identities that calibrated a verifier or are in its cohort, with a warning if any do.
+
+    Args:
+        samples: Single samples, since another seed would pool other templates than calibration did.
+        label_hashes: Those of the verifier's own identities, starting with one for each unit.
+    """
+    units, cohort = calibration.vectors, calibration.score.cohort
+    kept = units if cohort is None else torch.cat([units, cohort.to(units.dtype)])
+    found = set(samples.identity[is_among(samples.vectors, kept)].tolist())
+    if template_size is not None and template_size > 1:
+        found.update(_behind_templates(samples, kept, template_size))
+    found.update(_namesakes(samples, units, label_hashes, found))
+    if found:
+        warn(
+            f"{len(found):,} identities have a sample that is a calibration unit, or are otherwise known from "
+            "calibration or the cohort, and were left out of the audit.",
+            InputWarning,
+        )
+    return {samples.names[identity] for identity in found}
+
+
+def _behind_templates(samples: Population, units: Tensor, size: int) -> Iterator[int]:
+    """The identities of which some `size` samples pool into one of the units."""
+    from scipy.optimize import nnls  # slow to import
+
+    count = min(TEMPLATE_NEIGHBOURS, len(samples))
+    nearest = torch.cat([some.topk(count, dim=1).indices for some in _cosines(units, samples.vectors)])
+    ends = samples.counts.cumsum()
+    for unit, suspects in zip(units.cpu(), samples.identity[nearest.cpu().numpy()], strict=True):
+        for identity in np.unique(suspects[samples.counts[suspects] >= size]).tolist():
+            own = samples.vectors[ends[identity] - samples.counts[identity] : ends[identity]].cpu()
+            # A template is a sum with equal weights, so the samples that it came from get the largest ones.
+            weights = nnls(own.numpy().T.astype(np.float64), unit.numpy().astype(np.float64))[0]
+            pooled = exact.quantise(exact.pooled(own[np.argsort(weights)[-size:]][None]))
+            if is_among(pooled, unit[None]).item():
+                yield identity
+
+
+def _namesakes(samples: Population, units: Tensor, label_hashes: Sequence[str], known: set[int]) -> list[int]:
+    """The identities that are named as the verifier's own are, unless that may be chance.
+
+    Two sets that are each numbered from 0 share most names of the smaller one. Such names count only if one of them is
+    `known` by a sample too, or if most of them lie nearest to the unit of their name.
+    """
+    from scipy.special import gammaincc
+
+    places = {each: place for place, each in enumerate(label_hashes)}
+    place = np.array([places.get(each, -1) for each in hashes_of(samples.names)])
+    shared = np.flatnonzero(place >= 0).tolist()
+    are_numbered = all(samples.names[each][-1].isdigit() for each in shared)
+    if not are_numbered or 2 * len(shared) < min(len(place), len(places)) or known.intersection(shared):
+        return shared
+    with_unit = np.flatnonzero((place >= 0) & (place < len(units)))
+    firsts = samples.vectors[torch.as_tensor((samples.counts.cumsum() - samples.counts)[with_unit])]
+    ranks = _ranks(firsts, units, place[with_unit])
+    if 2 * np.count_nonzero(ranks == 1) > len(ranks):
+        return shared
+    # Fisher's method: for unrelated identities, the sum of -log(rank / units) is no larger than a Gamma(n) variable.
+    if gammaincc(len(ranks), -np.log(ranks / len(units)).sum()) < COINCIDENCE:
+        warn(
+            f"{len(shared):,} identities have the names of calibration identities, and resemble those more than chance "
+            "would have it. They are kept in the audit, since both sets may be numbered alike. If they are the same "
+            "identities, leave them out; if not, give them other names.",
+            InputWarning,
+        )
+    return []
+
+
+def _ranks(rows: Tensor, units: Tensor, own: np.ndarray) -> np.ndarray:
+    """For each quantised row, the place of its `own` unit among all units, from the nearest."""
+    ranks, done = np.empty(len(rows), dtype=np.int64), 0
+    for cosines in _cosines(rows, units):
+        some = slice(done, done + len(cosines))
+        bars = cosines.gather(1, torch.as_tensor(own[some], device=units.device)[:, None])
+        ranks[some], done = (cosines >= bars).sum(dim=1).cpu().numpy(), some.stop
+    return ranks
+
+
+def _cosines(rows: Tensor, columns: Tensor) -> Iterator[Tensor]:
+    """The cosines of quantised rows with some others, a few rows at a time."""
+    columns = columns.float()
+    lengths = exact.paired_products(columns, columns)
+    for some in rows.split(max(1, COSINES_AT_ONCE // len(columns))):
+        yield exact.products(some, columns) / (exact.paired_products(some, some).double()[:, None] * lengths).sqrt()

@@ -1,0 +1,93 @@
+"""The pairs that a verifier is asked about, turned into units a bounded number at a time."""
+
+from collections.abc import Iterator, Sequence, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cove_lightning.core.scoring import exact
+from cove_lightning.core.scoring.calibration_set import CalibrationSet
+from cove_lightning.core.rules import Cove
+from cove_lightning.core.scoring.scores import Units, needs_cohort
+from cove_lightning.deploy.verifier.cells import Cells
+
+CHUNK_VALUES = 1 << 21
+
+
+class AskedTrials:
+    """Probes and references that pair row by row, and the rows of each cell among them.
+
+    Args:
+        probes, references: Matrices, or what gives their rows when it is indexed.
+        device: Where the answers go.
+        objections: For raw inputs, why each pair must be rejected whatever its score, or else the empty text.
+    """
+
+    def __init__(
+        self, probes: Any, references: Any, groups: Any, cells: Cells, device: Any, objections: Sequence[str] = ()
+    ) -> None:
+        require_pairs(probes, references)
+        self._probes, self._references = probes, references
+        self._calibration = cells.whole.units
+        self._width = self._calibration.vectors.shape[1]
+        self._device = device
+        self.by_cell = list(cells.split(groups, len(self)))
+        self.objections = objections
+
+    def __len__(self) -> int:
+        return len(self._probes)
+
+    def without_objected(self, accepted: np.ndarray) -> np.ndarray:
+        """A decision for each row, less the pairs that an objection rejects."""
+        return accepted & ~np.array(list(map(bool, self.objections))) if self.objections else accepted
+
+    def accepted(self, calibration: CalibrationSet, rule: Cove, rows: np.ndarray) -> np.ndarray:
+        """A rule's decisions on some rows, all of one cell."""
+        accepted = np.zeros(len(rows), dtype=bool)
+        for some, left, right in self.chunks(self._not_ruled_out(rows, rule.threshold(calibration))):
+            accepted[np.searchsorted(rows, some)] = calibration.accepts(left, right, rule)
+        return accepted
+
+    def chunks(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Units, Units]]:
+        """Some rows in parts, each with its probes and references."""
+        step = max(1, CHUNK_VALUES // max(self._width, len(self._calibration)))
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            yield some, self._units(self._probes, "probes", some), self._units(self._references, "references", some)
+
+    def _not_ruled_out(self, rows: np.ndarray, bar: float) -> np.ndarray:
+        """Those rows that a plain float32 cosine cannot put under a raw score, and those of extreme or no length."""
+        if needs_cohort(self._calibration.score.name) or not len(rows):
+            return rows
+        least = bar / exact.scale(self._width) ** 2 - exact.rounding_margin(self._width)
+        step, found = max(1, CHUNK_VALUES // self._width), []
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            taken = slice(start, start + step) if len(rows) == len(self) else torch.as_tensor(some)
+            left = self._probes[taken].float()
+            right = self._references[taken].to(left.device).float()
+            lengths = torch.stack([torch.linalg.vector_norm(side, dim=1) for side in (left, right)])
+            hopeless = (left * right).sum(dim=1) / lengths.prod(dim=0) < least
+            hopeless &= ((lengths > 1e-12) & (lengths < 1e12)).all(dim=0)
+            found.append(some[~hopeless.cpu().numpy()])
+        return np.concatenate(found)
+
+    def answer(self, values: np.ndarray) -> Tensor:
+        """A value for each row, on the probes' device."""
+        return torch.from_numpy(values).to(self._device)
+
+    def _units(self, matrix: Any, name: str, rows: np.ndarray) -> Units:
+        vectors = exact.quantise(matrix[torch.as_tensor(rows)].to(self._calibration.vectors.device))
+        exact.require_directions(vectors, name, rows.item)
+        side = None if self._calibration.is_reference is None else np.full(len(rows), name == "references")
+        return self._calibration.score.units(vectors, side).widened()
+
+
+def require_pairs(probes: Sized, references: Sized) -> None:
+    """Refuse probes and references that do not pair row by row."""
+    if len(probes) != len(references):
+        raise ValueError(
+            f"Probes and references pair row by row, but there are {len(probes):,} and {len(references):,}."
+        )

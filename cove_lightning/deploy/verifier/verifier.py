@@ -1,0 +1,464 @@
+"""`Verifier`: COVE against one calibration set."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from torch import Tensor
+
+from cove_lightning.core.scoring import exact, shift
+from cove_lightning.core import options
+from cove_lightning.core.labels import absent_labels, ignored_labels
+from cove_lightning.core.population import Population
+from cove_lightning.core.rows import has_identities
+from cove_lightning.core.rules import Cove
+from cove_lightning.core.warning_classes import InputWarning, warn
+from cove_lightning.deploy import arguments
+from cove_lightning.deploy.deployed import Deployed
+from cove_lightning.report.render import guarantee, pages
+from cove_lightning.report.render.elements import Block
+from cove_lightning.deploy.verifier import auditing, choosing, evidence, recognising
+from cove_lightning.deploy import saved_units, threshold
+from cove_lightning.deploy.verifier.cells import IDLE_GROUPS, Cells, Reach
+from cove_lightning.deploy.verifier.choosing import CalibrationUnits
+from cove_lightning.deploy.cohort import Cohort, score_with
+from cove_lightning.deploy.verifier.manifest import VERIFIER, VerifierManifest
+from cove_lightning.deploy.verifier.promise import Promise, rule_asked
+from cove_lightning.deploy.verifier.trials import AskedTrials
+
+
+class Verifier(Deployed):
+    """Decides whether two samples share an identity, at a guaranteed false-accept rate (FAR).
+
+    Probes and references pair row by row, and results are tensors on the probes' device. Calibration identities must
+    not be enrolled, nor be those that trained or chose the encoder.
+
+    Args:
+        calibration: Of shape `(m, width)`, one embedding from each of m distinct identities. Products run on its
+            device. `from_samples` picks them for you.
+        references: Where probes and references are unlike, one reference from each of some further identities.
+            `calibration` then holds the probes.
+        score: `cosine`, `csls` or `snorm`.
+        cohort: For the last two, samples of identities in neither calibration nor trials: embeddings,
+            `(embeddings, identities)`, or a mapping with those keys. With two sides, the mapping needs `sides` too.
+        cohort_top_k: For `snorm`, use only each unit's k highest cohort scores.
+        far: A FAR to remember, which `verify` keeps when it is given none.
+        confidence: Remember to keep it for this one calibration set with this probability.
+        rule: That promise's rule, `cove` or `cove_capped`. Under a confidence the second is the default.
+        encoder: The `Encoder` that made the embeddings, or its `description`, to be recorded and checked.
+
+    Attributes:
+        promise: The remembered `far`, `confidence` and `rule`, or None.
+        num_calibration, two_sided, template_size, groups: How it was calibrated. `groups` is empty unless that was
+            done for each group.
+
+    Example:
+        >>> import torch
+        >>> angles = torch.tensor([0.0, 120, 240, 60, 3, 65, 10]).deg2rad()
+        >>> points = torch.stack([angles.cos(), angles.sin()], dim=1)
+        >>> Verifier(points[:3]).p_value(points[3:5], points[5:]).tolist()
+        [0.1, 0.2]
+    """
+
+    _format = VERIFIER
+
+    def __init__(
+        self,
+        calibration: Any,
+        references: Any = None,
+        *,
+        score: str = "cosine",
+        cohort: Any = None,
+        cohort_top_k: int | None = None,
+        far: float | None = None,
+        confidence: float | None = None,
+        rule: str | None = None,
+        encoder: Any = None,
+    ) -> None:
+        units = choosing.as_given(calibration, references)
+        if others := Cohort.given(cohort, 0):
+            others.warn_of_equal_rows(units.vectors)
+        self.encoder = arguments.common_encoder(encoder, cohort=cohort)
+        self._adopt(units, others, score, cohort_top_k, None, Promise.of(far, confidence, rule))
+
+    @classmethod
+    def from_samples(
+        cls,
+        embeddings: Any,
+        identities: Any = None,
+        *,
+        seed: int = 0,
+        sample_ids: Any = None,
+        sides: Any = None,
+        template_size: int | None = None,
+        groups: Any = None,
+        per_group: bool = False,
+        ignore_identities: Sequence[int | str] | None = None,
+        hold_back: float | None = None,
+        score: str = "cosine",
+        cohort: Any = None,
+        cohort_top_k: int | None = None,
+        far: float | None = None,
+        confidence: float | None = None,
+        rule: str | None = None,
+        encoder: Any = None,
+    ) -> Self:
+        """Calibrate on one sample of each identity, chosen uniformly by the seed and whatever the row order.
+
+        `score`, `cohort_top_k`, `far`, `confidence`, `rule` and `encoder` are as in the constructor.
+
+        Args:
+            embeddings: Of shape `(samples, width)`; or what `load_embeddings` returns, which brings its own labels.
+            identities, sample_ids, sides, groups: A label for each row. With sides, half of the identities are asked
+                for a probe and half for a reference.
+            template_size: Make each reference the mean of this many samples.
+            per_group: Calibrate each pair of groups by itself, so that the FAR holds within each.
+            ignore_identities: Labels that name nobody, such as -1. Their rows are left out.
+            hold_back: A share of the identities to leave out, which may then be enrolled or tried. `roles` names them.
+            cohort: Its samples, or the share of these identities to take, which is 0.2 if the score needs one.
+        """
+        given = {
+            "embeddings": arguments.rows_of(
+                embeddings, identities=identities, sample_ids=sample_ids, sides=sides, groups=groups
+            )
+        }
+        verifier = cls.__new__(cls)
+        verifier.encoder = arguments.common_encoder(encoder, embeddings=embeddings, cohort=cohort)
+        arguments.require_sides(verifier.encoder, bool(given["embeddings"].sides))
+        if template_size is not None:
+            template_size = options.whole("template_size", template_size, 1, options.MAX_TEMPLATE)
+        if groups is not None and not per_group:
+            warn("`groups` has no effect on a verifier without `per_group=True`.")
+        if has_identities(cohort):
+            given["cohort"] = arguments.rows_of_pool("cohort", cohort)
+        ignored = ignored_labels(ignore_identities)
+        for message in absent_labels(ignored, *(rows.identities for rows in given.values())):
+            warn(message, InputWarning)
+        given = {role: rows.without(ignored) for role, rows in given.items()}
+        parts = choosing.cast(given.pop("embeddings"), cohort, score, hold_back, options.whole("seed", seed, 0)) | given
+        promise = Promise.of(far, confidence, rule)
+        units, others = choosing.from_roles(parts, seed, template_size, bool(per_group))
+        if others := others or Cohort.given(cohort, seed):
+            others.warn_of_equal_rows(parts["calibration"].vectors)
+        verifier._adopt(units, others, score, cohort_top_k, template_size, promise)
+        verifier._samples_by_role = {role: (rows.identities, rows.sample_ids or []) for role, rows in parts.items()}
+        return verifier
+
+    @property
+    def roles(self) -> dict[str, list[str]]:
+        """The sorted identities that `from_samples` gave each role: `calibration`, `cohort` and `held back`.
+
+        It is empty for a verifier that was made otherwise, or loaded.
+        """
+        return {role: sorted(set(identities)) for role, (identities, _) in self._samples_by_role.items()}
+
+    def verify(
+        self,
+        probes: Any,
+        references: Any,
+        *,
+        far: float | None = None,
+        confidence: float | None = None,
+        probe_in_calibration: bool = False,
+        rule: str | None = None,
+        groups: Any = None,
+        encoder: Any = None,
+        batch_size: int = 32,
+    ) -> Tensor:
+        """Decide some pairs. For embeddings and `far` alone this is `p_value <= far`, only faster.
+
+        Args:
+            probes, references: Embeddings of shape `(pairs, width)` or, with `encoder`, lists of paths, images or
+                texts. A raw reference of a verifier with templates is a list of its samples.
+            far: The FAR to keep, by default the stored promise. If it is unreachable, a `GuaranteeWarning` says so and
+                nothing is accepted.
+            confidence: Keep it for this one calibration set with this probability, not only on average.
+            probe_in_calibration: Keep it even if the probe's identity is in calibration.
+            rule: `cove` or, under a confidence, `cove_capped`, which most often accepts more.
+            groups: If it was calibrated `per_group`, a pair: the groups of the probes, and those of the references.
+            encoder: The `Encoder` that calibrated it, which is checked. A pair is then rejected if an input is blank,
+                or if its two differ and get one embedding.
+            batch_size: How many inputs the encoder takes at once.
+
+        Returns:
+            Of shape `(pairs,)`, whether each is accepted.
+        """
+        chosen = self._rule(far, confidence, rule, probe_in_calibration)
+        trials = self._trials(probes, references, groups, encoder, batch_size)
+        self._cells.warn_of_unreachable(chosen, [pair for pair, _ in trials.by_cell])
+        accepted = np.zeros(len(trials), dtype=bool)
+        for pair, in_cell in trials.by_cell:
+            accepted[in_cell] = trials.accepted(self._cells.set_of(pair), chosen, in_cell)
+        return trials.answer(trials.without_objected(accepted))
+
+    def explain(
+        self,
+        probes: Any,
+        references: Any,
+        *,
+        far: float | None = None,
+        confidence: float | None = None,
+        probe_in_calibration: bool = False,
+        rule: str | None = None,
+        groups: Any = None,
+        encoder: Any = None,
+        batch_size: int = 32,
+    ) -> evidence.Evidence:
+        """Each pair's score, rank, p-value and hub load; and, with a FAR given or stored, its decision and why.
+
+        It takes the arguments of `verify`, and decides as that does.
+        """
+        deciding = self.promise or probe_in_calibration or any(each is not None for each in (far, confidence, rule))
+        chosen = self._rule(far, confidence, rule, probe_in_calibration) if deciding else None
+        trials = self._trials(probes, references, groups, encoder, batch_size)
+        if chosen:
+            self._cells.warn_of_unreachable(chosen, [pair for pair, _ in trials.by_cell])
+        return evidence.gather(self._cells, trials, chosen)
+
+    def rank(self, probes: Any, references: Any, *, groups: Any = None) -> Tensor:
+        """For embeddings of shape `(pairs, width)`, each pair's place among all that it makes with calibration."""
+        return self._ranks(probes, references, groups)[0]
+
+    def p_value(self, probes: Any, references: Any, *, groups: Any = None) -> Tensor:
+        """For embeddings of shape `(pairs, width)`, the least FAR at which each pair is accepted, in float64."""
+        ranks, among = self._ranks(probes, references, groups)
+        return ranks.double() / among
+
+    def reach(
+        self,
+        *,
+        far: float | None = None,
+        confidence: float | None = None,
+        probe_in_calibration: bool = False,
+        rule: str | None = None,
+        groups: Sequence[int | str] | None = None,
+    ) -> Reach:
+        """Whether it has enough identities for a promise, given as in `verify`, and the level that it then keeps.
+
+        Args:
+            groups: If it was calibrated `per_group`, the probe's group and the reference's.
+        """
+        ((pair, _),) = self._cells.split(groups, 1)
+        return self._cells.reach(self._rule(far, confidence, rule, probe_in_calibration), pair)
+
+    def template(self, samples: Any) -> Tensor:
+        """References pooled as in calibration, of shape `(templates, width)`.
+
+        Args:
+            samples: The `template_size` embeddings of one identity, or `(templates, template_size, width)` for several.
+        """
+        if self.template_size is None:
+            raise ValueError("This verifier was not calibrated on templates. Calibrate it with `template_size`.")
+        shape = tuple(samples.shape) if hasattr(samples, "shape") else (len(samples), self.width)
+        if len(shape) not in (2, 3) or shape[-2] != self.template_size:
+            raise ValueError(
+                f"A template here is the mean of exactly {self.template_size} samples, and another number would void "
+                f"the guarantee. Found the shape {shape}."
+            )
+        matrix = self._matrix(samples.reshape(-1, shape[-1]) if shape[2:] else samples, "samples")
+        return exact.pooled(exact.directions(matrix, "samples").reshape(-1, self.template_size, self.width))
+
+    def audit(
+        self,
+        embeddings: Any,
+        identities: Any = None,
+        *,
+        sample_ids: Any = None,
+        sides: Any = None,
+        sessions: Any = None,
+        groups: Any = None,
+        far: float | None = None,
+        confidence: float | None = None,
+        rule: str | None = None,
+        seed: int = 0,
+    ) -> auditing.Audit:
+        """The FAR and TAR that this verifier has on new, labelled identities, with 95% intervals.
+
+        Identities of calibration or of the cohort are left out, with a warning. If the verifier was calibrated
+        `per_group`, each group and pair of groups is judged too.
+
+        Args:
+            embeddings: Single samples of shape `(samples, width)`, since templates are pooled here; or what
+                `load_embeddings` returns, which brings its own labels.
+            identities, sample_ids, sides, sessions, groups: A label for each row, as in `evaluate`.
+            far, confidence, rule: The promise to judge, by default the stored one.
+            seed: Picks the templates, and the samples where there are too many.
+        """
+        chosen = self._rule(far, confidence, rule)
+        if groups is not None and not self.groups:
+            warn(IDLE_GROUPS)
+        samples = self._samples(
+            embeddings,
+            seed,
+            identities=identities,
+            sample_ids=sample_ids,
+            sides=sides,
+            sessions=sessions,
+            groups=groups,
+        )
+        known = recognising.own_identities(samples, self._cells.whole.units, self._label_hashes, self.template_size)
+        present = sorted(set(filter(None, samples.groups or ())))
+        self._cells.warn_of_unreachable(chosen, [(name, name) for name in present] if self.groups else [None])
+        population = self._pooled(samples)
+        new = np.flatnonzero([name not in known for name in population.names])
+        return auditing.audit(self._cells, chosen, population, new)
+
+    def cosine_threshold(
+        self, *, far: float | None = None, confidence: float | None = None, groups: Sequence[int | str] | None = None
+    ) -> float:
+        """A fixed threshold for a vector database: accepting cosines strictly above it keeps the FAR.
+
+        It warns if the threshold rests on so few calibration pairs that it is a matter of luck.
+
+        Args:
+            far, confidence: The promise to keep, by default the stored one.
+            groups: If it was calibrated `per_group`, the probe's group and the reference's. Each pair has its own.
+
+        Raises:
+            ValueError: With the number of identities needed, if there are too few. It is far more than COVE's.
+        """
+        ((pair, _),) = self._cells.split(groups, 1)
+        return threshold.cosine_threshold(self._cells.set_of(pair).units, self._rule(far, confidence, None).guarantee)
+
+    def shift_test(self, embeddings: Any, identities: Any = None, *, sides: Any = None, seed: int = 0) -> float:
+        """Test some new identities, given as in `audit`, for heavier impostor tails than those of calibration.
+
+        Returns:
+            A p-value, which is small if they have them. A large one certifies nothing.
+        """
+        if self.groups:
+            raise ValueError(
+                "The shift test pools all groups, so it would flag a change in their shares, which this verifier "
+                "withstands. Use its audit."
+            )
+        population = self._pooled(self._samples(embeddings, seed, identities=identities, sides=sides))
+        own = self._cells.whole.units
+        units = population.representatives(np.arange(len(population.names))[: shift.MOST_IDENTITIES])
+        if not (own.shape.pairs() and population.shape_of(units).pairs()):
+            raise ValueError(
+                f"The shift test needs two identities on each side; found {self.num_calibration} in calibration and "
+                f"{len(population.names)} new."
+            )
+        return shift.against_calibration(own, *population.sided(units), seed)
+
+    def save_pretrained(self, folder: str | os.PathLike[str], *, with_roles: bool = False) -> Path:
+        """Write the verifier into a folder, whole or not at all, and return the folder.
+
+        Args:
+            with_roles: Also write identities.csv, with the role and identity of each sample that `from_samples` had.
+        """
+        contents = VERIFIER.pack(*self._stored())
+        if with_roles:
+            if not self._samples_by_role:
+                raise ValueError("Only a verifier that `from_samples` has just made knows its roles.")
+            listed = {
+                (role, *sample)
+                for role, columns in self._samples_by_role.items()
+                for sample in zip_longest(*columns, fillvalue="")
+            }
+            contents[saved_units.ROLES] = pages.to_csv(saved_units.ROLES_HEADER, sorted(listed))
+        return VERIFIER.save(folder, contents)
+
+    def __repr__(self) -> str:
+        promise = f", promise={str(self.promise)!r}" if self.promise else ""
+        return f"Verifier(num_calibration={self.num_calibration}, width={self.width}, score={self.score!r}{promise})"
+
+    def _adopt(
+        self,
+        units: CalibrationUnits,
+        cohort: Cohort | None,
+        score: str,
+        top_k: int | None,
+        template_size: int | None,
+        promise: Promise | None,
+    ) -> None:
+        self.num_calibration, self.width = units.vectors.shape
+        options.whole("The number of calibration identities", self.num_calibration, 1, options.MAX_CALIBRATION)
+        self.two_sided = units.probes is not None
+        arguments.require_sides(self.encoder, self.two_sided)
+        if cohort:
+            cohort.require_sides(self.two_sided)
+        scoring = score_with(score, cohort, top_k, units.vectors)
+        self._cells = Cells(scoring.units(units.vectors, units.is_reference), units.groups)
+        self._cohort_probes = cohort and cohort.probes
+        self._label_hashes = tuple(units.label_hashes)
+        self._samples_by_role: dict[str, tuple[list[str], list[str]]] = {}
+        self.score = score
+        self.template_size = template_size
+        self.promise = promise
+        self.groups = list(self._cells.names)
+
+    def _restore(self, saved: VerifierManifest, tensors: Mapping[str, Tensor]) -> None:
+        self.encoder = saved.encoder
+        units = CalibrationUnits(tensors["calibration"], saved.probes, saved.groups, saved.label_hashes)
+        cohort = Cohort(tensors["cohort"], saved.cohort_probes) if "cohort" in tensors else None
+        self._adopt(units, cohort, saved.score, saved.cohort_top_k, saved.template_size, saved.promise)
+
+    def _stored(self) -> tuple[VerifierManifest, dict[str, Tensor]]:
+        units = self._cells.whole.units
+        manifest = VerifierManifest(
+            score=self.score,
+            cohort_top_k=units.score.top_k,
+            encoder=self.encoder,
+            probes=units.shape.probes,
+            cohort_probes=self._cohort_probes,
+            groups=self._cells.groups,
+            template_size=self.template_size,
+            promise=self.promise,
+            label_hashes=self._label_hashes,
+        )
+        cohort = units.score.cohort
+        return manifest, {"calibration": units.vectors} | ({} if cohort is None else {"cohort": cohort})
+
+    def _published(self) -> tuple[VerifierManifest, dict[str, Tensor], Sequence[Block]]:
+        manifest, tensors = self._stored()
+        about = guarantee.about_verifier(vars(manifest), self.num_calibration)
+        return replace(manifest, label_hashes=()), tensors, about
+
+    def _rule(self, far: float | None, confidence: float | None, rule: str | None, variant: bool = False) -> Cove:
+        if variant and (self.groups or self.two_sided):
+            other = "per_group" if self.groups else "template_size" if self.template_size else "sides"
+            raise ValueError(options.no_proof("probe_in_calibration", other))
+        return rule_asked(self.promise, far, confidence, rule, variant)
+
+    def _trials(
+        self, probes: Any, references: Any, groups: Any, encoder: Any = None, batch_size: int = 0
+    ) -> AskedTrials:
+        if encoder is None:
+            device = probes.device if isinstance(probes, Tensor) and not probes.is_mps else "cpu"
+            sides = self._matrix(probes, "probes"), self._matrix(references, "references")
+            return AskedTrials(*sides, groups, self._cells, device)
+        from cove_lightning.deploy.verifier.pair_inputs import Gathered, PairInputs  # it brings Lightning
+
+        self._check_embedder(encoder)
+        inputs = PairInputs(encoder, probes, references, self.template_size, batch_size)
+        matrix = self._matrix(inputs.embeddings, "inputs")
+        left = Gathered(matrix, inputs.rows[:, :1])
+        right = Gathered(matrix, inputs.rows[:, 1:], self.template if self.template_size else left.pool)
+        return AskedTrials(left, right, groups, self._cells, "cpu", inputs.objections())
+
+    def _ranks(self, probes: Any, references: Any, groups: Any) -> Tensor:
+        """Each trial's rank, and in a second row among how many pairs."""
+        trials = self._trials(probes, references, groups)
+        found = np.empty((2, len(trials)), dtype=np.int64)
+        for pair, in_cell in trials.by_cell:
+            calibration = self._cells.set_of(pair)
+            for rows, *units in trials.chunks(in_cell):
+                found[0, rows] = calibration.rank(*units)
+                found[1, rows] = calibration.shape.pairs(1)
+        return trials.answer(found)
+
+    def _samples(self, embeddings: Any, seed: int, **labels: Any) -> Population:
+        """New samples, which must be laid out as those of calibration were."""
+        self._check_origin(embeddings)
+        rows = arguments.rows_of(embeddings, **labels).to(self._cells.whole.units.vectors.device)
+        self._matrix(rows.vectors, "embeddings")
+        choosing.require_like_calibration(self, rows.labels)
+        return choosing.population_of({"embeddings": rows}, seed, None)
+
+    def _pooled(self, samples: Population) -> Population:
+        return samples.with_templates(self.template_size) if self.template_size else samples

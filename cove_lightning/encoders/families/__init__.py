@@ -1,0 +1,1 @@
+"""One module for each library of models, and the choice among them."""

@@ -1,0 +1,1 @@
+"""Decoding images, clips and texts, and doubting those that say nothing."""
