@@ -4,23 +4,39 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cove_lightning.callbacks.callback import COVECallback
-    from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning, InputWarning
-    from cove_lightning.data.benchmarks.benchmark_pools import load_benchmark
-    from cove_lightning.data.loaded import load_embeddings
-    from cove_lightning.data.module import IdentityDataModule
-    from cove_lightning.data.reading import load_data
-    from cove_lightning.data.splitting import split_by_identity
-    from cove_lightning.data.synthetic import hub_model
-    from cove_lightning.encoders.encoder import Encoder
-    from cove_lightning.encoders.loading import load_encoder
-    from cove_lightning.evaluation.api import evaluate, sweep
-    from cove_lightning.evaluation.contenders import compare
-    from cove_lightning.evaluation.planning import plan
-    from cove_lightning.deploy.gallery.gallery import Gallery
-    from cove_lightning.metrics.metric import COVEFAR
-    from cove_lightning.report.report import Report
-    from cove_lightning.deploy.verifier.verifier import Verifier
+    from cove_lightning.callbacks.callback import COVECallback as COVECallback
+    from cove_lightning.core.warning_classes import COVEWarning as COVEWarning
+    from cove_lightning.core.warning_classes import GuaranteeWarning as GuaranteeWarning
+    from cove_lightning.core.warning_classes import InputWarning as InputWarning
+    from cove_lightning.data.benchmarks.benchmark_pools import load_benchmark as load_benchmark
+    from cove_lightning.data.loaded import Embeddings as Embeddings
+    from cove_lightning.data.loaded import load_embeddings as load_embeddings
+    from cove_lightning.data.module import IdentityDataModule as IdentityDataModule
+    from cove_lightning.data.reading import load_data as load_data
+    from cove_lightning.data.splitting import split_by_identity as split_by_identity
+    from cove_lightning.data.synthetic import hub_model as hub_model
+    from cove_lightning.deploy.gallery.gallery import Gallery as Gallery
+    from cove_lightning.deploy.gallery.results import Candidate as Candidate
+    from cove_lightning.deploy.gallery.results import Found as Found
+    from cove_lightning.deploy.gallery.results import ThresholdPair as ThresholdPair
+    from cove_lightning.deploy.verifier.auditing import Audit as Audit
+    from cove_lightning.deploy.verifier.cells import Reach as Reach
+    from cove_lightning.deploy.verifier.evidence import Evidence as Evidence
+    from cove_lightning.deploy.verifier.promise import Promise as Promise
+    from cove_lightning.deploy.verifier.verifier import Verifier as Verifier
+    from cove_lightning.encoders.encoder import Encoder as Encoder
+    from cove_lightning.encoders.loading import load_encoder as load_encoder
+    from cove_lightning.evaluation.api import evaluate as evaluate
+    from cove_lightning.evaluation.api import sweep as sweep
+    from cove_lightning.evaluation.contenders import compare as compare
+    from cove_lightning.evaluation.planning import PlanRow as PlanRow
+    from cove_lightning.evaluation.planning import plan as plan
+    from cove_lightning.hub.remote import Push as Push
+    from cove_lightning.metrics.metric import COVEFAR as COVEFAR
+    from cove_lightning.report.comparison import Comparison as Comparison
+    from cove_lightning.report.records import Result as Result
+    from cove_lightning.report.records import SearchResult as SearchResult
+    from cove_lightning.report.report import Report as Report
 
 # Importing torch takes seconds and Lightning more, so each name loads when it is first used.
 _HOMES = {
@@ -44,30 +60,22 @@ _HOMES = {
     "plan": "evaluation.planning",
     "split_by_identity": "data.splitting",
     "sweep": "evaluation.api",
+    # The types that those return.
+    "Audit": "deploy.verifier.auditing",
+    "Candidate": "deploy.gallery.results",
+    "Comparison": "report.comparison",
+    "Embeddings": "data.loaded",
+    "Evidence": "deploy.verifier.evidence",
+    "Found": "deploy.gallery.results",
+    "PlanRow": "evaluation.planning",
+    "Promise": "deploy.verifier.promise",
+    "Push": "hub.remote",
+    "Reach": "deploy.verifier.cells",
+    "Result": "report.records",
+    "SearchResult": "report.records",
+    "ThresholdPair": "deploy.gallery.results",
 }
-
-__all__ = [
-    "COVEFAR",
-    "COVECallback",
-    "COVEWarning",
-    "Encoder",
-    "Gallery",
-    "GuaranteeWarning",
-    "IdentityDataModule",
-    "InputWarning",
-    "Report",
-    "Verifier",
-    "compare",
-    "evaluate",
-    "hub_model",
-    "load_benchmark",
-    "load_data",
-    "load_embeddings",
-    "load_encoder",
-    "plan",
-    "split_by_identity",
-    "sweep",
-]
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 from cove_lightning.cli import file_names
 from cove_lightning.cli.requests import Verifying
 from cove_lightning.data.tables import row_lists
-from cove_lightning.storage import files
 from cove_lightning.deploy.verifier.verifier import Verifier
+from cove_lightning.storage import files
 
 
 @dataclass(frozen=True)

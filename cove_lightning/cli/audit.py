@@ -7,10 +7,10 @@ from typing import Any
 from cove_lightning.cli import console, preparing
 from cove_lightning.cli.requests import Auditing
 from cove_lightning.data.reading import read_source
-from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, far_text, rate_text
 from cove_lightning.deploy.verifier.auditing import Audit
 from cove_lightning.deploy.verifier.choosing import require_like_calibration
 from cove_lightning.deploy.verifier.verifier import Verifier
+from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, far_text, rate_text
 
 KEPT, EXCEEDED = 0, 1
 
@@ -22,7 +22,8 @@ def run(options: Auditing) -> int:
     with preparing.silently():  # a promise that cannot be judged is refused at once
         verifier.reach(**promise, groups=verifier.groups[:1] * 2 or None)
     source = read_source(options.data, options.preparation.reading)
-    require_like_calibration(verifier, source.labels)
+    if not source.is_embedded:  # before the long work of embedding
+        require_like_calibration(verifier, source.labels)
     if not (loaded := preparing.embedded({"data": source}, options.preparation, verifier)):
         return KEPT
     found = verifier.audit(loaded["data"], **promise, seed=options.seed)

@@ -11,16 +11,16 @@ from cove_lightning.core.budgets import Guarantee
 from cove_lightning.data import reading
 from cove_lightning.data.choices import Naming
 from cove_lightning.data.source import Source
+from cove_lightning.deploy import threshold
+from cove_lightning.deploy.saved_units import ROLES
+from cove_lightning.deploy.verifier.cells import Reach
+from cove_lightning.deploy.verifier.choosing import HELD_BACK
+from cove_lightning.deploy.verifier.manifest import VERIFIER
+from cove_lightning.deploy.verifier.verifier import Verifier
 from cove_lightning.evaluation.settings import DEFAULT_FARS
 from cove_lightning.report.render import guarantee
 from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, count_text, far_text, rate_text
 from cove_lightning.storage import folders
-from cove_lightning.deploy import threshold
-from cove_lightning.deploy.verifier.cells import Reach
-from cove_lightning.deploy.verifier.choosing import HELD_BACK
-from cove_lightning.deploy.verifier.manifest import VERIFIER
-from cove_lightning.deploy.saved_units import ROLES
-from cove_lightning.deploy.verifier.verifier import Verifier
 
 LEVEL = "The level bounds the mean FAR, and can be well under the FAR that you ask for."
 FIXED_THRESHOLD = "The verifier works without a fixed threshold, which is for systems that only compare cosines."

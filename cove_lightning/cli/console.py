@@ -45,7 +45,7 @@ def _flags(command: str | None) -> frozenset[str]:
     from cove_lightning.cli.parser import COMMANDS, parser_of
 
     parsers = map(parser_of, [command] if command in COMMANDS else COMMANDS)
-    return frozenset(flag for parser in parsers for action in parser._actions for flag in action.option_strings)
+    return frozenset(flag for parser in parsers for flag in parser.flags)
 
 
 def as_flags(message: str) -> str:

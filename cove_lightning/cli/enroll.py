@@ -14,10 +14,10 @@ from cove_lightning.core.rows import PROBE, REFERENCE
 from cove_lightning.core.rules.best_score import SEARCH_RULES
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.data import reading
-from cove_lightning.data.tables import table_files
 from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.loaded import Embeddings
 from cove_lightning.data.source import Source
+from cove_lightning.data.tables import table_files
 from cove_lightning.deploy.gallery.calibration import shortfall
 from cove_lightning.deploy.gallery.gallery import Gallery
 from cove_lightning.deploy.gallery.stored import GALLERY
@@ -134,7 +134,9 @@ def _to_enrol(name: str, options: Enrolling) -> Source:
 def _to_calibrate_on(name: str, enrolled: Source, options: Enrolling) -> Source:
     given, path = options.preparation.reading, Path(name).expanduser()
     # Only a table of matches needs it to have the column of ids.
-    has_ids = options.matches or (table_files.is_table(path) and table_files.first_column(path, given.id_column[:1], given))
+    has_ids = options.matches or (
+        table_files.is_table(path) and table_files.first_column(path, given.id_column[:1], given)
+    )
     choices = replace(given, labels=None, id_column=given.id_column[:1] if has_ids else Choices.id_column)
     source = reading.open_source(name, choices, Naming.CATALOGUE)
     if options.matches:

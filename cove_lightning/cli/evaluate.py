@@ -88,7 +88,10 @@ def run(options: Evaluating) -> int:
 def _summary_of(saved: Sequence[SavedReport]) -> list[Block]:
     """One table of all the reports."""
     header = ["run", "m", "FAR", *(label for label, _ in _FIGURES.values())]
-    blocks: list[Block] = [Text("All runs", "title"), TableBlock(header, [row for each in saved for row in _rows(each)])]
+    blocks: list[Block] = [
+        Text("All runs", "title"),
+        TableBlock(header, [row for each in saved for row in _rows(each)]),
+    ]
     if any(each.run.published for each in saved):
         blocks.append(Text("Published values are in brackets.", "note"))
     return blocks

@@ -7,6 +7,7 @@ from enum import IntEnum
 from pathlib import Path
 
 from cove_lightning.core.warning_classes import InputWarning, warn
+from cove_lightning.data.suffixes import modality_of_file
 
 _DOCUMENTS = "text rtf pdf doc docx odt ppt pptx xls xlsx csv tsv json jsonl xml htm html eml msg log rst tex srt mp4"
 _DOCUMENT = re.compile(rf"\.({_DOCUMENTS.replace(' ', '|')})$", re.IGNORECASE)
@@ -28,7 +29,7 @@ def require_texts(texts: Sequence[str], folder: Path) -> None:
     signs = {text: _sign(text, folder) for text in dict.fromkeys(texts)}
     count, doubted = len(texts) // 2, None
     for pair in zip(texts[:count], texts[count:], strict=True):
-        weaker, stronger = sorted(pair, key=signs.__getitem__)
+        weaker, stronger = sorted(pair, key=lambda text: signs[text])
         alone = count == 1 and _exists(stronger, folder)
         if signs[stronger] == _Sign.SURE or signs[weaker] == _Sign.DOUBTFUL or alone:
             raise ValueError(
@@ -45,8 +46,6 @@ def require_texts(texts: Sequence[str], folder: Path) -> None:
 
 
 def _sign(text: str, folder: Path) -> _Sign:
-    from cove_lightning.data.schema import modality_of_file
-
     if len(text) > LONGEST_NAME or "\n" in text:
         return _Sign.NONE
     path = text.strip("\"'").replace("\\", "/")

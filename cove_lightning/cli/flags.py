@@ -46,6 +46,11 @@ class Parser(ArgumentParser):
                 headings[title] = self.add_argument_group(title)
             self._add(headings[title], option, option.name in several)
 
+    @property
+    def flags(self) -> dict[str, argparse.Action]:
+        """What each flag does, under each of its names."""
+        return {flag: action for action in self._actions for flag in action.option_strings}
+
     def values(self, parsed: Any) -> dict[str, Any]:
         """What was parsed, by the names of the options."""
         values: dict[str, Any] = parsed.as_dict()
@@ -76,7 +81,7 @@ class Parser(ArgumentParser):
 
     def _given(self, arguments: Sequence[str]) -> dict[argparse.Action, list[list[str]]]:
         """The values of each flag, each time that it is given under any of its names."""
-        actions = {flag: action for action in self._actions for flag in action.option_strings}
+        actions = self.flags
         given: dict[argparse.Action, list[list[str]]] = {}
         values: list[str] = []
         room = 0

@@ -59,7 +59,7 @@ def fill_caches(
 
 def embedded(
     sources: Mapping[str, Source], options: Preparation, stored: Deployed | None = None, **sides: str | None
-) -> dict[str, Embeddings]:
+) -> dict[str, Any]:
     """`fill_caches`, and then on the first rank each role's embeddings. The other ranks get none."""
     loaders = fill_caches(sources, options, stored, **sides)
     return {role: Embeddings(load()) for role, load in loaders.items()} if is_first_rank() else {}

@@ -10,12 +10,12 @@ from cove_lightning.cli import console, preparing
 from cove_lightning.cli.asked_pairs import inputs_of, read_asked
 from cove_lightning.cli.requests import Verifying
 from cove_lightning.data.tables import row_lists
-from cove_lightning.report.render import guarantee, pages
-from cove_lightning.report.render.elements import TableBlock, count_text, rate_text
-from cove_lightning.storage import files
 from cove_lightning.deploy import threshold
 from cove_lightning.deploy.verifier.manifest import VERIFIER
 from cove_lightning.deploy.verifier.verifier import Verifier
+from cove_lightning.report.render import guarantee, pages
+from cove_lightning.report.render.elements import TableBlock, count_text, rate_text
+from cove_lightning.storage import files
 
 ACCEPTED, REJECTED, CALIBRATION_UNIT = 0, 1, 3
 PAGE_ROWS = 2000

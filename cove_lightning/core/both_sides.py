@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cove_lightning.core.scoring import exact
 from cove_lightning.core import hashing
 from cove_lightning.core.population import Population
+from cove_lightning.core.scoring import exact
 
 
 def sample_codes(population: Population, *, ids_are_given: bool) -> np.ndarray | None:

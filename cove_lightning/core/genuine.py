@@ -5,8 +5,8 @@ from bisect import bisect_left
 import numpy as np
 import torch
 
-from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.core.population import Population
+from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.core.scoring.scores import Units
 
 MOST_PAIRS = 1 << 21

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from cove_lightning.core import both_sides, hashing
-from cove_lightning.core.scoring import exact
+from cove_lightning.core import both_sides, hashing, packed_bits
 from cove_lightning.core.labels import check_identities, factorise
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import REFERENCE, Rows, require_known_sides, require_same_width
+from cove_lightning.core.scoring import exact
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,14 @@ class Intake:
         samples: How many distinct samples there were, before any were pooled into templates.
         unlike_repeats: How many dropped rows repeated a sample id with a clearly different embedding.
         copies: How many kept rows equal an earlier one of their identity, and are not known to be the same sample.
-        label_warnings: Doubts about the identities, which name them.
+        doubts: Warnings about the labels, which name some, and about the embeddings.
     """
 
     population: Population
     samples: int
     unlike_repeats: int
     copies: int
-    label_warnings: list[str]
+    doubts: list[str]
 
 
 def take_in(roles: Mapping[str, Rows], seed: int, template_size: int | None = None) -> Intake:
@@ -38,7 +38,9 @@ def take_in(roles: Mapping[str, Rows], seed: int, template_size: int | None = No
     _check(roles)
     batches = list(roles.values())
     names, codes = factorise(_column(batches, "identities"))
-    label_warnings = check_identities(names)
+    doubts = check_identities(names)
+    if any(batch.looks_packed for batch in batches):
+        doubts.append(packed_bits.ADVICE)
     keys = hashing.identity_keys(names, seed)
     by_key = np.argsort(keys)
     names, keys, identity = [names[index] for index in by_key], keys[by_key], np.argsort(by_key)[codes]
@@ -76,7 +78,7 @@ def take_in(roles: Mapping[str, Rows], seed: int, template_size: int | None = No
     copies = max(copies - int(population.listed_twice.sum()), 0)
     if template_size is not None:
         population = population.with_templates(template_size)
-    return Intake(population, len(rows), unlike_repeats, copies, label_warnings)
+    return Intake(population, len(rows), unlike_repeats, copies, doubts)
 
 
 def _column(batches: Sequence[Rows], name: str) -> list[Any]:

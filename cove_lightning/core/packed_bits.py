@@ -18,14 +18,17 @@ ADVICE = (
 )
 
 
-def warn_if_packed(matrix: Tensor, identities: Sequence[str] = ()) -> None:
-    """Say how to unpack embeddings that look packed. Their identities, if known, make the judgement surer."""
-    if _looks_packed(matrix, identities):
+def warn_if_packed(matrix: Tensor) -> None:
+    """Say how to unpack embeddings without labels, if they look packed."""
+    if looks_packed(matrix, ()):
         warn(ADVICE, InputWarning)
 
 
-def _looks_packed(matrix: Tensor, identities: Sequence[str]) -> bool:
-    """In a packed byte all bits are alike. In a number the low bits are noise, and the high ones are not."""
+def looks_packed(matrix: Tensor, identities: Sequence[str]) -> bool:
+    """Whether embeddings look like packed bits. Their identities, if known, make the judgement surer.
+
+    In a packed byte all bits are alike. In a number the low bits are noise, and the high ones are not.
+    """
     if matrix.numel() < LEAST_BYTES or _has_fractions(matrix):
         return False
     owners = np.array(identities[:ROWS_READ])
@@ -72,7 +75,7 @@ class FirstBatches:
 
     def take_warnings(self) -> list[COVEWarning]:
         """A warning if the rows so far look packed. They are then forgotten."""
-        packed = bool(self._matrices) and _looks_packed(torch.cat(self._matrices), self._identities)
+        packed = bool(self._matrices) and looks_packed(torch.cat(self._matrices), self._identities)
         self._matrices, self._identities, self._is_open = [], [], True
         return [InputWarning(ADVICE)] if packed else []
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core.scoring import exact
 from cove_lightning.core import hashing
+from cove_lightning.core.scoring import exact
 from cove_lightning.core.shapes import Shape
 
 NO_UNIT = -1

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cove_lightning.core.scoring import exact
 from cove_lightning.core import packed_bits
 from cove_lightning.core.labels import as_labels, kept_rows
+from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
 
 MERGED_AT_ONCE = 64
@@ -36,14 +36,14 @@ class Rows:
     sides: list[str] | None = field(default=None, metadata={"header": "side"})
     sessions: list[str] | None = field(default=None, metadata={"header": "session"})
     ids_are_made: bool = False  # by this package, for rows that came without any
+    looks_packed: bool = False
 
     @classmethod
     def of(cls, embeddings: Any, identities: Any, **labels: Any) -> "Rows":
-        """Check and convert what a user gave, with a warning if the embeddings look like packed bits."""
+        """Check and convert what a user gave, and judge whether the embeddings look like packed bits."""
         matrix = exact.as_matrix(embeddings)
         rows = cls.of_batch(matrix, identities, **labels)
-        packed_bits.warn_if_packed(matrix, rows.identities)
-        return rows
+        return replace(rows, looks_packed=packed_bits.looks_packed(matrix, rows.identities))
 
     @classmethod
     def of_batch(cls, matrix: Tensor, identities: Any, **labels: Any) -> "Rows":

@@ -12,9 +12,9 @@ import torch
 from cove_lightning.core import feedback
 from cove_lightning.core.doubts import Doubt
 from cove_lightning.core.launch import is_first_rank
-from cove_lightning.data.tables import row_lists
 from cove_lightning.data import schema
 from cove_lightning.data.source import Source
+from cove_lightning.data.tables import row_lists
 from cove_lightning.encoders.cache import EmbeddingCache
 from cove_lightning.encoders.collating import require_fit
 from cove_lightning.encoders.embedding import fill_cache
@@ -67,7 +67,7 @@ def embed(
             )
         for line in told.splitlines():
             feedback.say(f"Skipped. {line}")
-    return partial(_from_cache, replace(source, encoder=description), samples, parts, hashes)
+    return partial(_from_cache, replace(source, encoder=dict(description)), samples, parts, hashes)
 
 
 def _under_prompt(source: Source, encoder: Encoder, side: str, machine: Machine) -> _Prompted:

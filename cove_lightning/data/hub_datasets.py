@@ -18,13 +18,13 @@ from huggingface_hub.errors import (
 )
 
 from cove_lightning.core import versions
-from cove_lightning.hub.outages import outage_behind
 from cove_lightning.core.labels import is_missing, tidy_label
 from cove_lightning.data import hub_cache, schema
-from cove_lightning.data.tables import parquet, vectors
 from cove_lightning.data.choices import Choices
-from cove_lightning.data.tables.headers import column_key
 from cove_lightning.data.source import Source
+from cove_lightning.data.tables import parquet, vectors
+from cove_lightning.data.tables.headers import column_key
+from cove_lightning.hub.outages import outage_behind
 
 _UNREACHABLE: tuple[type[Exception], ...] = (OfflineModeIsEnabled, *versions.hub_connection_errors())
 _NOT_FETCHED: tuple[type[Exception], ...] = (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, *_UNREACHABLE)

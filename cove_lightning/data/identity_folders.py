@@ -12,6 +12,7 @@ from cove_lightning.core.labels import tidy_label
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import schema
 from cove_lightning.data.source import Source
+from cove_lightning.data.suffixes import modality_of_file
 
 _Parts = tuple[str, ...]
 
@@ -55,7 +56,7 @@ def read_folder(root: Path, depth: int, modality: str | None, session_depth: int
             f"trial is left. It counts the identity's folders too: set `session_depth={depth + 1}`."
         )
     left_out: dict[str, list[_Parts]] = defaultdict(list)
-    files = [(parts, schema.modality_of_file(parts[-1])) for parts in _walk(root, (), frozenset(), left_out)]
+    files = [(parts, modality_of_file(parts[-1])) for parts in _walk(root, (), frozenset(), left_out)]
     counts = Counter(kind for parts, kind in files if kind and len(parts) > depth)
     # Text files often stand beside media as captions, one each.
     modality = modality or max(options.MODALITIES, key=lambda kind: counts[kind] / (2 if kind == "text" else 1))

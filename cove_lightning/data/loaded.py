@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from cove_lightning.core import doubts
-from cove_lightning.core.scoring import exact
 from cove_lightning.core.rows import HEADERS, known_side
+from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import reading
 from cove_lightning.data.choices import Choices, Naming
@@ -148,6 +148,6 @@ def some_rows(saved: Mapping[str, Any], rows: Sequence[int]) -> dict[str, Any]:
     if not isinstance(saved, Embeddings):
         return columns
     part = Embeddings(saved._source.take(rows))
-    part.clear()
+    part.clear()  # the caller may have changed or dropped columns since they were read
     part.update(columns)
     return part

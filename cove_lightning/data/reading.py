@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cove_lightning.core.scoring import exact
 from cove_lightning.core import hashing, labels, options
 from cove_lightning.core.rows import HEADERS, SIDES, plain_sides
+from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
-from cove_lightning.data.embeddings import arrays
-from cove_lightning.data import limits
-from cove_lightning.data.tables import table_files
+from cove_lightning.data import identity_folders, limits, schema
 from cove_lightning.data.benchmarks.catalogue import BENCHMARKS
 from cove_lightning.data.choices import Choices, Naming
+from cove_lightning.data.embeddings import arrays
 from cove_lightning.data.source import Source
+from cove_lightning.data.tables import listings, parquet, table_files, two_tables
 
 if TYPE_CHECKING:
     import datasets
@@ -84,6 +84,8 @@ def open_source(
     if source.dataset is not None:
         _warn_of_idle_options(name, source, choices)
         source = _with_its_labels(source)
+    elif "sides" in source.labels:
+        source = source.with_labels(sides=plain_sides(source.labels["sides"]))
     is_local = name != arrays.HUB_MODEL and source.description["kind"] not in ("built-in", "benchmark", "hub")
     description = {"name": os.fspath(name), "local": is_local} | source.description
     return replace(source, name=os.fspath(name), description=description)
@@ -105,7 +107,7 @@ def selected(source: Source, choices: Choices) -> Source:
     if choices.limits:
         ids = source.labels.get("sample_ids")
         keys = hashing.text_keys(ids) if ids else hashing.row_keys(_quantised(source))
-        sides = plain_sides(source.labels.get("sides", ())) or None
+        sides = source.labels.get("sides")
         most = choices.max_identities, choices.max_per_identity
         source = source.take(limits.limited_rows(source.labels["identities"], keys, *most, choices.seed, sides))
     return replace(source, description=source.description | choices.limits)
@@ -123,16 +125,16 @@ def _is_labelled_table(path: Path, choices: Choices) -> bool:
 def _read_other(
     name: str | os.PathLike[str], path: Path, choices: Choices, naming: Naming, embedded: bool | None
 ) -> Source:
-    """All but a file of arrays. The readers are imported here, since those of samples bring `datasets`."""
-    from cove_lightning.data.benchmarks import benchmark_pools
-    from cove_lightning.data import identity_folders, glyphs, hub_datasets
-    from cove_lightning.data.tables import listings, parquet, two_tables
-
+    """All but a file of arrays. Some readers bring `datasets` or matplotlib, and are imported only for their turn."""
     # A name wins over a folder, so that a command means the same in every directory.
     if name == GLYPHS:
-        return glyphs.read_glyphs()
+        from cove_lightning.data.glyphs import read_glyphs
+
+        return read_glyphs()
     if isinstance(name, str) and name in BENCHMARKS:
-        return benchmark_pools.read_benchmark(name, choices)
+        from cove_lightning.data.benchmarks.benchmark_pools import read_benchmark
+
+        return read_benchmark(name, choices)
     if path.is_dir():
         if naming is Naming.PROBES or (naming is not Naming.IDENTITIES and identity_folders.is_flat(path)):
             found = identity_folders.read_folder(path, 0, choices.modality)
@@ -142,29 +144,30 @@ def _read_other(
     if not path.exists():
         is_repository = isinstance(name, str) and name.count("/") == 1 and all(name.split("/")) and name[0] not in ".~"
         if is_repository and suffix not in (*table_files.SUFFIXES, *arrays.SUFFIXES):
-            return hub_datasets.read_hub_dataset(str(name), choices)
+            from cove_lightning.data.hub_datasets import read_hub_dataset
+
+            return read_hub_dataset(str(name), choices)
         raise (FileNotFoundError if embedded else ValueError)(
             f"{name} is not a file, a folder, a Hub data set's owner/name, or one of "
             f"{', '.join((GLYPHS, *BENCHMARKS))}."
         )
     if suffix not in table_files.SUFFIXES:
-        raise ValueError(
-            f"{name} is not a table that can be read. Save it as one of {', '.join(table_files.SUFFIXES)}, or unpack it."
-        )
+        known = ", ".join(table_files.SUFFIXES)
+        raise ValueError(f"{name} is not a table that can be read. Save it as one of {known}, or unpack it.")
     if choices.references is not None:
         return two_tables.read_two_tables(path, choices)
     if choices.pair_columns is not None:
         return listings.read_pairs(path, choices)
     if suffix == ".parquet" and parquet.holds_media(path):
+        from cove_lightning.data.hub_datasets import read_media_parquet
+
         table_files.warn_of_idle_encoding(path, choices.encoding)
-        return hub_datasets.read_media_parquet(path, choices)
+        return read_media_parquet(path, choices)
     return listings.read_rows(path, choices, naming, embedded)
 
 
 def _with_its_labels(source: Source) -> Source:
     """A source of samples with plain sides and, if it has identities, sample ids. Its `labels` are its columns."""
-    from cove_lightning.data import schema
-
     dataset = source.dataset
     if "side" in dataset.column_names and (sides := schema.column(dataset, "side")) != plain_sides(sides):
         dataset = dataset.remove_columns("side").add_column("side", plain_sides(sides))
@@ -176,7 +179,7 @@ def _with_its_labels(source: Source) -> Source:
     return replace(
         source,
         dataset=dataset,
-        labels=columns | source.labels,
+        labels=source.labels | columns,
         names=source.names if is_named else own_ids,
         ids=source.ids if is_named and not dataset.features.get("identity") else own_ids,
     )

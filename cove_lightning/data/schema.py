@@ -5,28 +5,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import file_digest, sha256
 from pathlib import Path, PurePath
-from typing import Any
-
-import datasets
+from typing import TYPE_CHECKING, Any
 
 from cove_lightning.core import options
 from cove_lightning.core.labels import as_labels
 
-# Formats that may not decode are listed too, so that they are named as unreadable and not passed over.
-_SUFFIXES = {
-    "image": "jpg jpeg jfif png webp bmp gif tif tiff pgm ppm pbm pnm jp2 avif heic heif",
-    "audio": "wav flac ogg oga opus mp3 aif aiff au m4a aac wma sph",
-    "text": "txt md",
-}
-_MODALITY_OF_SUFFIX = {f".{suffix}": modality for modality, listed in _SUFFIXES.items() for suffix in listed.split()}
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 
-def modality_of_file(name: str) -> str | None:
-    """What a file holds, by its suffix."""
-    return _MODALITY_OF_SUFFIX.get(name[name.rfind(".") :].lower())
-
-
-def modality_of(dataset: datasets.Dataset) -> str:
+def modality_of(dataset: "Dataset") -> str:
     """The name of a data set's input column."""
     found = [modality for modality in options.MODALITIES if modality in dataset.column_names]
     if len(found) != 1:
@@ -39,6 +27,8 @@ def modality_of(dataset: datasets.Dataset) -> str:
 
 def media_feature(modality: str, *, decode: bool) -> Any:
     """The `datasets` type of a column. Audio is never decoded by `datasets`, which would need FFmpeg."""
+    import datasets  # slow to import, and tables of embeddings do without
+
     if modality == "text":
         return datasets.Value("string")
     return datasets.Image(decode=decode) if modality == "image" else datasets.Audio(decode=False)
@@ -63,11 +53,13 @@ def one_or_all(names: Sequence[str]) -> str | list[str]:
 
 def make_dataset(
     modality: str, inputs: Sequence[Any], identities: Sequence[str] | None, **labels: Sequence[Any] | None
-) -> datasets.Dataset:
+) -> "Dataset":
     """A data set of texts, or of images or clips as paths or bytes. Labels that are None are left out."""
+    from datasets import Dataset
+
     given = {modality: inputs, "identity": identities, **labels}
     columns = {name: each for name, each in given.items() if each is not None}
-    return datasets.Dataset.from_dict(columns).cast_column(modality, media_feature(modality, decode=True))
+    return Dataset.from_dict(columns).cast_column(modality, media_feature(modality, decode=True))
 
 
 def from_files(modality: str, paths: Iterable[str | PurePath]) -> list[str | None]:
@@ -98,13 +90,13 @@ def _read_text(path: Path) -> str | None:
         return None
 
 
-def undecoded(dataset: datasets.Dataset) -> datasets.Dataset:
+def undecoded(dataset: "Dataset") -> "Dataset":
     """The data set with images and clips as `bytes` and `path`, for the encoder to decode."""
     modality = modality_of(dataset)
     return dataset.with_format(None).cast_column(modality, media_feature(modality, decode=False))
 
 
-def column(dataset: datasets.Dataset, name: str, *, allow_missing: bool = False) -> list[str]:
+def column(dataset: "Dataset", name: str, *, allow_missing: bool = False) -> list[str]:
     """A column of labels as text."""
     if name not in dataset.column_names:
         raise ValueError(f"The data has no column {name}. Its columns are {', '.join(dataset.column_names)}.")
@@ -112,7 +104,7 @@ def column(dataset: datasets.Dataset, name: str, *, allow_missing: bool = False)
     return as_labels(values, f"The column {name}", allow_missing=allow_missing)
 
 
-def content_hashes(dataset: datasets.Dataset) -> Iterator[str | None]:
+def content_hashes(dataset: "Dataset") -> Iterator[str | None]:
     """A hash of each input's bytes, or None where there are none to read."""
     modality = modality_of(dataset)
     for batch in undecoded(dataset).select_columns(modality).iter(256):
@@ -142,7 +134,7 @@ def ids_from_content(identities: Iterable[str], hashes: Iterable[str | None]) ->
     return ids
 
 
-def with_sample_ids(dataset: datasets.Dataset) -> datasets.Dataset:
+def with_sample_ids(dataset: "Dataset") -> "Dataset":
     """The data set with a `sample_id` column, made from the content if it has none."""
     if "sample_id" in dataset.column_names:
         return dataset

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from cove_lightning.core.rows import REFERENCE, plain_sides
+from cove_lightning.core.rows import REFERENCE
 
 STAND_IN_WIDTH = 8
 
@@ -74,7 +74,7 @@ class Source:
 
     def without_references(self) -> "Source":
         """Its probes, or all its rows if it has no sides."""
-        sides = plain_sides(self.labels.get("sides", ()))
+        sides = self.labels.get("sides")
         return self.take([row for row in range(len(self)) if not sides or sides[row] != REFERENCE])
 
     def with_stand_ins(self, width: int = STAND_IN_WIDTH) -> "Source":

@@ -11,10 +11,11 @@ import numpy as np
 
 from cove_lightning.core.labels import factorise, tidy_label
 from cove_lightning.core.warning_classes import InputWarning, warn
-from cove_lightning.data import reading, schema
-from cove_lightning.data.tables import text_tables
+from cove_lightning.data import reading
 from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.source import Source
+from cove_lightning.data.suffixes import modality_of_file
+from cove_lightning.data.tables import text_tables
 from cove_lightning.data.tables.table_files import tidy_path
 
 # Published lists have a few wrong labels. More than this share means that the identities were read wrongly.
@@ -91,7 +92,7 @@ class ListedNames:
 
 def _parts(name: str) -> list[str]:
     path = tidy_path(name)
-    return (path.rpartition(".")[0] if schema.modality_of_file(path) else path).split("/")
+    return (path.rpartition(".")[0] if modality_of_file(path) else path).split("/")
 
 
 def read_with_trials(name: str | os.PathLike[str], trials: str | os.PathLike[str], choices: Choices) -> Source:

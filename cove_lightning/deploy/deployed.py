@@ -12,10 +12,10 @@ from cove_lightning.core import encoder_match
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 from cove_lightning.deploy.arguments import description_of
+from cove_lightning.deploy.saved_units import Format
 from cove_lightning.hub import card, remote
 from cove_lightning.report.render import guarantee, pages
 from cove_lightning.report.render.elements import Block, Text
-from cove_lightning.deploy.saved_units import Format
 
 
 class Deployed:

@@ -16,9 +16,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from cove_lightning.core.scoring import exact
 from cove_lightning.core.encoder_match import has_two_prompts
-from cove_lightning.hub import remote
+from cove_lightning.core.scoring import exact
+from cove_lightning.hub import fetching
 from cove_lightning.storage import files, folders, locks
 
 ROLES = "identities.csv"  # written by `cove calibrate`, and never pushed
@@ -120,7 +120,7 @@ class Format(Generic[AnyManifest]):
         self, source: str | os.PathLike[str], revision: str | None, token: str | None
     ) -> tuple[AnyManifest, dict[str, Tensor]]:
         """A checked manifest and its tensors, from a folder or a Hub repository."""
-        reader = remote.reader(source, "", revision, token)
+        reader = fetching.reader(source, "", revision, token)
         what, is_folder = f"{self.noun} in {source}", Path(source).expanduser().is_dir()
 
         def read(name: str) -> bytes:

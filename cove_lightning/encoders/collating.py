@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cove_lightning.core import encoder_match
+from cove_lightning.core.doubts import warn_of
 from cove_lightning.core.rows import HEADERS
 
 

@@ -13,9 +13,9 @@ from cove_lightning.core import encoder_match, options
 from cove_lightning.core.encoder_match import OPTIONS, EncoderOptions
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.encoders import alike, checkpoints, places
-from cove_lightning.encoders.families import dispatch, onnx_models, own_models
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.encoder import OPTIONS_FILE, Encoder, differences_from
+from cove_lightning.encoders.families import dispatch, onnx_models, own_models
 from cove_lightning.encoders.request import Request
 from cove_lightning.storage import files, locks
 

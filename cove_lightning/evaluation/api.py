@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cove_lightning.core.scoring import exact
 from cove_lightning.core import options, packed_bits
 from cove_lightning.core.rules import DEFAULT_RULES
+from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.evaluation.measuring import measure
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole, given_rows

@@ -10,12 +10,13 @@ import numpy as np
 from scipy.special import ndtri
 
 from cove_lightning.core import hashing, options
+from cove_lightning.core.options import DEFAULT_COHORT_SHARE
 from cove_lightning.core.scoring.scores import needs_cohort
 from cove_lightning.evaluation.api import data_of_call, evaluate, run, warn_of_inputs, warn_of_remarks
 from cove_lightning.evaluation.measurements import Measurements, Rate
 from cove_lightning.evaluation.measuring import measure
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
-from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE, Settings
+from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.standard.trial_list import TrialList
 from cove_lightning.evaluation.summary import summarise
 from cove_lightning.report.comparison import Comparison, Difference, SearchDifference

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from cove_lightning.core.scoring import pairs, shift
 from cove_lightning.core.feedback import progress
 from cove_lightning.core.rules import Rule
 from cove_lightning.core.rules.best_score import SearchRule
+from cove_lightning.core.scoring import pairs, shift
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine import explaining, pooling, reweighting, tails
 from cove_lightning.evaluation.engine.ladder import Ladder
@@ -28,7 +28,7 @@ def measure(protocol: Protocol, *, reweight: bool = False, trials: TrialList | N
     measured = _guaranteed(protocol, reweight)
     # With no FAR in reach, the standard metrics are all that a report can show.
     if names := protocol.settings.metrics or (() if protocol.rules else METRICS):
-        with progress("Usual figures", all_pairs.STEPS) as advance:
+        with progress("Standard metrics", all_pairs.STEPS) as advance:
             measured = replace(measured, standard=all_pairs.measure_standard(protocol.whole, names, advance))
     if trials is None:
         return measured

@@ -8,8 +8,8 @@ from cove_lightning.core import options
 from cove_lightning.core.budgets import Guarantee, relative_error
 from cove_lightning.core.declarations import Options, like, option, switch, whole
 from cove_lightning.core.rules import RULES, Cove, Rule
-from cove_lightning.core.rules.compared import PAC_CONFIDENCE
 from cove_lightning.core.rules.best_score import SEARCH_RULES, SearchRule, Strangers
+from cove_lightning.core.rules.compared import PAC_CONFIDENCE
 from cove_lightning.core.shapes import Shape
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.evaluation.settings import DEFAULT_FARS, Settings

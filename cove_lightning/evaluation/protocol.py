@@ -10,6 +10,7 @@ import numpy as np
 from cove_lightning.core import genuine, hashing, options, roles
 from cove_lightning.core.intake import take_in
 from cove_lightning.core.labels import absent_labels
+from cove_lightning.core.options import DEFAULT_COHORT_SHARE
 from cove_lightning.core.population import NO_UNIT
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import Rule
@@ -17,7 +18,7 @@ from cove_lightning.core.scoring.scores import make_score, needs_cohort
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.grouping import Grouping
 from cove_lightning.evaluation.search.galleries import Search
-from cove_lightning.evaluation.settings import DEFAULT_COHORT_SHARE, DEFAULT_FARS, DEFAULT_MOST_CALIBRATION, Settings
+from cove_lightning.evaluation.settings import DEFAULT_FARS, DEFAULT_MOST_CALIBRATION, Settings
 
 
 @dataclass(frozen=True)

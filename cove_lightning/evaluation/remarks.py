@@ -68,10 +68,10 @@ def _of_standard_metrics(protocol: Protocol, measured: Measurements) -> list[str
     settings, standard = protocol.settings, measured.standard
     notes = []
     if standard is None and settings.metrics:
-        notes.append("The usual figures need both true matches and pairs of different identities, and one is lacking.")
+        notes.append("The standard metrics need true matches and pairs of different identities, and lack one kind.")
     if standard and len(protocol.tried) < len(protocol.population.of_role("embeddings")):
         notes.append(
-            f"The usual figures are over the {len(protocol.tried):,} identities that are tried, and leave out those "
+            f"The standard metrics are over the {len(protocol.tried):,} identities that are tried, and leave out those "
             "that the cohort or the split takes. Published figures are over a whole test set."
         )
     if standard and "tar" in (settings.metrics or PAIR_METRICS):

@@ -14,7 +14,6 @@ from cove_lightning.core.rules import DEFAULT_RULES, RULES, Cove, Rule
 DEFAULT_FARS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 CURVE_FPIRS = (0.3, 0.1, 0.03, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4)
 DEFAULT_MOST_CALIBRATION = 2000
-DEFAULT_COHORT_SHARE = 0.2
 PAIR_METRICS = ("tar", "eer", "min_dcf")
 METRICS = (*PAIR_METRICS, "rank1", "map")
 COST_OPTIONS = ("target_prior", "miss_cost", "false_accept_cost")
@@ -74,7 +73,7 @@ class Settings(Options):
     gallery_size: int | None = option(None, "identities to enrol in that search (default: half)", whole(1))
     metrics: tuple[str, ...] = option(
         (),
-        f"the usual figures, which carry no guarantee: all, or some of {', '.join(METRICS)}",
+        f"the standard metrics, which carry no guarantee: all, or some of {', '.join(METRICS)}",
         _metric_names,
         choices=(*METRICS, "all"),
         metavar="METRIC",

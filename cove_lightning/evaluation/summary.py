@@ -47,7 +47,7 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
         ),
         warnings=[each.text for each in warned],
         warning_codes=[str(each.code) for each in warned],
-        data_warnings=protocol.intake.label_warnings,
+        data_warnings=protocol.intake.doubts,
         notes=remarks.notes_of(protocol, measured),
     )
 

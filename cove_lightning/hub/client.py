@@ -16,8 +16,8 @@ from huggingface_hub.errors import (
 )
 
 from cove_lightning.core import versions
-from cove_lightning.hub.outages import outage_behind
 from cove_lightning.core.warning_classes import warn
+from cove_lightning.hub.outages import outage_behind
 from cove_lightning.hub.remote import CARD, Push, check_repository
 
 ATTEMPTS = 3

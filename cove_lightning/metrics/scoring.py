@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from cove_lightning.core.scoring import exact
 from cove_lightning.core import options
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import HEADERS, Rows
 from cove_lightning.core.rules import RULES
+from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning, InputWarning
 from cove_lightning.evaluation import remarks
 from cove_lightning.evaluation.measurements import Measurements
@@ -115,7 +115,7 @@ def score(
     missing = {
         each: f"{why} The TAR is given as 0." for each, why in remarks.missing_tars(protocol, measured, rules).items()
     }
-    of_labels = (*protocol.intake.label_warnings, *_blanks(rows.embeddings), *rows.absent(settings.ignore_identities))
+    of_labels = (*protocol.intake.doubts, *_blanks(rows.embeddings), *rows.absent(settings.ignore_identities))
     no_dirs = (*unfilled, *remarks.missing_dirs(protocol, measured).values())
     warnings = [
         *map(InputWarning, of_labels),

@@ -12,7 +12,7 @@ import msgspec
 from cove_lightning.core import options
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.warning_classes import warn
-from cove_lightning.hub import remote
+from cove_lightning.hub import fetching, remote
 from cove_lightning.report import sharing
 from cove_lightning.report.records import Code, Findings, Result, SearchResult
 from cove_lightning.report.render import pages, terminal
@@ -142,7 +142,7 @@ class Report(Findings, terminal.Printable):
                         names = ", ".join(sorted(each.parent.name for each in path.glob(f"cove/*/{FILE}")))
                         found = f"Its reports are named {names}." if names else "Give the folder of a saved report."
                         raise FileNotFoundError(f"{source} holds no {FILE}, and no report named {name}. {found}")
-                file, content = f"{FILE} in {source}", remote.reader(source, prefix, revision, token)(FILE)
+                file, content = f"{FILE} in {source}", fetching.reader(source, prefix, revision, token)(FILE)
             if prefix:
                 return parse_report(content, file)
         else:

@@ -14,7 +14,7 @@ from cove_lightning.core.shapes import Shape
 if TYPE_CHECKING:
     import numpy as np
 
-    from cove_lightning.core.counts import Calibration, Experiment
+    from cove_lightning.core.counts import Calibration, Experiment, TrialCounts
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring import blocks, pairs
 from cove_lightning.core.scoring.pair_table import pair_table
-from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring.scores import Units
 
 # Threads that start together would each build a table of the same pairs. A lock of each set's own would not pickle.
@@ -56,13 +56,13 @@ class CalibrationSet:
 
     def hub_load(self, probes: Units, references: Units, scores: np.ndarray) -> np.ndarray:
         """How many scores of the probe or the reference against calibration units reach the trial's own."""
-        bars = torch.as_tensor(scores, device=self.units.vectors.device)
-        return self.count(probes, references, lambda block: block >= bars[:, None])
+        bars = torch.as_tensor(scores[:, None], device=self.units.vectors.device)
+        return self.count(probes, references, lambda block: block >= bars)
 
     def count(self, probes: Units, references: Units, counts: Callable[[Tensor], Tensor]) -> np.ndarray:
         """How many scores of each trial's probe or reference against calibration units pass a test."""
         first, second = self._facing
-        return (counts(probes.against(first)).sum(dim=1) + counts(references.against(second)).sum(dim=1)).cpu().numpy()
+        return counts(torch.cat([probes.against(first), references.against(second)], dim=1)).sum(dim=1).cpu().numpy()
 
     def rank(self, probes: Units, references: Units) -> np.ndarray:
         """Each trial's place among all the pairs that it makes with this set."""

@@ -19,6 +19,7 @@ from cove_lightning.core import options, versions
 
 LONGEST = 4095
 CHUNK_VALUES = 1 << 17
+FEW_ROWS = 16
 POOLED_AT_ONCE = 1 << 22
 LARGE_PRODUCT = 1 << 26
 SAME_SAMPLE_COSINE = 0.999
@@ -89,16 +90,18 @@ def quantise(embeddings: Tensor) -> Tensor:
 def _ordered_sum(values: Tensor) -> Tensor:
     """Row sums by folding halves together in place: `Tensor.sum` picks its order by batch and device."""
     width = values.shape[1]
+    # The same memory and the same sums, but each of NumPy's steps starts several times sooner.
+    folded: Any = values.numpy() if values.is_cpu and len(values) <= FEW_ROWS else values
     while width > 1:
         half = width // 2
-        values[:, :half] += values[:, width - half : width]
+        folded[:, :half] += folded[:, width - half : width]
         width -= half
     return values[:, :1]
 
 
 def require_directions(vectors: Tensor, name: str, describe: Callable[[int], object] = str) -> None:
     """Refuse quantised rows that have no direction. `describe` turns a row here into what the user knows it as."""
-    blank = ((vectors.amax(dim=1) == 0) & (vectors.amin(dim=1) == 0)).nonzero().flatten().cpu().numpy()
+    blank = np.flatnonzero(~(vectors.numpy().any(axis=1) if vectors.is_cpu else vectors.any(dim=1).cpu().numpy()))
     if len(blank):
         first = describe(int(blank[0]))
         others = f" ({len(blank):,} rows in all)" if len(blank) > 1 else ""
@@ -117,7 +120,8 @@ def directions(embeddings: Any, name: str) -> Tensor:
 
 def products(left: Tensor, right: Tensor) -> Tensor:
     """Exact float32 dot products of quantised rows: `(..., n, d)` and `(..., k, d)` give `(..., n, k)`."""
-    with torch.autocast(left.device.type, enabled=False):
+    device = left.device.type
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
         if _precision_is_lowered(left):
             # Slower than overriding the precision for a moment, but that setting is shared by all threads.
             return (left.double() @ right.double().mT).float()

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core.scoring import exact
 from cove_lightning.core import options
+from cove_lightning.core.scoring import exact
 from cove_lightning.core.shapes import Shape
 
 CSLS_NEIGHBOURS = 10
@@ -123,7 +123,7 @@ def make_score(
     if not needs_cohort(name):
         return Score()
     if cohort is None:
-        raise ValueError(f"The {name} score needs a cohort: embeddings of identities outside calibration and trials.")
+        raise ValueError(f"The {name} score needs a `cohort`: samples of identities outside calibration and trials.")
     options.whole("The number of cohort units", len(cohort), options.MIN_COHORT, options.MAX_COHORT)
     fewest, where = len(cohort), ""
     if is_reference is not None:

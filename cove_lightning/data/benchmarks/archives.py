@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cove_lightning.data import schema
+from cove_lightning.data.suffixes import modality_of_file
 
 _DEVKIT = "ILSVRC2012_devkit_t12"
 
@@ -88,7 +88,7 @@ def _imagenet(root: Path) -> Iterator[Entry]:
         yield from _flat_imagenet(root, flat)
     for label, folder in enumerate(classes):
         files = (path for path in sorted(folder.iterdir()) if not path.name.startswith("."))
-        yield from (Entry(path, str(label)) for path in files if schema.modality_of_file(path.name) == "image")
+        yield from (Entry(path, str(label)) for path in files if modality_of_file(path.name) == "image")
 
 
 def _flat_imagenet(root: Path, images: list[Path]) -> Iterator[Entry]:

@@ -13,14 +13,14 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from cove_lightning.core import options
-from cove_lightning.hub.outages import outage_behind
 from cove_lightning.core.warning_classes import InputWarning, warn
-from cove_lightning.data.benchmarks import archives, catalogue
 from cove_lightning.data import hub_datasets, schema
-from cove_lightning.data.tables import parquet
+from cove_lightning.data.benchmarks import archives, catalogue
 from cove_lightning.data.benchmarks.catalogue import BENCHMARKS, Benchmark
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.source import Source
+from cove_lightning.data.tables import parquet
+from cove_lightning.hub.outages import outage_behind
 
 POOLS = ("calibration", "test")
 

@@ -13,14 +13,14 @@ import msgspec
 import numpy as np
 import safetensors
 
-from cove_lightning.core.scoring import exact
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.rows import HEADERS
-from cove_lightning.data.embeddings import label_files
-from cove_lightning.data.tables import parquet, table_labels, table_files, vectors
+from cove_lightning.core.scoring import exact
 from cove_lightning.data.choices import Choices, Naming
+from cove_lightning.data.embeddings import label_files
 from cove_lightning.data.source import Source
 from cove_lightning.data.synthetic import hub_model
+from cove_lightning.data.tables import parquet, table_files, table_labels, vectors
 from cove_lightning.storage.npz import DOUBTS, ENCODER
 
 HUB_MODEL = "hub-model"

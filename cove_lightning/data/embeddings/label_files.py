@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from cove_lightning.data.choices import Choices
 from cove_lightning.data.embeddings import kaldi
 from cove_lightning.data.tables import table_files, text_tables
-from cove_lightning.data.choices import Choices
 
 
 def read_with_labels(path: Path, choices: Choices, *, labelled: bool) -> dict[str, Any]:
@@ -48,7 +48,9 @@ def _row_labels(path: Path, count: int, choices: Choices) -> dict[str, Any]:
         suffix in table_files.SUFFIXES and (suffix != ".txt" or table_files.first_column(path, ["identity"], choices))
     ):
         keep = choices.label_columns.values()
-        table = table_files.read_table(path, [choices.identity_column], "`identity_column`", choices.encoding, keep=keep)
+        table = table_files.read_table(
+            path, [choices.identity_column], "`identity_column`", choices.encoding, keep=keep
+        )
         labels = table.labels(choices)
     else:
         labels = {"identities": _lines(path, choices.encoding)}

@@ -14,11 +14,19 @@ from cove_lightning.core.labels import factorise, tidy_label
 from cove_lightning.core.rows import HEADERS
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import schema
-from cove_lightning.data.tables import table_labels, vectors
 from cove_lightning.data.choices import Choices, Naming
-from cove_lightning.data.tables.headers import column_key
 from cove_lightning.data.source import Source
-from cove_lightning.data.tables.table_files import FILE_COLUMNS, INPUT_COLUMNS, Table, first_column, read_table, tidy_path
+from cove_lightning.data.suffixes import modality_of_file
+from cove_lightning.data.tables import table_labels, vectors
+from cove_lightning.data.tables.headers import column_key
+from cove_lightning.data.tables.table_files import (
+    FILE_COLUMNS,
+    INPUT_COLUMNS,
+    Table,
+    first_column,
+    read_table,
+    tidy_path,
+)
 
 _FILE_NAMES = (*FILE_COLUMNS, "image", "audio")
 _SAME = dict.fromkeys(("1", "true", "yes", "same"), True) | dict.fromkeys(("0", "false", "no", "different"), False)
@@ -86,7 +94,7 @@ def samples_of(table: Table, names: Sequence[str] | None, choices: Choices) -> L
     columns = [_cells(table, key, required=False) for key in keys]
     if keys[1:]:
         for key, cells in zip(keys, columns, strict=True):
-            listed = sum(schema.modality_of_file(cell) is not None for cell in cells)
+            listed = sum(modality_of_file(cell) is not None for cell in cells)
             if choices.modality not in (None, "text") or key in _FILE_NAMES or 2 * listed > len(cells):
                 raise schema.not_joinable(table.path, key)
         return ListedInputs("text", schema.joined_texts(columns), keys)
@@ -125,7 +133,7 @@ def _cells(table: Table, name: str, *, required: bool) -> list[str]:
 
 def _meaning(table: Table, name: str, cells: Sequence[str], modality: str | None) -> tuple[str, bool]:
     """The modality of some cells, and whether they are files: so if their column is called so, or most end so."""
-    kinds = Counter(map(schema.modality_of_file, cells))
+    kinds = Counter(map(modality_of_file, cells))
     commonest = max(("image", "audio", "text"), key=lambda kind: kinds[kind])
     mostly_files = 2 * kinds[commonest] > len(cells)
     key = column_key(name)

@@ -12,10 +12,10 @@ import numpy as np
 
 from cove_lightning.core import feedback
 from cove_lightning.core.labels import tidy_label
-from cove_lightning.data.tables import listings
 from cove_lightning.data.choices import Choices
-from cove_lightning.data.tables.headers import column_key
 from cove_lightning.data.source import Source
+from cove_lightning.data.tables import listings
+from cove_lightning.data.tables.headers import column_key
 from cove_lightning.data.tables.table_files import BINARY_SUFFIXES, Table, existing, read_table
 
 _LABEL = re.compile(

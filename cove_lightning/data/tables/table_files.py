@@ -13,8 +13,8 @@ from typing import Any
 from cove_lightning.core import labels as label_rules
 from cove_lightning.core.rows import HEADERS
 from cove_lightning.core.warning_classes import warn
-from cove_lightning.data.tables import parquet, row_lists, text_tables, workbooks
 from cove_lightning.data.choices import Choices
+from cove_lightning.data.tables import parquet, row_lists, text_tables, workbooks
 from cove_lightning.data.tables.headers import Row, column_key
 
 BINARY_SUFFIXES = (".parquet", ".xlsx")

@@ -25,6 +25,10 @@ _Record = tuple[int, str, list[str]]
 _Lines = Callable[[], Iterator[str]]
 
 
+class EncodingError(ValueError):
+    """A file is not text in the encoding that it was read with."""
+
+
 @contextmanager
 def _opened(path: Path, encoding: str) -> Iterator[_Lines]:
     """A function that gives a file's lines from the first, as often as it is called."""
@@ -48,7 +52,7 @@ def _opened(path: Path, encoding: str) -> Iterator[_Lines]:
         except UnicodeError as error:
             start = getattr(error, "start", 0)
             near = getattr(error, "object", b"")[max(start - 20, 0) : start + 20]
-            raise ValueError(
+            raise EncodingError(
                 f"{path} is not {encoding.removesuffix('-sig')} text, near {near!r}. Save it as UTF-8, or give its "
                 "`encoding`: a Western European Excel writes cp1252, and its Unicode Text is utf-16."
             ) from None
@@ -58,9 +62,13 @@ def plain_lines(path: Path, encoding: str) -> list[str]:
     """Every line, trimmed."""
     with _opened(path, encoding) as lines:
         found = [line.strip() for line in lines()]
-    if any("\0" in line for line in found[:2]):
-        raise ValueError(f"{path} looks like UTF-16, or is not text. Save it as UTF-8, or give its `encoding`.")
+    _require_text(path, found[:2])
     return found
+
+
+def _require_text(path: Path, lines: Iterable[str]) -> None:
+    if any("\0" in line for line in lines):
+        raise EncodingError(f"{path} looks like UTF-16, or is not text. Save it as UTF-8, or give its `encoding`.")
 
 
 def json_rows(path: Path, encoding: str) -> Generator[Row, None, None]:
@@ -74,9 +82,9 @@ def json_rows(path: Path, encoding: str) -> Generator[Row, None, None]:
                 record = json.loads(line)
                 names = tuple(record.keys())
             except (ValueError, AttributeError, RecursionError):
-                hint = " It looks like UTF-16: give its `encoding`." if "\0" in line else ""
+                _require_text(path, [line])
                 raise ValueError(
-                    f"{path}, line {number}: each line must be one whole JSON object, found {line.strip()!r:.60}.{hint}"
+                    f"{path}, line {number}: each line must be one whole JSON object, found {line.strip()!r:.60}."
                 ) from None
             # Of names that differ only in case or spacing, the last wins, as it does among equal names in JSON.
             cells = dict(zip(keys_of(names), record.values(), strict=True))
@@ -106,8 +114,7 @@ def delimited_rows(path: Path, needed: Sequence[str], advice: str, encoding: str
         candidates.sort(key=lambda each: each[0])
         found = next((each for each in candidates if headers.is_header(each[2], needed)), None)
         if (found := _lone_header(path, candidates, found, needed) or found) is None:
-            if any("\0" in line for line in opening):
-                advice = "It looks like UTF-16: save it as UTF-8, or give its `encoding`."
+            _require_text(path, opening)
             raise headers.no_header(path, (cells for _, _, cells in candidates), needed, advice)
         start, delimiter, header = found
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from cove_lightning.core.rows import PROBE, REFERENCE
 from cove_lightning.core.warning_classes import InputWarning, warn
-from cove_lightning.data.tables import listings, table_files
 from cove_lightning.data import schema
 from cove_lightning.data.choices import Choices
+from cove_lightning.data.source import Source
+from cove_lightning.data.tables import listings, table_files
 from cove_lightning.data.tables.headers import column_key
 from cove_lightning.data.tables.match_tables import Catalogue, read_matches
-from cove_lightning.data.source import Source
+from cove_lightning.data.tables.text_tables import EncodingError
 
 # The tables give these by what they are, and by their ids.
 _NOT_READ = ("identity", "side", "sample_id")
@@ -28,19 +29,19 @@ class _Side:
 
 def read_two_tables(path: Path, choices: Choices) -> Source:
     """Rows joined by a chain of matches are one identity. Each other row is one by itself, and is not `matched`."""
-    paths = path, table_files.existing("references", choices.references), table_files.existing("matches", choices.matches)
+    paths = (
+        path,
+        table_files.existing("references", choices.references),
+        table_files.existing("matches", choices.matches),
+    )
     if paths[0].samefile(paths[1]):
         raise ValueError(f"`references` is {path} itself, so each row would be its own impostor. Give another table.")
     encodings = _encodings(paths, choices)
     probes = _read_side(paths[0], choices.id_column[0], encodings[0], choices)
     try:
         references = _read_side(paths[1], choices.id_column[-1], encodings[1], choices)
-    except ValueError as error:
-        either = "`encoding` for all three tables, or `reference_encoding` for this one"
-        advised = str(error).replace(
-            "its `encoding`", "its `reference_encoding`" if choices.reference_encoding else either
-        )
-        raise ValueError(advised) from None
+    except EncodingError as error:
+        raise ValueError(f"{error} For this table alone, that option is `reference_encoding`.") from None
     _require_alike(probes, references, choices)
     matches = read_matches(paths[2], probes.catalogue, references.catalogue, choices, encodings[2])
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from cove_lightning.data.tables import table_files
 from cove_lightning.data.choices import Choices
+from cove_lightning.data.tables import table_files
 from cove_lightning.data.tables.headers import Row, column_key
 
 COLUMNS = ("embedding", "embeddings")

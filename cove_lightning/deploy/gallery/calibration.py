@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from cove_lightning.core import feedback
-from cove_lightning.core.scoring.calibration_set import kth_highest, reaching
-from cove_lightning.core.scoring.nearest import Nearest, References, nearest
 from cove_lightning.core.rows import PROBE, Rows, require_known_sides
 from cove_lightning.core.rules.best_score import SearchRule, Strangers, choose_search_rule
+from cove_lightning.core.scoring.calibration_set import kth_highest, reaching
+from cove_lightning.core.scoring.nearest import Nearest, References, nearest
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.deploy.arguments import rows_of_pool
 from cove_lightning.deploy.gallery.roster import Part, Roster

@@ -48,9 +48,13 @@ class Contents:
             kin = kin_keys(newcomers)
             names.update(np.array(list(others), dtype=object)[np.isin(kin_keys(others), kin)])
             names.update(*(roster.names[np.isin(roster.kin, kin)] for roster in self._rosters))
-        if find_damage(names):  # whether that is certain depends on all the names
-            names.update(others, *(roster.names for roster in self._rosters))
-        return check_identities(names, can_ignore=False)
+        if not find_damage(names):
+            return check_identities(names, can_ignore=False)
+        # Whether damage is certain depends on all the names, whose own doubts have been told before.
+        earlier = set(others).union(*(roster.names for roster in self._rosters))
+        doubts = check_identities(names | earlier, can_ignore=False)
+        told = check_identities(earlier, can_ignore=False)
+        return [doubt for doubt in doubts if doubt not in told]
 
     def keys_of_known(self, names: Sequence[str], verb: str) -> np.ndarray:
         """The keys of names that must all be enrolled or calibrate. `verb` says what the error has prevented."""

@@ -11,16 +11,17 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from cove_lightning.core.scoring import exact
-from cove_lightning.core import feedback, hashing, options
+from cove_lightning.core import feedback, hashing, options, packed_bits
 from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.encoder_match import has_two_prompts
 from cove_lightning.core.labels import as_labels
-from cove_lightning.core.scoring.nearest import Nearest, nearest
 from cove_lightning.core.rows import PROBE, REFERENCE, Rows, plain_sides, require_known_sides
+from cove_lightning.core.scoring import exact
+from cove_lightning.core.scoring.nearest import Nearest, nearest
 from cove_lightning.core.scoring.scores import Units, needs_cohort
 from cove_lightning.core.warning_classes import GuaranteeWarning, InputWarning, warn
-from cove_lightning.deploy import arguments
+from cove_lightning.deploy import arguments, threshold
+from cove_lightning.deploy.cohort import Cohort, score_with
 from cove_lightning.deploy.deployed import Deployed
 from cove_lightning.deploy.gallery import calibration as calibrating
 from cove_lightning.deploy.gallery import stored
@@ -33,8 +34,6 @@ from cove_lightning.deploy.gallery.stored import GALLERY, GalleryManifest
 from cove_lightning.report.render import guarantee
 from cove_lightning.report.render.elements import Block
 from cove_lightning.storage import locks
-from cove_lightning.deploy import threshold
-from cove_lightning.deploy.cohort import Cohort, score_with
 
 NEAR_IDENTICAL = 0.999
 
@@ -317,7 +316,7 @@ class Gallery(Deployed):
         if has_two_prompts(getattr(given, "encoder", None)) and REFERENCE in plain_sides(given.get("sides", ())):
             raise ValueError(
                 "Some of these probes were embedded under the prompt of references. Embed the probes by themselves, "
-                'with `side="probe"` in load_embeddings or cove embed.'
+                'with cove embed --side probe or load_embeddings(..., side="probe").'
             )
         vectors = quantised(given["embeddings"])
         return Probes.vetted(vectors, arguments.doubts_of(given), range(len(vectors)), len(vectors))
@@ -331,6 +330,8 @@ class Gallery(Deployed):
         vectors = self._matrix(rows.vectors, argument).to(self._device)
         exact.require_directions(vectors, argument, rows.describe)
         self._check_names(self._contents, set(rows.identities))
+        if rows.looks_packed:
+            warn(packed_bits.ADVICE, InputWarning)
         if self._cohort:
             self._cohort.warn_of_equal_rows(vectors)
         return self._units(vectors, enrolled=enrolled)

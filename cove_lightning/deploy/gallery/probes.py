@@ -10,8 +10,8 @@ from torch import Tensor
 
 from cove_lightning.core import doubts
 from cove_lightning.core.doubts import Doubt, Gravity
-from cove_lightning.core.scoring.nearest import Nearest
 from cove_lightning.core.rows import PROBE
+from cove_lightning.core.scoring.nearest import Nearest
 from cove_lightning.deploy.gallery.contents import Contents
 from cove_lightning.deploy.gallery.results import Candidate, Found
 
@@ -76,6 +76,7 @@ def embedded(encoder: Any, inputs: Any, batch_size: int) -> tuple[Tensor, list[l
 
     embeddings, known = embed_with_doubts(encoder, inputs, batch_size, PROBE, skip=True)
     # A probe's answer must not depend on the others of its call.
-    own = [[doubt for doubt in each if doubt not in (Doubt.SHARED, Doubt.NOT_FINITE)] for each in known.doubts]
+    passed_over = {Doubt.SHARED, Doubt.NOT_FINITE}
+    own = [sorted(set(each) - passed_over) for each in known.doubts]
     doubts.warn_of(known.names, own)
     return embeddings, own, known.rows

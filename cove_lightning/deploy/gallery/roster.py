@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from cove_lightning.core import hashing
-from cove_lightning.core.scoring.blocks import codes_for
 from cove_lightning.core.labels import kinship
+from cove_lightning.core.scoring.blocks import codes_for
 from cove_lightning.core.scoring.nearest import References
 from cove_lightning.core.scoring.scores import Units
 

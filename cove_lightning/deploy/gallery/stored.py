@@ -10,9 +10,9 @@ from torch import Tensor
 from cove_lightning.core import hashing
 from cove_lightning.core.scoring.nearest import NOBODY, Nearest
 from cove_lightning.core.scoring.scores import Score
+from cove_lightning.deploy.cohort import Cohort
 from cove_lightning.deploy.gallery.contents import Contents
 from cove_lightning.deploy.gallery.roster import Part, Roster
-from cove_lightning.deploy.cohort import Cohort
 from cove_lightning.deploy.saved_units import Format, Manifest
 
 

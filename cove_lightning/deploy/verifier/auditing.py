@@ -150,7 +150,7 @@ class _FalseAccepts:
         one_sided, known = self._present.shape[1] == 1, self._group >= 0
         probes, references, both = (
             np.bincount(self._group[known], each[known], len(self._names))
-            for each in (self._present[:, 0], self._present[:, -1], self._present.all(axis=1))
+            for each in (self._present[:, 0], self._present[:, -1], self._present.min(axis=1))
         )
         count = np.count_nonzero(probes + references)
         cells, starts = np.unique(self._cell, return_index=True)

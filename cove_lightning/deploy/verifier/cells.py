@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cove_lightning.core.scoring.calibration_set import CalibrationSet
 from cove_lightning.core.labels import as_labels, factorise
 from cove_lightning.core.rules import Cove
+from cove_lightning.core.scoring.calibration_set import CalibrationSet
 from cove_lightning.core.scoring.scores import Units
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 

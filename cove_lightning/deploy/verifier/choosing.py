@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core.scoring import exact
 from cove_lightning.core import options, packed_bits, roles
 from cove_lightning.core.intake import take_in
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import Rows, has_identities
+from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.scores import needs_cohort
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.deploy.arguments import require_sides
-from cove_lightning.deploy.verifier import recognising
 from cove_lightning.deploy.cohort import NO_COHORT, Cohort
+from cove_lightning.deploy.verifier import recognising
 
 HELD_BACK = "held back"
 
@@ -104,7 +104,7 @@ def from_roles(
 def population_of(parts: Mapping[str, Rows], seed: int, template_size: int | None) -> Population:
     """The population of some roles, with a warning for each doubt about their labels."""
     intake = take_in(parts, options.whole("seed", seed, 0), template_size)
-    for warning in intake.label_warnings:
+    for warning in intake.doubts:
         warn(warning, InputWarning)
     return intake.population
 

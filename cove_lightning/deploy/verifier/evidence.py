@@ -1,6 +1,6 @@
 """Why trials rank as they do."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
@@ -59,6 +59,7 @@ def gather(cells: Cells, trials: AskedTrials, rule: Cove | None) -> Evidence:
                 over_cap[rows] = (ranks[rows] <= rule.budget(calibration.shape)) & ~accepted[rows]
     objections = trials.objections or [""] * len(trials)
     reasons = [objection or OVER_CAP * over for objection, over in zip(objections, over_cap.tolist(), strict=True)]
-    decisions = (trials.without_objected(accepted), over_cap) if rule else ()
-    found = Evidence(*map(trials.answer, (scores, ranks, p_values, loads, identical, *decisions)))
-    return replace(found, reasons=reasons)
+    figures = {"score": scores, "rank": ranks, "p_value": p_values, "hub_load": loads, "identical": identical}
+    if rule is not None:
+        figures |= {"accepted": trials.without_objected(accepted), "over_cap": over_cap}
+    return Evidence(**{name: trials.answer(each) for name, each in figures.items()}, reasons=reasons)

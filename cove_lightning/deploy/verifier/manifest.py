@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from cove_lightning.deploy.verifier.promise import Promise
 from cove_lightning.deploy.saved_units import Format, Manifest
+from cove_lightning.deploy.verifier.promise import Promise
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """The raw inputs of some pairs: embedded once for each side, with the pairs that the encoder cannot decide."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,10 @@ from torch import Tensor
 from cove_lightning.core import doubts
 from cove_lightning.core.doubts import Doubt, Gravity
 from cove_lightning.core.rows import PROBE, REFERENCE
+from cove_lightning.deploy.verifier.trials import require_pairs
 from cove_lightning.encoders.alike import same_embedding
 from cove_lightning.encoders.encoder import Encoder, embed_with_doubts
 from cove_lightning.encoders.preprocessor import Batch
-from cove_lightning.deploy.verifier.trials import require_pairs
 
 SHARED = "the inputs differ, but the encoder gives them one embedding"
 PAIRS_AT_ONCE = 1024
@@ -99,7 +99,7 @@ class PairInputs:
 
     def _fault(self, sample: Any, found: list[Doubt]) -> str | None:
         # A text is doubted once half of it is unknown, and the other half can still decide a pair.
-        if Doubt.UNKNOWN in found and self._encoder.preprocessor.steps.check_tokens.knows_part_of(sample):  # type: ignore[union-attr]
+        if Doubt.UNKNOWN in found and self._encoder.preprocessor.steps.check_tokens.knows_part_of(sample):
             found = [doubt for doubt in found if doubt is not Doubt.UNKNOWN]
         return next((doubt.in_pair for doubt in Doubt if doubt in found and doubt.gravity is Gravity.EMPTY), None)
 
@@ -119,6 +119,6 @@ def _columns(probes: Any, references: Any, template_size: int | None) -> list[li
     return [list(probes), *map(list, zip(*references, strict=True))]
 
 
-def _key(sample: Any) -> Hashable:
+def _key(sample: Any) -> object:
     """What is the same for repeats of an input. An image or an array is known only by the object that it is."""
     return sample if isinstance(sample, str | bytes | os.PathLike) else id(sample)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core.scoring import exact
 from cove_lightning.core import hashing
 from cove_lightning.core.population import Population
+from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.scores import Units
 from cove_lightning.core.warning_classes import InputWarning, warn
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.calibration_set import CalibrationSet
-from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring.scores import Units, needs_cohort
 from cove_lightning.deploy.verifier.cells import Cells
 
@@ -59,27 +59,33 @@ class AskedTrials:
 
     def _not_ruled_out(self, rows: np.ndarray, bar: float) -> np.ndarray:
         """Those rows that a plain float32 cosine cannot put under a raw score, and those of extreme or no length."""
-        if needs_cohort(self._calibration.score.name) or not len(rows):
+        if needs_cohort(self._calibration.score.name) or len(rows) < 2:
             return rows
         least = bar / exact.scale(self._width) ** 2 - exact.rounding_margin(self._width)
         step, found = max(1, CHUNK_VALUES // self._width), []
         for start in range(0, len(rows), step):
             some = rows[start : start + step]
-            taken = slice(start, start + step) if len(rows) == len(self) else torch.as_tensor(some)
+            taken = self._index(some)
             left = self._probes[taken].float()
             right = self._references[taken].to(left.device).float()
-            lengths = torch.stack([torch.linalg.vector_norm(side, dim=1) for side in (left, right)])
-            hopeless = (left * right).sum(dim=1) / lengths.prod(dim=0) < least
-            hopeless &= ((lengths > 1e-12) & (lengths < 1e12)).all(dim=0)
-            found.append(some[~hopeless.cpu().numpy()])
+            lengths = np.array([torch.linalg.vector_norm(side, dim=1).cpu().numpy() for side in (left, right)])
+            usable = ((lengths > 1e-12) & (lengths < 1e12)).all(axis=0)
+            dots = exact.paired_products(left, right).cpu().numpy()
+            found.append(some[~usable | (dots >= least * lengths.prod(axis=0, where=usable))])
         return np.concatenate(found)
 
     def answer(self, values: np.ndarray) -> Tensor:
         """A value for each row, on the probes' device."""
         return torch.from_numpy(values).to(self._device)
 
+    @staticmethod
+    def _index(ascending: np.ndarray) -> slice | Tensor:
+        """A slice spares a copy."""
+        first, last = int(ascending[0]), int(ascending[-1])
+        return slice(first, last + 1) if last - first + 1 == len(ascending) else torch.as_tensor(ascending)
+
     def _units(self, matrix: Any, name: str, rows: np.ndarray) -> Units:
-        vectors = exact.quantise(matrix[torch.as_tensor(rows)].to(self._calibration.vectors.device))
+        vectors = exact.quantise(matrix[self._index(rows)].to(self._calibration.vectors.device))
         exact.require_directions(vectors, name, rows.item)
         side = None if self._calibration.is_reference is None else np.full(len(rows), name == "references")
         return self._calibration.score.units(vectors, side).widened()

@@ -10,25 +10,24 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from cove_lightning.core.scoring import exact, shift
 from cove_lightning.core import options
 from cove_lightning.core.labels import absent_labels, ignored_labels
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import has_identities
 from cove_lightning.core.rules import Cove
+from cove_lightning.core.scoring import exact, shift
 from cove_lightning.core.warning_classes import InputWarning, warn
-from cove_lightning.deploy import arguments
+from cove_lightning.deploy import arguments, saved_units, threshold
+from cove_lightning.deploy.cohort import Cohort, score_with
 from cove_lightning.deploy.deployed import Deployed
-from cove_lightning.report.render import guarantee, pages
-from cove_lightning.report.render.elements import Block
 from cove_lightning.deploy.verifier import auditing, choosing, evidence, recognising
-from cove_lightning.deploy import saved_units, threshold
 from cove_lightning.deploy.verifier.cells import IDLE_GROUPS, Cells, Reach
 from cove_lightning.deploy.verifier.choosing import CalibrationUnits
-from cove_lightning.deploy.cohort import Cohort, score_with
 from cove_lightning.deploy.verifier.manifest import VERIFIER, VerifierManifest
 from cove_lightning.deploy.verifier.promise import Promise, rule_asked
 from cove_lightning.deploy.verifier.trials import AskedTrials
+from cove_lightning.report.render import guarantee, pages
+from cove_lightning.report.render.elements import Block
 
 
 class Verifier(Deployed):
@@ -384,7 +383,7 @@ class Verifier(Deployed):
             cohort.require_sides(self.two_sided)
         scoring = score_with(score, cohort, top_k, units.vectors)
         self._cells = Cells(scoring.units(units.vectors, units.is_reference), units.groups)
-        self._cohort_probes = cohort and cohort.probes
+        self._cohort_probes = cohort.probes if cohort else None
         self._label_hashes = tuple(units.label_hashes)
         self._samples_by_role: dict[str, tuple[list[str], list[str]]] = {}
         self.score = score

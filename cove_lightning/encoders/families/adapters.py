@@ -11,8 +11,8 @@ from typing import Any
 import transformers
 from torch import nn
 
-from cove_lightning.encoders.families import unused, vetting
 from cove_lightning.encoders.backbone import Backbone, describe_tokenizer
+from cove_lightning.encoders.families import unused, vetting
 from cove_lightning.encoders.repository import Repository
 from cove_lightning.encoders.request import Request
 

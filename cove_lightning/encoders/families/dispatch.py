@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from cove_lightning.encoders.families import vetting
 from cove_lightning.encoders.backbone import Backbone
+from cove_lightning.encoders.families import vetting
 from cove_lightning.encoders.randomness import PrivateRandomness
 from cove_lightning.encoders.request import Request
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cove_lightning.encoders.families import onnx_inputs
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
+from cove_lightning.encoders.families import onnx_inputs
 from cove_lightning.encoders.request import Request
 
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}

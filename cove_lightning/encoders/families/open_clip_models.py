@@ -12,8 +12,8 @@ from torch import Tensor
 
 from cove_lightning.core.doubts import Doubt
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
-from cove_lightning.encoders.request import Request, steps_for
 from cove_lightning.encoders.inputs.texts import TokenCheck
+from cove_lightning.encoders.request import Request, steps_for
 
 _CONFIG = "open_clip_config.json"
 _WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.safetensors", "open_clip_pytorch_model.bin")

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cove_lightning.encoders.families import transformers_base, transformers_texts, unused, vetting
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, describe_tokenizer, stack_by_shape
-from cove_lightning.encoders.request import Request, steps_for
+from cove_lightning.encoders.families import transformers_base, transformers_texts, unused, vetting
 from cove_lightning.encoders.inputs.texts import TokenCheck
+from cove_lightning.encoders.request import Request, steps_for
 
 
 class SentenceBackbone(Backbone):

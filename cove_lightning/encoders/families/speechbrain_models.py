@@ -10,8 +10,8 @@ import torch
 import yaml
 from torch import Tensor, nn
 
-from cove_lightning.encoders.families import unused
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, clips_at_once, stack_by_shape
+from cove_lightning.encoders.families import unused
 from cove_lightning.encoders.request import Request
 
 _CONFIG = "hyperparams.yaml"

@@ -7,8 +7,8 @@ from typing import Any
 import timm
 from torch import Tensor
 
-from cove_lightning.encoders.families import unused
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, channels_last, pool_tokens, stack_by_shape
+from cove_lightning.encoders.families import unused
 from cove_lightning.encoders.request import Request
 
 

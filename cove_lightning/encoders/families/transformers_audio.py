@@ -8,8 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from cove_lightning.encoders.families import transformers_base as base
 from cove_lightning.encoders.backbone import Backbone, Steps, clips_at_once, pool_tokens, stack_by_shape
+from cove_lightning.encoders.families import transformers_base as base
 from cove_lightning.encoders.request import Request
 
 ANY_POOLING = ("mean", "max")

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import transformers
 
-from cove_lightning.encoders.families import unused
 from cove_lightning.encoders.backbone import Backbone, Recipe
+from cove_lightning.encoders.families import unused
 from cove_lightning.encoders.request import Request
 
 # Used only to mask inputs in pretraining, so checkpoints often leave them out.

@@ -10,8 +10,8 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from cove_lightning.encoders.families import transformers_base as base
 from cove_lightning.encoders.backbone import Backbone, Steps, channels_last, pool_tokens, stack_by_shape
+from cove_lightning.encoders.families import transformers_base as base
 from cove_lightning.encoders.request import Request
 
 _TOKENS, _MAPS, _TOWERS = ("cls", "mean", "max", "pooled"), ("pooled", "max"), ("projection", "pooled")

@@ -9,11 +9,11 @@ import transformers
 from torch import Tensor
 
 from cove_lightning.core import versions
+from cove_lightning.encoders.backbone import Backbone, Steps, describe_tokenizer, pool_tokens
 from cove_lightning.encoders.families import transformers_base as base
 from cove_lightning.encoders.families import vetting
-from cove_lightning.encoders.backbone import Backbone, Steps, describe_tokenizer, pool_tokens
-from cove_lightning.encoders.request import Request, steps_for
 from cove_lightning.encoders.inputs.texts import TokenCheck
+from cove_lightning.encoders.request import Request, steps_for
 
 ANY_POOLING = ("mean", "cls", "max", "pooled", "lasttoken")
 _T5, _SIGLIP = ("t5", "mt5", "umt5"), ("siglip", "siglip2")

@@ -1,1 +1,1 @@
-"""The engine: `measuring.measure` turns a protocol into measurements. Nothing else in `evaluation` scores pairs."""
+"""The engine: what each rule accepts in each draw, found from the highest scores alone."""

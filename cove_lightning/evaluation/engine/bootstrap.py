@@ -3,8 +3,8 @@
 import numpy as np
 
 from cove_lightning.core import hashing
-from cove_lightning.core.scoring import pairs
 from cove_lightning.core.budgets import largest_count
+from cove_lightning.core.scoring import pairs
 from cove_lightning.core.scoring.scores import Units
 from cove_lightning.core.shapes import Shape
 

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from cove_lightning.core.rules import Rule
 from cove_lightning.core.scoring import pairs
 from cove_lightning.core.scoring.calibration_set import CalibrationSet, kth_highest, reaching
-from cove_lightning.core.rules import Rule
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine import bootstrap
 from cove_lightning.evaluation.engine.graph import TailGraph

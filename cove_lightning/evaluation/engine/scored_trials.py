@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from cove_lightning.core import genuine
-from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.core.population import Population
+from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.evaluation.calibration_cells import Cell
 
 MOST_SAMPLES_EACH = 256

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cove_lightning.core.scoring import pairs
-from cove_lightning.core.scoring.calibration_set import kth_highest
 from cove_lightning.core.population import Population
 from cove_lightning.core.rules.best_score import SearchRule
+from cove_lightning.core.scoring import pairs
+from cove_lightning.core.scoring.calibration_set import kth_highest
 from cove_lightning.core.scoring.scores import Units
 from cove_lightning.evaluation.engine import graph, reweighting, scored_trials
 from cove_lightning.evaluation.engine.graph import TailGraph

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from cove_lightning.core.scoring import exact
 from cove_lightning.core.intake import take_in
 from cove_lightning.core.labels import as_labels, factorise
 from cove_lightning.core.options import MAX_COHORT
 from cove_lightning.core.rows import REFERENCE, Rows, require_same_width
+from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.scores import Score, make_score, needs_cohort
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.evaluation.engine.separation import Ranked, separation

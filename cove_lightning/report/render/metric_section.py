@@ -6,7 +6,7 @@ from dataclasses import asdict
 from cove_lightning.report.records import Findings, MetricCounts, Setup
 from cove_lightning.report.render.elements import Block, TableBlock, Text, far_text, number
 
-ALL_PAIRS = "The usual figures, with no guarantee"
+ALL_PAIRS = "The standard metrics, with no guarantee"
 LISTED = "The listed trials, with no guarantee"
 _NAMES = {"eer": "EER", "min_dcf": "minDCF", "rank1": "Rank-1", "map": "mAP", "accuracy": "accuracy"}
 _MEANINGS = {

@@ -1,0 +1,26 @@
+"""Reading files from a folder or from the Hub alike."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from cove_lightning.core.warning_classes import warn
+from cove_lightning.hub.remote import REPOSITORY
+
+
+def reader(
+    source: str | os.PathLike[str], prefix: str, revision: str | None, token: str | None
+) -> Callable[[str], bytes]:
+    """A function that reads files by name from under `prefix`, in a folder or in one commit of a repository."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        if revision is not None:
+            warn(f"{source} is a folder, so `revision` has no effect.")
+        return lambda name: (folder / prefix / name).read_bytes()
+    if folder.is_file():
+        raise NotADirectoryError(f"{source} is a file. Give the folder that holds it.")
+    if not isinstance(source, str) or not REPOSITORY.fullmatch(source):
+        raise FileNotFoundError(f"{source} is not a folder, nor the owner/name of a Hub repository.")
+    from cove_lightning.hub import client
+
+    return client.reader(source, prefix, revision, token)
