@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-floors lint
+.PHONY: demo test test-quick test-floors lint
 
 demo: .venv/installed
 	$(BIN)/cove evaluate
 
 test: .venv/installed
 	$(BIN)/pytest -q -n 2
+
+test-quick: .venv/installed
+	$(BIN)/pytest -q -n 2 -m "not slow and not download"
 
 test-floors: .venv-floors/installed
 	.venv-floors/bin/pytest -q -n 2

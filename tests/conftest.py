@@ -1,4 +1,5 @@
 import os
+import sys
 import warnings
 from functools import cache
 from urllib.parse import urlsplit
@@ -13,13 +14,10 @@ os.environ |= {
     "TOKENIZERS_PARALLELISM": "false",
 }
 
-import datasets
 import huggingface_hub.constants
-import huggingface_hub.hf_api
 import numpy as np
 import pytest
 from hub_server import HubServer
-from small_models import save_timm
 from support import shared_file, write_photos
 
 from cove_lightning.cli.main import main
@@ -30,12 +28,14 @@ EXACT_INT8 = cache(screening._is_exact)
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path, request):
-    """Keeps each test's files in its own folder, and its writes on this machine."""
+    """Keeps each test's files in its own folder, and its requests on this machine unless it is marked `download`."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets-cache")
-    # Real models are downloaded, but a test that has a stand-in must ask nothing else.
-    elsewhere = () if "hub" in request.fixturenames else ("GET", "HEAD")
+    # `datasets` is slow to import, and reads the variable only then.
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets-cache"))
+    if "datasets" in sys.modules:
+        monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets-cache")
+    elsewhere = ("GET", "HEAD") if request.node.get_closest_marker("download") else ()
     client = type(huggingface_hub.get_session())  # of whichever HTTP library this version uses
     send = client.send
 
@@ -64,9 +64,9 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         # transformers keeps one client, which would go on retrying an earlier test's closed server.
         monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
-        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
-        monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)
+        monkeypatch.setattr("datasets.config.HF_ENDPOINT", server.url)
+        monkeypatch.setattr("datasets.config.USE_PARQUET_EXPORT", False)
         monkeypatch.setenv("HF_TOKEN", server.token)
         yield server
 
@@ -93,20 +93,11 @@ def omniglot():
 @pytest.fixture
 def photos(tmp_path):
     """Writes 30 identities of 3 photos and a small model, and returns the options that name them."""
+    from small_models import save_timm  # it brings timm and transformers
+
     write_photos(tmp_path / "photos", [f"item{index}" for index in range(30)], each=3)
     save_timm(tmp_path / "model", "test_resnet")
-    return [
-        "--data",
-        "photos",
-        "--encoder",
-        "model",
-        "--image-size",
-        "32",
-        "--cache-dir",
-        "cache",
-        "--num-workers",
-        "0",
-    ]
+    return "--data photos --encoder model --image-size 32 --cache-dir cache --num-workers 0".split()  # noqa: SIM905
 
 
 @pytest.fixture

@@ -1,12 +1,14 @@
 """Randomly initialised models of real architectures, saved as their libraries save them."""
 
 import json
+import shutil
 import string
 import warnings
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import pytest
 import safetensors.torch
 import timm
 import torch
@@ -136,3 +138,26 @@ def assert_embeds(encoder, samples, embed_one, **options):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+class Faces(torch.nn.Conv2d):
+    last = False
+
+    def forward(self, pixels):
+        return super().forward(pixels.permute(0, 3, 1, 2) if self.last else pixels).flatten(1)
+
+
+def export(model, shape, free, path="model.onnx"):
+    """Returns the way to run it with ONNX Runtime."""
+    import onnxruntime
+
+    axes = {"x": {axis: f"free{axis}" for axis in free}}
+    with pytest.warns(DeprecationWarning, match="legacy|removed"):
+        torch.onnx.export(model, torch.zeros(shape), path, input_names=["x"], dynamic_axes=axes, dynamo=False)
+    session = onnxruntime.InferenceSession(path)
+    return lambda inputs: session.run(None, {"x": np.asarray(inputs, np.float32)[None]})[0]
+
+
+class Trap:
+    def __reduce__(self):
+        return shutil.copyfile, ("last.ckpt", "ran")

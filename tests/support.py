@@ -9,6 +9,10 @@ import pytest
 import torch
 from PIL import Image
 
+from cove_lightning.core.rows import Rows
+from cove_lightning.evaluation.protocol import Protocol, RowsByRole
+from cove_lightning.evaluation.settings import Settings
+
 ROOT = Path(__file__).resolve().parents[1]
 HOSTILE = [
     "<script>alert(1)</script>",
@@ -90,3 +94,14 @@ def on_a_line(*places):
     """Points of a short arc, whose cosine falls with their distance."""
     angles = np.array(places) / 20
     return np.c_[np.cos(angles), np.sin(angles)]
+
+
+def lay_out(embeddings, identities, groups=None, **options):
+    """The input rows of each draw, of the trial pool and of the cohort. Only this much is taken from the package."""
+    protocol = Protocol(RowsByRole(Rows.of(embeddings, identities, groups=groups)), Settings(**options))
+    rows = protocol.population.rows
+    return (
+        rows[protocol.whole.draws],
+        rows[np.isin(protocol.population.identity, protocol.tried)],
+        rows[protocol.cohort],
+    )

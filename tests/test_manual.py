@@ -4,12 +4,13 @@ import itertools
 import re
 import shlex
 import string
+import warnings
 
 import pytest
 import small_models
 import torch
+from mirrors import serve
 from support import ROOT, write_photos
-from test_benchmarks import serve
 
 from cove_lightning.cli.parser import command_parsers
 
@@ -54,6 +55,7 @@ def examples(page):
     ids=lambda page: page.name,
 )
 @pytest.mark.filterwarnings("ignore:The matches in .* may not be distinct", "ignore:This threshold rests on")
+@pytest.mark.slow
 def test_the_examples_run(page, users_files, hub, capsys):
     from cove_lightning.cli.main import main
 
@@ -63,7 +65,7 @@ def test_the_examples_run(page, users_files, hub, capsys):
     names = {}
     for language, text in examples(page):
         if language == "python":
-            with torch.random.fork_rng():
+            with torch.random.fork_rng(), warnings.catch_warnings():
                 exec(compile(text, page.name, "exec"), names)
         for _, command, *arguments in (
             shlex.split(line, comments=True) for line in text.splitlines() if line.startswith("cove ")

@@ -8,14 +8,14 @@ import pytest
 
 from cove_lightning import COVEFAR, COVECallback, evaluate, load_encoder, plan
 from cove_lightning.cli.parser import COMMANDS, parse, parser_of
+from cove_lightning.cli.requests import Model, Run
 from cove_lightning.core.rows import HEADERS
 from cove_lightning.evaluation.planning import Planning
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.report.records import Setup
-from cove_lightning.workflows.requests import Model, Run
 
 MISSING = Parameter.empty
-NO_USUAL_FIGURES = dict.fromkeys(("metrics", "target_prior", "miss_cost", "false_accept_cost"), MISSING)
+NO_STANDARD_METRICS = dict.fromkeys(("metrics", "target_prior", "miss_cost", "false_accept_cost"), MISSING)
 
 
 def defaults(function):
@@ -31,7 +31,7 @@ def defaults(function):
             COVEFAR,
             Settings,
             {"far": 1e-3, "rules": MISSING, "diagnostics": MISSING, "fpir": MISSING, "gallery_size": MISSING}
-            | NO_USUAL_FIGURES,
+            | NO_STANDARD_METRICS,
         ),
         (plan, Planning, {"confidence": 0.95}),
         (load_encoder, Model, {"encoder": MISSING}),
@@ -74,11 +74,8 @@ def test_flags_become_the_options_that_python_makes():
     flags = "--seed 3 --cohort 0.3 --num-calibration 20 10 --far 1e-2 --no-check-counts --devices 2 --rules all"
     (run,) = parse("evaluate", flags.split()).planned
     assert run.sweep == [Settings(seed=3, cohort=0.3, far=0.01, rules="all", num_calibration=m) for m in (20, 10)]
-    assert (run.embedding.reading.seed, run.embedding.reading.check_counts, run.embedding.machine.devices) == (
-        3,
-        False,
-        2,
-    )
+    reading, machine = run.preparation.reading, run.preparation.machine
+    assert (reading.seed, reading.check_counts, machine.devices) == (3, False, 2)
 
 
 def test_options_are_checked_however_they_are_made_and_hold_built_in_types():

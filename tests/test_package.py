@@ -1,6 +1,8 @@
 """The shape of the package: what imports what, and what is decided where."""
 
 import ast
+from collections import Counter, defaultdict
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
 import pytest
@@ -11,22 +13,20 @@ from cove_lightning.core.rules import RULES
 
 PACKAGE = ROOT / "cove_lightning"
 BASE = {"core", "storage", "hub", "report"}
-SCORING = BASE | {"verifier", "gallery", "evaluation"}
 MAY_IMPORT = {
     "core": set(),
     "storage": {"core"},
     "hub": {"core"},
     "report": BASE,
-    "verifier": BASE | {"encoders"},
-    "gallery": BASE | {"verifier"},
-    "evaluation": SCORING,
-    "metrics": SCORING,
-    "callbacks": SCORING | {"metrics"},
-    "data": {"core"},
     "encoders": {"core", "storage", "hub"},
-    "workflows": SCORING | {"metrics", "data", "encoders"},
-    "cli": BASE | {"verifier", "gallery", "evaluation", "workflows"},
+    "data": {"core", "storage", "hub", "encoders"},
+    "deploy": BASE | {"encoders"},
+    "evaluation": BASE | {"deploy"},
+    "metrics": BASE | {"evaluation"},
+    "callbacks": BASE | {"evaluation", "metrics"},
+    "cli": BASE | {"encoders", "data", "deploy", "evaluation"},
 }
+MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 HUB_MODEL_AND_DATA_LIBRARIES = ["huggingface_hub", "httpx2", "transformers", "timm", "datasets", "pyarrow"]
 
 
@@ -65,9 +65,49 @@ def test_imports_point_one_way(layer):
         assert {name.split(".")[0] for name in imported_by(path)} <= MAY_IMPORT[layer] | {layer}, path
 
 
+def test_no_modules_or_packages_import_each_other_in_a_circle():
+    """Where two names part, the module or package on one side depends on that on the other."""
+    needs = defaultdict(set)
+    for module, path in MODULES.items():
+        for name in imported_by(path):
+            ours, theirs = module.split("."), name.split(".")
+            depth = next((place for place, part in enumerate(ours) if theirs[place : place + 1] != [part]), 0)
+            needs[tuple(ours[: depth + 1])].add(tuple(theirs[: depth + 1]))
+    assert ("core", "rules") in TopologicalSorter(needs).static_order()
+
+
+def test_no_two_modules_or_classes_share_a_name():
+    names = Counter(path.name for path in MODULES.values() if path.name != "__init__.py")
+    for path in MODULES.values():
+        names.update(node.name for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def private_names_touched(source):
+    """The private names that some source imports, or reads from anything but itself, by dot or by `getattr`."""
+    names = [name for each in imported(source, "cove_lightning.cli") for name in each.split(".")]
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
+            names.append(node.attr)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr"):
+            names.append(str(getattr(node.args[1], "value", "")))
+    return {name for name in names if name.startswith("_") and name not in ("__name__", "__init__", "__doc__")}
+
+
+@pytest.mark.parametrize(
+    "line", ["gallery._contents", "Gallery.__new__(Gallery)", "getattr(it, '_cells')", "from ..core.rows import _x"]
+)
+def test_every_way_to_touch_a_private_name_is_seen(line):
+    assert private_names_touched(line)
+
+
+def test_the_commands_touch_no_private_name():
+    assert {name for path in PACKAGE.glob("cli/*.py") for name in private_names_touched(path.read_text())} == set()
+
+
 def test_the_verifier_and_the_gallery_take_only_the_light_parts_of_a_report():
     light = tuple(f"report.render.{name}" for name in ("elements", "guarantee", "pages"))
-    paths = [*PACKAGE.glob("verifier/*.py"), *PACKAGE.glob("gallery/*.py")]
+    paths = list(PACKAGE.glob("deploy/**/*.py"))
     paths += [
         PACKAGE / f"{name.replace('.', '/')}.py" for name in (*light, "report.__init__", "report.render.__init__")
     ]
@@ -78,7 +118,7 @@ def test_the_verifier_and_the_gallery_take_only_the_light_parts_of_a_report():
 
 @pytest.mark.parametrize("reader", ["measurements", "summary", "remarks", "reach"])
 def test_what_reads_measurements_cannot_start_a_scan(reader):
-    scanning = ("evaluation.engine", "evaluation.measuring", "core.pairs", "core.calibration", "core.shift")
+    scanning = ("evaluation.engine", "evaluation.measuring", "core.scoring.pairs", "core.scoring.calibration_set")
     assert not [name for name in imported_by(PACKAGE / "evaluation" / f"{reader}.py") if name.startswith(scanning)]
 
 
@@ -105,9 +145,7 @@ def test_every_way_to_recognise_a_rule_is_seen(line):
 
 def test_only_the_rules_know_their_names():
     others = set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("core/rules/*.py"))
-    # The table of all runs has a column for each of three rules, and looks their rows up by name.
-    allowed = "all(rule != Cove.name for rule, _ in by_rule)"
-    assert not [path for path in others if recognises_a_rule(path.read_text().replace(allowed, "True"))]
+    assert not [path for path in others if recognises_a_rule(path.read_text())]
 
 
 def test_every_export_loads_and_no_submodule_shares_its_name():
@@ -148,5 +186,6 @@ print(sorted(loaded() - theirs))
 """
 
 
+@pytest.mark.slow
 def test_scoring_loads_no_hub_model_or_data_library():
     assert run_python("-c", USING_THEM, *HUB_MODEL_AND_DATA_LIBRARIES).stdout == "[]\n[]\n"

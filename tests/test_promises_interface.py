@@ -64,6 +64,7 @@ def test_functions_and_constructors_take_the_same_calls(release):
     ]
 
 
+@pytest.mark.slow
 def test_objects_keep_their_attributes_and_methods(release, hub):
     objects, breaks = recording.public_objects(read_rows(release)), []
     for label, then in recorded(release, "objects").items():
@@ -107,6 +108,7 @@ def test_the_metric_takes_the_options_of_torchmetrics(release):
 
 
 @pytest.mark.parametrize("function", ["sweep", "compare"])
+@pytest.mark.slow
 def test_sweep_and_compare_pass_on_the_options_of_evaluate(release, function):
     def run(embeddings, identities, num_calibration, **options):
         if function == "sweep":
@@ -129,6 +131,7 @@ def test_sweep_and_compare_pass_on_the_options_of_evaluate(release, function):
         assert run(**changed, **promise) == cove_lightning.evaluate(**changed, **promise)
 
 
+@pytest.mark.slow
 def test_the_callback_keeps_its_keys(release):
     rows = read_rows(release)
     for layout, then in recorded(release, "callback").items():
@@ -138,6 +141,7 @@ def test_the_callback_keeps_its_keys(release):
         assert set(then["reports"]) <= set(now["reports"]), layout
 
 
+@pytest.mark.slow
 def test_every_rule_score_and_split_gives_the_same_figures(release):
     rows = read_rows(release)
     for name, case in read_json(release / "figures.json").items():

@@ -54,6 +54,7 @@ def assert_holds(found, stored):
 
 
 @stored_with("**/report.json")
+@pytest.mark.slow
 def test_a_report_opens_whole_and_saves_again(release, path):
     stored, report = read_json(release / path), Report.load(release / path.parent)
     assert_holds(report.to_dict(), stored)
@@ -64,6 +65,7 @@ def test_a_report_opens_whole_and_saves_again(release, path):
 
 
 @stored_with("**/comparison.json")
+@pytest.mark.slow
 def test_a_comparison_keeps_its_format_and_its_reports_open(release, path):
     # A comparison has no loader, so programs read its JSON themselves.
     stored = read_json(release / path)

@@ -9,6 +9,8 @@ from support import ROOT
 
 from cove_lightning import Report, Verifier, load_encoder
 
+pytestmark = pytest.mark.download
+
 
 @pytest.fixture
 def recipe(monkeypatch, capsys):
