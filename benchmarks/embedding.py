@@ -12,10 +12,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
-from cove_lightning import load_data
-from cove_lightning.workflows.feedback import SILENT
-from cove_lightning.workflows.inputs import open_source
-from cove_lightning.workflows.requests import Embedding
+from cove_lightning import load_data, load_embeddings, load_encoder
 
 MODEL, PHOTOS = "timm/resnet18.a1_in1k", 2000
 
@@ -45,9 +42,7 @@ def bare(root, batch_size, workers):
 def command(root):
     """From the folder to embeddings in memory, with an empty cache: listing, hashing and writing are all counted."""
     with tempfile.TemporaryDirectory() as cache:
-        source = open_source(str(root), Embedding.among({"encoder": MODEL, "cache_dir": cache}))
-        source.embed(SILENT)
-        return source.load()
+        return load_embeddings(root, encoder=load_encoder(MODEL), cache_dir=cache)
 
 
 if __name__ == "__main__":

@@ -14,10 +14,9 @@ from matplotlib.figure import Figure
 from measuring import table
 
 from cove_lightning import evaluate, hub_model, sweep
-from cove_lightning.cli import console
 from cove_lightning.cli.parser import parse
+from cove_lightning.cli.runs import PreparedRun
 from cove_lightning.core.rules import RULES
-from cove_lightning.workflows.runs import PreparedRun
 
 FARS = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5)
 SIZES = (30, 100, 300, 1000)
@@ -146,7 +145,7 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", "At FAR|The trial identities")  # the shifts are made on purpose
     options = parse("evaluate", sys.argv[1:])
     run, folder = options.planned[0], Path(options.output)
-    data, draws = PreparedRun.of(run, console.FEEDBACK).load()[0].embeddings, run.settings.draws
+    data, draws = PreparedRun(run).load().data.embeddings, run.settings.draws
     folder.mkdir(parents=True, exist_ok=True)
     real = {"sample_ids": data.sample_ids, "draws": draws}
     by_group = partial(evaluate, data.vectors, data.identities, groups=data.groups, split="group", **real)

@@ -1,4 +1,4 @@
-"""What all five usual figures add to `evaluate` on 20,000 x 768, in processor time and memory."""
+"""What all five standard metrics add to `evaluate` on 20,000 x 768, in processor time and memory."""
 
 import time
 from functools import partial
