@@ -135,8 +135,9 @@ class Doubt(StrEnum):
 def messages(names: Sequence[object], doubts: Sequence[Collection[str]]) -> list[str]:
     """One warning for each doubt that some of the inputs have, with their number and the first few names."""
     found = []
+    doubted = [(name, own) for name, own in zip(names, doubts, strict=True) if own]
     for doubt in Doubt:
-        if named := [str(name) for name, own in zip(names, doubts, strict=True) if doubt in own]:
+        if named := [str(name) for name, own in doubted if doubt in own]:
             listed = ", ".join(named[:_MOST_NAMED]) + (", ..." if len(named) > _MOST_NAMED else "")
             found.append(f"{doubt.inputs}: {len(named):,} ({listed}). {doubt.advice}")
     return found

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cove_lightning.core import feedback
 from cove_lightning.core.doubts import Doubt
@@ -18,7 +20,7 @@ from cove_lightning.data.tables import row_lists
 from cove_lightning.encoders.cache import EmbeddingCache
 from cove_lightning.encoders.collating import require_fit
 from cove_lightning.encoders.embedding import fill_cache
-from cove_lightning.encoders.encoder import Encoder, of_side
+from cove_lightning.encoders.encoder import Encoder, embed_with_doubts, of_side
 from cove_lightning.encoders.inputs.decoded import CHANGED
 from cove_lightning.encoders.machine import Machine
 from cove_lightning.encoders.preprocessor import cannot_read, count_cut
@@ -51,6 +53,9 @@ def embed(
     require_fit(encoder, modality, "sides" in source.labels)
     samples = schema.undecoded(source.dataset).select_columns(modality)
     description = encoder.description
+    source = replace(source, encoder=dict(description))
+    if encoder.backbone.is_cheap:
+        return partial(_without_cache, source, samples, encoder, skip)
     parts = [_Prompted(list(range(len(source))), encoder, EmbeddingCache(machine.cache_dir, encoder, description))]
     if encoder.preprocessor.sides:
         parts = [_under_prompt(source, encoder, each, machine) for each in sorted(set(source.labels["sides"]))]
@@ -58,16 +63,29 @@ def embed(
     if CHANGED in reasons.values():
         feedback.say("Some files changed while they were being embedded, so they are read again.")
         hashes, reasons = _fill(source, samples, parts, machine, skip)
-    if reasons and is_first_rank():
-        lines = [cannot_read(source.names[row], reasons[row]) for row in sorted(reasons)]
-        told = row_lists.summary(f"Empty or unreadable samples in {source.name}", lines, parts[0].cache.root)
-        if not skip:
-            raise ValueError(
-                f"{told}\nMend or remove these, or set `skip_unreadable=True`. Finished embeddings are kept."
-            )
-        for line in told.splitlines():
-            feedback.say(f"Skipped. {line}")
-    return partial(_from_cache, replace(source, encoder=dict(description)), samples, parts, hashes)
+    if is_first_rank():
+        _tell_of_unreadable(source, reasons, skip, parts[0].cache.root)
+    return partial(_from_cache, source, samples, parts, hashes)
+
+
+def _tell_of_unreadable(source: Source, reasons: dict[int, str], skip: bool, cache: Path | None = None) -> None:
+    if not reasons:
+        return
+    lines = [cannot_read(source.names[row], reasons[row]) for row in sorted(reasons)]
+    told = row_lists.summary(f"Empty or unreadable samples in {source.name}", lines, cache)
+    if not skip:
+        kept = " Finished embeddings are kept." if cache else ""
+        raise ValueError(f"{told}\nMend or remove these, or set `skip_unreadable=True`.{kept}")
+    for line in told.splitlines():
+        feedback.say(f"Skipped. {line}")
+
+
+def _without_cache(source: Source, samples: Any, encoder: Encoder, skip: bool) -> Source:
+    """The embedded source, for an encoder of texts that is faster than the cache."""
+    embeddings, known = embed_with_doubts(encoder, samples[:]["text"], 1, None, skip=True)
+    _tell_of_unreadable(source, known.unreadable, skip)
+    hashes = list(schema.content_hashes(samples))
+    return _embedded(source, {row: str(hashes[row]) for row in known.rows}, [embeddings], known.doubts, cut=0)
 
 
 def _under_prompt(source: Source, encoder: Encoder, side: str, machine: Machine) -> _Prompted:
@@ -94,7 +112,7 @@ def _fill(
 
 
 def _from_cache(source: Source, samples: Any, parts: list[_Prompted], hashes: list[str | None]) -> Source:
-    """The readable rows of a source with their embeddings and doubts, and with what a report records of them."""
+    """The readable rows of a source with their embeddings and doubts."""
     readable: dict[int, str] = {}
     matrices, doubts, cut = [], [], 0
     for part in parts:
@@ -113,6 +131,11 @@ def _from_cache(source: Source, samples: Any, parts: list[_Prompted], hashes: li
         matrices.append(part.cache.read(list(own.values())))
         doubts += own_doubts
         readable |= own
+    return _embedded(source, readable, matrices, doubts, cut)
+
+
+def _embedded(source: Source, readable: dict[int, str], matrices: list[Tensor], doubts: list[Any], cut: int) -> Source:
+    """The rows that have a hash in `readable`, whose order the embeddings and doubts follow, and their counts."""
     if not readable:
         raise ValueError(f"No sample of {source.name} could be read.")
     rows, order = torch.tensor(list(readable)).sort()

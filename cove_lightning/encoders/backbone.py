@@ -51,11 +51,13 @@ class Steps:
         transform: From one decoded input to its features.
         collate: From a list of those to what `forward` takes.
         check_tokens: From a text to its doubts.
+        alike_by_design: Texts that differ get one embedding only where that is meant, so it is no doubt.
     """
 
     transform: Callable[[Any], Any]
     collate: Callable[[list[Any]], Any]
     check_tokens: Any = None
+    alike_by_design: bool = False
 
 
 class Backbone(nn.Module):
@@ -63,7 +65,10 @@ class Backbone(nn.Module):
 
     Attributes:
         faults: What is wrong with its embedding, where it was built that way for a stored verifier.
+        is_cheap: Whether embedding an input costs less than reading it from the cache would.
     """
+
+    is_cheap = False
 
     def __init__(self, model: nn.Module, steps: Steps | dict[str, Steps], recipe: Recipe) -> None:
         super().__init__()

@@ -31,6 +31,7 @@ from cove_lightning.storage import files, folders
 OPTIONS_FILE = "cove_encoder.json"
 # What a saved encoder that has no list of its files may hold. Left beside another model, these would be read as its.
 _MODEL_FILES = ("model*.safetensors*", "modules.json", "*config*.json", "tokenizer.json", "[0-9]_*/*")
+_CHEAP_BATCH = 1024
 _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _FAULTS_OF_DECODING_1 = {
     "image": "It loses white artwork on a transparent ground, and the detail of 12-bit images.",
@@ -261,7 +262,7 @@ def embed_with_doubts(
     """
     if isinstance(samples, str | bytes | os.PathLike) or not len(samples):
         raise ValueError("embed takes a list with at least one sample.")
-    size = options.whole("batch_size", batch_size, 1)
+    size = max(options.whole("batch_size", batch_size, 1), _CHEAP_BATCH * encoder.backbone.is_cheap)
     preprocessor = of_side(encoder, side).preprocessor
     # A data set's column decodes as it is read, so it is never listed whole.
     named = encoder._named(samples)
@@ -286,8 +287,9 @@ def embed_with_doubts(
     if not parts:
         return torch.empty(0, 0, device=encoder._weights_device), known
     embeddings = torch.cat(parts)
-    shown = alike.doubts_of(embeddings, known.contents)
-    known.doubts = [before + after for before, after in zip(known.doubts, shown, strict=True)]
+    if not preprocessor.steps.alike_by_design:
+        shown = alike.doubts_of(embeddings, known.contents)
+        known.doubts = [before + after for before, after in zip(known.doubts, shown, strict=True)]
     return embeddings, known
 
 

@@ -15,7 +15,7 @@ from cove_lightning.core.warning_classes import warn
 from cove_lightning.encoders import alike, checkpoints, places
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.encoder import OPTIONS_FILE, Encoder, differences_from
-from cove_lightning.encoders.families import dispatch, onnx_models, own_models
+from cove_lightning.encoders.families import dispatch, onnx_models, own_models, trigrams
 from cove_lightning.encoders.request import Request
 from cove_lightning.storage import files, locks
 
@@ -42,8 +42,8 @@ def load_encoder(
 
     Args:
         name: A Hub repository, a timm name such as `resnet50.a1_in1k`, a folder, an ONNX file, or your own function as
-            `my_package.models:build`. Or a recorded description, such as `verifier.encoder`, whose commit, options
-            and decoding are restored and checked.
+            `my_package.models:build`. Or `trigrams`, which embeds names and codes with no model. Or a recorded
+            description, such as `verifier.encoder`, whose commit, options and decoding are restored and checked.
         modality: `image`, `text` or `audio`. It picks the tower of CLIP and SigLIP, by default the image one.
         pooling: Another output than the family's default. docs/models.md lists them.
         image_size: The side in pixels that images are brought to.
@@ -166,6 +166,8 @@ def _load(
                 "choose another."
             )
         encoder._origin = {"name": name, "local": True, "function": True}
+    elif name == trigrams.NAME:
+        encoder = _trigrams(choices | {"revision": revision, "checkpoint": checkpoint, "precision": precision})
     else:
         # Importing timm takes seconds, and a text model that was recorded under this name is not in its registry.
         recorded = choices.get("recorded", {})
@@ -180,6 +182,15 @@ def _load(
     with encoder._evaluating():
         alike.check_encoder(encoder.backbone, encoder._weights_device, str(name), is_recorded="recorded" in choices)
     return encoder
+
+
+def _trigrams(choices: Mapping[str, Any]) -> Encoder:
+    if choices["modality"] not in (None, "text"):
+        raise ValueError(f"{trigrams.NAME} embeds text. Choose an encoder for {choices['modality']}.")
+    for key in (*OPTIONS, "preprocessing", "revision", "checkpoint", "precision"):
+        if key != "modality" and choices[key] not in (None, "32-true"):
+            raise ValueError(f"{trigrams.NAME} has no model and no options. Leave `{key}` out.")
+    return Encoder(trigrams.Trigrams())
 
 
 def _published(request: Request, checkpoint: Path | None) -> Encoder:

@@ -77,7 +77,8 @@ class Preprocessor:
         recipe, steps = backbone.recipe, backbone.steps
         if recipe.modality == "text":
             sides = {side: cls.of(backbone.of_side(side), decoding) for side in backbone.side_steps}
-            return cls(partial(decode_text, check=steps.check_tokens), steps, sides=sides)
+            decode_own = partial(decode_text, check=steps.check_tokens, keyed=not steps.alike_by_design)
+            return cls(decode_own, steps, sides=sides)
         if recipe.modality == "image":
             from cove_lightning.encoders.inputs.images import decode_image
 
@@ -128,8 +129,11 @@ class Preprocessor:
                 # It is decoded again when its turn comes, because a batch of such clips would not fit in memory.
                 long_clips.append({"rows": torch.tensor([place]), "windows": partial(self._windows, source, name)})
             else:
-                with naming([name]):
+                try:
                     features[place] = self.steps.transform(decoded.value)
+                except Exception:
+                    with naming([name]):  # entered only now, since that takes longer than a short text does
+                        raise
                 if self.is_image and _is_plain(features[place]):  # a crop can leave nothing of the subject
                     decoded.doubts.append(Doubt.BLANK)
             batch.rows.append(row)

@@ -48,15 +48,15 @@ class TokenCheck:
         return self._tokenizer(self._cleaned(text), add_special_tokens=False, verbose=False)
 
 
-def decode_text(source: Any, check: TokenCheck | None = None) -> Decoded:
-    """A text that has something in it. Case, spacing, accents and Unicode form are not counted as content."""
+def decode_text(source: Any, check: Callable[[str], list[Doubt]] | None = None, *, keyed: bool = True) -> Decoded:
+    """A text that has something in it, and if `keyed` its content: all but case, spacing, accents and Unicode form."""
     if not isinstance(source, str):
         found = "it is missing, or is not UTF-8 text" if source is None else f"it is {type(source).__name__}, not text"
         raise ValueError(found)
     if not source.strip():
         raise ValueError("it is empty, or is not UTF-8 text")
     source.encode()  # half of a surrogate pair raises here, and not deep in a tokenizer
-    content = _ACCENTS.sub("", "".join(unicodedata.normalize("NFKD", source).casefold().split()))
+    content = _ACCENTS.sub("", "".join(unicodedata.normalize("NFKD", source).casefold().split())) if keyed else ""
     doubts = check(source) if check else []
     return Decoded(source, doubts + [Doubt.MISSING] * _only_marks_missing(source), hash(content))
 
@@ -64,6 +64,7 @@ def decode_text(source: Any, check: TokenCheck | None = None) -> Decoded:
 def _only_marks_missing(text: str) -> bool:
     """Whether a text is nothing but marks such as nan or NULL. Columns that are joined give one mark each."""
     text = labels.tidy_label(text)
-    words = (word.strip(_AROUND_A_MARK) for word in text.split())
-    all_marks = all(not word or labels.PLACEHOLDER.fullmatch(word) for word in words)
-    return bool(text and (all_marks or _OTHER_MARKS.fullmatch(text)))
+    for word in text.split():
+        if (bare := word.strip(_AROUND_A_MARK)) and not labels.PLACEHOLDER.fullmatch(bare):
+            return bool(_OTHER_MARKS.fullmatch(text))
+    return bool(text)
