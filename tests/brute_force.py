@@ -7,6 +7,7 @@ from fractions import Fraction
 from itertools import combinations
 
 import numpy as np
+from scipy.linalg import fractional_matrix_power
 from scipy.stats import beta
 
 
@@ -16,11 +17,20 @@ def quantise(embeddings):
     return np.rint(unit * (4095 - math.sqrt(rows.shape[1]) / 2)).astype(np.int64)
 
 
+def whitened(embeddings, cohort):
+    others = quantise(cohort)
+    width = others.shape[1]
+    covariance = np.cov(others.T).reshape(width, width)
+    root = fractional_matrix_power(np.eye(width) + 2 * covariance / (np.trace(covariance) / width or 1), -0.5)
+    mean, matrix = (np.rint(each).astype(np.int64) for each in (others.mean(axis=0), 2**20 * root.real))
+    return quantise((quantise(embeddings) - mean) @ matrix)
+
+
 def score_matrix(embeddings, score="cosine", cohort=None, top_k=None):
-    """Raw scores: the integer product, ten times CSLS, or S-norm."""
-    rows = quantise(embeddings)
+    """Raw scores: the integer product of plain or whitened rows, ten times CSLS, or S-norm."""
+    rows = whitened(embeddings, cohort) if score == "whitened" else quantise(embeddings)
     dots = rows @ rows.T
-    if score == "cosine":
+    if score in ("cosine", "whitened"):
         return dots
     against = np.sort(rows @ quantise(cohort).T, axis=1)[:, ::-1]
     if score == "csls":

@@ -14,7 +14,7 @@ from brute_force import budget, kth, pac_order, quantise
 
 def score_matrix(embeddings, is_reference, score, cohort, cohort_is_reference, top_k=None):
     """Each unit is described by the cohort's other side."""
-    if score == "cosine" or is_reference is None:
+    if score in ("cosine", "whitened") or is_reference is None:
         return brute_force.score_matrix(embeddings, score, cohort, top_k)
     rows, others = quantise(embeddings), quantise(cohort)
     against = [

@@ -309,7 +309,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             return RowsByRole(rows_of(prefix, scored.sides), calibration, self._cohort)
 
         has_ids = all(seen[index].has_ids for index in scored.sides)
-        outcome = scoring.score(data, self._settings, self._rule, with_report=True, has_ids=has_ids)
+        effort = scoring.Effort.EPOCH if trainer.state.fn == "fit" else scoring.Effort.FULL
+        outcome = scoring.score(data, self._settings, self._rule, effort, has_ids=has_ids)
         report = outcome.report and outputs.with_provenance(outcome.report, trainer, module)
         of_loaders = [category(message) for message, category in doubts.items()]
         return replace(outcome, report=report, warnings=[*of_loaders, *outcome.warnings])

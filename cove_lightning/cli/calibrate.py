@@ -8,6 +8,7 @@ from typing import Any
 from cove_lightning.cli import console, preparing
 from cove_lightning.cli.requests import Calibrating
 from cove_lightning.core.budgets import Guarantee
+from cove_lightning.core.scoring.scores import Whitened
 from cove_lightning.data import reading
 from cove_lightning.data.choices import Naming
 from cove_lightning.data.source import Source
@@ -117,6 +118,8 @@ def _by_far(verifier: Verifier, by_far: list[list[Reach]], gallery: int | None) 
 
 
 def _fixed_threshold(verifier: Verifier, reach: Reach) -> str:
+    if verifier.score == Whitened.name:
+        return "none under this score"
     needed = partial(threshold.identities_needed, Guarantee(reach.far, reach.confidence), verifier.two_sided)
     try:
         with preparing.silently():

@@ -31,7 +31,7 @@ class Model(Options):
     """Which encoder to load, and the options of `load_encoder`, which checks them."""
 
     encoder: str | None = option(
-        None, "a Hub name, timm name, folder, ONNX file or module:function (default: a small model for the data)"
+        None, "a Hub or timm name, folder, ONNX file, module:function or trigrams (default: a small model for the data)"
     )
     pooling: str | None = option(None, "another output than the model's usual one, such as cls or mean")
     image_size: int | None = option(None, "in pixels a side")
@@ -70,7 +70,7 @@ class Run(Options):
     calibration: str | None = option(None, "the data to calibrate on under the fixed split, unless it is a benchmark's")
     cohort: float | str | None = option(
         None,
-        "a share of the identities to hold out (0.2 for csls and snorm), or other data",
+        "a share of the identities to hold out (0.2 for a score that needs a cohort), or other data",
         _share_or_source,
         metavar="COHORT",
     )
@@ -196,7 +196,7 @@ class Enrolling(Options):
     unmatched_are_strangers: bool = switch("calibration rows with no match or identity are known not to be enrolled")
     reference_encoding: str | None = like(Choices, "reference_encoding", "of the table to enrol, if it differs")
     score: str = like(Settings, "score")
-    cohort: str | None = option(None, "data of other identities, for csls and snorm")
+    cohort: str | None = option(None, "data of other identities, for the scores whitened, csls and snorm")
     cohort_top_k: int | None = like(Settings, "cohort_top_k")
     seed: int = like(Settings, "seed")
     preparation: Preparation = section(Preparation, "reading the data", without=_OF_TRIALS)

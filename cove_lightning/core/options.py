@@ -4,13 +4,14 @@ from collections.abc import Collection, Mapping
 from numbers import Integral
 from typing import Any
 
-SCORES = ("cosine", "csls", "snorm")
+SCORES = ("cosine", "csls", "snorm", "whitened")
 SPLITS = ("random", "fixed", "group")
 MODALITIES = ("image", "text", "audio")
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 
 MAX_CALIBRATION = 20_000
 MAX_WIDTH = 65_536
+MAX_WHITENED_WIDTH = 4096
 MAX_DRAWS = 100_000
 MAX_DRAWN_UNITS = 200_000_000
 DEFAULT_COHORT_SHARE = 0.2

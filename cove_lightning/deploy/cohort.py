@@ -1,6 +1,6 @@
 """The cohort of a verifier or a gallery, and the checks that keep it apart from everyone who is scored."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +12,11 @@ from cove_lightning.core.intake import take_in
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import has_identities, require_same_width
 from cove_lightning.core.scoring.scores import Score, make_score, needs_cohort
+from cove_lightning.core.scoring.whitening import Whitening
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 from cove_lightning.deploy.arguments import rows_of_pool
 
-NO_COHORT = "The {} score takes no `cohort`. Choose csls or snorm, or leave it out."
+NO_COHORT = "The {} score takes no `cohort`. Choose whitened, csls or snorm, or leave it out."
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,13 @@ class Cohort:
 
     Attributes:
         identities: Their names. It is empty if they came without any, and None if a stored file has lost them.
+        whitening: The map that was fitted on them, if it was stored.
     """
 
     vectors: Tensor
     probes: int | None = None
     identities: frozenset[str] | None = frozenset()
+    whitening: Whitening | None = None
 
     @classmethod
     def given(cls, cohort: Any, seed: int) -> "Cohort | None":
@@ -48,6 +51,13 @@ class Cohort:
         units = population.probes_first(population.spread_over(members, options.MAX_COHORT, options.MAX_COHORT))
         names = frozenset(population.names[member] for member in members)
         return cls(population.sided(units)[0], population.shape_of(units).probes, names)
+
+    @classmethod
+    def stored_in(
+        cls, tensors: Mapping[str, Tensor], probes: int | None, identities: frozenset[str] | None = frozenset()
+    ) -> "Cohort | None":
+        """The cohort among some stored tensors, if their score has one."""
+        return cls(tensors["cohort"], probes, identities, Whitening.among(tensors)) if "cohort" in tensors else None
 
     def require_sides(self, two_sided: bool) -> None:
         """Refuse a cohort that has sides where calibration has none, or the reverse."""
@@ -90,7 +100,13 @@ def score_with(name: str, cohort: Cohort | None, top_k: int | None, like: Tensor
         return make_score(name, top_k=top_k)
     require_same_width([like, cohort.vectors])
     is_reference = None if cohort.probes is None else np.arange(len(cohort.vectors)) >= cohort.probes
-    score = make_score(name, cohort.vectors.to(like.device), is_reference, top_k=top_k)
+    score = make_score(name, cohort.vectors.to(like.device), is_reference, top_k=top_k, stored=cohort.whitening)
     if not needs_cohort(name):
         raise ValueError(NO_COHORT.format(name))
     return score
+
+
+def tensors_of(score: Score) -> dict[str, Tensor]:
+    """What to store of a score: its cohort and its map, where it has them."""
+    tensors = {} if score.cohort is None else {"cohort": score.cohort}
+    return tensors | (score.whitening.tensors() if score.whitening else {})

@@ -17,13 +17,15 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core.encoder_match import has_two_prompts
-from cove_lightning.core.scoring import exact
+from cove_lightning.core.scoring import exact, whitening
+from cove_lightning.core.scoring.scores import Whitened
 from cove_lightning.hub import fetching
 from cove_lightning.storage import files, folders, locks
 
 ROLES = "identities.csv"  # written by `cove calibrate`, and never pushed
 ROLES_HEADER = ("role", "identity", "sample")
 _SEAL = "manifest_sha256"
+_TYPES = dict.fromkeys((whitening.MEAN, whitening.MATRIX), torch.int32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,11 @@ class Manifest:
     cohort_top_k: int | None
     encoder: dict[str, Any] | None
     sha256: str = ""
+
+    @property
+    def is_whitened(self) -> bool:
+        """Whether a map is stored with the units."""
+        return self.score == Whitened.name
 
     def format_needed(self) -> int:
         """The oldest format whose readers would decide as this one does, although they skip fields that they lack."""
@@ -82,7 +89,7 @@ class Format(Generic[AnyManifest]):
     def pack(self, manifest: AnyManifest, tensors: Mapping[str, Tensor]) -> dict[str, bytes]:
         """The files by name, the manifest last."""
         manifest = replace(manifest, format_version=max(manifest.format_version, manifest.format_needed()))
-        stored = {key: each.to("cpu", torch.int16).contiguous() for key, each in tensors.items()}
+        stored = {key: each.to("cpu", _TYPES.get(key, torch.int16)).contiguous() for key, each in tensors.items()}
         # Saving to bytes takes two more copies of the units, and reading a file back takes one.
         with TemporaryDirectory() as draft:
             path = Path(draft, "units")
@@ -158,7 +165,7 @@ class Format(Generic[AnyManifest]):
                 f"The {what} fails its checksum: {self.manifest_file} was edited, so the guarantee may not hold. "
                 "Restore that file, or calibrate again."
             )
-        if self.required not in tensors or not all(map(_is_quantised, tensors.values())):
+        if self.required not in tensors or not _are_sound(tensors, manifest, tensors[self.required].shape[-1]):
             raise ValueError(f"The {what} does not hold {self.required} units in the form that COVE writes.")
         return manifest, tensors
 
@@ -182,6 +189,13 @@ def _split(units: bytes) -> tuple[bytes, memoryview]:
     """The header and the data of a safetensors file. The library reads metadata only from a path."""
     end = 8 + int.from_bytes(units[:8], "little")
     return units[8:end], memoryview(units)[end:]
+
+
+def _are_sound(tensors: Mapping[str, Tensor], manifest: Manifest, width: int) -> bool:
+    """Whether all are quantised rows, but for the map that the whitened score must have."""
+    of_map = {key: tuple(each.shape) for key, each in tensors.items() if key in _TYPES}
+    expected = {whitening.MEAN: (width,), whitening.MATRIX: (width, width)} if manifest.is_whitened else {}
+    return of_map == expected and all(_is_quantised(each) for key, each in tensors.items() if key not in _TYPES)
 
 
 def _is_quantised(vectors: Tensor) -> bool:

@@ -61,6 +61,11 @@ def warn_if_unsteady(pairs: int, remedy: str) -> None:
 
 def cosine_threshold(calibration: Units, guarantee: Guarantee) -> float:
     """The cosine above which accepting a pair keeps a guarantee."""
+    if calibration.score.whitening:
+        raise ValueError(
+            "No cosine threshold stands for the whitened score: on embeddings that are not whitened it would accept "
+            'most impostors. Decide with the verifier itself, or calibrate with `score="cosine"`.'
+        )
     shape = calibration.shape
     order = order_of(guarantee, shape)
     if order.place < 1:

@@ -9,6 +9,7 @@ from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.evaluation.measuring import measure
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole, given_rows
+from cove_lightning.evaluation.score_trial import with_score_trial
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.standard.trial_list import TrialList, measure_listed
 from cove_lightning.evaluation.summary import summarise, summarise_list
@@ -57,7 +58,7 @@ def evaluate(
         num_calibration: Calibration identities in each draw. By default half of all, or under the fixed and group
             splits the whole calibration side; 2,000 at most.
         draws: How many calibration sets to average over.
-        score: `cosine`, `csls` or `snorm`.
+        score: `cosine`, `whitened`, `csls` or `snorm`. All but the first take a cohort.
         rules: The rules to run beside `cove`, or `"all"`.
         confidence: Keep the FAR of a single calibration set with this probability, not only on average. It adds
             the rule `cove_capped`, which keeps that promise, most often with more matches.
@@ -161,7 +162,7 @@ def run(data: RowsByRole | None, settings: Settings, *, trials: TrialList | None
         assert trials is not None
         return summarise_list(trials, settings, measure_listed(trials, trials.own_score(settings), settings))
     protocol = Protocol(data, settings)
-    return summarise(protocol, measure(protocol, trials=trials))
+    return with_score_trial(summarise(protocol, measure(protocol, trials=trials)), protocol)
 
 
 def warn_of_inputs(doubts: Sequence[str]) -> None:

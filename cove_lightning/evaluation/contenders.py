@@ -40,7 +40,7 @@ def compare(
         embeddings: A mapping from names to embeddings of shape `(samples, width)`, of the same samples in the same
             order; or one such matrix, to compare scores.
         identities: An integer or string for each row.
-        score: One or several of `cosine`, `csls` and `snorm`. Each encoder is run with each.
+        score: One or several of `cosine`, `whitened`, `csls` and `snorm`. Each encoder is run with each.
         calibration: The `(embeddings, identities)` pool of the fixed split, with its embeddings by name too.
         cohort: A pool of that form, or the share of identities to hold out. It is held out for every score.
         groups: A category for each row, for results by group.

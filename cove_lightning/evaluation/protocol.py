@@ -57,6 +57,7 @@ class Protocol:
 
     Attributes:
         calibrating, tried: The identities that may calibrate and be tried. They are the same under the random split.
+        rows_by_role: The rows that were given, less those of ignored identities.
         cohort: The cohort's units.
         size: The number m of identities in a draw.
         search: The galleries to try too, if an FPIR was asked for.
@@ -65,6 +66,7 @@ class Protocol:
     def __init__(self, data: RowsByRole, settings: Settings) -> None:
         self.settings = settings = _completed(settings, data)
         present = {role: rows.without(settings.ignore_identities) for role, rows in data.present().items()}
+        self.rows_by_role = present
         self.intake = take_in(present, settings.seed, settings.template_size)
         self.population = population = self.intake.population
 
@@ -77,6 +79,7 @@ class Protocol:
         self.size = settings.num_calibration or self.default_size(len(self.calibrating))
         self._check()
         self._score = make_score(settings.score, *population.sided(self.cohort), top_k=settings.cohort_top_k)
+        self._require_directions(held_out)
         self.search = Search(settings, population, self.calibrating, self.tried) if settings.fpir else None
 
     @cached_property
@@ -187,6 +190,14 @@ class Protocol:
                 f"{available:,}{beside}. Add identities, or set `num_calibration={available - self.spared}` or less."
             )
         self.settings.check_drawn_units(self.size, "draws")
+
+    def _require_directions(self, held_out: np.ndarray) -> None:
+        population = self.population
+        if self._score.whitening is not None:
+            lacking = self._score.lacks_direction(population.vectors) & ~np.isin(population.identity, held_out)
+            units = np.flatnonzero(lacking)
+            vectors = population.sided(units)[0]
+            self._score.require_directions(vectors, "embeddings", lambda row: f"of {population.named(units[row])[0]!r}")
 
     def _why_no_genuine_trial(self) -> str:
         if len(genuine.having_trials(replace(self.population, session=None), self.tried)):

@@ -137,7 +137,7 @@ class COVEFAR(Metric):
 
     def compute(self) -> Tensor:
         """The TAR at the guaranteed FAR, as a float32 scalar. It is 0, with a warning, if the data allows none."""
-        tar = self._score(self._settings, with_report=False).tars[self.far]
+        tar = self._score(self._settings, scoring.Effort.TAR).tars[self.far]
         return torch.tensor(tar, dtype=torch.float32, device=self.device)
 
     def report(
@@ -159,7 +159,7 @@ class COVEFAR(Metric):
         asked = locals() | {"rules": [*options.listed(rules), self._rule]}
         settings = Settings.among(vars(self._settings) | asked)
         with self.sync_context(self.dist_sync_fn, should_sync=self._to_sync):
-            return self._score(settings, with_report=True).report
+            return self._score(settings, scoring.Effort.FULL).report
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
         """Plot the present TAR, or the given ones, and return the figure and its axes."""
@@ -192,7 +192,7 @@ class COVEFAR(Metric):
             for rows, line in zip(vectors.split([len(line[0]) for line in lines]), lines, strict=True):
                 yield Rows(rows, *line)
 
-    def _score(self, settings: Settings, *, with_report: bool) -> scoring.Outcome:
+    def _score(self, settings: Settings, effort: scoring.Effort) -> scoring.Outcome:
         batches = list(self._batches())
         has_ids = all(batch.sample_ids for batch in batches)
 
@@ -200,7 +200,7 @@ class COVEFAR(Metric):
             return RowsByRole(scoring.on_gpu(Rows.joined(batches), self.device), self._calibration, self._cohort)
 
         def work() -> scoring.Outcome:
-            return scoring.score(data, settings, self._rule, with_report=with_report, has_ids=has_ids)
+            return scoring.score(data, settings, self._rule, effort, has_ids=has_ids)
 
         shared = self._is_synced and self._processes > 1
         if shared and not self._warned_of_padding and not has_ids:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from cove_lightning.evaluation import remarks
 from cove_lightning.evaluation.measurements import Measurements
 from cove_lightning.evaluation.measuring import measure, measure_tar
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
+from cove_lightning.evaluation.score_trial import with_score_trial
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.summary import summarise
 from cove_lightning.report.render.elements import far_key
@@ -25,6 +27,14 @@ from cove_lightning.report.report import Report
 # The other figures are shares of what is right. These two are errors, and 1 is the worst of both.
 _LOWER_IS_BETTER = ("eer", "min_dcf")
 _PLAIN = "plain_"
+
+
+class Effort(Enum):
+    """How much of an evaluation is paid for."""
+
+    TAR = auto()  # no report
+    EPOCH = auto()  # the report of an epoch of training, with no trial of another score
+    FULL = auto()
 
 
 @dataclass(frozen=True)
@@ -98,10 +108,9 @@ def _blanks(rows: Rows) -> list[str]:
     ]
 
 
-def score(
-    data: Callable[[], RowsByRole], settings: Settings, rule: str, *, with_report: bool, has_ids: bool
-) -> Outcome:
-    """Evaluate. Without a report, only the TAR is paid for. Without the user's ids, equal rows may be repeats."""
+def score(data: Callable[[], RowsByRole], settings: Settings, rule: str, effort: Effort, *, has_ids: bool) -> Outcome:
+    """Evaluate. Without the user's ids, equal rows may be repeats."""
+    with_report = effort is not Effort.TAR
     rules = [RULES[rule](settings.guarantee(far)) for far in settings.far or ()]
     try:
         rows = data()
@@ -131,12 +140,13 @@ def score(
         warnings += map(COVEWarning, remarks.ties(measured))
     elif not has_ids:
         warnings += map(InputWarning, remarks.copies(protocol))
+    report = summarise(protocol, measured) if with_report else None
     return Outcome(
         tars=tars,
         warnings=warnings,
         unreachable={each.far: reason for each, reason in missing.items() if each not in protocol.rules},
         in_reach=min(protocol.reachable or protocol.defaults_in_reach, default=None),
-        report=summarise(protocol, measured) if with_report else None,
+        report=with_score_trial(report, protocol) if report and effort is Effort.FULL else report,
         others=others,
     )
 

@@ -163,6 +163,17 @@ class ListedTrials:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScoreTrial:
+    """COVE's TAR under two scores, in a small run of their own: on so many `samples`, with a cohort held out."""
+
+    far: float
+    cosine: float
+    whitened: float
+    samples: int
+    draws: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class GroupResult:
     """COVE on one group. `measured_far` has the probe in the group, and `within_far` has the reference there too."""
 
@@ -329,6 +340,7 @@ class Findings:
     metrics: dict[str, float] = field(default_factory=dict)
     metric_counts: MetricCounts | None = None
     trials: ListedTrials | None = None
+    score_trial: ScoreTrial | None = None
     separation: Separation | None = None
     mistakes: Mistakes | None = None
     groups: list[GroupResult]

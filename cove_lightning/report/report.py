@@ -52,6 +52,7 @@ class Report(Findings, terminal.Printable):
         metrics: The standard metrics over all pairs, such as `eer` and `tar_far_1e_3`. They carry no guarantee.
         metric_counts: How many pairs and queries the metrics rest on.
         trials: The figures of a trial list, which carry no guarantee.
+        score_trial: The TARs of the cosine and the whitened score in a small separate run, on which advice rests.
         separation: Histograms of the scores, and the DET curve.
         mistakes: The worst false accepts and missed matches, and likely label errors. They are never pushed.
         previews: A `thumbnail` or the `text` of each sample named, by its identity and id on two lines.

@@ -9,7 +9,7 @@ from cove_lightning.core import versions
 from cove_lightning.core.scoring import blocks, exact, pairs
 from cove_lightning.core.scoring.scores import make_score
 
-SCORES = [("cosine", None), ("csls", None), ("snorm", None), ("snorm", 5)]
+SCORES = [("cosine", None), ("whitened", None), ("csls", None), ("snorm", None), ("snorm", 5)]
 
 
 def units_of(embeddings, cohort, score, top_k):
@@ -127,7 +127,7 @@ def test_passes_over_pairs_do_not_depend_on_the_block(block, monkeypatch):
 
 @needs_cuda
 @pytest.mark.parametrize("lowered", ["no", "tf32", "autocast"])
-@pytest.mark.parametrize("score", ["cosine", "csls", "snorm"])
+@pytest.mark.parametrize("score", ["cosine", "csls", "snorm", "whitened"])
 def test_cuda_equals_the_cpu(score, lowered, backends):
     embeddings, identities = noisy(600, width=64, noise=1.5)
     cohort = None if score == "cosine" else noisy(50, width=64, seed=1)[0]

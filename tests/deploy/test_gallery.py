@@ -44,7 +44,7 @@ def test_the_worked_example():
     assert sorted(own.threshold_pairs()[0][:2]) == ["a", "b"]
 
 
-@pytest.mark.parametrize("score", ["cosine", "csls", "snorm"])
+@pytest.mark.parametrize("score", ["cosine", "csls", "snorm", "whitened"])
 @pytest.mark.parametrize("calibration", [None, "one each", "given", "confident", "two-sided cohort"])
 @pytest.mark.slow
 def test_after_any_changes_it_equals_a_new_gallery_and_the_brute_force(score, calibration, monkeypatch):
@@ -69,6 +69,7 @@ def test_after_any_changes_it_equals_a_new_gallery_and_the_brute_force(score, ca
     # Every row stands twice, as a probe and then as a reference.
     scores = brute_force_layouts.score_matrix(np.r_[embeddings, embeddings], sides, score, cohort, cohort_sides)
     scores = scores[: len(embeddings), len(embeddings) :]
+    own_units = brute_force.whitened(embeddings, cohort) if score == "whitened" else brute_force.quantise(embeddings)
 
     def afresh():
         own = (embeddings[given], identities[given]) if calibration not in (None, "one each") else None
@@ -100,11 +101,7 @@ def test_after_any_changes_it_equals_a_new_gallery_and_the_brute_force(score, ca
             # Which of its samples an identity calibrates with is the gallery's choice.
             units = gallery._contents.calibrated.samples.units.vectors.numpy()
             rows = [
-                next(
-                    row
-                    for row in enrolled
-                    if identities[row] == name and (brute_force.quantise(embeddings[[row]]) == unit).all()
-                )
+                next(row for row in enrolled if identities[row] == name and (own_units[row] == unit).all())
                 for name, unit in zip(sorted(names, key=key.get)[:18], units, strict=True)
             ]
         elif options["confidence"] or brute.search_budget(0.25, len(strangers)):

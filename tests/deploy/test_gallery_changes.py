@@ -37,7 +37,7 @@ class Machine:
 
     def __init__(self, seed, calibrates):
         self.random = np.random.default_rng(seed)
-        self.options = {"fpir": 0.25, "seed": seed, "score": "csls", "cohort": COHORT}
+        self.options = {"fpir": 0.25, "seed": seed, "score": ("csls", "whitened")[seed % 2], "cohort": COHORT}
         self.enrolled = {str(row): [row] for row in range(16)}
         self.probes = {str(row): [300 + row] for row in range(8, 30)} if calibrates else None
         self.unused = list(range(16, 300))

@@ -18,7 +18,9 @@ from cove_lightning.deploy.verifier.manifest import VERIFIER, VerifierManifest
 STORED = ROOT / "tests" / "stored"
 
 
-@pytest.mark.parametrize(("score", "top_k"), [("cosine", None), ("csls", None), ("snorm", None), ("snorm", 4)])
+@pytest.mark.parametrize(
+    ("score", "top_k"), [("cosine", None), ("whitened", None), ("csls", None), ("snorm", None), ("snorm", 4)]
+)
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.slow
 def test_ranks_and_decisions_equal_the_brute_force(score, top_k, seed):
@@ -185,7 +187,7 @@ def test_a_verifier_of_format_1_keeps_its_ranks(score):
         ("*.json", lambda content: content.replace(b'"sha256": "', b'"sha256": "../'), "checksum"),
         ("*.json", lambda content: content[:30], "damaged"),
         ("*.json", lambda content: content.replace(b'version": 1', b'version": 2'), "was edited"),
-        ("*.json", lambda content: content.replace(b'version": 1', b'version": 3'), "format 3.*Upgrade"),
+        ("*.json", lambda content: content.replace(b'version": 1', b'version": 4'), "format 4.*Upgrade"),
     ],
 )
 def test_a_damaged_verifier_is_refused(pattern, damage, message):

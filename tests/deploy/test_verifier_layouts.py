@@ -80,7 +80,7 @@ def test_the_moment_bounds_by_counting(sizes):
 
 
 @pytest.mark.parametrize("columns", [[], ["sides"], ["groups"], ["sides", "groups"]])
-@pytest.mark.parametrize("score", ["cosine", "csls", "snorm"])
+@pytest.mark.parametrize("score", ["cosine", "csls", "snorm", "whitened"])
 @pytest.mark.slow
 def test_ranks_and_decisions_equal_the_brute_force_before_and_after_saving(columns, score):
     data, new, cohort = (labelled(seed, count, *columns, width=9) for seed, count in ((0, 150), (1, 25), (2, 20)))
@@ -122,7 +122,8 @@ def test_ranks_and_decisions_equal_the_brute_force_before_and_after_saving(colum
                 == expected[row : row + 2]
             )
         assert any(expected)
-    assert json.loads(Path("saved/verifier.json").read_text())["format_version"] == (2 if columns else 1)
+    version = 3 if score == "whitened" else 2 if columns else 1
+    assert json.loads(Path("saved/verifier.json").read_text())["format_version"] == version
 
 
 def test_an_identity_that_lacks_its_side_gives_nothing():

@@ -56,7 +56,9 @@ def assert_equals_brute_force(embeddings, identities, groups=None, **options):
     return report
 
 
-@pytest.mark.parametrize(("score", "top_k"), [("cosine", None), ("csls", None), ("snorm", None), ("snorm", 6)])
+@pytest.mark.parametrize(
+    ("score", "top_k"), [("cosine", None), ("whitened", None), ("csls", None), ("snorm", None), ("snorm", 6)]
+)
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.slow
 def test_every_rule_and_score_equals_the_brute_force(score, top_k, seed):

@@ -15,7 +15,7 @@ def singles(count, seed, hub_share=0.03):
     return hub_model(num_identities=count, samples_per_identity=1, hub_share=hub_share, seed=seed)[0]
 
 
-@pytest.mark.parametrize("score", ["cosine", "csls", "snorm"])
+@pytest.mark.parametrize("score", ["cosine", "csls", "snorm", "whitened"])
 def test_cove_holds_its_level(score):
     row = evaluate(*POPULATION, far=1e-2, num_calibration=40, draws=1500, score=score, rules="cove").result(1e-2)
     assert abs(row.measured_far - row.level) < 3 * row.measured_far_error < 0.15 * row.level

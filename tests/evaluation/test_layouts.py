@@ -106,7 +106,7 @@ def assert_equals_brute_force(data, **options):
     return report
 
 
-@pytest.mark.parametrize("score", ["cosine", "csls", "snorm"])
+@pytest.mark.parametrize("score", ["cosine", "csls", "snorm", "whitened"])
 @pytest.mark.slow
 def test_two_sides_with_every_rule(score):
     data = labelled(1, 60, "sides")
@@ -122,7 +122,7 @@ def test_sessions(columns):
 
 
 @pytest.mark.parametrize("columns", [[], ["sessions"], ["sides", "sessions"]])
-@pytest.mark.parametrize("score", ["cosine", "csls"])
+@pytest.mark.parametrize("score", ["cosine", "csls", "whitened"])
 def test_templates(columns, score):
     data = labelled(3, 70, *columns, width=6)
     if "sides" in columns:  # no identity has a reference to spare, so the brute force knows which are pooled

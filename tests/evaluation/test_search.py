@@ -20,6 +20,7 @@ def mean_over_identities(identities, outcomes):
     [
         ([], {}, "gallery"),
         (["sessions"], {"score": "csls", "gallery_size": 20}, "gallery"),
+        ([], {"score": "whitened", "gallery_size": 20}, "gallery"),
         (["sides"], {}, "enrolled"),
         (["sides", "sessions"], {"confidence": 0.6}, "strangers"),
         (["groups"], {"split": "group"}, "strangers"),
@@ -46,7 +47,7 @@ def test_each_draw_is_what_a_gallery_does(columns, options, basis, shallow, monk
             fpir=0.25,
             calibration=None if basis == "gallery" else (embeddings[calibrating], identities[calibrating]),
             confidence=options.get("confidence"),
-            **({"score": "csls", "cohort": embeddings[rows[protocol.cohort]]} if "score" in options else {}),
+            **({"score": options["score"], "cohort": embeddings[rows[protocol.cohort]]} if "score" in options else {}),
         )
         assert (gallery.calibrated_on, len(gallery)) == (row.calibrated_on, row.gallery_size)
         found = np.array([-1 if each is None else int(each) for each in gallery.search(embeddings).identities])

@@ -70,7 +70,9 @@ def test_tied_scores_give_the_figures_of_scikit_learn(columns, large, request):
     assert found == pytest.approx(all_figures(brute_force.score_matrix(data.pop("embeddings")), **data), abs=1e-9)
 
 
-@pytest.mark.parametrize(("score", "identities", "each"), [("cosine", 6, 30), ("csls", 50, 3), ("snorm", 20, 8)])
+@pytest.mark.parametrize(
+    ("score", "identities", "each"), [("cosine", 6, 30), ("csls", 50, 3), ("whitened", 30, 4), ("snorm", 20, 8)]
+)
 def test_every_score_and_size_of_identity_with_other_costs(score, identities, each, as_if_large):
     (embeddings, labels), cohort = noisy(identities, each, noise=1.3), (noisy(10, seed=1)[0], ["cohort"] * 30)
     costs = {"target_prior": 0.2, "miss_cost": 10, "false_accept_cost": 2}

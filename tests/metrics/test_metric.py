@@ -37,6 +37,7 @@ def test_batching_and_order_change_nothing(size):
     "options",
     [
         {"score": "csls"},
+        {"score": "whitened"},
         {"score": "snorm", "cohort": (noisy(5, seed=3)[0], ["z"] * 15), "cohort_top_k": 5},
         {"confidence": 0.6},
         {"probe_in_calibration": True, "seed": 4},

@@ -201,7 +201,7 @@ def test_each_piece_of_advice_works_when_followed():
     hubs, even = hub_model(num_identities=300, hub_share=0.25), noisy(100, noise=0.2)
     options = {"far": 0.01, "draws": 10, "rules": "cove"}
     plain, easy = evaluate(*hubs, **options), page(evaluate(*even, **options))
-    assert "Try another score" in page(plain)
+    assert "Try another score" in page(replace(plain, score_trial=None))
     assert evaluate(*hubs, score="csls", **options).result(0.01).tar > plain.result(0.01).tar + 0.02
     assert "Try another" not in easy
 

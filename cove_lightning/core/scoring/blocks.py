@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core.scoring import screening
-from cove_lightning.core.scoring.scores import Units, needs_cohort
+from cove_lightning.core.scoring.scores import Units
 
 BLOCK = 1024
 ROWS, COLUMNS = 0, 1
@@ -116,7 +116,7 @@ def codes_for(units: Units) -> screening.Codes | None:
 
 
 def _suits_screening(units: Units, count: int) -> bool:
-    plain = units.vectors.is_cpu and not needs_cohort(units.score.name)
+    plain = units.vectors.is_cpu and units.score.is_cosine
     return count > 2 * BLOCK and plain and units.vectors.shape[1] >= LEAST_SCREENED_WIDTH and screening.is_worthwhile()
 
 

@@ -99,9 +99,14 @@ def _ordered_sum(values: Tensor) -> Tensor:
     return values[:, :1]
 
 
+def are_zero(vectors: Tensor) -> np.ndarray:
+    """Which quantised rows have no direction."""
+    return ~np.asarray(vectors.numpy().any(axis=1) if vectors.is_cpu else vectors.any(dim=1).cpu())
+
+
 def require_directions(vectors: Tensor, name: str, describe: Callable[[int], object] = str) -> None:
     """Refuse quantised rows that have no direction. `describe` turns a row here into what the user knows it as."""
-    blank = np.flatnonzero(~(vectors.numpy().any(axis=1) if vectors.is_cpu else vectors.any(dim=1).cpu().numpy()))
+    blank = np.flatnonzero(are_zero(vectors))
     if len(blank):
         first = describe(int(blank[0]))
         others = f" ({len(blank):,} rows in all)" if len(blank) > 1 else ""

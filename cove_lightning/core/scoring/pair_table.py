@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from cove_lightning.core.scoring.blocks import blocks_of
-from cove_lightning.core.scoring.scores import Units, needs_cohort
+from cove_lightning.core.scoring.scores import Units
 
 # A raw cosine is an integer strictly between these and their negative.
 STEPS = 1 << 24
@@ -14,13 +14,13 @@ STEPS = 1 << 24
 def pair_table(units: Units) -> Callable[[np.ndarray], np.ndarray]:
     """A function from raw scores to how many pairs of these units score at least as high as each."""
     # With more pairs than there are cosines, a count of each takes less memory than a list of all.
-    counted = units.shape.pairs() > 2 * STEPS and not needs_cohort(units.score.name)
+    counted = units.shape.pairs() > 2 * STEPS and units.score.is_cosine
     return _Counted(units) if counted else _Sorted(units)
 
 
 class _Sorted:
     def __init__(self, units: Units) -> None:
-        self._scores = np.empty(units.shape.pairs(), np.float64 if needs_cohort(units.score.name) else np.float32)
+        self._scores = np.empty(units.shape.pairs(), np.float32 if units.score.is_cosine else np.float64)
         end = 0
         for scores in _all_scores(units):
             self._scores[end : end + len(scores)] = scores

@@ -1,5 +1,6 @@
-"""Symmetric scores. Each is an exact dot product, adjusted by a few statistics of its two units against a cohort."""
+"""Symmetric scores. Each is an exact dot product, of rows that a cohort may whiten or adjust by a few statistics."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from cove_lightning.core import options
 from cove_lightning.core.scoring import exact
+from cove_lightning.core.scoring.whitening import Whitening
 from cove_lightning.core.shapes import Shape
 
 CSLS_NEIGHBOURS = 10
@@ -15,20 +17,53 @@ COHORT_BLOCK_VALUES = 1 << 21
 
 
 class Score:
-    """The cosine score, and the base of the cohort scores. Raw scores are in steps of the integer dot product."""
+    """The cosine score, and the base of the others. Raw scores are in steps of the integer dot product.
+
+    Attributes:
+        is_cosine: Whether a raw score is the plain dot product of two units, so that screening serves it.
+        whitening: The map from quantised rows to units, if they are not the same.
+    """
 
     name = "cosine"
+    is_cosine = True
 
     def __init__(
-        self, cohort: Tensor | None = None, cohort_is_reference: np.ndarray | None = None, top_k: int | None = None
+        self,
+        cohort: Tensor | None = None,
+        cohort_is_reference: np.ndarray | None = None,
+        top_k: int | None = None,
+        whitening: Whitening | None = None,
     ) -> None:
         self.cohort = cohort
         self.cohort_is_reference = cohort_is_reference
         self.top_k = top_k
+        self.whitening = whitening
 
     def units(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
         """Quantised rows, ready to be scored, with each one's side if there are two."""
+        return self.units_of_mapped(self.mapped(vectors), is_reference)
+
+    def mapped(self, vectors: Tensor) -> Tensor:
+        """The vectors of the units of some quantised rows."""
+        return vectors if self.whitening is None else self.whitening.apply(vectors)
+
+    def units_of_mapped(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
+        """`units`, from vectors that `mapped` has given."""
         return Units(self, vectors, vectors.new_empty((len(vectors), 0), dtype=torch.float64), is_reference)
+
+    def lacks_direction(self, vectors: Tensor) -> np.ndarray:
+        """Which quantised rows cannot be scored: those that are all zeros, before or after they are mapped."""
+        lacking = exact.are_zero(vectors)
+        return lacking if self.whitening is None else lacking | exact.are_zero(vectors - self.whitening.mean.short())
+
+    def require_directions(self, vectors: Tensor, name: str, describe: Callable[[int], object] = str) -> None:
+        """Refuse quantised rows that cannot be scored. `describe` turns a row into what the user knows it as."""
+        exact.require_directions(vectors, name, describe)
+        if self.whitening is not None and len(rows := np.flatnonzero(self.lacks_direction(vectors))):
+            raise ValueError(
+                f"{name}: row {describe(int(rows[0]))} equals the mean of the cohort, so whitening makes it zero. "
+                "Give a cohort of other identities, and check that the encoder has not collapsed."
+            )
 
     def adjust(self, dots: Tensor, left: Tensor, right: Tensor) -> Tensor:
         """Raw scores from dot products and their units' statistics, which lie along the last axis."""
@@ -39,12 +74,19 @@ class Score:
         return exact.scale(width) ** 2
 
 
+class Whitened(Score):
+    """The cosine of two rows after `Whitening`. Two sides share one map."""
+
+    name = "whitened"
+
+
 class CohortScore(Score):
     """A score that describes each unit by its dot products with the cohort, or with the cohort's other side."""
 
     cohort: Tensor
+    is_cosine = False
 
-    def units(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
+    def units_of_mapped(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
         if is_reference is None or self.cohort_is_reference is None:
             return Units(self, vectors, self._statistics(vectors, self.cohort), is_reference)
         side, other = torch.as_tensor(is_reference), torch.as_tensor(self.cohort_is_reference)
@@ -107,24 +149,35 @@ class SNorm(CohortScore):
         return 2.0
 
 
-_SCORES = {score.name: score for score in (Score, CSLS, SNorm)}
+_SCORES = {score.name: score for score in (Score, CSLS, SNorm, Whitened)}
 
 
 def needs_cohort(name: str) -> bool:
     """Whether the named score is computed against a cohort."""
-    return issubclass(_SCORES[name], CohortScore)
+    return name != Score.name
 
 
 def make_score(
-    name: str, cohort: Tensor | None = None, is_reference: np.ndarray | None = None, *, top_k: int | None = None
+    name: str,
+    cohort: Tensor | None = None,
+    is_reference: np.ndarray | None = None,
+    *,
+    top_k: int | None = None,
+    stored: Whitening | None = None,
 ) -> Score:
-    """The named score, with its quantised cohort if it needs one, and that cohort's sides if there are two."""
+    """The named score, with its quantised cohort if it needs one, and that cohort's sides if there are two.
+
+    Args:
+        stored: For the whitened score, the map that was fitted on this cohort before.
+    """
     top_k = options.cohort_top_k(options.choice("score", name, _SCORES), top_k)
     if not needs_cohort(name):
         return Score()
     if cohort is None:
         raise ValueError(f"The {name} score needs a `cohort`: samples of identities outside calibration and trials.")
     options.whole("The number of cohort units", len(cohort), options.MIN_COHORT, options.MAX_COHORT)
+    if name == Whitened.name:
+        return Whitened(cohort, is_reference, whitening=stored or Whitening.fitted_on(cohort))
     fewest, where = len(cohort), ""
     if is_reference is not None:
         fewest, where = min(int(is_reference.sum()), int((~is_reference).sum())), " on one side"
@@ -172,4 +225,4 @@ class Units:
     def readable(self, raw: np.ndarray) -> np.ndarray:
         """Raw scores on the scale that users know. Rounding can lift a cosine a hair over 1, which is not shown."""
         scores = np.asarray(raw, dtype=np.float64) / self.score.divisor(self.vectors.shape[-1])
-        return scores if isinstance(self.score, CohortScore) else scores.clip(-1, 1)
+        return scores.clip(-1, 1) if self.score.is_cosine else scores

@@ -18,7 +18,8 @@ def against_calibration(calibration: Units, vectors: Tensor, is_reference: np.nd
     step = -(-len(calibration) // MOST_IDENTITIES)
     own = calibration[:MOST_IDENTITIES] if is_reference is None else calibration[::step]
     sides = None if is_reference is None else np.r_[own.is_reference, is_reference]
-    return shift_p_value(own.score.units(torch.cat([own.vectors, vectors.to(own.vectors)]), sides), len(own), seed)
+    pooled = torch.cat([own.vectors, own.score.mapped(vectors).to(own.vectors)])
+    return shift_p_value(own.score.units_of_mapped(pooled, sides), len(own), seed)
 
 
 def shift_p_value(pooled: Units, calibration_size: int, seed: int) -> float:

@@ -54,8 +54,8 @@ class Gallery(Deployed):
             It may be a mapping with those keys; if that has `sides`, only its probes calibrate. Without it the
             gallery calibrates on itself, which assumes that probes are like its own samples.
         confidence: Keep the FPIR for this one calibration with this probability. It needs strangers.
-        score: `cosine`, `csls` or `snorm`.
-        cohort: For the last two, samples of identities that are neither enrolled nor calibrate: embeddings,
+        score: `cosine`, `whitened`, `csls` or `snorm`.
+        cohort: For all but the first, samples of identities that are neither enrolled nor calibrate: embeddings,
             `(embeddings, identities)`, or a mapping with those keys.
         cohort_top_k: For `snorm`, use only each sample's k highest cohort scores.
         encoder: The `Encoder` that made the embeddings, or its `description`, to be recorded and checked.
@@ -120,7 +120,7 @@ class Gallery(Deployed):
         contents = self._contents
         if shortfall := contents.calibrated.shortfall:
             warn(f"{shortfall} Nothing is matched.", GuaranteeWarning)
-        units = self._units(asked.vectors, enrolled=False)
+        units = self._units(self._score.mapped(asked.vectors), enrolled=False)
         parts = (part.searchable for part in contents.enrolled.parts)
         with feedback.progress("Searching", contents.enrolled.samples) as advance:
             best = nearest(units, parts, Nearest.nobody(len(units), max(count, 2)), ranked=count, advance=advance)
@@ -307,10 +307,11 @@ class Gallery(Deployed):
         if encoder is not None:
             self._check_embedder(encoder)
             matrix, doubts, places = embedded(encoder, given, batch_size)
-            return Probes.vetted(quantised(matrix if places else np.empty((0, self.width))), doubts, places, len(given))
+            vectors = quantised(matrix if places else np.empty((0, self.width)))
+            return Probes.vetted(vectors, self._score, doubts, places, len(given))
         if not isinstance(given, Mapping):
             vectors = quantised(given)
-            exact.require_directions(vectors, "probes")
+            self._score.require_directions(vectors, "probes")
             return Probes(vectors, range(len(vectors)), [""] * len(vectors))
         self._check_origin(given)
         if has_two_prompts(getattr(given, "encoder", None)) and REFERENCE in plain_sides(given.get("sides", ())):
@@ -319,22 +320,22 @@ class Gallery(Deployed):
                 'with cove embed --side probe or load_embeddings(..., side="probe").'
             )
         vectors = quantised(given["embeddings"])
-        return Probes.vetted(vectors, arguments.doubts_of(given), range(len(vectors)), len(vectors))
+        return Probes.vetted(vectors, self._score, arguments.doubts_of(given), range(len(vectors)), len(vectors))
 
-    def _units(self, vectors: Tensor, *, enrolled: bool) -> Units:
+    def _units(self, mapped: Tensor, *, enrolled: bool) -> Units:
         """A cohort with sides describes each by its other side. Sides then play no further part."""
-        return replace(self._score.units(vectors, np.full(len(vectors), enrolled)), is_reference=None)
+        return replace(self._score.units_of_mapped(mapped, np.full(len(mapped), enrolled)), is_reference=None)
 
     def _admitted(self, rows: Rows, argument: str, *, enrolled: bool) -> Units:
         """The units of new rows, which have passed every check against all that is here."""
         vectors = self._matrix(rows.vectors, argument).to(self._device)
-        exact.require_directions(vectors, argument, rows.describe)
+        self._score.require_directions(vectors, argument, rows.describe)
         self._check_names(self._contents, set(rows.identities))
         if rows.looks_packed:
             warn(packed_bits.ADVICE, InputWarning)
         if self._cohort:
             self._cohort.warn_of_equal_rows(vectors)
-        return self._units(vectors, enrolled=enrolled)
+        return self._units(self._score.mapped(vectors), enrolled=enrolled)
 
     def _check_names(self, contents: Contents, names: Collection[str]) -> None:
         if self._cohort:
@@ -362,7 +363,7 @@ class Gallery(Deployed):
 
     def _change_to(self, contents: Contents) -> None:
         cosine = contents.calibrated.threshold / exact.scale(self.width) ** 2
-        if not needs_cohort(self.score) and NEAR_IDENTICAL < cosine < np.inf:
+        if self._score.is_cosine and NEAR_IDENTICAL < cosine < np.inf:
             warn(
                 "Near-identical samples under different names set this gallery's threshold, so it will match almost "
                 "nothing. Look at its threshold pairs, and `merge` or `remove` the identities there.",

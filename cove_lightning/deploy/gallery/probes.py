@@ -12,6 +12,7 @@ from cove_lightning.core import doubts
 from cove_lightning.core.doubts import Doubt, Gravity
 from cove_lightning.core.rows import PROBE
 from cove_lightning.core.scoring.nearest import Nearest
+from cove_lightning.core.scoring.scores import Score
 from cove_lightning.deploy.gallery.contents import Contents
 from cove_lightning.deploy.gallery.results import Candidate, Found
 
@@ -33,10 +34,12 @@ class Probes:
     notes: list[str]
 
     @classmethod
-    def vetted(cls, vectors: Tensor, found: Sequence[Sequence[str]], places: Sequence[int], count: int) -> "Probes":
+    def vetted(
+        cls, vectors: Tensor, score: Score, found: Sequence[Sequence[str]], places: Sequence[int], count: int
+    ) -> "Probes":
         """Of `count` probes, those at `places` could be read, and have these vectors and doubts."""
         notes, usable = [UNREADABLE] * count, []
-        for row, (place, has_direction) in enumerate(zip(places, vectors.any(dim=1).tolist(), strict=True)):
+        for row, (place, has_direction) in enumerate(zip(places, ~score.lacks_direction(vectors), strict=True)):
             own = found[row] if found else ()
             if grave := [_GRAVE.get(doubt, f"it is flagged as {doubt}") for doubt in own if doubt not in _MILD]:
                 notes[place] = f"not searched: {'; '.join(grave)}"

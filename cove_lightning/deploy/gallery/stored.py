@@ -10,7 +10,7 @@ from torch import Tensor
 from cove_lightning.core import hashing
 from cove_lightning.core.scoring.nearest import NOBODY, Nearest
 from cove_lightning.core.scoring.scores import Score
-from cove_lightning.deploy.cohort import Cohort
+from cove_lightning.deploy.cohort import Cohort, tensors_of
 from cove_lightning.deploy.gallery.contents import Contents
 from cove_lightning.deploy.gallery.roster import Part, Roster
 from cove_lightning.deploy.saved_units import Format, Manifest
@@ -18,7 +18,7 @@ from cove_lightning.deploy.saved_units import Format, Manifest
 
 @dataclass(frozen=True, kw_only=True)
 class GalleryManifest(Manifest):
-    """The content of gallery.json.
+    """The content of gallery.json. Under the whitened score it is format 2, and the stored samples are whitened.
 
     Attributes:
         identities: The name of each enrolled sample, in the order of the tensors `gallery`, `gallery.1` and so on.
@@ -38,12 +38,12 @@ class GalleryManifest(Manifest):
     cohort_identities: list[str] | None = None
 
     def format_needed(self) -> int:
-        return 1
+        return 2 if self.is_whitened else 1
 
     def cohort(self, tensors: Mapping[str, Tensor]) -> Cohort | None:
         """The cohort among the stored tensors, if the score has one."""
         names = None if self.cohort_identities is None else frozenset(self.cohort_identities)
-        return Cohort(tensors["cohort"], self.cohort_probes, names) if "cohort" in tensors else None
+        return Cohort.stored_in(tensors, self.cohort_probes, names)
 
     def best(self) -> Nearest:
         """The stored calibration scores, which spare a pass over the gallery."""
@@ -52,7 +52,7 @@ class GalleryManifest(Manifest):
         return Nearest(np.where(scores > -np.inf, keys, np.uint64(NOBODY))[:, None], scores[:, None])
 
 
-GALLERY = Format("gallery", GalleryManifest, newest=1, required="gallery")
+GALLERY = Format("gallery", GalleryManifest, newest=2, required="gallery")
 
 
 def as_stored(
@@ -79,8 +79,7 @@ def as_stored(
     )
     # Joining the parts would take a second copy of the enrolled samples.
     tensors = {_part_name(index): part.units.vectors for index, part in enumerate(enrolled.parts)}
-    if cohort is not None:
-        tensors["cohort"] = cohort.vectors
+    tensors |= tensors_of(score)
     if given is not None:
         tensors["calibration"] = Part.joined(given.parts).units.vectors
     return manifest, tensors

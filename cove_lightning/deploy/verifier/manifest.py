@@ -10,6 +10,8 @@ from cove_lightning.deploy.verifier.promise import Promise
 class VerifierManifest(Manifest):
     """A verifier that uses a field which changes decisions, as all here do but `label_hashes`, is format 2.
 
+    Under the whitened score it is format 3.
+
     Attributes:
         probes, cohort_probes: With two sides, how many of the units, and of the cohort's, are probes. They come first.
         groups: Each unit's group, if the groups are calibrated apart.
@@ -24,7 +26,9 @@ class VerifierManifest(Manifest):
     label_hashes: tuple[str, ...] = ()
 
     def format_needed(self) -> int:
+        if self.is_whitened:
+            return 3
         return 2 if self.probes is not None or self.groups or self.promise else super().format_needed()
 
 
-VERIFIER = Format("verifier", VerifierManifest, newest=2, required="calibration")
+VERIFIER = Format("verifier", VerifierManifest, newest=3, required="calibration")

@@ -9,7 +9,6 @@ from torch import Tensor
 from cove_lightning.core import hashing
 from cove_lightning.core.population import Population
 from cove_lightning.core.scoring import exact
-from cove_lightning.core.scoring.scores import Units
 from cove_lightning.core.warning_classes import InputWarning, warn
 
 IDENTICAL_COSINE = 0.9999
@@ -31,15 +30,15 @@ def is_among(vectors: Tensor, units: Tensor) -> np.ndarray:
 
 
 def own_identities(
-    samples: Population, calibration: Units, label_hashes: Sequence[str], template_size: int | None
+    samples: Population, units: Tensor, cohort: Tensor | None, label_hashes: Sequence[str], template_size: int | None
 ) -> set[str]:
     """The names of those identities that calibrated a verifier or are in its cohort, with a warning if any do.
 
     Args:
         samples: Single samples, since another seed would pool other templates than calibration did.
+        units, cohort: The verifier's quantised rows, before any whitening.
         label_hashes: Those of the verifier's own identities, starting with one for each unit.
     """
-    units, cohort = calibration.vectors, calibration.score.cohort
     kept = units if cohort is None else torch.cat([units, cohort.to(units.dtype)])
     found = set(samples.identity[is_among(samples.vectors, kept)].tolist())
     if template_size is not None and template_size > 1:

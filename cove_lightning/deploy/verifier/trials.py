@@ -86,7 +86,7 @@ class AskedTrials:
 
     def _units(self, matrix: Any, name: str, rows: np.ndarray) -> Units:
         vectors = exact.quantise(matrix[self._index(rows)].to(self._calibration.vectors.device))
-        exact.require_directions(vectors, name, rows.item)
+        self._calibration.score.require_directions(vectors, name, rows.item)
         side = None if self._calibration.is_reference is None else np.full(len(rows), name == "references")
         return self._calibration.score.units(vectors, side).widened()
 

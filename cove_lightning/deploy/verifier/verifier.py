@@ -18,7 +18,7 @@ from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring import exact, shift
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.deploy import arguments, saved_units, threshold
-from cove_lightning.deploy.cohort import Cohort, score_with
+from cove_lightning.deploy.cohort import Cohort, score_with, tensors_of
 from cove_lightning.deploy.deployed import Deployed
 from cove_lightning.deploy.verifier import auditing, choosing, evidence, recognising
 from cove_lightning.deploy.verifier.cells import IDLE_GROUPS, Cells, Reach
@@ -41,8 +41,8 @@ class Verifier(Deployed):
             device. `from_samples` picks them for you.
         references: Where probes and references are unlike, one reference from each of some further identities.
             `calibration` then holds the probes.
-        score: `cosine`, `csls` or `snorm`.
-        cohort: For the last two, samples of identities in neither calibration nor trials: embeddings,
+        score: `cosine`, `whitened`, `csls` or `snorm`.
+        cohort: For all but the first, samples of identities in neither calibration nor trials: embeddings,
             `(embeddings, identities)`, or a mapping with those keys. With two sides, the mapping needs `sides` too.
         cohort_top_k: For `snorm`, use only each unit's k highest cohort scores.
         far: A FAR to remember, which `verify` keeps when it is given none.
@@ -299,7 +299,8 @@ class Verifier(Deployed):
             sessions=sessions,
             groups=groups,
         )
-        known = recognising.own_identities(samples, self._cells.whole.units, self._label_hashes, self.template_size)
+        own, cohort = self._calibration, self._cells.whole.units.score.cohort
+        known = recognising.own_identities(samples, own.vectors, cohort, own.label_hashes, self.template_size)
         present = sorted(set(filter(None, samples.groups or ())))
         self._cells.warn_of_unreachable(chosen, [(name, name) for name in present] if self.groups else [None])
         population = self._pooled(samples)
@@ -319,6 +320,7 @@ class Verifier(Deployed):
 
         Raises:
             ValueError: With the number of identities needed, if there are too few. It is far more than COVE's.
+                And always under the whitened score, whose map no threshold can stand in for.
         """
         ((pair, _),) = self._cells.split(groups, 1)
         return threshold.cosine_threshold(self._cells.set_of(pair).units, self._rule(far, confidence, None).guarantee)
@@ -382,9 +384,10 @@ class Verifier(Deployed):
         if cohort:
             cohort.require_sides(self.two_sided)
         scoring = score_with(score, cohort, top_k, units.vectors)
+        scoring.require_directions(units.vectors, "calibration")
+        self._calibration = units
         self._cells = Cells(scoring.units(units.vectors, units.is_reference), units.groups)
         self._cohort_probes = cohort.probes if cohort else None
-        self._label_hashes = tuple(units.label_hashes)
         self._samples_by_role: dict[str, tuple[list[str], list[str]]] = {}
         self.score = score
         self.template_size = template_size
@@ -394,7 +397,7 @@ class Verifier(Deployed):
     def _restore(self, saved: VerifierManifest, tensors: Mapping[str, Tensor]) -> None:
         self.encoder = saved.encoder
         units = CalibrationUnits(tensors["calibration"], saved.probes, saved.groups, saved.label_hashes)
-        cohort = Cohort(tensors["cohort"], saved.cohort_probes) if "cohort" in tensors else None
+        cohort = Cohort.stored_in(tensors, saved.cohort_probes)
         self._adopt(units, cohort, saved.score, saved.cohort_top_k, saved.template_size, saved.promise)
 
     def _stored(self) -> tuple[VerifierManifest, dict[str, Tensor]]:
@@ -408,10 +411,9 @@ class Verifier(Deployed):
             groups=self._cells.groups,
             template_size=self.template_size,
             promise=self.promise,
-            label_hashes=self._label_hashes,
+            label_hashes=tuple(self._calibration.label_hashes),
         )
-        cohort = units.score.cohort
-        return manifest, {"calibration": units.vectors} | ({} if cohort is None else {"cohort": cohort})
+        return manifest, {"calibration": self._calibration.vectors} | tensors_of(units.score)
 
     def _published(self) -> tuple[VerifierManifest, dict[str, Tensor], Sequence[Block]]:
         manifest, tensors = self._stored()
@@ -455,7 +457,8 @@ class Verifier(Deployed):
         """New samples, which must be laid out as those of calibration were."""
         self._check_origin(embeddings)
         rows = arguments.rows_of(embeddings, **labels).to(self._cells.whole.units.vectors.device)
-        self._matrix(rows.vectors, "embeddings")
+        vectors = self._matrix(rows.vectors, "embeddings")
+        self._cells.whole.units.score.require_directions(vectors, "embeddings", rows.describe)
         choosing.require_like_calibration(self, rows.labels)
         return choosing.population_of({"embeddings": rows}, seed, None)
 

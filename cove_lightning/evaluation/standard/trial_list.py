@@ -122,6 +122,8 @@ def _checked_folds(folds: Any, count: int) -> np.ndarray:
 
 def measure_listed(trials: TrialList, score: Score, settings: Settings) -> Measurements:
     """A list's figures. Every trial counts as often as it is listed, whatever sides, sessions and identities say."""
+    used = np.union1d(trials.probes, trials.references)
+    score.require_directions(trials.vectors[used.tolist()], "embeddings", used.item)
     units, same = score.units(trials.vectors, trials.is_reference), trials.same
     step = max(VALUES_AT_ONCE // trials.vectors.shape[1], 1)
     parts = (slice(start, start + step) for start in range(0, len(same), step))

@@ -15,6 +15,7 @@ WORTHWHILE_GAIN = 0.02
 WIDE_INTERVAL = 0.05
 HIGH_ZOO_INDEX = 1.0
 _UNDER_SHIFT = "Calibrate on identities like those that you will meet. Until then the FAR is not promised for them."
+_CHOSEN = "Then calibrate on identities that played no part in this choice."
 
 
 def advice_blocks(report: Findings) -> list[Block]:
@@ -23,7 +24,7 @@ def advice_blocks(report: Findings) -> list[Block]:
         return []
     row = headline.leading_row(report)
     steps = [_UNDER_SHIFT] if headline.is_shifted(report) else []
-    steps += [*_labels(report), *(_tar(report, row) if row else ()), *_reach(report)]
+    steps += [*_labels(report), *_score(report, row), *(_tar(report, row) if row else ()), *_reach(report)]
     return [Text("What would help", "heading"), *(Text(step, "item") for step in steps)] if steps else []
 
 
@@ -39,6 +40,26 @@ def _labels(report: Findings) -> Iterator[str]:
         )
     elif found and found.misfiled:
         yield "Check the likely label errors: samples that fit another identity better than their own."
+
+
+def _score(report: Findings, row: Result | None) -> Iterator[str]:
+    if trial := report.score_trial:
+        measured = (
+            f"In a small separate run at a FAR of {odds_text(trial.far)}, whitened accepted "
+            f"{share_text(trial.whitened)} of true matches and cosine {share_text(trial.cosine)}."
+        )
+        if trial.whitened - trial.cosine >= WORTHWHILE_GAIN:
+            yield f"Use the whitened score (--score whitened), which needs no training. {measured} {_CHOSEN}"
+        else:
+            yield f"The cosine score (--score cosine) will do. {measured}"
+        return
+    zoo_index = (report.mistakes.zoo_index if report.mistakes else None) or 0
+    if row and zoo_index >= HIGH_ZOO_INDEX and report.settings.score == "cosine" and (row.tar or 0) < GOOD_TAR:
+        yield (
+            f"Try another score. Some samples resemble many identities: the zoo index, which is 0 where all samples "
+            f"attract false accepts alike, is {zoo_index:.1f}. Other scores discount such samples, and compare (cove "
+            f"compare --score cosine whitened csls) shows whether they gain. {_CHOSEN}"
+        )
 
 
 def _tar(report: Findings, row: Result) -> Iterator[str]:
@@ -60,13 +81,6 @@ def _tar(report: Findings, row: Result) -> Iterator[str]:
         else:
             more = " A confidence costs matches too, and less with more identities." if settings.confidence else ""
             yield f"Calibrate on more identities, with num_calibration (--num-calibration) or more data. {gap}.{more}"
-    zoo_index = (report.mistakes.zoo_index if report.mistakes else None) or 0
-    if zoo_index >= HIGH_ZOO_INDEX and settings.score == "cosine" and reached < GOOD_TAR:
-        yield (
-            f"Try another score. Some samples resemble many identities: the zoo index, which is 0 where all samples "
-            f"attract false accepts alike, is {zoo_index:.1f}. The scores csls and snorm discount such samples, and "
-            "compare (cove compare --score cosine csls snorm) shows whether they gain."
-        )
     if row.tar_low is not None and row.tar_high is not None and row.tar_high - row.tar_low > WIDE_INTERVAL:
         yield (
             f"Evaluate on more identities for a surer figure. The TAR {at} is only known to lie from "

@@ -1,0 +1,74 @@
+"""A small separate run of the cosine and the whitened score, so that the advice on them is measured."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+
+from cove_lightning.core.intake import take_in
+from cove_lightning.core.options import DEFAULT_COHORT_SHARE
+from cove_lightning.core.scoring.scores import Score, Whitened
+from cove_lightning.evaluation.measuring import measure_tar
+from cove_lightning.evaluation.protocol import Protocol, RowsByRole
+from cove_lightning.evaluation.settings import Settings
+from cove_lightning.report.records import ScoreTrial
+from cove_lightning.report.render.headline import leading_row
+from cove_lightning.report.report import Report
+
+# A quarter of the samples have a sixteenth of the pairs. Under the least, fixed costs outweigh those.
+SHARE_OF_SAMPLES, LEAST_SAMPLES, MOST_SAMPLES = 0.25, 2500, 10_000
+LEAST_OF_EACH = 3
+MOST_DRAWS = 10
+# Of the identities, 40% calibrate. This many times those that the FAR needs leave it several pairs to rest on.
+IDENTITY_MARGIN = 8
+
+
+def with_score_trial(report: Report, protocol: Protocol) -> Report:
+    """The report with both scores' TARs at its headline FAR, if it is of plain cosines and the data allows them."""
+    settings, row = protocol.settings, leading_row(report)
+    if row is None or settings.score != Score.name or protocol.cohort_identities:
+        return report
+    small = replace(
+        settings,
+        far=(row.far,),
+        rules=(),
+        draws=min(settings.draws, MOST_DRAWS),
+        cohort=DEFAULT_COHORT_SHARE,
+        num_calibration=None,
+        fpir=None,
+        gallery_size=None,
+        ignore_identities=None,
+    )
+    data = _part_of(protocol, IDENTITY_MARGIN * row.identities_needed)
+    tars = {}
+    for score in (Whitened.name, Score.name):
+        if (tar := _tar(data, replace(small, score=score), protocol.size, row.far)) is None:
+            return report
+        tars[score] = tar
+    samples = sum(map(len, data.present().values()))
+    return replace(report, score_trial=ScoreTrial(far=row.far, samples=samples, draws=small.draws, **tars))
+
+
+def _tar(data: RowsByRole, settings: Settings, most_calibrating: int, far: float) -> float | None:
+    """COVE's TAR, or None if too few identities are left or the score cannot take these embeddings."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the user did not ask for this run
+            protocol = Protocol(data, settings)
+    except ValueError:
+        return None
+    protocol.size = min(protocol.size, most_calibrating)
+    return measure_tar(protocol, [settings.cove(far)]).tar(settings.cove(far))
+
+
+def _part_of(protocol: Protocol, least_identities: int) -> RowsByRole:
+    """A seeded part of the rows: fewer samples of each identity first, and then fewer identities."""
+    settings, given = protocol.settings, protocol.rows_by_role
+    samples = take_in(given, settings.seed).population if settings.template_size else protocol.population
+    most = int(np.clip(SHARE_OF_SAMPLES * len(samples), LEAST_SAMPLES, MOST_SAMPLES))
+    turns_within_limit = int(np.searchsorted(np.bincount(samples.turn).cumsum(), most, side="right"))
+    kept = samples.turn < max(turns_within_limit, LEAST_OF_EACH + (settings.template_size or 0))
+    if not settings.per_group:  # each group needs all the identities that it has
+        within_limit = int(np.searchsorted(np.bincount(samples.identity[kept]).cumsum(), most, side="right"))
+        kept &= samples.identity < max(within_limit, least_identities)
+    role, row = samples.role[samples.identity[kept]], samples.row_in_role[samples.rows[kept]]
+    return RowsByRole(**{name: rows[row[role == name].tolist()] for name, rows in given.items()})
