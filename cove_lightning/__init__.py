@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from cove_lightning.deploy.gallery.results import Candidate as Candidate
     from cove_lightning.deploy.gallery.results import Found as Found
     from cove_lightning.deploy.gallery.results import ThresholdPair as ThresholdPair
+    from cove_lightning.deploy.matching.match_list import MatchList as MatchList
+    from cove_lightning.deploy.matching.matching import Matching as Matching
     from cove_lightning.deploy.verifier.auditing import Audit as Audit
     from cove_lightning.deploy.verifier.cells import Reach as Reach
     from cove_lightning.deploy.verifier.evidence import Evidence as Evidence
@@ -48,6 +50,7 @@ _HOMES = {
     "Encoder": "encoders.encoder",
     "Gallery": "deploy.gallery.gallery",
     "IdentityDataModule": "data.module",
+    "Matching": "deploy.matching.matching",
     "Report": "report.report",
     "Verifier": "deploy.verifier.verifier",
     "compare": "evaluation.contenders",
@@ -67,6 +70,7 @@ _HOMES = {
     "Embeddings": "data.loaded",
     "Evidence": "deploy.verifier.evidence",
     "Found": "deploy.gallery.results",
+    "MatchList": "deploy.matching.match_list",
     "PlanRow": "evaluation.planning",
     "Promise": "deploy.verifier.promise",
     "Push": "hub.remote",

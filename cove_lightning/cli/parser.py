@@ -12,6 +12,7 @@ from cove_lightning.cli.requests import (
     Calibrating,
     Enrolling,
     Exporting,
+    MatchJob,
     Pushing,
     Run,
     Searching,
@@ -114,6 +115,14 @@ COMMANDS = {
         "--gallery GALLERY --data DATA [options]",
         takes_config=True,
         once=("data",),
+    ),
+    "match": Command(
+        MatchJob,
+        "List the matches between two tables, or the duplicates in one, with few wrong ones. Tables of texts are "
+        "embedded as trigrams unless you name an encoder.",
+        "(--data DATA [--references DATA] | --answers TABLE) [--output JOB] [options]",
+        takes_config=True,
+        once=("data", "references", "answers"),
     ),
     "embed": Command(
         Exporting, "Save embeddings that every other command reads.", "--data DATA [options]", takes_config=True

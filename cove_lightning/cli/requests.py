@@ -216,6 +216,28 @@ class Searching(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MatchJob(Options):
+    """One step of a matching. What is None is left to `Matching`, and must stay None once there are answers."""
+
+    data: str | None = option(None, "the rows to match: a table, a folder or saved embeddings")
+    references: str | None = option(None, "what to match them with (default: each other, to find duplicates)")
+    output: str = option("cove-matching", "the job's folder")
+    fdr: float | None = option(None, "the share of listed pairs that may be wrong (default: 0.05)", options.share)
+    confidence: float | None = like(Settings, "confidence", "keep the FDR of this one list with this probability")
+    review_size: int | None = option(
+        None, "the pairs that a person will answer for (default: 200)", whole(1, options.MAX_REVIEWED)
+    )
+    seed: int | None = option(None, "picks those pairs (default: 0)", whole(0))
+    answers: str | None = option(None, "the table of answers, from which the matches are listed")
+    matches: str | None = like(Choices, "matches", "a complete table of the true matches, to stand in for a person")
+    match_columns: tuple[str, ...] | None = like(Choices, "match_columns")
+    reference_encoding: str | None = like(Choices, "reference_encoding")
+    preparation: Preparation = section(
+        Preparation, "reading the data", without=(*_OF_TRIALS, *_OF_IDENTITIES[1:], "skip_unreadable")
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Exporting(Options):
     """Some data to save as embeddings."""
 

@@ -77,6 +77,16 @@ class Source:
         sides = self.labels.get("sides")
         return self.take([row for row in range(len(self)) if not sides or sides[row] != REFERENCE])
 
+    def embedded_as(self, readable: "Source") -> "Source":
+        """All its rows, with the embeddings of its `readable` part, and zeros for the others."""
+        if len(readable) == len(self):
+            return readable
+        embeddings = readable.embeddings.new_zeros((len(self), readable.embeddings.shape[1]))
+        embeddings[list(readable.origins)] = readable.embeddings
+        doubts = dict(zip(readable.origins, readable.doubts, strict=True))
+        own = [doubts.get(row, ()) for row in range(len(self))]
+        return replace(self, embeddings=embeddings, encoder=readable.encoder, doubts=own)
+
     def with_stand_ins(self, width: int = STAND_IN_WIDTH) -> "Source":
         """Its labels on made-up embeddings, so that what those alone decide is refused before any long work."""
         made_up = np.random.default_rng(0).random((len(self), width), dtype=np.float32) + 1

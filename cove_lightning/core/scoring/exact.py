@@ -9,6 +9,8 @@ import os
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
+from timeit import timeit
 from typing import Any
 
 import numpy as np
@@ -131,7 +133,7 @@ def products(left: Tensor, right: Tensor) -> Tensor:
             # Slower than overriding the precision for a moment, but that setting is shared by all threads.
             return (left.double() @ right.double().mT).float()
         if left.is_cpu and left.ndim == 2 and left.numel() * len(right) >= LARGE_PRODUCT and _has_fast_onednn():
-            return torch.nn.functional.linear(left.float().to_mkldnn(), right.float()).to_dense()
+            return _by_onednn(left, right)
         return left.float() @ right.float().mT
 
 
@@ -140,10 +142,26 @@ def _precision_is_lowered(tensor: Tensor) -> bool:
     return versions.matmul_is_lowered(tensor.is_cuda) or (tensor.is_cpu and modes != ["strict", "strict"])
 
 
+def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
+    return torch.nn.functional.linear(left.float().to_mkldnn(), right.float()).to_dense()
+
+
 def _has_fast_onednn() -> bool:
-    """On AMD processors oneDNN runs twice as fast as the MKL kernels that `matmul` picks."""
     onednn = torch.backends.mkldnn
-    return bool(onednn.is_available() and onednn.enabled and torch.backends.cpu.get_cpu_capability() == "AVX512")
+    return bool(onednn.is_available() and onednn.enabled and _onednn_wins())
+
+
+@cache
+def _onednn_wins() -> bool:
+    """On AMD processors oneDNN can be twice as fast as the kernels that `matmul` picks, and on Intel's it is slower."""
+    rows = torch.ones(512, 512, dtype=torch.float32, device="cpu")
+    return time_ratio(lambda: _by_onednn(rows, rows), lambda: rows @ rows.T) < 0.85
+
+
+def time_ratio(first: Callable[[], object], second: Callable[[], object]) -> float:
+    """The time of one kernel over that of another, each at its best of a few turns."""
+    seconds = [[timeit(work, number=1) for work in (first, second)] for _ in range(5)]
+    return float(np.divide(*np.min(seconds, axis=0)))
 
 
 def nearly_equal(vectors: Tensor, first: np.ndarray, second: np.ndarray) -> np.ndarray:

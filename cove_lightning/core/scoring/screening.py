@@ -5,7 +5,6 @@ centre give by at most |error u| |v - centre| + (|u - centre| + |error u|) |erro
 is passed over, so screening changes the time alone.
 """
 
-import time
 import warnings
 from dataclasses import dataclass
 from functools import cache
@@ -125,14 +124,6 @@ def is_worthwhile() -> bool:
     """Whether this processor multiplies int8 exactly, and much faster than float32. Without VNNI it does not."""
     if not _is_exact():
         return False
-    codes, seconds = torch.ones(512, 512, dtype=torch.int8), np.empty((4, 2))
+    codes = torch.ones(512, 512, dtype=torch.int8)
     floats = codes.float()
-    for attempt in seconds:
-        for index, multiply in enumerate(
-            (lambda: torch._int_mm(codes, codes.T), lambda: exact.products(floats, floats))
-        ):
-            start = time.perf_counter()
-            multiply()
-            attempt[index] = time.perf_counter() - start
-    narrow, wide = seconds.min(axis=0)
-    return bool(narrow < 0.6 * wide)
+    return exact.time_ratio(lambda: torch._int_mm(codes, codes.T), lambda: exact.products(floats, floats)) < 0.6

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
+from cove_lightning.core.chains import chain_numbers
 from cove_lightning.core.labels import factorise, tidy_label
 from cove_lightning.core.rows import HEADERS
 from cove_lightning.core.warning_classes import InputWarning, warn
@@ -212,26 +211,20 @@ def chain_matches(
     return Chains([names[number] for number in numbers.tolist()], numbers, len(contradictions))
 
 
-def chain_numbers(left: np.ndarray, right: np.ndarray, count: int) -> np.ndarray:
-    """For each of `count` samples, a number that it shares with those that a chain of these pairs joins it to."""
-    graph = coo_array((np.ones(len(left)), (left, right)), shape=(count, count))
-    numbers: np.ndarray = connected_components(graph, directed=False)[1].astype(np.int64)
-    return numbers
-
-
-def _word(cell: str) -> str:
+def plain_word(cell: str) -> str:
+    """A cell in lower case, with 1.0 and 0.0 as 1 and 0."""
     return _DECIMALS.sub("", tidy_label(cell).casefold())
 
 
 def are_match_labels(table: Table, name: str) -> bool:
     """Whether every cell of a column says yes or no."""
-    return all(_word(cell) in _SAME for cell in set(map(str, table.columns[name])))
+    return all(plain_word(cell) in _SAME for cell in set(map(str, table.columns[name])))
 
 
 def match_labels(table: Table, name: str) -> np.ndarray:
     """Whether each row is a match."""
     written, codes = factorise(map(str, table.columns[table.require(name)]))
-    words = list(map(_word, written))
+    words = list(map(plain_word, written))
     for code, word in enumerate(words):
         if word not in _SAME:
             raise table.fault(

@@ -73,11 +73,13 @@ class Probes:
         return Found(matches, torch.from_numpy(scores), torch.from_numpy(p_values), candidates, tied.tolist(), reasons)
 
 
-def embedded(encoder: Any, inputs: Any, batch_size: int) -> tuple[Tensor, list[list[Doubt]], list[int]]:
-    """The embeddings, the doubts and the places of those raw probes that can be read."""
+def embedded(
+    encoder: Any, inputs: Any, batch_size: int, side: str = PROBE
+) -> tuple[Tensor, list[list[Doubt]], list[int]]:
+    """The embeddings, the doubts and the places of those raw inputs that can be read."""
     from cove_lightning.encoders.encoder import embed_with_doubts
 
-    embeddings, known = embed_with_doubts(encoder, inputs, batch_size, PROBE, skip=True)
+    embeddings, known = embed_with_doubts(encoder, inputs, batch_size, side, skip=True)
     # A probe's answer must not depend on the others of its call.
     passed_over = {Doubt.SHARED, Doubt.NOT_FINITE}
     own = [sorted(set(each) - passed_over) for each in known.doubts]

@@ -50,14 +50,19 @@ def to_markdown(blocks: Iterable[Block], pictures_at: str = "") -> str:
 
 def to_html(blocks: Sequence[Block], pictures: Mapping[str, bytes], *, whole_page: bool = True) -> str:
     """A self-contained page, or a fragment for a notebook."""
+    encoded = {name: b64encode(content).decode() for name, content in pictures.items()}
+    return filled("page.html", blocks=blocks, pictures=encoded, whole_page=whole_page)
+
+
+def filled(template: str, **values: Any) -> str:
+    """One of this folder's templates, with every value escaped."""
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
     environment.filters["printable"] = printable
     environment.tests |= {
         "table": lambda block: isinstance(block, TableBlock),
         "text": lambda block: isinstance(block, Text),
     }
-    encoded = {name: b64encode(content).decode() for name, content in pictures.items()}
-    return environment.get_template("page.html").render(blocks=blocks, pictures=encoded, whole_page=whole_page)
+    return environment.get_template(template).render(**values)
 
 
 def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:

@@ -195,6 +195,21 @@ def contenders(reports: Mapping[str, Findings]) -> bytes:
     return _png(figure)
 
 
+def review(places: np.ndarray, right: np.ndarray, cut: int, proposals: int) -> bytes:
+    """The reviewed pairs of a matching, right and wrong, at their places among the proposals, and the list's cut."""
+    figure = Figure((COMPACT[0], 2.1), layout="constrained")
+    axes = figure.subplots()
+    axes.axvspan(0.5, cut + 0.5, color="0.9")
+    axes.axvline(cut + 0.5, color="black", linestyle="--", linewidth=1)
+    axes.plot(places[right] + 1, np.ones(right.sum()), "|", color=score_plots.GENUINE, markersize=16)
+    axes.plot(places[~right] + 1, np.zeros((~right).sum()), "x", color=score_plots.IMPOSTOR)
+    axes.set_yticks([0, 1], [f"wrong or unsure: {(~right).sum():,}", f"right: {right.sum():,}"])
+    axes.set(xlim=(-0.01 * proposals, 1.01 * proposals + 1), ylim=(-0.6, 1.6), xlabel="proposals, best first")
+    axes.set_title(f"The list is cut after {cut:,} of {proposals:,}", loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    return _png(figure)
+
+
 def _png(figure: Figure) -> bytes:
     """A figure's bytes."""
     stream = io.BytesIO()

@@ -1,0 +1,85 @@
+"""What `Matching` lists on real data, and what it costs.
+
+python benchmarks/matching.py lists DATA_FOLDER    # with abt-buy/, abt_buy_minilm.npz and sites.csv
+python benchmarks/matching.py speed [ROWS]
+"""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from measuring import KERNELS, announce, embeddings_for, in_own_process, side_by_side, table
+
+from cove_lightning import Matching, load_data, load_encoder
+from cove_lightning.core.rules.discovery import DiscoveryRule
+
+SAMPLES, ANSWERS, FDR = 500, 200, 0.05
+
+
+def by_side(embeddings, identities, sides):
+    sides = np.array(sides)
+    return [[np.asarray(each)[sides == side] for side in ("probe", "reference")] for each in (embeddings, identities)]
+
+
+def real_tables(folder):
+    encoder, shops = load_encoder("trigrams"), folder / "abt-buy"
+    both = {"references": shops / "Abt.csv", "matches": shops / "abt_buy_perfectMapping.csv"}
+    rows = load_data(shops / "Buy.csv", **both, input_column="name", encoding="cp1252")[:]
+    yield "Abt-Buy, trigrams", *by_side(encoder.embed(rows["text"]), rows["identity"], rows["side"])
+    with np.load(folder / "abt_buy_minilm.npz") as saved:
+        yield "Abt-Buy, all-MiniLM-L6-v2", *by_side(saved["embeddings"], saved["identities"], saved["sides"])
+    rows = load_data(folder / "sites.csv", input_column=["name", "address"])[:]
+    yield "Chicago's sites, one table, trigrams", [encoder.embed(rows["text"])], [np.array(rows["identity"])]
+
+
+def listed(name, tables, identities):
+    """The share of the pairs that true groups need which is listed, and the wrong share, over many reviews."""
+    proposals = Matching(*tables).proposals
+    wrong = identities[0][proposals[:, 0]] != identities[-1][proposals[:, 1]]
+    needed = sum(map(len, identities)) - len(set(np.concatenate(identities)))
+    cells, random = [name, f"{len(wrong):,}"], np.random.default_rng(0)
+    for confidence in (None, 0.95):
+        rule, found, shares = DiscoveryRule(FDR, confidence, len(wrong), ANSWERS), [], []
+        for _ in range(SAMPLES):
+            sample = random.permutation(len(wrong))[:ANSWERS]
+            unreviewed = np.setdiff1d(np.arange(rule.cut(sample, wrong[sample])), sample)
+            found.append(((~wrong[unreviewed]).sum() + (~wrong[sample]).sum()) / needed)
+            shares.append(wrong[unreviewed].sum() / max(len(unreviewed), 1))
+        last = f"{np.mean(np.array(shares) > FDR):.1%}" if confidence else f"{np.mean(shares):.3f}"
+        cells += [f"{np.mean(found):.0%}", last]
+    return cells
+
+
+def synthetic(rows):
+    embeddings = embeddings_for([2] * rows, 512)[0]
+    return embeddings[::2], embeddings[1::2]
+
+
+def bare_product(multiply, left, right):
+    for rows in left.split(1024):
+        for columns in right.split(1024):
+            multiply(rows, columns)
+
+
+def proposing(left, right):
+    return len(Matching(left, right).proposals)
+
+
+if __name__ == "__main__":
+    announce()
+    if sys.argv[1] == "lists":
+        header = ["data", "proposals", "listed, on average", "wrong share", "listed, at 95%", "reviews over the FDR"]
+        table(header, (listed(*each) for each in real_tables(Path(sys.argv[2]))))
+    else:
+        rows = int(sys.argv[2]) if sys.argv[2:] else 100_000
+        _, seconds, peak, _ = in_own_process(partial(synthetic, rows), proposing)
+        left, right = torch.randn(2, rows, 512)
+        # Every band of rows takes as long as any other, so four of them are timed.
+        works = {name: partial(bare_product, each, left[:4096], right) for name, each in KERNELS.items()}
+        bare = rows / 4096 * min(side_by_side(works, 3).values())
+        table(
+            ["rows a side", "seconds", "bare product", "ratio", "peak GB"],
+            [[rows, *(f"{each:.2f}" for each in (seconds, bare, seconds / bare, peak))]],
+        )

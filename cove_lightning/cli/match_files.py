@@ -1,0 +1,175 @@
+"""The files of a job of `cove match`: the rows that it keeps, what a person reviews, and the lists that result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import file_digest
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from cove_lightning.core.labels import is_missing
+from cove_lightning.core.rows import HEADERS
+from cove_lightning.core.warning_classes import InputWarning, warn
+from cove_lightning.data import previews
+from cove_lightning.data.source import Source
+from cove_lightning.data.tables.answers import ANSWER, PAIR, Answer
+from cove_lightning.deploy.matching import commitment
+from cove_lightning.deploy.matching.commitment import Commitment
+from cove_lightning.deploy.matching.match_list import MatchList
+from cove_lightning.report.render import pages
+from cove_lightning.storage import files
+
+ROWS_FILE = "rows.json"
+JOB_FILES = (ROWS_FILE, "review.csv", "review.html", commitment.FILE)
+RESULT_FILES = ("matches.csv", "unsure.csv", "groups.csv", "matches.png", "matches.html")
+Columns = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class KeptTable:
+    """A table as it was read, so that the second step needs none of the inputs.
+
+    Attributes:
+        sha256: That of its file, if it is one.
+        texts: What stands for each row in a list of candidates: the text that was embedded, or else its file.
+    """
+
+    path: str
+    sha256: str | None
+    ids: list[str]
+    texts: list[str]
+    columns: dict[str, list[str]]
+
+    @classmethod
+    def of(cls, source: Source) -> Self:
+        """The rows of a source, with their own columns as text."""
+        path, ids = Path(source.name).expanduser().absolute(), list(source.names)
+        has_texts = source.dataset is not None and "text" in source.dataset.column_names
+        texts = [each or "" for each in source.dataset[:]["text"]] if has_texts else list(source.files or ids)
+        labels = {HEADERS[name]: each for name, each in source.labels.items()}
+        given = source.columns or labels | ({"text": texts} if has_texts else {})
+        columns = {name: ["" if is_missing(cell) else str(cell) for cell in cells] for name, cells in given.items()}
+        return cls(str(path), _digest(path), ids, texts, {name: each for name, each in columns.items() if each != ids})
+
+    def cells(self, rows: Sequence[int], prefix: str = "") -> Columns:
+        """The ids and the own columns of some rows, under headers that start with `prefix`."""
+        columns = pages.with_columns({"id": self.ids}, self.columns)
+        return {prefix + name: [cells[row] for row in rows] for name, cells in columns.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeptRows:
+    """The content of rows.json. `job` is the checksum of the matching that the tables belong to."""
+
+    format_version: int = 1
+    job: str
+    tables: list[KeptTable]
+
+    @classmethod
+    def load(cls, folder: Path, fixed: Commitment) -> Self:
+        """The rows of a job, with a warning for each input that has changed since."""
+        if not (path := folder / ROWS_FILE).is_file():
+            raise ValueError(f"{folder} has no {ROWS_FILE}. A matching that was saved from Python is decided there.")
+        kept = files.from_json(path.read_bytes(), cls, 1, path)
+        if kept.job != fixed.sha256 or [len(table.ids) for table in kept.tables] != fixed.rows:
+            raise ValueError(f"{path} is of another job. Restore it, or start a new job.")
+        for table in kept.tables:
+            if _digest(Path(table.path)) not in (None, table.sha256):
+                warn(
+                    f"{table.path} has changed since the pairs were proposed. The lists hold its old rows.",
+                    InputWarning,
+                )
+        return kept
+
+    def pair_columns(self, pairs: np.ndarray) -> Columns:
+        """The ids and the own columns of both rows of some pairs."""
+        prefixes = ("probe_", "reference_") if self.tables[1:] else ("first_", "second_")
+        return self.tables[0].cells(pairs[:, 0].tolist(), prefixes[0]) | self.tables[-1].cells(
+            pairs[:, 1].tolist(), prefixes[1]
+        )
+
+
+def job_files(fixed: Commitment, sources: Sequence[Source]) -> dict[str, bytes]:
+    """What the first step writes."""
+    kept = KeptRows(job=fixed.sha256, tables=list(map(KeptTable.of, sources)))
+    pairs = np.array([fixed.proposals[place] for place in fixed.sample])
+    sides = [_shown(kept.tables[side], sources[side], pairs[:, side].tolist()) for side in (0, -1)]
+    shown = [{"label": label, "rows": rows} for label, *rows in zip(fixed.labels, *sides, strict=True)]
+    # What a person compares stands side by side, before the other columns.
+    texts = {
+        f"row_{number}": [kept.tables[side].texts[row] for row in pairs[:, side]] for number, side in ((1, 0), (2, -1))
+    }
+    contents = (
+        msgspec.json.encode(kept),
+        _csv({PAIR: fixed.labels, ANSWER: [""] * len(pairs)} | texts | kept.pair_columns(pairs)),
+        pages.filled("review.html", pairs=shown).encode(),
+        fixed.to_json(),
+    )
+    return dict(zip(JOB_FILES, contents, strict=True))
+
+
+def result_tables(fixed: Commitment, kept: KeptRows, found: MatchList, answers: Sequence[Answer]) -> dict[str, bytes]:
+    """The tables that the second step writes."""
+    confirmed = ["yes" if each else "no" for each in found.reviewed]
+    tables = {
+        "matches.csv": {"confirmed": confirmed, "score": found.scores.tolist()} | kept.pair_columns(found.pairs),
+        "unsure.csv": _unsure(fixed, kept, found, answers),
+    }
+    if not kept.tables[1:]:
+        ours = {"group": (found.groups + 1).tolist(), "group_size": np.bincount(found.groups)[found.groups].tolist()}
+        tables["groups.csv"] = pages.with_columns(ours, kept.tables[0].cells(range(fixed.rows[0])))
+    return {name: _csv(columns) for name, columns in tables.items()}
+
+
+def _shown(table: KeptTable, source: Source, rows: list[int]) -> list[dict[str, Any]]:
+    """Some rows as the page shows them."""
+    media, columns = previews.media_of(source, sorted(set(rows))), table.cells(rows)
+    return [
+        {
+            "table": Path(table.path).name,
+            "cells": [[name, cells[place]] for name, cells in columns.items() if cells[place].strip()],
+            "media": media.get(row),
+        }
+        for place, row in enumerate(rows)
+    ]
+
+
+def _unsure(fixed: Commitment, kept: KeptRows, found: MatchList, answers: Sequence[Answer]) -> Columns:
+    """The rows of the first table that are in no listed pair, those with the best candidates first."""
+    own, others = kept.tables[0], kept.tables[-1]
+    refused = {
+        fixed.proposals[place] for place, each in zip(fixed.sample, answers, strict=True) if each == Answer.DIFFERENT
+    }
+    if own is others:
+        refused |= {(second, first) for first, second in refused}
+    listed = set((found.pairs if own is others else found.pairs[:, 0]).ravel().tolist())
+    candidates = {
+        row: [
+            (nearest[row], scores[row])
+            for nearest, scores in zip(fixed.candidates, fixed.candidate_scores, strict=True)
+            if nearest[row] >= 0 and (row, nearest[row]) not in refused
+        ]
+        for row in range(fixed.rows[0])
+        if row not in listed
+    }
+    rows = sorted(candidates, key=lambda row: -max((score for _, score in candidates[row]), default=-np.inf))
+    columns: Columns = {"id": [own.ids[row] for row in rows], "text": [own.texts[row] for row in rows]}
+    for rank in range(len(fixed.candidates)):
+        nearest = [candidates[row][rank] if candidates[row][rank:] else None for row in rows]
+        columns[f"candidate_{rank + 1}"] = [each and others.ids[each[0]] for each in nearest]
+        columns[f"text_{rank + 1}"] = [each and others.texts[each[0]] for each in nearest]
+        columns[f"score_{rank + 1}"] = [each and each[1] for each in nearest]
+    return columns | {"reason": [fixed.left_out[0].get(row) for row in rows]}
+
+
+def _csv(columns: Columns) -> bytes:
+    return pages.to_csv(list(columns), zip(*columns.values(), strict=True))
+
+
+def _digest(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as stream:
+        return file_digest(stream, "sha256").hexdigest()
