@@ -10,6 +10,7 @@ from torch.nn import functional
 from cove_lightning import COVECallback, IdentityDataModule, load_data, load_encoder, split_by_identity
 
 KEY = "val_tar_far_1e_2"
+BASE, SIZE = "timm/resnet18.a1_in1k", 64
 
 
 class ProxyLearner(LightningModule):
@@ -17,7 +18,7 @@ class ProxyLearner(LightningModule):
 
     def __init__(self, identities: list[str]):
         super().__init__()
-        self.encoder = load_encoder("timm/resnet18.a1_in1k", image_size=64).train()
+        self.encoder = load_encoder(BASE, image_size=SIZE).train()
         self.classes = {identity: index for index, identity in enumerate(sorted(set(identities)))}
         self.proxies = torch.nn.Parameter(0.01 * torch.randn(len(self.classes), 512))
 
@@ -35,6 +36,13 @@ class ProxyLearner(LightningModule):
 
     test_step = validation_step
 
+    # Kept apart from the weights, the proxies leave a checkpoint that `load_encoder` reads as it is.
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["proxies"] = checkpoint["state_dict"].pop("proxies")
+
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"]["proxies"] = checkpoint["proxies"]
+
     def configure_optimizers(self):
         return torch.optim.AdamW([{"params": self.encoder.parameters()}, {"params": self.proxies, "lr": 1e-2}], lr=1e-3)
 
@@ -42,17 +50,21 @@ class ProxyLearner(LightningModule):
 def arguments(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", default="glyphs", help="images that load_data can read")
+    parser.add_argument("--identity-depth", type=int, default=1, help="2 for Omniglot's alphabet/character")
     parser.add_argument("--identities", type=int, default=800)
     parser.add_argument("--epochs", type=int, default=4)
     return parser
 
 
+def samples(options):
+    limits = {"max_identities": options.identities, "max_per_identity": 8}
+    return load_data(options.data, identity_depth=options.identity_depth, **limits)
+
+
 if __name__ == "__main__":
     options = arguments(__doc__).parse_args()
     seed_everything(0)
-    parts = split_by_identity(
-        load_data(options.data, max_identities=options.identities), {"train": 0.7, "validation": 0.3}
-    )
+    parts = split_by_identity(samples(options), {"train": 0.7, "validation": 0.3})
     model, data = (
         ProxyLearner(parts["train"]["identity"]),
         IdentityDataModule(parts["validation"], train=parts["train"]),

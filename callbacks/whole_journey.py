@@ -1,46 +1,70 @@
-"""Fit, test, save, push, calibrate and verify, each on identities of its own: python callbacks/whole_journey.py"""
+"""From a training run to a published model, each step on identities of its own: python callbacks/whole_journey.py"""
 
-import torch
-from fine_tune import KEY, ProxyLearner, arguments
+import sys
+
+from fine_tune import BASE, KEY, SIZE, ProxyLearner, arguments, samples
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from cove_lightning import COVECallback, IdentityDataModule, Verifier, load_data, load_encoder, split_by_identity
+from cove_lightning import (
+    Comparison,
+    COVECallback,
+    IdentityDataModule,
+    Report,
+    Verifier,
+    compare,
+    load_encoder,
+    split_by_identity,
+)
 
-SHARES = {"train": 0.45, "validation": 0.15, "test": 0.15, "calibration": 0.15, "deployment": 0.1}
+SHARES = {"train": 0.5, "validation": 0.15, "gate": 0.2, "calibration": 0.15}
+FAR = 1e-2
+
+
+def calibrated(encoder, part):
+    return Verifier.from_samples(encoder.embed(part["image"]), part["identity"], far=FAR, encoder=encoder)
+
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
-    parser.add_argument("--repository", help="owner/name on the Hub; without it nothing is pushed")
+    parser.add_argument("--owner", help="your name on the Hub; without it nothing is pushed")
     options = parser.parse_args()
     seed_everything(0)
-    parts = split_by_identity(load_data(options.data, max_identities=options.identities), SHARES)
+    parts = split_by_identity(samples(options), SHARES)
 
-    model, callback = ProxyLearner(parts["train"]["identity"]), COVECallback(far=1e-2)
-    data = IdentityDataModule(parts["validation"], train=parts["train"], test=parts["test"])
+    # Fine-tune, and pick the checkpoint with the best guaranteed TAR.
+    best = ModelCheckpoint(monitor=KEY, mode="max")
     trainer = Trainer(
-        max_epochs=options.epochs,
-        log_every_n_steps=10,
-        devices=1,
-        callbacks=[callback, ModelCheckpoint(monitor=KEY, mode="max")],
+        max_epochs=options.epochs, log_every_n_steps=10, devices=1, callbacks=[COVECallback(far=FAR), best]
     )
-    trainer.fit(model, data)
-    trainer.test(model, data, ckpt_path="best")  # this also leaves the best weights in the model
-    model.encoder.save_pretrained("cove-output/encoder")
-    callback.report.save("cove-output/report")
-    if options.repository:
-        print(callback.report.push_to_hub(options.repository).url)
+    trainer.fit(ProxyLearner(parts["train"]["identity"]), IdentityDataModule(parts["validation"], train=parts["train"]))
+    picked = Report.load(best.best_model_path)
+    print(f"Picked {picked.checkpoint}, with a TAR of {picked.result(FAR).tar:.3f} on the identities that picked it.")
 
-    # These identities neither trained the encoder nor chose its checkpoint, and will not be enrolled.
-    encoder, pool = load_encoder("cove-output/encoder"), parts["calibration"]
-    Verifier.from_samples(encoder.embed(pool["image"]), pool["identity"], encoder=encoder).save_pretrained(
-        "cove-output/verifier"
-    )
+    # Prove that it is no worse than the model that it started from.
+    encoders = {
+        "base": load_encoder(BASE, image_size=SIZE),
+        "tuned": load_encoder(BASE, image_size=SIZE, checkpoint=best.best_model_path),
+    }
+    judges = parts["gate"]
+    embeddings = {name: encoder.embed(judges["image"]) for name, encoder in encoders.items()}
+    comparison = compare(embeddings, judges["identity"], far=FAR, baseline="base", max_drop=0.02)
+    print(comparison)
+    if not comparison.gate:
+        sys.exit(1)
 
-    verifier, new = Verifier.from_pretrained("cove-output/verifier"), parts["deployment"]
-    verifier.check_encoder(encoder)
-    embeddings, names = encoder.embed(new["image"]), list(new["identity"])
-    pairs = torch.combinations(torch.arange(len(names)))
-    genuine = torch.tensor([names[probe] == names[reference] for probe, reference in pairs.tolist()])
-    accepted = verifier.verify(embeddings[pairs[:, 0]], embeddings[pairs[:, 1]], far=1e-2).float()
-    print(f"On new identities: TAR {accepted[genuine].mean():.3f}, FAR {accepted[~genuine].mean():.4f}")
+    # The checkpoint remembers whom it has seen, so the first of these gives a GuaranteeWarning.
+    calibrated(encoders["tuned"], parts["train"].select(range(200)))
+    verifier = calibrated(encoders["tuned"], parts["calibration"])
+    print(verifier.overlap)
+    verifier.save_pretrained("cove-output/verifier")
+    encoders["tuned"].save_pretrained("cove-output/encoder")
+
+    # Publish both reports, and rank the two models from their repositories, as anyone else could.
+    if options.owner:
+        repositories = {name: f"{options.owner}/{name}" for name in encoders}
+        for name, report in comparison.reports.items():
+            print(report.push_to_hub(repositories[name], name="characters").url)
+        ranking = Comparison.of_reports(list(repositories.values()), name="characters")
+        print("From the Hub:", ", then ".join(ranking.ranking(FAR)))
+        ranking.push_to_hub(f"{options.owner}/leaderboard", name="characters")

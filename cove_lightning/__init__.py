@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cove_lightning.callbacks.callback import COVECallback as COVECallback
+    from cove_lightning.core.seen import Overlap as Overlap
     from cove_lightning.core.warning_classes import COVEWarning as COVEWarning
     from cove_lightning.core.warning_classes import GuaranteeWarning as GuaranteeWarning
     from cove_lightning.core.warning_classes import InputWarning as InputWarning
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from cove_lightning.hub.remote import Push as Push
     from cove_lightning.metrics.metric import COVEFAR as COVEFAR
     from cove_lightning.report.comparison import Comparison as Comparison
+    from cove_lightning.report.gaps import Gate as Gate
     from cove_lightning.report.records import Result as Result
     from cove_lightning.report.records import SearchResult as SearchResult
     from cove_lightning.report.report import Report as Report
@@ -70,6 +72,8 @@ _HOMES = {
     "Embeddings": "data.loaded",
     "Evidence": "deploy.verifier.evidence",
     "Found": "deploy.gallery.results",
+    "Gate": "report.gaps",
+    "Overlap": "core.seen",
     "MatchList": "deploy.matching.match_list",
     "PlanRow": "evaluation.planning",
     "Promise": "deploy.verifier.promise",

@@ -1,15 +1,18 @@
 import os
 import re
 import runpy
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT
+from huggingface_hub import hf_hub_download
+from support import ROOT, shared_file
 
-from cove_lightning import Report, Verifier, load_encoder
+from cove_lightning import GuaranteeWarning, Verifier, load_encoder
 
 pytestmark = pytest.mark.download
+BASE = "timm/resnet18.a1_in1k"
 
 
 @pytest.fixture
@@ -48,7 +51,23 @@ def test_fine_tuning_raises_the_guaranteed_tar(recipe):
     assert Path(checkpoint).is_file()
 
 
-def test_the_whole_journey(recipe):
-    assert "On new identities" in recipe("callbacks/whole_journey.py", "--identities", 180, "--epochs", 1)
-    assert Report.load("cove-output/report").checkpoint.startswith("epoch=0")
+@pytest.fixture
+def base_model():
+    """The real model's files, fetched before the Hub is replaced by the stand-in."""
+    return {name: Path(hf_hub_download(BASE, name)).read_bytes() for name in ("config.json", "model.safetensors")}
+
+
+def test_the_whole_journey(recipe, base_model, hub):
+    hub.add(BASE, base_model)
+    with zipfile.ZipFile(shared_file("omniglot.zip")) as archive:
+        archive.extractall(
+            members=[name for name in archive.namelist() if re.match(r"omniglot/[A-C].*_0[1-4]\.png", name)]
+        )
+    data = "--data", "omniglot", "--identity-depth", 2, "--identities", 200
+    with pytest.warns(GuaranteeWarning, match=r"Of these (\d+) identities, \1 trained the encoder") as caught:
+        printed = recipe("callbacks/whole_journey.py", *data, "--epochs", 2, "--owner", "me")
+    assert [each.category for each in caught].count(GuaranteeWarning) == 1
+    for said in ("Picked epoch=", "The gate is passed", "none of these", "From the Hub: me/tuned, then me/base"):
+        assert said in printed
+    assert b"| me/tuned |" in hub.repositories["me/leaderboard"].files["README.md"]
     Verifier.from_pretrained("cove-output/verifier").check_encoder(load_encoder("cove-output/encoder"))

@@ -12,6 +12,7 @@ from support import NOISY, noisy, one_hot
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SubsetRandomSampler
 
 from cove_lightning import COVEFAR, COVECallback
+from cove_lightning.core.seen import SeenIdentities
 from cove_lightning.metrics import scoring
 
 NAMES = ["007", "7", "zèbre", *map(str, range(100, 117))]
@@ -75,6 +76,19 @@ def by_callback(data, module=None, fit=False, **options):
     return logged | {"report": callback.report and callback.report.to_dict() | {"checkpoint": None}}
 
 
+def remembered():
+    """The overlap of the identities 0 to 1,999 with a run that is saved and resumed. Each rank sees half of them."""
+    validation = loader(noisy()[0], noisy()[1] + 1000)
+    for epochs, resumed in ((1, None), (2, "run.ckpt")):
+        run = trainer(COVECallback(**NOISY), devices=2, strategy="ddp", max_epochs=epochs, enable_checkpointing=False)
+        run.fit(
+            Passthrough(), loader(torch.ones(10, 2), torch.arange(10) + 100 * epochs), validation, ckpt_path=resumed
+        )
+        run.save_checkpoint("run.ckpt")
+    overlap = SeenIdentities.within(torch.load("run.ckpt", weights_only=True)).overlap(map(str, range(2000)))
+    return {"overlap": [overlap.trained, overlap.validated]}
+
+
 def own_gather(tensor, group=None):
     parts = [torch.empty_like(tensor) for _ in range(2)]
     torch.distributed.all_gather(parts, tensor, group=group)
@@ -120,6 +134,7 @@ def main():
         "unsharded stream": lambda: by_callback(stream(*noisy())),
         "sharded stream": lambda: by_callback(stream(embeddings[rank::2], identities[rank::2])),
         "own gather": lambda: by_metric([(embeddings, identities)] if rank else [], **NOISY, dist_sync_fn=own_gather),
+        "remembered": remembered,
         "own group": lambda: in_own_group(rank),
         "more figures": lambda: by_callback(loader(*with_singleton()), fpir=0.2, metrics="eer", save_embeddings=True),
         "two loaders": lambda: by_callback(

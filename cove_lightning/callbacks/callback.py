@@ -1,7 +1,7 @@
 """`COVECallback`: Lightning hooks around the engine."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,11 +10,12 @@ import lightning.pytorch
 import pytorch_lightning
 import torch
 
-from cove_lightning.callbacks import epochs, loaders, monitors, outputs, schedule
+from cove_lightning.callbacks import epochs, loaders, monitors, outputs, remembering, schedule
 from cove_lightning.core import options, processes
 from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import DEFAULT_RULES, RULES
+from cove_lightning.core.seen import TRAINED, VALIDATED, SeenIdentities
 from cove_lightning.core.warning_classes import COVEWarning, InputWarning, warn
 from cove_lightning.evaluation.protocol import RowsByRole, given_rows
 from cove_lightning.evaluation.settings import Settings
@@ -33,7 +34,10 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     The module's step returns a mapping with `embeddings` and `identities`, and optionally `sample_ids`, `groups`,
     `sides` and `sessions`. Keys are `{stage}[_{name}][_{loader}]_tar_far_{far}`, such as `val_tar_far_1e_3`. Where the
     data allows no TAR, the callback warns with the cause and logs 0. `fpir` adds keys such as `val_dir_fpir_1e_2`, and
-    `metrics` adds `val_rank1`, `val_map`, `val_eer`, `val_min_dcf` and keys such as `val_plain_tar_far_1e_3`.
+    `metrics` adds keys such as `val_rank10`, `val_map_at_r`, `val_eer` and `val_plain_tar_far_1e_3`.
+
+    Checkpoints keep its reports, and salted hashes of the identities that `fit` validated on, and of those that it
+    trained on where a batch or a training step's output has the key `identities`.
 
     Args:
         name: Tells several callbacks' keys and checkpoint states apart. Callbacks that share a FAR need one each.
@@ -116,6 +120,9 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._first_batches = FirstBatches()
         self._pause = monitors.Pause()
         self._history = epochs.IdHistory()
+        self._memory = remembering.Memory()
+        self._remembered_module: int | None = None
+        self._has_failed = False
         self.reports: dict[str, Report] = {}
 
     @property
@@ -143,7 +150,20 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         saved = state_dict["reports"].items()
         self.reports = {prefix: parse_report(text.encode(), "The checkpoint's COVE report") for prefix, text in saved}
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # The hashes lie outside this callback's state, so that they outlast a resume with other options.
+        own = self._memory.settle(together=not self._has_failed)  # after a failure, other processes may be gone
+        checkpoint.update(SeenIdentities.within(checkpoint).joined(own).entry())
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._memory.seen = self._memory.seen.joined(SeenIdentities.within(checkpoint))
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._has_failed = False
+        if self._remembered_module != id(pl_module):
+            self._memory, self._remembered_module = remembering.Memory(), id(pl_module)
+        for encoder in remembering.encoders_in(pl_module):
+            self._memory.seen = self._memory.seen.joined(encoder.backbone.seen)
         self._history = epochs.IdHistory()
         if stage != "predict" and trainer.world_size > processes.process_count():
             raise ValueError(
@@ -157,15 +177,24 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._pause.end()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._has_failed = True
         self._pause.end()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._schedule.start(trainer)
+        self._memory.note(TRAINED, getattr(trainer.datamodule, "training_identities", ()))
         # A run that was saved as a validation ended goes on with that epoch's last hooks, but without its keys.
         if trainer.ckpt_path is not None and trainer.val_dataloaders is not None:
             self._pause.begin(trainer, self._logged_keys(trainer, "val"))
 
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._memory.note_training(batch)
+        self._memory.note_training(outputs)
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        remembered = self._memory.settle()
+        for encoder in remembering.encoders_in(pl_module):
+            encoder.backbone.seen = remembered
         if warning := self._schedule.warning():
             warn(f"COVECallback: {warning}")
 
@@ -184,7 +213,10 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         usable = isinstance(step, Mapping) and all(step.get(key) is not None for key in ("embeddings", "identities"))
         if step is not None and not usable:
             raise ValueError(self._unusable(trainer, step))
-        self._received[dataloader_idx].add(None if step is None else scoring.rows_among(step, self._first_batches))
+        rows = None if step is None else scoring.rows_among(step, self._first_batches)
+        self._received[dataloader_idx].add(rows)
+        if rows and trainer.state.fn == "fit":
+            self._memory.note(VALIDATED, rows.identities)
 
     on_test_batch_end = on_validation_batch_end
 
@@ -311,7 +343,12 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         has_ids = all(seen[index].has_ids for index in scored.sides)
         effort = scoring.Effort.EPOCH if trainer.state.fn == "fit" else scoring.Effort.FULL
         outcome = scoring.score(data, self._settings, self._rule, effort, has_ids=has_ids)
-        report = outcome.report and outputs.with_provenance(outcome.report, trainer, module)
+        report = outcome.report
+        if report is not None:
+            loader = loaders.named_loaders(trainer)[next(iter(scored.sides))][1]
+            identities = (name for index in scored.sides for name in seen[index].identities)
+            picked = trainer.state.fn == "fit" or _were_validated_on(identities, self._memory.seen)
+            report = replace(outputs.with_provenance(report, trainer, module, loader), picked_checkpoint=picked)
         of_loaders = [category(message) for message, category in doubts.items()]
         return replace(outcome, report=report, warnings=[*of_loaders, *outcome.warnings])
 
@@ -333,6 +370,11 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             places = places if self._save_report else outputs.save(reports, trainer)
             kept = f"saved in {places[0]}, for `cove push`" if places else "in `callback.reports`"
             warn(f"COVECallback: {error} The report is {kept}.")
+
+
+def _were_validated_on(identities: Iterable[str], seen: SeenIdentities) -> bool | None:
+    overlap = seen.overlap(identities)
+    return None if overlap is None or overlap.validated is None else overlap.validated > 0
 
 
 def _ours(trainer: Any) -> list[COVECallback]:

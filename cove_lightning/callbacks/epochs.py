@@ -96,6 +96,11 @@ class LoaderRows:
         return all(batch.sample_ids for share in self.shares for batch in share.batches)
 
     @property
+    def identities(self) -> list[str]:
+        """The identity of each row."""
+        return [name for share in self.shares for batch in share.batches for name in batch.identities]
+
+    @property
     def is_shuffled(self) -> bool:
         """Whether a sampler gave the rows in an order that cannot be told."""
         return not all(share.steady for share in self.shares)

@@ -8,24 +8,44 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from torch.utils.data import Subset
+
+from cove_lightning.callbacks.remembering import encoders_in
+from cove_lightning.core import seen
+from cove_lightning.core.options import MODALITIES
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.metrics import saved_rows
+from cove_lightning.report.in_checkpoints import weights_at
 from cove_lightning.report.report import Report
 from cove_lightning.storage import files, folders, npz
 
 FOLDER = "cove"
 
 
-def with_provenance(report: Report, trainer: Any, module: Any) -> Report:
-    """The report, naming the weights, and the encoder and data if they are this package's own."""
+def with_provenance(report: Report, trainer: Any, module: Any, loader: Any) -> Report:
+    """The report, naming the weights, and the encoder and the data wherever the module and the loader know them."""
     fitting = trainer.state.fn == "fit"
-    checkpoint = f"weights at step {trainer.global_step}" if trainer.global_step else None
+    checkpoint = weights_at(trainer.global_step) if trainer.global_step else None
     if trainer.ckpt_path and not fitting:
         checkpoint = Path(trainer.ckpt_path).name
+    held = encoders_in(module)
+    encoder = seen.forgotten(_encoder(trainer, module)) or (held[0].origin if len(held) == 1 else None)
     return replace(
-        report, checkpoint=checkpoint, encoder=_encoder(trainer, module), data=_description(trainer.datamodule)
+        report, checkpoint=checkpoint, encoder=encoder, data=_description(trainer.datamodule) or _data(loader)
     )
+
+
+def _data(loader: Any) -> dict[str, Any] | None:
+    """What a loader's data set, of `datasets` or torchvision, is called. That may be a path, so it counts as local."""
+    dataset: Any = getattr(loader, "dataset", None)
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    name = getattr(getattr(dataset, "info", None), "dataset_name", None) or getattr(dataset, "root", None)
+    if not isinstance(name, str | os.PathLike):
+        return None
+    modality = next((each for each in MODALITIES if each in (getattr(dataset, "column_names", None) or ())), None)
+    return {"name": os.fspath(name), "local": True, "modality": modality}
 
 
 def _encoder(trainer: Any, module: Any) -> dict[str, Any] | None:

@@ -25,7 +25,17 @@ from cove_lightning.storage import folders
 
 LEVEL = "The level bounds the mean FAR, and can be well under the FAR that you ask for."
 FIXED_THRESHOLD = "The verifier works without a fixed threshold, which is for systems that only compare cosines."
-_PASSED_ON = ("seed", "template_size", "per_group", "hold_back", "score", "cohort", "cohort_top_k", "rule")
+_PASSED_ON = (
+    "seed",
+    "template_size",
+    "per_group",
+    "hold_back",
+    "score",
+    "cohort",
+    "cohort_top_k",
+    "rule",
+    "check_overlap",
+)
 
 
 def run(options: Calibrating) -> int:
@@ -98,12 +108,16 @@ def _describe(verifier: Verifier, options: Calibrating) -> list[Block]:
         guarantee.promise(verifier.num_calibration, options.confidence, per_group=options.per_group),
         Text(LEVEL if verifier.groups else f"{LEVEL} {FIXED_THRESHOLD}", "note"),
         *guarantee.layout(two_sided=verifier.two_sided, template_size=verifier.template_size),
-        Text(
-            "Calibration and cohort identities must not be enrolled, nor be those that trained or chose the encoder. "
-            + held,
-            "warning",
-        ),
+        *_cautions(verifier, held),
     ]
+
+
+def _cautions(verifier: Verifier, held: str) -> list[Text]:
+    enrolling = "Calibration and cohort identities must not be enrolled"
+    if verifier.overlap is None:
+        return [Text(f"{enrolling}, nor be those that trained or chose the encoder. {held}", "warning")]
+    found = Text(console.as_flags(str(verifier.overlap)), "warning" if verifier.overlap else "body")
+    return [found, Text(f"{enrolling}. {held}")]
 
 
 def _by_far(verifier: Verifier, by_far: list[list[Reach]], gallery: int | None) -> TableBlock:

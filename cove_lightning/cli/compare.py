@@ -1,25 +1,69 @@
 """`cove compare`: runs that differ in their encoder or their file of embeddings, each under several scores."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from cove_lightning.cli import console
-from cove_lightning.cli.parser import Comparing
+from cove_lightning.cli.parser import Comparing, parse
+from cove_lightning.cli.requests import Run
 from cove_lightning.cli.runs import PreparedRun, check, folder_name
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.evaluation.contenders import by_score, compare_rows, contender_name
 from cove_lightning.evaluation.protocol import RowsByRole
-from cove_lightning.report.comparison import files_of_comparison
+from cove_lightning.report.comparison import Comparison, files_of_comparison
+from cove_lightning.report.gaps import allowed_drop
+from cove_lightning.report.render.headline import cove_rows
 from cove_lightning.report.report import files_of_report
 from cove_lightning.storage import folders
 from cove_lightning.storage.reports import COMPARISON, Layout, with_list
 
+PASSED, FAILED, UNJUDGED = 0, 1, 2
+
 
 def run(options: Comparing) -> int:
-    """Save the comparison and each of its reports, and show it."""
-    runs, scores, output = list(options.planned), options.scores, Path(options.output).expanduser()
+    """Save a comparison and show it. The exit code is that of its gate, if it has one."""
+    output = Path(options.output).expanduser()
+    comparison = _of_reports(options, output) if options.reports else _of_runs(options, output)
+    if comparison is None:
+        return PASSED
+    if options.json:
+        print(json.dumps(_in_brief(comparison)))
+    else:
+        console.show(comparison)
+    beside = "" if options.reports else ", and each report in a folder beside it"
+    console.say(f"Saved {output / 'comparison.html'}{beside}.")
+    return PASSED if comparison.gate is None else {True: PASSED, False: FAILED, None: UNJUDGED}[comparison.gate.passed]
+
+
+def _in_brief(comparison: Comparison) -> dict[str, Any]:
+    """comparison.json, with each report's TARs and warnings in its place."""
+    reports = {
+        name: {"tars": [{"far": row.far, "tar": row.tar} for row in cove_rows(report)], "warnings": report.warnings}
+        for name, report in comparison.reports.items()
+    }
+    return asdict(replace(comparison, reports={})) | {"reports": reports}
+
+
+def _of_reports(options: Comparing, output: Path) -> Comparison | None:
+    if options.baseline is not None or options.max_drop is not None:
+        raise ValueError("A gate needs paired intervals, which `reports` lack. Compare the encoders on `data` instead.")
+    plain = parse("compare", [])
+    if (options.planned, options.scores, options.top_k) != (plain.planned, plain.scores, plain.top_k):
+        raise ValueError("`reports` are ranked as they were made, so leave out the options of data and evaluation.")
+    if not is_first_rank():
+        return None
+    comparison = Comparison.of_reports(options.reports or (), name=options.report_name)
+    comparison.save(output)
+    return comparison
+
+
+def _of_runs(options: Comparing, output: Path) -> Comparison | None:
+    """Run the contenders, and save each one's report beside their comparison. Only the first rank gets that."""
+    console.warn_of_idle(options, ["report_name"], "without `reports`")
+    runs, scores = list(options.planned), options.scores
     if len({run.name for run in runs}) < len(runs):
         raise ValueError("Two contenders have the same name. In a config, give each run its own.")
     if len(runs) * len(set(scores)) < 2:
@@ -38,12 +82,13 @@ def run(options: Comparing) -> int:
     for run in runs:
         check(run)
     labels = [contender_name(str(run.name), each.score, len(runs), len(settings)) for run in runs for each in settings]
+    allowed_drop(options.baseline, options.max_drop, labels)
     places = {label: f"{index}-{folder_name(label)}" for index, label in enumerate(labels, 1)}
     layout = Layout(COMPARISON, list(places.values()))
     folders.require_free(output, layout.names, layout.earlier)
-    prepared = {str(run.name): PreparedRun(run) for run in runs}
+    prepared = _prepared(runs)
     if not is_first_rank():
-        return 0
+        return None
 
     loaded = {name: each.load() for name, each in prepared.items()}
     data = {name: each.data for name, each in loaded.items()}
@@ -53,7 +98,11 @@ def run(options: Comparing) -> int:
         raise ValueError("Without sample ids, `max_per_identity` would keep other samples of each file. Leave it out.")
     trials = {name: each.trials for name, each in loaded.items() if each.trials}
     comparison = compare_rows(
-        data if all(each.is_labelled for each in loaded.values()) else {}, settings, trials=trials
+        data if all(each.is_labelled for each in loaded.values()) else {},
+        settings,
+        trials=trials,
+        baseline=options.baseline,
+        max_drop=options.max_drop,
     )
     reports = {
         label: own.finish(comparison.reports[label])
@@ -66,9 +115,20 @@ def run(options: Comparing) -> int:
         inner |= files_of_report(report, places[label])
     contents = with_list(COMPARISON.listing, files_of_comparison(comparison), inner)
     folders.save(output, contents, layout.earlier, layout.unsure)
-    console.show(comparison)
-    console.say(f"Saved {output / 'comparison.html'}, and each report in a folder beside it.")
-    return 0
+    return comparison
+
+
+def _prepared(runs: list[Run]) -> dict[str, PreparedRun]:
+    try:
+        return {str(run.name): PreparedRun(run) for run in runs}
+    except ValueError as error:
+        shared, *others = {run.preparation.model.checkpoint for run in runs}
+        if shared is None or others or not runs[1:] or Path(shared).name not in str(error):
+            raise
+        raise ValueError(
+            f"{error} `checkpoint` is loaded into every contender. To give each its own, write ENCODER@CHECKPOINT, or "
+            "list them as the runs of a config."
+        ) from error
 
 
 def _require_same_samples(data: Mapping[str, RowsByRole]) -> None:

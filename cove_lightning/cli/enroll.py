@@ -26,7 +26,7 @@ from cove_lightning.report.render.elements import Block, TableBlock, Text, rate_
 from cove_lightning.storage import folders
 
 SHOWN_PAIRS = 10
-_OF_A_NEW_GALLERY = ("fpir", "confidence", "score", "cohort_top_k", "seed")
+_OF_A_NEW_GALLERY = ("fpir", "confidence", "score", "cohort_top_k", "seed", "check_overlap")
 _OF_A_CHANGE = ("output", "add", "remove", "merge", "into", "preparation", "reference_encoding", "identity_per_row")
 # The first option of each pair does nothing without the second.
 _NEEDS = {
@@ -168,13 +168,14 @@ def _describe(gallery: Gallery) -> list[Block]:
     )
     if reason := shortfall(rule, gallery.num_calibration):
         return [title, Text(f"{console.as_flags(reason)} Until then, nothing is matched.", "warning")]
-    pairs = gallery.threshold_pairs()
+    pairs, overlap = gallery.threshold_pairs(), gallery.overlap
     shown = list(enumerate(pairs, 1))
     shown = shown if len(shown) <= SHOWN_PAIRS else [*shown[: SHOWN_PAIRS - 1], shown[-1]]
     rows = [[each.identity, each.nearest, f"{each.score:.4f}", f"{rank:,}"] for rank, each in shown]
     return [
         title,
         *guarantee.search_promise(rule),
+        *([] if overlap is None else [Text(console.as_flags(str(overlap)), "warning" if overlap else "body")]),
         Text("The pairs that set the threshold", "heading"),
         TableBlock(["identity", "nearest other", "score", "rank"], rows, labels=2),
         Text(

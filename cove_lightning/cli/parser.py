@@ -18,7 +18,7 @@ from cove_lightning.cli.requests import (
     Searching,
     Verifying,
 )
-from cove_lightning.core.declarations import Options, option, section
+from cove_lightning.core.declarations import Options, option, section, switch
 from cove_lightning.evaluation.planning import Planning
 
 
@@ -40,6 +40,13 @@ class Evaluating(Options):
 class Comparing(Evaluating):
     """The options of `cove compare`, where each source or encoder is a run, and each run meets every score."""
 
+    baseline: str | None = option(
+        None, "make it a gate: exit with 1 unless every other contender keeps up with this one"
+    )
+    max_drop: float | None = option(None, "the TAR that a contender may lose, by the end of its interval (default: 0)")
+    reports: tuple[str, ...] | None = option(None, "rank these folders, checkpoints or Hub repositories instead")
+    report_name: str = option("default", "the name that those reports were pushed under", aliases=("--name",))
+    json: bool = switch("print the TARs, their differences and the gate as one JSON object")
     scores: tuple[str, ...] = ()
     top_k: int | None = None
 
@@ -49,13 +56,19 @@ class Comparing(Evaluating):
         if sum(len(each) > 1 for each in (sources, encoders, values["runs"] or ())) > 1:
             raise ValueError("Vary one thing: the encoders, the files of embeddings, or a config's runs.")
         planned = (
-            replace(run, name=run.name or (run.data if sources[1:] else run.preparation.model.encoder or run.data))
+            replace(run, name=run.name or (run.data if sources[1:] else _encoder_name(run, values) or run.data))
             for source in sources
             for encoder in encoders
             for run in _planned({**values, "data": source, "encoder": encoder, "score": "cosine", "cohort_top_k": None})
         )
-        scores = tuple(values["score"])
-        return cls(output=values["output"], planned=tuple(planned), scores=scores, top_k=values["cohort_top_k"])
+        own = {name: values[name] for name in ("output", "baseline", "max_drop", "reports", "report_name", "json")}
+        return cls(**own, planned=tuple(planned), scores=tuple(values["score"]), top_k=values["cohort_top_k"])
+
+
+def _encoder_name(run: Run, shared: Mapping[str, Any]) -> str | None:
+    """A run's encoder, and after @ its checkpoint unless every run has that one."""
+    model = run.preparation.model
+    return model.encoder if model.checkpoint == shared["checkpoint"] else f"{model.encoder}@{model.checkpoint}"
 
 
 @dataclass(frozen=True)
@@ -79,7 +92,8 @@ COMMANDS = {
     "evaluate": Command(Evaluating, "Measure an encoder's TAR at guaranteed FARs.", "[options]", takes_config=True),
     "compare": Command(
         Comparing,
-        "Rank several encoders or scores on the same draws.",
+        "Rank several encoders or scores on the same draws, or reports that were made apart. With --baseline, it "
+        "exits with 0 if the gate is passed, 1 if it is failed, and 2 if it cannot be judged.",
         "[options]",
         takes_config=True,
         several=("data", "encoder", "score"),
@@ -127,7 +141,7 @@ COMMANDS = {
     "embed": Command(
         Exporting, "Save embeddings that every other command reads.", "--data DATA [options]", takes_config=True
     ),
-    "push": Command(Pushing, "Push a saved report to the Hub, or if told to a verifier or a gallery."),
+    "push": Command(Pushing, "Push a saved report or comparison to the Hub, or if told to a verifier or a gallery."),
 }
 
 

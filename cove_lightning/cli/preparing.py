@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from cove_lightning.cli.requests import DEFAULT_DATA, RECORDED, Model, Preparation, Verifying
+from cove_lightning.cli.requests import DEFAULT_DATA, RECORDED, Model, Preparation, Verifying, with_own_checkpoint
 from cove_lightning.core import feedback, versions
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.data.loaded import Embeddings
@@ -88,9 +88,8 @@ def recorded_encoder(description: Mapping[str, Any] | None, named: Model | Verif
     from cove_lightning.encoders.loading import load_recorded
 
     versions.hide_loading_bars()
-    return load_recorded(
-        description, moved_to=named.encoder, checkpoint=named.checkpoint, trust_remote_code=named.trust_remote_code
-    )
+    name, checkpoint = with_own_checkpoint(named.encoder, named.checkpoint)
+    return load_recorded(description, moved_to=name, checkpoint=checkpoint, trust_remote_code=named.trust_remote_code)
 
 
 def chosen_options(model: Model) -> list[str]:

@@ -6,12 +6,13 @@ from typing import Any
 from cove_lightning.cli import console
 from cove_lightning.cli.requests import Pushing
 from cove_lightning.hub.remote import CARD
+from cove_lightning.report import comparison
 from cove_lightning.report.render.elements import printable
 from cove_lightning.report.report import FILE, Report
 
 
 def run(options: Pushing) -> int:
-    """Push a report or, only when told to, a verifier or a gallery."""
+    """Push a report or a comparison or, only when told to, a verifier or a gallery."""
     folder = Path(options.folder).expanduser()
     how: dict[str, Any] = {"private": not options.public, "create_pr": options.create_pr, "dry_run": options.dry_run}
     if options.verifier and options.gallery:
@@ -30,6 +31,8 @@ def run(options: Pushing) -> int:
         raise ValueError(f"{folder} is a verifier, which holds embeddings. To push those, set `verifier=True`.")
     elif (folder / "gallery.json").exists() and not (folder / FILE).exists():
         raise ValueError(f"{folder} is a gallery, which holds embeddings and names. To push those, set `gallery=True`.")
+    elif (folder / comparison.FILE).exists() and not (folder / FILE).exists():
+        push = comparison.Comparison.load(folder).push_to_hub(options.repository, name=options.name, **how)
     else:
         push = Report.load(folder).push_to_hub(options.repository, name=options.name, **how)
     if push.url:

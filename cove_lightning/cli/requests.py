@@ -1,6 +1,7 @@
 """The options of each command. Free of torch, so that the parser can build its flags from them at once."""
 
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from cove_lightning.core import options
@@ -26,6 +27,22 @@ def _share_or_source(name: str, value: Any) -> float | str:
     return options.share("A cohort share", share)
 
 
+def with_own_checkpoint(encoder: str | None, checkpoint: str | None) -> tuple[str | None, str | None]:
+    """An encoder and its checkpoint, which may be written as `encoder@checkpoint`. A path that exists is not split."""
+    if not encoder or "@" not in encoder or Path(encoder).expanduser().exists():
+        return encoder, checkpoint
+    if checkpoint is not None:
+        raise ValueError(f"{encoder} names its own checkpoint, so leave `checkpoint` out.")
+    splits = [(encoder[:place], encoder[place + 1 :]) for place, letter in enumerate(encoder) if letter == "@"]
+    for name, file in splits:
+        if name and Path(file).expanduser().is_file():
+            return name, file
+    raise ValueError(
+        f"In {encoder}, what follows @ must be the file of a checkpoint, and {splits[-1][1]!r} is not one. For a "
+        "branch or a commit, give `revision`."
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Model(Options):
     """Which encoder to load, and the options of `load_encoder`, which checks them."""
@@ -40,10 +57,18 @@ class Model(Options):
     probe_prompt: str | None = option(None, "the prompt of probes, where it differs from that of references")
     reference_prompt: str | None = option(None, "the prompt of references")
     preprocessing: str | None = option(None, "of an ONNX file's inputs, such as mean=127.5,std=127.5,channels=rgb")
-    checkpoint: str | None = option(None, "trained weights for the encoder: a Lightning checkpoint or a state dict")
+    checkpoint: str | None = option(
+        None, "trained weights: a Lightning checkpoint or a state dict; or write ENCODER@CHECKPOINT"
+    )
     revision: str | None = option(None, "of the model")
     precision: int | str = option("32-true", ", ".join(options.PRECISIONS))
     trust_remote_code: bool = switch("let the model's repository run its own code")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        encoder, checkpoint = with_own_checkpoint(self.encoder, self.checkpoint)
+        object.__setattr__(self, "encoder", encoder)
+        object.__setattr__(self, "checkpoint", checkpoint)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +104,7 @@ class Run(Options):
         "calibration identities; several make a sweep (default: half, 2000 at most)",
         several(whole(1, options.MAX_CALIBRATION)),
     )
+    check_overlap: bool = switch("do not look for identities that trained or chose the encoder", default=True)
     settings: Settings = section(Settings, "evaluation", without=("cohort", "num_calibration"))
     preparation: Preparation = section(Preparation, "reading the data")
     name: str | None = None
@@ -113,6 +139,7 @@ class Calibrating(Options):
     cohort: float | str | None = like(Run, "cohort")
     cohort_top_k: int | None = like(Settings, "cohort_top_k")
     seed: int = like(Settings, "seed")
+    check_overlap: bool = like(Run, "check_overlap")
     preparation: Preparation = section(Preparation, "reading the data")
 
 
@@ -199,6 +226,7 @@ class Enrolling(Options):
     cohort: str | None = option(None, "data of other identities, for the scores whitened, csls and snorm")
     cohort_top_k: int | None = like(Settings, "cohort_top_k")
     seed: int = like(Settings, "seed")
+    check_overlap: bool = like(Run, "check_overlap")
     preparation: Preparation = section(Preparation, "reading the data", without=_OF_TRIALS)
 
 
@@ -251,11 +279,11 @@ class Exporting(Options):
 class Pushing(Options):
     """The options of `cove push`."""
 
-    folder: str = option(None, "where it was saved", positional=True)
+    folder: str = option(None, "where it was saved, or a checkpoint with a report", positional=True)
     repository: str = option(None, "owner/name", positional=True)
     verifier: bool = switch("push the verifier, which holds embeddings")
     gallery: bool = switch("push the gallery, which holds embeddings and names")
-    name: str = option("default", "a report replaces the one of the same name")
+    name: str = option("default", "what the data is called on the card; a push replaces the one of the same name")
     public: bool = switch("make a new repository public")
     create_pr: bool = switch("open a pull request")
     dry_run: bool = switch("show what would be sent, and send nothing")

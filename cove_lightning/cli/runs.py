@@ -9,15 +9,17 @@ from pathlib import Path
 from cove_lightning.cli import preparing
 from cove_lightning.cli.console import as_flags
 from cove_lightning.cli.requests import DEFAULT_DATA, Run
-from cove_lightning.core import doubts, encoder_match, options, roles
+from cove_lightning.core import doubts, encoder_match, options, roles, seen
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.scoring.scores import needs_cohort
 from cove_lightning.data import reading
 from cove_lightning.data.benchmarks.catalogue import BENCHMARKS
+from cove_lightning.data.schema import modality_of
 from cove_lightning.data.source import Source
 from cove_lightning.evaluation import api
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.standard.trial_list import TrialList
+from cove_lightning.report.records import Code
 from cove_lightning.report.report import Report
 
 
@@ -95,14 +97,37 @@ class LoadedRun:
             from cove_lightning.data.previews import previews
 
             shown = previews(main, named)
+        if main.dataset is not None:
+            data["modality"] = modality_of(main.dataset)
+        report = self._with_overlap(report)
         return replace(
             report,
-            encoder=main.encoder,
+            encoder=seen.forgotten(main.encoder),
             data=data,
             notes=list(map(as_flags, report.notes)),
             warnings=list(map(as_flags, report.warnings)),
             data_warnings=list(map(as_flags, [*report.data_warnings, *of_inputs, *of_trials])),
             previews=shown,
+        )
+
+    def _with_overlap(self, report: Report) -> Report:
+        """The report, saying whether its identities trained or chose the encoder, if the encoder remembers."""
+        main = self.sources["embeddings"]
+        pools = (rows for rows in (self.data.embeddings, self.data.calibration) if rows is not None)
+        identities = [name for rows in pools for name in rows.identities]
+        overlap = seen.checked(main.encoder, identities) if self.run.check_overlap and self.is_labelled else None
+        if overlap is None:
+            return report
+        checkpoint = (main.encoder or {}).get("checkpoint", {}).get("name")
+        report = replace(
+            report,
+            checkpoint=checkpoint and Path(checkpoint).name,
+            picked_checkpoint=None if overlap.validated is None else overlap.validated > 0,
+        )
+        if not overlap:
+            return replace(report, notes=[*report.notes, str(overlap)])
+        return replace(
+            report, warnings=[*report.warnings, str(overlap)], warning_codes=[*report.warning_codes, Code.OVERLAP.value]
         )
 
 

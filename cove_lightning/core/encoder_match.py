@@ -50,6 +50,7 @@ class EncoderDescription(TypedDict, total=False):
     loading: int
     decoding: int
     fingerprint: dict[str, Any]
+    cove_seen_identities: list[dict[str, str]]  # salted hashes of those that trained or chose it
 
 
 SIDE_PROMPTS = ("probe_prompt", "reference_prompt")

@@ -12,6 +12,11 @@ def text_keys(texts: Iterable[str]) -> np.ndarray:
     return np.frombuffer(b"".join(digests), dtype="<u8").copy()
 
 
+def short_hash(value: object) -> str:
+    """Sixteen hexadecimal digits for a value of built-in types."""
+    return f"{text_keys([repr(value)])[0]:016x}"
+
+
 def mix(keys: np.ndarray) -> np.ndarray:
     """The SplitMix64 finaliser: a bijection of 64-bit keys that spreads each bit over all."""
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -52,6 +52,12 @@ class IdentityDataModule(LightningDataModule):
         role = self._test_role if self.trainer and self.trainer.testing else "data"
         return (self._sources[role,].description or None) if (role,) in self._sources else None
 
+    @property
+    def training_identities(self) -> set[str]:
+        """The identities of `train`, once its loader has been made."""
+        source = self._sources.get(("train",))
+        return set() if source is None else set(schema.column(source.dataset, "identity", allow_missing=True))
+
     def train_dataloader(self) -> DataLoader:
         if self._given["train"] is None:
             raise ValueError("Fitting needs data of its own identities: give it as `train`.")

@@ -45,7 +45,9 @@ def read_samples(name: str | os.PathLike[str], choices: Choices) -> Source:
         raise ValueError(
             f"{name} holds embeddings, not samples. Give it to the command, or read it with `load_embeddings()`."
         )
-    return selected(open_source(name, choices, embedded=False), choices)
+    source = selected(open_source(name, choices, embedded=False), choices)
+    source.dataset.info.dataset_name = source.name  # it stays with every part, so that a callback can name its data
+    return source
 
 
 def read_source(name: str | os.PathLike[str], choices: Choices, naming: Naming = Naming.IDENTITIES) -> Source:

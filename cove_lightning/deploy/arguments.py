@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cove_lightning.core import doubts, encoder_match
+from cove_lightning.core import doubts, encoder_match, seen
 from cove_lightning.core.rows import Rows
 
 
@@ -30,14 +30,18 @@ def doubts_of(given: Any) -> Sequence[Sequence[str]]:
     return found
 
 
-def common_encoder(encoder: Any, **given: Any) -> dict[str, Any] | None:
-    """The description of `encoder`, or else the one that some arguments record. All that are known must agree."""
+def common_encoder(encoder: Any, *, check_overlap: bool = True, **given: Any) -> dict[str, Any] | None:
+    """The description of `encoder`, or else the one that some arguments record. All that are known must agree.
+
+    Args:
+        check_overlap: Keep the hashes of the identities that the encoder has seen.
+    """
     found = None if encoder is None else description_of(encoder)
     for name, each in given.items():
         recorded = getattr(each, "encoder", None) if isinstance(each, Mapping) else None
         encoder_match.require_same(found, recorded, f"`{name}`")
         found = found or recorded
-    return found
+    return found if check_overlap else seen.forgotten(found)
 
 
 def description_of(encoder: Any) -> dict[str, Any]:

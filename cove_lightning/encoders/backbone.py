@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from cove_lightning.core.encoder_match import EncoderOptions
+from cove_lightning.core.seen import SeenIdentities
 
 _CPU_SECONDS_AT_ONCE = 30
 
@@ -65,6 +66,7 @@ class Backbone(nn.Module):
 
     Attributes:
         faults: What is wrong with its embedding, where it was built that way for a stored verifier.
+        seen: The identities that trained its weights or chose them, as far as those are known.
         is_cheap: Whether embedding an input costs less than reading it from the cache would.
     """
 
@@ -77,6 +79,7 @@ class Backbone(nn.Module):
         self.steps = steps if isinstance(steps, Steps) else next(iter(steps.values()))
         self.recipe = recipe
         self.faults: list[str] = []
+        self.seen = SeenIdentities()
 
     def of_side(self, side: str) -> "Backbone":
         """The same weights, with one side's prompt for every text."""

@@ -1,19 +1,23 @@
-"""A user's checkpoint, read as weights only and loaded only where every key fits."""
+"""A user's checkpoint, loaded only where every key fits."""
 
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 from torch import Tensor, nn
 
-from cove_lightning.encoders import stand_ins
+from cove_lightning.core.seen import SeenIdentities
+from cove_lightning.storage.checkpoint_files import read_checkpoint
 
 
-def load_into(modules: Sequence[nn.Module], path: Path) -> None:
-    """Load the first of these modules whose keys are the checkpoint's, perhaps all under one prefix."""
-    stored = {_uncompiled(name): each for name, each in _read(path).items()}
+def load_into(modules: Sequence[nn.Module], path: Path) -> SeenIdentities:
+    """Load the first of these modules whose keys are the checkpoint's, perhaps all under one prefix.
+
+    Returns:
+        The identities that the checkpoint remembers.
+    """
+    content = read_checkpoint(path)
+    stored = {_uncompiled(name): each for name, each in _weights(content, path).items()}
     misfits = []
     for module in modules:
         own = {_uncompiled(name): name for name in module.state_dict()}
@@ -27,7 +31,7 @@ def load_into(modules: Sequence[nn.Module], path: Path) -> None:
             module.load_state_dict({name: stored[prefix + plain] for plain, name in own.items()})
         except RuntimeError as error:
             raise ValueError(f"{path} does not fit the model: {' '.join(str(error).split()):.400}") from error
-        return
+        return SeenIdentities.within(content)
     missing, spare = min(misfits, key=lambda misfit: sum(map(len, misfit)))
     found = [
         f"{words}: {len(names):,}, such as {names[0]}."
@@ -40,22 +44,8 @@ def load_into(modules: Sequence[nn.Module], path: Path) -> None:
     )
 
 
-def _read(path: Path) -> Mapping[str, Any]:
-    if not path.is_file():
-        raise ValueError(f"The checkpoint {path} is not a file. Check `checkpoint`.")
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals(stand_ins.for_checkpoint(path)):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except MemoryError:
-        raise
-    except Exception as error:  # a damaged archive or pickle raises all sorts
-        raise ValueError(
-            f"{path} cannot be read as weights only: it is damaged, or holds objects that would have to run. Save the "
-            "module's state_dict() with torch.save, and give that file."
-        ) from error
-    weights = content.get("state_dict", content) if isinstance(content, Mapping) else None
+def _weights(content: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
+    weights = content.get("state_dict", content)
     if not isinstance(weights, Mapping) or not any(isinstance(each, Tensor) for each in weights.values()):
         raise ValueError(f"{path} is neither a Lightning checkpoint nor a state_dict saved with torch.save.")
     return weights

@@ -177,6 +177,11 @@ class Encoder(LightningModule):
     test_step = validation_step
 
     @property
+    def origin(self) -> dict[str, Any]:
+        """The part of `description` that says which model this is. It costs nothing, since it hashes no weights."""
+        return self._origin | {"architecture": self.backbone.recipe.architecture, "modality": self.modality}
+
+    @property
     def description(self) -> EncoderDescription:
         """What reports and verifiers record: the model's origin, how it embeds, and what its weights are now.
 
@@ -195,7 +200,7 @@ class Encoder(LightningModule):
             "loading": 1 if self.backbone.faults else encoder_match.NEWEST_LOADING,
             **({"own_code": True} if recipe.own_code else {}),
         }
-        behaviour: dict[str, Any] = {"decoding": self._decoding}
+        behaviour: dict[str, Any] = {"decoding": self._decoding, **self.backbone.seen.entry()}
         if not sharded:
             with self._evaluating():
                 behaviour["fingerprint"] = fingerprint(self.backbone, self._weights_device)

@@ -231,7 +231,7 @@ def _with_saved_options(request: Request) -> Request:
 def _backbone(request: Request, checkpoint: Path | None) -> Backbone:
     backbone = dispatch.build(request)
     if checkpoint:
-        checkpoints.load_into([Encoder(backbone), backbone.model], checkpoint)
+        backbone.seen = checkpoints.load_into([Encoder(backbone), backbone.model], checkpoint)
     backbone.faults = list(dict.fromkeys(request.faults)) if request.released else []
     return backbone
 

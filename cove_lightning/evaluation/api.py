@@ -78,7 +78,7 @@ def evaluate(
         fpir: Also evaluate a search of a gallery, in which this share of strangers may get a match.
         gallery_size: The identities that each such gallery enrols. By default half of all.
         metrics: The standard metrics to put in `report.metrics`, which carry no guarantee: `"all"`, or some of `tar`,
-            `eer`, `min_dcf`, `rank1` and `map`.
+            `eer`, `min_dcf`, `rank1` and `map`. Beyond those five there are `map_at_r` and any `rank<k>`.
         target_prior: For `min_dcf`, the share of trials that are true matches.
         miss_cost: For `min_dcf`, the cost of a missed match.
         false_accept_cost: For `min_dcf`, the cost of a false accept.

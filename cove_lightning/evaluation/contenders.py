@@ -19,7 +19,8 @@ from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.standard.trial_list import TrialList
 from cove_lightning.evaluation.summary import summarise
-from cove_lightning.report.comparison import Comparison, Difference, SearchDifference
+from cove_lightning.report.comparison import Comparison
+from cove_lightning.report.gaps import Difference, Gate, SearchDifference, allowed_drop
 from cove_lightning.report.render.headline import COVERAGE
 
 
@@ -32,6 +33,8 @@ def compare(
     cohort: float | Sequence[Any] | Mapping[str, Any] | None = None,
     groups: Any = None,
     sample_ids: Any = None,
+    baseline: str | None = None,
+    max_drop: float | None = None,
     **settings: Any,
 ) -> Comparison:
     """Rank encoders or scores by TAR on the same draws.
@@ -45,6 +48,8 @@ def compare(
         cohort: A pool of that form, or the share of identities to hold out. It is held out for every score.
         groups: A category for each row, for results by group.
         sample_ids: An id for each row. Draws then depend on ids and not on embeddings, and repeats count once.
+        baseline: The name of one contender, against which the result's `gate` judges the others.
+        max_drop: The most by which a contender's TAR may be lower, by the end of its interval. By default it is 0.
         **settings: Any other option of `evaluate`.
 
     Returns:
@@ -77,6 +82,8 @@ def compare(
         {name: data for name, (data, _) in given.items() if data},
         by_score(checked, options.listed(score), settings.get("cohort_top_k")),
         trials={name: listed for name, (_, listed) in given.items() if listed},
+        baseline=baseline,
+        max_drop=max_drop,
     )
     warn_of_inputs(next(iter(comparison.reports.values())).data_warnings)
     for name, report in comparison.reports.items():
@@ -96,17 +103,26 @@ def by_score(settings: Settings, scores: Sequence[str], cohort_top_k: int | None
 
 
 def compare_rows(
-    encoders: Mapping[str, RowsByRole], scores: Sequence[Settings], *, trials: Mapping[str, TrialList] | None = None
+    encoders: Mapping[str, RowsByRole],
+    scores: Sequence[Settings],
+    *,
+    trials: Mapping[str, TrialList] | None = None,
+    baseline: str | None = None,
+    max_drop: float | None = None,
 ) -> Comparison:
     """`compare`, on checked data and the settings of each score. `trials` are by encoder too, and may stand alone."""
     trials = trials or {}
     contenders = encoders or trials
     if len(contenders) * len(scores) < 2:
         raise ValueError("A comparison needs at least two encoders or two scores.")
+    names = [
+        contender_name(encoder, each.score, len(contenders), len(scores))
+        for encoder, each in product(contenders, scores)
+    ]
+    drop = allowed_drop(baseline, max_drop, names)
     aligned = _with_common_ids(encoders) if encoders else {}
     reports, measured = {}, {}
-    for encoder, settings in product(contenders, scores):
-        name = contender_name(encoder, settings.score, len(contenders), len(scores))
+    for name, (encoder, settings) in zip(names, product(contenders, scores), strict=True):
         if not encoders:
             reports[name] = run(None, replace(settings, cohort=None), trials=trials[encoder])
             continue
@@ -126,7 +142,9 @@ def compare_rows(
         if rule.fpir in (scores[0].fpir or ()) and figures.reweighted is not None:
             dirs = {name: (each.searches[rule].dir, each.searches[rule].reweighted) for name, each in measured.items()}
             search_differences += [SearchDifference(rule.fpir, *gap) for gap in _gaps(dirs)]
+    fars = list(dict.fromkeys(row.far for row in reports[names[0]].results))
     return Comparison(
+        gate=None if baseline is None else Gate.over(differences, names, fars, baseline, drop),
         reports=reports,
         differences=differences,
         search_differences=search_differences,

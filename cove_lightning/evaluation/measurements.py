@@ -121,10 +121,11 @@ class Reweighted(NamedTuple):
 
 @dataclass(frozen=True)
 class StandardMetrics:
-    """The figures over all pairs that carry no guarantee, by their keys in a report."""
+    """The figures over all pairs that carry no guarantee, by their keys in a report, and the CMC curve."""
 
     values: dict[str, float]
     counts: MetricCounts
+    cmc: list[tuple[int, float]]
 
 
 @dataclass(frozen=True, kw_only=True)

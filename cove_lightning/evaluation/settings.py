@@ -1,6 +1,7 @@
 """The settings of an evaluation."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -27,10 +28,20 @@ def _rule_names(name: str, value: Any) -> tuple[str, ...]:
     return tuple(everyone if "all" in named else dict.fromkeys([Cove.name, *named]))
 
 
+def rank_of(metric: str) -> int | None:
+    """The k of a metric that is called `rank<k>`."""
+    return int(metric[4:]) if re.fullmatch("rank[1-9][0-9]*", metric) else None
+
+
 def _metric_names(name: str, value: Any) -> tuple[str, ...]:
     asked = [] if value is None else options.listed(value)
-    named = {options.choice("Each of `metrics`", each, (*METRICS, "all")) for each in asked}
-    return tuple(each for each in METRICS if named & {each, "all"})
+    ranks = sorted({rank for each in asked if (rank := rank_of(str(each)))} - {1})
+    known = (*METRICS, "map_at_r", "rank<k>", "all")
+    named = {options.choice("Each of `metrics`", each, known) for each in asked if not rank_of(str(each))}
+    if "rank<k>" in named:
+        raise ValueError("Give the k of rank<k> as a number, as in rank10.")
+    five = [each for each in METRICS if "all" in named or each in asked]
+    return (*five, *(f"rank{rank}" for rank in ranks), *named & {"map_at_r"})
 
 
 def _cost(name: str, value: Any) -> float:
@@ -73,9 +84,8 @@ class Settings(Options):
     gallery_size: int | None = option(None, "identities to enrol in that search (default: half)", whole(1))
     metrics: tuple[str, ...] = option(
         (),
-        f"the standard metrics, which carry no guarantee: all, or some of {', '.join(METRICS)}",
+        f"standard metrics, with no guarantee: some of {', '.join(METRICS)}, or all five; map_at_r; any rank<k>",
         _metric_names,
-        choices=(*METRICS, "all"),
         metavar="METRIC",
     )
     target_prior: float = option(0.01, "for min_dcf, the share of trials that are true matches", options.share)

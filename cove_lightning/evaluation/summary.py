@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
+from cove_lightning.core import hashing
 from cove_lightning.core.options import MAX_COHORT
 from cove_lightning.core.rules import Rule
 from cove_lightning.evaluation import remarks
@@ -19,7 +20,7 @@ from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.search.galleries import Search
 from cove_lightning.evaluation.settings import LIST_OPTIONS, Settings
 from cove_lightning.evaluation.standard.trial_list import TrialList
-from cove_lightning.report.records import CellResult, Counts, Result, SearchResult, Setup
+from cove_lightning.report.records import CellResult, Counts, Fingerprint, Result, SearchResult, Setup
 from cove_lightning.report.render.headline import COVERAGE
 from cove_lightning.report.report import Report
 
@@ -35,6 +36,7 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
         setup,
         measured,
         counts=_counts(protocol),
+        fingerprint=Fingerprint(_labels_hash(protocol), hashing.short_hash(setup.protocol)),
         results=[Result(**_row(protocol, protocol.calibrated, rule, measured.figures.get(rule))) for rule in rules],
         cells=[
             _cell_row(protocol, name, cell, rule, measured.cells.get(name, {}).get(rule))
@@ -78,6 +80,7 @@ def _report(setup: Setup, measured: Measurements, **rest: Any) -> Report:
         settings=setup,
         metrics=measured.standard.values if measured.standard else {},
         metric_counts=measured.standard.counts if measured.standard else None,
+        cmc=measured.standard.cmc if measured.standard else [],
         trials=measured.listed,
         separation=measured.separation,
         mistakes=measured.mistakes,
@@ -92,6 +95,17 @@ def _report(setup: Setup, measured: Measurements, **rest: Any) -> Report:
 def _setup(settings: Settings, **known: Any) -> Setup:
     recorded: dict[str, Any] = vars(settings) | known | {"ignore_identities": list(settings.ignore_identities or ())}
     return Setup(**{each.name: recorded[each.name] for each in fields(Setup) if each.name in recorded})
+
+
+def _labels_hash(protocol: Protocol) -> str:
+    """A hash of every sample's role and labels, but for its id, which differs with how the data is read."""
+    keys = []
+    for role, rows in protocol.rows_by_role.items():
+        columns = [each for name, each in rows.labels.items() if each and name != "sample_ids"]
+        # Rows that repeat a sample id count once, as they do in the figures.
+        samples = set(zip(map("\n".join, zip(*columns, strict=True)), rows.sample_ids or range(len(rows)), strict=True))
+        keys.append(hashing.salted(hashing.text_keys(labels for labels, _ in samples), role))
+    return f"{np.concatenate(keys).sum():016x}"
 
 
 def _counts(protocol: Protocol) -> Counts:

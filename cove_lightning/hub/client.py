@@ -68,6 +68,7 @@ def push(
     edit_card: Callable[[str, str], str],
     *,
     replaces: str | None = None,
+    inspect: Mapping[str, Callable[[bytes], None]] | None = None,
     message: str,
     private: bool,
     create_pr: bool,
@@ -79,6 +80,7 @@ def push(
     Args:
         edit_card: From the present card and the repository's URL to the new card.
         replaces: A pattern for files of an earlier push, which are deleted unless they are sent again.
+        inspect: For some paths, a function that is shown the file which this push is about to replace.
     """
     api = HfApi(token=token)
     check_repository(repo_id)
@@ -87,6 +89,9 @@ def push(
     with _explained(f"The push to {repo_id} failed"):
         while True:
             head, present, card = _read_head(api, repo_id, create=not dry_run, private=private)
+            for path, look_at in (inspect or {}).items():
+                if path in present:
+                    look_at(Path(api.hf_hub_download(repo_id, path, revision=head)).read_bytes())
             contents = {**files, CARD: edit_card(card, url).encode()}
             if dry_run:
                 return Push(None, contents)

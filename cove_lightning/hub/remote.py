@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from cove_lightning.core import seen
+
 CARD = "README.md"
 REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -24,9 +26,12 @@ def check_repository(repo_id: str) -> str:
 
 
 def without_local_names(source: Any) -> Any:
-    """A description of an encoder or of data, in which whatever lies on the user's disk has no name."""
+    """A description of an encoder or of data, in which whatever lies on the user's disk has no name.
+
+    The hashes of the identities that an encoder has seen are left out too.
+    """
     if not isinstance(source, dict):
         return source
-    return {key: without_local_names(value) for key, value in source.items()} | (
+    return {key: without_local_names(value) for key, value in source.items() if key != seen.KEY} | (
         {"name": None} if source.get("local") else {}
     )

@@ -1,46 +1,28 @@
-"""The outcome of `compare`."""
+"""`Comparison`: the outcome of `compare`, or a ranking of reports that were made apart."""
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from cove_lightning.core.options import listed
+from cove_lightning.hub import remote
+from cove_lightning.report import leaderboard, sharing
+from cove_lightning.report.gaps import Difference, Gate, SearchDifference
 from cove_lightning.report.render import headline, metric_section, mistakes, pages, terminal
-from cove_lightning.report.render.elements import Block, Picture, TableBlock, Text, far_text, odds_text
+from cove_lightning.report.render.elements import MISSING, Block, Picture, TableBlock, Text, far_text, odds_text
 from cove_lightning.report.render.mistakes import DET
-from cove_lightning.report.report import Report
-from cove_lightning.storage import files, folders
+from cove_lightning.report.report import FORMAT_VERSION, Report
+from cove_lightning.storage import files, folders, locks
 from cove_lightning.storage.reports import COMPARISON, COMPARISON_PLOT, Layout, with_list
 
+FILE = "comparison.json"
 FEW_IDENTITIES = 100
 _TAR_CAPTION = (
     "Each TAR with its own 95% interval for new identities. All were tried on the same identities, so a gap can be "
     "clear even where these overlap: the table says which are."
 )
-
-
-@dataclass(frozen=True)
-class Difference:
-    """How much higher one TAR is than another, and the interval's ends. With one draw there is no interval."""
-
-    far: float
-    better: str
-    worse: str
-    difference: float
-    low: float | None
-    high: float | None
-
-
-@dataclass(frozen=True)
-class SearchDifference:
-    """How much higher one DIR is than another at an FPIR, and the interval's ends. With one draw there is none."""
-
-    fpir: float
-    better: str
-    worse: str
-    difference: float
-    low: float | None
-    high: float | None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -49,13 +31,57 @@ class Comparison(terminal.Printable):
 
     Attributes:
         coverage: The share of data sets on which each interval, taken alone, is meant to hold the true difference.
+        gate: With a `baseline`, whether every other contender keeps up with it.
+        paired: Whether the contenders were run together. Otherwise the intervals are wider than they need be.
+        left_out: Among reports that were made apart, why some could not be compared.
     """
 
     format_version: int = 1
     coverage: float
     differences: list[Difference]
     search_differences: list[SearchDifference] = field(default_factory=list)
+    gate: Gate | None = None
+    paired: bool = True
+    left_out: dict[str, str] = field(default_factory=dict)
     reports: dict[str, Report]
+
+    @classmethod
+    def of_reports(
+        cls, reports: Mapping[str, Any] | Sequence[Any], *, name: str = sharing.DEFAULT_NAME
+    ) -> "Comparison":
+        """Rank those of some reports whose fingerprints agree, and say in `left_out` why the others cannot be compared.
+
+        Args:
+            reports: Folders, checkpoints or Hub repositories; or a mapping from names to those or to `Report`s.
+            name: The name that they were pushed under.
+
+        Raises:
+            ValueError: If no two of them can be compared.
+        """
+        sources = reports if isinstance(reports, Mapping) else {os.fspath(each): each for each in listed(reports)}
+        loaded = {
+            key: each if isinstance(each, Report) else Report.load(each, name=name) for key, each in sources.items()
+        }
+        left_out = leaderboard.reasons_to_leave_out(loaded)
+        kept = {key: report for key, report in loaded.items() if key not in left_out}
+        if len(kept) < 2:
+            reasons = "".join(f" {_left_out(key, reason)}" for key, reason in left_out.items())
+            raise ValueError(f"A ranking needs two reports of the same labels and protocol.{reasons}")
+        return cls(
+            format_version=max(report.format_version for report in kept.values()),
+            coverage=headline.COVERAGE,
+            differences=list(leaderboard.unpaired_differences(kept)),
+            paired=False,
+            left_out=left_out,
+            reports=kept,
+        )
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Comparison":
+        """Read the comparison that was saved in a folder. It raises `ValueError` if that is damaged or too new."""
+        path = Path(folder).expanduser() / FILE
+        with locks.reading(path.parent):
+            return files.from_json(path.read_bytes(), cls, FORMAT_VERSION, path)
 
     def ranking(self, far: float) -> list[str]:
         """The contenders' names, from the highest TAR at a FAR down. It raises `ValueError` for a FAR not compared."""
@@ -68,7 +94,61 @@ class Comparison(terminal.Printable):
             folder, with_list(COMPARISON.listing, files_of_comparison(self)), layout.earlier, layout.unsure
         )
 
-    def _blocks(self, pictures: Sequence[Picture] = ()) -> list[Block]:
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        name: str = sharing.DEFAULT_NAME,
+        private: bool = True,
+        create_pr: bool = False,
+        dry_run: bool = False,
+        token: str | None = None,
+    ) -> remote.Push:
+        """Put the ranking on a repository's card as a leaderboard, with the comparison's files beside it.
+
+        It takes the arguments of `Report.push_to_hub`, and sends no more of each report than that does. A contender
+        that is named by a local path goes by the last part of it.
+        """
+        from cove_lightning.hub import card, client
+
+        public, place = self._public(), sharing.folder(name).replace("/", "/comparisons/", 1)
+        contents = {
+            place + file: each for file, each in files_of_comparison(public).items() if file != "comparison.html"
+        }
+        first = next(iter(public.reports.values()))
+        heading = Text(f"COVE leaderboard on {sharing.data_name(first, name)}", "heading")
+        section = pages.to_markdown([heading, Text(public._lead(first), "lead"), *public._tables()])
+
+        def edit(text: str, url: str) -> str:
+            link = f"[The full comparison]({url}/blob/main/{place}comparison.md)"
+            return card.with_section(text, f"comparison:{name}", f"{section}\n{link}")
+
+        def inspect(replaced: bytes) -> None:
+            sharing.warn_of_other_data(first, name, repo_id, replaced)
+
+        how: dict[str, Any] = {"private": private, "create_pr": create_pr, "dry_run": dry_run, "token": token}
+        message = f"Rank {len(self.reports)} contenders by TAR at a guaranteed FAR ({name})"
+        return client.push(repo_id, contents, edit, inspect={place + FILE: inspect}, message=message, **how)
+
+    def _public(self) -> "Comparison":
+        """A copy with nothing that names the user's identities or files."""
+        names = {name: sharing.without_folders(name) for name in self.reports}
+        if len(set(names.values())) < len(names):
+            names = {name: f"{number}. {short}" for number, (name, short) in enumerate(names.items(), 1)}
+
+        def renamed(gaps: Sequence[Any]) -> list[Any]:
+            return [replace(each, better=names[each.better], worse=names[each.worse]) for each in gaps]
+
+        return replace(
+            self,
+            differences=renamed(self.differences),
+            search_differences=renamed(self.search_differences),
+            gate=None,
+            left_out={},
+            reports={names[name]: sharing.public(report) for name, report in self.reports.items()},
+        )
+
+    def _tables(self) -> list[Block]:
         reports = self.reports.items()
         tars = {each.far: {name: own.result(each.far).tar for name, own in reports} for each in self.differences}
         dirs = {
@@ -77,20 +157,28 @@ class Comparison(terminal.Printable):
         tables: list[Block] = [self._table("FAR", "TAR", tars, self.differences)] if tars else []
         if dirs:
             tables.append(self._table("FPIR", "DIR", dirs, self.search_differences))
-        first = next(iter(self.reports.values()))
+        return tables
+
+    def _blocks(self, pictures: Sequence[Picture] = ()) -> list[Block]:
+        tables, first = self._tables(), next(iter(self.reports.values()))
+        size, data = f"{first.settings.num_calibration:,} identities", (first.data or {}).get("name")
+        how = (
+            f"All share the same {first.settings.draws:,} draws, each a calibration set of {size}. Each interval "
+            "counts the draws and the sampling of identities, and is not widened for the other comparisons."
+            if self.paired
+            else f"The reports were made apart, on the same labels and with calibration sets of {size}. Each interval "
+            "treats their errors as independent, and is most often wider than one comparison of them all would give."
+        )
         method = (
-            "The TAR is the share of true matches that COVE accepts, and the FAR that of impostor pairs. All share the "
-            f"same {first.settings.draws:,} draws, each a calibration set of {first.settings.num_calibration:,} "
-            "identities. Each interval counts the draws and the sampling of identities, and is not widened for the "
-            "other comparisons. "
-            "A gap is clear if its interval leaves out zero. "
-            "Identities that choose an encoder must not calibrate its verifier."
+            f"The TAR is the share of true matches that COVE accepts, and the FAR that of impostor pairs. {how} A gap "
+            "is clear if its interval leaves out zero. Identities that choose an encoder must not calibrate its "
+            "verifier."
         )
         if first.counts.trial_identities < FEW_IDENTITIES:
             method += f" With fewer than {FEW_IDENTITIES} identities the intervals are rough, and may be too narrow."
         notes = dict.fromkeys(note for report in self.reports.values() for note in report.notes)
         return [
-            Text("COVE comparison" + (f" on {first.data['name']}" if first.data else ""), "title"),
+            Text("COVE comparison" + (f" on {data}" if data else ""), "title"),
             Text(self._lead(first), "lead"),
             *(
                 Text(f"For {name}: {text}", "warning")
@@ -98,8 +186,10 @@ class Comparison(terminal.Printable):
                 for text in report.warnings
             ),
             *(Text(text, "warning") for text in first.data_warnings),
+            *(Text(_left_out(name, reason), "warning") for name, reason in self.left_out.items()),
             *tables,
             *([Text(method, "note")] if tables else []),
+            *([] if self.gate is None else _gate_blocks(self.gate, self.coverage)),
             *pictures,
             *metric_section.metric_blocks(self.reports),
             *(Text(note, "note") for note in notes),
@@ -107,7 +197,7 @@ class Comparison(terminal.Printable):
 
     def _lead(self, first: Report) -> str:
         row = headline.leading_row(first)
-        gaps = [each for each in self.differences if row and each.far == row.far]
+        gaps = [each for each in self.differences if row and each.far == row.far] or self.differences
         if not gaps:
             return "No false-accept rate can be promised on this data, so no guaranteed TAR is compared."
         far = gaps[0].far
@@ -139,6 +229,34 @@ class Comparison(terminal.Printable):
         )
 
 
+def _left_out(name: str, reason: str) -> str:
+    return f"{name} cannot be compared: {reason}."
+
+
+def _gate_blocks(gate: Gate, coverage: float) -> list[Block]:
+    limit = f"no more than {gate.max_drop:g} under that of {gate.baseline}"
+    verdict = {
+        True: f"The gate is passed: by its interval, every contender's TAR is {limit}.",
+        False: f"The gate is failed: by its interval, not every contender's TAR is {limit}.",
+        None: "The gate cannot be judged: each FAR must be in reach, and an interval takes two draws or more.",
+    }[gate.passed]
+    rows = [
+        [
+            far_text(check.far),
+            check.name,
+            MISSING if check.difference is None else f"{check.difference:+z.4f}",
+            MISSING if check.low is None else f"{check.low:+z.4f} to {check.high:+z.4f}",
+            {True: "yes", False: "no", None: MISSING}[check.passed],
+        ]
+        for check in gate.checks
+    ]
+    return [
+        Text(verdict, "lead"),
+        TableBlock(["FAR", "name", "gain in TAR", f"{coverage:.0%} interval", "passes"], rows, labels=2),
+        Text("The gate's identities choose the encoder, and so must not calibrate it.", "note"),
+    ]
+
+
 def _gap(each: Difference | SearchDifference) -> tuple[str, str, str]:
     if each.low is None:
         return f"{each.difference:.4f}", "needs two draws", ""
@@ -161,5 +279,5 @@ def files_of_comparison(comparison: Comparison) -> dict[str, bytes]:
         "comparison.md": pages.to_markdown(blocks).encode(),
         "comparison.html": pages.to_html(blocks, pictures).encode(),
         "comparison.csv": pages.to_csv(list(Difference.__annotations__), rows),
-        "comparison.json": files.to_json(comparison),
+        FILE: files.to_json(asdict(comparison)),
     }

@@ -7,6 +7,11 @@ from typing import Any
 
 from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning, InputWarning
 
+_OF_THE_PROTOCOL = (
+    *("score", "cohort", "cohort_top_k", "split", "num_calibration", "confidence", "probe_in_calibration"),
+    *("two_sided", "template_size", "across_sessions", "per_group"),
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
@@ -116,6 +121,20 @@ class Setup:
     def format_needed(self) -> int:
         """The oldest format whose readers would not misread a report with these settings."""
         return 2 if self.two_sided or self.across_sessions or self.per_group or not self.draws else 1
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        """The settings that decide what a TAR means. The draws, and most often the seed, only decide its luck."""
+        seed = self.seed if self.cohort is not None or self.split == "group" else None
+        return {name: getattr(self, name) for name in _OF_THE_PROTOCOL} | {"seed": seed}
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """A hash of all the labels of an evaluation, in any order, and one of its protocol."""
+
+    labels: str
+    protocol: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -302,6 +321,7 @@ class Code(StrEnum):
     OVER_FPIR = "over_fpir"
     SHIFT = "shift"
     REPEATS = "repeats"
+    OVERLAP = "overlap"
 
 
 @dataclass(frozen=True)
@@ -327,6 +347,8 @@ class Findings:
     encoder: dict[str, Any] | None = None
     data: dict[str, Any] | None = None
     checkpoint: str | None = None
+    picked_checkpoint: bool | None = None
+    fingerprint: Fingerprint | None = None
     versions: dict[str, str]
     warnings: list[str]
     warning_codes: list[str] = field(default_factory=list)
@@ -339,6 +361,7 @@ class Findings:
     search_curve: list[tuple[float, float]] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     metric_counts: MetricCounts | None = None
+    cmc: list[tuple[int, float]] = field(default_factory=list)
     trials: ListedTrials | None = None
     score_trial: ScoreTrial | None = None
     separation: Separation | None = None

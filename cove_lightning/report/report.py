@@ -13,7 +13,7 @@ from cove_lightning.core import options
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.hub import fetching, remote
-from cove_lightning.report import sharing
+from cove_lightning.report import in_checkpoints, sharing
 from cove_lightning.report.records import Code, Findings, Result, SearchResult
 from cove_lightning.report.render import pages, terminal
 from cove_lightning.report.render.elements import Block
@@ -41,8 +41,11 @@ class Report(Findings, terminal.Printable):
 
     Attributes:
         encoder, data, checkpoint: What was evaluated, where that is known.
+        picked_checkpoint: Whether these identities were validated on in training, or None if that is not known.
+        fingerprint: Hashes of its labels and its protocol. Reports can be compared where both agree.
         warnings: Signs that the guarantee may not carry over.
-        warning_codes: The kind of each of those, in their order: `over_level`, `over_fpir`, `shift` or `repeats`.
+        warning_codes: The kind of each of those, in their order: `over_level`, `over_fpir`, `shift`, `repeats` or
+            `overlap`.
         data_warnings: Doubts about labels or inputs. They name some, and so are never pushed.
         notes: Why a figure is missing, approximate or surprising.
         results: A row for each FAR and rule.
@@ -51,6 +54,7 @@ class Report(Findings, terminal.Printable):
         search_curve: The DIR at a range of FPIRs, for the plot.
         metrics: The standard metrics over all pairs, such as `eer` and `tar_far_1e_3`. They carry no guarantee.
         metric_counts: How many pairs and queries the metrics rest on.
+        cmc: With any ranking metric, the share of queries with a true match among their first k, for a range of k.
         trials: The figures of a trial list, which carry no guarantee.
         score_trial: The TARs of the cosine and the whitened score in a small separate run, on which advice rests.
         separation: Histograms of the scores, and the DET curve.
@@ -121,7 +125,8 @@ class Report(Findings, terminal.Printable):
         """Read a report that was saved or pushed.
 
         Args:
-            source: Its folder, JSON file or fsspec URL, or the `owner/name` of a Hub repository.
+            source: Its folder, JSON file or fsspec URL, or the `owner/name` of a Hub repository. Or a Lightning
+                checkpoint, for the report that it was picked by.
             name: The name that it was pushed under, or that the callback saved it under.
             revision: A branch, tag or commit of the repository.
             token: By default, that of `hf auth login` or `HF_TOKEN`.
@@ -132,6 +137,8 @@ class Report(Findings, terminal.Printable):
         """
         path = Path(source).expanduser()
         prefix = sharing.folder(name)
+        if path.suffix in in_checkpoints.SUFFIXES and not path.is_dir() and not folders.is_url(source):
+            return _of_checkpoint(path, None if name == sharing.DEFAULT_NAME else name)
         if folders.is_url(source):
             file = str(source) if path.suffix == ".json" else f"{str(source).rstrip('/')}/{FILE}"
             content = folders.read_url(file)
@@ -177,7 +184,8 @@ class Report(Findings, terminal.Printable):
 
         Args:
             repo_id: `owner/name`. It is created if it does not exist.
-            name: A push replaces the one of the same name. Give each data set its own to keep several.
+            name: What the card calls data that has no public name. A push replaces the one of the same name, with a
+                warning if that was of other data. Give each data set its own to keep several.
             private: Applies to a new repository only.
             create_pr: Open a pull request instead of committing.
             dry_run: Read the repository and return the files, sending nothing.
@@ -201,6 +209,15 @@ def parse_report(content: bytes, source: object) -> Report:
     if report.warning_codes:
         return report
     return replace(report, warning_codes=[_code_of_released(text) for text in report.warnings])
+
+
+def _of_checkpoint(path: Path, name: str | None) -> Report:
+    content, own_weights = in_checkpoints.report_in(path, name)
+    report = replace(parse_report(content, f"The report in {path}"), picked_checkpoint=True)
+    if report.checkpoint == own_weights:
+        return replace(report, checkpoint=path.name)
+    warn(f"{path} holds the {own_weights}, but its report is of earlier ones. Validate it to get its own report.")
+    return report
 
 
 def _code_of_released(warning: str) -> str:

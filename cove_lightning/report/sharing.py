@@ -1,10 +1,15 @@
 """What of a report goes to the Hub, and where."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import Any
+from functools import partial
+from pathlib import Path, PureWindowsPath
+from typing import Any, TypeVar
 
+from cove_lightning.core.hashing import short_hash
+from cove_lightning.core.warning_classes import warn
 from cove_lightning.hub import card, remote
 from cove_lightning.report.records import Findings, with_pairs
 from cove_lightning.report.render import pages
@@ -13,6 +18,7 @@ from cove_lightning.report.render.headline import cove_rows
 from cove_lightning.report.render.outline import card_blocks, page_blocks
 from cove_lightning.storage import files
 
+AnyReport = TypeVar("AnyReport", bound=Findings)
 DEFAULT_NAME = "default"
 _DOUBTED_DATA = "Some labels or inputs are in doubt. The report's owner has the details, which name them."
 
@@ -26,7 +32,7 @@ def folder(name: str) -> str:
     return f"cove/{name}/"
 
 
-def public(report: Findings) -> Findings:
+def public(report: AnyReport) -> AnyReport:
     """The report with its figures, and with nothing that names or shows the user's identities or files."""
     groups = dict.fromkeys([row.group for row in report.groups] + [row.group for row in report.cells])
     numbered = {group: f"group {index}" for index, group in enumerate(groups, 1)}
@@ -72,37 +78,84 @@ def push(
     def edit(text: str, url: str) -> str:
         for name, report in reports.items():
             page = f"{url}/blob/main/{folder(name)}report.md"
-            section = f"{pages.to_markdown(card_blocks(report), folder(name))}\n[The full report]({page})"
-            text = card.with_section(text, f"report:{name}", section)
-            text = card.with_result(text, repo_id.split("/")[1], name, _index_result(report), page)
+            section = pages.to_markdown(card_blocks(report, data_name(report, name)), folder(name))
+            text = card.with_section(text, f"report:{name}", f"{section}\n[The full report]({page})")
+            text = card.with_result(text, repo_id.split("/")[1], name, _index_result(report, name), page)
         return text
 
     message = f"Report TAR at a guaranteed FAR ({', '.join(reports)})"
+    inspect = {
+        f"{folder(name)}report.json": partial(warn_of_other_data, report, name, repo_id)
+        for name, report in reports.items()
+    }
     return client.push(
-        repo_id, contents, edit, message=message, private=private, create_pr=create_pr, dry_run=dry_run, token=token
+        repo_id,
+        contents,
+        edit,
+        inspect=inspect,
+        message=message,
+        private=private,
+        create_pr=create_pr,
+        dry_run=dry_run,
+        token=token,
     )
 
 
-def _index_result(report: Findings) -> dict[str, Any] | None:
+def without_folders(name: str) -> str:
+    """A contender's name, in which each path but a Hub repository's is cut to its last part."""
+
+    def short(part: str) -> str:
+        is_repository = remote.REPOSITORY.fullmatch(part.split(", ")[0]) and not Path(part.split(", ")[0]).exists()
+        return part if is_repository else PureWindowsPath(part).name or part  # it knows both kinds of slash
+
+    encoder, *checkpoint = name.split("@", 1)
+    return "@".join([short(encoder), *(PureWindowsPath(each).name for each in checkpoint)])
+
+
+def data_name(report: Findings, name: str) -> str:
+    """What a card calls the data: its public name, the name of the push, or both."""
+    own, pushed_as = (report.data or {}).get("name"), None if name == DEFAULT_NAME else name
+    return f"{own} ({pushed_as})" if own and pushed_as not in (None, own) else own or pushed_as or "an unnamed set"
+
+
+def warn_of_other_data(report: Findings, name: str, repo_id: str, replaced: bytes) -> None:
+    """Warn if the JSON of a report or a comparison that is about to be replaced is of other data than this report."""
+    try:
+        earlier = json.loads(replaced)
+        earlier = next(iter(earlier.get("reports", {}).values()), earlier)
+        sizes = earlier["counts"]["samples"], earlier["counts"]["identities"]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return  # it holds no results to lose
+    if earlier.get("fingerprint") and report.fingerprint:
+        is_same = earlier["fingerprint"]["labels"] == report.fingerprint.labels
+    else:
+        same_name = (earlier.get("data") or {}).get("name") == (report.data or {}).get("name")
+        is_same = same_name and sizes == (report.counts.samples, report.counts.identities)
+    if not is_same:
+        warn(
+            f"This push replaces the results called {name} in {repo_id}, which are of other data: {sizes[0]:,} samples "
+            f"of {sizes[1]:,} identities. To keep both, give each its own `name`."
+        )
+
+
+def _index_result(report: Findings, name: str) -> dict[str, Any] | None:
+    """The entry of `model-index`, whose types of metric and data set together differ wherever the fingerprints do."""
     settings, data = report.settings, report.data or {}
+    mark = short_hash(report.fingerprint or (settings.protocol, report.counts))[:8]
+    # The Hub links a data set by its type, so there the mark goes on the metric.
+    repository = data.get("repository")
+    dataset = {"type": printable(repository or f"{name}-{mark}"), "name": printable(data_name(report, name))}
+    if data.get("revision"):
+        dataset["revision"] = printable(data["revision"])
     confidence = "" if settings.confidence is None else f", confidence {settings.confidence:g}"
     how = f"{settings.score}, m = {settings.num_calibration}{confidence}"
     metrics = [
         {
-            "type": far_key(row.far),
+            "type": far_key(row.far) + (f"_{mark}" if repository else ""),
             "name": f"TAR at guaranteed FAR {far_text(row.far)} ({how})",
             "value": round(row.tar or 0.0, 6),
         }
         for row in cove_rows(report)
     ]
-    dataset = {
-        "type": printable(data.get("repository") or "custom"),
-        "name": printable(data.get("name") or "custom data"),
-    }
-    if data.get("revision"):
-        dataset["revision"] = printable(data["revision"])
-    return (
-        {"task": {"type": "verification", "name": "Verification"}, "dataset": dataset, "metrics": metrics}
-        if metrics
-        else None
-    )
+    task = {"type": "verification", "name": "Verification"}
+    return {"task": task, "dataset": dataset, "metrics": metrics} if metrics else None

@@ -13,7 +13,7 @@ import msgspec
 
 from cove_lightning.storage import files, folders, switch
 
-PLOTS = ("tar.png", "far.png", "spread.png", "search.png", "report-scores.png", "report-det.png")
+PLOTS = ("tar.png", "far.png", "spread.png", "search.png", "report-scores.png", "report-det.png", "report-cmc.png")
 COMPARISON_PLOT = "comparison-plot.png"
 
 

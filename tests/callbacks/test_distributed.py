@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,10 +24,11 @@ def test_two_processes_give_the_one_process_result(tmp_path):
 
     padded = by_position(*with_singleton())
     expected = {
-        **dict.fromkeys(("padding", "padding in fit", "padding with ids", "shuffled", "wrapped sampler"), padded),
+        **dict.fromkeys(("padding", "padding with ids", "shuffled", "wrapped sampler"), padded),
         **dict.fromkeys(
             ("callback, empty rank", "tensor parallel", "unsharded stream", "sharded stream"), by_position(*noisy())
         ),
+        "padding in fit": replace(padded, picked_checkpoint=True, score_trial=None),
         "own gather": evaluate(*noisy(), **NOISY),
         "uneven": evaluate(*noisy(), **NOISY),
         "empty rank": evaluate(*noisy(), **NOISY),
@@ -41,6 +43,7 @@ def test_two_processes_give_the_one_process_result(tmp_path):
         sample_ids=[*range(121), *range(119)],
         sides=["probe"] * 121 + ["reference"] * 119,
     )
+    assert first["remembered"]["overlap"] == [20, 40]
     assert padded.counts.samples == 121
     assert Report.load("cove/val") == padded
     further = by_position(*with_singleton(), fpir=0.2, metrics="eer")

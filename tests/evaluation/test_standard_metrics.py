@@ -4,7 +4,7 @@ import brute_force
 import numpy as np
 import pytest
 import torch
-from pytorch_metric_learning.distances import CosineSimilarity
+from pytorch_metric_learning.distances import CosineSimilarity, DotProductSimilarity
 from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 from pytorch_metric_learning.utils.inference import CustomKNN
 from scipy.optimize import brentq
@@ -242,3 +242,42 @@ def test_the_command_takes_them(cove):
     assert "with no guarantee" in cove("evaluate", "--data", "rows.npz", *flags.split()).out
     expected = evaluate(*noisy(), metrics=("eer", "min_dcf"), target_prior=0.05, miss_cost=10, draws=1)
     assert Report.load("out").metrics == expected.metrics
+
+
+@pytest.mark.parametrize("names", [("rank5", "rank10"), ("rank1", "rank5", "rank10", "map_at_r")])
+@pytest.mark.parametrize("columns", [(), ("sides",)])
+def test_any_rank_and_the_cmc_curve_count_ties_against(names, columns, as_if_large):
+    data = labelled(3, 60, *columns)
+    report, identities = evaluate(**data, metrics=names, **QUICK), data["identities"]
+    scores, same = brute_force.score_matrix(data["embeddings"]), identities[:, None] == identities
+    counted = ~np.eye(len(same), dtype=bool)
+    if columns:
+        counted &= (data["sides"] == "probe")[:, None] & (data["sides"] == "reference")
+    firsts = np.array(
+        [
+            1 + np.sum(own[kept & ~match] >= own[kept & match].max())
+            for own, match, kept in zip(scores, same, counted, strict=True)
+            if (kept & match).any()
+        ]
+    )
+    assert (report.metrics["rank5"], report.metrics["rank10"]) == (np.mean(firsts <= 5), np.mean(firsts <= 10))
+    assert report.cmc[:10] == [(rank, np.mean(firsts <= rank)) for rank in range(1, 11)]
+    assert "report-cmc.png" in (report.save("out") / "report.md").read_text()
+
+
+def test_map_at_r_equals_that_of_pytorch_metric_learning(as_if_large):
+    embeddings, identities = (each[:-3] for each in noisy(30, 7, noise=1.2))
+    rounded = exact.quantise(embeddings).double()
+    knn = CustomKNN(DotProductSimilarity(normalize_embeddings=False))
+    calculator = AccuracyCalculator(include=("mean_average_precision_at_r",), k="max_bin_count", knn_func=knn)
+    (expected,) = calculator.get_accuracy(rounded, identities).values()
+    assert 0.1 < expected < 0.9
+    assert evaluate(embeddings, identities, metrics="map_at_r", **QUICK).metrics == pytest.approx(
+        {"map_at_r": expected}
+    )
+
+
+@pytest.mark.parametrize("name", ["rank0", "rank", "rank01", "rank<k>", "recall"])
+def test_an_unknown_metric_is_refused(name):
+    with pytest.raises(ValueError, match="rank<k>"):
+        evaluate(*noisy(), metrics=name)

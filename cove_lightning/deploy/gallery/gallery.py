@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from cove_lightning.core import feedback, hashing, options, packed_bits
+from cove_lightning.core import feedback, hashing, options, packed_bits, seen
 from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.encoder_match import has_two_prompts
 from cove_lightning.core.labels import as_labels
@@ -60,6 +60,8 @@ class Gallery(Deployed):
         cohort_top_k: For `snorm`, use only each sample's k highest cohort scores.
         encoder: The `Encoder` that made the embeddings, or its `description`, to be recorded and checked.
         seed: Picks the sample of each identity that calibrates.
+        check_overlap: Give a `GuaranteeWarning`, now and at each `add`, for identities that the encoder's checkpoint
+            remembers from its training or validation. Switch it off where two splits only share their numbers.
 
     Example:
         >>> import torch
@@ -83,11 +85,14 @@ class Gallery(Deployed):
         cohort_top_k: int | None = None,
         encoder: Any = None,
         seed: int = 0,
+        check_overlap: bool = True,
     ) -> None:
         seed = options.whole("seed", seed, 0)
         rows = _rows_to_enrol(embeddings, identities)
         given = None if calibration is None else calibrating.probes_in(calibration)
-        self.encoder = arguments.common_encoder(encoder, embeddings=embeddings, calibration=calibration, cohort=cohort)
+        self.encoder = arguments.common_encoder(
+            encoder, check_overlap=check_overlap, embeddings=embeddings, calibration=calibration, cohort=cohort
+        )
         self._configure(rows.vectors, fpir, confidence, score, Cohort.given(cohort, seed), cohort_top_k)
         calibrating.require_strangers(self.confidence, given.identities if given else (), rows.identities)
         if given is None and self._score.cohort_is_reference is not None:
@@ -203,6 +208,13 @@ class Gallery(Deployed):
     def identities(self) -> list[str]:
         """The enrolled names, sorted."""
         return sorted(self._contents.enrolled.names)
+
+    @property
+    def overlap(self) -> seen.Overlap | None:
+        """How many enrolled or calibrating identities trained or chose the encoder, or None if that is not known."""
+        contents = self._contents
+        names = [*contents.enrolled.names, *(contents.given.names if contents.given else ())]
+        return seen.SeenIdentities.within(self.encoder).overlap(names)
 
     @property
     def calibrated_on(self) -> str:
@@ -340,6 +352,7 @@ class Gallery(Deployed):
     def _check_names(self, contents: Contents, names: Collection[str]) -> None:
         if self._cohort:
             self._cohort.require_apart(names)
+        seen.checked(self.encoder, names)
         for doubt in contents.label_doubts(names, (self._cohort and self._cohort.identities) or ()):
             warn(doubt, InputWarning)
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from cove_lightning.core import options
+from cove_lightning.core import options, seen
 from cove_lightning.core.labels import absent_labels, ignored_labels
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import has_identities
@@ -54,6 +54,8 @@ class Verifier(Deployed):
         promise: The remembered `far`, `confidence` and `rule`, or None.
         num_calibration, two_sided, template_size, groups: How it was calibrated. `groups` is empty unless that was
             done for each group.
+        overlap: After `from_samples`, how many calibration identities trained or chose the encoder. It is None unless
+            the encoder remembers those.
 
     Example:
         >>> import torch
@@ -105,6 +107,7 @@ class Verifier(Deployed):
         confidence: float | None = None,
         rule: str | None = None,
         encoder: Any = None,
+        check_overlap: bool = True,
     ) -> Self:
         """Calibrate on one sample of each identity, chosen uniformly by the seed and whatever the row order.
 
@@ -119,6 +122,8 @@ class Verifier(Deployed):
             ignore_identities: Labels that name nobody, such as -1. Their rows are left out.
             hold_back: A share of the identities to leave out, which may then be enrolled or tried. `roles` names them.
             cohort: Its samples, or the share of these identities to take, which is 0.2 if the score needs one.
+            check_overlap: Give a `GuaranteeWarning` if the encoder's checkpoint remembers calibration identities from
+                its training or validation. Switch it off where two splits only share their numbers.
         """
         given = {
             "embeddings": arguments.rows_of(
@@ -126,7 +131,9 @@ class Verifier(Deployed):
             )
         }
         verifier = cls.__new__(cls)
-        verifier.encoder = arguments.common_encoder(encoder, embeddings=embeddings, cohort=cohort)
+        verifier.encoder = arguments.common_encoder(
+            encoder, check_overlap=check_overlap, embeddings=embeddings, cohort=cohort
+        )
         arguments.require_sides(verifier.encoder, bool(given["embeddings"].sides))
         if template_size is not None:
             template_size = options.whole("template_size", template_size, 1, options.MAX_TEMPLATE)
@@ -145,6 +152,7 @@ class Verifier(Deployed):
             others.warn_of_equal_rows(parts["calibration"].vectors)
         verifier._adopt(units, others, score, cohort_top_k, template_size, promise)
         verifier._samples_by_role = {role: (rows.identities, rows.sample_ids or []) for role, rows in parts.items()}
+        verifier.overlap = seen.checked(verifier.encoder, parts["calibration"].identities)
         return verifier
 
     @property
@@ -389,6 +397,7 @@ class Verifier(Deployed):
         self._cells = Cells(scoring.units(units.vectors, units.is_reference), units.groups)
         self._cohort_probes = cohort.probes if cohort else None
         self._samples_by_role: dict[str, tuple[list[str], list[str]]] = {}
+        self.overlap: seen.Overlap | None = None
         self.score = score
         self.template_size = template_size
         self.promise = promise

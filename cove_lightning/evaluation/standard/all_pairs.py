@@ -10,7 +10,7 @@ from cove_lightning.core import hashing
 from cove_lightning.core.scoring import pairs
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.measurements import StandardMetrics
-from cove_lightning.evaluation.settings import PAIR_METRICS, Settings
+from cove_lightning.evaluation.settings import PAIR_METRICS, Settings, rank_of
 from cove_lightning.evaluation.standard import windows
 from cove_lightning.evaluation.standard.curves import Tally, Unsettled, everything, read_off
 from cove_lightning.evaluation.standard.ranks import Ranks
@@ -21,6 +21,7 @@ MOST_MATCHES = 1 << 24
 MOST_PAIRS = 1 << 33
 FEW_PAIRS = 1 << 21
 STEPS = 100
+CMC_RANKS = (*range(1, 11), 15, 20, 30, 50, 100)
 
 
 def measure_standard(cell: Cell, names: Collection[str], advance: Callable[[int], None]) -> StandardMetrics | None:
@@ -35,20 +36,24 @@ def measure_standard(cell: Cell, names: Collection[str], advance: Callable[[int]
     genuine, tally = np.sort(ranks.bars)[:: 1 + layout.triangular].copy(), None
     if set(names) & set(PAIR_METRICS):
         tally = _tally(cell, layout, genuine, names)
+    deep = "map" in names or "map_at_r" in names
+    is_ranked = deep or any(map(rank_of, names))
     done = 0
     for queries, references, block in layout.impostor_blocks():
         if tally:
             tally.add(block)
-        if "rank1" in names or "map" in names:
-            ranks.add(queries, block, deep="map" in names)
+        if is_ranked:
+            ranks.add(queries, block, deep=deep)
             if layout.triangular:
-                ranks.add(references, block.T, deep="map" in names)
+                ranks.add(references, block.T, deep=deep)
         before, done = done, min(done + block.size, layout.pairs)
         advance(STEPS * done // layout.pairs - STEPS * before // layout.pairs)
 
     values = _settled(tally, layout, genuine, settings, names) if tally else {}
-    values |= {"rank1": ranks.rank1()} if "rank1" in names else {}
+    values |= {name: ranks.share_within(rank) for name in names if (rank := rank_of(name))}
     values |= {"map": ranks.mean_average_precision()} if "map" in names else {}
+    values |= {"map_at_r": ranks.map_at_r()} if "map_at_r" in names else {}
+    cmc = [(rank, ranks.share_within(rank)) for rank in CMC_RANKS if is_ranked and rank <= len(layout.references)]
     counts = MetricCounts(
         genuine_pairs=len(genuine),
         impostor_pairs=layout.impostor_pairs,
@@ -56,7 +61,7 @@ def measure_standard(cell: Cell, names: Collection[str], advance: Callable[[int]
         references=len(layout.references),
         share_of_queries=layout.share,
     )
-    return StandardMetrics(values, counts)
+    return StandardMetrics(values, counts, cmc)
 
 
 class _Layout:

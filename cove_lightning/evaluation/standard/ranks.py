@@ -35,7 +35,6 @@ class Ranks:
         self.bars, self._sizes = np.concatenate(bars), np.concatenate(sizes)
         self._starts = self._sizes.cumsum() - self._sizes
         self._reaching = np.zeros(len(self.bars), dtype=np.int32)
-        self._best_impostor = np.full(len(queries), -np.inf)
 
     @property
     def answerable(self) -> np.ndarray:
@@ -43,12 +42,13 @@ class Ranks:
         return np.flatnonzero(self._sizes)
 
     def add(self, queries: np.ndarray, impostors: np.ndarray, *, deep: bool) -> None:
-        """Count a row of scores for each of some queries. Rank-1 alone needs no `deep` count."""
-        best = impostors.max(axis=1)
-        self._best_impostor[queries] = np.maximum(self._best_impostor[queries], best)
+        """Count a row of scores for each of some queries. Unless it is `deep`, only against each one's best match."""
+        best, starts = impostors.max(axis=1), self._starts[queries]
         if not deep:
+            tops = starts + self._sizes[queries] - 1
+            rows = np.flatnonzero((tops >= starts) & (best >= self.bars[tops]))
+            self._reaching[tops[rows]] += _row_counts(impostors[rows] >= self.bars[tops[rows], None])
             return
-        starts = self._starts[queries]
         at_stake = _count_up_to(self.bars, starts, self._sizes[queries], best, "right")
         # Each query's lowest bars are compared with the whole block, and the queries that have more are sorted.
         layers = min(range(SORT_COST + 1), key=lambda count: count + SORT_COST * np.mean(at_stake > count))
@@ -65,10 +65,17 @@ class Ranks:
             under = _count_up_to(scores.ravel(), row * width, np.full(len(row), width), self.bars[places], "left")
             self._reaching[places] += width - under
 
-    def rank1(self) -> float:
-        """The share of queries whose best match is over every impostor. A tie counts against."""
+    def share_within(self, rank: int) -> float:
+        """The share of queries with a match among their first so many references. A tie counts against."""
         asked = self.answerable
-        return float(np.mean(self.bars[self._starts[asked] + self._sizes[asked] - 1] > self._best_impostor[asked]))
+        return float(np.mean(self._reaching[self._starts[asked] + self._sizes[asked] - 1] < rank))
+
+    def map_at_r(self) -> float:
+        """The mean over queries with R matches of the precision at each match among the first R references, over R."""
+        query = np.repeat(np.arange(len(self._sizes), dtype=np.int32), self._sizes)
+        found = (self._starts + self._sizes)[query] - np.arange(len(self.bars))
+        ranks, matches = found + self._reaching, self._sizes[query]
+        return float(np.sum(found / ranks / matches, where=ranks <= matches) / len(self.answerable))
 
     def mean_average_precision(self) -> float:
         """The mean over queries of the precision at each match. Equal scores all take their last rank."""

@@ -52,6 +52,12 @@ def lead(report: Findings) -> Text:
         between = f" between a probe and a {'template' if settings.template_size else 'reference'}"
     accepts = f"{who} accepts {share_text(row.tar)} of true matches{between}"
     far = odds_text(row.far)
+    if Code.OVERLAP in report.warning_codes:
+        return Text(
+            f"{accepts} when asked for a false-accept rate of {far}, but that rate is not promised here: some of "
+            "these identities trained or chose the encoder.",
+            "lead",
+        )
     if is_shifted(report):
         measured = "" if row.measured_far is None else f", and on them it measured {_measured(row.measured_far)}"
         return Text(

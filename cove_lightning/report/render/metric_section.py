@@ -4,19 +4,22 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
 from cove_lightning.report.records import Findings, MetricCounts, Setup
-from cove_lightning.report.render.elements import Block, TableBlock, Text, far_text, number
+from cove_lightning.report.render.elements import Block, Picture, TableBlock, Text, far_text, number
 
 ALL_PAIRS = "The standard metrics, with no guarantee"
 LISTED = "The listed trials, with no guarantee"
-_NAMES = {"eer": "EER", "min_dcf": "minDCF", "rank1": "Rank-1", "map": "mAP", "accuracy": "accuracy"}
+_NAMES = {"eer": "EER", "min_dcf": "minDCF", "map": "mAP", "map_at_r": "MAP@R", "accuracy": "accuracy"}
 _MEANINGS = {
     "eer": "equal error rate: the rate where misses and false accepts are equally common",
     "min_dcf": "the least cost of errors, where 1 is that of deciding blindly (target prior {target_prior:g}, miss "
     "cost {miss_cost:g}, false-accept cost {false_accept_cost:g})",
     "rank1": "queries whose highest-scoring reference is a true match",
     "map": "mean average precision: 100% if every query's true matches all rank first",
+    "map_at_r": "the same within the first R references of a query that has R true matches",
     "accuracy": "right decisions in each fold, at the best threshold of the other folds",
 }
+_RECALL = "queries with a true match among so many of their highest-scoring references, or Recall@k"
+CMC = Picture("report-cmc.png", "The CMC curve: the share of queries with a true match among their first k references.")
 _PLAIN_TAR = "true matches accepted by the best threshold that keeps this false-accept rate on these very pairs"
 
 
@@ -27,7 +30,7 @@ def name_of(key: str) -> str:
     ('EER', 'plain TAR at FAR 1.5e-4')
     """
     if not key.startswith("tar_far_"):
-        return _NAMES.get(key, key)
+        return _NAMES.get(key, key.replace("rank", "Rank-"))
     far = float(key.removeprefix("tar_far_").replace("p", ".").replace("_", "-"))
     return f"plain TAR at FAR {far_text(far)}"
 
@@ -62,7 +65,7 @@ def _all_pairs_note(counts: MetricCounts, values: Mapping[str, float]) -> str:
     if counts.share_of_queries < 1:
         part = f"They are estimates from a random {counts.share_of_queries:.1%} of the queries, as the data is large."
     ranked = ""
-    if "rank1" in values or "map" in values:
+    if any(key.startswith(("rank", "map")) for key in values):
         ranked = f", and rank {counts.references:,} references for each of {counts.queries:,} queries"
     return (
         f"These describe this data, and promise nothing of other data. They count {counts.genuine_pairs:,} true "
@@ -78,7 +81,8 @@ def _table(columns: Mapping[str, Mapping[str, float]], settings: Setup) -> Table
         return TableBlock(["figure", *columns], rows)
     explained = set()
     for key, row in zip(keys, rows, strict=True):
-        meaning = _PLAIN_TAR if key.startswith("tar_far_") else _MEANINGS.get(key, "").format(**asdict(settings))
+        otherwise = _PLAIN_TAR if key.startswith("tar_far_") else _RECALL if key.startswith("rank") else ""
+        meaning = _MEANINGS.get(key, otherwise).format(**asdict(settings))
         row.append("" if meaning in explained else meaning)
         explained.add(meaning)
     return TableBlock(["figure", *columns, "what it is"], rows, labels=3)

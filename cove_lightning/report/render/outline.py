@@ -10,7 +10,7 @@ from cove_lightning.report.render import group_section, guarantee, headline, mis
 from cove_lightning.report.render.advice import advice_blocks
 from cove_lightning.report.render.elements import MISSING, Block, Picture, TableBlock, Text, far_text, number, rate_text
 from cove_lightning.report.render.headline import cove_rows
-from cove_lightning.report.render.metric_section import metric_blocks
+from cove_lightning.report.render.metric_section import CMC, metric_blocks
 from cove_lightning.report.render.search_section import PICTURE as SEARCH_PICTURE
 from cove_lightning.report.render.search_section import search_blocks
 
@@ -31,6 +31,11 @@ _SPLITS = {
 _COMPARED = {
     Oracle: "The oracle is a threshold that has seen the answers.",
     Quantile: "The rule quantile is common practice, and promises nothing.",
+}
+_SAMPLES: dict[str | None, str] = {"image": "images", "text": "texts", "audio": "audio clips"}
+_PICKED = {
+    True: "These identities picked the checkpoint, so the figures may flatter it.",
+    False: "These identities did not pick the checkpoint.",
 }
 _ASSUMED_DISTINCT = (
     "The identities were chained together from labelled pairs, and some that no row tells apart may be the same. The "
@@ -57,7 +62,11 @@ def title(report: Findings) -> str:
 def pictures_of(report: Findings) -> list[Picture]:
     """The plots that the report has something for."""
     search = [SEARCH_PICTURE] if report.search_curve else []
-    return [*mistakes.pictures_of(report), *(PICTURES if cove_rows(report) else []), *search]
+    return [*mistakes.pictures_of(report), *(PICTURES if cove_rows(report) else []), *search, *_cmc(report)]
+
+
+def _cmc(report: Findings) -> list[Picture]:
+    return [CMC] if report.cmc else []
 
 
 def summary_blocks(report: Findings) -> list[Block]:
@@ -74,18 +83,26 @@ def summary_blocks(report: Findings) -> list[Block]:
     ]
 
 
-def card_blocks(report: Findings) -> list[Block]:
-    """The section of a model card."""
+def card_blocks(report: Findings, data_name: str) -> list[Block]:
+    """The section of a model card: the data, the score and the promise in a few words, and one plot."""
+    counts, settings = report.counts, report.settings
+    modality = (report.data or {}).get("modality") or (report.encoder or {}).get("modality")
+    whose = f" of {counts.identities:,} identities" if counts.identities else ""
+    sentences = [f"The data is {data_name}: {counts.samples:,} {_SAMPLES.get(modality, 'samples')}{whose}."]
+    if headline.promised_rows(report):
+        sentences += [
+            f"Pairs get the {settings.score} score, and {settings.num_calibration:,} identities calibrate.",
+            "To keep the promise, calibrate on identities like your own that neither trained nor chose this model.",
+        ]
+    else:
+        sentences.append(f"Pairs get the {settings.score} score.")
+    sentences += [_PICKED[report.picked_checkpoint]] if report.picked_checkpoint is not None else []
+    sentences += ["The full report has warnings."] if report.warnings or report.data_warnings else []
     return [
-        Text(title(report), "heading"),
-        *_answer(report),
-        *_conditions(report),
-        *([Text(f"Checkpoint: {report.checkpoint}")] if report.checkpoint else []),
-        *_figures(report),
-        *(PICTURES[:1] if cove_rows(report) else []),
-        *metric_blocks({"value": report}),
-        *search_blocks(report, brief=True),
-        guarantee.CREDIT,
+        Text("Verification with COVE", "heading"),
+        headline.lead(report),
+        Text(" ".join(sentences)),
+        *([Picture(PICTURES[0].file, "True matches accepted")] if cove_rows(report) else pictures_of(report)[:1]),
     ]
 
 
@@ -97,6 +114,7 @@ def page_blocks(report: Findings) -> list[Block]:
         *_answer(report),
         *_conditions(report),
         *metric_blocks({"value": report}),
+        *_cmc(report),
         *search_blocks(report, brief=False),
         *([Text("How well the scores separate", "heading")] if scores else []),
         *scores,
@@ -118,6 +136,8 @@ def _answer(report: Findings) -> list[Block]:
     settings = report.settings
     chained = (report.data or {}).get("assumed_distinct")
     warnings = [Text(warning, "warning") for warning in (*report.data_warnings, *report.warnings)]
+    if report.picked_checkpoint is not None:
+        warnings.append(Text(_PICKED[report.picked_checkpoint]))
     if not headline.promised_rows(report):
         return [headline.lead(report), *warnings]
     promise = guarantee.promise(

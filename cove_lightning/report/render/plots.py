@@ -18,6 +18,7 @@ from cove_lightning.report.records import Findings, Result
 from cove_lightning.report.render import headline, mistakes, score_plots
 from cove_lightning.report.render.elements import far_text
 from cove_lightning.report.render.headline import cove_rows
+from cove_lightning.report.render.metric_section import CMC
 from cove_lightning.report.render.outline import PICTURES, pictures_of
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -137,11 +138,22 @@ def draw_search(axes: Axes, report: Findings) -> None:
     _finish(axes, "Enrolled probes that get their own identity")
 
 
+def draw_cmc(axes: Axes, report: Findings) -> None:
+    """The cumulative match characteristic."""
+    axes.plot(*zip(*report.cmc, strict=True), color=_COLOURS[0], marker=".", clip_on=False)
+    ticks = [rank for rank, _ in report.cmc if rank in (1, 2, 5, 10, 20, 50, 100)]
+    axes.set(xscale="log", xlabel="k", ylabel="Rank-k", ylim=(0, 1))
+    axes.set_xticks(ticks, list(map(str, ticks)))
+    axes.xaxis.set_minor_locator(NullLocator())
+    _finish(axes, "Queries with a true match among their first k")
+
+
 _PLOTS: dict[str, Callable[[Axes, Findings], None]] = {
     "tar.png": draw_tar,
     "far.png": draw_far,
     "spread.png": draw_spread,
     "search.png": draw_search,
+    CMC.file: draw_cmc,
     mistakes.SCORES.file: score_plots.draw_scores,
     mistakes.DET.file: score_plots.draw_det,
 }
@@ -172,7 +184,7 @@ def contenders(reports: Mapping[str, Findings]) -> bytes:
     """Each report's TAR with its interval or, where no FAR is in reach, its DET curve."""
     figure = Figure(COMPACT, layout="constrained")
     axes = figure.subplots()
-    fars = [row.far for row in cove_rows(next(iter(reports.values())))]
+    fars = sorted({row.far for report in reports.values() for row in cove_rows(report)})
     for index, ((name, report), colour, marker) in enumerate(zip(reports.items(), cycle(_APART), cycle("os^vDP*"))):
         # The font lacks many scripts, so the caption gives every name by its number.
         label = f"{index + 1}. {name:.36}" if name.isascii() and name.isprintable() else f"{index + 1}."

@@ -1,0 +1,193 @@
+"""What a checkpoint remembers: who trained and chose the encoder, and the report that picked it."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from modules import Passthrough, loader, trainer
+from support import NOISY, noisy
+
+from cove_lightning import (
+    COVECallback,
+    COVEWarning,
+    Gallery,
+    GuaranteeWarning,
+    IdentityDataModule,
+    Report,
+    Verifier,
+    load_data,
+    load_embeddings,
+    load_encoder,
+)
+from cove_lightning.core import seen
+from cove_lightning.core.seen import SeenIdentities
+
+MODELS = """
+import torch
+from lightning.pytorch import LightningModule
+from cove_lightning import Encoder
+
+def letters(text):
+    return torch.bincount(torch.tensor([ord(letter) % 16 for letter in text]), minlength=16).float()
+
+def base():
+    layer = torch.nn.Linear(16, 16, bias=False)
+    torch.nn.init.eye_(layer.weight)
+    return Encoder(layer, transform=letters, modality="text", name="letters")
+
+class Learner(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.encoder = base().train()
+
+    def training_step(self, batch, batch_idx):
+        return self.encoder(batch["inputs"]).mean()
+
+    def validation_step(self, batch, batch_idx):
+        return self.encoder.validation_step(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-4)
+"""
+TUNED = "--encoder", "learners:Learner@best.ckpt", "--cache-dir", "cache", "--num-workers", 0
+
+
+def write_part(name, *parts):
+    random = np.random.default_rng(len(name))
+    words = {
+        f"secret-{part}-{number}": "".join(random.choice(list("abcdefghijklmnop"), 9))
+        for part in parts
+        for number in range(30)
+    }
+    Path(name).write_text(
+        "text,identity\n" + "".join(f"{word}{end},{who}\n" for who, word in words.items() for end in "ab")
+    )
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """A module that was fitted, and saved as best.ckpt."""
+    Path("learners.py").write_text(MODELS)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "learners", raising=False)
+    from learners import Learner
+
+    for part in ("train", "validation", "fresh"):
+        write_part(f"{part}.csv", part)
+    best, module = ModelCheckpoint(".", "best", monitor="val_tar_far_5e_2", mode="max"), Learner()
+    data = IdentityDataModule(load_data("validation.csv"), train="train.csv")
+    trainer(COVECallback(far=0.05), best, max_epochs=1, limit_train_batches=1).fit(module, data)
+    return module
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore:Inputs of different content")
+
+
+def test_a_verifier_and_a_gallery_count_those_that_the_encoder_has_seen(trained):
+    assert b"secret" not in Path("best.ckpt").read_bytes()
+    write_part("mixed.csv", "train", "validation", "fresh")
+    for encoder in (load_encoder("learners:Learner", checkpoint="best.ckpt"), trained.encoder):
+        mixed, fresh = (load_embeddings(name, encoder=encoder, num_workers=0) for name in ("mixed.csv", "fresh.csv"))
+        with pytest.warns(
+            GuaranteeWarning, match="Of these 90 identities, 30 trained the encoder and 30 were validated"
+        ):
+            Verifier.from_samples(mixed)
+        assert "none of these 30 identities" in str(Verifier.from_samples(fresh).overlap)
+    assert Verifier.from_samples(mixed, check_overlap=False).overlap is None
+    gallery = Gallery.from_pretrained(Gallery(fresh, fpir=0.2).save_pretrained("gallery"))
+    with pytest.warns(GuaranteeWarning, match="1 trained the encoder"):
+        gallery.add(mixed["embeddings"][:1], ["secret-train-0"])
+    assert (gallery.overlap.checked, gallery.overlap.trained, gallery.overlap.validated) == (31, 1, 0)
+
+
+def test_the_commands_say_what_they_found_and_the_hub_gets_no_hash(trained, cove, hub):
+    printed = " ".join(cove("calibrate", "--data", "fresh.csv", *TUNED).out.split())
+    assert "none of these 30 identities is one that the encoder's run trained or validated on" in printed
+    cove("calibrate", "--data", "train.csv", *TUNED, warns="30 trained the encoder")
+    cove("embed", "--data", "validation.csv", *TUNED)
+    cove("enroll", "--data", "cove-embeddings.npz", "--fpir", 0.2, warns="--no-check-overlap")
+    cove("evaluate", "--data", "cove-embeddings.npz", "--draws", 3, warns="picked its checkpoint")
+    report = Report.load("cove-output")
+    assert (report.picked_checkpoint, report.checkpoint, report.warning_codes) == (True, "best.ckpt", ["overlap"])
+    assert "is not promised here" in " ".join(repr(report).split())
+    cove("push", "cove-output", "me/model")
+    cove("push", "cove-verifier", "me/model", "--verifier")
+    cove("push", "cove-gallery", "me/model", "--gallery")
+    assert not [name for name, content in hub.repositories["me/model"].files.items() if seen.KEY.encode() in content]
+    cove("evaluate", "--data", "cove-embeddings.npz", "--draws", 3, "--no-check-overlap")
+    assert not Report.load("cove-output").warnings
+
+
+def test_the_gate_takes_a_checkpoint_and_warns_of_the_identities_that_picked_it(trained, cove):
+    gate = (
+        "compare",
+        "--encoder",
+        "learners:base",
+        *TUNED[1:],
+        "--baseline",
+        "learners:base",
+        "--far",
+        0.05,
+        "--draws",
+        5,
+    )
+    assert "must not calibrate it" in " ".join(cove(*gate, "--data", "fresh.csv", "--max-drop", 0.1).out.split())
+    cove(*gate, "--data", "validation.csv", "--max-drop", 0.1, warns="picked its checkpoint")
+    assert "leave --checkpoint out" in cove(*gate, "--checkpoint", "best.ckpt", code=2).err
+    assert "give --revision" in cove("evaluate", "--encoder", "me/model@main", code=2).err
+
+
+def test_a_checkpoints_report_names_its_encoder_and_data_and_can_be_pushed(trained, cove, hub):
+    report = Report.load("best.ckpt")
+    assert (report.encoder["name"], report.data["name"]) == ("letters", "validation.csv")
+    cove("push", "best.ckpt", "me/model", "--name", "words")
+    card = hub.repositories["me/model"].files["README.md"].decode()
+    assert "The data is words: 60 texts of 30 identities" in card
+    assert "These identities picked the checkpoint" in card
+
+
+def test_the_best_checkpoint_has_the_report_of_its_own_epoch():
+    best, callback = ModelCheckpoint(monitor="val_1_tar_far_5e_2", mode="max"), COVECallback(**NOISY)
+    loaders = [loader(*noisy(seed=1)), loader(*noisy())]
+    trainer(callback, best, max_epochs=3).fit(Passthrough((4, 16, 8)), loader(*noisy(4)), loaders)
+    report = Report.load(best.best_model_path)
+    assert report.result(0.05).tar == pytest.approx(best.best_model_score.item())
+    assert report.result(0.05).tar > callback.report.result(0.05).tar
+    assert (report.checkpoint, report.score_trial) == (Path(best.best_model_path).name, None)
+    assert Report.load(best.best_model_path, name="val_0").results != report.results
+    with pytest.raises(ValueError, match="holds the reports val_0, val_1"):
+        Report.load(best.best_model_path, name="birds")
+
+
+def test_a_checkpoint_without_a_report_of_its_own_says_so():
+    every_step = ModelCheckpoint("steps", "{step}", every_n_train_steps=1, save_top_k=-1)
+    trainer(COVECallback(**NOISY), every_step, max_epochs=2).fit(Passthrough(), loader(*noisy(4)), loader(*noisy()))
+    with pytest.raises(ValueError, match="holds no report"):
+        Report.load("steps/step=1.ckpt")
+    with pytest.warns(COVEWarning, match="its report is of earlier ones"):
+        assert Report.load("steps/step=2.ckpt").checkpoint == "weights at step 1"
+
+
+def test_a_resume_with_other_options_and_data_remembers_both_runs():
+    embeddings, identities = noisy()
+
+    def fit(far, offset, epochs, **resume):
+        run = trainer(COVECallback(far=far), max_epochs=epochs)
+        run.fit(
+            Passthrough(),
+            loader(embeddings[:12], identities[:12] + offset),
+            loader(embeddings, identities + 500),
+            **resume,
+        )
+        run.save_checkpoint("last.ckpt")
+        return SeenIdentities.within(torch.load("last.ckpt", weights_only=True))
+
+    first = fit(0.05, 0, 1)
+    with pytest.warns(UserWarning, match="callbacks used to create the checkpoint"):
+        overlap = fit(0.1, 100, 2, ckpt_path="last.ckpt").overlap(map(str, range(600)))
+    assert (overlap.trained, overlap.validated) == (8, 40)
+    assert "collide by chance" in str(overlap)
+    assert set(fit(0.05, 0, 1).hashes).isdisjoint(first.hashes)  # each run has its own salt
