@@ -43,8 +43,8 @@ class TrialCounts(Protocol):
     def most_load(self, floor: float) -> int:
         """A cheap upper bound on the hub load of any trial above `floor`."""
 
-    def load_bounds(self, trials: np.ndarray, floor: float) -> np.ndarray | int:
-        """The same for each trial."""
+    def load_bounds(self, trials: np.ndarray, floor: float, room: np.ndarray) -> np.ndarray | int:
+        """A bound on the hub load of each of some trials. It need be no tighter than the `room` that each has."""
 
     def hub_loads(self, trials: np.ndarray, floor: float) -> np.ndarray:
         """How many scores of each trial's units against calibration units reach its own."""

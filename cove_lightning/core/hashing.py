@@ -8,7 +8,7 @@ import numpy as np
 
 def text_keys(texts: Iterable[str]) -> np.ndarray:
     """A 64-bit key for each text, the same in every process."""
-    digests = (blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest() for text in texts)
+    digests = [blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest() for text in texts]
     return np.frombuffer(b"".join(digests), dtype="<u8").copy()
 
 

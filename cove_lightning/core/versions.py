@@ -4,13 +4,6 @@ from contextlib import suppress
 from importlib import import_module
 
 
-def numpy_counts_bits() -> bool:
-    """Whether NumPy has `bitwise_count`, which came with 2.0."""
-    import numpy
-
-    return hasattr(numpy, "bitwise_count")
-
-
 def matmul_is_lowered(cuda: bool) -> bool:
     """Whether torch may round the inputs of a float32 product."""
     return matmul_precision(cuda) not in ("none", "ieee")

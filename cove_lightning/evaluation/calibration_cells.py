@@ -25,6 +25,7 @@ class Cell:
         drawn: For each draw, the identities that it takes out of the trials.
         draws: For each draw, its calibration units: probes first, and otherwise in random order.
         share: The part of the engine's memory and time that it may take.
+        is_thinned: Whether its FAR is measured on far fewer impostor trials, and in only a few draws.
     """
 
     settings: Settings
@@ -35,6 +36,7 @@ class Cell:
     drawn: Sequence[np.ndarray]
     draws: Sequence[np.ndarray]
     share: float = 1.0
+    is_thinned: bool = False
     statistics_from: tuple["Cell", np.ndarray] | None = None
 
     @cached_property

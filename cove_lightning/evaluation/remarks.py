@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from scipy.special import gammaincc
 
 from cove_lightning.core import genuine
@@ -208,6 +209,9 @@ def _sampling(protocol: Protocol, measured: Measurements) -> list[str]:
     for far, sizes in measured.sampling.impostors.items():
         span = f"{sizes[0]:,}" + (f" to {sizes[-1]:,}" if sizes[1:] else "")
         parts.append(f"impostor trials at FAR {far:g} use {span} samples")
+    if protocol.whole.is_thinned and measured.figures:
+        draws = max(int(np.isfinite(each.far.by_draw).sum()) for each in measured.figures.values())
+        parts.append(f"to spare the training run, the FAR is measured in {draws} draws")
     if count := measured.sampling.cells:
         parts.append(f"{count:,} cells use a part of their samples")
     if count := measured.sampling.crossings or 0:

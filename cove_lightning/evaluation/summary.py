@@ -1,6 +1,7 @@
 """From measurements to a report."""
 
 import platform
+from collections import Counter
 from dataclasses import fields
 from importlib.metadata import version
 from statistics import fmean, median_low
@@ -103,8 +104,9 @@ def _labels_hash(protocol: Protocol) -> str:
     for role, rows in protocol.rows_by_role.items():
         columns = [each for name, each in rows.labels.items() if each and name != "sample_ids"]
         # Rows that repeat a sample id count once, as they do in the figures.
-        samples = set(zip(map("\n".join, zip(*columns, strict=True)), rows.sample_ids or range(len(rows)), strict=True))
-        keys.append(hashing.salted(hashing.text_keys(labels for labels, _ in samples), role))
+        samples = set(zip(*columns, rows.sample_ids or range(len(rows)), strict=True))
+        counts = Counter(sample[:-1] for sample in samples)
+        keys.append(hashing.salted(hashing.text_keys(map(ascii, counts.items())), role))
     return f"{np.concatenate(keys).sum():016x}"
 
 

@@ -33,7 +33,7 @@ class Effort(Enum):
     """How much of an evaluation is paid for."""
 
     TAR = auto()  # no report
-    EPOCH = auto()  # the report of an epoch of training, with no trial of another score
+    EPOCH = auto()  # the report of an epoch of training, with a thinly measured FAR and no trial of another score
     FULL = auto()
 
 
@@ -114,7 +114,7 @@ def score(data: Callable[[], RowsByRole], settings: Settings, rule: str, effort:
     rules = [RULES[rule](settings.guarantee(far)) for far in settings.far or ()]
     try:
         rows = data()
-        protocol, unfilled = _protocol(rows, settings)
+        protocol, unfilled = _protocol(rows, settings, effort is Effort.EPOCH)
     except ValueError as error:
         rest = ", and every other figure as its worst" if settings.fpir or settings.metrics else ""
         warning = GuaranteeWarning(f"{error} The TAR is given as 0{rest}.")
@@ -151,14 +151,14 @@ def score(data: Callable[[], RowsByRole], settings: Settings, rule: str, effort:
     )
 
 
-def _protocol(rows: RowsByRole, settings: Settings) -> tuple[Protocol, list[str]]:
+def _protocol(rows: RowsByRole, settings: Settings, in_training: bool) -> tuple[Protocol, list[str]]:
     """The protocol, and why it has no search if so. A gallery that cannot be filled must not cost the TAR too."""
     try:
-        return Protocol(rows, settings), []
+        return Protocol(rows, settings, in_training=in_training), []
     except ValueError as error:
         if not settings.fpir:
             raise
-        return Protocol(rows, replace(settings, fpir=None, gallery_size=None)), [str(error)]
+        return Protocol(rows, replace(settings, fpir=None, gallery_size=None), in_training=in_training), [str(error)]
 
 
 def _others(measured: Measurements) -> dict[str, float]:

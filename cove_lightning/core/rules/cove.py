@@ -154,7 +154,7 @@ class Cove(Rule):
         # Bounds on the hub load settle most trials without counting it.
         trials = counts.between(floor, calibration.kth(budget - counts.most_load(floor)))
         room = budget - 1 - counts.pairs_reaching(trials)
-        doubtful = counts.load_bounds(trials, floor) > room
+        doubtful = counts.load_bounds(trials, floor, room) > room
         trials, room = trials[doubtful], room[doubtful]
         if not len(trials):
             return trials

@@ -14,6 +14,8 @@ from cove_lightning.core.scoring.scores import Units
 BLOCK = 1024
 ROWS, COLUMNS = 0, 1
 MOST_WIDENING = 32  # for few rows, wider blocks spare Python's overhead
+MOST_NARROWING = 8
+FOLDS, LEAST_FOLDED = 16, 1 << 14
 # Under these, making the codes costs more than they save.
 LEAST_SCREENED_SIDE, LEAST_SCREENED_WIDTH = 256, 96
 
@@ -36,6 +38,28 @@ class _Screen:
         return self.codes[place]
 
 
+class Scratch:
+    """Memory that one block after another is written to. Mapping it afresh takes as long as a narrow product."""
+
+    def __init__(self) -> None:
+        self._values: Tensor | None = None
+
+    def scores(self, left: Units, right: Units) -> Tensor:
+        """`left.against(right)`, until this memory is used again."""
+        return left.against(right, self._room(len(left), len(right), left.vectors.device))
+
+    def like(self, scores: Tensor) -> Tensor:
+        """Room for a block of the same shape and layout."""
+        if scores.is_contiguous():
+            return self._room(scores.shape[0], scores.shape[1], scores.device)
+        return self._room(scores.shape[1], scores.shape[0], scores.device).T
+
+    def _room(self, rows: int, columns: int, device: torch.device) -> Tensor:
+        if self._values is None or len(self._values) < rows * columns:
+            self._values = torch.empty(rows * columns, dtype=torch.float32, device=device)
+        return self._values[: rows * columns].view(rows, columns)
+
+
 @dataclass(frozen=True)
 class Block:
     """Some units against others, at the positions `rows` and `columns`. On the diagonal, each pair counts once."""
@@ -47,10 +71,11 @@ class Block:
     diagonal: bool
     screen: _Screen | None
     places: tuple[tuple[int, int], tuple[int, int]]
+    memory: Scratch
 
     def scores(self) -> Tensor:
-        """All its raw scores, with -inf for what does not count."""
-        scores = self.left.against(self.right)
+        """All its raw scores, with -inf for what does not count. The next block's may overwrite them."""
+        scores = self.memory.scores(self.left, self.right)
         if self.diagonal:
             scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).tril_(), -torch.inf)
         return scores
@@ -78,8 +103,11 @@ class Block:
         if (screened := self.screened(floor)) is not None:
             rows, columns, scores = (each[screened[2] > floor] for each in screened)
         else:
-            found, scores = _entries_above(self.scores().flatten(), floor)
+            found, scores = _entries_above(self.memory.scores(self.left, self.right).flatten(), floor)
             rows, columns = np.divmod(found.astype(np.int32), len(self.columns))
+            if self.diagonal:
+                upper = np.flatnonzero(rows < columns)
+                rows, columns, scores = rows.take(upper), columns.take(upper), scores.take(upper)
         return self.rows.take(rows), self.columns.take(columns), scores
 
 
@@ -92,6 +120,7 @@ def blocks_of(rows: Units, columns: Units | None = None, codes: screening.Codes 
     size = BLOCK * (8 if rows.vectors.is_cuda else 1)
     others = rows if columns is None else columns
     triangular = columns is None and rows.is_reference is None
+    memory = Scratch()
     for down, across in _meetings(rows, others)[: 1 if columns is None else 2]:
         screen, wide = None, size
         if codes is not None:
@@ -100,12 +129,15 @@ def blocks_of(rows: Units, columns: Units | None = None, codes: screening.Codes 
             screen = _Screen(screening.centre_of(others.vectors))
         for top in range(0, len(down), size):
             band, first = _taken(rows, down[top : top + size]).widened(), top if triangular else 0
-            # The first block is never wide, since a search has no floor until it has scored one in full.
-            for start, end in pairwise([first, *range(first + size, len(across), wide), len(across)]):
+            # A search has no floor until it has scored one block in full. So where blocks are wide, that one is narrow.
+            second = first + max(size // min(wide // size, MOST_NARROWING), 1)
+            for start, end in pairwise([first, *range(second, len(across), wide), len(across)]):
                 if len(side := across[start:end]):
                     places = (ROWS, top), (ROWS if triangular else COLUMNS, start)
                     diagonal = triangular and start == top
-                    yield Block(down[top : top + size], side, band, _taken(others, side), diagonal, screen, places)
+                    yield Block(
+                        down[top : top + size], side, band, _taken(others, side), diagonal, screen, places, memory
+                    )
             if screen:
                 screen.codes.pop((ROWS, top), None)
 
@@ -134,9 +166,28 @@ def _taken(units: Units, ascending: np.ndarray) -> Units:
 
 
 def _entries_above(flat: Tensor, floor: float) -> tuple[np.ndarray, np.ndarray]:
-    if flat.is_cpu:  # NumPy finds sparse entries several times faster than torch
-        values = flat.numpy()
-        found = np.flatnonzero(values > floor)
-        return found, values[found]
-    positions = (flat > floor).nonzero().flatten()
-    return positions.cpu().numpy(), flat[positions].cpu().numpy()
+    if not flat.is_cpu:
+        positions = (flat > floor).nonzero().flatten()
+        return positions.cpu().numpy(), flat[positions].cpu().numpy()
+    # NumPy finds sparse entries several times faster than torch, but on one thread. So torch first folds the block.
+    values, size = flat.numpy(), len(flat) // FOLDS
+    if size >= LEAST_FOLDED and not len(flat) % FOLDS:
+        passing = flat.view(FOLDS, size).amax(dim=0).numpy() > floor
+        if np.count_nonzero(passing) < size // FOLDS:
+            places = (np.arange(0, len(flat), size)[:, None] + np.flatnonzero(passing)).ravel()
+            found = places[values.take(places) > floor]
+            return found, values.take(found)
+    found = np.flatnonzero(values > floor)
+    return found, values.take(found)
+
+
+def count_above(scores: Tensor, bars: np.ndarray, *, or_equal: bool = False, room: Tensor | None = None) -> np.ndarray:
+    """How many scores in each row are above that row's bar, counted on their device.
+
+    Args:
+        room: Memory of the same shape to work in. Without it, the scores are overwritten.
+    """
+    # Comparing into floats is several times faster than into booleans, which must be widened to be summed.
+    compare = torch.ge if or_equal else torch.gt
+    passing = compare(scores, torch.as_tensor(bars).to(scores)[:, None], out=scores if room is None else room)
+    return passing.sum(dim=1).cpu().numpy().astype(np.int32)

@@ -12,6 +12,7 @@ from cove_lightning.core.scoring import blocks, pairs
 from cove_lightning.core.scoring.pair_table import pair_table
 from cove_lightning.core.scoring.scores import Units
 
+LOADS_AT_ONCE, TRIALS_AT_ONCE = 512, 2048
 # Threads that start together would each build a table of the same pairs. A lock of each set's own would not pickle.
 _BUILDING = threading.Lock()
 
@@ -28,13 +29,13 @@ class CalibrationSet:
         self._highest = np.empty(0, dtype=np.float32)
         self._table: Callable[[np.ndarray], np.ndarray] | None = None
 
-    def highest(self, count: int) -> np.ndarray:
-        """At least the `count` highest pair scores, or all there are, in ascending order."""
+    def highest(self, count: int, guess: float = -np.inf) -> np.ndarray:
+        """At least the `count` highest pair scores, or all there are, in ascending order, faster if over a `guess`."""
         wanted = min(count, self.shape.pairs())
         if len(self._highest) < wanted:
             with _BUILDING:
                 if len(self._highest) < wanted:
-                    self._highest = pairs.highest_scores(self.units, count)
+                    self._highest = pairs.highest_scores(self.units, count, guess)
         return self._highest
 
     def pairs_reaching(self, scores: np.ndarray) -> np.ndarray:
@@ -58,6 +59,28 @@ class CalibrationSet:
         """How many scores of the probe or the reference against calibration units reach the trial's own."""
         bars = torch.as_tensor(scores[:, None], device=self.units.vectors.device)
         return self.count(probes, references, lambda block: block >= bars)
+
+    def load_bounds(self, everyone: Units, ends: np.ndarray, scores: np.ndarray, room: np.ndarray) -> np.ndarray:
+        """A bound on each trial's hub load, which is tightened part by part only until it is within that trial's room.
+
+        Args:
+            ends: Of shape `(2, trials)`, the positions of the probes and of the references in `everyone`.
+        """
+        bounds, memory = np.full(len(scores), self.shape.most_load), blocks.Scratch()
+        for own, facing in zip(ends, self._facing, strict=True):
+            for start in range(0, len(facing), LOADS_AT_ONCE):
+                part, doubtful = facing[start : start + LOADS_AT_ONCE], np.flatnonzero(bounds > room)
+                for some in np.array_split(doubtful, len(doubtful) // TRIALS_AT_ONCE + 1):
+                    block = memory.scores(everyone[own.take(some)], part)
+                    bounds[some] -= len(part) - blocks.count_above(block, scores.take(some), or_equal=True)
+        return bounds
+
+    def degrees(self, units: Units, floor: float) -> np.ndarray:
+        """How many scores above a floor each of some units has with the calibration units that it faces."""
+        counts = np.zeros(len(units), dtype=np.int64)
+        for block in blocks.blocks_of(units, self.units):
+            counts[block.rows] += blocks.count_above(block.scores(), np.array([floor]))
+        return counts
 
     def count(self, probes: Units, references: Units, counts: Callable[[Tensor], Tensor]) -> np.ndarray:
         """How many scores of each trial's probe or reference against calibration units pass a test."""
@@ -110,7 +133,7 @@ class DirectCounts:
     def most_load(self, floor: float) -> int:
         return self._calibration.shape.most_load
 
-    def load_bounds(self, trials: np.ndarray, floor: float) -> int:
+    def load_bounds(self, trials: np.ndarray, floor: float, room: np.ndarray) -> int:
         return self.most_load(floor)
 
     def hub_loads(self, trials: np.ndarray, floor: float) -> np.ndarray:

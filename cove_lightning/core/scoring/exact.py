@@ -125,8 +125,12 @@ def directions(embeddings: Any, name: str) -> Tensor:
     return vectors
 
 
-def products(left: Tensor, right: Tensor) -> Tensor:
-    """Exact float32 dot products of quantised rows: `(..., n, d)` and `(..., k, d)` give `(..., n, k)`."""
+def products(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """Exact float32 dot products of quantised rows: `(..., n, d)` and `(..., k, d)` give `(..., n, k)`.
+
+    Args:
+        out: Memory of that shape, which the result may use.
+    """
     device = left.device.type
     with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
         if _precision_is_lowered(left):
@@ -134,7 +138,7 @@ def products(left: Tensor, right: Tensor) -> Tensor:
             return (left.double() @ right.double().mT).float()
         if left.is_cpu and left.ndim == 2 and left.numel() * len(right) >= LARGE_PRODUCT and _has_fast_onednn():
             return _by_onednn(left, right)
-        return left.float() @ right.float().mT
+        return torch.matmul(left.float(), right.float().mT, out=out)
 
 
 def _precision_is_lowered(tensor: Tensor) -> bool:

@@ -40,10 +40,12 @@ class Nearest:
     def take_in(self, probes: np.ndarray, owners: np.ndarray, scores: np.ndarray) -> None:
         """Count some further scores, each of a probe against one identity's sample."""
         touched, count = np.unique(probes), self.owners.shape[1]
-        probes = np.r_[touched.repeat(count), probes]
-        owners, scores = np.r_[self.owners[touched].ravel(), owners], np.r_[self.scores[touched].ravel(), scores]
+        probes = np.concatenate([touched.repeat(count), probes])
+        owners = np.concatenate([self.owners[touched].ravel(), owners])
+        scores = np.concatenate([self.scores[touched].ravel(), scores])
         order = np.lexsort((-scores, owners, probes))
-        order = order[np.r_[True, (np.diff(probes[order]) != 0) | (np.diff(owners[order]) != 0)]]
+        is_repeat = (np.diff(probes[order]) == 0) & (np.diff(owners[order]) == 0)
+        order = order[np.concatenate([[True], ~is_repeat])]
         order = order[np.lexsort((owners[order], -scores[order], probes[order]))]
         place = np.arange(len(order)) - np.searchsorted(probes[order], probes[order])
         order, place = order[place < count], place[place < count]
@@ -92,22 +94,21 @@ def _best_in(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The row, key and score of each row's `ranked` best identities in a block, and of a few that tie with the last.
 
-    A row that reaches its floor nowhere is passed over.
+    A row that reaches its floor nowhere is passed over. Only what is returned leaves the device.
     """
-    everything = block.scores()
+    everything, device = block.scores(), block.left.vectors.device
     active = np.flatnonzero(everything.amax(dim=1).cpu().numpy() >= floors)
+    scores = everything.index_select(0, torch.as_tensor(active, device=device))
     keys, identity = np.unique(owners, return_inverse=True)
-    places = torch.as_tensor(identity, device=everything.device).expand(len(active), -1)
-    by_identity = everything.new_full((len(active), len(keys)), -torch.inf)
-    scores = by_identity.scatter_reduce_(1, places, everything[active], "amax").cpu().numpy()
+    places = torch.as_tensor(identity, device=device).expand(len(active), -1)
+    scores = scores.new_full((len(active), len(keys)), -torch.inf).scatter_reduce_(1, places, scores, "amax")
     if barred is not None:
-        scores[barred[active, None] == keys] = -np.inf
-    cut = max(len(keys) - ranked, 0)
-    least = scores.max(axis=1, keepdims=True) if ranked == 1 else np.partition(scores, cut, axis=1)[:, [cut]]
+        scores.masked_fill_(torch.as_tensor(barred[active, None] == keys, device=device), -torch.inf)
+    least = scores.amax(dim=1, keepdim=True) if ranked == 1 else scores.topk(min(ranked, len(keys))).values[:, -1:]
     chosen = scores >= least
-    if np.count_nonzero(chosen) > 2 * most_tied * len(active):
+    if int(chosen.count_nonzero()) > 2 * most_tied * len(active):
         # Keys ascend along a row, and ties go to the lower key.
         tied = scores == least
-        chosen &= ~tied | (tied.cumsum(axis=1, dtype=np.int32) <= most_tied)
-    rows, columns = np.nonzero(chosen)
-    return active[rows], keys[columns], scores[rows, columns]
+        chosen &= ~tied | (tied.cumsum(dim=1, dtype=torch.int32) <= most_tied)
+    rows, columns = chosen.nonzero(as_tuple=True)
+    return active[rows.cpu().numpy()], keys[columns.cpu().numpy()], scores[rows, columns].cpu().numpy()

@@ -24,11 +24,16 @@ class Edges:
 
     def where(self, keep: np.ndarray) -> "Edges":
         """The edges that a mask or an index picks."""
-        return Edges(self.left[keep], self.right[keep], self.scores[keep], self.floor)
+        places = np.flatnonzero(keep) if keep.dtype == bool else keep
+        return Edges(self.left.take(places), self.right.take(places), self.scores.take(places), self.floor)
 
     def renumbered(self, positions: np.ndarray) -> "Edges":
         """These edges, with each unit at a new position."""
         return Edges(positions[self.left], positions[self.right], self.scores, self.floor)
+
+    def turned(self) -> "Edges":
+        """These edges, from right to left."""
+        return Edges(self.right, self.left, self.scores, self.floor)
 
     def above(self, floor: float) -> "Edges":
         """These edges, with a floor at least this high."""
@@ -72,33 +77,64 @@ def scan(
     for block in blocks_of(rows, columns):
         part = Edges(*block.above(floor), floor)
         if identities is not None:
-            part = part.where(identities[0][part.left] != identities[1][part.right])
+            part = part.where(identities[0].take(part.left) != identities[1].take(part.right))
         parts.append(part)
         held += len(part)
         if budget is not None and held > 1.25 * budget:
-            parts = [_joined(parts, floor).at_most(budget)]
+            parts = [joined(parts, floor).at_most(budget)]
             floor, held = parts[0].floor, len(parts[0])
-    edges = _joined(parts, floor)
+    edges = joined(parts, floor)
     return edges if budget is None else edges.at_most(budget)
 
 
-def _joined(parts: list[Edges], floor: float) -> Edges:
+def scan_between(
+    units: Units, rows: np.ndarray, columns: np.ndarray, floor: float, budget: int | None, identity: np.ndarray | None
+) -> Edges:
+    """`scan` of two ascending sets of positions in `units`, in which no pair is scored twice where the sets overlap.
+
+    A unit is never paired with itself, and a pair of the overlap stands both ways. Edges are by position in `units`.
+    """
+    shared = np.intersect1d(rows, columns, assume_unique=True)
+    only_rows, only_columns = (np.setdiff1d(each, shared, assume_unique=True) for each in (rows, columns))
+    parts: list[Edges] = []
+    for left, right in ((shared, None), (only_rows, columns), (shared, only_columns)):
+        others = left if right is None else right
+        owners = None if identity is None else (identity[left], identity[others])
+        found = scan(
+            units[left], None if right is None else units[right], floor=floor, budget=budget, identities=owners
+        )
+        floor = found.floor
+        parts.append(
+            Edges(left.astype(np.int32)[found.left], others.astype(np.int32)[found.right], found.scores, floor)
+        )
+    parts = [part.above(floor) for part in parts]
+    return joined([*parts, parts[0].turned()], floor)
+
+
+def joined(parts: list[Edges], floor: float) -> Edges:
+    """The edges of some parts with one floor. The list is emptied."""
     columns = zip(*((part.left, part.right, part.scores) for part in parts), strict=True)
     left, right, scores = (np.concatenate(column) for column in columns)
     parts.clear()  # frees the pieces before the caller makes another copy
     return Edges(left, right, scores, floor)
 
 
-def highest_scores(units: Units, count: int) -> np.ndarray:
-    """The `count` highest raw scores among pairs of `units`, or all of them, in ascending order."""
+def highest_scores(units: Units, count: int, guess: float = -np.inf) -> np.ndarray:
+    """The `count` highest raw scores among pairs of `units`, or all of them, in ascending order.
+
+    Args:
+        guess: A raw score that probably lies under them all. It saves time if so, and changes no result.
+    """
     parts = [np.empty(0, dtype=np.float32)]
-    floor, held = -np.inf, 0
+    floor, held = guess, 0
     for block in blocks_of(units):
         parts.append(block.above(floor)[2])
         held += len(parts[-1])
         if held > 2 * count:
             parts = [np.partition(np.concatenate(parts), held - count)[held - count :].copy()]
             floor, held = float(parts[0][0]), count
+    if held < count and guess > -np.inf:
+        return highest_scores(units, count)
     scores = np.concatenate(parts)
     parts.clear()
     scores.sort()

@@ -200,8 +200,11 @@ class Units:
         return len(self.vectors)
 
     def __getitem__(self, index: slice | np.ndarray) -> "Units":
-        rows = index if isinstance(index, slice) else torch.as_tensor(index, device=self.vectors.device)
         sides = None if self.is_reference is None else self.is_reference[index]
+        rows = index if isinstance(index, slice) else torch.as_tensor(index, device=self.vectors.device)
+        if isinstance(rows, Tensor) and rows.ndim == 1 and rows.dtype in (torch.int32, torch.int64):
+            # This copies whole rows, several times faster than indexing does.
+            return Units(self.score, self.vectors.index_select(0, rows), self.statistics.index_select(0, rows), sides)
         return Units(self.score, self.vectors[rows], self.statistics[rows], sides)
 
     @property
@@ -213,9 +216,11 @@ class Units:
         """The same units in float32, to spare a conversion each time they are scored."""
         return Units(self.score, self.vectors.float(), self.statistics, self.is_reference)
 
-    def against(self, other: "Units") -> Tensor:
-        """Raw scores of every unit here with every unit there."""
-        dots = exact.products(self.vectors, other.vectors)
+    def against(self, other: "Units", out: Tensor | None = None) -> Tensor:
+        """Raw scores of every unit here with every unit there, perhaps in the float32 memory of `out`."""
+        dots = exact.products(self.vectors, other.vectors, out)
+        if self.score.is_cosine:
+            return dots
         return self.score.adjust(dots, self.statistics.unsqueeze(-2), other.statistics.unsqueeze(-3))
 
     def paired(self, other: "Units") -> Tensor:

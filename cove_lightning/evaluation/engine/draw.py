@@ -27,8 +27,10 @@ class Draw:
         highest: The highest calibration pairs, in ascending order.
     """
 
-    def __init__(self, cell: Cell, index: int, graph: TailGraph | None, ladder: Ladder | None, deepest: int) -> None:
-        """No order past `deepest` will be asked for."""
+    def __init__(
+        self, cell: Cell, index: int, graph: TailGraph | None, ladder: Ladder | None, deepest: int, guess: float
+    ) -> None:
+        """No order past `deepest` will be asked for, and its score probably lies above `guess`."""
         self.cell, self.index, self._ladder = cell, index, ladder
         self.units, self.shape = cell.draws[index], cell.shapes[index]
         self.tried = cell.tried_in(index)
@@ -43,7 +45,7 @@ class Draw:
                 calibrates[self.units] = True
                 highest = np.sort(scores[calibrates.take(owners)])[::2]  # each pair stands twice
         if len(highest) < min(deepest, self.shape.pairs()):
-            highest = self.calibration.highest(deepest)
+            highest = self.calibration.highest(deepest, guess)
         self.highest = highest.astype(np.float64)
 
     @cached_property
@@ -94,7 +96,6 @@ class _GraphCounts:
 
     def __init__(self, draw: Draw, trials: Trials) -> None:
         self._draw, self._trials = draw, trials
-        self._kept: tuple[np.ndarray, tuple[np.ndarray, np.ndarray]] | None = None
 
     def between(self, floor: float, ceiling: float) -> np.ndarray:
         start, end = self._trials.count_above(ceiling), self._trials.count_above(floor)
@@ -107,22 +108,29 @@ class _GraphCounts:
         degrees = self._draw.degrees(floor)
         return self._draw.shape.most_load if degrees is None else 2 * int(degrees.max())
 
-    def load_bounds(self, trials: np.ndarray, floor: float) -> np.ndarray:
+    def load_bounds(self, trials: np.ndarray, floor: float, room: np.ndarray) -> np.ndarray:
+        if self._draw.degrees(floor) is None:
+            ends = np.stack([self._trials.probes.take(trials), self._trials.references.take(trials)])
+            # A trial is settled after half of its two rows of scores on average, and a unit takes one whole row.
+            if len(trials) < np.count_nonzero(self._marked(ends)):
+                return self._draw.calibration.load_bounds(
+                    self._draw.cell.units, ends, self._trials.scores[trials], room
+                )
         return self.loads_above(trials, floor)
 
     def loads_above(self, trials: np.ndarray, floor: float) -> np.ndarray:
         probes, references = self._trials.probes.take(trials), self._trials.references.take(trials)
         if (degrees := self._draw.degrees(floor)) is None:
             degrees = np.zeros(len(self._draw.cell.population), dtype=np.int64)
-            for owners, _ in self._scanned(np.r_[probes, references], floor):
-                degrees += np.bincount(owners, minlength=len(degrees))
+            units = np.flatnonzero(self._marked(np.r_[probes, references]))
+            degrees[units] = self._draw.calibration.degrees(self._draw.cell.units[units], floor)
         return degrees.take(probes) + degrees.take(references)
 
     def hub_loads(self, trials: np.ndarray, floor: float) -> np.ndarray:
         asked = np.r_[self._trials.probes.take(trials), self._trials.references.take(trials)]
         bars, wanted = np.tile(self._trials.scores.take(trials), 2), self._marked(asked)
         from_graph, loads = self._draw.neighbours_above(floor), np.zeros(len(asked), dtype=np.int64)
-        for owners, scores in [from_graph] if from_graph else self._scanned(asked, floor):
+        for owners, scores in [from_graph] if from_graph else self._scanned(wanted, floor):
             useful = np.flatnonzero(wanted.take(owners) & (scores >= bars.min()))
             loads += pairs.count_reaching(owners.take(useful), scores.take(useful), asked, bars)
         return loads.reshape(2, -1).sum(axis=0)
@@ -139,17 +147,11 @@ class _GraphCounts:
         marks[units] = True
         return marks
 
-    def _scanned(self, asked: np.ndarray, floor: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """What the graph lacks for at least these units, in parts. If it is one part, the next question reuses it."""
-        wanted, draw = self._marked(asked), self._draw
-        if self._kept and not (wanted & ~self._kept[0]).any():
-            yield self._kept[1]
-            return
-        units = np.flatnonzero(wanted)
+    def _scanned(self, wanted: np.ndarray, floor: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """What the graph lacks for the units of a mask, in parts."""
+        units, draw = np.flatnonzero(wanted), self._draw
         step = max(UNITS_AT_ONCE, PAIRS_AT_ONCE // max(draw.shape.size, 1))
         for start in range(0, len(units), step):
             some = units[start : start + step]
             edges = pairs.scan(draw.cell.units[some], draw.calibration.units, floor=floor)
-            found = some.take(edges.left), edges.scores
-            self._kept = (wanted, found) if len(some) == len(units) else None
-            yield found
+            yield some.take(edges.left), edges.scores

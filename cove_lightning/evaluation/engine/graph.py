@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csc_array, csr_array
 
 from cove_lightning.core.scoring import pairs
 from cove_lightning.core.scoring.calibration_set import kth_highest
 from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine.ladder import Ladder
+from cove_lightning.evaluation.engine.scored_trials import Trials
 
 LEAST_EDGE_BUDGET = 8_000_000
 MOST_EDGE_BUDGET = 20_000_000
@@ -24,7 +25,7 @@ FEW_EDGES = 20_000
 
 @dataclass(frozen=True)
 class TailGraph:
-    """For every unit that ever calibrates, its scores above `floor` with trial units.
+    """For every unit that ever calibrates, its scores above `floor` with the units of the trials that lie above that.
 
     If `square`, its scores with the other calibrating units are there too.
     """
@@ -34,10 +35,9 @@ class TailGraph:
     square: bool
 
     @classmethod
-    def of(cls, edges: Edges, rows: np.ndarray, columns: np.ndarray, size: int, square: bool) -> "TailGraph":
-        """The graph of edges between positions in two lists of units, among `size` units in all."""
-        positions = rows.astype(np.int32)[edges.left], columns.astype(np.int32)[edges.right]
-        return cls(csr_array((edges.scores, positions), shape=(size, size)), edges.floor, square)
+    def of(cls, edges: Edges, size: int, *, square: bool = False) -> "TailGraph":
+        """The graph of some edges among `size` units, each from a unit that calibrates."""
+        return cls(_rows_of(edges, size), edges.floor, square)
 
     def neighbours(self, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The other unit and the score of every edge of some units. Slicing the matrix costs more than a small draw."""
@@ -51,46 +51,56 @@ class TailGraph:
 
 
 def build_graph(
-    cell: Cell, orders: Sequence[int], genuine_units: np.ndarray, ladder: Ladder | None, rungs: Sequence[int]
+    cell: Cell, orders: Sequence[int], genuine: Trials, ladder: Ladder | None, rungs: Sequence[int]
 ) -> TailGraph | None:
     """A graph that holds as deep an order of calibration pairs as fits in memory, or None if none fits.
 
-    The ladder's `rungs` need much the same products, so their trials are collected in the same pass.
+    The ladder's `rungs` need much the same products, so their trials may be collected in the same pass.
     """
     identity, rung = cell.population.identity, min(rungs, default=0)
     rung_units = np.empty(0, dtype=np.int64) if ladder is None else ladder.units(rung)
     drawn = np.flatnonzero(np.bincount(np.concatenate(cell.draws)))
-    tried = np.union1d(genuine_units, rung_units)
-    nodes = np.union1d(drawn, tried)
-
+    everyone = np.union1d(genuine.units, rung_units)
     calibration_pairs = cell.shape.pairs()
-    all_pairs, rung_pairs = (cell.population.shape_of(units).pairs() for units in (nodes, rung_units))
-    crossing = len(drawn) * len(tried) // (1 + cell.population.two_sided)
-    square = all_pairs <= crossing + len(cell.draws) * calibration_pairs + rung_pairs
-    scanned = all_pairs if square else crossing
     budget = min(max(LEAST_EDGE_BUDGET, EDGE_BUDGET_PER_SAMPLE * len(identity)), MOST_EDGE_BUDGET)
     # Draws differ in how deep they reach, the more so the smaller the order.
     depths = [order + order // 2 + 10 for order in orders]
-    fitting = [depth for depth in depths if scanned * min(1, depth / max(calibration_pairs, 1)) <= budget]
+    most_scanned = _pairs_between(cell, drawn, everyone)
+    fitting = [depth for depth in depths if most_scanned * min(1, depth / max(calibration_pairs, 1)) <= budget]
     if not fitting or not calibration_pairs:
         return None
     depth = max(fitting)
     pilots = cell.draws[:PILOT_DRAWS]
     floor = min(kth_highest(pairs.highest_scores(cell.units[units], depth), depth) for units in pilots)
 
-    if not square:
-        sides = identity[drawn], identity[tried]
-        edges = pairs.scan(cell.units[drawn], cell.units[tried], floor=floor, budget=budget, identities=sides)
-        return TailGraph.of(edges, drawn, tried, len(identity), square)
+    # The loads of a trial at or under the floor are never asked of the graph.
+    above = slice(genuine.count_above(floor))
+    tried = np.unique(np.r_[genuine.probes[above], genuine.references[above], rung_units])
+    nodes = np.union1d(drawn, tried)
+    all_pairs, rung_pairs = (cell.population.shape_of(units).pairs() for units in (nodes, rung_units))
+    spared = len(cell.draws) * calibration_pairs if depth == max(depths) else 0
+    if all_pairs > _pairs_between(cell, drawn, tried) + spared + rung_pairs:
+        return TailGraph.of(pairs.scan_between(cell.units, drawn, tried, floor, budget, identity), len(identity))
 
-    sharing = ladder if 2 * rung_pairs >= scanned else None
+    sharing = ladder if 5 * rung_pairs >= all_pairs else None
     lowest = floor if sharing is None else min(floor, sharing.floors[rung])
     units = cell.units if len(nodes) == len(identity) else cell.units[nodes]
     edges = pairs.scan(units, floor=lowest, budget=budget, identities=(identity[nodes], identity[nodes]))
     if sharing is not None:
         for each in rungs:
             sharing.adopt(each, nodes, edges)
-    edges = edges.above(floor)
-    left, right = np.concatenate([edges.left, edges.right]), np.concatenate([edges.right, edges.left])
-    edges = Edges(left, right, np.tile(edges.scores, 2), edges.floor)
-    return TailGraph.of(edges, nodes, nodes, len(identity), square)
+    edges = edges.above(floor).renumbered(nodes.astype(np.int32))
+    return TailGraph.of(pairs.joined([edges, edges.turned()], edges.floor), len(identity), square=True)
+
+
+def _pairs_between(cell: Cell, rows: np.ndarray, columns: np.ndarray) -> int:
+    """About how many pairs `pairs.scan_between` scores."""
+    shared = len(np.intersect1d(rows, columns, assume_unique=True))
+    return (len(rows) * len(columns) - shared**2 // 2) // (1 + cell.population.two_sided)
+
+
+def _rows_of(edges: Edges, size: int) -> csr_array:
+    """The edges by their left unit. With a column for each edge, SciPy neither sorts rows nor looks for repeats."""
+    by_edge = csc_array((edges.scores, edges.left, np.arange(len(edges) + 1, dtype=np.int32)), shape=(size, len(edges)))
+    rows = by_edge.tocsr()
+    return csr_array((rows.data, edges.right.take(rows.indices), rows.indptr), shape=(size, size))

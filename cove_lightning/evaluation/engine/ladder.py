@@ -22,6 +22,7 @@ from cove_lightning.evaluation.measurements import ROUNDING
 
 RUNG_EDGES = 1 << 20
 LEAST_RUNG_EDGES = 1 << 15
+THINNED_SHARE = 1 / 8
 
 
 class ImpostorTrials(Trials):
@@ -69,7 +70,8 @@ class Ladder:
         self._cell, self._identities = cell, identities
         self._units = cell.population.spread_over(identities, sampling.MOST_SAMPLES_EACH, sampling.MOST_UNITS)
         self._sizes = [len(self._units)]
-        self._edges = min(RUNG_EDGES, max(int(RUNG_EDGES * cell.share), LEAST_RUNG_EDGES))
+        share = cell.share * (THINNED_SHARE if cell.is_thinned else 1)
+        self._edges = min(RUNG_EDGES, max(int(RUNG_EDGES * share), LEAST_RUNG_EDGES))
         complete = isqrt(2 * self._edges)
         while self._sizes[-1] > complete:
             self._sizes.append(max(self._sizes[-1] // 2, complete))

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from cove_lightning.core.rules import Rule
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine.draw import Draw
@@ -13,6 +15,8 @@ from cove_lightning.evaluation.engine.scored_trials import Accepted, GenuineTria
 from cove_lightning.evaluation.engine.series import GroupTally, Series
 from cove_lightning.evaluation.engine.variation import variation
 from cove_lightning.evaluation.measurements import Figures
+
+THINNED_DRAWS = 8
 
 
 @dataclass(frozen=True)
@@ -51,16 +55,19 @@ def run_draws(
     tallies = {rule: GroupTally(cell) for rule in tally}
     depths = [depth for rule in rules if (depth := cell.depth(rule)) > 0]
     rungs = sorted({ladder.first_rung(rule.far) for rule in rules}) if ladder else []
-    graph = build_graph(cell, depths, genuine.units, ladder, rungs)
+    graph = build_graph(cell, depths, genuine, ladder, rungs)
+    lowest = np.inf  # of the deepest calibration scores so far, over which the next draw's most often lies
     for index, shape in enumerate(cell.shapes):
-        draw = Draw(cell, index, graph, ladder, max(rule.depth(shape) for rule in rules))
+        deepest = max(rule.depth(shape) for rule in rules)
+        draw = Draw(cell, index, graph, ladder, deepest, lowest if lowest < np.inf else -np.inf)
+        lowest = min(lowest, draw.kth(deepest))
         by_rung: dict[ImpostorTrials, dict[Series, Accepted]] = defaultdict(dict)
         tried = draw.tried[genuine.members]
         for rule, own in series.items():
             own.thresholds[index] = threshold = rule.threshold(draw)
             if len(genuine):
                 own.add_genuine(index, genuine.rates(draw.accepted(rule, genuine, threshold)), tried)
-            if ladder is None:
+            if ladder is None or (cell.is_thinned and index >= THINNED_DRAWS):
                 continue
             impostors = ladder.reaching(rule.far, threshold)
             by_rung[impostors][own] = accepted = draw.accepted(rule, impostors, threshold)

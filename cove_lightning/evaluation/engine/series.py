@@ -56,7 +56,11 @@ class Series:
         for impostors, draws in self.rungs.items():
             if impostors.sampled:
                 typical = np.sort(self.thresholds[draws])[(len(draws) - 1) // 2]
-                shared += len(draws) / len(self.far) * impostors.sampling_error(impostors.influences(typical))
+                shared += (
+                    len(draws)
+                    / sum(map(len, self.rungs.values()))
+                    * impostors.sampling_error(impostors.influences(typical))
+                )
         return shared
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from cove_lightning.core.population import Population
 from cove_lightning.core.rules.best_score import SearchRule
@@ -48,7 +49,7 @@ def measure_search(
         _floor(population, units, draw, {rule: 3 * max(each) // 2 + 10 for rule, each in depths.items()})
         for draw in draws[: graph.PILOT_DRAWS]
     )
-    shared = _graph(units, references, asked, floor, graph.MOST_EDGE_BUDGET)
+    shared = _graph(units, references, asked, floor, graph.MOST_EDGE_BUDGET // 2)
 
     rates = {rule: np.full((3, len(draws)), np.nan) for rule in depths}
     weights = reweighting.weights(population) if reweight else None
@@ -106,15 +107,14 @@ def _calibration_scores(population: Population, units: Units, draw: SearchDraw, 
     best = np.full(len(calibrating), -np.inf)
     own, owners = population.identity[calibrating], population.identity[draw.enrolled]
     for rows, columns, block in pairs.score_blocks(units[calibrating], units[draw.enrolled]):
-        scores = block.cpu().numpy()
-        scores[own[rows, None] == owners[columns]] = -np.inf
-        best[rows] = np.maximum(best[rows], scores.max(axis=1))
+        _, down, across = np.intersect1d(own[rows], owners[columns], assume_unique=True, return_indices=True)
+        block[torch.as_tensor(down), torch.as_tensor(across)] = -torch.inf
+        best[rows] = np.maximum(best[rows], block.amax(dim=1).cpu().numpy())
     return best
 
 
 def _graph(units: Units, references: np.ndarray, probes: np.ndarray, floor: float, budget: int | None) -> TailGraph:
-    edges = pairs.scan(units[references], units[probes], floor=floor, budget=budget)
-    return TailGraph.of(edges, references, probes, len(units), square=False)
+    return TailGraph.of(pairs.scan_between(units, references, probes, floor, budget, None), len(units))
 
 
 def _best(population: Population, draw: SearchDraw, scores: TailGraph) -> _Best:
@@ -146,7 +146,8 @@ def _trials(population: Population, draw: SearchDraw, probes: np.ndarray) -> tup
 
 def _shares(population: Population, probes: np.ndarray) -> np.ndarray:
     """Each probe's share of its identity."""
-    return 1 / np.bincount(population.identity[probes])[population.identity[probes]]
+    identity = population.identity.take(probes)
+    return 1 / np.bincount(identity).take(identity)
 
 
 def _mean_over_identities(population: Population, probes: np.ndarray, outcomes: np.ndarray) -> float:

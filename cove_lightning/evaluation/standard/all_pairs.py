@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from cove_lightning.core import hashing
 from cove_lightning.core.scoring import pairs
@@ -41,12 +43,12 @@ def measure_standard(cell: Cell, names: Collection[str], advance: Callable[[int]
     done = 0
     for queries, references, block in layout.impostor_blocks():
         if tally:
-            tally.add(block)
+            tally.add(_on_host(block, tally))
         if is_ranked:
             ranks.add(queries, block, deep=deep)
             if layout.triangular:
                 ranks.add(references, block.T, deep=deep)
-        before, done = done, min(done + block.size, layout.pairs)
+        before, done = done, min(done + block.numel(), layout.pairs)
         advance(STEPS * done // layout.pairs - STEPS * before // layout.pairs)
 
     values = _settled(tally, layout, genuine, settings, names) if tally else {}
@@ -85,15 +87,20 @@ class _Layout:
         self.impostor_pairs = int((len(self.references) - own[population.identity[self.queries]]).sum())
         self.impostor_pairs //= 1 + self.triangular
 
-    def impostor_blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def impostor_blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, Tensor]]:
         """Positions among the queries and among the references, and their scores. Within an identity those are -inf."""
         units, identity = replace(self._cell.units, is_reference=None), self._cell.population.identity
         queries = units if len(self.queries) == len(units) else units[self.queries]
         for rows, columns, block in pairs.score_blocks(queries, None if self.triangular else units[self.references]):
-            down, across, scores = identity[self.queries[rows]], identity[self.references[columns]], block.cpu().numpy()
+            down, across = identity[self.queries[rows]], identity[self.references[columns]]
             if down.min() <= across.max() and across.min() <= down.max():
-                scores[down[:, None] == across] = -np.inf
-            yield rows, columns, scores
+                block.masked_fill_(torch.as_tensor(down[:, None] == across, device=block.device), -torch.inf)
+            yield rows, columns, block
+
+
+def _on_host(block: Tensor, tally: Tally) -> np.ndarray:
+    """At least those scores of a block that a tally counts. A GPU sends no others."""
+    return (block if block.is_cpu else block[block >= tally.lowest].cpu()).numpy()
 
 
 def _tally(cell: Cell, layout: _Layout, genuine: np.ndarray, names: Collection[str]) -> Tally:
@@ -113,5 +120,5 @@ def _settled(
     # The pilot misled, so every score is counted.
     tally = Tally(genuine, [everything(genuine.dtype)])
     for _, _, block in layout.impostor_blocks():
-        tally.add(block)
+        tally.add(_on_host(block, tally))
     return read_off(tally.curve(layout.impostor_pairs), settings, names)

@@ -84,11 +84,12 @@ class Tally:
     Only the scores within the windows are sorted. The others take two comparisons for each window.
     """
 
-    HELD = 1 << 22
+    HELD, SPARSE = 1 << 22, 32
 
     def __init__(self, ascending_genuine: np.ndarray, windows: Sequence[Window]) -> None:
         """The windows include their ends, do not overlap, and come from the highest down."""
         self._genuine, self._windows = ascending_genuine, windows
+        self.lowest = min((low for low, _ in windows), default=np.inf)
         self._steps = [self._steps_in(np.array(window, dtype=ascending_genuine.dtype)) for window in windows]
         # For each step, the impostors over it and those that reach it.
         self._counts = [np.zeros((len(steps), 2), dtype=np.int64) for steps in self._steps]
@@ -97,13 +98,13 @@ class Tally:
     def add(self, impostors: np.ndarray) -> None:
         """Count some more scores."""
         scores = impostors.ravel()
-        for index, (low, high) in enumerate(self._windows):
-            inside = scores >= low
-            if high < everything(scores.dtype)[1]:
-                over = scores > high
-                self._counts[index] += np.count_nonzero(over)
-                inside ^= over
-            self._held[index].append(scores.take(np.flatnonzero(inside)))
+        for index, (low, high) in reversed(list(enumerate(self._windows))):
+            over = scores > high
+            count = np.count_nonzero(over)
+            self._counts[index] += count
+            self._held[index].append(scores.take(np.flatnonzero((scores >= low) ^ over)))
+            if count < len(scores) // self.SPARSE:  # the higher windows need no others
+                scores = scores.take(np.flatnonzero(over))
             if sum(map(len, self._held[index])) > self.HELD:
                 self._settle(index)
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from cove_lightning.core import versions
 from cove_lightning.core.population import Population
+from cove_lightning.core.scoring import blocks
 from cove_lightning.core.scoring.scores import Units
 
 QUERIES_AT_ONCE = 128
@@ -12,6 +13,8 @@ REFERENCES_AT_ONCE = 8192
 VALUES_AT_ONCE = 1 << 22
 # Sorting a query's scores takes about as long as comparing them with this many bars.
 SORT_COST = 10
+# Copying out one row in so many costs as much as comparing them all.
+FEW_ROWS = 8
 
 
 class Ranks:
@@ -35,35 +38,45 @@ class Ranks:
         self.bars, self._sizes = np.concatenate(bars), np.concatenate(sizes)
         self._starts = self._sizes.cumsum() - self._sizes
         self._reaching = np.zeros(len(self.bars), dtype=np.int32)
+        self._memory = blocks.Scratch()
 
     @property
     def answerable(self) -> np.ndarray:
         """The queries that have a match. The others do not count, as in Market-1501."""
         return np.flatnonzero(self._sizes)
 
-    def add(self, queries: np.ndarray, impostors: np.ndarray, *, deep: bool) -> None:
+    def add(self, queries: np.ndarray, impostors: Tensor, *, deep: bool) -> None:
         """Count a row of scores for each of some queries. Unless it is `deep`, only against each one's best match."""
-        best, starts = impostors.max(axis=1), self._starts[queries]
+        best, starts = impostors.amax(dim=1).cpu().numpy(), self._starts[queries]
         if not deep:
             tops = starts + self._sizes[queries] - 1
             rows = np.flatnonzero((tops >= starts) & (best >= self.bars[tops]))
-            self._reaching[tops[rows]] += _row_counts(impostors[rows] >= self.bars[tops[rows], None])
+            self._count(impostors, rows, tops[rows])
             return
         at_stake = _count_up_to(self.bars, starts, self._sizes[queries], best, "right")
         # Each query's lowest bars are compared with the whole block, and the queries that have more are sorted.
-        layers = min(range(SORT_COST + 1), key=lambda count: count + SORT_COST * np.mean(at_stake > count))
+        choices = np.arange(SORT_COST + 1)
+        layers = int(np.argmin(choices + SORT_COST * (at_stake > choices[:, None]).mean(axis=1)))
         for layer in range(layers):
-            asking = at_stake > layer
-            bars = np.full(len(queries), np.inf, dtype=impostors.dtype)
-            bars[asking] = self.bars[starts[asking] + layer]
-            self._reaching[starts[asking] + layer] += _row_counts(impostors >= bars[:, None])[asking]
+            rows = np.flatnonzero(at_stake > layer)
+            self._count(impostors, rows, starts[rows] + layer)
         if len(rest := np.flatnonzero(at_stake > layers)):
-            scores, counts = np.ascontiguousarray(impostors[rest]), at_stake[rest] - layers
+            scores, counts = _rows(impostors, rest).cpu().numpy(), at_stake[rest] - layers
             scores.sort(axis=1)
             row, places = np.repeat(np.arange(len(rest)), counts), _ranges(starts[rest] + layers, counts)
             width = scores.shape[1]
             under = _count_up_to(scores.ravel(), row * width, np.full(len(row), width), self.bars[places], "left")
             self._reaching[places] += width - under
+
+    def _count(self, impostors: Tensor, rows: np.ndarray, places: np.ndarray) -> None:
+        """Count the scores in each of some rows that reach the bar at its place."""
+        if FEW_ROWS * len(rows) < len(impostors):
+            self._reaching[places] += blocks.count_above(_rows(impostors, rows), self.bars[places], or_equal=True)
+            return
+        bars = np.full(len(impostors), np.inf, dtype=self.bars.dtype)
+        bars[rows] = self.bars[places]
+        counts = blocks.count_above(impostors, bars, or_equal=True, room=self._memory.like(impostors))
+        self._reaching[places] += counts[rows]
 
     def share_within(self, rank: int) -> float:
         """The share of queries with a match among their first so many references. A tie counts against."""
@@ -113,8 +126,5 @@ def _count_up_to(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, bars
     return count
 
 
-def _row_counts(mask: np.ndarray) -> np.ndarray:
-    """NumPy is several times faster at this on narrow sums, and on whole words where rows are contiguous."""
-    if mask.flags.c_contiguous and mask.shape[1] % 8 == 0 and versions.numpy_counts_bits():
-        return np.bitwise_count(mask.view(np.uint64)).sum(axis=1, dtype=np.int32)
-    return mask.view(np.uint8).sum(axis=1, dtype=np.min_scalar_type(mask.shape[1]))
+def _rows(scores: Tensor, rows: np.ndarray) -> Tensor:
+    return scores.index_select(0, torch.as_tensor(rows, device=scores.device))
