@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measuring import KERNELS, announce, embeddings_for, in_own_process, side_by_side, table
+from measuring import KERNELS, announce, bare_product, embeddings_for, in_own_process, side_by_side, table
 
 from cove_lightning import Matching, load_data, load_encoder
 from cove_lightning.core.rules.discovery import DiscoveryRule
@@ -55,12 +55,6 @@ def listed(name, tables, identities):
 def synthetic(rows):
     embeddings = embeddings_for([2] * rows, 512)[0]
     return embeddings[::2], embeddings[1::2]
-
-
-def bare_product(multiply, left, right):
-    for rows in left.split(1024):
-        for columns in right.split(1024):
-            multiply(rows, columns)
 
 
 def proposing(left, right):

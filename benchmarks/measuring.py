@@ -13,11 +13,25 @@ import torch
 
 from cove_lightning import hub_model
 
+BLOCK = 1024
 # A float32 baseline gets the faster of these. Which it is depends on the processor.
 KERNELS = {
     "torch.mm": lambda left, right: left @ right.T,
     "oneDNN": lambda left, right: torch.nn.functional.linear(left.to_mkldnn(), right).to_dense(),
 }
+
+
+def bare_product(multiply, left, right):
+    for rows in left.split(BLOCK):
+        for columns in right.split(BLOCK):
+            multiply(rows, columns)
+
+
+def half_product(embeddings, multiply):
+    blocks = embeddings.split(BLOCK)
+    for index, rows in enumerate(blocks):
+        for columns in blocks[index:]:
+            multiply(rows, columns)
 
 
 def embeddings_for(counts, width):

@@ -4,19 +4,10 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from measuring import KERNELS, announce, embeddings_for, real_embeddings, side_by_side, table
+from measuring import KERNELS, announce, embeddings_for, half_product, real_embeddings, side_by_side, table
 
 from cove_lightning import evaluate
 from cove_lightning.core.rules import RULES
-
-BLOCK = 1024
-
-
-def half_product(embeddings, multiply):
-    blocks = embeddings.split(BLOCK)
-    for index, rows in enumerate(blocks):
-        for columns in blocks[index:]:
-            multiply(rows, columns)
 
 
 def row(name, embeddings, identities):

@@ -11,7 +11,7 @@ from cove_lightning.cli.runs import PreparedRun, check, folder_name
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.core.rules import Cove, rule_named
 from cove_lightning.core.rules.compared import Oracle, Quantile
-from cove_lightning.report.render import pages
+from cove_lightning.report.render import outline, pages
 from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, far_text, number
 from cove_lightning.report.report import Report, files_of_report
 from cove_lightning.storage import folders
@@ -78,7 +78,7 @@ def run(options: Evaluating) -> int:
         contents = with_list(SUMMARY.listing, summary, contents)
     folders.save(output, contents, earlier, layout.unsure)
     for done in saved:
-        console.show(done.report)
+        console.show(done.report if options.details else outline.screen_blocks(done.report))
         console.say(f"Saved {done.folder / 'report.html'}, with report.json and the plots.")
     if has_summary:
         console.show(_summary_of(saved))

@@ -23,21 +23,29 @@ from cove_lightning.evaluation.planning import Planning
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluating(Options):
-    """The options of `cove evaluate`. `planned` is `run` with the changes of each of a config's `runs`."""
+class Runs(Options):
+    """What `evaluate` and `compare` share. `planned` is `run` with the changes of each of a config's `runs`."""
 
     output: str = option("cove-output", "the folder to write to")
     runs: list[dict[str, Any]] | None = option(None, "in a config: several runs, each changing some options")
     run: Run = section(Run)
     planned: tuple[Run, ...] = ()
 
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluating(Runs):
+    """The options of `cove evaluate`."""
+
+    details: bool = switch("also print the compared rules and the notes on the method, which the saved report has")
+
     @classmethod
     def among(cls, values: Mapping[str, Any], **changes: Any) -> Self:
-        return cls(output=values["output"], planned=tuple(_planned({**values, **changes})))
+        planned = tuple(_planned({**values, **changes}))
+        return cls(output=values["output"], details=values["details"], planned=planned)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparing(Evaluating):
+class Comparing(Runs):
     """The options of `cove compare`, where each source or encoder is a run, and each run meets every score."""
 
     baseline: str | None = option(

@@ -210,3 +210,18 @@ def test_seeking_the_lowest_tar_is_warned_of():
         trainer(COVECallback(**NOISY), ModelCheckpoint(monitor="val_tar_far_5e_2"), max_epochs=1).fit(
             Passthrough(), NoisyData()
         )
+
+
+@pytest.mark.slow
+def test_a_large_epoch_of_fit_measures_the_far_thinly_and_logs_the_same_tar(monkeypatch):
+    monkeypatch.setattr("cove_lightning.evaluation.protocol.THINNED_FROM", 100)
+    callback = COVECallback(**NOISY)
+    runner = trainer(callback, max_epochs=1, enable_checkpointing=False)
+    runner.fit(Passthrough(), NoisyData())
+    thin, whole = callback.report.result(0.05), by_position(*noisy()).result(0.05)
+    assert thin.tar_by_draw == whole.tar_by_draw
+    assert thin.measured_far_by_draw[:8] == whole.measured_far_by_draw[:8]
+    assert thin.measured_far_error > 2 * whole.measured_far_error
+    assert "the FAR is measured in 8 draws" in " ".join(callback.report.notes)
+    runner.validate(Passthrough(), NoisyData(), verbose=False)
+    assert callback.report.result(0.05) == whole

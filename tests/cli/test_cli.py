@@ -258,3 +258,16 @@ def test_verifying_texts_guards_against_what_only_looks_like_a_match(cove, tmp_p
     assert "--text-files" in cove(*verify, "a.txt", "a.txt", code=2).err
     assert "accept" in cove(*verify, "a.txt", "a.txt", "--text-files").out
     assert "Give the folder" in cove(*verify, "--verifier", "cove-verifier/verifier.json", "x", "y", code=2).err
+
+
+def test_the_default_output_fits_a_screen_and_a_flag_adds_the_compared_rules(cove):
+    embeddings, identities = noisy(200)
+    np.savez("rows.npz", embeddings=embeddings, identities=identities)
+    brief, detailed = (cove("evaluate", "--data", "rows.npz", "--draws", 5, *more).out for more in ([], ["--details"]))
+    assert len(brief.splitlines()) <= 24
+    for printed in (brief, detailed):
+        assert "COVE accepts" in printed
+        assert "95% interval" in printed
+        assert "What would help" in printed
+    assert "oracle" not in brief
+    assert "oracle" in detailed

@@ -69,8 +69,24 @@ def _cmc(report: Findings) -> list[Picture]:
     return [CMC] if report.cmc else []
 
 
+def screen_blocks(report: Findings) -> list[Block]:
+    """The sentence, the TARs and the next steps, which fit one screen, and any further figures that were asked for."""
+    return [
+        Text(title(report), "title"),
+        headline.lead(report),
+        *_cautions(report),
+        *(block for block in headline.at_a_glance(report) if isinstance(block, TableBlock)),
+        *(Text(note, "note") for note in _data_notes(report)),
+        *metric_blocks({"value": report}),
+        *search_blocks(report, brief=True),
+        *group_section.in_brief(report),
+        *mistakes.diagnostics_blocks(report, brief=True),
+        *advice_blocks(report),
+    ]
+
+
 def summary_blocks(report: Findings) -> list[Block]:
-    """The answer, the tables and the next steps: what a terminal shows."""
+    """The answer, the tables of every rule and the next steps: what a printed report shows."""
     return [
         Text(title(report), "title"),
         *_answer(report),
@@ -132,21 +148,23 @@ def page_blocks(report: Findings) -> list[Block]:
     ]
 
 
+def _cautions(report: Findings) -> list[Block]:
+    chained = (report.data or {}).get("assumed_distinct") and headline.promised_rows(report)
+    warnings = [*([_ASSUMED_DISTINCT] if chained else []), *report.data_warnings, *report.warnings]
+    picked = [] if report.picked_checkpoint is None else [Text(_PICKED[report.picked_checkpoint])]
+    return [*(Text(warning, "warning") for warning in warnings), *picked]
+
+
 def _answer(report: Findings) -> list[Block]:
     settings = report.settings
-    chained = (report.data or {}).get("assumed_distinct")
-    warnings = [Text(warning, "warning") for warning in (*report.data_warnings, *report.warnings)]
-    if report.picked_checkpoint is not None:
-        warnings.append(Text(_PICKED[report.picked_checkpoint]))
     if not headline.promised_rows(report):
-        return [headline.lead(report), *warnings]
+        return [headline.lead(report), *_cautions(report)]
     promise = guarantee.promise(
         settings.num_calibration, settings.confidence, settings.probe_in_calibration, per_group=settings.per_group
     )
     return [
         headline.lead(report),
-        *([Text(_ASSUMED_DISTINCT, "warning")] if chained else []),
-        *warnings,
+        *_cautions(report),
         *headline.at_a_glance(report),
         Text(f"COVE decides a pair by comparing it with a calibration set of other identities. {promise.text}"),
         *guarantee.layout(
