@@ -101,7 +101,7 @@ WORKS = {
 
 def measure(name, screens):
     warnings.simplefilter("ignore")
-    module = next(each for key, each in sys.modules.items() if key.startswith("cove_") and key.endswith(".screening"))
+    module = screening()
     own = module.is_worthwhile
     module.is_worthwhile = own if screens else lambda: False
     try:
@@ -110,13 +110,18 @@ def measure(name, screens):
         module.is_worthwhile = own
 
 
+def screening():
+    """This module has moved between versions."""
+    return next(each for key, each in sys.modules.items() if key.startswith("cove_") and key.endswith(".screening"))
+
+
 def location():
     return cove_lightning.__file__
 
 
 def rows(earlier, rounds):
     for name, (_, baseline) in WORKS.items():
-        for screens in (False, True) if baseline else (False,):
+        for screens in (False, True) if baseline and screening().is_worthwhile() else (False,):
             times = []
             for _ in range(rounds):
                 before, expected = earlier.submit(measure, name, screens).result()

@@ -48,9 +48,10 @@ def isolated(monkeypatch, tmp_path, request):
 
 
 @pytest.fixture(autouse=True)
-def screened_wherever_exact(monkeypatch):
-    """Whether screening is used hangs on a timing, which a test must not."""
-    monkeypatch.setattr(screening, "is_worthwhile", EXACT_INT8)
+def screened_wherever_exact(monkeypatch, request):
+    """Screening hangs on a timing, which a test of it must not. Slow tests keep that: int8 can be 25 times slower."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(screening, "is_worthwhile", EXACT_INT8)
 
 
 @pytest.fixture

@@ -87,7 +87,7 @@ def private_names_touched(source):
     """The private names that some source imports, or reads from anything but itself, by dot or by `getattr`."""
     names = [name for each in imported(source, "cove_lightning.cli") for name in each.split(".")]
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()", "object"):
             names.append(node.attr)
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr"):
             names.append(str(getattr(node.args[1], "value", "")))

@@ -1,6 +1,7 @@
 """A program written against a release keeps working. Later code may add to what record_release.py recorded."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -123,7 +124,10 @@ def test_sweep_and_compare_pass_on_the_options_of_evaluate(release, function):
     defaults = recorded(release, "keyword_options")[function]
     # Without sample ids, a comparison draws by ids of its own making.
     least |= {"sample_ids": second["sample_ids"]}
-    assert run(**least) == run(**defaults | least) == cove_lightning.evaluate(**least)
+    expected = cove_lightning.evaluate(**least)
+    if function == "compare":  # it makes no separate run for advice on scores
+        expected = replace(expected, score_trial=None)
+    assert run(**least) == run(**defaults | least) == expected
 
     changed = second | recording.SMALL | {"split": "fixed", "calibration": recording.as_pool(first), "seed": 1}
     changed |= {"score": "snorm", "cohort": 0.25, "cohort_top_k": 12, "rules": "all", "diagnostics": True}

@@ -27,7 +27,8 @@ def test_a_default_trainer_counts_each_epoch_alone():
     run = Trainer(callbacks=[callback], max_epochs=2, log_every_n_steps=1)
     run.fit(Passthrough(widths=(16, 6)), NoisyData())
     assert run.callback_metrics[KEY] == tar(embeddings[:, :6], identities)
-    assert replace(callback.report, checkpoint=None) == by_position(embeddings[:, :6], identities)
+    expected = replace(by_position(embeddings[:, :6], identities), picked_checkpoint=True, score_trial=None)
+    assert replace(callback.report, checkpoint=None) == expected
 
 
 def test_keys_under_validate_and_test():

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.skipif(not screening._is_exact(), reason="This torch ha
 def screened(monkeypatch):
     """Screens small blocks too, however slow that is, and lists for each whether the screen helped."""
     outcomes, candidates = [], screening.candidates
+    monkeypatch.setattr(screening, "is_worthwhile", lambda: True)
     for name, value in (("BLOCK", 64), ("LEAST_SCREENED_SIDE", 1), ("LEAST_SCREENED_WIDTH", 1)):
         monkeypatch.setattr(blocks, name, value)
 

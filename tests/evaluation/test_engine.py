@@ -146,8 +146,8 @@ def test_a_large_set_needs_no_whole_matrix_and_no_particular_block(monkeypatch):
     options = {"far": 1e-3, "num_calibration": 300, "draws": 5}
     largest, products = [0], exact.products
 
-    def watched(left, right):
-        largest[0] = max(largest[0], (found := products(left, right)).numel())
+    def watched(*arguments):
+        largest[0] = max(largest[0], (found := products(*arguments)).numel())
         return found
 
     monkeypatch.setattr(exact, "products", watched)

@@ -219,7 +219,8 @@ def test_with_no_far_in_reach_there_are_figures_and_no_empty_plot():
     report = evaluate(*noisy(), far=1e-6, draws=1)
     assert "1 in 1,000,000 needs 1,413 identities to calibrate on, and this run set aside 20 of its 40" in lead(report)
     assert f"{report.metrics['eer']:.2%}" in page(report)
-    assert {path.name for path in report.save("out").glob("*.png")} == {"report-scores.png", "report-det.png"}
+    plots = {path.name for path in report.save("out").glob("*.png")}
+    assert plots == {"report-scores.png", "report-det.png", "report-cmc.png"}
     assert [bool(axes.has_data()) for axes in report.plot().axes] == [True, True]
     pyplot.close("all")
 
