@@ -3,6 +3,7 @@
 Run it in a clone. Each version has a process of its own, and they take turns. Set OPENBLAS_CORETYPE as for search.py.
 """
 
+import logging
 import multiprocessing
 import statistics
 import subprocess
@@ -63,7 +64,7 @@ def search(probes, enrolled, repeats):
     gallery = Gallery(units[-enrolled:], np.arange(enrolled))
     found = gallery.search(units[:probes])
     seconds = statistics.median(timed(partial(gallery.search, units[:probes])) for _ in range(repeats))
-    return seconds, (found.matches, found.scores.tolist())
+    return seconds, (found.identities, found.scores.tolist())
 
 
 def fastest_product(product):
@@ -88,11 +89,12 @@ def by_faiss():
     return statistics.median(timed(partial(index.search, units[:1], 1)) for _ in range(101))
 
 
-# Each work has its baseline, if it has one. Narrow embeddings are never screened.
+# Each work has its baseline, if it has one. Only those are timed with screening too.
 WORKS = {
     "an epoch of `fit`, 60,000 x 512": (partial(epoch, 512), partial(half_of, 12_000, 5, 512)),
     "the same at width 32": (partial(epoch, 32), None),
-    'the same with `metrics="all"` and `fpir`': (partial(epoch, 32, metrics="all", fpir=0.01), None),
+    'with `metrics="all"` and `fpir`, width 512': (partial(epoch, 512, metrics="all", fpir=0.01), None),
+    'with `metrics="all"` and `fpir`, width 32': (partial(epoch, 32, metrics="all", fpir=0.01), None),
     "200 draws on 20,000 x 768": (draws, partial(half_of, 4000, 5, 768)),
     "2,000 probes in 100,000 x 512": (partial(search, 2000, 100_000, 3), whole_product),
     "one probe in 6,000 x 512": (partial(search, 1, 6000, 101), by_faiss),
@@ -101,6 +103,7 @@ WORKS = {
 
 def measure(name, screens):
     warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
     module = screening()
     own = module.is_worthwhile
     module.is_worthwhile = own if screens else lambda: False

@@ -69,9 +69,9 @@ class Cell:
         """A rule's median budget over the draws."""
         return median_low(rule.budget(shape) for shape in self.shapes)
 
-    def depth(self, rule: Rule) -> int:
-        """The most calibration pairs that a rule reads in any draw."""
-        return max(map(rule.depth, self._shape_counts))
+    def depths(self, rules: Sequence[Rule]) -> list[int]:
+        """For each of some rules that reads calibration pairs, the most that it reads in any draw."""
+        return [depth for rule in rules if (depth := max(map(rule.depth, self._shape_counts))) > 0]
 
     def reaches(self, rule: Rule) -> bool:
         """Whether a rule can accept anything in some draw."""

@@ -9,13 +9,14 @@ from cove_lightning.core.feedback import progress
 from cove_lightning.core.rules import Rule
 from cove_lightning.core.rules.best_score import SearchRule
 from cove_lightning.core.scoring import pairs, shift
+from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.evaluation.calibration_cells import Cell
-from cove_lightning.evaluation.engine import explaining, pooling, reweighting, tails
+from cove_lightning.evaluation.engine import explaining, graph, pooling, reweighting, tails
 from cove_lightning.evaluation.engine.ladder import Ladder
 from cove_lightning.evaluation.engine.loop import DrawResults, run_draws
 from cove_lightning.evaluation.engine.scored_trials import GenuineTrials
 from cove_lightning.evaluation.engine.series import sampling_of
-from cove_lightning.evaluation.measurements import Measurements, SearchFigures
+from cove_lightning.evaluation.measurements import Measurements, SearchFigures, StandardMetrics
 from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.search.identification import measure_search
 from cove_lightning.evaluation.settings import CURVE_FPIRS, METRICS
@@ -25,28 +26,37 @@ from cove_lightning.evaluation.standard.trial_list import TrialList, measure_lis
 
 def measure(protocol: Protocol, *, reweight: bool = False, trials: TrialList | None = None) -> Measurements:
     """All that a report needs. With `reweight`, also what a comparison's intervals need."""
-    measured = _guaranteed(protocol, reweight)
-    # With no FAR in reach, the standard metrics are all that a report can show.
-    if names := protocol.settings.metrics or (() if protocol.rules else METRICS):
-        with progress("Standard metrics", all_pairs.STEPS) as advance:
-            measured = replace(measured, standard=all_pairs.measure_standard(protocol.whole, names, advance))
+    standard, tail = _standard(protocol)
+    measured = replace(_guaranteed(protocol, tail, reweight), standard=standard)
     if trials is None:
         return measured
     return replace(measured, listed=measure_listed(trials, protocol.whole.score, protocol.settings).listed)
 
 
-def _guaranteed(protocol: Protocol, reweight: bool) -> Measurements:
+def _standard(protocol: Protocol) -> tuple[StandardMetrics | None, Edges | None]:
+    """The standard metrics and, where their pass meets every pair that the draws need, the highest of those."""
+    # With no FAR in reach, the standard metrics are all that a report can show.
+    if not (names := protocol.settings.metrics or (() if protocol.rules else METRICS)):
+        return None, None
+    whole, collector = protocol.whole, None
+    if protocol.settings.split == "random" and not protocol.grouping:
+        collector = graph.tail_collector(whole, whole.depths(protocol.rules))
+    with progress("Standard metrics", all_pairs.STEPS) as advance:
+        return all_pairs.measure_standard(whole, names, advance, collector)
+
+
+def _guaranteed(protocol: Protocol, tail: Edges | None, reweight: bool) -> Measurements:
     settings, grouping = protocol.settings, protocol.grouping
     # A guarantee for each group survives a change in the groups' shares, which the shift test would flag.
     shift_p_value = None if grouping else _shift_p_value(protocol.whole)
-    measured = Measurements(shift_p_value=shift_p_value, searches=_searches(protocol, reweight))
+    measured = Measurements(shift_p_value=shift_p_value, searches=_searches(protocol, tail, reweight))
     if not protocol.rules:
         return _explained(protocol, measured, None)
     leads = [settings.cove(far) for far in protocol.reachable]
 
     def measured_cell(cell: Cell, advance: Callable[[int], None]) -> tuple[Measurements, DrawResults]:
         tally = leads if protocol.population.groups and not grouping else []
-        done = run_draws(cell, protocol.rules, measure_far=True, tally=tally, advance=advance)
+        done = run_draws(cell, protocol.rules, measure_far=True, tally=tally, known=tail, advance=advance)
         found = replace(
             measured,
             figures=done.figures(with_variation=True),
@@ -77,7 +87,7 @@ def measure_tar(protocol: Protocol, rules: Sequence[Rule]) -> Measurements:
     return pooling.pooled(protocol.grouping, parts) if protocol.grouping else parts[0]
 
 
-def _searches(protocol: Protocol, reweight: bool) -> dict[SearchRule, SearchFigures]:
+def _searches(protocol: Protocol, tail: Edges | None, reweight: bool) -> dict[SearchRule, SearchFigures]:
     if (search := protocol.search) is None:
         return {}
     asked = protocol.settings.fpir or ()
@@ -85,7 +95,7 @@ def _searches(protocol: Protocol, reweight: bool) -> dict[SearchRule, SearchFigu
         search.rule(fpir) for fpir in dict.fromkeys((*asked, *(each for each in CURVE_FPIRS if each > min(asked) / 20)))
     ]
     with progress("Galleries", protocol.settings.draws) as advance:
-        return measure_search(search, protocol.whole.units, rules, reweight=reweight, advance=advance)
+        return measure_search(search, protocol.whole.units, rules, tail, reweight=reweight, advance=advance)
 
 
 def _explained(protocol: Protocol, measured: Measurements, done: DrawResults | None) -> Measurements:

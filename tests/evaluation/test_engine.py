@@ -10,7 +10,7 @@ from support import lay_out, noisy, tied
 from cove_lightning import evaluate, hub_model
 from cove_lightning.core import genuine
 from cove_lightning.core.rules import RULES
-from cove_lightning.core.scoring import blocks, exact
+from cove_lightning.core.scoring import blocks, exact, pairs
 from cove_lightning.core.shapes import Shape
 from cove_lightning.evaluation.engine import bootstrap, graph, ladder, loop, scored_trials
 
@@ -103,6 +103,35 @@ def test_the_graph_only_saves_time(way, monkeypatch):
 
     monkeypatch.setattr(loop, "build_graph", shallow if way == "shallow graph" else lambda *given: None)
     assert evaluate(embeddings, identities, **options) == expected
+
+
+@pytest.mark.parametrize("score", ["cosine", "csls", "whitened"])
+@pytest.mark.parametrize("budget", [300, 10**6])
+@pytest.mark.parametrize("data", [tied(3, 120), hub_model(num_identities=120, hub_share=0.03)], ids=["tied", "hubs"])
+@pytest.mark.filterwarnings("ignore::cove_lightning.COVEWarning")
+def test_sharing_the_pass_of_the_standard_metrics_only_saves_time(data, budget, score, monkeypatch):
+    options = {"far": (0.1, 1e-2), "fpir": 0.1, "draws": 6, "score": score, "rules": "all", "metrics": "all"}
+    monkeypatch.setattr(blocks, "BLOCK", 64)
+    monkeypatch.setattr(graph, "tail_collector", lambda *given: None)
+    expected = evaluate(*data, **options)
+    collector = pairs.Collector(-np.inf, budget)  # the small budget leaves it too shallow for most draws
+    monkeypatch.setattr(graph, "tail_collector", lambda *given: collector)
+    assert evaluate(*data, **options) == expected
+    assert (collector.floor > -np.inf) == (budget == 300)
+
+
+def test_the_draws_and_the_search_make_no_pass_of_their_own_beside_the_standard_metrics(monkeypatch):
+    data, options = hub_model(num_identities=1200), {"far": 1e-3, "fpir": 0.01, "draws": 20, "score": "csls"}
+    scanned, scan = [], pairs.scan
+    monkeypatch.setattr(
+        pairs, "scan", lambda rows, *rest, **given: scanned.append(len(rows)) or scan(rows, *rest, **given)
+    )
+    expected = evaluate(*data, **options)
+    assert max(scanned) > 2500
+    scanned.clear()
+    found = evaluate(*data, metrics="all", **options)
+    assert max(scanned) < 2500
+    assert (found.results, found.searches) == (expected.results, expected.searches)
 
 
 def test_draws_are_uniform_over_identities_and_their_samples():

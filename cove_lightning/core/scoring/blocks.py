@@ -103,8 +103,7 @@ class Block:
         if (screened := self.screened(floor)) is not None:
             rows, columns, scores = (each[screened[2] > floor] for each in screened)
         else:
-            found, scores = _entries_above(self.memory.scores(self.left, self.right).flatten(), floor)
-            rows, columns = np.divmod(found.astype(np.int32), len(self.columns))
+            rows, columns, scores = entries_above(self.memory.scores(self.left, self.right), floor)
             if self.diagonal:
                 upper = np.flatnonzero(rows < columns)
                 rows, columns, scores = rows.take(upper), columns.take(upper), scores.take(upper)
@@ -122,16 +121,20 @@ def blocks_of(rows: Units, columns: Units | None = None, codes: screening.Codes 
     triangular = columns is None and rows.is_reference is None
     memory = Scratch()
     for down, across in _meetings(rows, others)[: 1 if columns is None else 2]:
-        screen, wide = None, size
+        screen = None
         if codes is not None:
-            screen, wide = _Screen(codes.centre, codes), size * max(1, min(MOST_WIDENING, size // max(len(down), 1)))
+            screen = _Screen(codes.centre, codes)
         elif min(len(down), len(across)) >= LEAST_SCREENED_SIDE and _suits_screening(rows, max(len(down), len(across))):
             screen = _Screen(screening.centre_of(others.vectors))
+        # Columns that must first be converted or coded stay few, so that they stay in the processor's cache.
+        are_ready = codes is not None or others.vectors.is_floating_point()
+        widening = max(1, min(MOST_WIDENING, size // max(len(down), 1))) if are_ready else 1
+        wide = size * widening
+        # A screen has no floor until one block is scored in full. So where blocks are wide, that one is narrow.
+        opening = max(size // min(widening, MOST_NARROWING), 1) if screen else wide
         for top in range(0, len(down), size):
             band, first = _taken(rows, down[top : top + size]).widened(), top if triangular else 0
-            # A search has no floor until it has scored one block in full. So where blocks are wide, that one is narrow.
-            second = first + max(size // min(wide // size, MOST_NARROWING), 1)
-            for start, end in pairwise([first, *range(second, len(across), wide), len(across)]):
+            for start, end in pairwise([first, *range(first + opening, len(across), wide), len(across)]):
                 if len(side := across[start:end]):
                     places = (ROWS, top), (ROWS if triangular else COLUMNS, start)
                     diagonal = triangular and start == top
@@ -165,7 +168,14 @@ def _taken(units: Units, ascending: np.ndarray) -> Units:
     return units[first : last + 1] if last - first + 1 == len(ascending) else units[ascending]
 
 
-def _entries_above(flat: Tensor, floor: float) -> tuple[np.ndarray, np.ndarray]:
+def entries_above(scores: Tensor, floor: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The row, column and value of each score strictly above a floor. No others leave their device."""
+    found, values = _flat_entries_above(scores.flatten(), floor)
+    rows, columns = np.divmod(found.astype(np.int32), scores.shape[1])
+    return rows, columns, values
+
+
+def _flat_entries_above(flat: Tensor, floor: float) -> tuple[np.ndarray, np.ndarray]:
     if not flat.is_cpu:
         positions = (flat > floor).nonzero().flatten()
         return positions.cpu().numpy(), flat[positions].cpu().numpy()

@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cove_lightning.core.scoring.blocks import Block, blocks_of
 from cove_lightning.core.scoring.scores import Units
 from cove_lightning.core.scoring.screening import Codes
 
 NOBODY = np.iinfo(np.uint64).max
+# Up to so many scores of a block for each probe, sorting them costs less than taking each identity's best first.
+FEW_SCORES = 8
 
 
 class References(NamedTuple):
@@ -76,7 +79,7 @@ def nearest(
             floors = found.scores[block.rows, ranked - 1]
             barred = None if own is None else own[block.rows]
             if (screened := block.screened(floors)) is None:
-                rows, keys, scores = _best_in(block, owners[block.columns], floors, barred, ranked, places)
+                rows, keys, scores = _contenders(block, owners, floors, barred, ranked, places)
             else:
                 rows, columns, scores = screened
                 keys = owners[block.columns[columns]]
@@ -89,26 +92,42 @@ def nearest(
     return found
 
 
-def _best_in(
+def _contenders(
     block: Block, owners: np.ndarray, floors: np.ndarray, barred: np.ndarray | None, ranked: int, most_tied: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The row, key and score of each row's `ranked` best identities in a block, and of a few that tie with the last.
+    """The row, key and score of all in a block that could be among a row's `ranked` best, and of a few that cannot.
 
-    A row that reaches its floor nowhere is passed over. Only what is returned leaves the device.
+    Only what is returned leaves the device.
     """
-    everything, device = block.scores(), block.left.vectors.device
-    active = np.flatnonzero(everything.amax(dim=1).cpu().numpy() >= floors)
-    scores = everything.index_select(0, torch.as_tensor(active, device=device))
+    scores, owners = block.scores(), owners.take(block.columns)
+    highest = scores.amax(dim=1).cpu().numpy()
+    active = np.flatnonzero(highest >= floors)
+    if len(active) < len(scores):
+        scores = scores.index_select(0, torch.as_tensor(active, device=scores.device))
+    bars = highest if ranked == 1 and barred is None else floors
+    chosen = scores >= torch.as_tensor(bars[active, None]).to(scores)
+    if int(chosen.count_nonzero()) > FEW_SCORES * len(floors):
+        owners, scores = _best_of_each_identity(scores, owners)
+        if barred is not None:
+            scores.masked_fill_(torch.as_tensor(barred[active, None] == owners, device=scores.device), -torch.inf)
+        chosen = _highest_in_rows(scores, ranked, most_tied)
+    found = np.flatnonzero(chosen.numpy()) if chosen.is_cpu else chosen.flatten().nonzero().flatten().cpu().numpy()
+    rows, columns = np.divmod(found, len(owners))
+    return active[rows], owners[columns], scores.take(torch.as_tensor(found, device=scores.device)).cpu().numpy()
+
+
+def _best_of_each_identity(scores: Tensor, owners: np.ndarray) -> tuple[np.ndarray, Tensor]:
+    """The columns' owners in ascending order, and each row's best score against each of them."""
     keys, identity = np.unique(owners, return_inverse=True)
-    places = torch.as_tensor(identity, device=device).expand(len(active), -1)
-    scores = scores.new_full((len(active), len(keys)), -torch.inf).scatter_reduce_(1, places, scores, "amax")
-    if barred is not None:
-        scores.masked_fill_(torch.as_tensor(barred[active, None] == keys, device=device), -torch.inf)
-    least = scores.amax(dim=1, keepdim=True) if ranked == 1 else scores.topk(min(ranked, len(keys))).values[:, -1:]
+    places = torch.as_tensor(identity, device=scores.device).expand(len(scores), -1)
+    return keys, scores.new_full((len(scores), len(keys)), -torch.inf).scatter_reduce_(1, places, scores, "amax")
+
+
+def _highest_in_rows(scores: Tensor, count: int, most_tied: int) -> Tensor:
+    """A mask of each row's `count` highest scores, and of at least the first `most_tied` that tie with the last."""
+    least = scores.amax(dim=1, keepdim=True) if count == 1 else scores.topk(min(count, scores.shape[1])).values[:, -1:]
     chosen = scores >= least
-    if int(chosen.count_nonzero()) > 2 * most_tied * len(active):
-        # Keys ascend along a row, and ties go to the lower key.
+    if int(chosen.count_nonzero()) > 2 * most_tied * len(scores):
         tied = scores == least
         chosen &= ~tied | (tied.cumsum(dim=1, dtype=torch.int32) <= most_tied)
-    rows, columns = chosen.nonzero(as_tuple=True)
-    return active[rows.cpu().numpy()], keys[columns.cpu().numpy()], scores[rows, columns].cpu().numpy()
+    return chosen

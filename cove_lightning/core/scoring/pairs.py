@@ -27,13 +27,22 @@ class Edges:
         places = np.flatnonzero(keep) if keep.dtype == bool else keep
         return Edges(self.left.take(places), self.right.take(places), self.scores.take(places), self.floor)
 
-    def renumbered(self, positions: np.ndarray) -> "Edges":
-        """These edges, with each unit at a new position."""
-        return Edges(positions[self.left], positions[self.right], self.scores, self.floor)
+    def between_identities(self, of_left: np.ndarray, of_right: np.ndarray) -> "Edges":
+        """These edges without the genuine pairs, given the identity of each unit on either side."""
+        return self.where(of_left.take(self.left) != of_right.take(self.right))
+
+    def renumbered(self, positions: np.ndarray, of_right: np.ndarray | None = None) -> "Edges":
+        """These edges, with each unit at a new position. The right side may have positions of its own."""
+        left, right = (each.astype(np.int32) for each in (positions, positions if of_right is None else of_right))
+        return Edges(left.take(self.left), right.take(self.right), self.scores, self.floor)
 
     def turned(self) -> "Edges":
         """These edges, from right to left."""
         return Edges(self.right, self.left, self.scores, self.floor)
+
+    def both_ways(self) -> "Edges":
+        """These edges, and each again from right to left."""
+        return joined([self, self.turned()], self.floor)
 
     def above(self, floor: float) -> "Edges":
         """These edges, with a floor at least this high."""
@@ -48,6 +57,29 @@ class Edges:
             return self
         cut = len(self) - count - 1
         return self.above(float(np.partition(self.scores, cut)[cut]))
+
+
+class Collector:
+    """Gathers the edges of a pass. Its `floor` rises whenever they are well over the budget."""
+
+    def __init__(self, floor: float, budget: int | None) -> None:
+        self.floor, self._budget = floor, budget
+        nothing = np.empty(0, dtype=np.int32)
+        self._parts = [Edges(nothing, nothing, np.empty(0, dtype=np.float32), floor)]
+        self._held = 0
+
+    def add(self, part: Edges) -> None:
+        """Keep some edges, which are all that their block has above the floor."""
+        self._parts.append(part)
+        self._held += len(part)
+        if self._budget is not None and self._held > 1.25 * self._budget:
+            kept = self.edges()
+            self._parts, self.floor, self._held = [kept], kept.floor, len(kept)
+
+    def edges(self) -> Edges:
+        """Hand over all that are held, or as many as the budget allows."""
+        edges = joined(self._parts, self.floor)
+        return edges if self._budget is None else edges.at_most(self._budget)
 
 
 def score_blocks(rows: Units, columns: Units | None = None) -> Iterator[tuple[np.ndarray, np.ndarray, Tensor]]:
@@ -72,19 +104,11 @@ def scan(
         budget: The most edges to return.
         identities: Those of the rows and of the columns, to leave out genuine pairs.
     """
-    nothing = np.empty(0, dtype=np.int32)
-    parts, held = [Edges(nothing, nothing, np.empty(0, dtype=np.float32), floor)], 0
+    collector = Collector(floor, budget)
     for block in blocks_of(rows, columns):
-        part = Edges(*block.above(floor), floor)
-        if identities is not None:
-            part = part.where(identities[0].take(part.left) != identities[1].take(part.right))
-        parts.append(part)
-        held += len(part)
-        if budget is not None and held > 1.25 * budget:
-            parts = [joined(parts, floor).at_most(budget)]
-            floor, held = parts[0].floor, len(parts[0])
-    edges = joined(parts, floor)
-    return edges if budget is None else edges.at_most(budget)
+        part = Edges(*block.above(collector.floor), collector.floor)
+        collector.add(part if identities is None else part.between_identities(*identities))
+    return collector.edges()
 
 
 def scan_between(
@@ -104,11 +128,14 @@ def scan_between(
             units[left], None if right is None else units[right], floor=floor, budget=budget, identities=owners
         )
         floor = found.floor
-        parts.append(
-            Edges(left.astype(np.int32)[found.left], others.astype(np.int32)[found.right], found.scores, floor)
-        )
+        parts.append(found.renumbered(left, others))
     parts = [part.above(floor) for part in parts]
     return joined([*parts, parts[0].turned()], floor)
+
+
+def distinct(*positions: np.ndarray) -> np.ndarray:
+    """The positions of units that occur in some arrays, in ascending order. `np.unique` is many times slower."""
+    return np.flatnonzero(np.bincount(np.concatenate(positions)))
 
 
 def joined(parts: list[Edges], floor: float) -> Edges:

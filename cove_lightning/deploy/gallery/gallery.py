@@ -126,7 +126,7 @@ class Gallery(Deployed):
         if shortfall := contents.calibrated.shortfall:
             warn(f"{shortfall} Nothing is matched.", GuaranteeWarning)
         units = self._units(self._score.mapped(asked.vectors), enrolled=False)
-        parts = (part.searchable for part in contents.enrolled.parts)
+        parts = contents.enrolled.references_for(len(units))
         with feedback.progress("Searching", contents.enrolled.samples) as advance:
             best = nearest(units, parts, Nearest.nobody(len(units), max(count, 2)), ranked=count, advance=advance)
         found = asked.answered(contents, best, count)

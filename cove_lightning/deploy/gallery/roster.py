@@ -1,6 +1,6 @@
 """Samples under their identities' names. A roster never changes: adding or removing makes another that shares parts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from zlib import crc32
@@ -16,6 +16,8 @@ from cove_lightning.core.scoring.scores import Units
 
 PART_SAMPLES = 1 << 16
 SMALL_PART = 1 << 10
+# For so few probes, converting the samples takes longer than scoring them. So a small roster is kept in float32 too.
+FEW_PROBES, MOST_WIDENED_VALUES = 8, 1 << 23
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,11 @@ class Part:
         """With codes, which take half as much memory again. So they are kept only once the gallery is searched."""
         return References(self.units, self.owners, codes_for(self.units))
 
+    @cached_property
+    def widened(self) -> References:
+        """In float32, which takes twice as much memory again."""
+        return References(self.units.widened(), self.owners)
+
     def one_of_each(self) -> "Part":
         """Each identity's sample of lowest ticket, by ascending key."""
         order = np.lexsort((self.tickets, self.owners))
@@ -82,6 +89,11 @@ class Roster:
     def samples(self) -> int:
         """How many samples there are in all."""
         return sum(map(len, self.parts))
+
+    def references_for(self, probes: int) -> Iterator[References]:
+        """The parts, in the form in which so many probes search them fastest."""
+        is_small = self.samples * self.parts[0].units.vectors.shape[1] <= MOST_WIDENED_VALUES
+        return (part.widened if is_small and probes <= FEW_PROBES else part.searchable for part in self.parts)
 
     def has(self, keys: np.ndarray) -> np.ndarray:
         """Which of some keys are here."""

@@ -11,9 +11,9 @@ from scipy.sparse import csc_array, csr_array
 
 from cove_lightning.core.scoring import pairs
 from cove_lightning.core.scoring.calibration_set import kth_highest
-from cove_lightning.core.scoring.pairs import Edges
+from cove_lightning.core.scoring.pairs import Collector, Edges
 from cove_lightning.evaluation.calibration_cells import Cell
-from cove_lightning.evaluation.engine.ladder import Ladder
+from cove_lightning.evaluation.engine.ladder import RUNG_EDGES, Ladder
 from cove_lightning.evaluation.engine.scored_trials import Trials
 
 LEAST_EDGE_BUDGET = 8_000_000
@@ -50,35 +50,40 @@ class TailGraph:
         return self.matrix.indices.take(places), self.matrix.data.take(places)
 
 
+def tail_collector(cell: Cell, orders: Sequence[int]) -> Collector | None:
+    """What gathers the edges of the graph and of the ladder in a pass over all pairs, or None if no graph would fit."""
+    all_pairs = cell.population.shape_of(np.flatnonzero(np.isin(cell.population.identity, cell.tried))).pairs()
+    if not (depth := _deepest_fitting(cell, orders, all_pairs)):
+        return None
+    of_the_ladder = 3 * RUNG_EDGES * cell.shape.pairs() // (2 * all_pairs)
+    return Collector(_pilot_floor(cell, max(depth, of_the_ladder)), _budget(cell))
+
+
 def build_graph(
-    cell: Cell, orders: Sequence[int], genuine: Trials, ladder: Ladder | None, rungs: Sequence[int]
+    cell: Cell, orders: Sequence[int], genuine: Trials, ladder: Ladder | None, rungs: Sequence[int], known: Edges | None
 ) -> TailGraph | None:
     """A graph that holds as deep an order of calibration pairs as fits in memory, or None if none fits.
 
-    The ladder's `rungs` need much the same products, so their trials may be collected in the same pass.
+    The ladder's `rungs` need much the same products, so their trials may be collected in the same pass. No pass is
+    made if the edges of `tail_collector` are `known`.
     """
     identity, rung = cell.population.identity, min(rungs, default=0)
     rung_units = np.empty(0, dtype=np.int64) if ladder is None else ladder.units(rung)
-    drawn = np.flatnonzero(np.bincount(np.concatenate(cell.draws)))
-    everyone = np.union1d(genuine.units, rung_units)
-    calibration_pairs = cell.shape.pairs()
-    budget = min(max(LEAST_EDGE_BUDGET, EDGE_BUDGET_PER_SAMPLE * len(identity)), MOST_EDGE_BUDGET)
-    # Draws differ in how deep they reach, the more so the smaller the order.
-    depths = [order + order // 2 + 10 for order in orders]
-    most_scanned = _pairs_between(cell, drawn, everyone)
-    fitting = [depth for depth in depths if most_scanned * min(1, depth / max(calibration_pairs, 1)) <= budget]
-    if not fitting or not calibration_pairs:
+    drawn, budget = pairs.distinct(*cell.draws), _budget(cell)
+    most_scanned = _pairs_between(cell, drawn, pairs.distinct(genuine.units, rung_units))
+    if not (depth := _deepest_fitting(cell, orders, most_scanned)):
         return None
-    depth = max(fitting)
-    pilots = cell.draws[:PILOT_DRAWS]
-    floor = min(kth_highest(pairs.highest_scores(cell.units[units], depth), depth) for units in pilots)
+    floor = _pilot_floor(cell, depth)
+    if known is not None:
+        impostors = known.between_identities(identity, identity)
+        return _square(cell, np.arange(len(identity)), impostors, ladder, rungs, floor)
 
     # The loads of a trial at or under the floor are never asked of the graph.
     above = slice(genuine.count_above(floor))
-    tried = np.unique(np.r_[genuine.probes[above], genuine.references[above], rung_units])
-    nodes = np.union1d(drawn, tried)
+    tried = pairs.distinct(genuine.probes[above], genuine.references[above], rung_units)
+    nodes = pairs.distinct(drawn, tried)
     all_pairs, rung_pairs = (cell.population.shape_of(units).pairs() for units in (nodes, rung_units))
-    spared = len(cell.draws) * calibration_pairs if depth == max(depths) else 0
+    spared = len(cell.draws) * cell.shape.pairs() if depth >= max(orders) else 0
     if all_pairs > _pairs_between(cell, drawn, tried) + spared + rung_pairs:
         return TailGraph.of(pairs.scan_between(cell.units, drawn, tried, floor, budget, identity), len(identity))
 
@@ -86,11 +91,34 @@ def build_graph(
     lowest = floor if sharing is None else min(floor, sharing.floors[rung])
     units = cell.units if len(nodes) == len(identity) else cell.units[nodes]
     edges = pairs.scan(units, floor=lowest, budget=budget, identities=(identity[nodes], identity[nodes]))
-    if sharing is not None:
-        for each in rungs:
-            sharing.adopt(each, nodes, edges)
-    edges = edges.above(floor).renumbered(nodes.astype(np.int32))
-    return TailGraph.of(pairs.joined([edges, edges.turned()], edges.floor), len(identity), square=True)
+    return _square(cell, nodes, edges, sharing, rungs, floor)
+
+
+def _square(
+    cell: Cell, nodes: np.ndarray, edges: Edges, ladder: Ladder | None, rungs: Sequence[int], floor: float
+) -> TailGraph:
+    """The graph of the impostor pairs among some units above a floor. The ladder takes the rungs that they hold."""
+    if ladder is not None:
+        for rung in rungs:
+            ladder.adopt(rung, nodes, edges)
+    return TailGraph.of(edges.above(floor).renumbered(nodes).both_ways(), len(cell.population), square=True)
+
+
+def _budget(cell: Cell) -> int:
+    return min(max(LEAST_EDGE_BUDGET, EDGE_BUDGET_PER_SAMPLE * len(cell.population)), MOST_EDGE_BUDGET)
+
+
+def _deepest_fitting(cell: Cell, orders: Sequence[int], scanned: int) -> int:
+    """The deepest order of calibration pairs whose edges among so many `scanned` pairs fit the budget, or 0."""
+    if not (calibration_pairs := cell.shape.pairs()):
+        return 0
+    # Draws differ in how deep they reach, the more so the smaller the order.
+    depths = [order + order // 2 + 10 for order in orders]
+    return max((each for each in depths if scanned * min(1, each / calibration_pairs) <= _budget(cell)), default=0)
+
+
+def _pilot_floor(cell: Cell, depth: int) -> float:
+    return min(kth_highest(pairs.highest_scores(cell.units[units], depth), depth) for units in cell.draws[:PILOT_DRAWS])
 
 
 def _pairs_between(cell: Cell, rows: np.ndarray, columns: np.ndarray) -> int:

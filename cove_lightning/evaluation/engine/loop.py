@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cove_lightning.core.rules import Rule
+from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine.draw import Draw
 from cove_lightning.evaluation.engine.graph import build_graph
@@ -46,16 +47,16 @@ def run_draws(
     *,
     measure_far: bool,
     tally: Sequence[Rule] = (),
+    known: Edges | None = None,
     advance: Callable[[int], None] = lambda count: None,
 ) -> DrawResults:
-    """Run some rules on every draw. Those in `tally` are counted by group too."""
+    """Run some rules on every draw. Those in `tally` are counted by group too. `known` is as in `build_graph`."""
     genuine = GenuineTrials(cell)
     ladder = Ladder(cell, cell.tried) if measure_far and cell.impostor_pairs.any() else None
     series = {rule: Series(len(cell.draws), genuine) for rule in rules if ladder or not rule.sees_trials}
     tallies = {rule: GroupTally(cell) for rule in tally}
-    depths = [depth for rule in rules if (depth := cell.depth(rule)) > 0]
     rungs = sorted({ladder.first_rung(rule.far) for rule in rules}) if ladder else []
-    graph = build_graph(cell, depths, genuine, ladder, rungs)
+    graph = build_graph(cell, cell.depths(rules), genuine, ladder, rungs, known)
     lowest = np.inf  # of the deepest calibration scores so far, over which the next draw's most often lies
     for index, shape in enumerate(cell.shapes):
         deepest = max(rule.depth(shape) for rule in rules)

@@ -76,7 +76,7 @@ class Search:
             self._with_reference[np.argpartition(tickets[self._with_reference], self.size - 1)[: self.size]]
         )
         enrolled = population.units_of(chosen, tickets[chosen], references=True)
-        others = np.setdiff1d(self.tried, chosen)
+        others = np.setdiff1d(self.tried, chosen, assume_unique=True)
         if self.settings.split != "random":
             chosen = self.calibrating
         elif self._spares_strangers:

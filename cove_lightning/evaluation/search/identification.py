@@ -10,6 +10,7 @@ from cove_lightning.core.population import Population
 from cove_lightning.core.rules.best_score import SearchRule
 from cove_lightning.core.scoring import pairs
 from cove_lightning.core.scoring.calibration_set import kth_highest
+from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.core.scoring.scores import Units
 from cove_lightning.evaluation.engine import graph, reweighting, scored_trials
 from cove_lightning.evaluation.engine.graph import TailGraph
@@ -33,23 +34,32 @@ class _Best:
 
 
 def measure_search(
-    search: Search, units: Units, rules: Sequence[SearchRule], *, reweight: bool, advance: Callable[[int], None]
+    search: Search,
+    units: Units,
+    rules: Sequence[SearchRule],
+    tail: Edges | None,
+    *,
+    reweight: bool,
+    advance: Callable[[int], None],
 ) -> dict[SearchRule, SearchFigures]:
-    """The figures of each rule that some draw reaches."""
+    """The figures of each rule that some draw reaches. A deep enough `tail` of all the pairs spares the scan."""
     population, draws = search.population, search.draws
     depths = {rule: [rule.depth(len(draw.calibrating[: rule.most_counted])) for draw in draws] for rule in rules}
     if not (depths := {rule: each for rule, each in depths.items() if any(each)}):
         return {}
     most_counted = max(len(draw.calibrating[: rule.most_counted]) for draw in draws for rule in depths)
-    references = np.unique(np.concatenate([draw.enrolled for draw in draws]))
+    references = pairs.distinct(*(draw.enrolled for draw in draws))
     probes, left_out = _probes(population, search.tried, len(references))
-    asked = np.union1d(probes, np.concatenate([draw.calibrating[:most_counted] for draw in draws]))
+    asked = pairs.distinct(probes, *(draw.calibrating[:most_counted] for draw in draws))
     # Draws differ in how deep they reach, the more so the smaller the order.
     floor = min(
         _floor(population, units, draw, {rule: 3 * max(each) // 2 + 10 for rule, each in depths.items()})
         for draw in draws[: graph.PILOT_DRAWS]
     )
-    shared = _graph(units, references, asked, floor, graph.MOST_EDGE_BUDGET // 2)
+    if tail is not None and tail.floor <= floor:
+        shared = TailGraph.of(tail.above(floor).both_ways(), len(units))
+    else:
+        shared = _graph(units, references, asked, floor, graph.MOST_EDGE_BUDGET // 2)
 
     rates = {rule: np.full((3, len(draws)), np.nan) for rule in depths}
     weights = reweighting.weights(population) if reweight else None

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import hashing
-from cove_lightning.core.scoring import pairs
+from cove_lightning.core.scoring import blocks, pairs
+from cove_lightning.core.scoring.pairs import Collector, Edges
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.measurements import StandardMetrics
 from cove_lightning.evaluation.settings import PAIR_METRICS, Settings, rank_of
@@ -26,14 +27,22 @@ STEPS = 100
 CMC_RANKS = (*range(1, 11), 15, 20, 30, 50, 100)
 
 
-def measure_standard(cell: Cell, names: Collection[str], advance: Callable[[int], None]) -> StandardMetrics | None:
-    """The named figures, or None without both kinds of pair. `advance` counts up to `STEPS`."""
+def measure_standard(
+    cell: Cell, names: Collection[str], advance: Callable[[int], None], tail: Collector | None = None
+) -> tuple[StandardMetrics | None, Edges | None]:
+    """The named figures, or None without both kinds of pair; and the edges of `tail`, if it met every pair.
+
+    Args:
+        advance: Counts up to `STEPS`.
+        tail: Gathers the high pairs among the tried units on the way, so that others need no pass of their own.
+    """
     layout, settings = _Layout(cell), cell.settings
     if not layout.impostor_pairs:
-        return None
+        return None, None
     ranks = Ranks(cell.population, cell.units, layout.queries, layout.references)
     if not len(ranks.bars):
-        return None
+        return None, None
+    tail = tail if layout.triangular else None
     # Where every sample is a query, each pair is a match of both its samples.
     genuine, tally = np.sort(ranks.bars)[:: 1 + layout.triangular].copy(), None
     if set(names) & set(PAIR_METRICS):
@@ -41,7 +50,7 @@ def measure_standard(cell: Cell, names: Collection[str], advance: Callable[[int]
     deep = "map" in names or "map_at_r" in names
     is_ranked = deep or any(map(rank_of, names))
     done = 0
-    for queries, references, block in layout.impostor_blocks():
+    for queries, references, block in layout.impostor_blocks(tail):
         if tally:
             tally.add(_on_host(block, tally))
         if is_ranked:
@@ -63,7 +72,7 @@ def measure_standard(cell: Cell, names: Collection[str], advance: Callable[[int]
         references=len(layout.references),
         share_of_queries=layout.share,
     )
-    return StandardMetrics(values, counts, cmc)
+    return StandardMetrics(values, counts, cmc), tail.edges() if tail else None
 
 
 class _Layout:
@@ -87,11 +96,14 @@ class _Layout:
         self.impostor_pairs = int((len(self.references) - own[population.identity[self.queries]]).sum())
         self.impostor_pairs //= 1 + self.triangular
 
-    def impostor_blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, Tensor]]:
+    def impostor_blocks(self, tail: Collector | None = None) -> Iterator[tuple[np.ndarray, np.ndarray, Tensor]]:
         """Positions among the queries and among the references, and their scores. Within an identity those are -inf."""
         units, identity = replace(self._cell.units, is_reference=None), self._cell.population.identity
         queries = units if len(self.queries) == len(units) else units[self.queries]
         for rows, columns, block in pairs.score_blocks(queries, None if self.triangular else units[self.references]):
+            if tail:
+                high = Edges(*blocks.entries_above(block, tail.floor), tail.floor)
+                tail.add(high.renumbered(self.queries[rows], self.references[columns]))
             down, across = identity[self.queries[rows]], identity[self.references[columns]]
             if down.min() <= across.max() and across.min() <= down.max():
                 block.masked_fill_(torch.as_tensor(down[:, None] == across, device=block.device), -torch.inf)
