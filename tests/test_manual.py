@@ -6,13 +6,19 @@ import shlex
 import string
 import warnings
 
+import msgspec
 import pytest
 import small_models
 import torch
 from mirrors import serve
 from support import ROOT, write_photos
 
+from cove_lightning import Comparison
+from cove_lightning.cli.match_files import KeptRows
 from cove_lightning.cli.parser import command_parsers
+from cove_lightning.deploy.gallery.stored import GalleryManifest
+from cove_lightning.deploy.matching.commitment import Commitment
+from cove_lightning.deploy.verifier.manifest import VerifierManifest
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need several devices or the real benchmarks, so they are only parsed.
@@ -84,3 +90,15 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def keys_in(schema):
+    return {key for each in schema["$defs"].values() for key in each.get("properties", ())}
+
+
+@pytest.mark.parametrize("stored", [Comparison, VerifierManifest, GalleryManifest, Commitment, KeptRows])
+def test_every_stored_key_is_documented(stored):
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/formats.md").read_text()))
+    keys = keys_in(msgspec.json.schema(stored))
+    assert "format_version" in keys
+    assert keys - documented == set()

@@ -1,4 +1,4 @@
-"""The parts of a report. Their fields are the keys of report.json, which docs/reports.md describes."""
+"""The parts of a report. Their fields are the keys of report.json, which docs/formats.md describes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,7 @@
 """The rules of a search. Each is a plain threshold on a probe's best score, set by n calibration scores.
 
 A calibration score is one probe-like sample's best against the gallery without its own identity. The rules differ in
-whose samples those are. docs/guarantee.md has the proofs.
+whose samples those are. docs/proofs.md has the proofs.
 """
 
 from dataclasses import dataclass

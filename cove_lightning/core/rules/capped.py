@@ -19,7 +19,7 @@ MOMENTS = 64
 
 
 class Capped(Cove):
-    """Where a cap would not raise the budget, this is plain COVE. docs/guarantee.md has the proof.
+    """Where a cap would not raise the budget, this is plain COVE. docs/proofs.md has the proof.
 
     >>> rule = Capped(budgets.Guarantee(1e-3, confidence=0.95))
     >>> rule.cap(Shape(800)), rule.budget(Shape(800))
