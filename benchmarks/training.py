@@ -32,9 +32,21 @@ def update_costs():
         yield name, f"{1e6 * statistics.median(part):.0f}"
 
 
+def remembering_costs():
+    """The mean counts the steps at which the held tensors are read."""
+    numbers = torch.randint(100_000, (10_000, 256))
+    for name, batches in (
+        ("a tensor", list(numbers)),
+        ("strings", [list(map(str, each)) for each in numbers.tolist()]),
+    ):
+        step = partial(COVECallback().on_train_batch_end, None, None, None)
+        yield name, f"{1e6 * statistics.mean(timed(partial(step, {'identities': each}, 0)) for each in batches):.0f}"
+
+
 if __name__ == "__main__":
     announce()
     table(["update, batches of 32 x 512", "microseconds"], update_costs())
+    table(["remembering a training batch of 256 identities", "microseconds"], remembering_costs())
     glyphs = load_data("glyphs")
     # The glyphs are too few, so some come again, mirrored and as other identities.
     mirrored = glyphs.select(range(IMAGES - len(glyphs))).map(

@@ -191,6 +191,18 @@ def _flat_entries_above(flat: Tensor, floor: float) -> tuple[np.ndarray, np.ndar
     return found, values.take(found)
 
 
+def count_chosen(chosen: Tensor) -> int:
+    """How many entries of a mask are set."""
+    return int(np.count_nonzero(chosen.numpy()) if chosen.is_cpu else chosen.count_nonzero())
+
+
+def entries_chosen(scores: Tensor, chosen: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The row, column and value of each score that a mask picks. No others leave their device."""
+    found = torch.from_numpy(np.flatnonzero(chosen.numpy())) if chosen.is_cpu else chosen.flatten().nonzero().flatten()
+    rows, columns = np.divmod(found.cpu().numpy(), scores.shape[1])
+    return rows, columns, scores.take(found).cpu().numpy()
+
+
 def count_above(scores: Tensor, bars: np.ndarray, *, or_equal: bool = False, room: Tensor | None = None) -> np.ndarray:
     """How many scores in each row are above that row's bar, counted on their device.
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core.scoring.blocks import Block, blocks_of
+from cove_lightning.core.scoring.blocks import Block, blocks_of, count_chosen, entries_chosen
 from cove_lightning.core.scoring.scores import Units
 from cove_lightning.core.scoring.screening import Codes
 
@@ -102,18 +102,19 @@ def _contenders(
     scores, owners = block.scores(), owners.take(block.columns)
     highest = scores.amax(dim=1).cpu().numpy()
     active = np.flatnonzero(highest >= floors)
+    if not len(active):
+        return active, owners[:0], highest[:0]
     if len(active) < len(scores):
         scores = scores.index_select(0, torch.as_tensor(active, device=scores.device))
     bars = highest if ranked == 1 and barred is None else floors
     chosen = scores >= torch.as_tensor(bars[active, None]).to(scores)
-    if int(chosen.count_nonzero()) > FEW_SCORES * len(floors):
+    if count_chosen(chosen) > FEW_SCORES * len(floors):
         owners, scores = _best_of_each_identity(scores, owners)
         if barred is not None:
             scores.masked_fill_(torch.as_tensor(barred[active, None] == owners, device=scores.device), -torch.inf)
         chosen = _highest_in_rows(scores, ranked, most_tied)
-    found = np.flatnonzero(chosen.numpy()) if chosen.is_cpu else chosen.flatten().nonzero().flatten().cpu().numpy()
-    rows, columns = np.divmod(found, len(owners))
-    return active[rows], owners[columns], scores.take(torch.as_tensor(found, device=scores.device)).cpu().numpy()
+    rows, columns, values = entries_chosen(scores, chosen)
+    return active[rows], owners[columns], values
 
 
 def _best_of_each_identity(scores: Tensor, owners: np.ndarray) -> tuple[np.ndarray, Tensor]:
@@ -127,7 +128,7 @@ def _highest_in_rows(scores: Tensor, count: int, most_tied: int) -> Tensor:
     """A mask of each row's `count` highest scores, and of at least the first `most_tied` that tie with the last."""
     least = scores.amax(dim=1, keepdim=True) if count == 1 else scores.topk(min(count, scores.shape[1])).values[:, -1:]
     chosen = scores >= least
-    if int(chosen.count_nonzero()) > 2 * most_tied * len(scores):
+    if count_chosen(chosen) > 2 * most_tied * len(scores):
         tied = scores == least
         chosen &= ~tied | (tied.cumsum(dim=1, dtype=torch.int32) <= most_tied)
     return chosen
