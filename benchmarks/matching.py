@@ -13,6 +13,7 @@ import torch
 from measuring import KERNELS, announce, bare_product, embeddings_for, in_own_process, side_by_side, table
 
 from cove_lightning import Matching, load_data, load_encoder
+from cove_lightning.core.chains import chain_numbers
 from cove_lightning.core.rules.discovery import DiscoveryRule
 
 SAMPLES, ANSWERS, FDR = 500, 200, 0.05
@@ -34,6 +35,20 @@ def real_tables(folder):
     yield "Chicago's sites, one table, trigrams", [encoder.embed(rows["text"])], [np.array(rows["identity"])]
 
 
+def pairs_within(*labels):
+    """How many pairs of rows agree in all the labels."""
+    sizes = np.unique(np.c_[labels], axis=0, return_counts=True)[1]
+    return (sizes * (sizes - 1) // 2).sum()
+
+
+def wrong_within_groups(pairs, identities):
+    """The wrong share among all pairs of rows that a chain of listed pairs joins."""
+    offset = len(identities[0]) if identities[1:] else 0
+    true = np.unique(np.concatenate(identities), return_inverse=True)[1]
+    groups = chain_numbers(pairs[:, 0], pairs[:, 1] + offset, len(true))
+    return 1 - pairs_within(groups, true) / pairs_within(groups)
+
+
 def listed(name, tables, identities):
     """The share of the pairs that true groups need which is listed, and the wrong share, over many reviews."""
     proposals = Matching(*tables).proposals
@@ -41,14 +56,16 @@ def listed(name, tables, identities):
     needed = sum(map(len, identities)) - len(set(np.concatenate(identities)))
     cells, random = [name, f"{len(wrong):,}"], np.random.default_rng(0)
     for confidence in (None, 0.95):
-        rule, found, shares = DiscoveryRule(FDR, confidence, len(wrong), ANSWERS), [], []
+        rule = DiscoveryRule(FDR, confidence, len(wrong), ANSWERS)
+        found, shares, implied = [], [], []
         for _ in range(SAMPLES):
             sample = random.permutation(len(wrong))[:ANSWERS]
             unreviewed = np.setdiff1d(np.arange(rule.cut(sample, wrong[sample])), sample)
             found.append(((~wrong[unreviewed]).sum() + (~wrong[sample]).sum()) / needed)
             shares.append(wrong[unreviewed].sum() / max(len(unreviewed), 1))
+            implied.append(wrong_within_groups(proposals[np.r_[unreviewed, sample[~wrong[sample]]]], identities))
         last = f"{np.mean(np.array(shares) > FDR):.1%}" if confidence else f"{np.mean(shares):.3f}"
-        cells += [f"{np.mean(found):.0%}", last]
+        cells += [f"{np.mean(found):.0%}", last, f"{np.mean(implied):.3f}"]
     return cells
 
 
@@ -64,7 +81,8 @@ def proposing(left, right):
 if __name__ == "__main__":
     announce()
     if sys.argv[1] == "lists":
-        header = ["data", "proposals", "listed, on average", "wrong share", "listed, at 95%", "reviews over the FDR"]
+        on_average = ["listed, on average", "wrong share", "wrong within groups"]
+        header = ["data", "proposals", *on_average, "listed, at 95%", "reviews over the FDR", "wrong within groups"]
         table(header, (listed(*each) for each in real_tables(Path(sys.argv[2]))))
     else:
         rows = int(sys.argv[2]) if sys.argv[2:] else 100_000

@@ -30,7 +30,11 @@ JOB_LISTING, RESULT_LISTING = ".matching.files", ".matches.files"
 TEXT_ENCODER = "trigrams"
 NAME_COLUMNS = ("name", "title")
 _OF_THE_PROMISE = ("fdr", "confidence", "review_size", "seed")
-_PLOT = Picture("matches.png", "The reviewed pairs along the order of the proposals. The shaded part is listed.")
+_PLOT = Picture(
+    "matches.png",
+    "The reviewed pairs along the order of the proposals. The list holds the shaded part and all right answers, "
+    "without the wrong ones.",
+)
 
 
 def run(options: MatchJob) -> int:

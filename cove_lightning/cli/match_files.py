@@ -112,7 +112,7 @@ def job_files(fixed: Commitment, sources: Sequence[Source]) -> dict[str, bytes]:
 
 def result_tables(fixed: Commitment, kept: KeptRows, found: MatchList, answers: Sequence[Answer]) -> dict[str, bytes]:
     """The tables that the second step writes."""
-    confirmed = ["yes" if each else "no" for each in found.reviewed]
+    confirmed = list(map(_yes_or_no, found.reviewed))
     tables = {
         "matches.csv": {"confirmed": confirmed, "score": found.scores.tolist()} | kept.pair_columns(found.pairs),
         "unsure.csv": _unsure(fixed, kept, found, answers),
@@ -142,9 +142,10 @@ def _unsure(fixed: Commitment, kept: KeptRows, found: MatchList, answers: Sequen
     refused = {
         fixed.proposals[place] for place, each in zip(fixed.sample, answers, strict=True) if each == Answer.DIFFERENT
     }
+    listed, taken = set(found.pairs[:, 0].tolist()), set(found.pairs[:, 1].tolist())
     if own is others:
         refused |= {(second, first) for first, second in refused}
-    listed = set((found.pairs if own is others else found.pairs[:, 0]).ravel().tolist())
+        listed = taken = listed | taken
     candidates = {
         row: [
             (nearest[row], scores[row])
@@ -161,7 +162,12 @@ def _unsure(fixed: Commitment, kept: KeptRows, found: MatchList, answers: Sequen
         columns[f"candidate_{rank + 1}"] = [each and others.ids[each[0]] for each in nearest]
         columns[f"text_{rank + 1}"] = [each and others.texts[each[0]] for each in nearest]
         columns[f"score_{rank + 1}"] = [each and each[1] for each in nearest]
+        columns[f"already_matched_{rank + 1}"] = [each and _yes_or_no(each[0] in taken) for each in nearest]
     return columns | {"reason": [fixed.left_out[0].get(row) for row in rows]}
+
+
+def _yes_or_no(holds: bool) -> str:
+    return "yes" if holds else "no"
 
 
 def _csv(columns: Columns) -> bytes:

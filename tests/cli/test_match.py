@@ -83,7 +83,7 @@ def test_the_lists_keep_the_users_own_rows_and_need_no_input(cove, job):
     assert [row["probe_note"].lstrip("'") for row in matches[:8]] == HOSTILE
     assert {row["probe_id"] for row in matches if row["confirmed"] == "yes"} == {row[4] for row in job[1:]}
     odd, *unusable = read("job/unsure.csv")
-    assert (odd["id"], odd["text_1"]) == ("odd", "RED MUG X100")
+    assert (odd["id"], odd["text_1"], odd["already_matched_1"]) == ("odd", "RED MUG X100", "yes")
     assert [(row["id"], row["candidate_1"], bool(row["reason"])) for row in unusable] == [
         ("blank", "", True),
         ("null", "", True),
@@ -103,6 +103,9 @@ def test_answers_are_read_as_people_save_them(cove, job):
     assert "No part of the list passes" in cove("match", "--output", "job", "--answers", "clean.csv").out
     expected = Path("job/matches.csv").read_bytes()
     assert len(read("job/matches.csv")) == 6
+    matched = {row["reference_id"] for row in read("job/matches.csv")}
+    marks = {(row["candidate_2"] in matched, row["already_matched_2"]) for row in read("job/unsure.csv")}
+    assert marks == {(True, "yes"), (False, "no"), (False, "")}
     header, *rows = answered(job, " Yes", "Y", "n", "?")
     altered = [
         [row[0].upper(), *row[1:4], f"{int(row[4]):.2E}", *row[5:]] for row in sorted(rows, key=lambda row: row[2])
@@ -128,6 +131,7 @@ def test_missing_unclear_and_foreign_answers_are_refused_by_row(cove, job):
     assert "answer is no, but an earlier row" in refusal(rows + answered(job, "no")[1:2])
     cove(*PROPOSE[:5], "--output", "other", "--fdr", 0.2, "--review-size", 12, warns="never proposed")
     assert "not of this job's sample" in refusal(rows, "other")
+    assert "there is no file" in cove("match", "--output", "job", "--answers", "lost.csv", code=2).err
     assert not Path("job/matches.csv").exists()
 
 

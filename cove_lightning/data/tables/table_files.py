@@ -148,8 +148,10 @@ def is_table(path: Path) -> bool:
 def existing(option: str, given: str | None) -> Path:
     """The path of the table that an option names."""
     path = Path(str(given)).expanduser().absolute()
-    if path.suffix.lower() not in SUFFIXES or path.is_dir() or not path.exists():
-        raise ValueError(f"`{option}` is {given}, but must be a table that exists: {', '.join(SUFFIXES)}.")
+    if not path.exists():
+        raise ValueError(f"`{option}` is {given}, but there is no file {path}.")
+    if path.suffix.lower() not in SUFFIXES or path.is_dir():
+        raise ValueError(f"`{option}` is {given}, but must be a table: {', '.join(SUFFIXES)}.")
     return path
 
 
