@@ -24,7 +24,7 @@ from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Te
 from cove_lightning.storage import folders
 
 LEVEL = "The level bounds the mean FAR, and can be well under the FAR that you ask for."
-FIXED_THRESHOLD = "The verifier works without a fixed threshold, which is for systems that only compare cosines."
+FIXED_THRESHOLD = "The verifier needs no fixed threshold. That is for systems that only compare cosines."
 _PASSED_ON = (
     "seed",
     "template_size",
@@ -127,7 +127,7 @@ def _by_far(verifier: Verifier, by_far: list[list[Reach]], gallery: int | None) 
         accepts = f"up to {count_text((gallery or 0) * reach.far)}" if reach.level else MISSING
         rows.append([far_text(reach.far), level, _fixed_threshold(verifier, reach), *([accepts] if gallery else [])])
     return TableBlock(
-        ["FAR", "COVE's level", "fixed cosine threshold", *(["false accepts a query"] if gallery else [])], rows
+        ["FAR", "COVE's level", "optional fixed threshold", *(["false accepts a query"] if gallery else [])], rows
     )
 
 

@@ -185,7 +185,7 @@ def test_compare_ranks_files_and_scores(cove):
 def verify(cove, photos, tmp_path):
     printed = cove("calibrate", *photos, "--gallery-size", 1000).out
     assert "must not be enrolled" in printed
-    assert "The verifier works without a fixed threshold" in " ".join(printed.split())
+    assert "The verifier needs no fixed threshold" in " ".join(printed.split())
     write_photos(tmp_path / "new", ["=1+1", "b"], seed=1)
     shutil.copy("new/b/0.png", "new/b/copy.png")
     return lambda *arguments, code=0: cove(
