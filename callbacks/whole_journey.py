@@ -48,7 +48,7 @@ if __name__ == "__main__":
     }
     judges = parts["gate"]
     embeddings = {name: encoder.embed(judges["image"]) for name, encoder in encoders.items()}
-    comparison = compare(embeddings, judges["identity"], far=FAR, baseline="base", max_drop=0.02)
+    comparison = compare(embeddings, judges["identity"], encoder=encoders, far=FAR, baseline="base", max_drop=0.02)
     print(comparison)
     if not comparison.gate:
         sys.exit(1)

@@ -1,7 +1,7 @@
 """`COVECallback`: Lightning hooks around the engine."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -51,7 +51,9 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         save_report: Save each report under `cove/`, where each logger keeps the run's files.
         push_to_hub: A repository to push to after `validate()` or `test()`, never during `fit()`.
         hub_private: Whether a repository that the push creates is private.
-        hub_create_pr: Push as a pull request. The other options are those of `evaluate`.
+        hub_create_pr: Push as a pull request.
+        check_overlap: Give a `GuaranteeWarning` if identities that are scored were trained on. In `fit`, labels that
+            are numbers pass, since splits often each count from 0. The other options are those of `evaluate`.
 
     Raises:
         ValueError: If an option is unusable or, in a run, a step returns no such mapping. Bad data only warns.
@@ -98,6 +100,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         push_to_hub: str | None = None,
         hub_private: bool = True,
         hub_create_pr: bool = False,
+        check_overlap: bool = True,
     ) -> None:
         split = split or ("random" if calibration_loader is None else "fixed")
         self._settings = scoring.check_rule(rule, Settings.of_call(locals(), far=options.listed(far)))
@@ -111,6 +114,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._extract = extract
         self._roles = loaders.LoaderRoles(calibration_loader, probe_loader, reference_loader)
         self._prog_bar = prog_bar
+        self._check_overlap = check_overlap
         self._save_report, self._save_embeddings = save_report, save_embeddings
         self._repository = None if push_to_hub is None else remote.check_repository(push_to_hub)
         self._push = partial(sharing.push, private=hub_private, create_pr=hub_create_pr)
@@ -191,10 +195,11 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._memory.note_training(batch)
         self._memory.note_training(outputs)
 
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._memory.share_with(pl_module)
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        remembered = self._memory.settle()
-        for encoder in remembering.encoders_in(pl_module):
-            encoder.backbone.seen = remembered
+        self._memory.share_with(pl_module)
         if warning := self._schedule.warning():
             warn(f"COVECallback: {warning}")
 
@@ -291,6 +296,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         idle = self._idle_loaders(trainer, received)
         if trainer.sanity_checking:
             return
+        if trainer.state.fn == "fit":
+            self._memory.share_with(module)
         for warning in self._first_batches.take_warnings():
             warn(f"COVECallback: {warning}", type(warning))
         seen = [received[index].gathered(loader) for index, (_, loader) in enumerate(loaders.named_loaders(trainer))]
@@ -343,14 +350,15 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         has_ids = all(seen[index].has_ids for index in scored.sides)
         effort = scoring.Effort.EPOCH if trainer.state.fn == "fit" else scoring.Effort.FULL
         outcome = scoring.score(data, self._settings, self._rule, effort, has_ids=has_ids)
-        report = outcome.report
-        if report is not None:
+        if outcome.report is not None:
             loader = loaders.named_loaders(trainer)[next(iter(scored.sides))][1]
-            identities = (name for index in scored.sides for name in seen[index].identities)
-            picked = trainer.state.fn == "fit" or _were_validated_on(identities, self._memory.seen)
-            report = replace(outputs.with_provenance(report, trainer, module, loader), picked_checkpoint=picked)
+            outcome = replace(outcome, report=outputs.with_provenance(outcome.report, trainer, module, loader))
+        identities = {name for index in scored.sides for name in seen[index].identities}
+        identities.difference_update(self._settings.ignore_identities or ())
+        overlap = self._memory.seen.overlap(identities) if self._check_overlap else None
+        outcome = remembering.with_overlap(outcome, overlap, fitting=trainer.state.fn == "fit")
         of_loaders = [category(message) for message, category in doubts.items()]
-        return replace(outcome, report=report, warnings=[*of_loaders, *outcome.warnings])
+        return replace(outcome, warnings=[*of_loaders, *outcome.warnings])
 
     def _deliver(self, trainer: Any, stage: str, reports: dict[str, Report]) -> None:
         if trainer.fast_dev_run or not reports or not trainer.is_global_zero:
@@ -370,11 +378,6 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             places = places if self._save_report else outputs.save(reports, trainer)
             kept = f"saved in {places[0]}, for `cove push`" if places else "in `callback.reports`"
             warn(f"COVECallback: {error} The report is {kept}.")
-
-
-def _were_validated_on(identities: Iterable[str], seen: SeenIdentities) -> bool | None:
-    overlap = seen.overlap(identities)
-    return None if overlap is None or overlap.validated is None else overlap.validated > 0
 
 
 def _ours(trainer: Any) -> list[COVECallback]:

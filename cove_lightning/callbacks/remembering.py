@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,10 @@ from torch import Tensor
 
 from cove_lightning.core import processes
 from cove_lightning.core.labels import as_labels
-from cove_lightning.core.seen import TRAINED, VALIDATED, SeenIdentities
+from cove_lightning.core.seen import TRAINED, VALIDATED, Overlap, SeenIdentities
+from cove_lightning.core.warning_classes import GuaranteeWarning
+from cove_lightning.metrics.scoring import Outcome
+from cove_lightning.report.overlap import with_warning
 
 # Reading a tensor waits for its device, so so many are collected first.
 TENSORS_HELD = 256
@@ -52,11 +56,30 @@ class Memory:
             self.seen = self.seen.with_labels(role, set().union(*(part[role] for part in parts)))
         return self.seen
 
+    def share_with(self, module: Any) -> None:
+        """Settle, and hand all that is remembered to a module's encoders. Every process must call this."""
+        remembered = self.settle()
+        for encoder in encoders_in(module):
+            encoder.backbone.seen = encoder.backbone.seen.joined(remembered)
+
     def _read_tensors(self) -> None:
         tensors, self._tensors = self._tensors, []
         if tensors:
             device = tensors[0].device
             self._labels[TRAINED].update(torch.cat([each.flatten().to(device) for each in tensors]).tolist())
+
+
+def with_overlap(outcome: Outcome, overlap: Overlap | None, *, fitting: bool) -> Outcome:
+    """The outcome, saying whether its identities picked the checkpoint, and with a warning if some were trained on."""
+    if outcome.report is None:
+        return outcome
+    picked = fitting or (None if overlap is None else overlap.picked_checkpoint)
+    report = replace(outcome.report, picked_checkpoint=picked)
+    if overlap is None or not overlap.trained or (fitting and overlap.numbered):
+        return replace(outcome, report=report)
+    trained = replace(overlap, validated=None)
+    warnings = [*outcome.warnings, GuaranteeWarning(str(trained))]
+    return replace(outcome, report=with_warning(report, trained), warnings=warnings)
 
 
 def encoders_in(module: Any) -> list[Any]:

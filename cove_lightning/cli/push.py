@@ -7,8 +7,9 @@ from cove_lightning.cli import console
 from cove_lightning.cli.requests import Pushing
 from cove_lightning.hub.remote import CARD
 from cove_lightning.report import comparison
+from cove_lightning.report.in_checkpoints import is_checkpoint
 from cove_lightning.report.render.elements import printable
-from cove_lightning.report.report import FILE, Report
+from cove_lightning.report.report import FILE, Report, of_checkpoint
 
 
 def run(options: Pushing) -> int:
@@ -33,6 +34,9 @@ def run(options: Pushing) -> int:
         raise ValueError(f"{folder} is a gallery, which holds embeddings and names. To push those, set `gallery=True`.")
     elif (folder / comparison.FILE).exists() and not (folder / FILE).exists():
         push = comparison.Comparison.load(folder).push_to_hub(options.repository, name=options.name, **how)
+    elif is_checkpoint(folder):
+        report = of_checkpoint(folder, options.name, or_default=True)
+        push = report.push_to_hub(options.repository, name=options.name, **how)
     else:
         push = Report.load(folder).push_to_hub(options.repository, name=options.name, **how)
     if push.url:

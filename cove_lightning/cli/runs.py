@@ -9,7 +9,7 @@ from pathlib import Path
 from cove_lightning.cli import preparing
 from cove_lightning.cli.console import as_flags
 from cove_lightning.cli.requests import DEFAULT_DATA, Run
-from cove_lightning.core import doubts, encoder_match, options, roles, seen
+from cove_lightning.core import doubts, encoder_match, options, roles
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.scoring.scores import needs_cohort
 from cove_lightning.data import reading
@@ -19,6 +19,7 @@ from cove_lightning.data.source import Source
 from cove_lightning.evaluation import api
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.standard.trial_list import TrialList
+from cove_lightning.report.overlap import with_encoder
 from cove_lightning.report.records import Code
 from cove_lightning.report.report import Report
 
@@ -99,35 +100,16 @@ class LoadedRun:
             shown = previews(main, named)
         if main.dataset is not None:
             data["modality"] = modality_of(main.dataset)
-        report = self._with_overlap(report)
+        is_checked = self.run.check_overlap and self.is_labelled
+        report = with_encoder(report, main.encoder, self.data.identities() if is_checked else ())
+        api.warn_of_remarks(report, only=Code.OVERLAP)
         return replace(
             report,
-            encoder=seen.forgotten(main.encoder),
             data=data,
             notes=list(map(as_flags, report.notes)),
             warnings=list(map(as_flags, report.warnings)),
             data_warnings=list(map(as_flags, [*report.data_warnings, *of_inputs, *of_trials])),
             previews=shown,
-        )
-
-    def _with_overlap(self, report: Report) -> Report:
-        """The report, saying whether its identities trained or chose the encoder, if the encoder remembers."""
-        main = self.sources["embeddings"]
-        pools = (rows for rows in (self.data.embeddings, self.data.calibration) if rows is not None)
-        identities = [name for rows in pools for name in rows.identities]
-        overlap = seen.checked(main.encoder, identities) if self.run.check_overlap and self.is_labelled else None
-        if overlap is None:
-            return report
-        checkpoint = (main.encoder or {}).get("checkpoint", {}).get("name")
-        report = replace(
-            report,
-            checkpoint=checkpoint and Path(checkpoint).name,
-            picked_checkpoint=None if overlap.validated is None else overlap.validated > 0,
-        )
-        if not overlap:
-            return replace(report, notes=[*report.notes, str(overlap)])
-        return replace(
-            report, warnings=[*report.warnings, str(overlap)], warning_codes=[*report.warning_codes, Code.OVERLAP.value]
         )
 
 

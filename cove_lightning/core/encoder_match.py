@@ -67,6 +67,14 @@ _DIRECTIONS = 12
 _STEPS = 500
 
 
+def description_of(encoder: Any) -> dict[str, Any]:
+    """The description of an `Encoder`, or a copy of one that is given as it is."""
+    description = getattr(encoder, "description", encoder)
+    if not isinstance(description, Mapping):
+        raise ValueError(f"encoder must be an Encoder or its description, found {type(encoder).__name__}.")
+    return dict(description)
+
+
 def differences(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
     """A phrase for each way in which `given` embeds otherwise, to follow "it has". Empty for the same encoder."""
     found = [

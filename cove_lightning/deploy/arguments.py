@@ -36,20 +36,12 @@ def common_encoder(encoder: Any, *, check_overlap: bool = True, **given: Any) ->
     Args:
         check_overlap: Keep the hashes of the identities that the encoder has seen.
     """
-    found = None if encoder is None else description_of(encoder)
+    found = None if encoder is None else encoder_match.description_of(encoder)
     for name, each in given.items():
         recorded = getattr(each, "encoder", None) if isinstance(each, Mapping) else None
         encoder_match.require_same(found, recorded, f"`{name}`")
         found = found or recorded
     return found if check_overlap else seen.forgotten(found)
-
-
-def description_of(encoder: Any) -> dict[str, Any]:
-    """The description of an `Encoder`, or a copy of one that is given as it is."""
-    description = getattr(encoder, "description", encoder)
-    if not isinstance(description, Mapping):
-        raise ValueError(f"encoder must be an Encoder or its description, found {type(encoder).__name__}.")
-    return dict(description)
 
 
 def require_sides(encoder: Mapping[str, Any] | None, has_sides: bool, advice: str = "") -> None:

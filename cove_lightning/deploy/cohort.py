@@ -38,6 +38,8 @@ class Cohort:
         """The argument `cohort`: embeddings alone, `(embeddings, identities)`, or a mapping with a step's keys."""
         if cohort is None:
             return None
+        if isinstance(cohort, float):
+            raise ValueError(f"Here `cohort` must be samples of other identities, and not a share. Found {cohort!r}.")
         rows = rows_of_pool("cohort", cohort, needs_identities=False)
         found = cls.among(take_in({"cohort": rows}, seed).population)
         return found if has_identities(cohort) else found and replace(found, identities=frozenset())

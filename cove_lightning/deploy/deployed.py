@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import encoder_match
+from cove_lightning.core.encoder_match import description_of
 from cove_lightning.core.scoring import exact
+from cove_lightning.core.seen import Overlap
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
-from cove_lightning.deploy.arguments import description_of
 from cove_lightning.deploy.saved_units import Format
 from cove_lightning.hub import card, remote
 from cove_lightning.report.render import guarantee, pages
@@ -31,6 +32,11 @@ class Deployed:
     encoder: dict[str, Any] | None
     width: int
     score: str
+
+    @property
+    def overlap(self) -> Overlap | None:
+        """How many of its identities trained or chose the encoder, or None if that is not known."""
+        raise NotImplementedError
 
     def check_encoder(self, encoder: Any) -> None:
         """Raise a ValueError unless an `Encoder`, or its description, embeds as the one that calibrated did."""
@@ -69,10 +75,19 @@ class Deployed:
 
         Raises:
             ValueError: If its files were damaged or edited, or are of a later release.
+
+        Warns:
+            GuaranteeWarning: If some of its identities are known to have trained or chosen the encoder.
         """
         manifest, tensors = cls._format.load(source, revision, token)
         loaded = cls.__new__(cls)
         loaded._restore(manifest, {key: each.to(device) for key, each in tensors.items()})
+        if loaded.overlap:
+            warn(
+                f"By their labels, some identities of the {cls._format.noun} in {source} trained or chose its encoder, "
+                "so its guarantee does not hold. Build it again with others.",
+                GuaranteeWarning,
+            )
         return loaded
 
     def push_to_hub(
@@ -105,7 +120,8 @@ class Deployed:
         manifest, tensors, about = self._published()
         public = replace(manifest, encoder=remote.without_local_names(manifest.encoder))
         made_by = Text(f"Its embeddings come from {(public.encoder or {}).get('name') or 'its own encoder'}.")
-        section = pages.to_markdown([Text(f"COVE {noun}", "heading"), made_by, *about, guarantee.CREDIT])
+        void = [guarantee.VOID] if self.overlap else []
+        section = pages.to_markdown([Text(f"COVE {noun}", "heading"), made_by, *void, *about, guarantee.CREDIT])
         return client.push(
             repo_id,
             self._format.pack(public, tensors),

@@ -61,6 +61,15 @@ class Steps:
     alike_by_design: bool = False
 
 
+def _keep_seen(backbone: "Backbone", weights: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    """Put the hashes in a state_dict's metadata, which goes wherever the weights go and adds no key to them."""
+    metadata.update(backbone.seen.entry())
+
+
+def _take_up_seen(backbone: "Backbone", weights: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    backbone.seen = backbone.seen.joined(SeenIdentities.within(metadata))
+
+
 class Backbone(nn.Module):
     """A model with its preprocessing, or with that of each side, and its recipe.
 
@@ -80,6 +89,8 @@ class Backbone(nn.Module):
         self.recipe = recipe
         self.faults: list[str] = []
         self.seen = SeenIdentities()
+        self.register_state_dict_post_hook(_keep_seen)
+        self.register_load_state_dict_pre_hook(_take_up_seen)
 
     def of_side(self, side: str) -> "Backbone":
         """The same weights, with one side's prompt for every text."""

@@ -1,6 +1,7 @@
 """A user's checkpoint, loaded only where every key fits."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ def load_into(modules: Sequence[nn.Module], path: Path) -> SeenIdentities:
         The identities that the checkpoint remembers.
     """
     content = read_checkpoint(path)
-    stored = {_uncompiled(name): each for name, each in _weights(content, path).items()}
+    weights = _weights(content, path)
+    stored = {_uncompiled(name): each for name, each in weights.items()}
     misfits = []
     for module in modules:
         own = {_uncompiled(name): name for name in module.state_dict()}
@@ -31,7 +33,8 @@ def load_into(modules: Sequence[nn.Module], path: Path) -> SeenIdentities:
             module.load_state_dict({name: stored[prefix + plain] for plain, name in own.items()})
         except RuntimeError as error:
             raise ValueError(f"{path} does not fit the model: {' '.join(str(error).split()):.400}") from error
-        return SeenIdentities.within(content)
+        holders = [content, *getattr(weights, "_metadata", {}).values()]
+        return reduce(SeenIdentities.joined, map(SeenIdentities.within, holders))
     missing, spare = min(misfits, key=lambda misfit: sum(map(len, misfit)))
     found = [
         f"{words}: {len(names):,}, such as {names[0]}."

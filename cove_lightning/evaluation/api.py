@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cove_lightning.core import options, packed_bits
+from cove_lightning.core.encoder_match import description_of
 from cove_lightning.core.rules import DEFAULT_RULES
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
@@ -13,7 +14,8 @@ from cove_lightning.evaluation.score_trial import with_score_trial
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.standard.trial_list import TrialList, measure_listed
 from cove_lightning.evaluation.summary import summarise, summarise_list
-from cove_lightning.report.records import Remark
+from cove_lightning.report.overlap import with_encoder
+from cove_lightning.report.records import Code, Remark
 from cove_lightning.report.report import Report
 
 
@@ -48,6 +50,8 @@ def evaluate(
     ignore_identities: Sequence[int | str] | None = None,
     diagnostics: bool = False,
     seed: int = 0,
+    encoder: Any = None,
+    check_overlap: bool = True,
 ) -> Report:
     """Measure the TAR that some embeddings reach at guaranteed FARs.
 
@@ -87,6 +91,9 @@ def evaluate(
         ignore_identities: Labels that name nobody, such as -1. Their rows are left out.
         diagnostics: Also find look-alikes, the worst impostor pairs and likely label errors.
         seed: Picks the draws. The global random state is neither read nor changed.
+        encoder: The `Encoder` that made the embeddings, or its `description`, for the report to name.
+        check_overlap: Look for identities that the encoder's checkpoint remembers from training or validation.
+            Switch it off where two splits only share their numbers.
 
     Returns:
         A `Report`, whose `result(far)` has the TAR at each FAR.
@@ -95,7 +102,8 @@ def evaluate(
         ValueError: If the data or an option is unusable. An unreachable FAR is a row of the report, not an error.
 
     Warns:
-        GuaranteeWarning: If the identities that are tried are clearly unlike those that calibrate.
+        GuaranteeWarning: If the identities that are tried are clearly unlike those that calibrate, or if some
+            trained or chose the `encoder`.
         InputWarning: If some labels or rows are in doubt, or are left out.
 
     Example:
@@ -109,7 +117,9 @@ def evaluate(
     settings = Settings.of_call(arguments)
     data, listed = data_of_call(arguments)
     warn_of_inputs(data.absent(settings.ignore_identities) if data else ())
+    description = None if encoder is None else description_of(encoder)
     report = run(data, settings, trials=listed)
+    report = with_encoder(report, description, data.identities() if data and check_overlap else ())
     warn_of_inputs(report.data_warnings)
     warn_of_remarks(report)
     return report
@@ -171,7 +181,8 @@ def warn_of_inputs(doubts: Sequence[str]) -> None:
         warn(doubt, InputWarning)
 
 
-def warn_of_remarks(report: Report, prefix: str = "") -> None:
-    """Give each of a report's `warnings` as the class that its code calls for."""
+def warn_of_remarks(report: Report, prefix: str = "", *, only: Code | None = None) -> None:
+    """Give each of a report's `warnings`, or those of one code, as the class that its code calls for."""
     for remark in map(Remark, report.warning_codes, report.warnings):
-        warn(prefix + remark.text, remark.category)
+        if only in (None, remark.code):
+            warn(prefix + remark.text, remark.category)

@@ -1,6 +1,6 @@
 """Several encoders or scores on the same draws, with an interval on each difference."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from inspect import signature
 from itertools import combinations, product
@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from cove_lightning.core import hashing, options
+from cove_lightning.core.encoder_match import description_of
 from cove_lightning.core.options import DEFAULT_COHORT_SHARE
 from cove_lightning.core.scoring.scores import needs_cohort
 from cove_lightning.evaluation.api import data_of_call, evaluate, run, warn_of_inputs, warn_of_remarks
@@ -21,6 +22,7 @@ from cove_lightning.evaluation.standard.trial_list import TrialList
 from cove_lightning.evaluation.summary import summarise
 from cove_lightning.report.comparison import Comparison
 from cove_lightning.report.gaps import Difference, Gate, SearchDifference, allowed_drop
+from cove_lightning.report.overlap import with_encoder
 from cove_lightning.report.render.headline import COVERAGE
 
 
@@ -35,6 +37,8 @@ def compare(
     sample_ids: Any = None,
     baseline: str | None = None,
     max_drop: float | None = None,
+    encoder: Any = None,
+    check_overlap: bool = True,
     **settings: Any,
 ) -> Comparison:
     """Rank encoders or scores by TAR on the same draws.
@@ -50,6 +54,8 @@ def compare(
         sample_ids: An id for each row. Draws then depend on ids and not on embeddings, and repeats count once.
         baseline: The name of one contender, against which the result's `gate` judges the others.
         max_drop: The most by which a contender's TAR may be lower, by the end of its interval. By default it is 0.
+        encoder: The `Encoder` or its `description`; beside embeddings by name, a mapping from any of those names.
+        check_overlap: Give a `GuaranteeWarning` for identities that trained or chose one of those encoders.
         **settings: Any other option of `evaluate`.
 
     Returns:
@@ -76,19 +82,34 @@ def compare(
         )
         for name, matrix in (embeddings if named else {"": embeddings}).items()
     }
+    descriptions = _descriptions(encoder if named or encoder is None else {"": encoder}, given)
     first = next((data for data, _ in given.values()), None)
     warn_of_inputs(first.absent(checked.ignore_identities) if first else ())
+    scores = by_score(checked, options.listed(score), settings.get("cohort_top_k"))
     comparison = compare_rows(
         {name: data for name, (data, _) in given.items() if data},
-        by_score(checked, options.listed(score), settings.get("cohort_top_k")),
+        scores,
         trials={name: listed for name, (_, listed) in given.items() if listed},
         baseline=baseline,
         max_drop=max_drop,
     )
+    looked_up = first.identities() if first and check_overlap else ()
+    for (name, description), each in product(descriptions.items(), scores):
+        label = contender_name(name, each.score, len(given), len(scores))
+        comparison.reports[label] = with_encoder(comparison.reports[label], description, looked_up)
     warn_of_inputs(next(iter(comparison.reports.values())).data_warnings)
     for name, report in comparison.reports.items():
         warn_of_remarks(report, f"For {name}: ")
     return comparison
+
+
+def _descriptions(encoders: Any, names: Collection[str]) -> dict[str, dict[str, Any]]:
+    """The descriptions of some of the encoders that are compared, by their names."""
+    if encoders is None:
+        return {}
+    if not isinstance(encoders, Mapping) or not set(map(str, encoders)).issubset(names):
+        raise ValueError(f"Give `encoder` by name too, as a mapping from any of {', '.join(names)}.")
+    return {str(name): description_of(each) for name, each in encoders.items()}
 
 
 def by_score(settings: Settings, scores: Sequence[str], cohort_top_k: int | None) -> list[Settings]:

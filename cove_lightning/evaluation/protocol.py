@@ -41,6 +41,10 @@ class RowsByRole:
         """The roles that have rows of their own."""
         return {role: rows for role, rows in vars(self).items() if rows is not None}
 
+    def identities(self) -> list[str]:
+        """The identity of each row that may calibrate or be tried."""
+        return [*self.embeddings.identities, *(self.calibration.identities if self.calibration else ())]
+
     def absent(self, ignored: tuple[str, ...] | None) -> list[str]:
         """A warning if some label to ignore is in no role."""
         return absent_labels(ignored or (), *(rows.identities for rows in self.present().values()))

@@ -10,10 +10,12 @@ from cove_lightning.core.options import listed
 from cove_lightning.hub import remote
 from cove_lightning.report import leaderboard, sharing
 from cove_lightning.report.gaps import Difference, Gate, SearchDifference
+from cove_lightning.report.in_checkpoints import is_checkpoint
+from cove_lightning.report.records import Code
 from cove_lightning.report.render import headline, metric_section, mistakes, pages, terminal
 from cove_lightning.report.render.elements import MISSING, Block, Picture, TableBlock, Text, far_text, odds_text
 from cove_lightning.report.render.mistakes import DET
-from cove_lightning.report.report import FORMAT_VERSION, Report
+from cove_lightning.report.report import FORMAT_VERSION, Report, of_checkpoint
 from cove_lightning.storage import files, folders, locks
 from cove_lightning.storage.reports import COMPARISON, COMPARISON_PLOT, Layout, with_list
 
@@ -53,15 +55,13 @@ class Comparison(terminal.Printable):
 
         Args:
             reports: Folders, checkpoints or Hub repositories; or a mapping from names to those or to `Report`s.
-            name: The name that they were pushed under.
+            name: The name that they were pushed under. A checkpoint that has none such gives the one that picked it.
 
         Raises:
             ValueError: If no two of them can be compared.
         """
         sources = reports if isinstance(reports, Mapping) else {os.fspath(each): each for each in listed(reports)}
-        loaded = {
-            key: each if isinstance(each, Report) else Report.load(each, name=name) for key, each in sources.items()
-        }
+        loaded = {key: _report_of(each, name) for key, each in sources.items()}
         left_out = leaderboard.reasons_to_leave_out(loaded)
         kept = {key: report for key, report in loaded.items() if key not in left_out}
         if len(kept) < 2:
@@ -117,7 +117,7 @@ class Comparison(terminal.Printable):
         }
         first = next(iter(public.reports.values()))
         heading = Text(f"COVE leaderboard on {sharing.data_name(first, name)}", "heading")
-        section = pages.to_markdown([heading, Text(public._lead(first), "lead"), *public._tables()])
+        section = pages.to_markdown([heading, *public._answer(), *public._tables()])
 
         def edit(text: str, url: str) -> str:
             link = f"[The full comparison]({url}/blob/main/{place}comparison.md)"
@@ -179,7 +179,7 @@ class Comparison(terminal.Printable):
         notes = dict.fromkeys(note for report in self.reports.values() for note in report.notes)
         return [
             Text("COVE comparison" + (f" on {data}" if data else ""), "title"),
-            Text(self._lead(first), "lead"),
+            *self._answer(),
             *(
                 Text(f"For {name}: {text}", "warning")
                 for name, report in self.reports.items()
@@ -194,6 +194,15 @@ class Comparison(terminal.Printable):
             *metric_section.metric_blocks(self.reports),
             *(Text(note, "note") for note in notes),
         ]
+
+    def _answer(self) -> list[Block]:
+        """Who leads, and for whom these identities are no fair test."""
+        flattered = [
+            Text(f"These identities trained or chose {name}, so its figures may flatter it.", "warning")
+            for name, report in self.reports.items()
+            if report.picked_checkpoint or Code.OVERLAP in report.warning_codes
+        ]
+        return [Text(self._lead(next(iter(self.reports.values()))), "lead"), *flattered]
 
     def _lead(self, first: Report) -> str:
         row = headline.leading_row(first)
@@ -229,15 +238,21 @@ class Comparison(terminal.Printable):
         )
 
 
+def _report_of(source: Any, name: str) -> Report:
+    if isinstance(source, Report):
+        return source
+    return of_checkpoint(source, name, or_default=True) if is_checkpoint(source) else Report.load(source, name=name)
+
+
 def _left_out(name: str, reason: str) -> str:
     return f"{name} cannot be compared: {reason}."
 
 
 def _gate_blocks(gate: Gate, coverage: float) -> list[Block]:
-    limit = f"no more than {gate.max_drop:g} under that of {gate.baseline}"
+    bar = f"a gain in TAR of {-gate.max_drop:zg} over {gate.baseline}"
     verdict = {
-        True: f"The gate is passed: by its interval, every contender's TAR is {limit}.",
-        False: f"The gate is failed: by its interval, not every contender's TAR is {limit}.",
+        True: f"The gate is passed: no contender's interval reaches below {bar}.",
+        False: f"The gate is failed: some contender's interval reaches below {bar}.",
         None: "The gate cannot be judged: each FAR must be in reach, and an interval takes two draws or more.",
     }[gate.passed]
     rows = [

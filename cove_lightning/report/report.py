@@ -137,8 +137,8 @@ class Report(Findings, terminal.Printable):
         """
         path = Path(source).expanduser()
         prefix = sharing.folder(name)
-        if path.suffix in in_checkpoints.SUFFIXES and not path.is_dir() and not folders.is_url(source):
-            return _of_checkpoint(path, None if name == sharing.DEFAULT_NAME else name)
+        if in_checkpoints.is_checkpoint(source):
+            return of_checkpoint(source, name)
         if folders.is_url(source):
             file = str(source) if path.suffix == ".json" else f"{str(source).rstrip('/')}/{FILE}"
             content = folders.read_url(file)
@@ -211,9 +211,13 @@ def parse_report(content: bytes, source: object) -> Report:
     return replace(report, warning_codes=[_code_of_released(text) for text in report.warnings])
 
 
-def _of_checkpoint(path: Path, name: str | None) -> Report:
-    content, own_weights = in_checkpoints.report_in(path, name)
-    report = replace(parse_report(content, f"The report in {path}"), picked_checkpoint=True)
+def of_checkpoint(source: str | os.PathLike[str], name: str, *, or_default: bool = False) -> Report:
+    """A checkpoint's report of some name. With `or_default`, the one that picked it if none has that name."""
+    path, asked = Path(source).expanduser(), None if name == sharing.DEFAULT_NAME else name
+    found, content, own_weights = in_checkpoints.report_in(path, asked, or_default=or_default)
+    report = parse_report(content, f"The report in {path}")
+    if report.picked_checkpoint is None and found.startswith("val"):  # releases up to 0.2 did not record it
+        report = replace(report, picked_checkpoint=True)
     if report.checkpoint == own_weights:
         return replace(report, checkpoint=path.name)
     warn(f"{path} holds the {own_weights}, but its report is of earlier ones. Validate it to get its own report.")

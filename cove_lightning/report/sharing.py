@@ -14,7 +14,7 @@ from cove_lightning.hub import card, remote
 from cove_lightning.report.records import Findings, with_pairs
 from cove_lightning.report.render import pages
 from cove_lightning.report.render.elements import far_key, far_text, printable
-from cove_lightning.report.render.headline import cove_rows
+from cove_lightning.report.render.headline import cove_rows, is_promised
 from cove_lightning.report.render.outline import card_blocks, page_blocks
 from cove_lightning.storage import files
 
@@ -149,10 +149,11 @@ def _index_result(report: Findings, name: str) -> dict[str, Any] | None:
         dataset["revision"] = printable(data["revision"])
     confidence = "" if settings.confidence is None else f", confidence {settings.confidence:g}"
     how = f"{settings.score}, m = {settings.num_calibration}{confidence}"
+    sense = "guaranteed" if is_promised(report) else "requested"
     metrics = [
         {
             "type": far_key(row.far) + (f"_{mark}" if repository else ""),
-            "name": f"TAR at guaranteed FAR {far_text(row.far)} ({how})",
+            "name": f"TAR at {sense} FAR {far_text(row.far)} ({how})",
             "value": round(row.tar or 0.0, 6),
         }
         for row in cove_rows(report)

@@ -175,7 +175,8 @@ def test_the_report_reaches_the_log_folder_and_the_plot_the_logger():
 
 
 def test_one_push_after_test_names_the_checkpoint(hub):
-    run = trainer(COVECallback(**NOISY, push_to_hub="me/model"), ModelCheckpoint(monitor=KEY, mode="max"), max_epochs=2)
+    callback = COVECallback(**NOISY, push_to_hub="me/model", check_overlap=False)
+    run = trainer(callback, ModelCheckpoint(monitor=KEY, mode="max"), max_epochs=2)
     run.fit(Passthrough(widths=(16, 16, 16)), NoisyData())
     assert hub.requests == []
     run.test(datamodule=NoisyData(), ckpt_path="best")

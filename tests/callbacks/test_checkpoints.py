@@ -11,6 +11,7 @@ from modules import Passthrough, loader, trainer
 from support import NOISY, noisy
 
 from cove_lightning import (
+    Comparison,
     COVECallback,
     COVEWarning,
     Gallery,
@@ -18,6 +19,8 @@ from cove_lightning import (
     IdentityDataModule,
     Report,
     Verifier,
+    compare,
+    evaluate,
     load_data,
     load_embeddings,
     load_encoder,
@@ -56,7 +59,7 @@ TUNED = "--encoder", "learners:Learner@best.ckpt", "--cache-dir", "cache", "--nu
 
 
 def write_part(name, *parts):
-    random = np.random.default_rng(len(name))
+    random = np.random.default_rng(list(name.encode()))
     words = {
         f"secret-{part}-{number}": "".join(random.choice(list("abcdefghijklmnop"), 9))
         for part in parts
@@ -103,6 +106,89 @@ def test_a_verifier_and_a_gallery_count_those_that_the_encoder_has_seen(trained)
     assert (gallery.overlap.checked, gallery.overlap.trained, gallery.overlap.validated) == (31, 1, 0)
 
 
+def test_the_hashes_go_wherever_the_weights_go(trained):
+    write_part("mixed.csv", "train", "validation", "fresh")
+    rows = load_data("mixed.csv")[:]
+    warm = type(trained).load_from_checkpoint("best.ckpt")
+    second = trainer(COVECallback(far=0.05), max_epochs=1, enable_checkpointing=False)
+    second.fit(warm, IdentityDataModule(load_data("validation.csv"), train="fresh.csv"))
+    second.save_checkpoint("light.ckpt", weights_only=True)
+    loaded = type(trained).load_from_checkpoint("best.ckpt").encoder
+    for encoder, count in ((loaded, 30), (load_encoder("learners:Learner", checkpoint="light.ckpt"), 60)):
+        with pytest.warns(GuaranteeWarning, match=f"{count} trained the encoder and 30 were validated"):
+            Verifier.from_samples(encoder.embed(rows["text"]), rows["identity"], encoder=encoder)
+
+
+def test_a_saved_verifier_and_its_card_keep_the_warning_and_an_audit_gives_it(trained, hub):
+    used, fresh = (
+        load_embeddings(f"{part}.csv", encoder=trained.encoder, num_workers=0) for part in ("train", "fresh")
+    )
+    with pytest.warns(GuaranteeWarning):
+        Verifier.from_samples(used).push_to_hub("me/model")
+    with pytest.warns(GuaranteeWarning, match="the verifier in me/model trained or chose"):
+        assert Verifier.from_pretrained("me/model").overlap.trained == 30
+    assert b"does not hold" in hub.repositories["me/model"].files["README.md"]
+    sound = Verifier.from_pretrained(Verifier.from_samples(fresh, far=0.05).save_pretrained("sound"))
+    assert b"does not hold" not in sound.push_to_hub("me/other").files["README.md"]
+    with pytest.warns(GuaranteeWarning, match="30 trained the encoder"):
+        sound.audit(used)
+
+
+def test_evaluate_and_compare_look_for_the_overlap_as_the_commands_do(trained, hub):
+    encoder, quick = trained.encoder, {"far": 0.05, "draws": 3}
+    used, fresh = (load_embeddings(f"{part}.csv", encoder=encoder, num_workers=0) for part in ("train", "fresh"))
+    with pytest.warns(GuaranteeWarning, match="30 trained the encoder"):
+        report = evaluate(**used, encoder=used.encoder, **quick)
+    assert (report.warning_codes, report.encoder["name"], seen.KEY in report.encoder) == (["overlap"], "letters", False)
+    assert b"guaranteed FAR" not in report.push_to_hub("me/model").files["README.md"]
+    assert not evaluate(**used, encoder=encoder, check_overlap=False, **quick).warnings
+    report = evaluate(**fresh, encoder=encoder, **quick)
+    assert (report.picked_checkpoint, report.warnings) == (False, [])
+    assert b"guaranteed FAR" in report.push_to_hub("me/other").files["README.md"]
+
+    both = {"base": used["embeddings"][:, :8], "tuned": used["embeddings"]}
+    with pytest.warns(GuaranteeWarning, match="For tuned: Of these 30"):
+        comparison = compare(both, used["identities"], encoder={"tuned": encoder}, **quick)
+    card = comparison.push_to_hub("me/leaderboard").files["README.md"]
+    assert (b"trained or chose tuned" in card, b"trained or chose base" in card) == (True, False)
+    with pytest.raises(ValueError, match="as a mapping from any of base, tuned"):
+        compare(both, used["identities"], encoder=encoder)
+    with pytest.raises(ValueError, match="unpack it"):
+        evaluate(used, used["identities"])
+
+
+def test_the_callback_warns_of_scoring_those_that_it_trained_on():
+    embeddings, numbers = noisy()
+    named, numbered = loader(embeddings, [f"bird {each}" for each in numbers]), loader(embeddings, numbers)
+
+    def fitted(data, **options):
+        callback, module = COVECallback(**NOISY, **options), Passthrough()
+        run = trainer(callback, max_epochs=1, enable_checkpointing=False)
+        run.fit(module, data, data)
+        return run, module, callback
+
+    with pytest.warns(GuaranteeWarning, match="Of these 40 identities, 40 trained the encoder. The"):
+        assert fitted(named)[2].report.warning_codes == ["overlap"]
+    assert not fitted(named, check_overlap=False)[2].report.warnings
+    run, module, callback = fitted(numbered)
+    assert not callback.report.warnings
+    with pytest.warns(GuaranteeWarning, match="collide by chance"):
+        run.test(module, numbered, verbose=False)
+    run.test(module, loader(embeddings, numbers + 100), verbose=False)
+    run.save_checkpoint("tested.ckpt")
+    assert [Report.load("tested.ckpt", name=name).picked_checkpoint for name in ("val", "test")] == [True, False]
+
+
+def test_numbers_give_no_all_clear_for_names():
+    remembered = SeenIdentities().with_labels(seen.TRAINED, ["0", "1"]).with_labels(seen.VALIDATED, ["finch"])
+    overlap = remembered.overlap(["robin", "001"])
+    assert (overlap.trained, overlap.validated) == (None, 0)
+    assert "Whom the encoder's run trained on cannot be checked" in str(overlap)
+    overlap = remembered.overlap(["1", "2"])
+    assert (overlap.trained, overlap.picked_checkpoint) == (1, None)
+    assert "none of these" not in str(SeenIdentities().with_labels(seen.VALIDATED, ["0"]).overlap(["robin"]))
+
+
 def test_the_commands_say_what_they_found_and_the_hub_gets_no_hash(trained, cove, hub):
     printed = " ".join(cove("calibrate", "--data", "fresh.csv", *TUNED).out.split())
     assert "none of these 30 identities is one that the encoder's run trained or validated on" in printed
@@ -114,8 +200,8 @@ def test_the_commands_say_what_they_found_and_the_hub_gets_no_hash(trained, cove
     assert (report.picked_checkpoint, report.checkpoint, report.warning_codes) == (True, "best.ckpt", ["overlap"])
     assert "is not promised here" in " ".join(repr(report).split())
     cove("push", "cove-output", "me/model")
-    cove("push", "cove-verifier", "me/model", "--verifier")
-    cove("push", "cove-gallery", "me/model", "--gallery")
+    cove("push", "cove-verifier", "me/model", "--verifier", warns="does not hold")
+    cove("push", "cove-gallery", "me/model", "--gallery", warns="does not hold")
     assert not [name for name, content in hub.repositories["me/model"].files.items() if seen.KEY.encode() in content]
     cove("evaluate", "--data", "cove-embeddings.npz", "--draws", 3, "--no-check-overlap")
     assert not Report.load("cove-output").warnings
@@ -149,7 +235,7 @@ def test_a_checkpoints_report_names_its_encoder_and_data_and_can_be_pushed(train
     assert "These identities picked the checkpoint" in card
 
 
-def test_the_best_checkpoint_has_the_report_of_its_own_epoch():
+def test_the_best_checkpoint_has_the_report_of_its_own_epoch(cove, hub):
     best, callback = ModelCheckpoint(monitor="val_1_tar_far_5e_2", mode="max"), COVECallback(**NOISY)
     loaders = [loader(*noisy(seed=1)), loader(*noisy())]
     trainer(callback, best, max_epochs=3).fit(Passthrough((4, 16, 8)), loader(*noisy(4)), loaders)
@@ -160,6 +246,12 @@ def test_the_best_checkpoint_has_the_report_of_its_own_epoch():
     assert Report.load(best.best_model_path, name="val_0").results != report.results
     with pytest.raises(ValueError, match="holds the reports val_0, val_1"):
         Report.load(best.best_model_path, name="birds")
+    for name, expected in (("val_0", "val_0"), ("birds", "val_1")):
+        cove("push", best.best_model_path, "me/model", "--name", name)
+        assert Report.load("me/model", name=name).results == Report.load(best.best_model_path, name=expected).results
+    ranking = Comparison.of_reports({"mine": best.best_model_path, "pushed": "me/model"}, name="birds")
+    assert ranking.reports["mine"].results == report.results
+    assert "trained or chose mine" in repr(ranking)
 
 
 def test_a_checkpoint_without_a_report_of_its_own_says_so():

@@ -7,7 +7,7 @@ a norm under 2**12, so every partial sum of a dot product is an integer under 2*
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import cache
 from timeit import timeit
@@ -40,6 +40,8 @@ def rounding_margin(width: int) -> float:
 
 def as_matrix(embeddings: Any, name: str = "embeddings") -> Tensor:
     """A tensor, array or nested list as a real `(samples, width)` tensor, without a copy where possible."""
+    if isinstance(embeddings, Mapping):
+        raise ValueError(f'{name} is a mapping. Give its "embeddings", or unpack it as in evaluate(**saved).')
     if not isinstance(embeddings, Tensor):
         if isinstance(embeddings, list | tuple) and embeddings and isinstance(embeddings[0], Tensor):
             if len(shapes := {tuple(each.shape) for each in embeddings}) > 1:

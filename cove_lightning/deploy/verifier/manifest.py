@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+from cove_lightning.core.seen import Overlap
 from cove_lightning.deploy.saved_units import Format, Manifest
 from cove_lightning.deploy.verifier.promise import Promise
 
 
 @dataclass(frozen=True, kw_only=True)
 class VerifierManifest(Manifest):
-    """A verifier that uses a field which changes decisions, as all here do but `label_hashes`, is format 2.
+    """A verifier that uses a field which changes decisions, as all here do but the last two, is format 2.
 
     Under the whitened score it is format 3.
 
@@ -16,6 +17,7 @@ class VerifierManifest(Manifest):
         probes, cohort_probes: With two sides, how many of the units, and of the cohort's, are probes. They come first.
         groups: Each unit's group, if the groups are calibrated apart.
         label_hashes: By these an audit knows the calibration identities. They are never pushed.
+        overlap: How many of those trained or chose the encoder, if that is known.
     """
 
     probes: int | None = None
@@ -24,6 +26,7 @@ class VerifierManifest(Manifest):
     template_size: int | None = None
     promise: Promise | None = None
     label_hashes: tuple[str, ...] = ()
+    overlap: Overlap | None = None
 
     def format_needed(self) -> int:
         if self.is_whitened:

@@ -54,8 +54,6 @@ class Verifier(Deployed):
         promise: The remembered `far`, `confidence` and `rule`, or None.
         num_calibration, two_sided, template_size, groups: How it was calibrated. `groups` is empty unless that was
             done for each group.
-        overlap: After `from_samples`, how many calibration identities trained or chose the encoder. It is None unless
-            the encoder remembers those.
 
     Example:
         >>> import torch
@@ -152,8 +150,13 @@ class Verifier(Deployed):
             others.warn_of_equal_rows(parts["calibration"].vectors)
         verifier._adopt(units, others, score, cohort_top_k, template_size, promise)
         verifier._samples_by_role = {role: (rows.identities, rows.sample_ids or []) for role, rows in parts.items()}
-        verifier.overlap = seen.checked(verifier.encoder, parts["calibration"].identities)
+        verifier._overlap = seen.checked(verifier.encoder, parts["calibration"].identities)
         return verifier
+
+    @property
+    def overlap(self) -> seen.Overlap | None:
+        """How many calibration identities trained or chose the encoder, if `from_samples` could look that up."""
+        return self._overlap
 
     @property
     def roles(self) -> dict[str, list[str]]:
@@ -313,6 +316,7 @@ class Verifier(Deployed):
         self._cells.warn_of_unreachable(chosen, [(name, name) for name in present] if self.groups else [None])
         population = self._pooled(samples)
         new = np.flatnonzero([name not in known for name in population.names])
+        seen.checked(self.encoder, (population.names[each] for each in new))
         return auditing.audit(self._cells, chosen, population, new)
 
     def cosine_threshold(
@@ -397,7 +401,7 @@ class Verifier(Deployed):
         self._cells = Cells(scoring.units(units.vectors, units.is_reference), units.groups)
         self._cohort_probes = cohort.probes if cohort else None
         self._samples_by_role: dict[str, tuple[list[str], list[str]]] = {}
-        self.overlap: seen.Overlap | None = None
+        self._overlap: seen.Overlap | None = None
         self.score = score
         self.template_size = template_size
         self.promise = promise
@@ -408,6 +412,7 @@ class Verifier(Deployed):
         units = CalibrationUnits(tensors["calibration"], saved.probes, saved.groups, saved.label_hashes)
         cohort = Cohort.stored_in(tensors, saved.cohort_probes)
         self._adopt(units, cohort, saved.score, saved.cohort_top_k, saved.template_size, saved.promise)
+        self._overlap = saved.overlap
 
     def _stored(self) -> tuple[VerifierManifest, dict[str, Tensor]]:
         units = self._cells.whole.units
@@ -421,6 +426,7 @@ class Verifier(Deployed):
             template_size=self.template_size,
             promise=self.promise,
             label_hashes=tuple(self._calibration.label_hashes),
+            overlap=self._overlap,
         )
         return manifest, {"calibration": self._calibration.vectors} | tensors_of(units.score)
 

@@ -41,6 +41,11 @@ def is_shifted(report: Findings) -> bool:
     return (p_value is not None and p_value <= SIGNIFICANCE) or Code.OVER_LEVEL in report.warning_codes
 
 
+def is_promised(report: Findings) -> bool:
+    """Whether nothing speaks against the guarantee for the identities that were tried."""
+    return not is_shifted(report) and Code.OVERLAP not in report.warning_codes
+
+
 def lead(report: Findings) -> Text:
     """At this FAR this share of true matches is accepted, and whether that is promised."""
     if (row := leading_row(report)) is None:

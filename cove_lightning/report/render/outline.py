@@ -35,7 +35,7 @@ _COMPARED = {
 _SAMPLES: dict[str | None, str] = {"image": "images", "text": "texts", "audio": "audio clips"}
 _PICKED = {
     True: "These identities picked the checkpoint, so the figures may flatter it.",
-    False: "These identities did not pick the checkpoint.",
+    False: "By their labels, these identities did not pick the checkpoint.",
 }
 _ASSUMED_DISTINCT = (
     "The identities were chained together from labelled pairs, and some that no row tells apart may be the same. The "
