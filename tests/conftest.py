@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import warnings
@@ -24,6 +25,11 @@ from cove_lightning.cli.main import main
 from cove_lightning.core.scoring import screening
 
 EXACT_INT8 = cache(screening._is_exact)
+
+
+def pytest_collection_finish():
+    """Spares every later garbage collection a walk through all that torch, Lightning and transformers have loaded."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from support import ROOT, shared_file
 
-from cove_lightning import GuaranteeWarning, Verifier, load_encoder
+from cove_lightning import GuaranteeWarning, Report, Verifier, load_encoder
 
 pytestmark = pytest.mark.download
 BASE = "timm/resnet18.a1_in1k"
@@ -29,19 +29,23 @@ def recipe(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("command", "printed"),
+    ("path", "printed"),
     [
-        (["metrics/plain_loop.py"], "Best epoch: 1"),
-        (["metrics/in_a_module.py"], r"val_tar\W+0\.\d*[1-9]"),
-        (["callbacks/frozen_encoder.py"], r"COVE accepts [45]\d\.\d%"),
-        (
-            ["callbacks/lightning_cli.py", "validate", "--config", ROOT / "configs/lightning_cli.yaml"],
-            r"val_tar_far_1e_3\W+0\.\d*[1-9]",
-        ),
+        ("metrics/plain_loop.py", "Best epoch: 1"),
+        ("metrics/in_a_module.py", r"val_tar\W+0\.\d*[1-9]"),
+        ("callbacks/frozen_encoder.py", r"COVE accepts [45]\d\.\d%"),
     ],
 )
-def test_short_recipes(recipe, command, printed):
-    assert re.search(printed, recipe(*command))
+def test_short_recipes(recipe, path, printed):
+    assert re.search(printed, recipe(path))
+
+
+def test_the_lightning_cli_config_logs_its_keys_and_saves_a_report(recipe):
+    printed = recipe("callbacks/lightning_cli.py", "validate", "--config", ROOT / "configs/lightning_cli.yaml")
+    tars = {far: float(tar) for far, tar in re.findall(r"val_tar_far_(1e_\d)\W+(0\.\d+)", printed)}
+    assert tars["1e_2"] > tars["1e_3"] > 0
+    (saved,) = Path().rglob("cove/val")
+    assert Report.load(saved).encoder["image_size"] == 112
 
 
 def test_fine_tuning_raises_the_guaranteed_tar(recipe):

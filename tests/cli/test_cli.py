@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 import small_models
 import soundfile
-import torch
-from lightning.pytorch.cli import LightningCLI
 from modules import trainer
 from support import ROOT, noisy, shared_file, write_photos
 
@@ -155,17 +153,6 @@ def test_every_config_loads(path):
     for run in parse("evaluate", ["--config", str(path)]).planned:
         assert all(settings.draws == (100 if path.stem == "encoders" else 500) for settings in run.sweep)
         assert run.preparation.model.encoder.removeprefix("timm/") in timm.list_pretrained()
-
-
-@pytest.mark.download
-def test_the_lightning_cli_config_logs_its_keys(monkeypatch):
-    monkeypatch.setattr("sys.argv", ["script"])
-    with torch.random.fork_rng():
-        cli = LightningCLI(
-            args=["validate", "--config", str(ROOT / "configs/lightning_cli.yaml"), "--seed_everything=false"]
-        )
-    assert cli.trainer.callback_metrics["val_tar_far_1e_2"] > cli.trainer.callback_metrics["val_tar_far_1e_3"] > 0
-    assert Report.load(Path(cli.trainer.log_dir, "cove", "val")).encoder["image_size"] == 112
 
 
 @pytest.mark.slow
