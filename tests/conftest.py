@@ -69,6 +69,8 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         # Before 1.0 the client keeps its own copy of that.
         monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        # Before 5.0 transformers keeps its own copy of the cache's path.
+        monkeypatch.setattr("transformers.utils.hub.TRANSFORMERS_CACHE", str(tmp_path / "hub-cache"), raising=False)
         # transformers keeps one client, which would go on retrying an earlier test's closed server.
         monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import record_release as recording
+import safetensors.torch
 import torch
 import transformers
 from lightning.pytorch.callbacks import LambdaCallback
@@ -20,6 +21,7 @@ from modules import Passthrough, trainer
 from record_release import read_json, read_rows
 
 from cove_lightning import COVEFAR, Encoder, Gallery, Report, Verifier, load_embeddings, load_encoder
+from cove_lightning.core.encoder_match import same_fingerprint
 
 CALIBRATED = ["text", "image", "timm"]
 every_release = pytest.mark.parametrize("release", recording.releases(), ids=lambda path: path.name, indirect=True)
@@ -125,7 +127,10 @@ def test_a_saved_encoder_keeps_a_prompt_for_each_side(release, path):
 def test_a_saved_encoder_keeps_its_options_and_embeddings(release, kind):
     encoder = load_encoder(release / kind / "encoder")
     stored = read_json(release / kind / "verifier" / "verifier.json")["encoder"]
-    assert_holds(encoder.description, {key: stored[key] for key in stored.keys() - {"name", "library_version"}})
+    exact = stored.keys() - {"name", "library_version", "fingerprint"}
+    assert_holds(encoder.description, {key: stored[key] for key in exact})
+    if "fingerprint" in stored:
+        assert same_fingerprint(stored["fingerprint"], encoder.description["fingerprint"])
     with pytest.warns(UserWarning, match="cut at the model") if kind == "text" else nullcontext():
         embeddings = encoder.embed(recording.encoder_samples(encoder))
     np.testing.assert_allclose(embeddings, read_json(release / kind / "embeddings.json"), atol=1e-3)
@@ -172,6 +177,19 @@ def cache_folder_name(folder):
     return f"v1-{sha256(key.encode()).hexdigest()[:24]}"
 
 
+def move_cache(stored, name):
+    """Makes a cache as its release would have written it under another name, which each part's checksum covers."""
+    for path in stored.rename(stored.with_name(name)).iterdir():
+        with safetensors.safe_open(path, "pt") as part:
+            metadata, embeddings = part.metadata(), part.get_tensor("embeddings").clone()
+        if "checksum" in metadata:
+            header = json.dumps([name, metadata["hashes"], metadata["fingerprint"]])
+            checksum = sha256(header.encode() + embeddings.numpy().tobytes()).hexdigest()[:24]
+            path.unlink()
+            moved = path.with_stem(checksum)
+            safetensors.torch.save_file({"embeddings": embeddings}, moved, metadata | {"checksum": checksum})
+
+
 @every_release
 def test_a_cache_serves_so_that_nothing_is_embedded(release, cove, monkeypatch):
     folder = release / "text"
@@ -179,7 +197,8 @@ def test_a_cache_serves_so_that_nothing_is_embedded(release, cove, monkeypatch):
     name = cache_folder_name(folder)
     if all(version(library) == then for library, then in read_json(folder / "libraries.json").items()):
         assert name == stored.name
-    stored.rename(stored.with_name(name))
+    else:
+        move_cache(stored, name)
     monkeypatch.setattr(Encoder, "forward", lambda *_: pytest.fail("A text was embedded again."))
     before = set((folder / "cache").rglob("*.safetensors"))
 
