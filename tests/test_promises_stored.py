@@ -130,7 +130,10 @@ def test_a_saved_encoder_keeps_its_options_and_embeddings(release, kind):
     exact = stored.keys() - {"name", "library_version", "fingerprint"}
     assert_holds(encoder.description, {key: stored[key] for key in exact})
     if "fingerprint" in stored:
-        assert same_fingerprint(stored["fingerprint"], encoder.description["fingerprint"])
+        # Other versions of the libraries round a resized image otherwise, which moves the sketches alone.
+        then, now = stored["fingerprint"], encoder.description["fingerprint"]
+        assert now["tolerance"] == then["tolerance"]
+        assert same_fingerprint(then, now)
     with pytest.warns(UserWarning, match="cut at the model") if kind == "text" else nullcontext():
         embeddings = encoder.embed(recording.encoder_samples(encoder))
     np.testing.assert_allclose(embeddings, read_json(release / kind / "embeddings.json"), atol=1e-3)
