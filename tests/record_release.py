@@ -1,4 +1,4 @@
-"""Records what a release promises: its interface, its figures, and one file of every format that it writes.
+"""Records what a release promises: its interface, examples and figures, and one file of every format that it writes.
 
 At each release run `python tests/record_release.py`, and commit the new folder in tests/stored/releases. The
 test_promises files hold all later code to every such folder, so a folder is never recorded again or edited.
@@ -7,12 +7,15 @@ Only public names are used, so that the same functions can describe a release an
 """
 
 import contextlib
+import csv
 import inspect
 import io
 import json
+import re
 import shutil
 import sys
 import tempfile
+import warnings
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
@@ -25,7 +28,7 @@ from hub_server import HubServer
 from lightning.pytorch import LightningDataModule, LightningModule
 from modules import Passthrough, loader, trainer
 from small_models import TEXTS, images, save_bert, save_timm, save_vit
-from support import write_photos
+from support import ROOT, write_photos
 from torchmetrics import Metric
 
 import cove_lightning as cove
@@ -33,6 +36,7 @@ from cove_lightning.cli.main import main
 from cove_lightning.cli.parser import command_parsers
 
 RELEASES = Path(__file__).resolve().parent / "stored" / "releases"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALL = {"far": [0.2, 0.02], "num_calibration": 30, "draws": 4}
 METRIC = SMALL | {"far": 0.02}
 ROWS_IN_METRIC = 250
@@ -74,6 +78,12 @@ def releases():
 
 def read_json(path):
     return json.loads(path.read_text(encoding="utf-8"))
+
+
+def examples(page):
+    """The language and the text of each block of Python or shell on a page of the manual."""
+    text = page.read_text().replace("\\\n", "")
+    return [list(each) for each in re.findall(r"^```(python|sh)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)]
 
 
 def plain(value):
@@ -132,6 +142,14 @@ def two_sided_comparison(rows):
     return cove.compare(**with_sides(rows), **SMALL, rules="cove", fpir=0.2, score=["cosine", "snorm"])
 
 
+def gated_comparison(rows):
+    contenders = {"narrow": rows["embeddings"][:, :6], "wide": rows["embeddings"]}
+    return cove.compare(contenders, rows["identities"], **SMALL, rules="cove", baseline="narrow", max_drop=0.1)
+
+
+COMPARISONS = {"": comparison, "sides": two_sided_comparison, "gate": gated_comparison}
+
+
 def public_objects(rows):
     """One object of each kind that a user can hold."""
     report, compared = full_report(rows), comparison(rows)
@@ -181,6 +199,8 @@ def public_objects(rows):
 
 def signature(function):
     """The parameters in order, each with its kind and any default."""
+    if isinstance(function, type) and issubclass(function, Warning):  # built-in constructors show none
+        return {}
     return {
         name: {"kind": each.kind.name.lower()}
         | ({} if each.default is each.empty else {"default": plain(each.default)})
@@ -279,6 +299,23 @@ def checkpoint_callbacks():
     return [cove.COVECallback(**SMALL), cove.COVECallback(**METRIC, name="csls", score="csls")]
 
 
+class Tuning(Passthrough):
+    """Holds an encoder, whose weights it leaves as they are, and passes the batches' embeddings through."""
+
+    def __init__(self, folder):
+        LightningModule.__init__(self)
+        self.encoder = cove.load_encoder(folder).train()
+        self.widths = ()
+
+    def training_step(self, batch, batch_idx):
+        return 0 * next(self.parameters()).sum()
+
+
+def named(role, count=30):
+    """The names of the identities that the recorded training run gave a role, or of `new` ones."""
+    return [f"{role} {number}" for number in range(count)]
+
+
 def update(metric, rows, start, stop):
     for first in range(start, stop, 100):
         batch = {name: column[first : min(first + 100, stop)] for name, column in rows.items()}
@@ -353,7 +390,7 @@ def _record_interface(rows):
 
 def _record_figures(rows):
     promises = {"mean": {}, "confidence": {"confidence": 0.8}, "probe in calibration": {"probe_in_calibration": True}}
-    scores = {score: {"score": score} for score in ("cosine", "csls", "snorm")}
+    scores = {score: {"score": score} for score in ("cosine", "csls", "snorm", "whitened")}
     scores["adaptive snorm"] = {"score": "snorm", "cohort_top_k": 12}
     cases = {}
     for score, split, promise in product(scores, ("random", "fixed", "group"), promises):
@@ -378,6 +415,8 @@ def _record_reports(rows):
         "sides/report.json": two_sided_report(rows),
         "sides/comparison.json": two_sided_comparison(rows),
         "groups/report.json": grouped_report(rows),
+        "gate/comparison.json": gated_comparison(rows),
+        "whitened/report.json": cove.evaluate(**rows, **SMALL, score="whitened"),
     }.items():
         Path(name).parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory() as pages:
@@ -387,7 +426,7 @@ def _record_reports(rows):
 def _record_verifiers(rows):
     first = halves(rows)[0]
     own = first["identities"] < 70
-    for score, top_k in (("cosine", None), ("csls", None), ("snorm", 12)):
+    for score, top_k in (("cosine", None), ("csls", None), ("snorm", 12), ("whitened", None)):
         cohort = None if score == "cosine" else first["embeddings"][~own]
         verifier = cove.Verifier.from_samples(
             first["embeddings"][own], first["identities"][own], score=score, cohort=cohort, cohort_top_k=top_k
@@ -428,6 +467,7 @@ def _record_galleries(rows):
         "confident": (one_each, {"calibration": strangers, "confidence": 0.8}),
         "csls": (one_each, {"score": "csls", "cohort": cohort["embeddings"]}),
         "snorm": (one_each, {"score": "snorm", "cohort": cohort, "cohort_top_k": 12, "calibration": strangers}),
+        "whitened": (one_each, {"score": "whitened", "cohort": pool(apart)}),
     }
     for name, (enrolled, options) in kinds.items():
         gallery = cove.Gallery(*enrolled, fpir=0.2, **options)
@@ -513,6 +553,71 @@ def _record_training(rows):
     _write_json("metric.json", {"stored rows": stored, "all rows": metric.compute().item()})
 
 
+def _record_remembered(rows):
+    """Checkpoints that hold the hashes of a run's identities, and each kind of file that those were passed on to."""
+    embeddings, folder = rows["embeddings"][:60], Path("remembered")
+    training, validation = (loader(embeddings, 2 * named(role)) for role in ("trained", "validated"))
+    callback = cove.COVECallback(far=0.1, draws=2, save_embeddings=True)
+    running = trainer(callback, max_epochs=1, enable_checkpointing=False, default_root_dir=folder)
+    running.fit(Tuning("text/encoder"), training, validation)
+    running.save_checkpoint(folder / "whole.ckpt")
+    running.save_checkpoint(folder / "weights.ckpt", weights_only=True)
+    for path in folder.glob("*.ckpt"):
+        content = torch.load(path, weights_only=True)
+        for state in content.get("callbacks", {}).values():
+            state["reports"] = {key: text.replace(f"{Path.cwd()}/", "") for key, text in state["reports"].items()}
+        torch.save(content, path)
+
+    encoder = cove.load_encoder("text/encoder", checkpoint=folder / "whole.ckpt")
+    description = json.loads(json.dumps(encoder.description).replace(f"{Path.cwd()}/", ""))
+    with Path("text/texts.csv").open() as stream:
+        vectors = encoder.embed([row["text"] for row in csv.DictReader(stream)][::2])
+    mixed = [*named("trained", 5), *named("validated", 3), *named("new", 22)]
+    for name, identities in (("apart", named("new")), ("overlapping", mixed)):
+        with warnings.catch_warnings(action="ignore", category=cove.GuaranteeWarning):
+            cove.Verifier.from_samples(vectors, identities, far=0.05, encoder=description).save_pretrained(
+                folder / name
+            )
+            cove.Gallery(vectors, identities, fpir=0.2, encoder=description).save_pretrained(folder / name)
+
+
+def _record_matchings():
+    """A job of two tables and one of a single table, each with a reviewer's answers and the list that they gave."""
+    random, folder = np.random.default_rng(0), Path("matchings")
+    names = ["".join(random.choice(list("abcdefghijklmnopqrstuvwxyz"), 12)) for _ in range(150)]
+    tables = {
+        "ours.csv": [(f"a{row}", f"{name} kettle") for row, name in enumerate(names)],
+        "theirs.csv": [(f"b{row}", f"kettle, {name[:-1]}") for row, name in enumerate(names[:140])],
+    }
+    tables["both.csv"] = [*tables["ours.csv"], *tables["theirs.csv"], *[(f"c{row}", names[row]) for row in range(20)]]
+    folder.mkdir()
+    for name, rows in tables.items():
+        with (folder / name).open("w", newline="") as stream:
+            csv.writer(stream).writerows([("id", "name"), *rows])
+    jobs = {
+        "two_tables": (["ours.csv", "theirs.csv"], []),
+        "confident": (["ours.csv", "theirs.csv"], ["--confidence", 0.8]),
+        "one_table": (["both.csv"], []),
+    }
+    for name, (given, options) in jobs.items():
+        job = folder / name
+        inputs = [
+            part
+            for flag, each in zip(("--data", "--references"), given, strict=False)
+            for part in (flag, folder / each)
+        ]
+        _run("match", *inputs, "--fdr", 0.1, "--review-size", 60, "--output", job, *options)
+        _copy_with_relative_names(job / "rows.json", job)
+        first, second = tables[given[0]], tables[given[-1]]
+        pairs = cove.Matching.from_pretrained(job).to_review
+        same = [first[one][0][1:] == second[other][0][1:] for one, other in pairs]
+        with (job / "review.csv").open(encoding="utf-8-sig") as stream:
+            labels = [row["pair"] for row in csv.DictReader(stream)]
+        lines = [f"{label},{'same' if each else 'different'}" for label, each in zip(labels, same, strict=True)]
+        (job / "answers.csv").write_text("\n".join(["pair,answer", *lines]) + "\n")
+        _run("match", "--output", job, "--answers", job / "answers.csv")
+
+
 def record(target):
     if target.exists():
         sys.exit(f"{target} exists. A release is recorded once.")
@@ -525,9 +630,11 @@ def record(target):
         patch.chdir(scratch / "release")
         rows = _record_rows()
         _record_encoders(scratch)
-        stored = _record_reports, _record_verifiers, _record_galleries, _record_training
+        stored = _record_reports, _record_verifiers, _record_galleries, _record_training, _record_remembered
         for step in (_record_interface, _record_figures, *stored):
             step(rows)
+        _record_matchings()
+        _write_json("examples.json", {page.name: examples(page) for page in PAGES if examples(page)})
         for path in Path().rglob("*"):
             assert path.is_dir() or bytes(scratch) not in path.read_bytes(), f"{path} names this machine's folders."
         shutil.copytree(".", target)

@@ -11,6 +11,7 @@ import pytest
 import small_models
 import torch
 from mirrors import serve
+from record_release import PAGES, examples, read_json, releases
 from support import ROOT, write_photos
 
 from cove_lightning import Comparison
@@ -20,7 +21,6 @@ from cove_lightning.deploy.gallery.stored import GalleryManifest
 from cove_lightning.deploy.matching.commitment import Commitment
 from cove_lightning.deploy.verifier.manifest import VerifierManifest
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need several devices or the real benchmarks, so they are only parsed.
 TOO_LARGE = {"--devices", "--config"}
 
@@ -51,28 +51,31 @@ def users_files(tmp_path, hub):
     (tmp_path / "configs").symlink_to(ROOT / "configs")
 
 
-def examples(page):
-    return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text().replace("\\\n", ""), re.MULTILINE | re.DOTALL)
+def pages_to_run():
+    """Today's pages, and those of the latest release whose examples have changed since."""
+    today = {page.name: examples(page) for page in PAGES}
+    latest = releases()[-1]
+    pages = [pytest.param(name, blocks, id=name) for name, blocks in today.items() if blocks]
+    for name, blocks in read_json(latest / "examples.json").items():
+        if blocks != today.get(name):
+            pages.append(pytest.param(name, blocks, id=f"{latest.name}/{name}"))
+    return pages
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if re.search(r"^(cove |```python)", page.read_text(), re.MULTILINE)],
-    ids=lambda page: page.name,
-)
+@pytest.mark.parametrize(("page", "blocks"), pages_to_run())
 @pytest.mark.filterwarnings("ignore:The matches in .* may not be distinct", "ignore:This threshold rests on")
 @pytest.mark.slow
-def test_the_examples_run(page, users_files, hub, capsys):
+def test_the_examples_run(page, blocks, users_files, hub, capsys):
     from cove_lightning.cli.main import main
 
-    if page.name == "benchmarks.md":
+    if page == "benchmarks.md":
         labels = [row % 100 + 100 * (row >= 5864) for row in range(11_788)]
         serve(hub, "cub", train={"label": labels[:5994]}, test={"label": labels[5994:]})
     names = {}
-    for language, text in examples(page):
+    for language, text in blocks:
         if language == "python":
             with torch.random.fork_rng(), warnings.catch_warnings():
-                exec(compile(text, page.name, "exec"), names)
+                exec(compile(text, page, "exec"), names)
         for _, command, *arguments in (
             shlex.split(line, comments=True) for line in text.splitlines() if line.startswith("cove ")
         ):

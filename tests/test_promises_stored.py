@@ -20,7 +20,18 @@ from lightning.pytorch.callbacks import LambdaCallback
 from modules import Passthrough, trainer
 from record_release import read_json, read_rows
 
-from cove_lightning import COVEFAR, Encoder, Gallery, Report, Verifier, load_embeddings, load_encoder
+from cove_lightning import (
+    COVEFAR,
+    Comparison,
+    Encoder,
+    Gallery,
+    Matching,
+    Report,
+    Verifier,
+    evaluate,
+    load_embeddings,
+    load_encoder,
+)
 from cove_lightning.core.encoder_match import same_fingerprint
 
 CALIBRATED = ["text", "image", "timm"]
@@ -69,12 +80,12 @@ def test_a_report_opens_whole_and_saves_again(release, path):
 @stored_with("**/comparison.json")
 @pytest.mark.slow
 def test_a_comparison_keeps_its_format_and_its_reports_open(release, path):
-    # A comparison has no loader, so programs read its JSON themselves.
     stored = read_json(release / path)
+    assert_holds(read_json(Comparison.load(release / path.parent).save("loaded") / "comparison.json"), stored)
     for report in stored["reports"].values():
         Path("one.json").write_text(json.dumps(report))
         assert_holds(Report.load("one.json").to_dict(), report)
-    compare = recording.two_sided_comparison if path.parent.name == "sides" else recording.comparison
+    compare = recording.COMPARISONS[path.parent.name]
     written = read_json(compare(read_rows(release)).save("again") / "comparison.json")
     assert set(stored) <= set(written)
     assert list(written["reports"]) == list(stored["reports"])
@@ -113,6 +124,31 @@ def test_saved_embeddings_open_whole_and_find_the_same_matches(release, path, co
     cove(*recording.search_arguments(folder), "--output", "matches.csv", warns="cut at the model")
     with (folder / "matches.csv").open() as then, Path("matches.csv").open() as now:
         assert_holds(list(csv.DictReader(now)), list(csv.DictReader(then)))
+
+
+def read_table(path):
+    with Path(path).open(encoding="utf-8-sig") as stream:
+        return list(csv.DictReader(stream))
+
+
+@stored_with("matchings/*/matching.json")
+@pytest.mark.slow
+def test_a_matching_job_keeps_its_proposals_sample_and_answers(release, path, cove):
+    job, stored = release / path.parent, read_json(release / path)
+    matching = Matching.from_pretrained(job)
+    assert (matching.fdr, matching.confidence) == (stored["fdr"], stored["confidence"])
+    assert matching.proposals.tolist() == stored["proposals"]
+    assert matching.to_review.tolist() == [stored["proposals"][place] for place in stored["sample"]]
+    assert read_json(matching.save_pretrained("again") / "matching.json") == stored
+    listed = read_table(job / "matches.csv")
+    cove("match", "--output", job, "--answers", job / "answers.csv")
+    assert read_table(job / "matches.csv") == listed
+
+
+@stored_with("remembered/cove/val.npz")
+def test_the_embeddings_that_the_callback_saved_give_its_figures(release, path):
+    stored = Report.load(release / "remembered" / "whole.ckpt")
+    assert evaluate(**load_embeddings(release / path), far=0.1, draws=2).result(0.1).tar == stored.result(0.1).tar
 
 
 @stored_with("prompts")
