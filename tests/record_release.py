@@ -36,7 +36,7 @@ from cove_lightning.cli.main import main
 from cove_lightning.cli.parser import command_parsers
 
 RELEASES = Path(__file__).resolve().parent / "stored" / "releases"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALL = {"far": [0.2, 0.02], "num_calibration": 30, "draws": 4}
 METRIC = SMALL | {"far": 0.02}
 ROWS_IN_METRIC = 250
