@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from cove_lightning.core import doubts
+from cove_lightning.core import doubts, provenance
 from cove_lightning.core.rows import HEADERS, known_side
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
@@ -20,8 +20,8 @@ from cove_lightning.storage import files, npz
 class Embeddings(dict[str, Any]):
     """Embeddings and their labels, under the names of `evaluate`'s arguments. `load_embeddings` makes them.
 
-    Unpack it into `evaluate`. A `Verifier` and a `Gallery` take it whole, in the place of embeddings, and then check
-    its encoder and heed its doubts.
+    Unpack it into `evaluate`, or give it whole to a `Verifier` or a `Gallery`, in the place of embeddings. Either way
+    they check its encoder and heed its doubts. A slice or a copy of the matrix has neither.
 
     Attributes:
         encoder: The description of the encoder that made them, if that is known.
@@ -38,6 +38,13 @@ class Embeddings(dict[str, Any]):
             self.setdefault("identities", None)
         self.encoder, self.doubts = source.encoder, source.doubts
         self._source = replace(source, dataset=None)
+        known = provenance.Provenance(source.encoder, source.names, source.doubts, source.has_warned)
+        provenance.record(self, known)
+        provenance.record(source.embeddings, known)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy that is made the usual way would lose its provenance.
+        return _with_columns, (self._source, dict(self))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the npz file that `cove embed` would, with the labels, doubts and encoder, and return its path."""
@@ -131,6 +138,7 @@ def load_embeddings(
 
         found = embed(found, encoder, machine, side=side and known_side(side, "`side`"), skip=skip_unreadable)()
         doubts.warn_of(found.names, found.doubts)
+        found = replace(found, has_warned=True)
     return Embeddings(found)
 
 
@@ -147,7 +155,15 @@ def some_rows(saved: Mapping[str, Any], rows: Sequence[int]) -> dict[str, Any]:
     columns = {name: taken(each if hasattr(each, "ndim") else list(each), rows) for name, each in saved.items()}
     if not isinstance(saved, Embeddings):
         return columns
-    part = Embeddings(saved._source.take(rows))
-    part.clear()  # the caller may have changed or dropped columns since they were read
-    part.update(columns)
-    return part
+    source = saved._source.take(rows)
+    if saved["embeddings"] is saved._source.embeddings:
+        columns["embeddings"] = source.embeddings  # this one has the provenance
+    return _with_columns(source, columns)
+
+
+def _with_columns(source: Source, columns: Mapping[str, Any]) -> Embeddings:
+    """The embeddings of a source with the caller's columns, which may have been changed since they were read."""
+    saved = Embeddings(source)
+    saved.clear()
+    saved.update(columns)
+    return saved

@@ -26,6 +26,7 @@ class Source:
         ids: For each row, what a table of matches or a trial list calls it, if anything does.
         columns, files: For a table of probes, the user's own columns and the files that it lists.
         embeddings, encoder, doubts: Once it is embedded, the matrix, the encoder's description and each row's doubts.
+        has_warned: Whether the doubts have been given as warnings.
         origins: If rows were left out, each one's place among those that were read.
         trials: The trial list that goes with it, if one does.
     """
@@ -41,6 +42,7 @@ class Source:
     embeddings: Any = None
     encoder: dict[str, Any] | None = None
     doubts: Sequence[Sequence[str]] = ()
+    has_warned: bool = False
     origins: Sequence[int] = ()
     trials: Any = None
 
