@@ -21,10 +21,6 @@ SHARES = {"train": 0.5, "validation": 0.15, "gate": 0.2, "calibration": 0.15}
 FAR = 1e-2
 
 
-def calibrated(encoder, part):
-    return Verifier.from_samples(encoder.embed(part["image"]), part["identity"], far=FAR, encoder=encoder)
-
-
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--owner", help="your name on the Hub; without it nothing is pushed")
@@ -53,12 +49,12 @@ if __name__ == "__main__":
     if not comparison.gate:
         sys.exit(1)
 
-    # The checkpoint remembers whom it has seen, so the first of these gives a GuaranteeWarning.
-    calibrated(encoders["tuned"], parts["train"].select(range(200)))
-    verifier = calibrated(encoders["tuned"], parts["calibration"])
+    # The checkpoint records who trained it, so calibrating on parts["train"] would be refused.
+    tuned, fresh = encoders["tuned"], parts["calibration"]
+    verifier = Verifier.from_samples(tuned.embed(fresh["image"]), fresh["identity"], far=FAR, encoder=tuned)
     print(verifier.overlap)
     verifier.save_pretrained("cove-output/verifier")
-    encoders["tuned"].save_pretrained("cove-output/encoder")
+    tuned.save_pretrained("cove-output/encoder")
 
     # Publish both reports, and rank the two models from their repositories, as anyone else could.
     if options.owner:

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cove_lightning.callbacks.callback import COVECallback as COVECallback
-    from cove_lightning.core.seen import Overlap as Overlap
     from cove_lightning.core.warning_classes import COVEWarning as COVEWarning
     from cove_lightning.core.warning_classes import GuaranteeWarning as GuaranteeWarning
     from cove_lightning.core.warning_classes import InputWarning as InputWarning
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
     from cove_lightning.evaluation.planning import plan as plan
     from cove_lightning.hub.remote import Push as Push
     from cove_lightning.metrics.metric import COVEFAR as COVEFAR
+    from cove_lightning.overlap.answer import Overlap as Overlap
     from cove_lightning.report.comparison import Comparison as Comparison
     from cove_lightning.report.gaps import Gate as Gate
     from cove_lightning.report.records import Result as Result
@@ -73,7 +73,7 @@ _HOMES = {
     "Evidence": "deploy.verifier.evidence",
     "Found": "deploy.gallery.results",
     "Gate": "report.gaps",
-    "Overlap": "core.seen",
+    "Overlap": "overlap.answer",
     "MatchList": "deploy.matching.match_list",
     "PlanRow": "evaluation.planning",
     "Promise": "deploy.verifier.promise",

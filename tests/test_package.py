@@ -12,13 +12,14 @@ import cove_lightning
 from cove_lightning.core.rules import RULES
 
 PACKAGE = ROOT / "cove_lightning"
-BASE = {"core", "storage", "hub", "report"}
+BASE = {"core", "storage", "overlap", "hub", "report"}
 MAY_IMPORT = {
     "core": set(),
     "storage": {"core"},
-    "hub": {"core"},
+    "overlap": {"core", "storage"},
+    "hub": {"core", "overlap"},
     "report": BASE,
-    "encoders": {"core", "storage", "hub"},
+    "encoders": {"core", "storage", "overlap", "hub"},
     "data": {"core", "storage", "hub", "encoders"},
     "deploy": BASE | {"encoders"},
     "evaluation": BASE | {"deploy"},

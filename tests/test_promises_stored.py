@@ -25,6 +25,7 @@ from cove_lightning import (
     Comparison,
     Encoder,
     Gallery,
+    GuaranteeWarning,
     Matching,
     Report,
     Verifier,
@@ -291,3 +292,26 @@ def test_a_metric_takes_its_state_back_and_goes_on(release):
     recording.update(metric, rows, recording.ROWS_IN_METRIC, len(rows["identities"]))
     assert metric.compute().item() == stored["all rows"] != stored["stored rows"]
     assert {group.group for group in metric.report().groups} == set(rows["groups"])
+
+
+@stored_with("remembered/*.ckpt")
+def test_a_checkpoint_still_knows_who_trained_it(release, path):
+    encoder, vectors = load_encoder(release / "text" / "encoder", checkpoint=release / path), torch.eye(30)
+    with pytest.raises(ValueError, match="30 trained the encoder"):
+        Verifier.from_samples(vectors, recording.named("trained"), encoder=encoder)
+    assert Verifier.from_samples(vectors, recording.named("validated"), encoder=encoder).overlap.validated == 30
+    assert "salt" not in json.dumps(encoder.description)
+
+
+@stored_with("remembered/overlapping")
+def test_a_verifier_and_a_gallery_keep_their_overlap_and_say_so(release, path, hub):
+    for kind in (Verifier, Gallery):
+        with pytest.warns(GuaranteeWarning, match="trained its encoder"):
+            loaded = kind.from_pretrained(release / path)
+        assert (loaded.overlap.checked, loaded.overlap.trained, loaded.overlap.validated) == (30, 5, 3)
+        pushed = loaded.push_to_hub(f"me/{kind.__name__}").files
+        assert b"does not hold" in pushed["README.md"]
+        assert not [name for name, content in pushed.items() if b"salt" in content]
+        assert not kind.from_pretrained(release / path.with_name("apart")).overlap
+    with pytest.raises(ValueError, match="1 trained the encoder"):
+        Gallery.from_pretrained(release / path.with_name("apart")).add(torch.ones(1, 16), ["trained 9"])

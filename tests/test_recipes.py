@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from support import ROOT, shared_file
 
-from cove_lightning import GuaranteeWarning, Report, Verifier, load_encoder
+from cove_lightning import Report, Verifier, load_data, load_encoder
 
 pytestmark = pytest.mark.download
 BASE = "timm/resnet18.a1_in1k"
@@ -68,10 +68,12 @@ def test_the_whole_journey(recipe, base_model, hub):
             members=[name for name in archive.namelist() if re.match(r"omniglot/[A-C].*_0[1-4]\.png", name)]
         )
     data = "--data", "omniglot", "--identity-depth", 2, "--identities", 200
-    with pytest.warns(GuaranteeWarning, match=r"Of these (\d+) identities, \1 trained the encoder") as caught:
-        printed = recipe("callbacks/whole_journey.py", *data, "--epochs", 2, "--owner", "me")
-    assert [each.category for each in caught].count(GuaranteeWarning) == 1
+    printed = recipe("callbacks/whole_journey.py", *data, "--epochs", 2, "--owner", "me")
     for said in ("Picked epoch=", "The gate is passed", "none of these", "From the Hub: me/tuned, then me/base"):
         assert said in printed
     assert b"| me/tuned |" in hub.repositories["me/leaderboard"].files["README.md"]
-    Verifier.from_pretrained("cove-output/verifier").check_encoder(load_encoder("cove-output/encoder"))
+    saved = load_encoder("cove-output/encoder")
+    Verifier.from_pretrained("cove-output/verifier").check_encoder(saved)
+    everyone = sorted(set(load_data("omniglot", identity_depth=2)["identity"]))
+    with pytest.raises(ValueError, match="100 trained the encoder"):
+        Verifier.from_samples(torch.eye(len(everyone)), everyone, encoder=saved)

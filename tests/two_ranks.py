@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from modules import Passthrough, loader, stream, trainer
 from support import NOISY, noisy, one_hot
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SubsetRandomSampler
 
 from cove_lightning import COVEFAR, COVECallback
-from cove_lightning.core.seen import SeenIdentities
 from cove_lightning.metrics import scoring
+from cove_lightning.overlap.record import TrainingRecord
 
 NAMES = ["007", "7", "zèbre", *map(str, range(100, 117))]
 
@@ -77,7 +78,7 @@ def by_callback(data, module=None, fit=False, **options):
 
 
 def remembered():
-    """The overlap of the identities 0 to 1,999 with a run that is saved and resumed. Each rank sees half of them."""
+    """The overlap of the identities 100 to 1,999 with a run that is saved and resumed. Each rank sees half of them."""
     validation = loader(noisy()[0], noisy()[1] + 1000)
     for epochs, resumed in ((1, None), (2, "run.ckpt")):
         run = trainer(COVECallback(**NOISY), devices=2, strategy="ddp", max_epochs=epochs, enable_checkpointing=False)
@@ -85,8 +86,25 @@ def remembered():
             Passthrough(), loader(torch.ones(10, 2), torch.arange(10) + 100 * epochs), validation, ckpt_path=resumed
         )
         run.save_checkpoint("run.ckpt")
-    overlap = SeenIdentities.within(torch.load("run.ckpt", weights_only=True)).overlap(map(str, range(2000)))
+    overlap = TrainingRecord.within(torch.load("run.ckpt", weights_only=True)).overlap(map(str, range(100, 2000)))
     return {"overlap": [overlap.trained, overlap.validated]}
+
+
+def saved_in_an_epoch():
+    """What checkpoints of the first step know of the identities that each rank has seen, and of new ones."""
+    savers = [
+        ModelCheckpoint(kind, "step", every_n_train_steps=1, save_weights_only=kind == "weights", monitor=monitor)
+        for kind, monitor in (("whole", None), ("weights", "step"))
+    ]
+    run = trainer(COVECallback(**NOISY), *savers, devices=2, strategy="ddp", max_steps=1)
+    names = [f"bird {number}" for number in range(10)]
+    run.fit(Passthrough(), loader(torch.ones(10, 2), names, batch_size=3))
+    found = {}
+    for kind in ("whole", "weights"):
+        content = torch.load(f"{kind}/step.ckpt", weights_only=True)
+        record = TrainingRecord.within(content if kind == "whole" else content["state_dict"]._metadata[""])
+        found[kind] = [record.overlap(names).trained, record.overlap(["cat"]).trained]
+    return found
 
 
 def own_gather(tensor, group=None):
@@ -135,6 +153,7 @@ def main():
         "sharded stream": lambda: by_callback(stream(embeddings[rank::2], identities[rank::2])),
         "own gather": lambda: by_metric([(embeddings, identities)] if rank else [], **NOISY, dist_sync_fn=own_gather),
         "remembered": remembered,
+        "saved in an epoch": saved_in_an_epoch,
         "own group": lambda: in_own_group(rank),
         "more figures": lambda: by_callback(loader(*with_singleton()), fpir=0.2, metrics="eer", save_embeddings=True),
         "two loaders": lambda: by_callback(

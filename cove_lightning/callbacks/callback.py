@@ -1,5 +1,6 @@
 """`COVECallback`: Lightning hooks around the engine."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,18 +11,20 @@ import lightning.pytorch
 import pytorch_lightning
 import torch
 
-from cove_lightning.callbacks import epochs, loaders, monitors, outputs, remembering, schedule
+from cove_lightning.callbacks import batch_labels, epochs, loaders, monitors, outputs, remembering, schedule
 from cove_lightning.core import options, processes
 from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import DEFAULT_RULES, RULES
-from cove_lightning.core.seen import TRAINED, VALIDATED, SeenIdentities
-from cove_lightning.core.warning_classes import COVEWarning, InputWarning, warn
+from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning, InputWarning, warn
 from cove_lightning.evaluation.protocol import RowsByRole, given_rows
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.hub import remote
 from cove_lightning.metrics import scoring
+from cove_lightning.overlap import hash_keys, weights
+from cove_lightning.overlap.record import VALIDATED, TrainingRecord
 from cove_lightning.report import sharing
+from cove_lightning.report.overlap import with_overlap
 from cove_lightning.report.render.elements import far_key
 from cove_lightning.report.report import Report, parse_report
 from cove_lightning.storage import files
@@ -36,8 +39,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     data allows no TAR, the callback warns with the cause and logs 0. `fpir` adds keys such as `val_dir_fpir_1e_2`, and
     `metrics` adds keys such as `val_rank10`, `val_map_at_r`, `val_eer` and `val_plain_tar_far_1e_3`.
 
-    Checkpoints keep its reports, and salted hashes of the identities that `fit` validated on, and of those that it
-    trained on where a batch or a training step's output has the key `identities`.
+    Checkpoints keep its reports, and keyed hashes of the identities that `fit` trained and validated on. Training
+    identities are read from a batch's or a training step's key `identities`, or from a data set with class names.
 
     Args:
         name: Tells several callbacks' keys and checkpoint states apart. Callbacks that share a FAR need one each.
@@ -52,8 +55,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         push_to_hub: A repository to push to after `validate()` or `test()`, never during `fit()`.
         hub_private: Whether a repository that the push creates is private.
         hub_create_pr: Push as a pull request.
-        check_overlap: Give a `GuaranteeWarning` if identities that are scored were trained on. In `fit`, labels that
-            are numbers pass, since splits often each count from 0. The other options are those of `evaluate`.
+        check_overlap: Look for scored identities that trained the module. With any, it warns, and the report promises
+            no FAR. The other options are those of `evaluate`.
 
     Raises:
         ValueError: If an option is unusable or, in a run, a step returns no such mapping. Bad data only warns.
@@ -119,14 +122,14 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._repository = None if push_to_hub is None else remote.check_repository(push_to_hub)
         self._push = partial(sharing.push, private=hub_private, create_pr=hub_create_pr)
         self._received: dict[int, epochs.StepRows] = defaultdict(epochs.StepRows)
+        # The loaders whose steps give other identities than the labels of their batches, which class names are for.
+        self._relabelled: set[int] = set()
         self._resumed, self._is_due = False, True
         self._schedule = schedule.Schedule(options.whole("every_n_epochs", every_n_epochs, 1))
         self._first_batches = FirstBatches()
         self._pause = monitors.Pause()
         self._history = epochs.IdHistory()
-        self._memory = remembering.Memory()
-        self._remembered_module: int | None = None
-        self._has_failed = False
+        self._recorder: remembering.Recorder | None = None
         self.reports: dict[str, Report] = {}
 
     @property
@@ -155,19 +158,18 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self.reports = {prefix: parse_report(text.encode(), "The checkpoint's COVE report") for prefix, text in saved}
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        # The hashes lie outside this callback's state, so that they outlast a resume with other options.
-        own = self._memory.settle(together=not self._has_failed)  # after a failure, other processes may be gone
-        checkpoint.update(SeenIdentities.within(checkpoint).joined(own).entry())
+        if self._recorder:
+            self._recorder.gather()
+        # The record lies outside this callback's state, so that it outlasts a resume with other options.
+        checkpoint.update(weights.record_of(pl_module).entry())
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._memory.seen = self._memory.seen.joined(SeenIdentities.within(checkpoint))
+        record = TrainingRecord.within(checkpoint)
+        if trainer.ckpt_path:
+            hash_keys.take_from(os.path.dirname(trainer.ckpt_path), record.key_ids)  # noqa: PTH120, it may be a URL
+        weights.remember(pl_module, record, trainable_only=True)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._has_failed = False
-        if self._remembered_module != id(pl_module):
-            self._memory, self._remembered_module = remembering.Memory(), id(pl_module)
-        for encoder in remembering.encoders_in(pl_module):
-            self._memory.seen = self._memory.seen.joined(encoder.backbone.seen)
         self._history = epochs.IdHistory()
         if stage != "predict" and trainer.world_size > processes.process_count():
             raise ValueError(
@@ -179,27 +181,34 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._pause.end()
+        if self._recorder:
+            self._recorder.end(pl_module)
+            self._recorder = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._has_failed = True
-        self._pause.end()
+        self.teardown(trainer, pl_module, "fit")
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._schedule.start(trainer)
-        self._memory.note(TRAINED, getattr(trainer.datamodule, "training_identities", ()))
+        self._recorder = remembering.Recorder(trainer, pl_module) if self is _ours(trainer)[0] else None
         # A run that was saved as a validation ended goes on with that epoch's last hooks, but without its keys.
         if trainer.ckpt_path is not None and trainer.val_dataloaders is not None:
             self._pause.begin(trainer, self._logged_keys(trainer, "val"))
 
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._recorder and not batch_idx:
+            self._recorder.start_epoch(pl_module)
+
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._memory.note_training(batch)
-        self._memory.note_training(outputs)
+        if self._recorder:
+            self._recorder.note_step(trainer.train_dataloader, batch, outputs)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._memory.share_with(pl_module)
+        if self._recorder:
+            self._recorder.gather()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._memory.share_with(pl_module)
+        self.on_train_epoch_end(trainer, pl_module)
         if warning := self._schedule.warning():
             warn(f"COVECallback: {warning}")
 
@@ -220,8 +229,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             raise ValueError(self._unusable(trainer, step))
         rows = None if step is None else scoring.rows_among(step, self._first_batches)
         self._received[dataloader_idx].add(rows)
-        if rows and trainer.state.fn == "fit":
-            self._memory.note(VALIDATED, rows.identities)
+        if rows and batch_labels.as_text(batch_labels.labels_in(batch, has_class_names=True)) != rows.identities:
+            self._relabelled.add(dataloader_idx)
 
     on_test_batch_end = on_validation_batch_end
 
@@ -248,6 +257,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
     def _start(self, trainer: Any, stage: str) -> None:
         self._received.clear()
+        self._relabelled.clear()
         in_training = trainer.state.fn == "fit" and not trainer.sanity_checking
         self._resumed = in_training and trainer.ckpt_path is not None and loaders.resumed(trainer)
         self._is_due = not in_training or self._schedule.take_turn(trainer)
@@ -296,11 +306,13 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         idle = self._idle_loaders(trainer, received)
         if trainer.sanity_checking:
             return
-        if trainer.state.fn == "fit":
-            self._memory.share_with(module)
         for warning in self._first_batches.take_warnings():
             warn(f"COVECallback: {warning}", type(warning))
         seen = [received[index].gathered(loader) for index, (_, loader) in enumerate(loaders.named_loaders(trainer))]
+        if recorder := _ours(trainer)[0]._recorder:
+            recorder.gather()
+            for index, each in enumerate(seen):
+                recorder.note(VALIDATED, each.identities, self._class_names(trainer, index))
         fresh = {}
         for prefix, scored in self._layout(trainer, stage):
             if idle.issuperset(scored.sides):
@@ -350,15 +362,30 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         has_ids = all(seen[index].has_ids for index in scored.sides)
         effort = scoring.Effort.EPOCH if trainer.state.fn == "fit" else scoring.Effort.FULL
         outcome = scoring.score(data, self._settings, self._rule, effort, has_ids=has_ids)
-        if outcome.report is not None:
-            loader = loaders.named_loaders(trainer)[next(iter(scored.sides))][1]
-            outcome = replace(outcome, report=outputs.with_provenance(outcome.report, trainer, module, loader))
-        identities = {name for index in scored.sides for name in seen[index].identities}
-        identities.difference_update(self._settings.ignore_identities or ())
-        overlap = self._memory.seen.overlap(identities) if self._check_overlap else None
-        outcome = remembering.with_overlap(outcome, overlap, fitting=trainer.state.fn == "fit")
-        of_loaders = [category(message) for message, category in doubts.items()]
-        return replace(outcome, warnings=[*of_loaders, *outcome.warnings])
+        warnings = [*(category(message) for message, category in doubts.items()), *outcome.warnings]
+        if outcome.report is None:
+            return replace(outcome, warnings=warnings)
+        loader = loaders.named_loaders(trainer)[next(iter(scored.sides))][1]
+        report = outputs.with_provenance(outcome.report, trainer, module, loader)
+        if self._check_overlap:
+            overlap = weights.record_of(module).overlap(self._names_scored(trainer, scored, seen))
+            report = with_overlap(report, overlap)
+            warnings += [GuaranteeWarning(str(overlap))] if overlap else []
+        if trainer.state.fn == "fit":
+            report = replace(report, picked_checkpoint=True)
+        return replace(outcome, report=report, warnings=warnings)
+
+    def _class_names(self, trainer: Any, index: int) -> Sequence[str] | None:
+        """The names that a loader's identities are the numbers of, if its data set has any."""
+        return None if index in self._relabelled else batch_labels.class_names(loaders.named_loaders(trainer)[index][1])
+
+    def _names_scored(self, trainer: Any, scored: loaders.ScoredSet, seen: Sequence[epochs.LoaderRows]) -> set[str]:
+        """The identities that calibrate or are tried, as training would have recorded them."""
+        names: set[str] = set()
+        for index in scored.loaders:
+            labels = set(seen[index].identities).difference(self._settings.ignore_identities or ())
+            names |= batch_labels.named(labels, self._class_names(trainer, index))
+        return names
 
     def _deliver(self, trainer: Any, stage: str, reports: dict[str, Report]) -> None:
         if trainer.fast_dev_run or not reports or not trainer.is_global_zero:

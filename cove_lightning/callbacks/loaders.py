@@ -72,6 +72,11 @@ class ScoredSet:
     sides: dict[int, str | None]
     calibration: int | None
 
+    @property
+    def loaders(self) -> list[int]:
+        """The index of every loader that it takes rows from."""
+        return [*self.sides] if self.calibration is None else [*self.sides, self.calibration]
+
 
 @dataclass(frozen=True)
 class LoaderRoles:

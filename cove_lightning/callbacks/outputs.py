@@ -8,14 +8,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from torch.utils.data import Subset
-
-from cove_lightning.callbacks.remembering import encoders_in
-from cove_lightning.core import seen
+from cove_lightning.callbacks.batch_labels import dataset_of
 from cove_lightning.core.options import MODALITIES
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.metrics import saved_rows
+from cove_lightning.overlap.record import without_hashes
 from cove_lightning.report.in_checkpoints import weights_at
 from cove_lightning.report.report import Report
 from cove_lightning.storage import files, folders, npz
@@ -29,8 +27,8 @@ def with_provenance(report: Report, trainer: Any, module: Any, loader: Any) -> R
     checkpoint = weights_at(trainer.global_step) if trainer.global_step else None
     if trainer.ckpt_path and not fitting:
         checkpoint = Path(trainer.ckpt_path).name
-    held = encoders_in(module)
-    encoder = seen.forgotten(_encoder(trainer, module)) or (held[0].origin if len(held) == 1 else None)
+    held = [each for each in module.modules() if hasattr(type(each), "preprocessor") and hasattr(each, "backbone")]
+    encoder = without_hashes(_encoder(trainer, module)) or (held[0].origin if len(held) == 1 else None)
     return replace(
         report, checkpoint=checkpoint, encoder=encoder, data=_description(trainer.datamodule) or _data(loader)
     )
@@ -38,9 +36,7 @@ def with_provenance(report: Report, trainer: Any, module: Any, loader: Any) -> R
 
 def _data(loader: Any) -> dict[str, Any] | None:
     """What a loader's data set, of `datasets` or torchvision, is called. That may be a path, so it counts as local."""
-    dataset: Any = getattr(loader, "dataset", None)
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
+    dataset = dataset_of(loader)
     name = getattr(getattr(dataset, "info", None), "dataset_name", None) or getattr(dataset, "root", None)
     if not isinstance(name, str | os.PathLike):
         return None

@@ -1,104 +1,109 @@
-"""Whom a run has trained and validated on. Labels stay in memory, and only their salted hashes are saved."""
+"""Records the identities that a `fit` trains and validates on. Labels stay in memory, and only hashes are saved."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from cove_lightning.callbacks import batch_labels
 from cove_lightning.core import processes
-from cove_lightning.core.labels import as_labels
-from cove_lightning.core.seen import TRAINED, VALIDATED, Overlap, SeenIdentities
-from cove_lightning.core.warning_classes import GuaranteeWarning
-from cove_lightning.metrics.scoring import Outcome
-from cove_lightning.report.overlap import with_warning
+from cove_lightning.overlap import hash_keys, weights
+from cove_lightning.overlap.record import TRAINED, VALIDATED, Gap, TrainingRecord
 
-# Reading a tensor waits for its device, so so many are collected first.
-TENSORS_HELD = 256
+# Reading a tensor waits for its device, so this many batches are collected first.
+BATCHES_HELD = 256
 
 
-class Memory:
-    """What a callback remembers of a run.
+class Recorder:
+    """The identities of one `fit`, which it ties to the module's weights until `end`. Every process makes one."""
 
-    Attributes:
-        seen: All that has been settled, which includes what a checkpoint or an encoder brought along.
-    """
+    def __init__(self, trainer: Any, module: Any) -> None:
+        # A resumed run keeps its key, so that an identity which comes again adds no hash.
+        earlier = weights.record_of(module).key_ids
+        key = processes.on_first(lambda: next(filter(None, map(hash_keys.find, earlier)), None) or hash_keys.new_key())
+        self._key_id = hash_keys.keep(key)
+        self._key_ids = [*earlier, self._key_id]
+        saves = trainer.is_global_zero and not trainer.fast_dev_run
+        self._folders = {each.dirpath for each in trainer.checkpoint_callbacks if saves and getattr(each, "dirpath", 0)}
+        self._names: dict[int, Sequence[str] | None] = {}
+        self._unread: list[tuple[Any, Sequence[str] | None]] = []
+        self._labels: dict[str, set[str]] = {TRAINED: set(), VALIDATED: set()}
+        self._roles_with_names: set[str] = set()
+        self._gaps: set[str] = set()
+        self._unshared: set[str] = set()
+        self._record: TrainingRecord | None = None
+        # Lightning calls no callback for a checkpoint of weights only, but it does take the module's state_dict.
+        self._hook = module.register_state_dict_post_hook(weights.write_to_state_dict)
+        self.note(TRAINED, getattr(trainer.datamodule, "training_identities", ()))
+        self.start_epoch(module)
 
-    def __init__(self) -> None:
-        self.seen = SeenIdentities()
-        self._tensors: list[Tensor] = []
-        self._labels: dict[str, set[Any]] = {TRAINED: set(), VALIDATED: set()}
+    def start_epoch(self, module: Any) -> None:
+        """Take up layers that were unfrozen, and loaders that were reloaded."""
+        self._names.clear()
+        weights.start_training(module, self.record)
 
-    def note_training(self, batch: Any) -> None:
-        """Take the labels of a training batch or of a step's output, if it shows any."""
-        for labels in _labels_in(batch):
+    def note_step(self, loaders: Any, batch: Any, outputs: Any) -> None:
+        """Take the identities of a training step, from each loader's batch or else from the step's output."""
+        parts = list(batch_labels.by_loader(loaders, batch))
+        for loader, part in parts:
+            if id(loader) not in self._names:
+                self._names[id(loader)] = batch_labels.class_names(loader)
+            names = self._names[id(loader)]
+            labels = batch_labels.labels_in(part, has_class_names=names is not None)
+            if labels is None:
+                labels, names = batch_labels.labels_in(outputs), None
+                if parts[1:]:  # the output may not cover this loader
+                    self._unread.append((None, None))
+            self._unread.append((labels.detach() if isinstance(labels, Tensor) else labels, names))
+        if processes.process_count() > 1:
+            self._gaps.add(Gap.OTHER_PROCESSES)
+        if len(self._unread) >= BATCHES_HELD:
+            self._read_batches()
+
+    def note(self, role: str, labels: Iterable[str], names: Sequence[str] | None = None) -> None:
+        """Take labels that were `TRAINED` or `VALIDATED` on. `names` are the class names of their data set, if any."""
+        new = batch_labels.named(set(labels), names) - self._labels[role] - {""}
+        if names is not None:
+            self._roles_with_names.add(role)
+        if new:
+            self._labels[role] |= new
+            self._unshared |= new if role == TRAINED else set()
+            self._record = None
+
+    def gather(self) -> None:
+        """Take the training identities of the other processes. Every process must call this."""
+        self._read_batches()
+        for labels, gaps in processes.gather((self._unshared, self._gaps)):
+            self.note(TRAINED, labels)
+            self._gaps |= gaps
+        self._unshared = set()
+        self._gaps.discard(Gap.OTHER_PROCESSES)
+
+    def record(self) -> TrainingRecord:
+        """Return the record of this run so far, as this process knows it."""
+        self._read_batches()
+        if self._record is None:
+            self._record = TrainingRecord.union(
+                TrainingRecord.of_labels(self._key_id, role, labels, has_indices=role in self._roles_with_names)
+                for role, labels in self._labels.items()
+            )
+        while self._record and self._folders:
+            with suppress(OSError):  # the key is in the cache too, and saving the checkpoint will report the cause
+                hash_keys.write_into(str(self._folders.pop()), self._key_ids)
+        return TrainingRecord(self._record.parts, tuple(sorted(self._gaps)))
+
+    def end(self, module: Any) -> None:
+        """Leave the record with the weights as they are now."""
+        self._hook.remove()
+        weights.end_training(module)
+
+    def _read_batches(self) -> None:
+        unread, self._unread = self._unread, []
+        for labels, names in unread:
             if isinstance(labels, Tensor):
-                self._tensors.append(labels.detach())
+                labels = labels.flatten()
+            if (text := batch_labels.as_text(labels)) is None:
+                self._gaps.add(Gap.UNLABELLED)
             else:
-                with suppress(TypeError):
-                    self._labels[TRAINED].update(labels)
-        if len(self._tensors) >= TENSORS_HELD:
-            self._read_tensors()
-
-    def note(self, role: str, labels: Iterable[str]) -> None:
-        """Take some labels that were `TRAINED` or `VALIDATED` on."""
-        self._labels[role].update(labels)
-
-    def settle(self, *, together: bool = True) -> SeenIdentities:
-        """Hash the new labels, and return all that is remembered. If `together`, every process must call this."""
-        self._read_tensors()
-        own = {role: _as_text(labels) for role, labels in self._labels.items()}
-        self._labels = {role: set() for role in own}
-        parts = processes.gather(own) if together else [own]
-        for role in own:
-            self.seen = self.seen.with_labels(role, set().union(*(part[role] for part in parts)))
-        return self.seen
-
-    def share_with(self, module: Any) -> None:
-        """Settle, and hand all that is remembered to a module's encoders. Every process must call this."""
-        remembered = self.settle()
-        for encoder in encoders_in(module):
-            encoder.backbone.seen = encoder.backbone.seen.joined(remembered)
-
-    def _read_tensors(self) -> None:
-        tensors, self._tensors = self._tensors, []
-        if tensors:
-            device = tensors[0].device
-            self._labels[TRAINED].update(torch.cat([each.flatten().to(device) for each in tensors]).tolist())
-
-
-def with_overlap(outcome: Outcome, overlap: Overlap | None, *, fitting: bool) -> Outcome:
-    """The outcome, saying whether its identities picked the checkpoint, and with a warning if some were trained on."""
-    if outcome.report is None:
-        return outcome
-    picked = fitting or (None if overlap is None else overlap.picked_checkpoint)
-    report = replace(outcome.report, picked_checkpoint=picked)
-    if overlap is None or not overlap.trained or (fitting and overlap.numbered):
-        return replace(outcome, report=report)
-    trained = replace(overlap, validated=None)
-    warnings = [*outcome.warnings, GuaranteeWarning(str(trained))]
-    return replace(outcome, report=with_warning(report, trained), warnings=warnings)
-
-
-def encoders_in(module: Any) -> list[Any]:
-    """The `Encoder`s that a module is or holds."""
-    return [each for each in module.modules() if hasattr(type(each), "preprocessor") and hasattr(each, "backbone")]
-
-
-def _labels_in(batch: Any) -> Iterator[Any]:
-    """What stands under the key `identities` or `identity`, in one batch or in those of several loaders."""
-    if isinstance(batch, Mapping):
-        yield from (batch[key] for key in ("identities", "identity") if batch.get(key) is not None)
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-    for part in parts:
-        if isinstance(part, Mapping):
-            yield from _labels_in(part)
-
-
-def _as_text(labels: set[Any]) -> list[str]:
-    """Labels as everything else spells them. Training must not fail over those that cannot be, such as floats."""
-    with suppress(ValueError):
-        return as_labels(list(labels), "identities", allow_missing=True)
-    return []
+                self.note(TRAINED, text, names)

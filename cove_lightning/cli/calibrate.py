@@ -113,11 +113,8 @@ def _describe(verifier: Verifier, options: Calibrating) -> list[Block]:
 
 
 def _cautions(verifier: Verifier, held: str) -> list[Text]:
-    enrolling = "Calibration and cohort identities must not be enrolled"
-    if verifier.overlap is None:
-        return [Text(f"{enrolling}, nor be those that trained or chose the encoder. {held}", "warning")]
-    found = Text(console.as_flags(str(verifier.overlap)), "warning" if verifier.overlap else "body")
-    return [found, Text(f"{enrolling}. {held}")]
+    overlap = [] if verifier.overlap is None else [Text(str(verifier.overlap))]
+    return [*overlap, Text(f"Calibration and cohort identities must not be enrolled. {held}")]
 
 
 def _by_far(verifier: Verifier, by_far: list[list[Reach]], gallery: int | None) -> TableBlock:

@@ -11,7 +11,7 @@ from cove_lightning.cli.parser import Comparing, parse
 from cove_lightning.cli.requests import Run
 from cove_lightning.cli.runs import PreparedRun, check, folder_name
 from cove_lightning.core.launch import is_first_rank
-from cove_lightning.evaluation.contenders import by_score, compare_rows, contender_name
+from cove_lightning.evaluation.contenders import by_score, compare_rows, contender_name, require_untrained
 from cove_lightning.evaluation.protocol import RowsByRole
 from cove_lightning.report.comparison import Comparison, files_of_comparison
 from cove_lightning.report.gaps import allowed_drop
@@ -96,6 +96,9 @@ def _of_runs(options: Comparing, output: Path) -> Comparison | None:
     others = list(data.values())[1:]
     if runs[0].preparation.reading.max_per_identity and not all(own.embeddings.sample_ids for own in others):
         raise ValueError("Without sample ids, `max_per_identity` would keep other samples of each file. Leave it out.")
+    for name, each in loaded.items():
+        if options.baseline is not None and each.run.check_overlap and each.is_labelled:
+            require_untrained({name: each.sources["embeddings"].encoder}, set(each.data.identities()))
     trials = {name: each.trials for name, each in loaded.items() if each.trials}
     comparison = compare_rows(
         data if all(each.is_labelled for each in loaded.values()) else {},

@@ -175,7 +175,7 @@ def _describe(gallery: Gallery) -> list[Block]:
     return [
         title,
         *guarantee.search_promise(rule),
-        *([] if overlap is None else [Text(console.as_flags(str(overlap)), "warning" if overlap else "body")]),
+        Text(console.as_flags(str(overlap)), "warning" if overlap else "body"),
         Text("The pairs that set the threshold", "heading"),
         TableBlock(["identity", "nearest other", "score", "rank"], rows, labels=2),
         Text(

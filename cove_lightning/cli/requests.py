@@ -104,7 +104,7 @@ class Run(Options):
         "calibration identities; several make a sweep (default: half, 2000 at most)",
         several(whole(1, options.MAX_CALIBRATION)),
     )
-    check_overlap: bool = switch("do not look for identities that trained or chose the encoder", default=True)
+    check_overlap: bool = switch("allow labels that are recorded as having trained the encoder", default=True)
     settings: Settings = section(Settings, "evaluation", without=("cohort", "num_calibration"))
     preparation: Preparation = section(Preparation, "reading the data")
     name: str | None = None

@@ -50,7 +50,7 @@ class EncoderDescription(TypedDict, total=False):
     loading: int
     decoding: int
     fingerprint: dict[str, Any]
-    cove_seen_identities: list[dict[str, str]]  # salted hashes of those that trained or chose it
+    cove_training_identities: dict[str, Any]  # keyed hashes of the identities that trained it
 
 
 SIDE_PROMPTS = ("probe_prompt", "reference_prompt")

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cove_lightning.core import doubts, encoder_match, seen
+from cove_lightning.core import doubts, encoder_match
 from cove_lightning.core.rows import Rows
+from cove_lightning.overlap.record import without_hashes
 
 
 def rows_of(embeddings: Any, **labels: Any) -> Rows:
@@ -34,14 +35,14 @@ def common_encoder(encoder: Any, *, check_overlap: bool = True, **given: Any) ->
     """The description of `encoder`, or else the one that some arguments record. All that are known must agree.
 
     Args:
-        check_overlap: Keep the hashes of the identities that the encoder has seen.
+        check_overlap: Keep the hashes of the identities that trained the encoder.
     """
     found = None if encoder is None else encoder_match.description_of(encoder)
     for name, each in given.items():
         recorded = getattr(each, "encoder", None) if isinstance(each, Mapping) else None
         encoder_match.require_same(found, recorded, f"`{name}`")
         found = found or recorded
-    return found if check_overlap else seen.forgotten(found)
+    return found if check_overlap else without_hashes(found)
 
 
 def require_sides(encoder: Mapping[str, Any] | None, has_sides: bool, advice: str = "") -> None:

@@ -11,10 +11,10 @@ from torch import Tensor
 from cove_lightning.core import encoder_match
 from cove_lightning.core.encoder_match import description_of
 from cove_lightning.core.scoring import exact
-from cove_lightning.core.seen import Overlap
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 from cove_lightning.deploy.saved_units import Format
 from cove_lightning.hub import card, remote
+from cove_lightning.overlap.answer import Overlap
 from cove_lightning.report.render import guarantee, pages
 from cove_lightning.report.render.elements import Block, Text
 
@@ -35,7 +35,7 @@ class Deployed:
 
     @property
     def overlap(self) -> Overlap | None:
-        """How many of its identities trained or chose the encoder, or None if that is not known."""
+        """Whether its identities trained the encoder."""
         raise NotImplementedError
 
     def check_encoder(self, encoder: Any) -> None:
@@ -77,14 +77,14 @@ class Deployed:
             ValueError: If its files were damaged or edited, or are of a later release.
 
         Warns:
-            GuaranteeWarning: If some of its identities are known to have trained or chosen the encoder.
+            GuaranteeWarning: If some of its identities are known to have trained the encoder, as 0.3 allowed.
         """
         manifest, tensors = cls._format.load(source, revision, token)
         loaded = cls.__new__(cls)
         loaded._restore(manifest, {key: each.to(device) for key, each in tensors.items()})
         if loaded.overlap:
             warn(
-                f"By their labels, some identities of the {cls._format.noun} in {source} trained or chose its encoder, "
+                f"By their labels, some identities of the {cls._format.noun} in {source} trained its encoder, "
                 "so its guarantee does not hold. Build it again with others.",
                 GuaranteeWarning,
             )

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from cove_lightning.core.encoder_match import EncoderOptions
-from cove_lightning.core.seen import SeenIdentities
+from cove_lightning.overlap import weights
+from cove_lightning.overlap.record import TrainingRecord
 
 _CPU_SECONDS_AT_ONCE = 30
 
@@ -61,21 +62,11 @@ class Steps:
     alike_by_design: bool = False
 
 
-def _keep_seen(backbone: "Backbone", weights: Any, prefix: str, metadata: dict[str, Any]) -> None:
-    """Put the hashes in a state_dict's metadata, which goes wherever the weights go and adds no key to them."""
-    metadata.update(backbone.seen.entry())
-
-
-def _take_up_seen(backbone: "Backbone", weights: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
-    backbone.seen = backbone.seen.joined(SeenIdentities.within(metadata))
-
-
 class Backbone(nn.Module):
     """A model with its preprocessing, or with that of each side, and its recipe.
 
     Attributes:
         faults: What is wrong with its embedding, where it was built that way for a stored verifier.
-        seen: The identities that trained its weights or chose them, as far as those are known.
         is_cheap: Whether embedding an input costs less than reading it from the cache would.
     """
 
@@ -88,9 +79,15 @@ class Backbone(nn.Module):
         self.steps = steps if isinstance(steps, Steps) else next(iter(steps.values()))
         self.recipe = recipe
         self.faults: list[str] = []
-        self.seen = SeenIdentities()
-        self.register_state_dict_post_hook(_keep_seen)
-        self.register_load_state_dict_pre_hook(_take_up_seen)
+        weights.carry_in_state_dict(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy or a pickle has new layers, which need the training record too.
+        return super().__getstate__() | {"_record": weights.record_of(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        weights.remember(self, vars(self).pop("_record", TrainingRecord()))
 
     def of_side(self, side: str) -> "Backbone":
         """The same weights, with one side's prompt for every text."""

@@ -18,9 +18,9 @@ import torch
 from huggingface_hub import constants
 from torch import Tensor
 
-from cove_lightning.core import seen
 from cove_lightning.core.encoder_match import decoding_of, same_fingerprint
 from cove_lightning.encoders.encoder import Encoder
+from cove_lightning.overlap.record import ENTRIES
 from cove_lightning.storage import files
 
 # Raise this when a change here alters embeddings. A change in decoding raises `inputs.NEWEST_DECODING`.
@@ -29,7 +29,7 @@ _DECODERS = {"image": ("pillow", "torchvision", "pillow-heif"), "audio": ("av", 
 # These name the folders of release 0.1, which has decoding 1 and no checksums.
 _FIRST_DECODERS = {"image": ("pillow", "torchvision"), "audio": ("soundfile", "scipy"), "text": ("tokenizers",)}
 # A fingerprint has float noise, so it is compared and never hashed.
-_NOT_IN_KEY = ("name", "local", "revision", "fingerprint", "decoding", "loading", "function", "checkpoint", seen.KEY)
+_NOT_IN_KEY = ("name", "local", "revision", "fingerprint", "decoding", "loading", "function", "checkpoint", *ENTRIES)
 
 
 class EmbeddingCache:

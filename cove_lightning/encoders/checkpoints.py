@@ -1,21 +1,21 @@
 """A user's checkpoint, loaded only where every key fits."""
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from cove_lightning.core.seen import SeenIdentities
+from cove_lightning.overlap import hash_keys
+from cove_lightning.overlap.record import TrainingRecord
+from cove_lightning.overlap.weights import remember
 from cove_lightning.storage.checkpoint_files import read_checkpoint
 
 
-def load_into(modules: Sequence[nn.Module], path: Path) -> SeenIdentities:
+def load_into(modules: Sequence[nn.Module], path: Path) -> None:
     """Load the first of these modules whose keys are the checkpoint's, perhaps all under one prefix.
 
-    Returns:
-        The identities that the checkpoint remembers.
+    The module also gets the checkpoint's record of the identities that trained it.
     """
     content = read_checkpoint(path)
     weights = _weights(content, path)
@@ -33,8 +33,8 @@ def load_into(modules: Sequence[nn.Module], path: Path) -> SeenIdentities:
             module.load_state_dict({name: stored[prefix + plain] for plain, name in own.items()})
         except RuntimeError as error:
             raise ValueError(f"{path} does not fit the model: {' '.join(str(error).split()):.400}") from error
-        holders = [content, *getattr(weights, "_metadata", {}).values()]
-        return reduce(SeenIdentities.joined, map(SeenIdentities.within, holders))
+        remember(module, _training_record(content, weights, path))
+        return
     missing, spare = min(misfits, key=lambda misfit: sum(map(len, misfit)))
     found = [
         f"{words}: {len(names):,}, such as {names[0]}."
@@ -45,6 +45,14 @@ def load_into(modules: Sequence[nn.Module], path: Path) -> SeenIdentities:
         f"{path} does not fit the model. {' '.join(found)} As `encoder`, name a function that builds the whole module "
         "that was trained."
     )
+
+
+def _training_record(content: Mapping[str, Any], weights: Mapping[str, Any], path: Path) -> TrainingRecord:
+    """The record that the callback wrote or, in a file of weights only, those of its state_dict."""
+    metadata = getattr(weights, "_metadata", {}).values()
+    record = TrainingRecord.within(content) or TrainingRecord.union(map(TrainingRecord.within, metadata))
+    hash_keys.take_from(str(path.parent), record.key_ids)
+    return record
 
 
 def _weights(content: Mapping[str, Any], path: Path) -> Mapping[str, Any]:

@@ -26,6 +26,7 @@ from cove_lightning.encoders.inputs.decoded import NEWEST_DECODING, name_of
 from cove_lightning.encoders.preprocessor import Batch, Preprocessor, UnreadableError, naming
 from cove_lightning.encoders.randomness import PrivateRandomness
 from cove_lightning.encoders.snapshots import Snapshot
+from cove_lightning.overlap.weights import record_of
 from cove_lightning.storage import files, folders
 
 OPTIONS_FILE = "cove_encoder.json"
@@ -200,7 +201,7 @@ class Encoder(LightningModule):
             "loading": 1 if self.backbone.faults else encoder_match.NEWEST_LOADING,
             **({"own_code": True} if recipe.own_code else {}),
         }
-        behaviour: dict[str, Any] = {"decoding": self._decoding, **self.backbone.seen.entry()}
+        behaviour: dict[str, Any] = {"decoding": self._decoding, **record_of(self.backbone).entry()}
         if not sharded:
             with self._evaluating():
                 behaviour["fingerprint"] = fingerprint(self.backbone, self._weights_device)
@@ -231,7 +232,7 @@ class Encoder(LightningModule):
         Raises:
             ValueError: For your own module or an ONNX file, which cannot be rebuilt from a folder.
         """
-        chosen = {key: getattr(self.backbone.recipe, key) for key in OPTIONS}
+        chosen = {key: getattr(self.backbone.recipe, key) for key in OPTIONS} | record_of(self.backbone).entry()
         # A reader of format 1 would drop the prompts, or build the model by loading 1.
         newer = self.backbone.side_steps or self.backbone.recipe.own_code or self._as_released
         with folders.filling(folder, OPTIONS_FILE, unlisted=_MODEL_FILES) as draft:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from cove_lightning.core import encoder_match, options
@@ -17,6 +18,8 @@ from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.encoder import OPTIONS_FILE, Encoder, differences_from
 from cove_lightning.encoders.families import dispatch, onnx_models, own_models, trigrams
 from cove_lightning.encoders.request import Request
+from cove_lightning.overlap.record import TrainingRecord
+from cove_lightning.overlap.weights import remember
 from cove_lightning.storage import files, locks
 
 MOST_PIXELS_A_SIDE = 4096
@@ -231,7 +234,9 @@ def _with_saved_options(request: Request) -> Request:
 def _backbone(request: Request, checkpoint: Path | None) -> Backbone:
     backbone = dispatch.build(request)
     if checkpoint:
-        backbone.seen = checkpoints.load_into([Encoder(backbone), backbone.model], checkpoint)
+        checkpoints.load_into([Encoder(backbone), backbone.model], checkpoint)
+    elif not request.timm_name and (saved := request.repository.find(OPTIONS_FILE)):
+        remember(backbone, TrainingRecord.within(msgspec.json.decode(saved.read_text("utf-8-sig"))))
     backbone.faults = list(dict.fromkeys(request.faults)) if request.released else []
     return backbone
 

@@ -92,8 +92,8 @@ def evaluate(
         diagnostics: Also find look-alikes, the worst impostor pairs and likely label errors.
         seed: Picks the draws. The global random state is neither read nor changed.
         encoder: The `Encoder` that made the embeddings, or its `description`, for the report to name.
-        check_overlap: Look for identities that the encoder's checkpoint remembers from training or validation.
-            Switch it off where two splits only share their numbers.
+        check_overlap: Look for identities that are recorded as having trained the encoder. With any, the report
+            promises no FAR. Switch it off where they only share their labels with those.
 
     Returns:
         A `Report`, whose `result(far)` has the TAR at each FAR.
@@ -103,7 +103,7 @@ def evaluate(
 
     Warns:
         GuaranteeWarning: If the identities that are tried are clearly unlike those that calibrate, or if some
-            trained or chose the `encoder`.
+            trained the `encoder`.
         InputWarning: If some labels or rows are in doubt, or are left out.
 
     Example:

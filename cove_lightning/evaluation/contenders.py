@@ -20,6 +20,7 @@ from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.standard.trial_list import TrialList
 from cove_lightning.evaluation.summary import summarise
+from cove_lightning.overlap.record import look_up
 from cove_lightning.report.comparison import Comparison
 from cove_lightning.report.gaps import Difference, Gate, SearchDifference, allowed_drop
 from cove_lightning.report.overlap import with_encoder
@@ -55,7 +56,8 @@ def compare(
         baseline: The name of one contender, against which the result's `gate` judges the others.
         max_drop: The most by which a contender's TAR may be lower, by the end of its interval. By default it is 0.
         encoder: The `Encoder` or its `description`; beside embeddings by name, a mapping from any of those names.
-        check_overlap: Give a `GuaranteeWarning` for identities that trained or chose one of those encoders.
+        check_overlap: Look for identities that trained one of those encoders. A gate refuses them, and otherwise that
+            contender's report promises no FAR.
         **settings: Any other option of `evaluate`.
 
     Returns:
@@ -86,6 +88,9 @@ def compare(
     first = next((data for data, _ in given.values()), None)
     warn_of_inputs(first.absent(checked.ignore_identities) if first else ())
     scores = by_score(checked, options.listed(score), settings.get("cohort_top_k"))
+    looked_up = first.identities() if first and check_overlap else ()
+    if baseline is not None:
+        require_untrained(descriptions, set(looked_up) - set(checked.ignore_identities or ()))
     comparison = compare_rows(
         {name: data for name, (data, _) in given.items() if data},
         scores,
@@ -93,7 +98,6 @@ def compare(
         baseline=baseline,
         max_drop=max_drop,
     )
-    looked_up = first.identities() if first and check_overlap else ()
     for (name, description), each in product(descriptions.items(), scores):
         label = contender_name(name, each.score, len(given), len(scores))
         comparison.reports[label] = with_encoder(comparison.reports[label], description, looked_up)
@@ -110,6 +114,13 @@ def _descriptions(encoders: Any, names: Collection[str]) -> dict[str, dict[str, 
     if not isinstance(encoders, Mapping) or not set(map(str, encoders)).issubset(names):
         raise ValueError(f"Give `encoder` by name too, as a mapping from any of {', '.join(names)}.")
     return {str(name): description_of(each) for name, each in encoders.items()}
+
+
+def require_untrained(descriptions: Mapping[str, Mapping[str, Any] | None], identities: Collection[str]) -> None:
+    """Refuse to judge a gate on identities that trained one of its encoders, which could pass a worse model."""
+    for name, description in descriptions.items():
+        if overlap := look_up(description, identities):
+            raise ValueError(f"The gate cannot judge {name or 'this encoder'}. {overlap}")
 
 
 def by_score(settings: Settings, scores: Sequence[str], cohort_top_k: int | None) -> list[Settings]:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from cove_lightning.core import seen
+from cove_lightning.overlap.record import ENTRIES
 
 CARD = "README.md"
 REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -28,10 +28,10 @@ def check_repository(repo_id: str) -> str:
 def without_local_names(source: Any) -> Any:
     """A description of an encoder or of data, in which whatever lies on the user's disk has no name.
 
-    The hashes of the identities that an encoder has seen are left out too.
+    The hashes of the identities that trained an encoder are left out too.
     """
     if not isinstance(source, dict):
         return source
-    return {key: without_local_names(value) for key, value in source.items() if key != seen.KEY} | (
+    return {key: without_local_names(value) for key, value in source.items() if key not in ENTRIES} | (
         {"name": None} if source.get("local") else {}
     )

@@ -1,6 +1,9 @@
 """What a checkpoint remembers: who trained and chose the encoder, and the report that picked it."""
 
+import copy
+import pickle
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,8 +28,7 @@ from cove_lightning import (
     load_embeddings,
     load_encoder,
 )
-from cove_lightning.core import seen
-from cove_lightning.core.seen import SeenIdentities
+from cove_lightning.overlap.record import ENTRY, TrainingRecord
 
 MODELS = """
 import torch
@@ -89,21 +91,27 @@ def trained(monkeypatch):
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore:Inputs of different content")
 
 
-def test_a_verifier_and_a_gallery_count_those_that_the_encoder_has_seen(trained):
-    assert b"secret" not in Path("best.ckpt").read_bytes()
+def test_a_verifier_and_a_gallery_refuse_those_that_trained_the_encoder(trained):
     write_part("mixed.csv", "train", "validation", "fresh")
     for encoder in (load_encoder("learners:Learner", checkpoint="best.ckpt"), trained.encoder):
-        mixed, fresh = (load_embeddings(name, encoder=encoder, num_workers=0) for name in ("mixed.csv", "fresh.csv"))
-        with pytest.warns(
-            GuaranteeWarning, match="Of these 90 identities, 30 trained the encoder and 30 were validated"
+        mixed, picking, fresh = (
+            load_embeddings(f"{name}.csv", encoder=encoder, num_workers=0) for name in ("mixed", "validation", "fresh")
+        )
+        for build, role in (
+            (Verifier.from_samples, "embeddings"),
+            (Gallery, "embeddings"),
+            (partial(Gallery, fresh), "calibration"),
         ):
-            Verifier.from_samples(mixed)
+            with pytest.raises(ValueError, match=r"Of these 90 identities, 30 trained the encoder.*check_overlap"):
+                build(**{role: mixed})
         assert "none of these 30 identities" in str(Verifier.from_samples(fresh).overlap)
+        assert str(Verifier.from_samples(picking).overlap).endswith("30 picked its checkpoint in validation.")
     assert Verifier.from_samples(mixed, check_overlap=False).overlap is None
+    Gallery(mixed, check_overlap=False).add(mixed["embeddings"][:1], ["secret-train-0"])
     gallery = Gallery.from_pretrained(Gallery(fresh, fpir=0.2).save_pretrained("gallery"))
-    with pytest.warns(GuaranteeWarning, match="1 trained the encoder"):
+    with pytest.raises(ValueError, match="1 trained the encoder"):
         gallery.add(mixed["embeddings"][:1], ["secret-train-0"])
-    assert (gallery.overlap.checked, gallery.overlap.trained, gallery.overlap.validated) == (31, 1, 0)
+    assert (gallery.overlap.checked, gallery.overlap.trained, gallery.overlap.validated) == (30, 0, 0)
 
 
 def test_the_hashes_go_wherever_the_weights_go(trained):
@@ -114,20 +122,17 @@ def test_the_hashes_go_wherever_the_weights_go(trained):
     second.fit(warm, IdentityDataModule(load_data("validation.csv"), train="fresh.csv"))
     second.save_checkpoint("light.ckpt", weights_only=True)
     loaded = type(trained).load_from_checkpoint("best.ckpt").encoder
-    for encoder, count in ((loaded, 30), (load_encoder("learners:Learner", checkpoint="light.ckpt"), 60)):
-        with pytest.warns(GuaranteeWarning, match=f"{count} trained the encoder and 30 were validated"):
+    copies = loaded, copy.deepcopy(loaded), pickle.loads(pickle.dumps(loaded))
+    counts = dict.fromkeys(copies, 30) | {load_encoder("learners:Learner", checkpoint="light.ckpt"): 60}
+    for encoder, count in counts.items():
+        with pytest.raises(ValueError, match=f"{count} trained the encoder"):
             Verifier.from_samples(encoder.embed(rows["text"]), rows["identity"], encoder=encoder)
 
 
-def test_a_saved_verifier_and_its_card_keep_the_warning_and_an_audit_gives_it(trained, hub):
+def test_an_audit_warns_of_those_that_trained_the_encoder(trained, hub):
     used, fresh = (
         load_embeddings(f"{part}.csv", encoder=trained.encoder, num_workers=0) for part in ("train", "fresh")
     )
-    with pytest.warns(GuaranteeWarning):
-        Verifier.from_samples(used).push_to_hub("me/model")
-    with pytest.warns(GuaranteeWarning, match="the verifier in me/model trained or chose"):
-        assert Verifier.from_pretrained("me/model").overlap.trained == 30
-    assert b"does not hold" in hub.repositories["me/model"].files["README.md"]
     sound = Verifier.from_pretrained(Verifier.from_samples(fresh, far=0.05).save_pretrained("sound"))
     assert b"does not hold" not in sound.push_to_hub("me/other").files["README.md"]
     with pytest.warns(GuaranteeWarning, match="30 trained the encoder"):
@@ -139,7 +144,7 @@ def test_evaluate_and_compare_look_for_the_overlap_as_the_commands_do(trained, h
     used, fresh = (load_embeddings(f"{part}.csv", encoder=encoder, num_workers=0) for part in ("train", "fresh"))
     with pytest.warns(GuaranteeWarning, match="30 trained the encoder"):
         report = evaluate(**used, encoder=used.encoder, **quick)
-    assert (report.warning_codes, report.encoder["name"], seen.KEY in report.encoder) == (["overlap"], "letters", False)
+    assert (report.warning_codes, report.encoder["name"], ENTRY in report.encoder) == (["overlap"], "letters", False)
     assert b"guaranteed FAR" not in report.push_to_hub("me/model").files["README.md"]
     assert not evaluate(**used, encoder=encoder, check_overlap=False, **quick).warnings
     report = evaluate(**fresh, encoder=encoder, **quick)
@@ -151,6 +156,11 @@ def test_evaluate_and_compare_look_for_the_overlap_as_the_commands_do(trained, h
         comparison = compare(both, used["identities"], encoder={"tuned": encoder}, **quick)
     card = comparison.push_to_hub("me/leaderboard").files["README.md"]
     assert (b"trained or chose tuned" in card, b"trained or chose base" in card) == (True, False)
+    with pytest.raises(ValueError, match=r"The gate cannot judge tuned\. Of these 30"):
+        compare(both, used["identities"], encoder={"tuned": encoder}, baseline="base", **quick)
+    assert compare(
+        both, used["identities"], encoder={"tuned": encoder}, baseline="base", check_overlap=False, **quick
+    ).gate
     with pytest.raises(ValueError, match="as a mapping from any of base, tuned"):
         compare(both, used["identities"], encoder=encoder)
     with pytest.raises(ValueError, match="unpack it"):
@@ -167,47 +177,44 @@ def test_the_callback_warns_of_scoring_those_that_it_trained_on():
         run.fit(module, data, data)
         return run, module, callback
 
-    with pytest.warns(GuaranteeWarning, match="Of these 40 identities, 40 trained the encoder. The"):
+    with pytest.warns(GuaranteeWarning, match="Of these 40 identities, 40 trained the encoder, so"):
         assert fitted(named)[2].report.warning_codes == ["overlap"]
     assert not fitted(named, check_overlap=False)[2].report.warnings
     run, module, callback = fitted(numbered)
-    assert not callback.report.warnings
-    with pytest.warns(GuaranteeWarning, match="collide by chance"):
-        run.test(module, numbered, verbose=False)
+    assert (callback.report.warnings, callback.report.picked_checkpoint) == ([], True)
+    run.test(module, numbered, verbose=False)
+    assert (callback.report.warnings, callback.report.picked_checkpoint) == ([], None)
+    assert "count from 0 or 1" in callback.report.notes[-1]
     run.test(module, loader(embeddings, numbers + 100), verbose=False)
     run.save_checkpoint("tested.ckpt")
     assert [Report.load("tested.ckpt", name=name).picked_checkpoint for name in ("val", "test")] == [True, False]
 
 
-def test_numbers_give_no_all_clear_for_names():
-    remembered = SeenIdentities().with_labels(seen.TRAINED, ["0", "1"]).with_labels(seen.VALIDATED, ["finch"])
-    overlap = remembered.overlap(["robin", "001"])
-    assert (overlap.trained, overlap.validated) == (None, 0)
-    assert "Whom the encoder's run trained on cannot be checked" in str(overlap)
-    overlap = remembered.overlap(["1", "2"])
-    assert (overlap.trained, overlap.picked_checkpoint) == (1, None)
-    assert "none of these" not in str(SeenIdentities().with_labels(seen.VALIDATED, ["0"]).overlap(["robin"]))
-
-
 def test_the_commands_say_what_they_found_and_the_hub_gets_no_hash(trained, cove, hub):
     printed = " ".join(cove("calibrate", "--data", "fresh.csv", *TUNED).out.split())
-    assert "none of these 30 identities is one that the encoder's run trained or validated on" in printed
-    cove("calibrate", "--data", "train.csv", *TUNED, warns="30 trained the encoder")
+    assert "none of these 30 identities trained the encoder" in printed
+    for command in ("calibrate", "enroll"):
+        refused = cove(command, "--data", "train.csv", *TUNED, code=2).err
+        assert "30 trained the encoder" in refused
+        assert "--no-check-overlap" in refused
     cove("embed", "--data", "validation.csv", *TUNED)
-    cove("enroll", "--data", "cove-embeddings.npz", "--fpir", 0.2, warns="--no-check-overlap")
-    cove("evaluate", "--data", "cove-embeddings.npz", "--draws", 3, warns="picked its checkpoint")
+    printed = " ".join(cove("enroll", "--data", "cove-embeddings.npz", "--fpir", 0.2).out.split())
+    assert "30 picked its checkpoint" in printed
+    cove("evaluate", "--data", "cove-embeddings.npz", "--draws", 3)
     report = Report.load("cove-output")
-    assert (report.picked_checkpoint, report.checkpoint, report.warning_codes) == (True, "best.ckpt", ["overlap"])
-    assert "is not promised here" in " ".join(repr(report).split())
+    assert (report.picked_checkpoint, report.checkpoint, report.warning_codes) == (True, "best.ckpt", [])
+    cove("embed", "--data", "train.csv", *TUNED)
+    cove("evaluate", "--data", "cove-embeddings.npz", "--draws", 3, warns="30 trained the encoder")
+    assert "is not promised here" in " ".join(repr(Report.load("cove-output")).split())
     cove("push", "cove-output", "me/model")
-    cove("push", "cove-verifier", "me/model", "--verifier", warns="does not hold")
-    cove("push", "cove-gallery", "me/model", "--gallery", warns="does not hold")
-    assert not [name for name, content in hub.repositories["me/model"].files.items() if seen.KEY.encode() in content]
+    cove("push", "cove-verifier", "me/model", "--verifier")
+    cove("push", "cove-gallery", "me/model", "--gallery")
+    assert not [name for name, content in hub.repositories["me/model"].files.items() if ENTRY.encode() in content]
     cove("evaluate", "--data", "cove-embeddings.npz", "--draws", 3, "--no-check-overlap")
     assert not Report.load("cove-output").warnings
 
 
-def test_the_gate_takes_a_checkpoint_and_warns_of_the_identities_that_picked_it(trained, cove):
+def test_the_gate_takes_a_checkpoint_and_refuses_the_identities_that_trained_it(trained, cove):
     gate = (
         "compare",
         "--encoder",
@@ -221,7 +228,9 @@ def test_the_gate_takes_a_checkpoint_and_warns_of_the_identities_that_picked_it(
         5,
     )
     assert "must not calibrate it" in " ".join(cove(*gate, "--data", "fresh.csv", "--max-drop", 0.1).out.split())
-    cove(*gate, "--data", "validation.csv", "--max-drop", 0.1, warns="picked its checkpoint")
+    assert "may flatter" in " ".join(cove(*gate, "--data", "validation.csv", "--max-drop", 0.1).out.split())
+    assert "30 trained the encoder" in cove(*gate, "--data", "train.csv", code=2).err
+    cove(*gate, "--data", "train.csv", "--max-drop", 0.1, "--no-check-overlap")
     assert "leave --checkpoint out" in cove(*gate, "--checkpoint", "best.ckpt", code=2).err
     assert "give --revision" in cove("evaluate", "--encoder", "me/model@main", code=2).err
 
@@ -275,11 +284,11 @@ def test_a_resume_with_other_options_and_data_remembers_both_runs():
             **resume,
         )
         run.save_checkpoint("last.ckpt")
-        return SeenIdentities.within(torch.load("last.ckpt", weights_only=True))
+        return TrainingRecord.within(torch.load("last.ckpt", weights_only=True))
 
-    first = fit(0.05, 0, 1)
+    first = fit(0.05, 100, 1)
     with pytest.warns(UserWarning, match="callbacks used to create the checkpoint"):
-        overlap = fit(0.1, 100, 2, ckpt_path="last.ckpt").overlap(map(str, range(600)))
+        resumed = fit(0.1, 200, 2, ckpt_path="last.ckpt")
+    overlap = resumed.overlap(map(str, range(100, 600)))
     assert (overlap.trained, overlap.validated) == (8, 40)
-    assert "collide by chance" in str(overlap)
-    assert set(fit(0.05, 0, 1).hashes).isdisjoint(first.hashes)  # each run has its own salt
+    assert first.key_ids == resumed.key_ids != fit(0.05, 100, 1).key_ids

@@ -19,6 +19,8 @@ def test_two_processes_give_the_one_process_result(tmp_path):
     first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
     assert first.pop("own group")["report"] == evaluate(*noisy(), **NOISY).to_dict()
     assert second.pop("own group")["tars"] == [0, 0]
+    steps = first.pop("saved in an epoch")
+    assert (steps["whole"], steps["weights"]) == ([6, 0], [3, None])
     assert all(case["scored"] for case in first.values())
     assert [name for name, case in second.items() if case["scored"]] == ["own gather"]
 

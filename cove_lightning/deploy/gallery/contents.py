@@ -38,6 +38,11 @@ class Contents:
     def _rosters(self) -> list[Roster]:
         return [self.enrolled] if self.given is None else [self.enrolled, self.given]
 
+    @property
+    def names(self) -> list[str]:
+        """The names of the identities that are enrolled or calibrate. One that does both comes twice."""
+        return [name for roster in self._rosters for name in roster.names]
+
     def label_doubts(self, newcomers: Collection[str], others: Collection[str]) -> list[str]:
         """`check_identities` of some new names, beside those that are here and some `others`.
 

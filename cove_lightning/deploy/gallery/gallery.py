@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from cove_lightning.core import feedback, hashing, options, packed_bits, seen
+from cove_lightning.core import feedback, hashing, options, packed_bits
 from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.encoder_match import has_two_prompts
 from cove_lightning.core.labels import as_labels
@@ -31,6 +31,8 @@ from cove_lightning.deploy.gallery.probes import Probes, embedded
 from cove_lightning.deploy.gallery.results import Found, ThresholdPair
 from cove_lightning.deploy.gallery.roster import Part, Roster
 from cove_lightning.deploy.gallery.stored import GALLERY, GalleryManifest
+from cove_lightning.overlap.answer import Overlap
+from cove_lightning.overlap.record import look_up
 from cove_lightning.report.render import guarantee
 from cove_lightning.report.render.elements import Block
 from cove_lightning.storage import locks
@@ -60,8 +62,8 @@ class Gallery(Deployed):
         cohort_top_k: For `snorm`, use only each sample's k highest cohort scores.
         encoder: The `Encoder` that made the embeddings, or its `description`, to be recorded and checked.
         seed: Picks the sample of each identity that calibrates.
-        check_overlap: Give a `GuaranteeWarning`, now and at each `add`, for identities that the encoder's checkpoint
-            remembers from its training or validation. Switch it off where two splits only share their numbers.
+        check_overlap: Refuse, now and at each `add`, identities that are recorded as having trained the encoder.
+            Switch it off where they only share their labels with those.
 
     Example:
         >>> import torch
@@ -210,11 +212,9 @@ class Gallery(Deployed):
         return sorted(self._contents.enrolled.names)
 
     @property
-    def overlap(self) -> seen.Overlap | None:
-        """How many enrolled or calibrating identities trained or chose the encoder, or None if that is not known."""
-        contents = self._contents
-        names = [*contents.enrolled.names, *(contents.given.names if contents.given else ())]
-        return seen.SeenIdentities.within(self.encoder).overlap(names)
+    def overlap(self) -> Overlap:
+        """Whether the enrolled or calibrating identities trained the encoder."""
+        return look_up(self.encoder, self._contents.names)
 
     @property
     def calibrated_on(self) -> str:
@@ -352,7 +352,9 @@ class Gallery(Deployed):
     def _check_names(self, contents: Contents, names: Collection[str]) -> None:
         if self._cohort:
             self._cohort.require_apart(names)
-        seen.checked(self.encoder, names)
+        # New numbers that go on from the gallery's own count from 0 with them, and then prove nothing.
+        if (overlap := look_up(self.encoder, names)) and look_up(self.encoder, [*contents.names, *names]):
+            raise ValueError(str(overlap))
         for doubt in contents.label_doubts(names, (self._cohort and self._cohort.identities) or ()):
             warn(doubt, InputWarning)
 

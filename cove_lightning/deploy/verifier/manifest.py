@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from cove_lightning.core.seen import Overlap
 from cove_lightning.deploy.saved_units import Format, Manifest
 from cove_lightning.deploy.verifier.promise import Promise
+from cove_lightning.overlap.answer import Overlap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class VerifierManifest(Manifest):
         probes, cohort_probes: With two sides, how many of the units, and of the cohort's, are probes. They come first.
         groups: Each unit's group, if the groups are calibrated apart.
         label_hashes: By these an audit knows the calibration identities. They are never pushed.
-        overlap: How many of those trained or chose the encoder, if that is known.
+        overlap: Whether those identities trained the encoder, if they were looked up.
     """
 
     probes: int | None = None

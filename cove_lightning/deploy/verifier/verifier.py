@@ -10,13 +10,13 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from cove_lightning.core import options, seen
+from cove_lightning.core import options
 from cove_lightning.core.labels import absent_labels, ignored_labels
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import has_identities
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring import exact, shift
-from cove_lightning.core.warning_classes import InputWarning, warn
+from cove_lightning.core.warning_classes import GuaranteeWarning, InputWarning, warn
 from cove_lightning.deploy import arguments, saved_units, threshold
 from cove_lightning.deploy.cohort import Cohort, score_with, tensors_of
 from cove_lightning.deploy.deployed import Deployed
@@ -26,6 +26,8 @@ from cove_lightning.deploy.verifier.choosing import CalibrationUnits
 from cove_lightning.deploy.verifier.manifest import VERIFIER, VerifierManifest
 from cove_lightning.deploy.verifier.promise import Promise, rule_asked
 from cove_lightning.deploy.verifier.trials import AskedTrials
+from cove_lightning.overlap.answer import Overlap
+from cove_lightning.overlap.record import look_up
 from cove_lightning.report.render import guarantee, pages
 from cove_lightning.report.render.elements import Block
 
@@ -34,7 +36,7 @@ class Verifier(Deployed):
     """Decides whether two samples share an identity, at a guaranteed false-accept rate (FAR).
 
     Probes and references pair row by row, and results are tensors on the probes' device. Calibration identities must
-    not be enrolled, nor be those that trained or chose the encoder.
+    not be enrolled, nor be those that trained the encoder.
 
     Args:
         calibration: Of shape `(m, width)`, one embedding from each of m distinct identities. Products run on its
@@ -120,8 +122,8 @@ class Verifier(Deployed):
             ignore_identities: Labels that name nobody, such as -1. Their rows are left out.
             hold_back: A share of the identities to leave out, which may then be enrolled or tried. `roles` names them.
             cohort: Its samples, or the share of these identities to take, which is 0.2 if the score needs one.
-            check_overlap: Give a `GuaranteeWarning` if the encoder's checkpoint remembers calibration identities from
-                its training or validation. Switch it off where two splits only share their numbers.
+            check_overlap: Refuse calibration identities that are recorded as having trained the encoder. Switch it off
+                where they only share their labels with those.
         """
         given = {
             "embeddings": arguments.rows_of(
@@ -144,18 +146,21 @@ class Verifier(Deployed):
             warn(message, InputWarning)
         given = {role: rows.without(ignored) for role, rows in given.items()}
         parts = choosing.cast(given.pop("embeddings"), cohort, score, hold_back, options.whole("seed", seed, 0)) | given
+        overlap = look_up(verifier.encoder, parts["calibration"].identities) if check_overlap else None
+        if overlap:
+            raise ValueError(str(overlap))
         promise = Promise.of(far, confidence, rule)
         units, others = choosing.from_roles(parts, seed, template_size, bool(per_group))
         if others := others or Cohort.given(cohort, seed):
             others.warn_of_equal_rows(parts["calibration"].vectors)
         verifier._adopt(units, others, score, cohort_top_k, template_size, promise)
         verifier._samples_by_role = {role: (rows.identities, rows.sample_ids or []) for role, rows in parts.items()}
-        verifier._overlap = seen.checked(verifier.encoder, parts["calibration"].identities)
+        verifier._overlap = overlap
         return verifier
 
     @property
-    def overlap(self) -> seen.Overlap | None:
-        """How many calibration identities trained or chose the encoder, if `from_samples` could look that up."""
+    def overlap(self) -> Overlap | None:
+        """Whether the calibration identities trained the encoder. It is None unless `from_samples` looked them up."""
         return self._overlap
 
     @property
@@ -316,7 +321,8 @@ class Verifier(Deployed):
         self._cells.warn_of_unreachable(chosen, [(name, name) for name in present] if self.groups else [None])
         population = self._pooled(samples)
         new = np.flatnonzero([name not in known for name in population.names])
-        seen.checked(self.encoder, (population.names[each] for each in new))
+        if overlap := look_up(self.encoder, (population.names[each] for each in new)):
+            warn(str(overlap), GuaranteeWarning)
         return auditing.audit(self._cells, chosen, population, new)
 
     def cosine_threshold(
@@ -401,7 +407,7 @@ class Verifier(Deployed):
         self._cells = Cells(scoring.units(units.vectors, units.is_reference), units.groups)
         self._cohort_probes = cohort.probes if cohort else None
         self._samples_by_role: dict[str, tuple[list[str], list[str]]] = {}
-        self._overlap: seen.Overlap | None = None
+        self._overlap: Overlap | None = None
         self.score = score
         self.template_size = template_size
         self.promise = promise

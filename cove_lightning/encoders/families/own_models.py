@@ -43,7 +43,7 @@ def load(name: str, checkpoint: Path | None) -> Encoder:
     encoder = _encoder_of(built, name)
     if checkpoint:
         modules = [built, built.backbone.model] if built is encoder else [built]
-        encoder.backbone.seen = checkpoints.load_into(modules, checkpoint)
+        checkpoints.load_into(modules, checkpoint)
     elif not torch.equal(state, torch.get_rng_state()) and (random := differing_weights(built, build())):
         raise ValueError(
             f"{name} leaves {len(random):,} weights random, such as {random[0]}. Give the trained ones as `checkpoint`."

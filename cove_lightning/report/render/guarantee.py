@@ -18,7 +18,7 @@ CONDITIONS = [
         "and fairness in verifying people lie outside the guarantee.",
     )
 ]
-VOID = Text("The promise below does not hold: some of its identities trained or chose the encoder.", "warning")
+VOID = Text("The promise below does not hold: some of its identities trained the encoder.", "warning")
 CREDIT = Text(
     'COVE is from Salim Khazem, "Identities, Not Pairs: Distribution-Free False-Accept Control for Embedding-Based '
     'Verification", arXiv 2610.35277 (2026).',
