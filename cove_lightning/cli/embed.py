@@ -2,10 +2,10 @@
 
 from cove_lightning.cli import console, preparing
 from cove_lightning.cli.requests import Exporting
+from cove_lightning.core.provenance import provenance_of
 from cove_lightning.data.choices import Naming
 from cove_lightning.data.loaded import require_npz
 from cove_lightning.data.reading import read_source
-from cove_lightning.deploy.arguments import doubts_of
 from cove_lightning.storage import files
 
 
@@ -16,7 +16,7 @@ def run(options: Exporting) -> int:
     source = read_source(options.data, choices, Naming.ANY)
     if loaded := preparing.embedded({"data": source}, options.preparation, data=options.side):
         saved = loaded["data"]
-        doubts_of(saved)
+        provenance_of(saved).warn()
         saved.save(options.output)
         beside = ", ".join(name for name in saved if name != "embeddings").replace("_", " ") or "no labels"
         console.say(f"Saved {len(saved['embeddings']):,} embeddings in {options.output}, with {beside}.")

@@ -43,7 +43,10 @@ class PreparedRun:
         if "identities" in sources["embeddings"].labels and not any(each.is_embedded for each in sources.values()):
             stand_ins = _by_role(run, {role: source.with_stand_ins() for role, source in sources.items()})
             for settings in run.sweep:
-                Protocol(stand_ins, settings)
+                try:
+                    Protocol(stand_ins, settings)
+                except ValueError as error:  # no report will tell of doubts that may be the cause
+                    raise ValueError(" ".join([str(error), *sources["embeddings"].cautions])) from error
         self._run, self._loaders = run, preparing.fill_caches(sources, run.preparation)
 
     def load(self) -> "LoadedRun":
@@ -76,10 +79,14 @@ class LoadedRun:
     def reports(self) -> Iterator[Report]:
         """The report at each calibration size."""
         for settings in self.run.sweep:
-            yield self.finish(api.run(self.data if self.is_labelled else None, settings, trials=self.trials))
+            report = api.run(self.data if self.is_labelled else None, settings, trials=self.trials)
+            yield self.finish(report, is_shown=True)
 
-    def finish(self, report: Report) -> Report:
-        """The report with where it came from, its previews, and its remarks with options spelled as flags."""
+    def finish(self, report: Report, *, is_shown: bool = False) -> Report:
+        """The report with where it came from, its previews, and its remarks with options spelled as flags.
+
+        A report that `is_shown` tells the doubts about identities itself. A comparison tells only `data_warnings`.
+        """
         main = self.sources["embeddings"]
         data = main.description | {role: each.description for role, each in self.sources.items() if each is not main}
         if _pools_of(main):
@@ -103,12 +110,13 @@ class LoadedRun:
         is_checked = self.run.check_overlap and self.is_labelled
         report = with_encoder(report, main.encoder, self.data.identities() if is_checked else ())
         api.warn_of_remarks(report, only=Code.OVERLAP)
+        cautions = () if is_shown else main.cautions
         return replace(
             report,
             data=data,
             notes=list(map(as_flags, report.notes)),
             warnings=list(map(as_flags, report.warnings)),
-            data_warnings=list(map(as_flags, [*report.data_warnings, *of_inputs, *of_trials])),
+            data_warnings=list(map(as_flags, [*cautions, *report.data_warnings, *of_inputs, *of_trials])),
             previews=shown,
         )
 
@@ -116,11 +124,11 @@ class LoadedRun:
 def _read(run: Run) -> dict[str, Source]:
     name, choices = run.data or DEFAULT_DATA, run.preparation.reading
     if run.trials is None:
-        sources = {"embeddings": reading.read_source(name, choices)}
+        sources = {"embeddings": reading.selected(reading.open_source(name, choices, warns=False), choices)}
     else:
         from cove_lightning.data.trial_lists import read_with_trials
 
-        sources = {"embeddings": read_with_trials(name, run.trials, choices)}
+        sources = {"embeddings": read_with_trials(name, run.trials, choices, warns=False)}
     if "identities" not in sources["embeddings"].labels:
         if run.calibration is not None:
             raise ValueError(
@@ -143,7 +151,7 @@ def _read(run: Run) -> dict[str, Source]:
 
 def _rows_of(source: Source) -> Rows:
     """Without identities, each row has its own name in their place."""
-    return Rows.of(source.embeddings, **{"identities": source.names} | source.labels)
+    return Rows.of(source.embeddings, **{"identities": source.names} | source.counted_labels)
 
 
 def _pools_of(source: Source) -> list[str]:

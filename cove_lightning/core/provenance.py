@@ -20,12 +20,14 @@ class Provenance:
         encoder: The description of the encoder, if that is known.
         names, doubts: What messages call each row, and its doubts. Both may be empty.
         has_warned: Whether the doubts were given as warnings when the samples were embedded.
+        listed_ids: If copies of an image or a clip were given one sample id, each row's own id.
     """
 
     encoder: dict[str, Any] | None = None
     names: Sequence[str] = ()
     doubts: Sequence[Sequence[str]] = ()
     has_warned: bool = False
+    listed_ids: Sequence[str] = ()
 
     def messages(self) -> list[str]:
         """One sentence for each kind of doubt that some rows have."""

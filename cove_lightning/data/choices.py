@@ -9,9 +9,15 @@ from typing import Any, Self
 from cove_lightning.core import options
 from cove_lightning.core.declarations import Options, option, switch, whole
 
-# The labels that a table may give, each through its `_column` option if it has one. Those marked True are also found
-# by their own name. The others change what is tried, so a column that merely has the name must not bring them in.
-_FOUND_BY_NAME = {"identity": True, "group": True, "sample_id": True, "side": False, "session": False}
+# The labels that a table may give, and the columns that are read unless a `_column` option names another. A column
+# "side" or "session" often means something else, such as left or right, so those two are found only in the plural.
+_FOUND_BY_NAME = {
+    "identity": ("identity", "identities"),
+    "group": ("group", "groups"),
+    "sample_id": ("sample_id", "sample_ids"),
+    "side": ("sides",),
+    "session": ("sessions",),
+}
 _OF_TWO_TABLES = ("references", "matches", "match_columns", "id_column", "reference_encoding")
 _READERS_OF = {
     **dict.fromkeys(("pool", "archive", "paper_identities"), ("benchmark",)),
@@ -57,8 +63,8 @@ class Choices(Options):
         None, "the column of paths, texts, images or clips, or several of texts to join", _names, metavar="NAME"
     )
     group_column: str | None = option(None, "the column of groups, if it is not called group")
-    side_column: str | None = option(None, "the column that says probe or reference, or else query or gallery")
-    session_column: str | None = option(None, "the column of cameras, videos or recordings")
+    side_column: str | None = option(None, "the column that says probe or reference, if it is not called sides")
+    session_column: str | None = option(None, "the column of cameras or videos, if it is not called sessions")
     labels: str | None = option(None, "for an npy file, a label for each row; for an ark or scp, its utt2spk", _path)
     references: str | None = option(None, "a table of references; the data is then a table of probes", _path)
     matches: str | None = option(None, "a table of the ids of probes and references that match", _path)
@@ -103,10 +109,16 @@ class Choices(Options):
         return replace(self, **{name: getattr(Choices, name) for name in (*_OF_TWO_TABLES, "labels")})
 
     @property
-    def label_columns(self) -> dict[str, str]:
-        """The column to look for, by each kind of label. Identities and those that `column_of` gives must be there."""
-        columns = {header: self.column_of(header) or (by_name and header) for header, by_name in _FOUND_BY_NAME.items()}
-        return {header: str(name) for header, name in columns.items() if name}
+    def label_columns(self) -> dict[str, tuple[str, ...]]:
+        """For each kind of label, the columns to look for, in order. One that `column_of` gives must be there."""
+        return {
+            header: (named,) if (named := self.column_of(header)) else usual for header, usual in _FOUND_BY_NAME.items()
+        }
+
+    @property
+    def label_column_names(self) -> list[str]:
+        """All the columns that may give labels."""
+        return [name for names in self.label_columns.values() for name in names]
 
     def column_of(self, header: str) -> str | None:
         """The column that was named for a kind of label, such as `group`, if any was."""

@@ -1,7 +1,7 @@
 """Embedding the samples of a source through the cache."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
@@ -14,9 +14,10 @@ from torch import Tensor
 from cove_lightning.core import feedback
 from cove_lightning.core.doubts import Doubt
 from cove_lightning.core.launch import is_first_rank
-from cove_lightning.data import schema
+from cove_lightning.data import copies, schema
 from cove_lightning.data.source import Source
 from cove_lightning.data.tables import row_lists
+from cove_lightning.encoders import alike
 from cove_lightning.encoders.cache import EmbeddingCache
 from cove_lightning.encoders.collating import require_fit
 from cove_lightning.encoders.embedding import fill_cache
@@ -131,7 +132,22 @@ def _from_cache(source: Source, samples: Any, parts: list[_Prompted], hashes: li
         matrices.append(part.cache.read(list(own.values())))
         doubts += own_doubts
         readable |= own
-    return _embedded(source, readable, matrices, doubts, cut)
+    found, encoder = _embedded(source, readable, matrices, doubts, cut), parts[0].encoder
+    # Two records may well have one text, so equal texts stay apart.
+    if encoder.modality == "text" or not {"identities", "sample_ids"} <= set(found.labels):
+        return found
+    return copies.counted_once(found, _contents(found, [readable[row] for row in sorted(readable)], encoder))
+
+
+def _contents(found: Source, hashes: list[str], encoder: Encoder) -> list[Hashable]:
+    """A key for each image or clip, which is equal also where files differ only in their format or their tags."""
+    contents: list[Hashable] = list(hashes)
+    # Only the files that share their embedding with a different file need to be decoded.
+    rows = [row for row, own in enumerate(alike.doubts_of(found.embeddings, hashes)) if Doubt.SHARED in own]
+    preprocessor = encoder.preprocessor
+    for row, sample in zip(rows, schema.undecoded(found.dataset).select(rows), strict=True):
+        contents[row] = preprocessor.read(sample[encoder.modality], found.names[row]).content
+    return contents
 
 
 def _embedded(source: Source, readable: dict[int, str], matrices: list[Tensor], doubts: list[Any], cut: int) -> Source:

@@ -2,33 +2,41 @@
 
 import glob
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
+from gzip import BadGzipFile
+from pathlib import Path, PurePosixPath
+from zipfile import BadZipFile
 
 import datasets
 import pyarrow
-from datasets.exceptions import DatasetGenerationError
-from huggingface_hub import HfApi
+from datasets.exceptions import DatasetGenerationError, DatasetNotFoundError
+from huggingface_hub import HfApi, hf_hub_download, metadata_load
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
     OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
 )
 
 from cove_lightning.core import versions
 from cove_lightning.core.labels import is_missing, tidy_label
-from cove_lightning.data import hub_cache, schema
+from cove_lightning.data import hub_cache, hub_files, schema
 from cove_lightning.data.choices import Choices
+from cove_lightning.data.hub_cache import NotFetchedError
 from cove_lightning.data.source import Source
-from cove_lightning.data.tables import parquet, vectors
+from cove_lightning.data.tables import file_parts, label_columns, parquet, vectors
 from cove_lightning.data.tables.headers import column_key
 from cove_lightning.hub.outages import outage_behind
 
 _UNREACHABLE: tuple[type[Exception], ...] = (OfflineModeIsEnabled, *versions.hub_connection_errors())
 _NOT_FETCHED: tuple[type[Exception], ...] = (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, *_UNREACHABLE)
-_DAMAGE = (DatasetGenerationError, pyarrow.ArrowInvalid)
+_DAMAGE = (DatasetGenerationError, pyarrow.ArrowInvalid, BadZipFile, BadGzipFile)
+_DOWNLOADS_AT_ONCE = 8
 
 
 @contextmanager
@@ -36,20 +44,39 @@ def explained(repository: str) -> Iterator[None]:
     """Turn the Hub's refusals into what to do about them."""
     try:
         yield
-    except GatedRepoError as error:
-        raise ValueError(
-            f"{repository} is gated. Accept its terms at https://huggingface.co/datasets/{repository}, then "
-            "log in with `hf auth login`."
-        ) from error
     except Exception as error:
         if outage := outage_behind(error):
-            raise ValueError(f"{repository} could not be fetched: {outage}. Try again later.") from error
-        if not isinstance(error, _NOT_FETCHED):
+            raise NotFetchedError(f"{repository} could not be fetched: {outage}. Try again later.") from error
+        # `datasets` drops the cause of this one. It is asked only for what the Hub has just shown to exist.
+        if isinstance(error, DatasetNotFoundError):
+            raise NotFetchedError(_gated(repository)) from error
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, HfHubHTTPError):
+            cause = cause.__cause__
+        if cause is None and not isinstance(error, _NOT_FETCHED):
             raise
-        raise ValueError(
+        raise NotFetchedError(_refusal(repository, cause)) from error
+
+
+def _gated(repository: str) -> str:
+    return (
+        f"{repository} is gated. Accept its terms at https://huggingface.co/datasets/{repository}, then "
+        "log in with `hf auth login`."
+    )
+
+
+def _refusal(repository: str, error: HfHubHTTPError | None) -> str:
+    if isinstance(error, GatedRepoError):
+        return _gated(repository)
+    if isinstance(error, RevisionNotFoundError):
+        return f"The data set {repository} has no such branch, tag or commit on the Hub. Check `data_revision`."
+    if error is None or isinstance(error, RepositoryNotFoundError):
+        return (
             f"{repository} is not a file or folder, and no such data set could be fetched from the Hub. "
             "Check the name, the revision and the connection; for a private data set, run `hf auth login`."
-        ) from error
+        )
+    reason = error.server_message or "It gave no reason."
+    return f"The Hub refused the data set {repository} (HTTP {error.response.status_code}): {reason}"
 
 
 def read_hub_dataset(repository: str, choices: Choices) -> Source:
@@ -73,21 +100,40 @@ def _fetched_or_cached(repository: str, choices: Choices) -> tuple[datasets.Data
 
 def _fetch(repository: str, choices: Choices) -> tuple[datasets.Dataset, str, str]:
     """The split, of which only its own files are fetched, with its commit and its name."""
-    commit = str(HfApi().dataset_info(repository, revision=choices.data_revision).sha)
+    info = HfApi().dataset_info(repository, revision=choices.data_revision)
+    commit, everything = str(info.sha), [each.rfilename for each in info.siblings or ()]
+    download = partial(hf_hub_download, repository, repo_type="dataset", revision=commit)
+    prefix = f"hf://datasets/{repository}@{commit}/"
     try:
         builder = datasets.load_dataset_builder(repository, choices.data_config, revision=commit)
-        splits = {str(name): list(files) for name, files in builder.config.data_files.items()}
+        splits = {
+            str(name): [url.removeprefix(prefix) for url in urls] for name, urls in builder.config.data_files.items()
+        }
+        modality = hub_files.FOLDER_BUILDERS.get(builder.name)
+        card = metadata_load(download("README.md")) if modality and "README.md" in everything else None
+        if modality and not any("data_files" in each for each in (card or {}).get("configs", ())):
+            inside = [name for name in everything if PurePosixPath(name).is_relative_to(builder.config.data_dir or "")]
+            splits = hub_files.folder_splits(inside, modality, splits)
         split = choices.data_split or (next(iter(splits)) if len(splits) == 1 else None)
         if split not in splits:
             raise ValueError(f"{repository} has the splits {', '.join(splits)}. Choose one with `data_split`.")
-        loaded = datasets.load_dataset(
-            repository,
-            choices.data_config,
-            revision=commit,
-            data_files={split: splits[split]},
-            split=split,
-            verification_mode="no_checks",
-        )
+        if not (names := splits[split]):
+            raise ValueError(f"No file of {repository} has a label. Put each identity's files in a folder of its own.")
+        if builder.name in hub_files.TABLE_BUILDERS or (modality and hub_files.are_unpacked(names)):
+            with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+                paths = list(pool.map(download, names))
+            snapshot = Path(paths[0]).parents[names[0].count("/")]
+            loaded = hub_files.read_files(repository, snapshot, names, choices)
+            hub_cache.note_split(repository, builder.config.name, split, len(loaded), snapshot, names)
+        else:
+            loaded = datasets.load_dataset(
+                repository,
+                choices.data_config,
+                revision=commit,
+                data_files={split: [name if "://" in name else prefix + name for name in names]},
+                split=split,
+                verification_mode="no_checks",
+            )
     except _DAMAGE as error:
         raise ValueError(
             f"A file of {repository} at {commit} is damaged: {error.__cause__ or error} Choose another `data_revision`."
@@ -114,6 +160,7 @@ def read_media_parquet(path: Path, choices: Choices) -> Source:
 
 def in_schema(dataset: datasets.Dataset, choices: Choices, origin: object) -> Source:
     """A data set's chosen columns under the schema's names."""
+    dataset = _with_clips_joined(dataset)
     names = {column_key(name): name for name in dataset.column_names}
 
     def named(wanted: str) -> str:
@@ -137,21 +184,38 @@ def in_schema(dataset: datasets.Dataset, choices: Choices, origin: object) -> So
         if inputs[1:] and (kinds[each] or choices.modality or "text") != "text":
             raise schema.not_joinable(origin, each)
     modality = kinds[source] or choices.modality or "text"
-    columns = {
-        header: named(name) if header == "identity" or choices.column_of(header) else names.get(name)
-        for header, name in choices.label_columns.items()
-    }
+    found = label_columns.find(dataset.column_names, choices)
+    for header, usual in choices.label_columns.items():
+        if header not in found and (header == "identity" or choices.column_of(header)):
+            named(usual[0])
+    label_columns.warn_of_unused(origin, dataset.column_names, [source, *found.values()], choices)
+    columns = dict.fromkeys(("identity", "group", "sample_id")) | found
 
     if inputs[1:]:
         result = datasets.Dataset.from_dict({source: schema.joined_texts([_texts(dataset, each) for each in inputs])})
     else:
         result = dataset.select_columns(source)
     result = result if source == modality else result.rename_column(source, modality)
-    result = result.cast_column(modality, schema.media_feature(modality, decode=True))
+    if not schema.holds_arrays(result.features[modality]):
+        result = result.cast_column(modality, schema.media_feature(modality, decode=True))
+    if modality != "text" and (parts := file_parts.part_columns(dataset.column_names, choices)):
+        parts = [name for name in parts if name != source and not kinds[name]]
+        places = dataset.select_columns(parts)[:]
+        file_parts.require_whole_files(origin, places, [list(schema.content_hashes(result))], choices)
     for role, name in columns.items():
         if name:
             result = result.add_column(role, named_labels(dataset, name, allow_missing=role == "identity"))
     return Source(result, {"columns": {"input": schema.one_or_all(inputs or [source]), **columns}})
+
+
+def _with_clips_joined(dataset: datasets.Dataset) -> datasets.Dataset:
+    """The data set with a column of samples and one of their `sampling_rate` as one column of clips."""
+    listed = [name for name in ("audio", "array") if hasattr(dataset.features.get(name), "feature")]
+    if not listed or "sampling_rate" not in dataset.column_names:
+        return dataset
+    table = dataset.with_format("arrow")[:]
+    fields = table.select([listed[0], "sampling_rate"]).rename_columns(["array", "sampling_rate"])
+    return dataset.remove_columns([listed[0], "sampling_rate"]).add_column(listed[0], fields.to_struct_array())
 
 
 def _texts(dataset: datasets.Dataset, name: str) -> list[str]:
@@ -164,6 +228,8 @@ def _texts(dataset: datasets.Dataset, name: str) -> list[str]:
 
 
 def _modality(name: str, feature: object) -> str | None:
+    if schema.holds_arrays(feature):
+        return "audio"
     by_type = {datasets.Image: "image", datasets.Audio: "audio"}.get(type(feature))
     return by_type or (column_key(name) if column_key(name) in ("image", "audio", "text") else None)
 

@@ -75,12 +75,12 @@ def read_folder(root: Path, depth: int, modality: str | None, session_depth: int
         raise ValueError(" ".join([f"Found no {wanted} files laid out as {expected}.", *told]))
     for message in told:
         warn(message, InputWarning)
-    if nested := session_depth is None and depth > 0 and all(len(parts) > depth + 1 for parts in chosen):
-        warn(
-            f"Identities are taken to be folders such as {'/'.join(chosen[0][:depth])}, which hold only further "
-            f"folders. If those are the identities, set `identity_depth={depth + 1}`.",
-            InputWarning,
-        )
+    nested = session_depth is None and depth > 0 and all(len(parts) > depth + 1 for parts in chosen)
+    if_nested = (
+        f"Identities are taken to be folders such as {'/'.join(chosen[0][:depth])}, which hold only further folders. "
+        f"If those are the identities, set `identity_depth={depth + 1}`, and if they are videos or recordings, "
+        f"`session_depth={depth + 1}`."
+    )
     dataset = schema.make_dataset(
         modality,
         schema.from_files(modality, [os.sep.join((str(root), *parts)) for parts in chosen]),  # noqa: PTH118 (speed)
@@ -92,7 +92,7 @@ def read_folder(root: Path, depth: int, modality: str | None, session_depth: int
     layout = {"identity_depth": depth, "nested": nested, "other_files": len(files) - len(chosen)}
     layout |= {} if session_depth is None else {"session_depth": session_depth}
     counted = {reason: len(left_out[reason]) for reason in _REASONS if reason in left_out}
-    return Source(dataset, {"kind": "folder", **layout, "left_out": counted})
+    return Source(dataset, {"kind": "folder", **layout, "left_out": counted}, cautions=[if_nested] if nested else [])
 
 
 def is_flat(root: Path) -> bool:

@@ -30,7 +30,7 @@ class Embeddings(dict[str, Any]):
     """
 
     def __init__(self, source: Source) -> None:
-        super().__init__(embeddings=source.embeddings, **source.labels)
+        super().__init__(embeddings=source.embeddings, **source.counted_labels)
         if "identities" not in self and source.ids and source.ids != source.names:
             self["identities"] = source.ids  # rows that share an id are samples of one thing
         if listed := source.trials:
@@ -38,7 +38,8 @@ class Embeddings(dict[str, Any]):
             self.setdefault("identities", None)
         self.encoder, self.doubts = source.encoder, source.doubts
         self._source = replace(source, dataset=None)
-        known = provenance.Provenance(source.encoder, source.names, source.doubts, source.has_warned)
+        listed_ids = source.labels["sample_ids"] if source.counted_ids else ()
+        known = provenance.Provenance(source.encoder, source.names, source.doubts, source.has_warned, listed_ids)
         provenance.record(self, known)
         provenance.record(source.embeddings, known)
 
@@ -52,7 +53,12 @@ class Embeddings(dict[str, Any]):
         matrix = exact.as_matrix(self["embeddings"]).cpu()
         matrix = matrix if matrix.element_size() > 2 else matrix.float()  # NumPy has no bfloat16
         labels = {name: self.get(name) for name in HEADERS}
-        files.write_file(path, npz.to_npz(matrix.numpy(), labels, self.encoder, self.doubts))
+        counted, own = list(self._source.counted_ids), self._source.labels.get("sample_ids")
+        if counted and isinstance(labels["sample_ids"], list) and labels["sample_ids"] in (counted, own):
+            labels["sample_ids"] = own
+        else:
+            counted = []  # they do not hold for ids that the caller has changed
+        files.write_file(path, npz.to_npz(matrix.numpy(), labels, self.encoder, self.doubts, counted))
         return path
 
     def matched_to(
@@ -108,7 +114,8 @@ def load_embeddings(
 
     Returns:
         A dictionary for `evaluate(**saved)`, with `embeddings` of shape `(samples, width)`, and those of `identities`,
-        `sample_ids`, `groups`, `sides`, `sessions` and `trials` that are known.
+        `sample_ids`, `groups`, `sides`, `sessions` and `trials` that are known. Images or clips of one content within
+        an identity share a sample id, and so count once, unless `labelled` is False.
 
     Raises:
         ValueError: If the source cannot be read, or holds samples and no encoder is given, or the reverse.
@@ -139,7 +146,10 @@ def load_embeddings(
         found = embed(found, encoder, machine, side=side and known_side(side, "`side`"), skip=skip_unreadable)()
         doubts.warn_of(found.names, found.doubts)
         found = replace(found, has_warned=True)
-    return Embeddings(found)
+    saved = Embeddings(found)
+    if not labelled and found.counted_ids:  # such rows are searched or enrolled, each under its own id
+        saved["sample_ids"] = found.labels["sample_ids"]
+    return saved
 
 
 def require_npz(path: str | os.PathLike[str]) -> Path:

@@ -1,17 +1,22 @@
 """`IdentityDataModule`: labelled samples, preprocessed for an encoder."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from cove_lightning.core import options
-from cove_lightning.data import reading, schema
+from cove_lightning.core.rows import HEADERS
+from cove_lightning.data import copies, reading, schema
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.source import Source
+from cove_lightning.data.tables import file_parts
 from cove_lightning.encoders.collating import Collator, require_fit
 
 
@@ -20,7 +25,8 @@ class IdentityDataModule(LightningDataModule):
 
     Args:
         data: What `load_data` takes, or a `datasets.Dataset` in its schema. A mapping of those, such as a benchmark's
-            pools, gives one loader for each.
+            pools, gives one loader for each. A data set's `with_transform` is applied before the encoder's
+            preprocessing. Images or clips of one content within an identity get one sample id, and so count once.
         train: Data of other identities, for `fit`.
         test: Other data for `test`, which otherwise uses `data`.
         encoder: Whose preprocessing to use. By default the Trainer's module, or the `Encoder` that it holds.
@@ -80,20 +86,14 @@ class IdentityDataModule(LightningDataModule):
         return self._loader(given, role)
 
     def _loader(self, given: Any, *key: str) -> DataLoader:
+        training = key == ("train",)
         if key not in self._sources:
             named = isinstance(given, str | os.PathLike)
-            choices = self._choices.for_other_sources if key == ("train",) else self._choices
-            self._sources[key] = reading.read_samples(given, choices) if named else Source(given)
-        dataset = schema.undecoded(self._sources[key].dataset)
-        if "identity" not in dataset.column_names:
-            raise ValueError(
-                f"The data needs an identity column; found {dataset.column_names}. Rename its columns, or read it "
-                "with `load_data`."
-            )
-        if "sample_id" not in dataset.column_names:
-            dataset = schema.with_sample_ids(dataset)
-            self._sources[key] = Source(dataset)
-        encoder, modality, training = self._find_encoder(), schema.modality_of(dataset), key == ("train",)
+            choices = self._choices.for_other_sources if training else self._choices
+            source = reading.read_samples(given, choices) if named else Source(given)
+            self._sources[key] = _prepared(source, training=training)
+        dataset = self._sources[key].dataset
+        encoder, modality = self._find_encoder(), schema.modality_of(dataset)
         require_fit(encoder, modality, "side" in dataset.column_names)
         return DataLoader(
             dataset,
@@ -116,3 +116,58 @@ class IdentityDataModule(LightningDataModule):
                 f"IdentityDataModule found {len(found)} encoders to preprocess for. Give one as `encoder`."
             )
         return found[0]
+
+
+def _prepared(source: Source, *, training: bool) -> Source:
+    """A source whose rows are ready to be collated: with sample ids, and with the data set's own transform."""
+    given, description = source.dataset, source.description
+    dataset, modality = given.with_format(None), schema.modality_of(given)
+    if "identity" not in dataset.column_names:
+        raise ValueError(
+            f"The data needs an identity column; found {dataset.column_names}. Rename its columns, or read it "
+            "with `load_data`."
+        )
+    dataset = schema.with_sample_ids(dataset)
+    has_transform = given.format["type"] == "custom"
+    if not training and modality != "text":
+        identities, own = (schema.column(dataset, name, allow_missing=True) for name in ("identity", "sample_id"))
+        counted = copies.counted_ids(identities, own, _contents(dataset, has_transform))
+        if count := copies.count_copies(identities, own, counted):
+            dataset = dataset.remove_columns("sample_id").add_column("sample_id", counted)
+            description = description and description | {"copies": count}
+    dataset = _with_transform_of(given, dataset) if has_transform else schema.undecoded(dataset)
+    return replace(source, dataset=dataset, description=description)
+
+
+def _contents(dataset: Any, has_transform: bool) -> list[Any]:
+    """A key for each image or clip, which its copies share."""
+    hashes = list(schema.content_hashes(dataset))
+    others = [name for name in dataset.column_names if name not in (*options.MODALITIES, *HEADERS.values())]
+    if not has_transform:
+        places = dataset.select_columns(file_parts.part_columns(others, Choices()))[:]
+        file_parts.require_whole_files("the data set", places, [hashes], Choices())
+    elif others:  # the transform may cut unlike parts out of one file, by any of these columns
+        return [
+            digest and (digest, repr(row)) for digest, row in zip(hashes, dataset.select_columns(others), strict=True)
+        ]
+    return hashes
+
+
+def _with_transform_of(given: Any, dataset: Any) -> Any:
+    """The data set under the transform that `with_transform` gave another one."""
+    transform = partial(_transformed, given.format["format_kwargs"]["transform"])
+    return dataset.with_transform(transform, columns=given.format["columns"], output_all_columns=True)
+
+
+def _transformed(transform: Callable[[Any], Any], rows: Mapping[str, Any]) -> dict[str, Any]:
+    """Some rows after a transform, with the labels that it left out."""
+    changed = transform(dict(rows))
+    for modality in set(options.MODALITIES).intersection(rows):
+        is_input = not any(isinstance(each, torch.Tensor | np.ndarray) for each in changed.get(modality, ()))
+        if modality not in changed or not is_input or set(changed) - set(rows):
+            raise ValueError(
+                f"The data set's transform must return its {modality} column with images, texts or clips in it, and "
+                "no tensors or new columns, since the encoder does its own preprocessing. Give that part of the "
+                "transform to `Encoder(model, transform=...)`, or remove it with `with_format(None)`."
+            )
+    return {**rows, **changed}

@@ -17,7 +17,7 @@ PREVIEW_CHARACTERS = 200
 
 def previews(source: Source, named: set[tuple[str, str]]) -> dict[str, dict[str, str]]:
     """The `previews` field of a report, for some samples by identity and id."""
-    labels = list(zip(source.labels["identities"], source.labels["sample_ids"], strict=True))
+    labels = list(zip(source.labels["identities"], source.counted_labels["sample_ids"], strict=True))
     is_reference = [side == REFERENCE for side in source.labels.get("sides", [None] * len(source))]
     places = sorted((place for place, label in enumerate(labels) if label in named), key=is_reference.__getitem__)
     shown: dict[str, dict[str, str]] = {}

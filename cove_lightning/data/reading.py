@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,12 +63,18 @@ def read_cohort(name: str, choices: Choices) -> Source:
 
 
 def open_source(
-    name: str | os.PathLike[str], choices: Choices, naming: Naming = Naming.IDENTITIES, *, embedded: bool | None = None
+    name: str | os.PathLike[str],
+    choices: Choices,
+    naming: Naming = Naming.IDENTITIES,
+    *,
+    embedded: bool | None = None,
+    warns: bool = True,
 ) -> Source:
     """Every row of a source.
 
     Args:
         embedded: Whether it holds embeddings or samples. By default that is told from the source itself.
+        warns: Give its `cautions` as warnings. Without, the caller must tell them.
     """
     if choices.modality is not None:
         options.choice("modality", choices.modality, options.MODALITIES)
@@ -83,6 +90,8 @@ def open_source(
     else:
         source = _read_other(name, path, choices, naming, embedded)
         applicable.require_applicable(name, source.description["kind"])
+    for message in source.cautions if warns else ():
+        warn(message, InputWarning)
     if source.dataset is not None:
         _warn_of_idle_options(name, source, choices)
         source = _with_its_labels(source)
@@ -120,8 +129,7 @@ def _quantised(source: Source) -> Any:
 
 
 def _is_labelled_table(path: Path, choices: Choices) -> bool:
-    is_plain = table_files.is_table(path) and choices.id_column == Choices.id_column
-    return is_plain and table_files.first_column(path, [choices.identity_column], choices) is not None
+    return choices.id_column == Choices.id_column and table_files.identity_column(path, choices) is not None
 
 
 def _read_other(
@@ -146,12 +154,10 @@ def _read_other(
     if not path.exists():
         is_repository = isinstance(name, str) and name.count("/") == 1 and all(name.split("/")) and name[0] not in ".~"
         if is_repository and suffix not in (*table_files.SUFFIXES, *arrays.SUFFIXES):
-            from cove_lightning.data.hub_datasets import read_hub_dataset
-
-            return read_hub_dataset(str(name), choices)
+            return _read_from_hub(str(name), path, choices)
         raise (FileNotFoundError if embedded else ValueError)(
             f"{name} is not a file, a folder, a Hub data set's owner/name, or one of "
-            f"{', '.join((GLYPHS, *BENCHMARKS))}."
+            f"{', '.join((GLYPHS, *BENCHMARKS))}.{_did_you_mean(name, path)}"
         )
     if suffix not in table_files.SUFFIXES:
         known = ", ".join(table_files.SUFFIXES)
@@ -166,6 +172,27 @@ def _read_other(
         table_files.warn_of_idle_encoding(path, choices.encoding)
         return read_media_parquet(path, choices)
     return listings.read_rows(path, choices, naming, embedded)
+
+
+def _read_from_hub(name: str, path: Path, choices: Choices) -> Source:
+    """A Hub data set. If its owner is also a folder here, a failure more likely means that a path was mistyped."""
+    from cove_lightning.data import hub_cache, hub_datasets
+
+    try:
+        return hub_datasets.read_hub_dataset(name, choices)
+    except hub_cache.NotFetchedError as error:
+        if not path.parent.is_dir():
+            raise
+        raise ValueError(
+            f"The folder {path.parent} has nothing called {path.name}.{_did_you_mean(name, path)} It was then looked "
+            f"up on the Hub: {error}"
+        ) from error
+
+
+def _did_you_mean(name: str | os.PathLike[str], path: Path) -> str:
+    """A sentence with the most similar name in the folder of a missing path, if there is one."""
+    close = get_close_matches(path.name, [each.name for each in path.parent.glob("*")], n=1)
+    return f" Did you mean {Path(name).with_name(close[0])}?" if close else ""
 
 
 def _with_its_labels(source: Source) -> Source:
@@ -208,6 +235,6 @@ def _check_labels(source: Source, choices: Choices) -> None:
         raise ValueError(f"An identity of {source.name} is {damaged[1]}")
     if unknown := sorted(set(source.labels.get("sides", ())) - set(SIDES)):
         raise ValueError(
-            f"The column {choices.side_column} of {source.name} holds {unknown[0]!r}, but a side is probe or "
-            "reference, or else query or gallery. Write it so or delete such rows, or name another `side_column`."
+            f"The column {choices.side_column or 'sides'} of {source.name} holds {unknown[0]!r}, but a side is probe "
+            "or reference, or else query or gallery. Write it so or delete such rows, or rename the column."
         )

@@ -2,10 +2,12 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from hashlib import file_digest, sha256
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from cove_lightning.core import options
 from cove_lightning.core.labels import as_labels
@@ -93,7 +95,15 @@ def _read_text(path: Path) -> str | None:
 def undecoded(dataset: "Dataset") -> "Dataset":
     """The data set with images and clips as `bytes` and `path`, for the encoder to decode."""
     modality = modality_of(dataset)
-    return dataset.with_format(None).cast_column(modality, media_feature(modality, decode=False))
+    plain = dataset.with_format(None)
+    if holds_arrays(dataset.features[modality]):
+        return plain
+    return plain.cast_column(modality, media_feature(modality, decode=False))
+
+
+def holds_arrays(feature: object) -> bool:
+    """Whether a column has clips as `array` and `sampling_rate`. A cast to `datasets.Audio` would drop the array."""
+    return isinstance(feature, dict) and {"array", "sampling_rate"} <= set(feature)
 
 
 def column(dataset: "Dataset", name: str, *, allow_missing: bool = False) -> list[str]:
@@ -107,13 +117,28 @@ def column(dataset: "Dataset", name: str, *, allow_missing: bool = False) -> lis
 def content_hashes(dataset: "Dataset") -> Iterator[str | None]:
     """A hash of each input's bytes, or None where there are none to read."""
     modality = modality_of(dataset)
-    for batch in undecoded(dataset).select_columns(modality).iter(256):
+    inputs = undecoded(dataset).select_columns(modality)
+    if holds_arrays(inputs.features[modality]):
+        yield from (_hash_of_array(row[modality]) for row in inputs)
+        return
+    for batch in inputs.iter(256):
         for item in batch[modality]:
             try:
                 content = item.encode() if modality == "text" else item["bytes"]
                 yield sha256(content).hexdigest()[:32] if content or modality == "text" else _hash_of(item["path"])
             except (OSError, AttributeError, TypeError):
                 yield None
+
+
+def _hash_of_array(clip: Mapping[str, Any] | None) -> str | None:
+    if clip is None or clip["array"] is None:
+        return None
+    try:
+        samples = np.asarray(clip["array"])
+    except ValueError:  # channels of unlike lengths
+        return None
+    header = f"{clip['sampling_rate']} {samples.dtype} {samples.shape}"
+    return sha256(header.encode() + samples.tobytes()).hexdigest()[:32]
 
 
 def _hash_of(name: str) -> str | None:

@@ -20,10 +20,12 @@ class Source:
     Attributes:
         dataset: The samples, in a `datasets.Dataset`. It is None for data that came as embeddings.
         description: What reports record of the data.
+        cautions: Doubts about its identities, which a report tells from `description`.
         name: What the user called it.
         labels: The identities and other labels that it has, named as the arguments of `evaluate`.
         names: For each row, what leads the user to it: its id or path, or else its place in the file.
         ids: For each row, what a table of matches or a trial list calls it, if anything does.
+        counted_ids: If some images or clips are copies of each other, sample ids under which those count once.
         columns, files: For a table of probes, the user's own columns and the files that it lists.
         embeddings, encoder, doubts: Once it is embedded, the matrix, the encoder's description and each row's doubts.
         has_warned: Whether the doubts have been given as warnings.
@@ -34,9 +36,11 @@ class Source:
     dataset: Any = None
     description: dict[str, Any] = field(default_factory=dict)
     name: str = ""
+    cautions: Sequence[str] = ()
     labels: dict[str, list[str]] = field(default_factory=dict)
     names: Sequence[str] = ()
     ids: Sequence[str] = ()
+    counted_ids: Sequence[str] = ()
     columns: dict[str, list[Any]] = field(default_factory=dict)
     files: Sequence[str] = ()
     embeddings: Any = None
@@ -54,16 +58,22 @@ class Source:
         """Whether it needs no encoder."""
         return self.embeddings is not None
 
+    @property
+    def counted_labels(self) -> dict[str, list[str]]:
+        """The labels to evaluate and calibrate with, in which copies share a sample id."""
+        return self.labels | ({"sample_ids": list(self.counted_ids)} if self.counted_ids else {})
+
     def take(self, rows: Sequence[int]) -> "Source":
         """Some of its rows, given in ascending order."""
         if len(rows) == len(self):
             return self
+        by_row = ("names", "ids", "counted_ids", "doubts", "embeddings")
         return replace(
             self,
             dataset=None if self.dataset is None else self.dataset.select(rows),
             labels={name: taken(column, rows) for name, column in self.labels.items()},
             origins=taken(self.origins or range(len(self)), rows),
-            **{name: taken(getattr(self, name), rows) for name in ("names", "ids", "doubts", "embeddings")},
+            **{name: taken(getattr(self, name), rows) for name in by_row},
         )
 
     def with_labels(self, **labels: Sequence[str]) -> "Source":

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from cove_lightning.core.labels import factorise, tidy_label
-from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import reading
 from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.source import Source
@@ -95,13 +94,15 @@ def _parts(name: str) -> list[str]:
     return (path.rpartition(".")[0] if modality_of_file(path) else path).split("/")
 
 
-def read_with_trials(name: str | os.PathLike[str], trials: str | os.PathLike[str], choices: Choices) -> Source:
+def read_with_trials(
+    name: str | os.PathLike[str], trials: str | os.PathLike[str], choices: Choices, *, warns: bool = True
+) -> Source:
     """The identities of a source that a trial list names or, where those are not known, only its samples."""
     if limit := next(iter(choices.limits), None):
         raise ValueError(f"`{limit}` would leave out samples that `trials` names. Leave it out.")
     listed = read_trials(Path(trials).expanduser(), choices.encoding)
     # Ignored identities stay in the listed trials, and the evaluation leaves them out of all else.
-    source = reading.open_source(name, choices, Naming.ANY)
+    source = reading.open_source(name, choices, Naming.ANY, warns=warns)
     reading.selected(source, choices)
     if not source.ids:
         raise ValueError(f"{name} has no names for `trials` to refer to. Give its rows a column sample_id.")
@@ -157,10 +158,9 @@ def _form_of(lines: list[list[str]], path: Path) -> Callable[[list[str]], _Trial
     if not lines[0][-1].isdecimal():
         return _kaldi
     if label_first == len(lines):
-        warn(
-            f"Both the first and the last column of {path} hold only 0 and 1. The first is read as the label. If it is "
-            "the last, write target and nontarget there.",
-            InputWarning,
+        raise ValueError(
+            f"Both the first and the last column of {path} hold only 0 and 1, so either may be the label. Put the "
+            "label last, as target or nontarget."
         )
     return _voxceleb
 

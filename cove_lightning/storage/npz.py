@@ -9,6 +9,8 @@ import numpy as np
 
 # The encoder's description as JSON, and each row's doubts with spaces between them.
 ENCODER, DOUBTS = "cove_encoder", "cove_flags"
+# Sample ids in which the copies of an image or a clip share one.
+COUNTED_IDS = "cove_counted_ids"
 
 
 def to_npz(
@@ -16,6 +18,7 @@ def to_npz(
     labels: Mapping[str, Sequence[str] | None],
     encoder: Mapping[str, Any] | None = None,
     doubts: Sequence[Sequence[str]] = (),
+    counted_ids: Sequence[str] = (),
 ) -> bytes:
     """The file's content. Labels that are None are left out."""
     arrays: dict[str, Any] = {name: np.array(each, dtype=str) for name, each in labels.items() if each is not None}
@@ -23,6 +26,8 @@ def to_npz(
         arrays[ENCODER] = np.array(json.dumps(encoder))
     if any(doubts):
         arrays[DOUBTS] = np.array(list(map(" ".join, doubts)))
+    if counted_ids:
+        arrays[COUNTED_IDS] = np.array(counted_ids, dtype=str)
     stream = io.BytesIO()
     np.savez(stream, embeddings=embeddings, **arrays)
     return stream.getvalue()

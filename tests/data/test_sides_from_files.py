@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 from support import NOISY, noisy
 
-from cove_lightning import Report, evaluate, load_data, load_embeddings, split_by_identity
+from cove_lightning import InputWarning, Report, evaluate, load_data, load_embeddings, split_by_identity
 from cove_lightning.core.rows import HEADERS, Rows
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.hub_datasets import in_schema
@@ -38,8 +38,10 @@ def test_a_table_can_give_every_kind_of_label():
 
 
 @pytest.mark.parametrize("name", ["rows.csv", "rows.parquet"])
-def test_a_table_gives_sides_and_sessions_only_when_they_are_named(name):
-    assert load_data(write(name)).column_names == ["text", "identity", "sample_id"]
+def test_a_column_side_or_session_is_named_until_an_option_reads_it(name):
+    with pytest.warns(InputWarning) as caught:
+        assert load_data(write(name)).column_names == ["text", "identity", "sample_id"]
+    assert [str(each.message).split()[2] for each in caught] == ["side", "session"]
     data = load_data(name, **NAMED)
     assert (data[:]["side"], data[:]["session"]) == (SIDES, list("121212"))
     assert all(part.features == data.features for part in split_by_identity(data, {"a": 0.5, "b": 0.5}).values())
@@ -47,12 +49,27 @@ def test_a_table_gives_sides_and_sessions_only_when_they_are_named(name):
 
 def test_a_hub_data_set_gives_them_too():
     rows = datasets.Dataset.from_dict(COLUMNS).class_encode_column("side")
-    assert in_schema(rows, Choices(), "it").dataset.column_names == ["text", "identity"]
+    with pytest.warns(InputWarning, match="The column (side|session) of it is not read"):
+        assert in_schema(rows, Choices(), "it").dataset.column_names == ["text", "identity"]
     found = in_schema(rows, Choices(**NAMED, input_column=["text", "more"]), "it").dataset[:]
     assert (found["side"], found["session"]) == (COLUMNS["side"], list("121212"))
     assert found["text"] == ["a 1 x", "b", "c", "d y", "e", "f z"]
 
 
+def test_every_label_is_read_under_its_plural():
+    labels = {"identities": list("ppppqq"), "sample_ids": list("uvwxyz"), "groups": list("gggghh"), "sides": SIDES}
+    labels["sessions"] = list("121212")
+    columns = {"text": COLUMNS["text"], **labels}
+    hub = in_schema(datasets.Dataset.from_dict(columns), Choices(), "it").dataset
+    for data in (load_data(write("rows.csv", columns)), load_data(write("rows.parquet", columns)), hub):
+        assert {name: data[:][header] for name, header in HEADERS.items()} == labels
+    np.save("rows.npy", np.eye(6))
+    with_vectors = write("vectors.csv", labels | {"embedding": list(map(str, np.eye(6).tolist()))})
+    for saved in (load_embeddings("rows.npy", labels="rows.csv"), load_embeddings(with_vectors)):
+        assert {name: saved[name] for name in HEADERS} == labels
+
+
+@pytest.mark.filterwarnings("ignore:The column (side|session) of")
 def test_several_columns_of_text_are_joined():
     assert load_data(write("rows.csv"), input_column=["more", "text"])[:]["text"] == [
         "1 x a",
@@ -95,7 +112,7 @@ def test_equal_texts_on_two_sides_have_ids_that_ignore_row_order():
     assert ids(1) == ids(-1)
 
 
-def test_arrays_give_them_by_name_and_tables_of_vectors_by_option():
+def test_saved_embeddings_give_them_by_name():
     def read(name, **options):
         rows = Rows.among(load_embeddings(name, **options))
         return rows.sides, rows.sessions
@@ -103,12 +120,12 @@ def test_arrays_give_them_by_name_and_tables_of_vectors_by_option():
     labels = {"identity": COLUMNS["identity"], "sides": COLUMNS["side"], "sessions": COLUMNS["session"]}
     np.savez("rows.npz", embeddings=np.eye(6), **labels)
     assert read("rows.npz") == (SIDES, list("121212"))
-    arrays = {"embeddings": np.eye(6), "identities": np.arange(6), "sessions": np.array(COLUMNS["session"])}
+    arrays = {"embeddings": np.eye(6), "identities": np.arange(6), "session": np.array(COLUMNS["session"])}
     safetensors.numpy.save_file(arrays, "rows.safetensors")
     assert read("rows.safetensors") == (None, list("121212"))
     vectors = np.eye(6).tolist()
     for name, cells in (("rows.parquet", vectors), ("rows.csv", list(map(str, vectors)))):
-        assert read(write(name, {"embedding": cells} | labels)) == (None, None)
+        assert read(write(name, {"embedding": cells} | labels)) == (SIDES, list("121212"))
         assert read(name, side_column="sides", session_column="sessions") == (SIDES, list("121212"))
 
 

@@ -273,3 +273,13 @@ def test_other_unusable_files_and_idle_options_are_explained(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"text": ["a"], "identity": ["x"]}), "table.parquet")
     with pytest.warns(UserWarning, match="`encoding` has no effect on .*table.parquet"):
         load_data("table.parquet", encoding="cp1252")
+
+
+@pytest.mark.parametrize("command", [["evaluate"], ["compare", "--score", "cosine", "csls"]])
+def test_a_command_tells_each_doubt_about_pairs_once(cove, tmp_path, command):
+    rows = [f"thing {number} red,thing {number} blue,1" for number in range(30)]
+    (tmp_path / "pairs.csv").write_text("\n".join(["a,b,same", *rows, "thing 0 blue,thing 0 red,0"]))
+    flags = ["--data", "pairs.csv", "--pair-columns", "a", "b", "same", "--encoder", "trigrams", "--far", 0.1]
+    printed = cove(*command, *flags)
+    said = " ".join((printed.out + printed.err).split())
+    assert (said.count("no row tells"), said.count("joined by a chain")) == (1, 1)

@@ -85,8 +85,8 @@ def test_the_whole_list_tells_a_label_from_a_sample_called_0_or_1():
     assert trials_of(["0 5 1", "7 5 0"]) == [("5", "0", True), ("5", "7", False)]
     assert trials_of(["0 5 1", "1 5 7"]) == [("5", "1", False), ("5", "7", True)]
     assert trials_of(["0 5 tgt", "1 5 imp"]) == [("5", "0", True), ("5", "1", False)]
-    with pytest.warns(UserWarning, match="The first is read as the label"):
-        assert trials_of(["0 5 1", "1 5 0"]) == [("5", "1", False), ("5", "0", True)]
+    with pytest.raises(ValueError, match="either may be the label"):
+        trials_of(["0 5 1", "1 5 0"])
 
 
 def test_two_files_are_compared_on_one_list(cove):

@@ -9,7 +9,7 @@ import pytest
 import small_models
 from support import shared_file
 
-from cove_lightning import IdentityDataModule, Report, load_data, load_encoder
+from cove_lightning import IdentityDataModule, Report, load_data, load_embeddings, load_encoder
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.reading import read_source
 from cove_lightning.hub.remote import without_local_names
@@ -101,9 +101,10 @@ def test_the_tables_may_differ_in_names_encoding_and_format():
     assert load_data("probes.csv", **OPTIONS | {"matches": "matches.parquet"}, encoding="cp1252")[:] == clean
 
 
-def test_a_row_with_no_text_is_warned_of():
-    with pytest.warns(UserWarning, match="no text: 1, the first on line 6"):
-        assert joined(read(probes=PROBES + "Total,,\n")) == IDENTITIES
+def test_a_row_with_no_text_is_refused_when_it_is_embedded():
+    assert joined(read(probes=PROBES + "Total,,\n")) == IDENTITIES
+    with pytest.raises(ValueError, match="probe:Total"):
+        load_embeddings("probes.csv", encoder=load_encoder("trigrams"), **OPTIONS)
 
 
 def test_the_options_belong_to_the_data_and_its_files_stay_private():

@@ -16,12 +16,14 @@ import safetensors
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.rows import HEADERS
 from cove_lightning.core.scoring import exact
+from cove_lightning.data import copies
 from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.embeddings import label_files
 from cove_lightning.data.source import Source
 from cove_lightning.data.synthetic import hub_model
-from cove_lightning.data.tables import parquet, table_files, table_labels, vectors
-from cove_lightning.storage.npz import DOUBTS, ENCODER
+from cove_lightning.data.tables import label_columns, parquet, table_files, table_labels, vectors
+from cove_lightning.data.tables.headers import column_key
+from cove_lightning.storage.npz import COUNTED_IDS, DOUBTS, ENCODER
 
 HUB_MODEL = "hub-model"
 _LABELLED_APART = {".npy": "npy", ".ark": "Kaldi", ".scp": "Kaldi"}
@@ -68,22 +70,29 @@ def read_arrays(name: str, choices: Choices, naming: Naming) -> Source:
     }
     ids = labels.get("sample_ids", ())
     doubts = [each.split() for each in as_labels(arrays[DOUBTS], DOUBTS, count)] if DOUBTS in arrays else ()
-    return replace(source, labels=labels, ids=ids, names=ids or [f"row {row}" for row in range(count)], doubts=doubts)
+    source = replace(source, labels=labels, ids=ids, names=ids or [f"row {row}" for row in range(count)], doubts=doubts)
+    if COUNTED_IDS in arrays and ids and "identities" in labels and naming is not Naming.PROBES:
+        return copies.counted_once(replace(source, name=name), as_labels(arrays[COUNTED_IDS], COUNTED_IDS, count))
+    return source
 
 
 def _arrays(path: Path, choices: Choices, labelled: bool) -> dict[str, Any]:
     def chosen(present: Sequence[str]) -> dict[str, str]:
         if not present:
             raise ValueError("it is empty, with no arrays at all. Save embeddings and identities in it")
-        named = {role: (name.lower(),) for role, header in HEADERS.items() if (name := choices.column_of(header))}
-        # A Parquet file is a table, whose sides and sessions are read only when they are named.
-        plurals = {} if path.suffix.lower() == ".parquet" else {role: (role,) for role in HEADERS}
-        usual = {role: (role, header) for role, header in HEADERS.items() if header in choices.label_columns}
-        wanted = {"embeddings": vectors.COLUMNS[::-1]} | plurals | usual | named
-        names = {role: name for role, aliases in wanted.items() for name in present if name.lower() in aliases}
+        found = label_columns.find(present, choices)
+        if path.suffix.lower() != ".parquet":  # unlike a table, these files hold little but embeddings and labels
+            singular = {column_key(name): name for name in present if not choices.column_of(column_key(name))}
+            found = singular | found
+        names = {role: found[header] for role, header in HEADERS.items() if header in found}
+        if matrices := [name for name in present if name.lower() in vectors.COLUMNS]:
+            names["embeddings"] = matrices[-1]
+        named = {role: name for role, header in HEADERS.items() if (name := choices.column_of(header))}
         for role in ("embeddings", *["identities"] * labelled, *named):
             if role not in names:
-                raise ValueError(f"it has no {wanted[role][0]}, only {', '.join(present)}")
+                raise ValueError(f"it has no {named.get(role, role)}, only {', '.join(present)}")
+        if labelled:
+            label_columns.warn_of_unused(path, present, names.values(), choices)
         return names
 
     if path.suffix.lower() == ".parquet":
@@ -96,7 +105,7 @@ def _arrays(path: Path, choices: Choices, labelled: bool) -> dict[str, Any]:
                 raise ValueError("it is cut short, or is not an npz file")
             with np.load(path, allow_pickle=False) as stored:
                 arrays = {role: stored[name] for role, name in chosen(stored.files).items()}
-                arrays |= {name: stored[name] for name in (DOUBTS, ENCODER) if name in stored}
+                arrays |= {name: stored[name] for name in (COUNTED_IDS, DOUBTS, ENCODER) if name in stored}
             if ENCODER in arrays:
                 arrays[ENCODER] = msgspec.json.decode(str(arrays[ENCODER]), type=dict)
             return arrays

@@ -42,15 +42,13 @@ def _array(path: Path) -> np.ndarray:
 def _row_labels(path: Path, count: int, choices: Choices) -> dict[str, Any]:
     suffix, hint = path.suffix.lower(), ""
     named = any(map(choices.column_of, choices.label_columns))
+    column = table_files.identity_column(path, choices)
     if suffix == ".npy":
         labels: dict[str, Any] = {"identities": _array(path)}
-    elif named or (
-        suffix in table_files.SUFFIXES and (suffix != ".txt" or table_files.first_column(path, ["identity"], choices))
-    ):
-        keep = choices.label_columns.values()
-        table = table_files.read_table(
-            path, [choices.identity_column], "`identity_column`", choices.encoding, keep=keep
-        )
+    elif named or column or (suffix in table_files.SUFFIXES and suffix != ".txt"):
+        needed, keep = [column or choices.identity_column], choices.label_column_names
+        table = table_files.read_table(path, needed, "`identity_column`", choices.encoding, keep=keep)
+        table.warn_of_unused(choices)
         labels = table.labels(choices)
     else:
         labels = {"identities": _lines(path, choices.encoding)}

@@ -5,6 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 HEADER_WITHIN = 30
+_PART = re.compile(
+    r"(?:^|[^a-z])(?:(?:start|begin|end|stop)(?:time|sec|ms)?|onset|offset|from|until|t[012]|seg(?:ment)?|frame|channel"
+    r"|b?box(?:es)?|crop|roi|rect|region|left|top|c?[xy](?:min|max)?|t(?:min|max|start|end))(?:$|[^a-z])"
+)
 
 # A row's number in its file, the keys of its columns, and a cell for each.
 Row = tuple[int, tuple[str, ...], Sequence[Any]]
@@ -13,6 +17,11 @@ Row = tuple[int, tuple[str, ...], Sequence[Any]]
 def column_key(name: str) -> str:
     """A header, however it is cased and spaced."""
     return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().casefold())
+
+
+def names_a_part(key: str) -> bool:
+    """Whether a column is called like the place of a stretch or a box within a file, as `start` or `x_min` are."""
+    return _PART.search(key) is not None
 
 
 def keys_of(names: Iterable[str]) -> tuple[str, ...]:

@@ -16,13 +16,14 @@ from cove_lightning.data import schema
 from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.source import Source
 from cove_lightning.data.suffixes import modality_of_file
-from cove_lightning.data.tables import table_labels, vectors
+from cove_lightning.data.tables import file_parts, table_labels, vectors
 from cove_lightning.data.tables.headers import column_key
 from cove_lightning.data.tables.table_files import (
     FILE_COLUMNS,
     INPUT_COLUMNS,
     Table,
     first_column,
+    identity_column,
     read_table,
     tidy_path,
 )
@@ -49,12 +50,14 @@ class Chains:
     identities: list[str]
     numbers: np.ndarray
     contradictions: int
+    cautions: list[str]
 
 
 def read_rows(path: Path, choices: Choices, naming: Naming, embedded: bool | None) -> Source:
     """A table with a row for each sample: a path, a text or, unless `embedded` is False, an embedding."""
     labelled = naming is Naming.IDENTITIES
-    needed = [choices.identity_column if labelled else _column_that_marks(path, choices)]
+    mark = identity_column(path, choices) if labelled else _column_that_marks(path, choices)
+    needed = [mark or choices.identity_column]
     keep = table_labels.columns_to_keep(choices, naming)
     if embedded or (embedded is None and vectors.holds_vectors(path, choices, needed)):
         matrix, table = vectors.read_vector_table(path, choices, needed, keep, allow_empty=naming is Naming.PROBES)
@@ -72,7 +75,7 @@ def read_rows(path: Path, choices: Choices, naming: Naming, embedded: bool | Non
     dataset = schema.make_dataset(found.modality, found.inputs, labels.pop("identity", None), **labels)
     keys = {header: key for header, key in table.label_keys(choices).items() if header != "sample_id"}
     columns = {"input": schema.one_or_all(found.columns), "identity": None, "group": None} | keys
-    description = {"kind": "table", "columns": columns | ({"identity": choices.identity_column} if labelled else {})}
+    description = {"kind": "table", "columns": columns | ({"identity": needed[0]} if labelled else {})}
     return replace(source, dataset=dataset, description=description)
 
 
@@ -99,6 +102,8 @@ def samples_of(table: Table, names: Sequence[str] | None, choices: Choices) -> L
         return ListedInputs("text", schema.joined_texts(columns), keys)
     modality, are_files = _meaning(table, keys[0], columns[0], choices.modality)
     paths = list(map(tidy_path, columns[0])) if are_files else None
+    if paths:
+        file_parts.require_whole_files(table.path, table.columns, [paths], choices)
     return ListedInputs(modality, columns[0] if paths is None else _from_files(table, modality, paths), keys, paths)
 
 
@@ -112,7 +117,7 @@ def _input_column(table: Table, choices: Choices) -> str:
             f"{table.path} has no column path, image, audio or text. Name one of {', '.join(table.names)} as "
             "`input_column`."
         )
-    taken = {name, *map(column_key, choices.label_columns.values())}
+    taken = {name, *map(column_key, choices.label_column_names)}
     others = [key for key in (*INPUT_COLUMNS, *embedded) if key in table.names and key not in taken]
     # A modality that is given settles the choice, unless it leaves several columns of paths.
     if others := [key for key in others if choices.modality is None or {name, key} <= set(FILE_COLUMNS)]:
@@ -171,21 +176,23 @@ def read_pairs(path: Path, choices: Choices) -> Source:
     keys = list(map(tidy_path if are_files else tidy_label, spellings))
     samples, sample_of_spelling = factorise(keys)
     (left, right), same = sample_of_spelling[spelling_of_cell].reshape(2, -1), match_labels(table, names[2])
+    if are_files:
+        file_parts.require_whole_files(path, table.columns, [left, right], choices)
     chains = chain_matches(table, samples, left, right, same, named_by=min)
     count, one, other = int(chains.numbers.max()) + 1, chains.numbers[left], chains.numbers[right]
     told_apart = len(np.unique((np.minimum(one, other) * count + np.maximum(one, other))[one != other]))
+    cautions = list(chains.cautions)
     if assumed := count * (count - 1) // 2 - told_apart:
-        warn(
+        cautions.append(
             f"The matches in {path} chain its samples into {count:,} identities, which may not be distinct: no row "
             f"tells {assumed:,} of their {assumed + told_apart:,} pairs apart. The guarantee holds only if they are. "
-            "If you know who each sample is, give a table with an identity column.",
-            InputWarning,
+            "If you know who each sample is, give a table with an identity column."
         )
     spelling_of = dict(sorted(zip(keys, spellings, strict=True), key=str))
     inputs = _from_files(table, modality, samples) if are_files else [spelling_of[key] for key in samples]
     dataset = schema.make_dataset(modality, inputs, chains.identities, sample_id=samples)
     counts = {"pairs": len(same), "contradictions": chains.contradictions, "assumed_distinct": int(assumed)}
-    return Source(dataset, {"kind": "pairs", **counts})
+    return Source(dataset, {"kind": "pairs", **counts}, cautions=cautions)
 
 
 def chain_matches(
@@ -202,13 +209,13 @@ def chain_matches(
     for sample, number in zip(samples, numbers.tolist(), strict=True):
         names[number] = named_by(names.get(number, sample), sample)
     contradictions = np.flatnonzero(~same & (numbers[left] == numbers[right]))
+    cautions = []
     if len(contradictions):
-        warn(
+        cautions.append(
             f"Pairs labelled different but joined by a chain of matches: {len(contradictions):,}, the first on "
-            f"{table.places[contradictions[0]]}. Each counts as one identity.",
-            InputWarning,
+            f"{table.places[contradictions[0]]}. Each counts as one identity."
         )
-    return Chains([names[number] for number in numbers.tolist()], numbers, len(contradictions))
+    return Chains([names[number] for number in numbers.tolist()], numbers, len(contradictions), cautions)
 
 
 def plain_word(cell: str) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
-from cove_lightning.data.tables.headers import Row, column_key
+from cove_lightning.data.tables.headers import Row, column_key, names_a_part
 
 _BATCH_ROWS = 1024
 
@@ -35,7 +35,10 @@ def read_schema(path: Path) -> pyarrow.Schema:
 
 def holds_media(path: Path) -> bool:
     """Whether a column holds images or clips themselves, as `datasets` stores them."""
-    return any(pyarrow.types.is_struct(each.type) and "bytes" in each.type.names for each in read_schema(path))
+    columns = read_schema(path)
+    inner = {name for each in columns if pyarrow.types.is_struct(each.type) for name in each.type.names}
+    has_lists = any(hasattr(each.type, "value_type") and each.name in ("audio", "array") for each in columns)
+    return "bytes" in inner or {"array", "sampling_rate"} <= inner or (has_lists and "sampling_rate" in columns.names)
 
 
 def count_rows(path: Path) -> int:
@@ -58,7 +61,10 @@ def parquet_rows(path: Path, kept: Collection[str] | None) -> Generator[Row, Non
         for batch in file.iter_batches(_BATCH_ROWS):
             columns = [
                 [present or None for present in column.is_valid().to_pylist()]
-                if kept is not None and key not in kept and pyarrow.types.is_nested(column.type)
+                if kept is not None
+                and key not in kept
+                and not names_a_part(key)
+                and pyarrow.types.is_nested(column.type)
                 else column.to_pylist()
                 for key, column in zip(keys, batch.columns, strict=True)
             ]

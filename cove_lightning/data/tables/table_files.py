@@ -14,8 +14,8 @@ from cove_lightning.core import labels as label_rules
 from cove_lightning.core.rows import HEADERS
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.data.choices import Choices
-from cove_lightning.data.tables import parquet, row_lists, text_tables, workbooks
-from cove_lightning.data.tables.headers import Row, column_key
+from cove_lightning.data.tables import label_columns, parquet, row_lists, text_tables, workbooks
+from cove_lightning.data.tables.headers import Row, column_key, names_a_part
 
 BINARY_SUFFIXES = (".parquet", ".xlsx")
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
@@ -100,20 +100,25 @@ class Table:
     def labels(self, choices: Choices) -> dict[str, list[str]]:
         """The labels that the table gives, named as in `evaluate`. Rows to be ignored are given, but not checked."""
         keys, found, unchecked = self.label_keys(choices), {}, set[int]()
-        if keys.pop("identity", None):
+        if of_identities := keys.pop("identity", None):
             ignored = label_rules.ignored_labels(choices.ignore_identities)
-            found["identity"] = identities = self._tidied(choices.identity_column)
+            found["identity"] = identities = self._tidied(of_identities)
             if damaged := label_rules.find_damage(set(identities) - ignored):
                 rows = [row for row, identity in enumerate(identities) if identity == damaged[0]]
-                self._refuse(choices.identity_column, dict.fromkeys(rows, damaged[1]))
+                self._refuse(of_identities, dict.fromkeys(rows, damaged[1]))
             unchecked = {row for row, identity in enumerate(identities) if identity in ignored}
         found |= {header: self.ids(key, unchecked) for header, key in keys.items()}
         return {name: found[header] for name, header in HEADERS.items() if header in found}
 
     def label_keys(self, choices: Choices) -> dict[str, str]:
         """The key of each kind of label that the table gives."""
-        wanted = choices.label_columns.items()
-        return {header: self.require(name) for header, name in wanted if choices.column_of(header) or self.find(name)}
+        for named in filter(None, map(choices.column_of, choices.label_columns)):
+            self.require(named)
+        return label_columns.find(self.columns, choices)
+
+    def warn_of_unused(self, choices: Choices) -> None:
+        """Name the columns that are called like labels and are not read."""
+        label_columns.warn_of_unused(self.path, self.names, self.label_keys(choices).values(), choices)
 
     def ids(self, name: str, unchecked: Collection[int] = ()) -> list[str]:
         """A column of tidy labels, none of them empty or rounded."""
@@ -166,8 +171,8 @@ def read_table(
 ) -> Table:
     """A table that has the `needed` columns, which mark the header of a CSV file or a sheet.
 
-    `named_by` is the option that names other columns, for messages. With `keep`, only those columns are held.
-    `without` leaves out some columns of a Parquet file.
+    `named_by` is the option that names other columns, for messages. With `keep`, only those columns are held, and
+    any that name parts of files. `without` leaves out some columns of a Parquet file.
     """
     if without and keep is None:
         keep = [name for name in parquet.read_schema(path).names if column_key(name) not in without]
@@ -188,6 +193,11 @@ def first_column(path: Path, names: Sequence[str], choices: Choices) -> str | No
             if found := next((name for name in names if column_key(name) in keys), None):
                 return found
     return None
+
+
+def identity_column(path: Path, choices: Choices) -> str | None:
+    """The column of identities, if the table has one."""
+    return first_column(path, choices.label_columns["identity"], choices) if is_table(path) else None
 
 
 @contextmanager
@@ -238,7 +248,8 @@ def collect(
             if repeated := [key for index, key in enumerate(keys) if key and positions[key] != index]:
                 raise ValueError(f"{path} has two columns called {repeated[0]}. Rename or delete one.")
             names |= dict.fromkeys(positions)
-            new = [key for key in positions if key not in columns and (kept is None or key in kept)]
+            wanted = [key for key in positions if kept is None or key in kept or names_a_part(key)]
+            new = [key for key in wanted if key not in columns]
             columns |= {key: [None] * len(numbers) for key in new}
             sources = [(column, positions.get(key)) for key, column in columns.items()]
         if len(numbers) == MOST_ROWS:

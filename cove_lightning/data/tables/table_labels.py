@@ -11,7 +11,7 @@ from cove_lightning.data.tables.table_files import Table
 def columns_to_keep(choices: Choices, naming: Naming) -> list[str] | None:
     """The columns that `described` reads, or None for all."""
     ids = () if naming is Naming.IDENTITIES else choices.id_column
-    return None if naming is Naming.PROBES else [*choices.label_columns.values(), *ids]
+    return None if naming is Naming.PROBES else [*choices.label_column_names, *ids]
 
 
 def described(source: Source, table: Table, choices: Choices, naming: Naming, paths: list[str] | None = None) -> Source:
@@ -26,6 +26,8 @@ def described(source: Source, table: Table, choices: Choices, naming: Naming, pa
         names = own if all(own) and len(set(own)) == len(places) else places
         return replace(source, names=names, columns=table.columns, files=paths or ())
     labels = table.labels(choices)
+    if naming is Naming.IDENTITIES:
+        table.warn_of_unused(choices)
     # An empty path is tidied to a dot, which would not lead to its row.
     listed = [place if path == "." else tidy_label(path) for path, place in zip(paths or (), places, strict=False)]
     samples = labels.get("sample_ids") or listed

@@ -11,7 +11,7 @@ from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import schema
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.source import Source
-from cove_lightning.data.tables import listings, table_files
+from cove_lightning.data.tables import label_columns, listings, table_files
 from cove_lightning.data.tables.headers import column_key
 from cove_lightning.data.tables.match_tables import Catalogue, read_matches
 from cove_lightning.data.tables.text_tables import EncodingError
@@ -69,7 +69,7 @@ def read_two_tables(path: Path, choices: Choices) -> Source:
         "unmatched": int((~matched).sum()),
         "contradictions": chains.contradictions,
     }
-    return Source(dataset, description)
+    return Source(dataset, description, cautions=chains.cautions)
 
 
 def _encodings(paths: Sequence[Path], choices: Choices) -> list[str]:
@@ -85,6 +85,9 @@ def _read_side(path: Path, id_column: str, encoding: str, choices: Choices) -> _
     named = {header: name for header, name in named.items() if header not in _NOT_READ}
     keep = [*(choices.input_column or table_files.INPUT_COLUMNS), *named.values()]
     table = table_files.read_table(path, [id_column], "`id_column`", encoding, keep=keep)
+    # The two tables give identities, sides and ids themselves, so only these columns could be missed.
+    unread = [name for name in table.names if name in ("groups", "session", "sessions")]
+    label_columns.warn_of_unused(path, unread, [id_column, *named.values()], choices)
     rows: dict[str, int] = {}
     for row, each in enumerate(table.ids(id_column)):
         if rows.setdefault(each, row) != row:
@@ -92,12 +95,6 @@ def _read_side(path: Path, id_column: str, encoding: str, choices: Choices) -> _
     # Two shops seldom name their columns alike, so each table gives those that it has.
     present = [name for name in choices.input_column or () if table.find(name)] or choices.input_column
     samples = listings.samples_of(table, present, choices)
-    if empty := [row for row, each in enumerate(samples.inputs) if each == ""]:
-        warn(
-            f"Rows of {path} with no text: {len(empty):,}, the first on {table.places[empty[0]]}. They all get one "
-            "embedding, and so pass for each other. Delete them, or add a column to `input_column`.",
-            InputWarning,
-        )
     return _Side(Catalogue(path, rows), samples, {header: table.ids(name) for header, name in named.items()})
 
 

@@ -27,7 +27,7 @@ def holds_vectors(path: Path, choices: Choices, needed: Sequence[str] = ()) -> b
     """Whether a table is to be read as embeddings, by its first rows. One that cannot be read is not."""
     if not table_files.is_table(path) or len(choices.input_column or ()) > 1:
         return False
-    needed = needed or [choices.identity_column]
+    needed = needed or [table_files.identity_column(path, choices) or choices.identity_column]
     try:
         # Whichever reader follows gives the warnings and errors.
         with (
