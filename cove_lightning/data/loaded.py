@@ -153,11 +153,16 @@ def load_embeddings(
 
 
 def require_npz(path: str | os.PathLike[str]) -> Path:
-    """The path of a file of embeddings that can be written, and read again."""
+    """The path of a file of embeddings that can be written and read again, and replaces no file of the user's."""
     if Path(path).suffix.lower() != ".npz":
         raise ValueError(f"The file of embeddings must end in .npz, or nothing would read it. Found {path}.")
-    files.require_file(Path(path).expanduser())
-    return Path(path).expanduser()
+    path = Path(path).expanduser()
+    files.require_file(path)
+    if path.is_file() and path.stat().st_size and not npz.is_ours(path):
+        raise FileExistsError(
+            f"{path} was not written by COVE, and would be replaced. Move it, or choose another name."
+        )
+    return path
 
 
 def some_rows(saved: Mapping[str, Any], rows: Sequence[int]) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 import io
 import json
+import zipfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 ENCODER, DOUBTS = "cove_encoder", "cove_flags"
 # Sample ids in which the copies of an image or a clip share one.
 COUNTED_IDS = "cove_counted_ids"
+_COMMENT = b"cove-lightning"
 
 
 def to_npz(
@@ -30,4 +33,15 @@ def to_npz(
         arrays[COUNTED_IDS] = np.array(counted_ids, dtype=str)
     stream = io.BytesIO()
     np.savez(stream, embeddings=embeddings, **arrays)
+    with zipfile.ZipFile(stream, "a") as archive:
+        archive.comment = _COMMENT
     return stream.getvalue()
+
+
+def is_ours(path: Path) -> bool:
+    """Whether COVE wrote a file, as its comment or its record of the encoder shows."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment == _COMMENT or f"{ENCODER}.npy" in archive.namelist()
+    except zipfile.BadZipFile:
+        return False

@@ -207,3 +207,13 @@ def test_rounded_rows_are_saved_so_that_they_round_to_themselves(width):
     random = torch.Generator().manual_seed(width)
     vectors = exact.quantise(torch.randn(3000, width, generator=random) ** 7 * (torch.arange(3000) > 0)[:, None])
     assert torch.equal(exact.quantise(torch.from_numpy(saved_rows.unit_vectors(vectors))), vectors)
+
+
+def test_saving_replaces_only_our_own_file(cove):
+    np.savez("mine.npz", embeddings=np.eye(3), identities=[0, 0, 1], notes=[7])
+    np.savez("other.npz", embeddings=np.eye(2), identities=[0, 1])
+    assert "not written by COVE" in cove("embed", "--data", "other.npz", "--output", "mine.npz", code=2).err
+    assert np.load("mine.npz")["notes"] == 7
+    for name in ("mine.npz", "other.npz"):
+        load_embeddings(name).save("ours.npz")
+    assert load_embeddings("ours.npz")["identities"] == ["0", "1"]
