@@ -47,6 +47,7 @@ class EncoderDescription(TypedDict, total=False):
     precision: str
     weights: str | None  # their hash, or None where they were sharded
     own_code: bool
+    similarity: str  # what the model's makers score by, such as dot, where that ranks otherwise than the cosine
     loading: int
     decoding: int
     fingerprint: dict[str, Any]

@@ -27,6 +27,7 @@ class Recipe(EncoderOptions):
 
     Attributes:
         own_code: The repository's code runs where transformers also has a stock class.
+        similarity: What the model declares that it is scored by, where that ranks pairs otherwise than the cosine.
     """
 
     library: str
@@ -36,6 +37,7 @@ class Recipe(EncoderOptions):
     preprocessing: dict[str, Any] = field(default_factory=dict)
     configuration: str = ""
     own_code: bool = False
+    similarity: str | None = None
     sampling_rate: int = 16_000
     shortest_clip: int = 1
 

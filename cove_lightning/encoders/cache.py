@@ -2,10 +2,13 @@
 
 A part is one safetensors file that appears whole or not at all, so a killed run loses only the part in hand. It
 carries a checksum and the fingerprint of the encoder that made it. A part that fails either is passed over, and its
-inputs are embedded again.
+inputs are embedded again. Inputs can be partly recovered from their embeddings, so only the user may open the cache.
 """
 
 import json
+import os
+import re
+import stat
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
@@ -29,7 +32,12 @@ _DECODERS = {"image": ("pillow", "torchvision", "pillow-heif"), "audio": ("av", 
 # These name the folders of release 0.1, which has decoding 1 and no checksums.
 _FIRST_DECODERS = {"image": ("pillow", "torchvision"), "audio": ("soundfile", "scipy"), "text": ("tokenizers",)}
 # A fingerprint has float noise, so it is compared and never hashed.
-_NOT_IN_KEY = ("name", "local", "revision", "fingerprint", "decoding", "loading", "function", "checkpoint", *ENTRIES)
+_NOT_IN_KEY = (
+    *("name", "local", "revision", "fingerprint", "decoding", "loading", "function", "checkpoint", "similarity"),
+    *ENTRIES,
+)
+# What any release writes into the cache's root, which may hold the user's own files too.
+_OUR_NAMES = re.compile(r"v\d+-[0-9a-f]{24}|unusable-[0-9a-f]{12}\.txt")
 
 
 class EmbeddingCache:
@@ -52,6 +60,24 @@ class EmbeddingCache:
         with suppress(PackageNotFoundError):
             self._first_folder = folder(_FIRST_DECODERS[encoder.modality]) if decoding == 1 else None
         self._fingerprint = description.get("fingerprint")
+        self._parts_in_memory: list[tuple[list[str], Tensor]] = []
+        self._doubts_in_memory: dict[str, list[str]] = {}
+        if not root:
+            _make_private(self.root)
+        for path in self.root.glob("*"):
+            if _OUR_NAMES.fullmatch(path.name):
+                _make_private(path)
+
+    def make_folder(self) -> Path:
+        """Create this encoder's folder, which only the user can open, and return it."""
+        try:
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise ValueError(f"Cannot write to {self.root}: {error.strerror}. Choose another `cache_dir`.") from error
+        if not os.access(self.folder, os.W_OK):
+            raise ValueError(f"Cannot write to {self.folder}, which may be another user's. Choose another `cache_dir`.")
+        return self.folder
 
     def hashes(self) -> set[str]:
         """The inputs that are already embedded."""
@@ -65,17 +91,22 @@ class EmbeddingCache:
         metadata = {"hashes": " ".join(hashes), "fingerprint": json.dumps(self._fingerprint)}
         checksum = self._checksum(metadata, embeddings)
         content = safetensors.torch.save({"embeddings": embeddings}, metadata | {"checksum": checksum})
-        files.write_files(self.folder, {f"{checksum}.safetensors": content})
+        files.write_files(self.make_folder(), {f"{checksum}.safetensors": content})
 
     def add_doubts(self, hashes: Sequence[str], doubts: Sequence[Collection[str]]) -> None:
         """Keep the doubts of some inputs, for runs that do not decode them. Call it before `add`."""
         if doubted := {digest: sorted(own) for digest, own in zip(hashes, doubts, strict=True) if own}:
             content = json.dumps(doubted).encode()
-            files.write_files(self.folder, {f"{_short_hash(content)}.flags": content})
+            files.write_files(self.make_folder(), {f"{_short_hash(content)}.flags": content})
+
+    def hold(self, hashes: Sequence[str], embeddings: Tensor, doubts: Sequence[Collection[str]]) -> None:
+        """Keep a part and its doubts in this object alone, so that nothing of them reaches the disk."""
+        self._parts_in_memory.append((list(hashes), embeddings))
+        self._doubts_in_memory |= {digest: sorted(own) for digest, own in zip(hashes, doubts, strict=True) if own}
 
     def doubts(self, hashes: Sequence[str]) -> list[list[str]]:
         """The doubts that were kept for each input."""
-        doubted: dict[str, list[str]] = {}
+        doubted = dict(self._doubts_in_memory)
         for path in self.folder.glob("*.flags"):
             if _short_hash(content := path.read_bytes()) == path.stem:
                 doubted |= json.loads(content)
@@ -99,6 +130,7 @@ class EmbeddingCache:
 
     def _parts(self, wanted: Collection[str] | None = None) -> Iterator[tuple[list[str], Tensor]]:
         """The inputs and embeddings of each sound part, or of those that hold a wanted input."""
+        yield from self._parts_in_memory
         for folder in dict.fromkeys(filter(None, (self.folder, self._first_folder))):
             for path in sorted(folder.glob("*.safetensors")):
                 try:
@@ -130,6 +162,14 @@ class EmbeddingCache:
         # The folder's name tells a part that was copied from another encoder's.
         header = json.dumps([self.folder.name, metadata.get("hashes"), metadata.get("fingerprint")])
         return _short_hash(header.encode() + embeddings.numpy().tobytes())
+
+
+def _make_private(path: Path) -> None:
+    """Take away the access of all but the owner. A link is left, since it may lead to a folder of the user's own."""
+    with suppress(OSError):  # it is absent or another user's, or the file system has no modes
+        mode = path.lstat().st_mode
+        if mode & 0o077 and not stat.S_ISLNK(mode):
+            path.chmod(mode & 0o700)
 
 
 def _short_hash(content: bytes) -> str:

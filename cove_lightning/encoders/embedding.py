@@ -1,6 +1,7 @@
 """Filling the cache through a Trainer, on as many devices as are asked for."""
 
 import logging
+import multiprocessing
 import os
 import signal
 import threading
@@ -16,6 +17,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch.utils.data import DataLoader, Dataset
 
 from cove_lightning.core import feedback, processes
+from cove_lightning.core.launch import is_first_rank
 from cove_lightning.encoders.cache import EmbeddingCache
 from cove_lightning.encoders.collating import Collator
 from cove_lightning.encoders.encoder import Encoder
@@ -58,16 +60,22 @@ class _Missing(LightningDataModule):
         assert self.trainer is not None
         # Other nodes may not see the first one's cache.
         self._batches.batches = self.trainer.strategy.broadcast(self._batches.batches)
-        on_cpu = self.trainer.strategy.root_device.type == "cpu"
-        spare = (os.cpu_count() or 1) // self.trainer.num_devices - (torch.get_num_threads() if on_cpu else 1)
-        workers = min(max(spare, 0), MOST_WORKERS) if self._workers is None else self._workers
+        device = self.trainer.strategy.root_device
         return DataLoader(
             self._batches,
             batch_size=None,
             collate_fn=_as_it_is,
-            num_workers=workers,
-            pin_memory=torch.cuda.is_available(),
+            num_workers=_default_workers(device, self.trainer.num_devices) if self._workers is None else self._workers,
+            pin_memory=device.type == "cuda",
         )
+
+
+def _default_workers(device: torch.device, num_devices: int) -> int:
+    """The spare cores, where workers are forked. A spawned one runs the user's script again, and takes no lambda."""
+    if (multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]) != "fork":
+        return 0
+    spare = (os.cpu_count() or 1) // num_devices - (torch.get_num_threads() if device.type == "cpu" else 1)
+    return min(max(spare, 0), MOST_WORKERS)
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -75,10 +83,11 @@ def _as_it_is(batch: Any) -> Any:
 
 
 class _Writer(Callback):
-    """Sends each rank's embeddings to the first, which writes them in parts."""
+    """Sends each rank's embeddings to the first, which writes them in parts, unless they are to stay in memory."""
 
-    def __init__(self, cache: EmbeddingCache, batch_size: int, advance: Callable[[int], None]) -> None:
+    def __init__(self, cache: EmbeddingCache, batch_size: int, advance: Callable[[int], None], to_disk: bool) -> None:
         self._cache, self._batch_size = cache, batch_size
+        self._to_disk = to_disk
         self._pending: list[Mapping[str, Any]] = []
         self._advance = advance
         self.unreadable: dict[str, str] = {}
@@ -111,10 +120,17 @@ class _Writer(Callback):
     def _write(self, steps: list[dict[str, Any]], trainer: Any) -> None:
         self.unreadable |= {digest: reason for step in steps for digest, reason in step["unreadable"]}
         steps = [step for step in steps if step["identities"]]
-        if steps and trainer.is_global_zero:
-            hashes = [digest for step in steps for digest in step["identities"]]
-            self._cache.add_doubts(hashes, [own for step in steps for own in step["doubts"]])
-            self._cache.add(hashes, torch.cat([step["embeddings"] for step in steps]))
+        if not steps:
+            return
+        hashes = [digest for step in steps for digest in step["identities"]]
+        doubts = [own for step in steps for own in step["doubts"]]
+        embeddings = torch.cat([step["embeddings"] for step in steps])
+        if not self._to_disk:
+            # Every rank must know what is done, or they would disagree on whether to meet for another pass.
+            self._cache.hold(hashes, embeddings if trainer.is_global_zero else embeddings[:, :0].clone(), doubts)
+        elif trainer.is_global_zero:
+            self._cache.add_doubts(hashes, doubts)
+            self._cache.add(hashes, embeddings)
 
 
 class _Stopping(Callback):
@@ -161,11 +177,13 @@ def fill_cache(
     feedback.say(f"Embedding {missing:,} distinct samples; {len(rows) - missing:,} are in the cache.")
     if not rows or (not batches and machine.num_nodes == 1):
         return {}
+    if machine.add_to_cache and is_first_rank():
+        cache.make_folder()  # a place that cannot be written is refused before the work
 
     # Several nodes meet even with nothing to do, and a loader cannot be empty.
     work = _Batches(samples, known, Collator(encoder.preprocessor, modality, skip=True), batches or [rows[:1]])
     with _quiet_lightning(), feedback.progress("Embedding", missing) as advance:
-        writer = _Writer(cache, size, advance)
+        writer = _Writer(cache, size, advance, machine.add_to_cache)
         trainer = Trainer(
             accelerator=machine.accelerator,
             devices=machine.devices,

@@ -200,6 +200,7 @@ class Encoder(LightningModule):
             "weights": None if sharded else self.backbone.weights_hash(),
             "loading": 1 if self.backbone.faults else encoder_match.NEWEST_LOADING,
             **({"own_code": True} if recipe.own_code else {}),
+            **({"similarity": recipe.similarity} if recipe.similarity else {}),
         }
         behaviour: dict[str, Any] = {"decoding": self._decoding, **record_of(self.backbone).entry()}
         if not sharded:

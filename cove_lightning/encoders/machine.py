@@ -1,5 +1,6 @@
 """Where embedding runs. Free of torch, so that the parser can build its flags from it."""
 
+import re
 from dataclasses import dataclass
 
 from cove_lightning.core.declarations import Options, option, whole
@@ -7,7 +8,11 @@ from cove_lightning.core.declarations import Options, option, whole
 
 @dataclass(frozen=True, kw_only=True)
 class Machine(Options):
-    """Where embedding runs. None of this changes a result."""
+    """Where embedding runs. None of this changes a result.
+
+    Attributes:
+        add_to_cache: Write new embeddings to the cache. Otherwise it is only read. Each command decides this itself.
+    """
 
     batch_size: int | None = option(None, "samples embedded at once (default: 32 on a CUDA GPU, else 16)", whole(1))
     accelerator: str = option("auto", "Lightning's: cpu, gpu, mps or auto")
@@ -15,9 +20,10 @@ class Machine(Options):
     num_nodes: int = option(1, "machines that take part", whole(1))
     strategy: str = option("auto", "Lightning's", choices=("auto", "ddp"))
     num_workers: int | None = option(
-        None, "decoding processes for each device (default: spare cores, 8 at most)", whole(0)
+        None, "decoding processes for each device (default: spare cores, 8 at most; 0 on macOS and Windows)", whole(0)
     )
     cache_dir: str | None = option(None, "where embeddings are kept (default: in the Hugging Face cache)")
+    add_to_cache: bool = True
 
     @property
     def uses_cuda(self) -> bool:
@@ -25,3 +31,13 @@ class Machine(Options):
         import torch
 
         return self.accelerator != "cpu" and torch.cuda.is_available()
+
+    @property
+    def scoring_device(self) -> str:
+        """The device to score on: the first CUDA GPU of those that embed, or else the CPU."""
+        if not self.uses_cuda:
+            return "cpu"
+        # As in Lightning, a list names the cards, and a lone number says how many to take from the first on.
+        is_list = not isinstance(self.devices, int | str) or "," in str(self.devices)
+        cards = re.findall(r"\d+", str(self.devices)) if is_list else []
+        return f"cuda:{int(cards[0]) if cards else 0}"

@@ -71,6 +71,7 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         preprocessing=describe_tokenizer(tokenizer, model.max_seq_length) if described else {},
         configuration=f"{model!r} {model.truncate_dim} {config}",
         own_code=own_code,
+        similarity=_other_similarity(model),
         **prompts,
     )
     if modality == "image":
@@ -83,6 +84,13 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     if pooling == "cls" != own:
         transformers_texts.require_class_token(request, backbone, tokenizer)
     return backbone
+
+
+def _other_similarity(model: Any) -> str | None:
+    """The similarity that a model declares, unless it ranks pairs as the cosine does."""
+    has_unit_length = type(model[-1]).__name__ == "Normalize" and not model.truncate_dim
+    like_cosine = ("cosine", "dot", "euclidean") if has_unit_length else ("cosine",)
+    return None if model.similarity_fn_name in like_cosine else str(model.similarity_fn_name)
 
 
 def _pixels(model: Any, image: Any) -> dict[str, Tensor]:
