@@ -67,7 +67,7 @@ class WithMetric(Passthrough):
 
 
 def by_callback(data, module=None, fit=False, **options):
-    callback = COVECallback(**NOISY, **options)
+    callback = COVECallback(**NOISY, check_overlap=False, **options)
     run = trainer(callback, devices=2, strategy="ddp", max_epochs=1, enable_checkpointing=False)
     if fit:
         run.fit(Passthrough(), loader(*noisy(4)), data)
@@ -94,7 +94,7 @@ def saved_in_an_epoch():
     """What checkpoints of the first step know of the identities that each rank has seen, and of new ones."""
     savers = [
         ModelCheckpoint(kind, "step", every_n_train_steps=1, save_weights_only=kind == "weights", monitor=monitor)
-        for kind, monitor in (("whole", None), ("weights", "step"))
+        for kind, monitor in (("weights", "step"), ("whole", None))
     ]
     run = trainer(COVECallback(**NOISY), *savers, devices=2, strategy="ddp", max_steps=1)
     names = [f"bird {number}" for number in range(10)]
@@ -141,6 +141,7 @@ def main():
         "callback, empty rank": lambda: by_callback(DataLoader(FirstRankOnly(), batch_size=16)),
         "callback, NaN": lambda: by_callback(loader(spoiled, identities)),
         "uneven": lambda: by_metric([(embeddings[rows], identities[rows]) for rows in uneven]),
+        "metric, padding": lambda: by_metric([[each[torch.arange(rank, 122, 2) % 121] for each in with_singleton()]]),
         "empty rank": lambda: by_metric([(embeddings, identities)] if rank else []),
         "NaN": lambda: by_metric([(spoiled[rank::2], identities[rank::2])]),
         "text": lambda: by_metric([(vectors, [NAMES[each] for each in labels])], far=0.01, num_calibration=13),

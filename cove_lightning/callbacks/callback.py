@@ -1,6 +1,7 @@
 """`COVECallback`: Lightning hooks around the engine."""
 
 import os
+import pkgutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ import torch
 from cove_lightning.callbacks import batch_labels, epochs, loaders, monitors, outputs, remembering, schedule
 from cove_lightning.core import options, processes
 from cove_lightning.core.packed_bits import FirstBatches
-from cove_lightning.core.rows import Rows
+from cove_lightning.core.rows import Rows, has_identities
 from cove_lightning.core.rules import DEFAULT_RULES, RULES
 from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning, InputWarning, warn
 from cove_lightning.evaluation.protocol import RowsByRole, given_rows
@@ -35,16 +36,18 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     """Logs the TAR at guaranteed FARs after each validation or test epoch.
 
     The module's step returns a mapping with `embeddings` and `identities`, and optionally `sample_ids`, `groups`,
-    `sides` and `sessions`. Keys are `{stage}[_{name}][_{loader}]_tar_far_{far}`, such as `val_tar_far_1e_3`. Where the
-    data allows no TAR, the callback warns with the cause and logs 0. `fpir` adds keys such as `val_dir_fpir_1e_2`, and
-    `metrics` adds keys such as `val_rank10`, `val_map_at_r`, `val_eer` and `val_plain_tar_far_1e_3`.
+    `sides` and `sessions`. Each of those keys may be singular too. The logged keys are
+    `{stage}[_{name}][_{loader}]_tar_far_{far}`, such as `val_tar_far_1e_3`. Where the data allows no TAR, the callback
+    warns with the cause and logs 0. `fpir` adds keys such as `val_dir_fpir_1e_2`, and `metrics` adds keys such as
+    `val_rank10`, `val_map_at_r`, `val_eer` and `val_plain_tar_far_1e_3`.
 
     Checkpoints keep its reports, and keyed hashes of the identities that `fit` trained and validated on. Training
     identities are read from a batch's or a training step's key `identities`, or from a data set with class names.
 
     Args:
         name: Tells several callbacks' keys and checkpoint states apart. Callbacks that share a FAR need one each.
-        extract: From `(module, outputs, batch)` to that mapping, for a step that returns something else.
+        extract: From `(module, outputs, batch)` to that mapping, for a step that returns something else. It may be
+            the dotted name of such a function.
         calibration_loader: The index or key of a loader to calibrate on. The others are tried against it.
         probe_loader: The index or key of a loader of probes, which is scored together with `reference_loader`.
         reference_loader: The index or key of the loader of their references.
@@ -59,7 +62,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             no FAR. The other options are those of `evaluate`.
 
     Raises:
-        ValueError: If an option is unusable or, in a run, a step returns no such mapping. Bad data only warns.
+        ValueError: If an option is unusable or, in a run, a step returns no such mapping, or a monitor could pick no
+            best epoch: its mode is wrong, or its FAR is out of reach. One epoch's bad embeddings only warn.
 
     Attributes:
         reports: The latest report of each stage and loader, by the start of its keys, such as `val`.
@@ -92,7 +96,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         rule: str = "cove",
         seed: int = 0,
         name: str | None = None,
-        extract: Callable[[Any, Any, Any], Mapping[str, Any] | None] | None = None,
+        extract: Callable[[Any, Any, Any], Mapping[str, Any] | None] | str | None = None,
         calibration_loader: str | int | None = None,
         probe_loader: str | int | None = None,
         reference_loader: str | int | None = None,
@@ -114,7 +118,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             )
         _, self._cohort = given_rows(locals())
         self._name = loaders.key_part(name) if name else None
-        self._extract = extract
+        self._extract = None if extract is None else _function(extract)
         self._roles = loaders.LoaderRoles(calibration_loader, probe_loader, reference_loader)
         self._prog_bar = prog_bar
         self._check_overlap = check_overlap
@@ -130,6 +134,11 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._pause = monitors.Pause()
         self._history = epochs.IdHistory()
         self._recorder: remembering.Recorder | None = None
+        self._warned: set[str] = set()
+        self._has_scored = False
+        # Hashes of some weights: as the running validation sees them, and as each report did.
+        self._weights: dict[str, str] = {}
+        self._weights_of_reports: dict[str, dict[str, str]] = {}
         self.reports: dict[str, Report] = {}
 
     @property
@@ -149,13 +158,14 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         return f"COVECallback[{self._name or unnamed}:{','.join(map(far_key, settings.far or ()))}]"
 
     def state_dict(self) -> dict[str, Any]:
-        # Text, because checkpoints are loaded with weights_only. They get shared, so the worst pairs' names stay out.
-        kept = {prefix: replace(report, mistakes=None) for prefix, report in self.reports.items()}
-        return {"reports": {prefix: files.to_json(report).decode() for prefix, report in kept.items()}}
+        # Text, because checkpoints are loaded with weights_only. They get shared, so they hold what a push would send.
+        reports = {prefix: files.to_json(sharing.public(report)).decode() for prefix, report in self.reports.items()}
+        return {"reports": reports, "weights": dict(self._weights_of_reports)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved = state_dict["reports"].items()
         self.reports = {prefix: parse_report(text.encode(), "The checkpoint's COVE report") for prefix, text in saved}
+        self._weights_of_reports = dict(state_dict.get("weights", {}))
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._recorder:
@@ -171,6 +181,9 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._history = epochs.IdHistory()
+        self._warned, self._has_scored = set(), False
+        if stage == "fit":  # earlier reports may be of another model, and a resumed run loads its own after this
+            self.reports = {}
         if stage != "predict" and trainer.world_size > processes.process_count():
             raise ValueError(
                 f"{type(trainer.strategy).__name__} runs {trainer.world_size} processes without torch.distributed, "
@@ -223,11 +236,13 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     ) -> None:
         if not self._is_due:
             return
+        if not self._received:  # by now, a callback that averages weights has swapped them in
+            self._weights = {} if _is_sharded(trainer) else weights.hashes_by_name(pl_module)
         step = outputs if self._extract is None else self._extract(pl_module, outputs, batch)
-        usable = isinstance(step, Mapping) and all(step.get(key) is not None for key in ("embeddings", "identities"))
+        usable = isinstance(step, Mapping) and step.get("embeddings") is not None and has_identities(step)
         if step is not None and not usable:
             raise ValueError(self._unusable(trainer, step))
-        rows = None if step is None else scoring.rows_among(step, self._first_batches)
+        rows = None if step is None else scoring.rows_among(step, self._first_batches).to("cpu")
         self._received[dataloader_idx].add(rows)
         if rows and batch_labels.as_text(batch_labels.labels_in(batch, has_class_names=True)) != rows.identities:
             self._relabelled.add(dataloader_idx)
@@ -243,9 +258,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def _prefix(self, stage: str, loader: str | None) -> str:
         return "_".join(part for part in (stage, self._name, loader and loaders.key_part(loader)) if part)
 
-    def _keys(self, prefix: str) -> dict[str, str]:
-        """Each key, with the mode in which to monitor it."""
-        return {f"{prefix}_{name}": mode for name, mode in scoring.figures(self._settings).items()}
+    def _keys(self, prefix: str) -> list[str]:
+        return [f"{prefix}_{name}" for name in scoring.figures(self._settings)]
 
     def _layout(self, trainer: Any, stage: str) -> list[tuple[str, loaders.ScoredSet]]:
         """Each data set that is scored, with the start of its keys."""
@@ -255,6 +269,22 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def _logged_keys(self, trainer: Any, stage: str) -> list[str]:
         return [key for prefix, _ in self._layout(trainer, stage) for key in self._keys(prefix)]
 
+    def _check_modes(self, trainer: Any) -> None:
+        """Refuse a monitor that would keep the worst epoch."""
+        figures = scoring.figures(self._settings)
+        prefixes = [prefix for prefix, _ in self._layout(trainer, "val")]
+        modes = {f"{prefix}_{name}": mode for prefix in prefixes for name, mode in figures.items()}
+        for fault in monitors.wrong_modes(trainer, modes):
+            if not monitors.is_debugging(trainer):
+                raise ValueError(fault)
+            self._warn_once(f"COVECallback: {fault}", COVEWarning)
+
+    def _warn_once(self, message: str, category: type[COVEWarning]) -> None:
+        """Most faults of the data are there in every epoch, and Python forgets what it has shown."""
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message, category)
+
     def _start(self, trainer: Any, stage: str) -> None:
         self._received.clear()
         self._relabelled.clear()
@@ -262,6 +292,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._resumed = in_training and trainer.ckpt_path is not None and loaders.resumed(trainer)
         self._is_due = not in_training or self._schedule.take_turn(trainer)
         _require_distinct([key for each in _ours(trainer) for key in each._logged_keys(trainer, stage)])
+        if trainer.state.fn == "fit":
+            self._check_modes(trainer)
 
     def _unusable(self, trainer: Any, step: Any) -> str:
         found = type(step).__name__
@@ -307,7 +339,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         if trainer.sanity_checking:
             return
         for warning in self._first_batches.take_warnings():
-            warn(f"COVECallback: {warning}", type(warning))
+            self._warn_once(f"COVECallback: {warning}", type(warning))
         seen = [received[index].gathered(loader) for index, (_, loader) in enumerate(loaders.named_loaders(trainer))]
         if recorder := _ours(trainer)[0]._recorder:
             recorder.gather()
@@ -318,6 +350,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             if idle.issuperset(scored.sides):
                 continue
             outcome = processes.on_first(partial(self._score, trainer, module, prefix, scored, seen))
+            if trainer.state.fn == "fit" and not self._has_scored and not monitors.is_debugging(trainer):
+                monitors.require_in_reach(trainer, prefix, outcome)
             for name, value in outcome.values(self._settings).items():
                 # The value is the same on every rank, and a maximum, unlike a mean, leaves it so to the bit.
                 figure = torch.tensor(value, dtype=torch.float32, device=module.device)
@@ -330,11 +364,13 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
                     batch_size=1,
                     add_dataloader_idx=False,
                 )
-            for warning in (*outcome.warnings, *monitors.warnings_of(trainer, prefix, self._keys(prefix), outcome)):
-                warn(f"COVECallback ({prefix}): {warning}", type(warning))
+            for warning in outcome.warnings:
+                self._warn_once(f"COVECallback ({prefix}): {warning}", type(warning))
             self.reports.pop(prefix, None)
             if outcome.report is not None:
                 fresh[prefix] = self.reports[prefix] = outcome.report
+                self._weights_of_reports[prefix] = self._weights
+        self._has_scored |= bool(fresh)
         self._deliver(trainer, stage, fresh)
 
     def _score(
@@ -352,7 +388,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             rows = Rows.joined(parts) if parts[1:] else parts[0]
             if self._save_embeddings and not trainer.fast_dev_run:
                 outputs.save_embeddings(name, rows, trainer, module)
-            return scoring.on_gpu(rows, module.device)
+            return rows
 
         def data() -> RowsByRole:
             pool = scored.calibration
@@ -361,14 +397,14 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
         has_ids = all(seen[index].has_ids for index in scored.sides)
         effort = scoring.Effort.EPOCH if trainer.state.fn == "fit" else scoring.Effort.FULL
-        outcome = scoring.score(data, self._settings, self._rule, effort, has_ids=has_ids)
+        outcome = scoring.score(data, self._settings, self._rule, effort, module.device, has_ids=has_ids)
         warnings = [*(category(message) for message, category in doubts.items()), *outcome.warnings]
         if outcome.report is None:
             return replace(outcome, warnings=warnings)
         loader = loaders.named_loaders(trainer)[next(iter(scored.sides))][1]
         report = outputs.with_provenance(outcome.report, trainer, module, loader)
-        if self._check_overlap:
-            overlap = weights.record_of(module).overlap(self._names_scored(trainer, scored, seen))
+        if self._check_overlap and (record := weights.record_of(module)):
+            overlap = record.overlap(self._names_scored(trainer, scored, seen))
             report = with_overlap(report, overlap)
             warnings += [GuaranteeWarning(str(overlap))] if overlap else []
         if trainer.state.fn == "fit":
@@ -405,6 +441,22 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             places = places if self._save_report else outputs.save(reports, trainer)
             kept = f"saved in {places[0]}, for `cove push`" if places else "in `callback.reports`"
             warn(f"COVECallback: {error} The report is {kept}.")
+
+
+def _function(extract: Any) -> Callable[..., Any]:
+    try:
+        function = pkgutil.resolve_name(extract) if isinstance(extract, str) else extract
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"`extract` is {extract!r}, which cannot be imported: {error}.") from error
+    if not callable(function):
+        raise ValueError(f"`extract` must be a function or its dotted name, found {extract!r}.")
+    return function
+
+
+def _is_sharded(trainer: Any) -> bool:
+    """Whether each process holds only a part of the weights that a checkpoint holds whole."""
+    kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+    return not kinds.isdisjoint(("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy"))
 
 
 def _ours(trainer: Any) -> list[COVECallback]:

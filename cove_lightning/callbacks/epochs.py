@@ -78,10 +78,7 @@ class StepRows:
 
     def gathered(self, loader: Any) -> "LoaderRows":
         """Every process's rows. All of them must call this."""
-        own = self.share(loader)
-        if processes.process_count() > 1:
-            own = replace(own, batches=[batch.to("cpu") for batch in own.batches])
-        return LoaderRows(_distinct([share for share in processes.gather(own) if share.batches]))
+        return LoaderRows(_distinct([share for share in processes.gather(self.share(loader)) if share.batches]))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
 """What the callback owes to those that monitor its keys, such as `ModelCheckpoint` and `EarlyStopping`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning
 from cove_lightning.metrics.scoring import Outcome
 from cove_lightning.report.render.elements import far_key, far_text
 
@@ -12,28 +11,41 @@ _IDLE: dict[str, Any] = {"save_top_k": 0, "strict": False, "verbose": False}
 _NEVER = "never"
 
 
-def warnings_of(trainer: Any, prefix: str, modes: Mapping[str, str], outcome: Outcome) -> list[COVEWarning]:
-    """Each monitor that seeks the wrong end, and each FAR out of reach, with what that means for a monitor.
-
-    `modes` has the right mode for each key.
-    """
-    monitored = {getattr(callback, "monitor", None) for callback in trainer.callbacks}
-    found = []
-    for each in trainer.callbacks:
-        right, mode = modes.get(str(getattr(each, "monitor", None))), getattr(each, "mode", None)
+def wrong_modes(trainer: Any, modes: Mapping[str, str]) -> Iterator[str]:
+    """Describe each monitor that seeks the wrong end of its key. `modes` has the right mode for each key."""
+    for key, monitor in _monitors(trainer):
+        right, mode = modes.get(key), getattr(monitor, "mode", None)
         if {right, mode} == {"min", "max"}:
             sought, better = ("lowest", "higher") if mode == "min" else ("highest", "lower")
-            figure = "TAR" if "tar_far" in each.monitor else "value"
-            fault = f"{type(each).__name__} seeks the {sought} {each.monitor}, but a {better} {figure} is better."
-            found.append(COVEWarning(f'{fault} Give it mode="{right}".'))
-    for far, message in outcome.unreachable.items():
-        if (key := f"{prefix}_{far_key(far)}") in monitored:
-            message += f" {key} is monitored, but will stay 0 and pick no best epoch."
-            if outcome.in_reach is not None:
+            yield (
+                f"{type(monitor).__name__} seeks the {sought} {key}, but a {better} value is better. Give it "
+                f'mode="{right}".'
+            )
+
+
+def require_in_reach(trainer: Any, prefix: str, outcome: Outcome) -> None:
+    """Refuse a monitored figure that no weights could give on this data, since it would keep only the first epoch."""
+    monitored = {key for key, _ in _monitors(trainer)}
+    for figure, reason in outcome.unreachable.items():
+        if (key := f"{prefix}_{figure}") in monitored:
+            other = ""
+            if outcome.in_reach is not None and far_key(outcome.in_reach) not in outcome.unreachable:
                 add = "" if outcome.in_reach in outcome.tars else f", and add {far_text(outcome.in_reach)} to `far`"
-                message += f" Monitor {prefix}_{far_key(outcome.in_reach)}, which is in reach{add}."
-        found.append(GuaranteeWarning(message))
-    return found
+                other = f" Or monitor {prefix}_{far_key(outcome.in_reach)}, which is in reach{add}."
+            raise ValueError(f"{key} is monitored, but cannot change, and so would pick no best epoch. {reason}{other}")
+
+
+def is_debugging(trainer: Any) -> bool:
+    """Whether a run validates on only some batches, so that what it cannot reach says nothing of a full run."""
+    is_whole = isinstance(trainer.limit_val_batches, float) and trainer.limit_val_batches == 1
+    return bool(trainer.fast_dev_run or trainer.overfit_batches or not is_whole)
+
+
+def _monitors(trainer: Any) -> list[tuple[str, Any]]:
+    """Each monitored key, with the callback or the scheduler that monitors it."""
+    callbacks = [(getattr(each, "monitor", None), each) for each in trainer.callbacks]
+    schedulers = [(each.monitor, each.scheduler) for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
+    return [(key, monitor) for key, monitor in (*callbacks, *schedulers) if isinstance(key, str)]
 
 
 class Pause:

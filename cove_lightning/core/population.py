@@ -109,7 +109,7 @@ class Population:
 
     def sided(self, units: np.ndarray) -> tuple[Tensor, np.ndarray | None]:
         """The vectors of some units, and their sides if there are two."""
-        return self.vectors[torch.as_tensor(units)], None if self.is_reference is None else self.is_reference[units]
+        return self.vectors[torch.from_numpy(units)], None if self.is_reference is None else self.is_reference[units]
 
     def probes_first(self, units: np.ndarray) -> np.ndarray:
         """Some units with the probes before the references, and otherwise in the order given."""
@@ -177,9 +177,9 @@ class Population:
         units, is_reference = np.r_[probes, parts[:, 0]], np.arange(len(probes) + len(parts)) >= len(probes)
         order = np.lexsort((is_reference, self.identity[units]))
         result = self._with_units(units[order], is_reference[order])
-        pooled = exact.quantise(exact.pooled(self.vectors[torch.as_tensor(parts)]))
+        pooled = exact.quantise(exact.pooled(self.vectors[torch.from_numpy(parts)]))
         exact.require_directions(pooled, "templates", lambda row: f"of {self.named(parts[row, 0])[0]!r}")
-        result.vectors[torch.as_tensor(is_reference[order])] = pooled
+        result.vectors[torch.from_numpy(is_reference[order])] = pooled
 
         def pooled_label(label: np.ndarray | None) -> np.ndarray | None:
             # A template has the sessions and samples of all its members, so a probe with any of them shares its label.
@@ -190,7 +190,7 @@ class Population:
     def _with_units(self, units: np.ndarray, is_reference: np.ndarray | None) -> "Population":
         return replace(
             self,
-            vectors=self.vectors[torch.as_tensor(units)],
+            vectors=self.vectors[torch.from_numpy(units)],
             identity=self.identity[units],
             rows=self.rows[units],
             is_reference=is_reference,

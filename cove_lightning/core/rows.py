@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cove_lightning.core import packed_bits
+from cove_lightning.core import devices, packed_bits
 from cove_lightning.core.labels import as_labels, kept_rows
 from cove_lightning.core.scoring import exact
-from cove_lightning.core.warning_classes import InputWarning, warn
 
 MERGED_AT_ONCE = 64
 SMALL_BYTES = 1 << 22
@@ -56,12 +55,12 @@ class Rows:
         }
         if "sides" in columns:
             columns["sides"] = plain_sides(columns["sides"])
-        return cls(exact.quantise(matrix), **columns)
+        return cls(devices.scoring_on(matrix.device, lambda device: exact.quantise(matrix.to(device))), **columns)
 
     @classmethod
     def among(cls, values: Mapping[str, Any]) -> "Rows":
         """The rows in a mapping that may hold more, such as a step's output or a function's arguments."""
-        return cls.of(values["embeddings"], **{name: values.get(name) for name in HEADERS})
+        return cls.of(values["embeddings"], **labels_among(values))
 
     @classmethod
     def given_as(cls, name: str, value: Any, *, needs_identities: bool = True) -> "Rows":
@@ -75,14 +74,11 @@ class Rows:
             value = dict(value) if isinstance(value, Mapping) else {"embeddings": value}
             count = len(exact.as_matrix(value["embeddings"], name)) if "embeddings" in value else 0
             value["identities"] = [f"row {row} of {name}" for row in range(count)]
-        if not isinstance(value, Mapping) or not {"embeddings", "identities"} <= set(value):
+        if not isinstance(value, Mapping) or "embeddings" not in value or not has_identities(value):
             raise ValueError(
                 f"{name} must be a pair (embeddings, identities), or a mapping with those keys; found "
                 f"{list(value) if isinstance(value, Mapping) else type(value).__name__}."
             )
-        for key, header in HEADERS.items():
-            if header in value and key not in value:
-                warn(f"The key {header!r} of {name} has no effect. Call it {key!r}.", InputWarning)
         try:
             return cls.among(value)
         except ValueError as error:
@@ -145,9 +141,14 @@ class Rows:
 HEADERS: dict[str, str] = {each.name: each.metadata["header"] for each in fields(Rows) if each.metadata}
 
 
+def labels_among(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return each column of labels in a mapping, or None. A key may be singular too, as a table's header is."""
+    return {name: values.get(header) if values.get(name) is None else values[name] for name, header in HEADERS.items()}
+
+
 def has_identities(pool: Any) -> bool:
     """Whether a calibration pool or a cohort, in any of its forms, comes with identities."""
-    return pool.get("identities") is not None if isinstance(pool, Mapping) else _is_pair(pool)
+    return labels_among(pool)["identities"] is not None if isinstance(pool, Mapping) else _is_pair(pool)
 
 
 def _is_pair(pool: Any) -> bool:

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cove_lightning.core import options, packed_bits
+import torch
+
+from cove_lightning.core import devices, options, packed_bits
 from cove_lightning.core.encoder_match import description_of
 from cove_lightning.core.rules import DEFAULT_RULES
 from cove_lightning.core.scoring import exact
@@ -171,8 +173,13 @@ def run(data: RowsByRole | None, settings: Settings, *, trials: TrialList | None
     if data is None:
         assert trials is not None
         return summarise_list(trials, settings, measure_listed(trials, trials.own_score(settings), settings))
-    protocol = Protocol(data, settings)
-    return with_score_trial(summarise(protocol, measure(protocol, trials=trials)), protocol)
+
+    def report_on(device: torch.device) -> Report:
+        protocol = Protocol(data.to(device), settings)
+        measured = measure(protocol, trials=trials and trials.to(device))
+        return with_score_trial(summarise(protocol, measured), protocol)
+
+    return devices.scoring_on(data.device, report_on)
 
 
 def warn_of_inputs(doubts: Sequence[str]) -> None:

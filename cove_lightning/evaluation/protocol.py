@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from cove_lightning.core import genuine, hashing, options, roles
 from cove_lightning.core.intake import take_in
@@ -40,6 +41,15 @@ class RowsByRole:
     def present(self) -> dict[str, Rows]:
         """The roles that have rows of their own."""
         return {role: rows for role, rows in vars(self).items() if rows is not None}
+
+    @property
+    def device(self) -> torch.device:
+        """Where the embeddings lie. The other roles follow them there when they are scored."""
+        return self.embeddings.vectors.device
+
+    def to(self, device: torch.device) -> "RowsByRole":
+        """Return the same data with the embeddings on another device."""
+        return replace(self, embeddings=self.embeddings.to(device))
 
     def identities(self) -> list[str]:
         """The identity of each row that may calibrate or be tried."""
@@ -81,7 +91,7 @@ class Protocol:
         self.calibrating, self.tried = self._split()
         held_out = population.of_role("cohort") if settings.cohort is None else self._cohort_identities()
         self.calibrating, self.tried = np.setdiff1d(self.calibrating, held_out), np.setdiff1d(self.tried, held_out)
-        self.cohort = population.spread_over(held_out, options.MAX_COHORT, options.MAX_COHORT)
+        self.cohort = self._cohort_units(held_out)
         self.cohort_identities = len(held_out)
 
         self.size = settings.num_calibration or self.default_size(len(self.calibrating))
@@ -182,6 +192,22 @@ class Protocol:
             least_rows={"cohort": options.MIN_COHORT},
         )["cohort"]
         return np.flatnonzero([name in cohort for name in population.names])
+
+    def _cohort_units(self, held_out: np.ndarray) -> np.ndarray:
+        """The cohort's units. One that is also scored, under another identity, would bend the score towards it."""
+        population = self.population
+        units = population.spread_over(held_out, options.MAX_COHORT, options.MAX_COHORT)
+        if not len(units):
+            return units
+        contents = hashing.row_keys(population.vectors.cpu().numpy())
+        is_scored = np.isin(contents[units], contents[~np.isin(population.identity, held_out)])
+        if self.settings.cohort is None and is_scored.any():
+            raise ValueError(
+                f"{is_scored.sum():,} rows of the cohort equal samples that are scored, such as that of "
+                f"{population.named(units[is_scored][0])[0]!r}. That voids the guarantee: take the cohort from other "
+                "identities, or remove those rows from it."
+            )
+        return units[~is_scored]
 
     def _check(self) -> None:
         beside = f" beside the cohort's {self.cohort_identities:,}" if self.cohort_identities else ""

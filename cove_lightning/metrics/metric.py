@@ -1,9 +1,11 @@
 """`COVEFAR`: state and synchronisation around the engine."""
 
+import inspect
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -13,7 +15,8 @@ from cove_lightning.core import options, processes
 from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import MERGED_AT_ONCE, Rows, ends_in_small_pieces, require_same_width
 from cove_lightning.core.rules import DEFAULT_RULES
-from cove_lightning.core.warning_classes import GuaranteeWarning, InputWarning, warn
+from cove_lightning.core.scoring import exact
+from cove_lightning.core.warning_classes import warn
 from cove_lightning.evaluation.protocol import RowsByRole, given_rows
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.metrics import scoring
@@ -78,9 +81,8 @@ class COVEFAR(Metric):
         self._settings.check_calibration_pool(calibration is not None)
         self._calibration, self._cohort = given_rows(locals())
         self._first_batches = FirstBatches()
-        self._warned_of_padding = False
-        # Of the latest gather: how many processes took part, and whether torch.distributed joined them.
-        self._processes = 1
+        # Of the latest gather: how many rows each process had, and whether torch.distributed joined them.
+        self._rows_by_process: list[int] = []
         self._by_torch = True
         self.add_state("vectors", default=[], dist_reduce_fx=None)
         self.add_state("labels", default=[], dist_reduce_fx=None)
@@ -98,7 +100,7 @@ class COVEFAR(Metric):
         """Add a batch.
 
         Args:
-            embeddings: Shape `(batch, width)`, in any float dtype.
+            embeddings: Shape `(batch, width)`, in any float dtype. Further axes of length 1 are dropped.
             identities: An integer or string for each row.
             sample_ids: An id for each row. With them a repeated sample counts once, and epochs share their draws.
             groups: A category for each row, for the group split and for results by group.
@@ -161,6 +163,12 @@ class COVEFAR(Metric):
         with self.sync_context(self.dist_sync_fn, should_sync=self._to_sync):
             return self._score(settings, scoring.Effort.FULL).report
 
+    def reset(self) -> None:
+        """Forget all the batches."""
+        # torchmetrics empties the lists in place, which would also empty those that its `Running` wrapper has kept.
+        self.vectors, self.labels = [], []
+        super().reset()
+
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
         """Plot the present TAR, or the given ones, and return the figure and its axes."""
         return self._plot(val, ax)
@@ -182,7 +190,7 @@ class COVEFAR(Metric):
                 "`distributed_available_fn` says that there are several processes, but torch.distributed is not "
                 "running. Give COVEFAR a `dist_sync_fn` that gathers a tensor from each."
             )
-        self._processes = len(parts)
+        self._rows_by_process = [sum(len(vectors) for vectors, _ in part) for part in parts]
         self.vectors = [vectors for part in parts for vectors, _ in part]
         self.labels = [labels for part in parts for _, labels in part]
 
@@ -190,28 +198,51 @@ class COVEFAR(Metric):
         for vectors, labels in zip(self.vectors, self.labels, strict=True):
             lines = [json.loads(line) for line in labels.cpu().numpy().tobytes().splitlines()]
             for rows, line in zip(vectors.split([len(line[0]) for line in lines]), lines, strict=True):
-                yield Rows(rows, *line)
+                yield Rows(rows.cpu(), *line)
 
     def _score(self, settings: Settings, effort: scoring.Effort) -> scoring.Outcome:
         batches = list(self._batches())
         has_ids = all(batch.sample_ids for batch in batches)
+        device = next((each.device for each in self.vectors[:1] if each.is_cuda), self.device)
+        sizes = self._rows_by_process if self._is_synced else []
 
         def data() -> RowsByRole:
-            return RowsByRole(scoring.on_gpu(Rows.joined(batches), self.device), self._calibration, self._cohort)
+            rows = Rows.joined(batches)
+            return RowsByRole(rows if has_ids else _without_padding(rows, sizes), self._calibration, self._cohort)
 
         def work() -> scoring.Outcome:
-            return scoring.score(data, settings, self._rule, effort, has_ids=has_ids)
+            return scoring.score(data, settings, self._rule, effort, device, has_ids=has_ids)
 
-        shared = self._is_synced and self._processes > 1
-        if shared and not self._warned_of_padding and not has_ids:
-            self._warned_of_padding = True
-            warn(
-                "COVEFAR cannot see a distributed sampler's padding, so a repeated sample would be paired with "
-                "itself. Pass `sample_ids` to update(), or use COVECallback.",
-                InputWarning,
-            )
-        outcome = processes.on_first(work, self.process_group) if shared and self._by_torch else work()
-        unreachable = map(GuaranteeWarning, outcome.unreachable.values())
-        for warning in (*self._first_batches.take_warnings(), *unreachable, *outcome.warnings):
-            warn(f"COVEFAR: {warning}", type(warning))
+        outcome = processes.on_first(work, self.process_group) if sizes[1:] and self._by_torch else work()
+        warnings = [*self._first_batches.take_warnings(), *outcome.warnings]
+        if warnings and not _is_in_a_sanity_check():
+            for warning in warnings:
+                warn(f"COVEFAR: {warning}", type(warning))
         return outcome
+
+
+def _without_padding(rows: Rows, sizes: Sequence[int]) -> Rows:
+    """Drop the samples that a distributed sampler repeated, which would each be their own true match.
+
+    To give every process as many samples, it ends the last processes with the first samples of the first ones.
+    """
+    if len(sizes) < 2 or len(set(sizes)) > 1:
+        return rows
+    starts = np.arange(len(sizes)) * sizes[0]
+    for count in range(len(sizes) - 1, 0, -1):
+        firsts, lasts = starts[:count], starts[-count:] + sizes[0] - 1
+        have_same_labels = rows[firsts.tolist()].labels == rows[lasts.tolist()].labels
+        if have_same_labels and exact.nearly_equal(rows.vectors, firsts, lasts).all():
+            return rows[np.setdiff1d(np.arange(len(rows)), lasts).tolist()]
+    return rows
+
+
+def _is_in_a_sanity_check() -> bool:
+    """Whether a Trainer is trying a few batches, whose result it discards. A metric can only ask its callers."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller = frame.f_locals.get("self")
+        if hasattr(type(caller), "sanity_checking"):
+            return bool(caller.sanity_checking)  # type: ignore[union-attr]
+        frame = frame.f_back
+    return False

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
+import numpy as np
 import torch
 
-from cove_lightning.core import options
+from cove_lightning.core import devices, hashing, options
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.packed_bits import FirstBatches
-from cove_lightning.core.rows import HEADERS, Rows
+from cove_lightning.core.rows import Rows, labels_among
 from cove_lightning.core.rules import RULES
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning, InputWarning
@@ -42,14 +43,14 @@ class Outcome:
     """A finite TAR for every FAR, and what to warn of.
 
     Attributes:
-        unreachable: The FARs out of reach, each with its explanation.
+        unreachable: Why each figure is missing that no weights could give on these labels, by the end of its key.
         in_reach: The smallest FAR in reach among those asked for, or else among the default ones.
         others: The figures other than guaranteed TARs that the data allows, by the end of their keys.
     """
 
     tars: dict[float, float]
     warnings: list[COVEWarning]
-    unreachable: dict[float, str]
+    unreachable: dict[str, str]
     in_reach: float | None = None
     report: Report | None = None
     others: dict[str, float] = field(default_factory=dict)
@@ -81,9 +82,9 @@ def check_rule(name: str, settings: Settings) -> Settings:
 
 def rows_among(values: Mapping[str, Any], first: FirstBatches) -> Rows:
     """A batch's rows. A missing or damaged label is kept, to be judged with the whole epoch's."""
-    given = {name: values.get(name) for name in HEADERS}
+    given = labels_among(values)
     lists = {name: each for name, each in given.items() if each is not None and not isinstance(each, str)}
-    matrix = exact.as_matrix(values["embeddings"])
+    matrix = exact.as_matrix(_without_spare_axes(values["embeddings"], given["identities"]))
     for name, each in lists.items():
         labels = as_labels(each, name, len(matrix), allow_missing=True)
         # Half of a character, as in a file name that is not UTF-8, could not be written to a checkpoint.
@@ -95,9 +96,14 @@ def rows_among(values: Mapping[str, Any], first: FirstBatches) -> Rows:
     return rows
 
 
-def on_gpu(rows: Rows, device: torch.device) -> Rows:
-    """The rows on a module's device if that is CUDA, the one accelerator that scores exactly."""
-    return rows.to(device) if device.type == "cuda" else rows
+def _without_spare_axes(embeddings: Any, identities: Any) -> Any:
+    """Embeddings as `(batch, width)`, where a model left axes of one or squeezed a batch of one row."""
+    shape = tuple(getattr(embeddings, "shape", ()))
+    if len(shape) == 1 and np.prod(np.shape(identities)) == 1:
+        return embeddings[None]
+    if len(shape) > 2 and np.prod(shape[1:]) == max(shape[1:]):
+        return embeddings.reshape(shape[0], max(shape[1:]))
+    return embeddings
 
 
 def _blanks(rows: Rows) -> list[str]:
@@ -108,29 +114,60 @@ def _blanks(rows: Rows) -> list[str]:
     ]
 
 
-def score(data: Callable[[], RowsByRole], settings: Settings, rule: str, effort: Effort, *, has_ids: bool) -> Outcome:
-    """Evaluate. Without the user's ids, equal rows may be repeats."""
+def score(
+    data: Callable[[], RowsByRole],
+    settings: Settings,
+    rule: str,
+    effort: Effort,
+    device: torch.device,
+    *,
+    has_ids: bool,
+) -> Outcome:
+    """Evaluate on a module's device. Without the user's ids, equal rows may be repeats."""
+    try:
+        rows = data()
+    except ValueError as error:
+        return _failed(error, settings, is_of_labels=True)
+    return devices.scoring_on(device, lambda chosen: _scored(rows.to(chosen), settings, rule, effort, has_ids))
+
+
+def _failed(error: ValueError, settings: Settings, *, is_of_labels: bool) -> Outcome:
+    rest = ", and every other figure as its worst" if settings.fpir or settings.metrics else ""
+    warning = GuaranteeWarning(f"{error} The TAR is given as 0{rest}.")
+    unreachable = dict.fromkeys(figures(settings), str(error)) if is_of_labels else {}
+    return Outcome(dict.fromkeys(settings.far or (), 0.0), [warning], unreachable)
+
+
+def _fails_with_any_embeddings(data: RowsByRole, settings: Settings) -> bool:
+    """Whether the labels alone allow no evaluation, so that no later epoch will have one either."""
+    made_up = {}
+    for role, rows in data.present().items():
+        values = hashing.generator("stand-ins", role).integers(1, 1000, (len(rows), 8), dtype=np.int16)
+        made_up[role] = replace(rows, vectors=torch.from_numpy(values))
+    try:
+        _protocol(RowsByRole(**made_up), settings, in_training=True)
+    except ValueError:
+        return True
+    return False
+
+
+def _scored(rows: RowsByRole, settings: Settings, rule: str, effort: Effort, has_ids: bool) -> Outcome:
     with_report = effort is not Effort.TAR
     rules = [RULES[rule](settings.guarantee(far)) for far in settings.far or ()]
     try:
-        rows = data()
         protocol, unfilled = _protocol(rows, settings, effort is Effort.EPOCH)
     except ValueError as error:
-        rest = ", and every other figure as its worst" if settings.fpir or settings.metrics else ""
-        warning = GuaranteeWarning(f"{error} The TAR is given as 0{rest}.")
-        return Outcome({each.far: 0.0 for each in rules}, [warning], {})
+        return _failed(error, settings, is_of_labels=_fails_with_any_embeddings(rows, settings))
     measured = measure(protocol) if with_report else measure_tar(protocol, rules)
     tars = {each.far: measured.tar(each) or 0.0 for each in rules}
-    missing = {
-        each: f"{why} The TAR is given as 0." for each, why in remarks.missing_tars(protocol, measured, rules).items()
-    }
+    no_tars = remarks.missing_tars(protocol, measured, rules)
+    no_dirs = dict.fromkeys(settings.fpir or (), unfilled) if unfilled else remarks.missing_dirs(protocol, measured)
     of_labels = (*protocol.intake.doubts, *_blanks(rows.embeddings), *rows.absent(settings.ignore_identities))
-    no_dirs = (*unfilled, *remarks.missing_dirs(protocol, measured).values())
     warnings = [
         *map(InputWarning, of_labels),
         *(remark.category(remark.text) for remark in remarks.warnings_of(protocol, measured)),
-        *(COVEWarning(reason) for each, reason in missing.items() if each in protocol.rules),
-        *(GuaranteeWarning(f"{why} The DIR is given as 0.") for why in no_dirs),
+        *(GuaranteeWarning(f"{why} The TAR is given as 0.") for why in no_tars.values()),
+        *(GuaranteeWarning(f"{why} The DIR is given as 0.") for why in dict.fromkeys(no_dirs.values())),
     ]
     others = _others(measured)
     if with_report and (absent := [name for name in settings.metrics if not any(name in key for key in others)]):
@@ -144,21 +181,22 @@ def score(data: Callable[[], RowsByRole], settings: Settings, rule: str, effort:
     return Outcome(
         tars=tars,
         warnings=warnings,
-        unreachable={each.far: reason for each, reason in missing.items() if each not in protocol.rules},
+        unreachable={far_key(each.far): why for each, why in no_tars.items()}
+        | {_dir_key(fpir): why for fpir, why in no_dirs.items()},
         in_reach=min(protocol.reachable or protocol.defaults_in_reach, default=None),
         report=with_score_trial(report, protocol) if report and effort is Effort.FULL else report,
         others=others,
     )
 
 
-def _protocol(rows: RowsByRole, settings: Settings, in_training: bool) -> tuple[Protocol, list[str]]:
+def _protocol(rows: RowsByRole, settings: Settings, in_training: bool) -> tuple[Protocol, str | None]:
     """The protocol, and why it has no search if so. A gallery that cannot be filled must not cost the TAR too."""
     try:
-        return Protocol(rows, settings, in_training=in_training), []
+        return Protocol(rows, settings, in_training=in_training), None
     except ValueError as error:
         if not settings.fpir:
             raise
-        return Protocol(rows, replace(settings, fpir=None, gallery_size=None), in_training=in_training), [str(error)]
+        return Protocol(rows, replace(settings, fpir=None, gallery_size=None), in_training=in_training), str(error)
 
 
 def _others(measured: Measurements) -> dict[str, float]:

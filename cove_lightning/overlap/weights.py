@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from cove_lightning.core.hashing import short_hash
 from cove_lightning.overlap.record import TrainingRecord
 
 _SAMPLED_VALUES = 16
@@ -65,6 +66,17 @@ def end_training(module: nn.Module) -> None:
             _HISTORIES[layer] = _History((*history.records, history.run()), _sample(weight))
 
 
+def hashes_by_name(module: nn.Module) -> dict[str, str]:
+    """Return `hash_of` for a few of a module's trainable weights, by their names in its state_dict."""
+    named = [(name, each) for name, each in module.named_parameters() if each.requires_grad and _has_values(each)]
+    return {name: hash_of(weight) for name, weight in named[:: 1 + len(named) // _SAMPLED_VALUES]}
+
+
+def hash_of(weight: Tensor) -> str:
+    """Return a hash of a few values of a weight, which is cheap enough to take in every epoch."""
+    return short_hash(_sample(weight).float().tolist())
+
+
 def write_to_state_dict(module: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
     """A state_dict hook. The record goes in the metadata, which follows the weights and adds no key to them."""
     metadata.update(record_of(module).entry())
@@ -98,8 +110,12 @@ def _layers(module: nn.Module) -> Iterator[tuple[nn.Module, Tensor]]:
     """Each submodule that has weights of its own, with the first of them."""
     for layer in module.modules():
         weight = next(layer.parameters(recurse=False), None)
-        if weight is not None and not nn.parameter.is_lazy(weight) and not weight.is_meta:
+        if weight is not None and _has_values(weight):
             yield layer, weight
+
+
+def _has_values(weight: Tensor) -> bool:
+    return not nn.parameter.is_lazy(weight) and not weight.is_meta
 
 
 def _sample(weight: Tensor) -> Tensor:

@@ -53,6 +53,7 @@ class Report(Findings, terminal.Printable):
         searches: A row for each FPIR.
         search_curve: The DIR at a range of FPIRs, for the plot.
         metrics: The standard metrics over all pairs, such as `eer` and `tar_far_1e_3`. They carry no guarantee.
+        copy_share: The share of the true matches whose two embeddings are equal, weighted as in the TAR.
         metric_counts: How many pairs and queries the metrics rest on.
         cmc: With any ranking metric, the share of queries with a true match among their first k, for a range of k.
         trials: The figures of a trial list, which carry no guarantee.
@@ -133,7 +134,7 @@ class Report(Findings, terminal.Printable):
 
         Raises:
             OSError: If there is no such report, or the Hub cannot be reached.
-            ValueError: If the file is damaged, or has a newer format.
+            ValueError: If the file is damaged or has a newer format, or a checkpoint has no report of its own weights.
         """
         path = Path(source).expanduser()
         prefix = sharing.folder(name)
@@ -205,7 +206,11 @@ class Report(Findings, terminal.Printable):
 
 def parse_report(content: bytes, source: object) -> Report:
     """The report in some JSON, which messages call `source`."""
-    report = files.from_json(content, Report, FORMAT_VERSION, source)
+    return migrated(files.from_json(content, Report, FORMAT_VERSION, source))
+
+
+def migrated(report: Report) -> Report:
+    """Return a stored report with what its release did not store. Every reader of reports must call this."""
     if report.warning_codes:
         return report
     return replace(report, warning_codes=[_code_of_released(text) for text in report.warnings])
@@ -213,15 +218,20 @@ def parse_report(content: bytes, source: object) -> Report:
 
 def of_checkpoint(source: str | os.PathLike[str], name: str, *, or_default: bool = False) -> Report:
     """A checkpoint's report of some name. With `or_default`, the one that picked it if none has that name."""
+    from cove_lightning.storage.checkpoint_files import read_checkpoint  # it brings torch
+
     path, asked = Path(source).expanduser(), None if name == sharing.DEFAULT_NAME else name
-    found, content, own_weights = in_checkpoints.report_in(path, asked, or_default=or_default)
-    report = parse_report(content, f"The report in {path}")
-    if report.picked_checkpoint is None and found.startswith("val"):  # releases up to 0.2 did not record it
+    checkpoint = read_checkpoint(path)
+    kept = in_checkpoints.report_in(checkpoint, path, asked, or_default=or_default)
+    report = parse_report(kept.content, f"The report in {path}")
+    if not in_checkpoints.is_of_its_weights(checkpoint, kept, report.checkpoint):
+        raise ValueError(
+            f"The report in {path} is of other weights than the file holds, as when a checkpoint is saved between two "
+            "validations. Run `trainer.validate` on it with COVECallback(save_report=True), and use that report."
+        )
+    if report.picked_checkpoint is None and kept.prefix.startswith("val"):  # releases up to 0.2 did not record it
         report = replace(report, picked_checkpoint=True)
-    if report.checkpoint == own_weights:
-        return replace(report, checkpoint=path.name)
-    warn(f"{path} holds the {own_weights}, but its report is of earlier ones. Validate it to get its own report.")
-    return report
+    return replace(report, checkpoint=path.name)
 
 
 def _code_of_released(warning: str) -> str:

@@ -11,9 +11,11 @@ from lightning.pytorch.utilities import CombinedLoader
 from modules import NoisyData, Passthrough, by_position, loader, trainer
 from support import NOISY, ROOT, noisy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import DataLoader
 
 from cove_lightning import COVECallback, Report
 from cove_lightning.core.rows import Rows
+from cove_lightning.report.sharing import public
 
 KEY = "val_tar_far_5e_2"
 
@@ -28,7 +30,7 @@ def test_a_default_trainer_counts_each_epoch_alone():
     run.fit(Passthrough(widths=(16, 6)), NoisyData())
     assert run.callback_metrics[KEY] == tar(embeddings[:, :6], identities)
     expected = replace(by_position(embeddings[:, :6], identities), picked_checkpoint=True, score_trial=None)
-    assert replace(callback.report, checkpoint=None) == expected
+    assert replace(callback.report, checkpoint=None, notes=callback.report.notes[:-1]) == expected
 
 
 def test_keys_under_validate_and_test():
@@ -86,7 +88,7 @@ def test_the_best_epoch_is_kept_across_a_resume_with_two_loaders(callback_first)
         return run, callbacks[0], checkpoint
 
     _, first, checkpoint = fit(2)
-    unnamed = {key: replace(report, mistakes=None) for key, report in first.reports.items()}
+    unnamed = {key: public(report) for key, report in first.reports.items()}
     with pytest.warns(UserWarning, match="exists and is not empty"):
         assert fit(2, checkpoint.last_model_path)[1].reports == unnamed != {}
     with pytest.warns(UserWarning, match="exists and is not empty"):
@@ -136,15 +138,6 @@ def test_colliding_keys_raise_before_any_step():
         trainer(COVECallback(), COVECallback(far=0.01), max_epochs=1).fit(Passthrough(), NoisyData())
     with pytest.raises(ValueError, match="logged twice"):
         trainer(COVECallback()).validate(Passthrough(), {"a-b": loader(*noisy()), "a b": loader(*noisy())})
-
-
-def test_a_monitored_unreachable_key_is_explained():
-    run = trainer(COVECallback(), EarlyStopping("val_tar_far_1e_3", mode="max"), max_epochs=2)
-    with pytest.warns(
-        UserWarning, match="88 in all.*val_tar_far_1e_3 is monitored.*Monitor val_tar_far_1e_2, which is in reach"
-    ):
-        run.fit(Passthrough(), NoisyData())
-    assert (run.current_epoch, run.callback_metrics["val_tar_far_1e_3"]) == (2, 0)
 
 
 def test_extract_and_the_message_without_it():
@@ -207,13 +200,6 @@ def test_a_loader_or_a_stage_of_another_task_is_left_out():
         runner.validate(TwoTasks(), loader(*noisy()))
 
 
-def test_seeking_the_lowest_tar_is_warned_of():
-    with pytest.warns(UserWarning, match=r'ModelCheckpoint seeks the lowest.*mode="max"'):
-        trainer(COVECallback(**NOISY), ModelCheckpoint(monitor="val_tar_far_5e_2"), max_epochs=1).fit(
-            Passthrough(), NoisyData()
-        )
-
-
 @pytest.mark.slow
 def test_a_large_epoch_of_fit_measures_the_far_thinly_and_logs_the_same_tar(monkeypatch):
     monkeypatch.setattr("cove_lightning.evaluation.protocol.THINNED_FROM", 100)
@@ -227,3 +213,40 @@ def test_a_large_epoch_of_fit_measures_the_far_thinly_and_logs_the_same_tar(monk
     assert "the FAR is measured in 8 draws" in " ".join(callback.report.notes)
     runner.validate(Passthrough(), NoisyData(), verbose=False)
     assert callback.report.result(0.05) == whole
+
+
+def keep_batch(module, outputs, batch):
+    return batch
+
+
+def test_extract_may_be_a_dotted_name():
+    callback = COVECallback(**NOISY, extract=f"{__name__}.keep_batch")
+    assert trainer(callback).validate(Passthrough(widths=(2,)), NoisyData()) == [{KEY: tar(*noisy())}]
+    for name, cause in (("no_such.module", "cannot be imported"), ("math.pi", "must be a function")):
+        with pytest.raises(ValueError, match=cause):
+            COVECallback(extract=name)
+
+
+def test_a_steps_keys_may_be_singular():
+    (embeddings, identities), sessions, sides = noisy(), [0, 0, 1] * 40, ["probe", "reference", "reference"] * 40
+    rows = zip(embeddings, identities, sessions, sides, strict=True)
+    batches = DataLoader(
+        [dict(zip(("embeddings", "identity", "session", "side"), row, strict=True)) for row in rows], 16
+    )
+    expected = tar(embeddings, identities, sessions=sessions, sides=sides)
+    assert trainer(COVECallback(**NOISY)).validate(Passthrough(), batches) == [{KEY: expected}]
+    assert expected != tar(embeddings, identities, sides=sides)
+
+
+@pytest.mark.parametrize(
+    "shaped", [torch.squeeze, lambda rows: rows[:, None], lambda rows: rows[..., None, None]], ids=["D", "B1D", "BD11"]
+)
+def test_spare_axes_and_a_squeezed_last_row_are_taken(shaped):
+    callback = COVECallback(**NOISY, extract=lambda _, step, __: step | {"embeddings": shaped(step["embeddings"])})
+    assert trainer(callback).validate(Passthrough(), loader(*noisy(), batch_size=17)) == [{KEY: tar(*noisy())}]
+
+
+def test_tokens_that_were_not_pooled_are_refused():
+    callback = COVECallback(extract=lambda _, step, __: step | {"embeddings": step["embeddings"].view(-1, 2, 8)})
+    with pytest.raises(ValueError, match=r"shape \(16, 2, 8\)"):
+        trainer(callback).validate(Passthrough(), NoisyData())

@@ -43,7 +43,7 @@ def test_each_run_keeps_its_report_with_each_of_its_loggers(monkeypatch, tmp_pat
 def test_a_log_folder_that_is_a_url(tmp_path):
     root = f"memory://{tmp_path.name}"
     report = run(logger=CSVLogger(root))
-    assert not list(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.iterdir()] == ["assets"]  # the user's cache
     memory, folder = fsspec.filesystem("memory"), f"{root}/lightning_logs/version_0/cove/val"
     assert sorted(Path(name).name for name in memory.ls(folder, detail=False)) == [
         ".report.files",

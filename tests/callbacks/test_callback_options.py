@@ -37,18 +37,12 @@ def test_a_missing_dir_is_0_and_spares_the_tar(search):
     assert logged == pytest.approx({KEY: by_position(*noisy(), **FEW).result(0.05).tar, "val_dir_fpir_1e_2": 0})
 
 
-def test_missing_figures_are_at_their_worst_and_a_wrong_mode_is_named():
+def test_missing_figures_are_at_their_worst():
     embeddings, identities = noisy()
-    monitors = EarlyStopping("val_eer", mode="max"), EarlyStopping("val_min_dcf"), EarlyStopping("val_map")
-    run = trainer(COVECallback(**FEW, **MORE), *monitors)
-    with pytest.warns(UserWarning, match="COVECallback") as caught:
+    run = trainer(COVECallback(**FEW, **MORE))
+    with pytest.warns(UserWarning, match="COVECallback"):
         (logged,) = run.validate(Passthrough(), loader(embeddings * torch.nan, identities), verbose=False)
     assert {key: value for key, value in logged.items() if value} == {"val_eer": 1, "val_min_dcf": 1}
-    modes = [str(each.message).partition("seeks the ")[2] for each in caught if "seeks" in str(each.message)]
-    assert [(each.split(",")[0], each[-5:-2]) for each in modes] == [
-        ("highest val_eer", "min"),
-        ("lowest val_map", "max"),
-    ]
 
 
 class WithPlateau(Passthrough):
@@ -66,7 +60,7 @@ def test_monitors_see_only_the_epochs_that_are_scored(at_validation_end):
     logger, module = CSVLogger("logs"), WithPlateau((16, 4, 16, 12, 16, 8, 16, 6, 16, 16))
     run = trainer(stopping, COVECallback(**FEW, every_n_epochs=2), kept, max_epochs=10, logger=logger)
     run.fit(module, loader(*noisy(4)), loader(*noisy()))
-    assert sorted(path.name for path in Path("kept").iterdir()) == [f"epoch={each}.ckpt" for each in (1, 3, 5, 7)]
+    assert sorted(path.name for path in Path("kept").glob("*.ckpt")) == [f"epoch={each}.ckpt" for each in (1, 3, 5, 7)]
     assert (Path(kept.best_model_path).name, stopping.stopped_epoch) == ("epoch=3.ckpt", 7)
     assert (module.plateau.last_epoch, module.plateau.num_bad_epochs) == (4, 2)
     with Path(logger.experiment.metrics_file_path).open() as lines:

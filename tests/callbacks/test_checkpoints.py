@@ -16,7 +16,6 @@ from support import NOISY, noisy
 from cove_lightning import (
     Comparison,
     COVECallback,
-    COVEWarning,
     Gallery,
     GuaranteeWarning,
     IdentityDataModule,
@@ -235,9 +234,9 @@ def test_the_gate_takes_a_checkpoint_and_refuses_the_identities_that_trained_it(
     assert "give --revision" in cove("evaluate", "--encoder", "me/model@main", code=2).err
 
 
-def test_a_checkpoints_report_names_its_encoder_and_data_and_can_be_pushed(trained, cove, hub):
+def test_a_checkpoints_report_names_its_encoder_and_can_be_pushed(trained, cove, hub):
     report = Report.load("best.ckpt")
-    assert (report.encoder["name"], report.data["name"]) == ("letters", "validation.csv")
+    assert (report.encoder["name"], report.data["name"]) == ("letters", None)
     cove("push", "best.ckpt", "me/model", "--name", "words")
     card = hub.repositories["me/model"].files["README.md"].decode()
     assert "The data is words: 60 texts of 30 identities" in card
@@ -268,8 +267,55 @@ def test_a_checkpoint_without_a_report_of_its_own_says_so():
     trainer(COVECallback(**NOISY), every_step, max_epochs=2).fit(Passthrough(), loader(*noisy(4)), loader(*noisy()))
     with pytest.raises(ValueError, match="holds no report"):
         Report.load("steps/step=1.ckpt")
-    with pytest.warns(COVEWarning, match="its report is of earlier ones"):
-        assert Report.load("steps/step=2.ckpt").checkpoint == "weights at step 1"
+    with pytest.raises(ValueError, match="of other weights"):
+        Report.load("steps/step=2.ckpt")
+
+
+def test_a_report_is_refused_once_the_weights_change_without_a_step():
+    module, run = Passthrough(), trainer(COVECallback(**NOISY), max_epochs=1, enable_checkpointing=False)
+    run.fit(module, loader(*noisy(4)), loader(*noisy()))
+    run.save_checkpoint("scored.ckpt")
+    torch.nn.init.constant_(module.weight, 7)
+    run.save_checkpoint("changed.ckpt")
+    assert Report.load("scored.ckpt").checkpoint == "scored.ckpt"
+    with pytest.raises(ValueError, match="of other weights"):
+        Report.load("changed.ckpt")
+
+
+def test_a_callback_that_is_used_again_keeps_no_report_of_the_earlier_model():
+    callback = COVECallback(**NOISY)
+    trainer(callback, max_epochs=1, enable_checkpointing=False).fit(Passthrough(), loader(*noisy(4)), loader(*noisy()))
+    every_step = ModelCheckpoint("steps", "{step}", every_n_train_steps=1, save_top_k=-1)
+    trainer(callback, every_step, max_epochs=1).fit(Passthrough(), loader(*noisy(4)), loader(*noisy()))
+    with pytest.raises(ValueError, match="holds no report"):
+        Report.load("steps/step=1.ckpt")
+
+
+def test_each_file_gives_the_report_of_the_monitor_that_picked_it():
+    callbacks = COVECallback(**NOISY), COVECallback(far=0.1, score="csls"), COVECallback(**NOISY, name="birds", seed=1)
+    keys = "val_birds_tar_far_5e_2", "val_birds_birds_tar_far_5e_2", "val_cars_tar_far_5e_2", "val_cars_tar_far_1e_1"
+    savers = [ModelCheckpoint(f"run/{key}", "best", monitor=key, mode="max") for key in keys]
+    sets = {"birds": loader(*noisy()), "cars": loader(*noisy(seed=1))}
+    trainer(*callbacks, *savers, max_epochs=1).fit(Passthrough(), loader(*noisy(4)), sets)
+    Path("run").rename("moved")
+    for key, saver in zip(keys, savers, strict=True):
+        assert Report.load(f"moved/{key}/best.ckpt").results[0].tar == pytest.approx(saver.best_model_score.item())
+    renamed = Path(f"moved/{keys[-1]}/best.ckpt").rename("renamed.ckpt")
+    for name in ("default", "cars"):
+        with pytest.raises(ValueError, match="Give one of them as `name`, or a key"):
+            Report.load(renamed, name=name)
+    assert Report.load(renamed, name=keys[-1]).settings.score == "csls"
+
+
+def test_a_checkpoint_names_no_identity_or_group():
+    embeddings, numbers = noisy()
+    names, groups = [f"secret {each}" for each in numbers], [f"secret group {each % 2}" for each in numbers]
+    callback = COVECallback(**NOISY, diagnostics=True)
+    best = ModelCheckpoint("run", "best")
+    data = loader(embeddings, names, labels={"groups": groups})
+    trainer(callback, best, max_epochs=1).fit(Passthrough(), loader(*noisy(4)), data)
+    assert {row.group for row in callback.report.groups} == set(groups)
+    assert b"secret" not in Path("run/best.ckpt").read_bytes()
 
 
 def test_a_resume_with_other_options_and_data_remembers_both_runs():

@@ -66,7 +66,8 @@ def test_two_processes_give_the_one_process_result(tmp_path):
             assert cases[name]["warnings"] == [], name
         assert ["of their identity: 1." in each for each in cases["padding"]["warnings"]] == [True]
         assert ["repeat each other" in each for each in cases["sharded stream"]["warnings"]] == [True]
-        assert ["sample_ids" in each for each in cases["uneven"]["warnings"]] == [True]
+        assert cases["uneven"]["warnings"] == []
+        assert cases["metric, padding"]["report"] == evaluate(*with_singleton(), **NOISY).to_dict()
         assert (cases["text"]["tars"], cases["text"]["report"]["counts"]["identities"]) == ([1, 1], 20)
         assert (cases["NaN"]["tars"], cases["callback, NaN"]["val_tar_far_5e_2"]) == ([0, 0], 0)
         assert "(identity '1') is NaN" in cases["NaN"]["warnings"][-1]

@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from matplotlib.figure import Figure
 from modules import Passthrough, loader, trainer
-from support import NOISY, noisy
+from support import NOISY, lay_out, noisy
 
 from cove_lightning import COVEFAR, COVECallback, Gallery, InputWarning, Verifier, evaluate, plan
 from cove_lightning.callbacks import loaders
@@ -138,3 +138,14 @@ def test_the_labels_of_a_deep_det_plot_do_not_overlap():
         boxes = [label.get_window_extent() for label in labels]
         assert len(boxes) > 3
         assert not any(one.overlaps(other) for one, other in pairwise(boxes))
+
+
+def test_a_cohort_never_holds_a_sample_that_is_scored():
+    embeddings, identities = noisy(60)
+    with pytest.raises(ValueError, match="2 rows of the cohort equal samples that are scored"):
+        evaluate(embeddings[30:], identities[30:], score="csls", cohort=embeddings[:32], far=0.1)
+    embeddings[::3] = embeddings[0]
+    _, tried, cohort = lay_out(embeddings, identities, score="csls", far=(0.1,), draws=1)
+    assert sorted(set(cohort % 3)) == [1, 2]
+    assert len(cohort) == 24
+    assert 0 in set(tried % 3)

@@ -7,6 +7,7 @@ from matplotlib import pyplot
 from modules import NoisyData, Passthrough, loader, trainer
 from support import NOISY, noisy, one_hot
 from torchmetrics import MetricCollection, MetricTracker
+from torchmetrics.wrappers import Running
 
 from cove_lightning import COVEFAR, COVECallback, COVEWarning, GuaranteeWarning, InputWarning, evaluate
 from cove_lightning.evaluation.engine import loop
@@ -156,9 +157,8 @@ def test_unusable_data_warns_and_gives_zero(embeddings, identities, cause):
         assert fed(COVEFAR(far=0.01), embeddings, identities).compute() == 0
 
 
-@pytest.mark.filterwarnings("ignore:COVEFAR")
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_self_log_counts_each_epoch_alone(precision):
+def test_self_log_counts_each_epoch_alone_and_is_silent_in_the_sanity_check(precision):
     class Logging(Passthrough):
         def __init__(self):
             super().__init__(widths=(16, 6))
@@ -193,7 +193,7 @@ def test_samples_that_arrive_twice_are_warned_of_or_counted_once():
 
 def test_a_dist_sync_fn_does_the_gathering():
     metric = COVEFAR(**NOISY, dist_sync_fn=lambda tensor, group: [tensor] * 2, distributed_available_fn=lambda: True)
-    with pytest.warns(UserWarning, match="padding|very embedding"):
+    with pytest.warns(UserWarning, match="very embedding"):
         assert fed(metric, *noisy(), 50).report().counts.samples == 240
     with pytest.raises(ValueError, match="`dist_sync_fn`"):
         fed(COVEFAR(**NOISY, distributed_available_fn=lambda: True), *noisy()).compute()
@@ -217,3 +217,12 @@ def test_each_warning_has_its_opening_and_its_class(far, change, category, words
     with pytest.warns(COVEWarning, match=f"^{opening}.*{words}") as caught:
         work()
     assert [each.category for each in caught if issubclass(each.category, COVEWarning)] == [category]
+
+
+@pytest.mark.parametrize("window", [4, 6])
+def test_a_running_window_scores_its_own_batches(window):
+    embeddings, identities = noisy()
+    metric = Running(COVEFAR(**NOISY), window=window)
+    for index, rows in enumerate(torch.arange(120).split(20)):
+        (metric if index % 2 else metric.update)(embeddings[rows], identities[rows])
+    assert metric.compute() == expected(embeddings[-20 * window :], identities[-20 * window :]) > 0

@@ -12,6 +12,7 @@ from cove_lightning.core.scoring import screening
 from cove_lightning.core.scoring.scores import Units
 
 BLOCK = 1024
+CUDA_WIDENING = 2  # a block then takes 16 MB, which a card that is full of a training run can still spare
 ROWS, COLUMNS = 0, 1
 MOST_WIDENING = 32  # for few rows, wider blocks spare Python's overhead
 MOST_NARROWING = 8
@@ -116,7 +117,7 @@ def blocks_of(rows: Units, columns: Units | None = None, codes: screening.Codes 
     Args:
         codes: From `codes_for(columns)`, kept by a caller that scans those columns often.
     """
-    size = BLOCK * (8 if rows.vectors.is_cuda else 1)
+    size = BLOCK * (CUDA_WIDENING if rows.vectors.is_cuda else 1)
     others = rows if columns is None else columns
     triangular = columns is None and rows.is_reference is None
     memory = Scratch()
@@ -211,5 +212,5 @@ def count_above(scores: Tensor, bars: np.ndarray, *, or_equal: bool = False, roo
     """
     # Comparing into floats is several times faster than into booleans, which must be widened to be summed.
     compare = torch.ge if or_equal else torch.gt
-    passing = compare(scores, torch.as_tensor(bars).to(scores)[:, None], out=scores if room is None else room)
+    passing = compare(scores, torch.from_numpy(bars).to(scores)[:, None], out=scores if room is None else room)
     return passing.sum(dim=1).cpu().numpy().astype(np.int32)

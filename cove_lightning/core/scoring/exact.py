@@ -172,7 +172,7 @@ def time_ratio(first: Callable[[], object], second: Callable[[], object]) -> flo
 
 def nearly_equal(vectors: Tensor, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """For each pair of quantised rows, whether they are as close as two embeddings of one sample."""
-    dots = paired_products(vectors[torch.as_tensor(first)], vectors[torch.as_tensor(second)])
+    dots = paired_products(vectors[torch.from_numpy(first)], vectors[torch.from_numpy(second)])
     return (dots >= SAME_SAMPLE_COSINE * scale(vectors.shape[1]) ** 2).cpu().numpy()
 
 

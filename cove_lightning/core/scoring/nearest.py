@@ -107,7 +107,7 @@ def _contenders(
     if len(active) < len(scores):
         scores = scores.index_select(0, torch.as_tensor(active, device=scores.device))
     bars = highest if ranked == 1 and barred is None else floors
-    chosen = scores >= torch.as_tensor(bars[active, None]).to(scores)
+    chosen = scores >= torch.from_numpy(bars[active, None]).to(scores)
     if count_chosen(chosen) > FEW_SCORES * len(floors):
         owners, scores = _best_of_each_identity(scores, owners)
         if barred is not None:

@@ -89,12 +89,12 @@ class CohortScore(Score):
     def units_of_mapped(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
         if is_reference is None or self.cohort_is_reference is None:
             return Units(self, vectors, self._statistics(vectors, self.cohort), is_reference)
-        side, other = torch.as_tensor(is_reference), torch.as_tensor(self.cohort_is_reference)
+        side, other = torch.from_numpy(is_reference), torch.from_numpy(self.cohort_is_reference)
         parts = (
             self._statistics(vectors[~side], self.cohort[other]),
             self._statistics(vectors[side], self.cohort[~other]),
         )
-        in_given_order = torch.as_tensor(np.argsort(np.argsort(is_reference, kind="stable")))
+        in_given_order = torch.from_numpy(np.argsort(np.argsort(is_reference, kind="stable")))
         return Units(self, vectors, torch.cat(parts)[in_given_order], is_reference)
 
     def _statistics(self, vectors: Tensor, cohort: Tensor) -> Tensor:

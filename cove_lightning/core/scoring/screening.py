@@ -45,7 +45,7 @@ class Codes:
         """The codes of quantised rows. Every value on the way is an integer that float32 holds."""
         centre = centre_of(vectors) if centre is None else centre
         reach = torch.maximum(vectors.amax(dim=0) - centre, centre - vectors.amin(dim=0)).max()
-        step, codes = max(1, -(-int(reach) // 127)), torch.empty(vectors.shape, dtype=torch.int8)
+        step, codes = max(1, -(-int(reach) // 127)), vectors.new_empty(vectors.shape, dtype=torch.int8)
         figures = np.empty((3, len(vectors)))
         for start in range(0, len(vectors), CODED_AT_ONCE):
             rows = slice(start, start + CODED_AT_ONCE)
@@ -79,7 +79,7 @@ def candidates(left: Codes, right: Codes, floors: np.ndarray | float) -> tuple[n
     if 2 * len(active) < len(block):
         block, bars = block[active], bars[active]
     else:
-        active = torch.arange(len(block))
+        active = torch.arange(len(block), device="cpu")
     passing = (block >= bars[:, None]).numpy()
     if RESCORING_COST * np.count_nonzero(passing) > len(left.codes) * len(right.codes):
         return None
@@ -90,14 +90,15 @@ def candidates(left: Codes, right: Codes, floors: np.ndarray | float) -> tuple[n
 def rescored(left: Tensor, right: Tensor, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """The exact products of some pairs of quantised rows, given in order of row and then of column."""
     if len(rows) < max(FEW_PAIRS, len(right) // 4):  # gathering them costs less than widening every row
-        return exact.paired_products(left[torch.as_tensor(rows)], right[torch.as_tensor(columns)]).numpy()
+        return exact.paired_products(left[torch.from_numpy(rows)], right[torch.from_numpy(columns)]).numpy()
     starts, places = np.searchsorted(rows, np.arange(len(left) + 1)), columns.astype(np.int64)
     with torch.autocast("cpu", enabled=False):
         wanted = torch.sparse_csr_tensor(
             torch.from_numpy(starts),
             torch.from_numpy(places),
-            torch.zeros(len(rows), dtype=torch.float32),
+            torch.zeros(len(rows), dtype=torch.float32, device="cpu"),
             (len(left), len(right)),
+            device="cpu",
             check_invariants=False,
         )
         scores: np.ndarray = torch.sparse.sampled_addmm(wanted, left.float(), right.float().T, beta=0).values().numpy()
@@ -124,6 +125,6 @@ def is_worthwhile() -> bool:
     """Whether this processor multiplies int8 exactly, and much faster than float32. Without VNNI it does not."""
     if not _is_exact():
         return False
-    codes = torch.ones(512, 512, dtype=torch.int8)
+    codes = torch.ones(512, 512, dtype=torch.int8, device="cpu")
     floats = codes.float()
     return exact.time_ratio(lambda: torch._int_mm(codes, codes.T), lambda: exact.products(floats, floats)) < 0.6

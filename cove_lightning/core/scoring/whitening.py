@@ -46,7 +46,7 @@ class Whitening:
                 "identities, and check that the encoder has not collapsed.",
                 InputWarning,
             )
-            root = torch.eye(len(mean), dtype=torch.float64)
+            root = torch.eye(len(mean), dtype=torch.float64, device="cpu")
         return cls(mean.round_().to(cohort.device), root.mul_(STEPS).round_().to(cohort.device))
 
     @classmethod

@@ -38,7 +38,7 @@ def propose(tables: Sequence[Tensor], seed: int) -> Proposed:
     keys = [hashing.salted(hashing.row_keys(each.cpu().numpy()), "matching", seed) for each in tables]
     orders = [np.argsort(each, kind="stable") for each in keys]
     score = _score_of(tables, keys)
-    left, *right = (score.units(each[torch.as_tensor(order)]) for each, order in zip(tables, orders, strict=True))
+    left, *right = (score.units(each[torch.from_numpy(order)]) for each, order in zip(tables, orders, strict=True))
     if right:
         with feedback.progress("Comparing pairs", len(left) * len(right[0])) as advance:
             forward, backward = neighbours(left, right[0], CANDIDATES, advance)
@@ -62,7 +62,7 @@ def propose(tables: Sequence[Tensor], seed: int) -> Proposed:
 def _score_of(tables: Sequence[Tensor], keys: Sequence[np.ndarray]) -> Score:
     """The whitened score, fitted on the rows of lowest key, or the cosine where that score cannot take these rows."""
     last = np.sort(np.concatenate(keys))[: options.MAX_COHORT][-1]
-    chosen = (torch.as_tensor(np.flatnonzero(own <= last)[: options.MAX_COHORT]) for own in keys)
+    chosen = (torch.from_numpy(np.flatnonzero(own <= last)[: options.MAX_COHORT]) for own in keys)
     cohort = torch.cat([each[rows] for each, rows in zip(tables, chosen, strict=True)])
     if cohort.shape[1] > options.MAX_WHITENED_WIDTH or (cohort == cohort[0]).all():
         return Score()

@@ -118,7 +118,7 @@ def _calibration_scores(population: Population, units: Units, draw: SearchDraw, 
     own, owners = population.identity[calibrating], population.identity[draw.enrolled]
     for rows, columns, block in pairs.score_blocks(units[calibrating], units[draw.enrolled]):
         _, down, across = np.intersect1d(own[rows], owners[columns], assume_unique=True, return_indices=True)
-        block[torch.as_tensor(down), torch.as_tensor(across)] = -torch.inf
+        block[torch.from_numpy(down), torch.from_numpy(across)] = -torch.inf
         best[rows] = np.maximum(best[rows], block.amax(dim=1).cpu().numpy())
     return best
 

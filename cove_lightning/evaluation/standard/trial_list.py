@@ -1,9 +1,10 @@
 """A fixed list of trials, such as VoxCeleb's or LFW's, and its figures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from cove_lightning.core.intake import take_in
@@ -75,6 +76,10 @@ class TrialList:
             probes, references, same = probes[~own], references[~own], _checked_labels(same[~own])
             folds = None if folds is None else folds[~own]
         return cls(vectors, probes, references, same, folds, np.array(sides) == REFERENCE if sides else None, cohort)
+
+    def to(self, device: torch.device) -> "TrialList":
+        """Return the same list with its rows on another device."""
+        return replace(self, vectors=self.vectors.to(device))
 
     def own_score(self, settings: Settings) -> Score:
         """The score of a list without identities, from which no cohort can be held out."""
