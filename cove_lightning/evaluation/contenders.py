@@ -2,14 +2,16 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from inspect import signature
 from itertools import combinations, product
 from typing import Any
 
 import numpy as np
+import torch
 from scipy.special import ndtri
 
-from cove_lightning.core import hashing, options
+from cove_lightning.core import devices, hashing, options
 from cove_lightning.core.encoder_match import description_of
 from cove_lightning.core.options import DEFAULT_COHORT_SHARE
 from cove_lightning.core.scoring.scores import needs_cohort
@@ -24,7 +26,9 @@ from cove_lightning.overlap.record import look_up
 from cove_lightning.report.comparison import Comparison
 from cove_lightning.report.gaps import Difference, Gate, SearchDifference, allowed_drop
 from cove_lightning.report.overlap import with_encoder
+from cove_lightning.report.records import Code
 from cove_lightning.report.render.headline import COVERAGE
+from cove_lightning.report.report import Report
 
 
 def compare(
@@ -158,9 +162,9 @@ def compare_rows(
         if not encoders:
             reports[name] = run(None, replace(settings, cohort=None), trials=trials[encoder])
             continue
-        protocol = Protocol(aligned[encoder], settings)
-        measured[name] = measure(protocol, reweight=True, trials=trials.get(encoder))
-        reports[name] = report = summarise(protocol, measured[name])
+        work = partial(_measured_on, aligned[encoder], settings, trials.get(encoder))
+        measured[name], report = devices.scoring_on(aligned[encoder].device, work)
+        reports[name] = report
         if report.mistakes and aligned[encoder].embeddings.sample_ids != encoders[encoder].embeddings.sample_ids:
             reports[name] = replace(report, mistakes=report.mistakes.without_ids())  # those were made up here
     first = next(iter(measured.values()), Measurements())
@@ -175,14 +179,23 @@ def compare_rows(
             dirs = {name: (each.searches[rule].dir, each.searches[rule].reweighted) for name, each in measured.items()}
             search_differences += [SearchDifference(rule.fpir, *gap) for gap in _gaps(dirs)]
     fars = list(dict.fromkeys(row.far for row in reports[names[0]].results))
+    over_far = [name for name, report in reports.items() if Code.OVER_LEVEL in report.warning_codes]
     return Comparison(
-        gate=None if baseline is None else Gate.over(differences, names, fars, baseline, drop),
+        gate=None if baseline is None else Gate.over(differences, names, fars, baseline, drop, over_far),
         reports=reports,
         differences=differences,
         search_differences=search_differences,
         coverage=COVERAGE,
         format_version=max(report.format_version for report in reports.values()),
     )
+
+
+def _measured_on(
+    data: RowsByRole, settings: Settings, trials: TrialList | None, device: torch.device
+) -> tuple[Measurements, Report]:
+    protocol = Protocol(data.to(device), settings)
+    measured = measure(protocol, reweight=True, trials=trials and trials.to(device))
+    return measured, summarise(protocol, measured)
 
 
 def contender_name(encoder: str, score: str, encoders: int, scores: int) -> str:

@@ -137,6 +137,7 @@ class Measurements:
         cells: Each rule's figures within each group, under `per_group`.
         searches: The figures of each FPIR in reach, among those asked for and those of the curve.
         tied: Whether a long run of equal scores spans the strictest FAR's budget.
+        copy_share: The share of the genuine trials whose two embeddings are equal.
         zoo_indices: By FAR, the tail's zoo index, where diagnostics or a FAR over its level call for it.
         reweighted: By FAR, COVE's TAR under each reweighting of the identities, if that was asked for.
         standard, listed: The figures without a guarantee, over all pairs and on a trial list.
@@ -148,6 +149,7 @@ class Measurements:
     groups: list[GroupResult] = field(default_factory=list)
     sampling: Sampling = Sampling()
     tied: bool = False
+    copy_share: float | None = None
     shift_p_value: float | None = None
     zoo_indices: dict[float, float | None] = field(default_factory=dict)
     diagnostics: Diagnostics | None = None

@@ -103,7 +103,7 @@ def _explained(protocol: Protocol, measured: Measurements, done: DrawResults | N
     settings, whole, fars = protocol.settings, protocol.whole, protocol.reachable
     genuine = done.genuine if done else GenuineTrials(whole)
     separation, mistakes = explaining.explain(whole, genuine, done, protocol.fars)
-    measured = replace(measured, separation=separation, mistakes=mistakes)
+    measured = replace(measured, separation=separation, mistakes=mistakes, copy_share=genuine.copy_share())
     if not settings.diagnostics:
         rates = {far: measured.figures[settings.cove(far)].far.mean or 0 for far in fars if settings.split != "random"}
         fars = [far for far, rate in rates.items() if rate > protocol.calibrated.level(settings.cove(far))]

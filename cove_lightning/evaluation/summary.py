@@ -82,6 +82,7 @@ def _report(setup: Setup, measured: Measurements, **rest: Any) -> Report:
         metrics=measured.standard.values if measured.standard else {},
         metric_counts=measured.standard.counts if measured.standard else None,
         cmc=measured.standard.cmc if measured.standard else [],
+        copy_share=measured.copy_share,
         trials=measured.listed,
         separation=measured.separation,
         mistakes=measured.mistakes,

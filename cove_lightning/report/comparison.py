@@ -12,15 +12,16 @@ from cove_lightning.report import leaderboard, sharing
 from cove_lightning.report.gaps import Difference, Gate, SearchDifference
 from cove_lightning.report.in_checkpoints import is_checkpoint
 from cove_lightning.report.records import Code
-from cove_lightning.report.render import headline, metric_section, mistakes, pages, terminal
+from cove_lightning.report.render import headline, metric_section, mistakes, pages, search_section, terminal
 from cove_lightning.report.render.elements import MISSING, Block, Picture, TableBlock, Text, far_text, odds_text
 from cove_lightning.report.render.mistakes import DET
-from cove_lightning.report.report import FORMAT_VERSION, Report, of_checkpoint
+from cove_lightning.report.report import FORMAT_VERSION, Report, migrated, of_checkpoint
 from cove_lightning.storage import files, folders, locks
 from cove_lightning.storage.reports import COMPARISON, COMPARISON_PLOT, Layout, with_list
 
 FILE = "comparison.json"
 FEW_IDENTITIES = 100
+_BEST = "best"
 _TAR_CAPTION = (
     "Each TAR with its own 95% interval for new identities. All were tried on the same identities, so a gap can be "
     "clear even where these overlap: the table says which are."
@@ -51,7 +52,7 @@ class Comparison(terminal.Printable):
     def of_reports(
         cls, reports: Mapping[str, Any] | Sequence[Any], *, name: str = sharing.DEFAULT_NAME
     ) -> "Comparison":
-        """Rank those of some reports whose fingerprints agree, and say in `left_out` why the others cannot be compared.
+        """Rank the largest set of reports that agree on their data and protocol. `left_out` says why others are not.
 
         Args:
             reports: Folders, checkpoints or Hub repositories; or a mapping from names to those or to `Report`s.
@@ -61,8 +62,13 @@ class Comparison(terminal.Printable):
             ValueError: If no two of them can be compared.
         """
         sources = reports if isinstance(reports, Mapping) else {os.fspath(each): each for each in listed(reports)}
-        loaded = {key: _report_of(each, name) for key, each in sources.items()}
-        left_out = leaderboard.reasons_to_leave_out(loaded)
+        loaded, left_out = {}, {}
+        for key, source in sources.items():
+            try:
+                loaded[key] = _report_of(source, name)
+            except (OSError, ValueError) as error:
+                left_out[key] = f"its report cannot be read. {error}".removesuffix(".")
+        left_out |= leaderboard.reasons_to_leave_out(loaded)
         kept = {key: report for key, report in loaded.items() if key not in left_out}
         if len(kept) < 2:
             reasons = "".join(f" {_left_out(key, reason)}" for key, reason in left_out.items())
@@ -81,7 +87,8 @@ class Comparison(terminal.Printable):
         """Read the comparison that was saved in a folder. It raises `ValueError` if that is damaged or too new."""
         path = Path(folder).expanduser() / FILE
         with locks.reading(path.parent):
-            return files.from_json(path.read_bytes(), cls, FORMAT_VERSION, path)
+            stored = files.from_json(path.read_bytes(), cls, FORMAT_VERSION, path)
+        return replace(stored, reports={name: migrated(report) for name, report in stored.reports.items()})
 
     def ranking(self, far: float) -> list[str]:
         """The contenders' names, from the highest TAR at a FAR down. It raises `ValueError` for a FAR not compared."""
@@ -202,7 +209,10 @@ class Comparison(terminal.Printable):
             for name, report in self.reports.items()
             if report.picked_checkpoint or Code.OVERLAP in report.warning_codes
         ]
-        return [Text(self._lead(next(iter(self.reports.values()))), "lead"), *flattered]
+        unchecked = [] if self.paired else leaderboard.without_inputs(self.reports)
+        note = f"Only their labels were checked for {', '.join(unchecked)}, which record no hash of their inputs."
+        notes = [Text(note, "note")] if unchecked else []
+        return [Text(self._lead(next(iter(self.reports.values()))), "lead"), *flattered, *notes]
 
     def _lead(self, first: Report) -> str:
         row = headline.leading_row(first)
@@ -216,7 +226,27 @@ class Comparison(terminal.Printable):
         verdict = "is clear" if gap.low is not None and gap.low > 0 else "may be chance"
         ending = f"That gap {verdict}." if gap.difference else "They are tied."
         asked = f"Asked for a false-accept rate of {odds_text(far)}"
-        return f"{asked}, COVE accepts {high} of true matches with {best}, and {low} with {second}. {ending}"
+        accepts = f"{asked}, COVE accepts {high} of true matches with {best}, and {low} with {second}."
+        measured = [
+            f"{headline.measured_text(report.result(far).measured_far or 0)} with {name}"
+            for name, report in self.reports.items()
+            if headline.ran_over(report, report.result(far))
+        ]
+        over = f" On the identities tried it ran over that rate, at {' and '.join(measured)}." if measured else ""
+        if self._mark("FAR", far, best) != _BEST:
+            ending = "No winner is named, since that rate is not kept for the leader."
+        return f"{accepts}{over} {ending}"
+
+    def _mark(self, asked: str, rate: float, name: str) -> str:
+        """What a table calls the contender with the highest figure at a FAR or an FPIR."""
+        report = self.reports[name]
+        if asked == "FAR":
+            ran_over = headline.ran_over(report, report.result(rate))
+        else:
+            ran_over = search_section.ran_over(report, report.search(rate))
+        if ran_over:
+            return f"over the {asked}"
+        return "trained on these" if Code.OVERLAP in report.warning_codes else _BEST
 
     def _table(
         self,
@@ -231,7 +261,7 @@ class Comparison(terminal.Printable):
         for at, own in rates.items():
             best, *_ = ranking = sorted(own, key=lambda name: -(own[name] or 0))
             for name in ranking:
-                behind = ("best", "", "") if name == best else _gap(gaps[at, best, name])
+                behind = (self._mark(asked, at, best), "", "") if name == best else _gap(gaps[at, best, name])
                 rows.append([far_text(at), name, f"{own[name]:.4f}", *behind])
         return TableBlock(
             [asked, "name", figure, "behind by", f"{self.coverage:.0%} interval", "clear"], rows, labels=2
@@ -253,7 +283,7 @@ def _gate_blocks(gate: Gate, coverage: float) -> list[Block]:
     verdict = {
         True: f"The gate is passed: no contender's interval reaches below {bar}.",
         False: f"The gate is failed: some contender's interval reaches below {bar}.",
-        None: "The gate cannot be judged: each FAR must be in reach, and an interval takes two draws or more.",
+        None: "The gate cannot be judged: each FAR must be in reach and be kept, and an interval takes two draws.",
     }[gate.passed]
     rows = [
         [

@@ -46,7 +46,8 @@ class Gate:
     """Whether no contender's TAR can be more than `max_drop` under the baseline's, at any FAR. It is true if so.
 
     Attributes:
-        passed: None if that cannot be told, because a FAR is unreachable or a difference has no interval.
+        passed: None if that cannot be told, because a FAR is unreachable, a difference has no interval, or a contender
+            measured significantly more than the FAR, which buys it true matches.
     """
 
     baseline: str
@@ -65,8 +66,9 @@ class Gate:
         fars: Sequence[float],
         baseline: str,
         drop: float,
+        over_far: Collection[str],
     ) -> "Gate":
-        """The gate of some contenders at the FARs that were asked for."""
+        """The gate of some contenders at the FARs that were asked for. Those in `over_far` cannot pass it."""
         gains = {(each.better, each.worse, each.far): (each.difference, each.low, each.high) for each in differences}
         for (better, worse, far), (gain, low, high) in list(gains.items()):
             gains[worse, better, far] = (-gain, high and -high, low and -low)
@@ -74,7 +76,8 @@ class Gate:
         for name in (name for name in names if name != baseline):
             for far in fars:
                 difference, low, high = gains.get((name, baseline, far), (None, None, None))
-                checks.append(GateCheck(name, far, difference, low, high, None if low is None else low >= -drop))
+                passed = None if low is None or (low >= -drop and name in over_far) else low >= -drop
+                checks.append(GateCheck(name, far, difference, low, high, passed))
         verdicts = [check.passed for check in checks]
         return cls(baseline, drop, None if None in verdicts or not verdicts else all(verdicts), checks)
 

@@ -1,6 +1,5 @@
 """Ranking reports that were made apart: which of them can be compared, and by how much they differ."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import combinations
 from math import hypot
@@ -12,27 +11,35 @@ from cove_lightning.report.render.headline import COVERAGE, cove_rows
 
 
 def reasons_to_leave_out(reports: Mapping[str, Findings]) -> dict[str, str]:
-    """Why each report cannot join the largest set whose fingerprints agree. Of equal sets, the first is kept."""
+    """Say why each report cannot join the largest set in which every two agree. Their order plays no part."""
     reasons = {}
     for name, report in reports.items():
         if not cove_rows(report):
             reasons[name] = "it has no TAR at a guaranteed FAR"
         elif report.fingerprint is None:
             reasons[name] = "it is of a release that recorded no fingerprint, so evaluate it again"
-    usable = {name: report for name, report in reports.items() if name not in reasons}
-    sizes = Counter(report.fingerprint for report in usable.values())
-    leader = max(usable, key=lambda name: sizes[usable[name].fingerprint], default="")
-    shared = {row.far for row in cove_rows(usable[leader])} if usable else set()
-    for name, report in usable.items():
-        own = {row.far for row in cove_rows(report)}
-        if report.fingerprint != usable[leader].fingerprint:
-            reasons[name] = f"beside {leader}, it has {' and '.join(_unlike(report, usable[leader]))}"
-        elif len({_inputs_hash(report), _inputs_hash(usable[leader])} - {None}) > 1:
+    usable = {name: reports[name] for name in sorted(reports) if name not in reasons}
+    # A report that records no inputs agrees with any, so those that record theirs lead, and win ties.
+    leaders = sorted(usable, key=lambda name: _inputs_hash(usable[name]) is None)
+    objections = [_objections(usable, leader, row.far) for leader in leaders for row in cove_rows(usable[leader])]
+    return reasons | min(objections, key=len, default={})
+
+
+def without_inputs(reports: Mapping[str, Findings]) -> list[str]:
+    """Return the names of the reports that record no hash of their inputs."""
+    return [name for name, report in reports.items() if _inputs_hash(report) is None]
+
+
+def _objections(reports: Mapping[str, Findings], leader: str, far: float) -> dict[str, str]:
+    """Why each report cannot be ranked beside a leader at one FAR."""
+    reasons = {}
+    for name, report in reports.items():
+        if report.fingerprint != reports[leader].fingerprint:
+            reasons[name] = f"beside {leader}, it has {' and '.join(_unlike(report, reports[leader]))}"
+        elif _inputs_hash(report) not in (None, _inputs_hash(reports[leader])):
             reasons[name] = f"beside {leader}, it has other inputs under the same labels"
-        elif shared.isdisjoint(own):
+        elif far not in {row.far for row in cove_rows(report)}:
             reasons[name] = "it has none of the FARs that the others share"
-        else:
-            shared &= own
     return reasons
 
 
@@ -52,7 +59,7 @@ def unpaired_differences(reports: Mapping[str, Findings]) -> Iterator[Difference
 
 
 def _inputs_hash(report: Findings) -> str | None:
-    """The hash of the images, clips or texts, which the commands record. That of a file of embeddings is not one."""
+    """The hash of the images, clips or texts, where that was recorded. That of a file of embeddings is not one."""
     data = report.data or {}
     return data.get("sha256") if "modality" in data else None
 

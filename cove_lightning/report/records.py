@@ -360,6 +360,7 @@ class Findings:
     searches: list[SearchResult] = field(default_factory=list)
     search_curve: list[tuple[float, float]] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
+    copy_share: float | None = None
     metric_counts: MetricCounts | None = None
     cmc: list[tuple[int, float]] = field(default_factory=list)
     trials: ListedTrials | None = None

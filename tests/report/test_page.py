@@ -64,7 +64,7 @@ def test_under_a_shift_nothing_is_called_guaranteed():
         report = evaluate(**shifted(), **QUICK)
     for each in (report, replace(report, shift_p_value=0.5), replace(report, warnings=[], warning_codes=[])):
         assert "not promised here" in lead(each)
-        assert f"it measured {report.result(0.1).measured_far:.0%}" in lead(each)
+        assert f"it measured {report.result(0.1).measured_far:.1%}" in lead(each)
         assert "guaranteed" not in lead(each)
 
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from cove_lightning.core import genuine
+from cove_lightning.core import genuine, hashing
 from cove_lightning.core.population import Population
 from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.evaluation.calibration_cells import Cell
@@ -108,6 +108,11 @@ class GenuineTrials(Trials):
     def cumulative_tar(self) -> np.ndarray:
         """Entry i is the TAR when the first i trials are accepted."""
         return np.r_[0, np.cumsum(self.weights)] / max(len(self.members), 1)
+
+    def copy_share(self) -> float:
+        """Return the share of the trials whose two embeddings are equal, weighted as in the TAR."""
+        contents = hashing.row_keys(self.population.vectors.cpu().numpy())
+        return float(self.weights[contents[self.probes] == contents[self.references]].sum() / max(len(self.members), 1))
 
     def rates(self, accepted: Accepted) -> np.ndarray:
         """Each member's TAR."""

@@ -6,7 +6,7 @@ from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.options import SMALLEST_RATE
 from cove_lightning.core.rules import Cove
 from cove_lightning.report.records import Findings, Result
-from cove_lightning.report.render import headline
+from cove_lightning.report.render import headline, search_section
 from cove_lightning.report.render.elements import Block, Text, odds_text
 from cove_lightning.report.render.headline import share_text
 
@@ -14,7 +14,7 @@ GOOD_TAR = 0.95
 WORTHWHILE_GAIN = 0.02
 WIDE_INTERVAL = 0.05
 HIGH_ZOO_INDEX = 1.0
-_UNDER_SHIFT = "Calibrate on identities like those that you will meet. Until then the FAR is not promised for them."
+_UNDER_SHIFT = "Calibrate on identities like those that you will meet. Until then no rate is promised for them."
 _CHOSEN = "Then calibrate on identities that played no part in this choice."
 
 
@@ -23,9 +23,32 @@ def advice_blocks(report: Findings) -> list[Block]:
     if not report.results:
         return []
     row = headline.leading_row(report)
-    steps = [_UNDER_SHIFT] if headline.is_shifted(report) else []
-    steps += [*_labels(report), *_score(report, row), *(_tar(report, row) if row else ()), *_reach(report)]
+    steps = [
+        *_shift(report),
+        *_labels(report),
+        *_score(report, row),
+        *(_tar(report, row) if row else ()),
+        *_reach(report),
+    ]
     return [Text("What would help", "heading"), *(Text(step, "item") for step in steps)] if steps else []
+
+
+def _shift(report: Findings) -> Iterator[str]:
+    excesses = [
+        ((row.measured_far or 0) / row.far, f"a FAR of {odds_text(row.far)}")
+        for row in headline.cove_rows(report)
+        if headline.ran_over(report, row)
+    ]
+    excesses += [
+        ((row.measured_fpir or 0) / row.fpir, f"an FPIR of {odds_text(row.fpir)}")
+        for row in report.searches
+        if search_section.ran_over(report, row)
+    ]
+    if excesses:
+        times, asked = max(excesses)
+        yield f"{_UNDER_SHIFT} Asked for {asked}, the identities tried here measured {times:.2f} times that."
+    elif headline.is_shifted(report):
+        yield _UNDER_SHIFT
 
 
 def _labels(report: Findings) -> Iterator[str]:

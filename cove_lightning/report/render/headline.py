@@ -46,10 +46,20 @@ def is_promised(report: Findings) -> bool:
     return not is_shifted(report) and Code.OVERLAP not in report.warning_codes
 
 
+def ran_over(report: Findings, row: Result) -> bool:
+    """Whether identities that were kept apart from calibration measured a higher FAR than was asked for."""
+    return report.settings.split != "random" and (row.measured_far or 0) > row.far
+
+
 def lead(report: Findings) -> Text:
     """At this FAR this share of true matches is accepted, and whether that is promised."""
     if (row := leading_row(report)) is None:
         return Text(_without_a_tar(report), "lead")
+    copies = f" Of the true matches, {share_text(report.copy_share)} are exact copies." if report.copy_share else ""
+    return Text(_with_a_tar(report, row) + copies, "lead")
+
+
+def _with_a_tar(report: Findings, row: Result) -> str:
     settings = report.settings
     who = "COVE" if rule_named(row.rule).is_default else f"COVE's rule {row.rule}"
     between = ""
@@ -57,20 +67,16 @@ def lead(report: Findings) -> Text:
         between = f" between a probe and a {'template' if settings.template_size else 'reference'}"
     accepts = f"{who} accepts {share_text(row.tar)} of true matches{between}"
     far = odds_text(row.far)
+    unpromised = f"{accepts} when asked for a false-accept rate of {far}, but that rate is not promised here"
     if Code.OVERLAP in report.warning_codes:
-        return Text(
-            f"{accepts} when asked for a false-accept rate of {far}, but that rate is not promised here: some of "
-            "these identities trained or chose the encoder.",
-            "lead",
-        )
+        return f"{unpromised}: some of these identities trained or chose the encoder."
     if is_shifted(report):
-        measured = "" if row.measured_far is None else f", and on them it measured {_measured(row.measured_far)}"
-        return Text(
-            f"{accepts} when asked for a false-accept rate of {far}, but that rate is not promised here: the "
-            f"identities tried are unlike those that calibrate{measured}.",
-            "lead",
-        )
-    return Text(f"{accepts} at a false-accept rate of at most {far}, a rate that is {_promise(report)}.", "lead")
+        measured = "" if row.measured_far is None else f", and on them it measured {measured_text(row.measured_far)}"
+        return f"{unpromised}: the identities tried are unlike those that calibrate{measured}."
+    promised = f"{accepts} at a false-accept rate of at most {far}, a rate that is {_promise(report)}."
+    if ran_over(report, row):
+        return f"{promised} On the identities tried it ran over that, at {measured_text(row.measured_far or 0)}."
+    return promised
 
 
 def sense(report: Findings) -> str:
@@ -92,8 +98,9 @@ def _promise(report: Findings) -> str:
     return f"guaranteed {sense(report)}{where} for {pairs}new identities like {like}{only_if(report)}"
 
 
-def _measured(rate: float) -> str:
-    return f"1 in {1 / rate:,.0f}" if 0 < rate < 0.1 else f"{rate:.0%}"
+def measured_text(rate: float) -> str:
+    """A measured rate, as odds where it is small."""
+    return f"1 in {1 / rate:,.0f}" if 0 < rate < 0.02 else f"{rate:.1%}"
 
 
 def _without_a_tar(report: Findings) -> str:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from cove_lightning.core.rules import rule_named
 from cove_lightning.core.rules.compared import Oracle, Quantile
-from cove_lightning.report.records import Findings, Result
+from cove_lightning.report.records import Code, Findings, Result
 from cove_lightning.report.render import group_section, guarantee, headline, mistakes
 from cove_lightning.report.render.advice import advice_blocks
 from cove_lightning.report.render.elements import MISSING, Block, Picture, TableBlock, Text, far_text, number, rate_text
@@ -113,6 +113,7 @@ def card_blocks(report: Findings, data_name: str) -> list[Block]:
     else:
         sentences.append(f"Pairs get the {settings.score} score.")
     sentences += [_PICKED[report.picked_checkpoint]] if report.picked_checkpoint is not None else []
+    sentences += _other_similarity(report)
     sentences += ["The full report has warnings."] if report.warnings or report.data_warnings else []
     return [
         Text("Verification with COVE", "heading"),
@@ -152,7 +153,16 @@ def _cautions(report: Findings) -> list[Block]:
     chained = (report.data or {}).get("assumed_distinct") and headline.promised_rows(report)
     warnings = [*([_ASSUMED_DISTINCT] if chained else []), *report.data_warnings, *report.warnings]
     picked = [] if report.picked_checkpoint is None else [Text(_PICKED[report.picked_checkpoint])]
-    return [*(Text(warning, "warning") for warning in warnings), *picked]
+    return [*(Text(warning, "warning") for warning in warnings), *picked, *map(Text, _other_similarity(report))]
+
+
+def _other_similarity(report: Findings) -> list[str]:
+    """A sentence if the model's makers score it otherwise than by the directions of its embeddings."""
+    if (declared := (report.encoder or {}).get("similarity")) is None:
+        return []
+    name = "dot product" if declared == "dot" else f"{declared} distance"
+    score = "the cosine" if report.settings.score == "cosine" else f"{report.settings.score}, which rests on the cosine"
+    return [f"This model declares the {name}, but was scored by {score}. Its makers' figures may differ."]
 
 
 def _answer(report: Findings) -> list[Block]:
@@ -162,11 +172,12 @@ def _answer(report: Findings) -> list[Block]:
     promise = guarantee.promise(
         settings.num_calibration, settings.confidence, settings.probe_in_calibration, per_group=settings.per_group
     )
+    kept = f" {promise.text}" if _states_the_promise(report) else ""
     return [
         headline.lead(report),
         *_cautions(report),
         *headline.at_a_glance(report),
-        Text(f"COVE decides a pair by comparing it with a calibration set of other identities. {promise.text}"),
+        Text(f"COVE decides a pair by comparing it with a calibration set of other identities.{kept}"),
         *guarantee.layout(
             two_sided=settings.two_sided, template_size=settings.template_size, across_sessions=settings.across_sessions
         ),
@@ -174,7 +185,12 @@ def _answer(report: Findings) -> list[Block]:
 
 
 def _conditions(report: Findings) -> list[Block]:
-    return [Text("That holds on these conditions:"), *guarantee.CONDITIONS] if headline.promised_rows(report) else []
+    return [Text("That holds on these conditions:"), *guarantee.CONDITIONS] if _states_the_promise(report) else []
+
+
+def _states_the_promise(report: Findings) -> bool:
+    """Identities like those that trained the encoder get no promise at all."""
+    return bool(headline.promised_rows(report)) and Code.OVERLAP not in report.warning_codes
 
 
 def _details(report: Findings) -> list[Block]:
@@ -234,7 +250,8 @@ def _over_level(row: Result) -> str:
 
 
 def _data_notes(report: Findings) -> list[str]:
-    data = report.data or {}
+    # The warnings about the data count the cut samples too, and name them.
+    data = (report.data or {}) | ({"cut": 0} if report.data_warnings else {})
     notes = [text.format(value) for key, text in _DATA_NOTES.items() if (value := data.get(key))]
     if left_out := data.get("left_out"):
         counts = ", ".join(f"{count:,} ({reason.replace('_', ' ')})" for reason, count in left_out.items())

@@ -48,9 +48,19 @@ def search_blocks(report: Findings, *, brief: bool) -> Iterator[Block]:
 
 def _promise(report: Findings, row: SearchResult) -> str:
     rate = odds_text(row.fpir)
-    if headline.is_shifted(report) or Code.OVER_FPIR in report.warning_codes:
-        return f"meant to be at most {rate}, but is not promised here: it measured {rate_text(row.measured_fpir)}"
+    measured = headline.measured_text(row.measured_fpir or 0)
+    if not headline.is_promised(report) or Code.OVER_FPIR in report.warning_codes:
+        return f"meant to be at most {rate}, but is not promised here: it measured {measured}"
+    if ran_over(report, row):
+        return (
+            f"promised to be at most {rate} for strangers like those that calibrate, but here ran over, at {measured}"
+        )
     return f"at most {rate}, guaranteed {headline.sense(report)}{headline.only_if(report)}"
+
+
+def ran_over(report: Findings, row: SearchResult) -> bool:
+    """Whether strangers that were kept apart from calibration measured a higher FPIR than was asked for."""
+    return report.settings.split != "random" and (row.measured_fpir or 0) > row.fpir
 
 
 def _figures(row: SearchResult) -> list[str]:
