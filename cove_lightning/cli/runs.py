@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 from hashlib import file_digest
 from pathlib import Path
 
+import numpy as np
+
 from cove_lightning.cli import preparing
 from cove_lightning.cli.console import as_flags
 from cove_lightning.cli.requests import DEFAULT_DATA, Run
 from cove_lightning.core import doubts, encoder_match, options, roles
 from cove_lightning.core.rows import Rows
+from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.scores import needs_cohort
 from cove_lightning.data import reading
 from cove_lightning.data.benchmarks.catalogue import BENCHMARKS
@@ -20,7 +23,6 @@ from cove_lightning.evaluation import api
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.standard.trial_list import TrialList
 from cove_lightning.report.overlap import with_encoder
-from cove_lightning.report.records import Code
 from cove_lightning.report.report import Report
 
 
@@ -55,7 +57,7 @@ class PreparedRun:
         main = sources["embeddings"]
         for each in sources.values():
             encoder_match.require_same(main.encoder, each.encoder, each.name)
-        device = "cuda" if run.preparation.machine.uses_cuda else "cpu"
+        device = run.preparation.machine.scoring_device
         data = RowsByRole(**{role: rows.to(device) for role, rows in _by_role(run, sources).present().items()})
         is_labelled, trials = "identities" in main.labels, None
         if main.trials:
@@ -109,7 +111,6 @@ class LoadedRun:
             data["modality"] = modality_of(main.dataset)
         is_checked = self.run.check_overlap and self.is_labelled
         report = with_encoder(report, main.encoder, self.data.identities() if is_checked else ())
-        api.warn_of_remarks(report, only=Code.OVERLAP)
         cautions = () if is_shown else main.cautions
         return replace(
             report,
@@ -178,6 +179,9 @@ def _by_role(run: Run, sources: Mapping[str, Source]) -> RowsByRole:
         cut = roles.rows_by_role(identities, {"cohort": share, "rest": 1 - share}, run.settings.seed)
         parts["cohort"] = everyone[[first[row] for row in cut["cohort"]]]
         first = [first[row] for row in cut["rest"]]
+        # A benchmark may hold one image under two identities, and a cohort must hold no sample that is scored.
+        is_scored = exact.are_among(parts["cohort"].vectors, everyone[first + second].vectors)
+        parts["cohort"] = parts["cohort"][np.flatnonzero(~is_scored).tolist()]
     if run.settings.split == "fixed" and run.calibration is None:
         return RowsByRole(**parts | {"embeddings": everyone[second], "calibration": everyone[first]})
     return RowsByRole(**parts | {"embeddings": everyone[first + second]})

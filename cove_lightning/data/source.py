@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from cove_lightning.core import hashing
 from cove_lightning.core.rows import REFERENCE
 
 STAND_IN_WIDTH = 8
@@ -101,7 +102,7 @@ class Source:
 
     def with_stand_ins(self, width: int = STAND_IN_WIDTH) -> "Source":
         """Its labels on made-up embeddings, so that what those alone decide is refused before any long work."""
-        made_up = np.random.default_rng(0).random((len(self), width), dtype=np.float32) + 1
+        made_up = hashing.generator("stand-ins", self.name).random((len(self), width), dtype=np.float32) + 1
         return replace(self, embeddings=made_up, encoder=None, doubts=())
 
 

@@ -17,7 +17,7 @@ from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.standard.trial_list import TrialList, measure_listed
 from cove_lightning.evaluation.summary import summarise, summarise_list
 from cove_lightning.report.overlap import with_encoder
-from cove_lightning.report.records import Code, Remark
+from cove_lightning.report.records import Remark
 from cove_lightning.report.report import Report
 
 
@@ -188,8 +188,7 @@ def warn_of_inputs(doubts: Sequence[str]) -> None:
         warn(doubt, InputWarning)
 
 
-def warn_of_remarks(report: Report, prefix: str = "", *, only: Code | None = None) -> None:
-    """Give each of a report's `warnings`, or those of one code, as the class that its code calls for."""
+def warn_of_remarks(report: Report, prefix: str = "") -> None:
+    """Give each of a report's `warnings` as the class that its code calls for."""
     for remark in map(Remark, report.warning_codes, report.warnings):
-        if only in (None, remark.code):
-            warn(prefix + remark.text, remark.category)
+        warn(prefix + remark.text, remark.category)

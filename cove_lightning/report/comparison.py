@@ -56,7 +56,8 @@ class Comparison(terminal.Printable):
 
         Args:
             reports: Folders, checkpoints or Hub repositories; or a mapping from names to those or to `Report`s.
-            name: The name that they were pushed under. A checkpoint that has none such gives the one that picked it.
+            name: The name that they were pushed under. A saved report needs none, and a checkpoint that has none such
+                gives the one that picked it.
 
         Raises:
             ValueError: If no two of them can be compared.
@@ -187,11 +188,6 @@ class Comparison(terminal.Printable):
         return [
             Text("COVE comparison" + (f" on {data}" if data else ""), "title"),
             *self._answer(),
-            *(
-                Text(f"For {name}: {text}", "warning")
-                for name, report in self.reports.items()
-                for text in report.warnings
-            ),
             *(Text(text, "warning") for text in first.data_warnings),
             *(Text(_left_out(name, reason), "warning") for name, reason in self.left_out.items()),
             *tables,
@@ -205,14 +201,17 @@ class Comparison(terminal.Printable):
     def _answer(self) -> list[Block]:
         """Who leads, and for whom these identities are no fair test."""
         flattered = [
-            Text(f"These identities trained or chose {name}, so its figures may flatter it.", "warning")
+            Text(f"These identities picked the checkpoint of {name}, so its figures may flatter it.")
             for name, report in self.reports.items()
-            if report.picked_checkpoint or Code.OVERLAP in report.warning_codes
+            if report.picked_checkpoint
+        ]
+        warnings = [
+            Text(f"For {name}: {text}", "warning") for name, report in self.reports.items() for text in report.warnings
         ]
         unchecked = [] if self.paired else leaderboard.without_inputs(self.reports)
         note = f"Only their labels were checked for {', '.join(unchecked)}, which record no hash of their inputs."
         notes = [Text(note, "note")] if unchecked else []
-        return [Text(self._lead(next(iter(self.reports.values()))), "lead"), *flattered, *notes]
+        return [Text(self._lead(next(iter(self.reports.values()))), "lead"), *warnings, *flattered, *notes]
 
     def _lead(self, first: Report) -> str:
         row = headline.leading_row(first)
@@ -271,7 +270,11 @@ class Comparison(terminal.Printable):
 def _report_of(source: Any, name: str) -> Report:
     if isinstance(source, Report):
         return source
-    return of_checkpoint(source, name, or_default=True) if is_checkpoint(source) else Report.load(source, name=name)
+    if is_checkpoint(source):
+        return of_checkpoint(source, name, or_default=True)
+    path = Path(source).expanduser()
+    is_one_report = path.is_file() or (path.is_dir() and not (path / "cove").is_dir())
+    return Report.load(source) if is_one_report else Report.load(source, name=name)
 
 
 def _left_out(name: str, reason: str) -> str:

@@ -11,7 +11,6 @@ import msgspec
 
 from cove_lightning.core import options
 from cove_lightning.core.labels import as_labels
-from cove_lightning.core.warning_classes import warn
 from cove_lightning.hub import fetching, remote
 from cove_lightning.report import in_checkpoints, sharing
 from cove_lightning.report.records import Code, Findings, Result, SearchResult
@@ -158,7 +157,7 @@ class Report(Findings, terminal.Printable):
             with locks.reading(path.parent):
                 file, content = str(source), path.read_bytes()
         if name != sharing.DEFAULT_NAME:
-            warn(f"{source} holds no report named {name}, so `name` has no effect: {file} is read.")
+            raise ValueError(f"{source} holds no report named {name}. To read {file}, leave `name` out.")
         return parse_report(content, file)
 
     def plot(self) -> "Figure":

@@ -154,7 +154,7 @@ def test_evaluate_and_compare_look_for_the_overlap_as_the_commands_do(trained, h
     with pytest.warns(GuaranteeWarning, match="For tuned: Of these 30"):
         comparison = compare(both, used["identities"], encoder={"tuned": encoder}, **quick)
     card = comparison.push_to_hub("me/leaderboard").files["README.md"]
-    assert (b"trained or chose tuned" in card, b"trained or chose base" in card) == (True, False)
+    assert (b"For tuned: Of these 30" in card, b"For base" in card) == (True, False)
     with pytest.raises(ValueError, match=r"The gate cannot judge tuned\. Of these 30"):
         compare(both, used["identities"], encoder={"tuned": encoder}, baseline="base", **quick)
     assert compare(
@@ -203,7 +203,8 @@ def test_the_commands_say_what_they_found_and_the_hub_gets_no_hash(trained, cove
     report = Report.load("cove-output")
     assert (report.picked_checkpoint, report.checkpoint, report.warning_codes) == (True, "best.ckpt", [])
     cove("embed", "--data", "train.csv", *TUNED)
-    cove("evaluate", "--data", "cove-embeddings.npz", "--draws", 3, warns="30 trained the encoder")
+    printed = cove("evaluate", "--data", "cove-embeddings.npz", "--draws", 3)
+    assert (printed.out + printed.err).count("30 trained the encoder") == 1
     assert "is not promised here" in " ".join(repr(Report.load("cove-output")).split())
     cove("push", "cove-output", "me/model")
     cove("push", "cove-verifier", "me/model", "--verifier")
@@ -259,7 +260,7 @@ def test_the_best_checkpoint_has_the_report_of_its_own_epoch(cove, hub):
         assert Report.load("me/model", name=name).results == Report.load(best.best_model_path, name=expected).results
     ranking = Comparison.of_reports({"mine": best.best_model_path, "pushed": "me/model"}, name="birds")
     assert ranking.reports["mine"].results == report.results
-    assert "trained or chose mine" in repr(ranking)
+    assert "picked the checkpoint of mine" in repr(ranking)
 
 
 def test_a_checkpoint_without_a_report_of_its_own_says_so():

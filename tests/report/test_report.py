@@ -162,8 +162,8 @@ def test_a_name_that_a_folder_lacks_is_not_passed_over():
     with pytest.raises(FileNotFoundError, match=r"no report named vall\. Its reports are named val"):
         Report.load("logs", name="vall")
     for source in ("logs/cove/val", STORED):
-        with pytest.warns(UserWarning, match="no report named vall"):
-            assert Report.load(source, name="vall") == report
+        with pytest.raises(ValueError, match="no report named vall"):
+            Report.load(source, name="vall")
 
 
 def test_a_report_is_saved_at_a_url_and_over_nothing_else(tmp_path):

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core import options, versions
+from cove_lightning.core import hashing, options, versions
 
 LONGEST = 4095
 CHUNK_VALUES = 1 << 17
@@ -106,6 +106,11 @@ def _ordered_sum(values: Tensor) -> Tensor:
 def are_zero(vectors: Tensor) -> np.ndarray:
     """Which quantised rows have no direction."""
     return ~np.asarray(vectors.numpy().any(axis=1) if vectors.is_cpu else vectors.any(dim=1).cpu())
+
+
+def are_among(vectors: Tensor, others: Tensor) -> np.ndarray:
+    """Which quantised rows equal one of some others."""
+    return np.isin(hashing.row_keys(vectors.cpu().numpy()), hashing.row_keys(others.cpu().numpy()))
 
 
 def require_directions(vectors: Tensor, name: str, describe: Callable[[int], object] = str) -> None:
