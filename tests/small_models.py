@@ -1,11 +1,13 @@
 """Randomly initialised models of real architectures, saved as their libraries save them."""
 
 import json
+import os
 import shutil
 import string
 import warnings
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -35,6 +37,42 @@ TEXT = LAYERS | {
 }
 SPEECH = LAYERS | {"conv_dim": (8,) * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
 SQUARE = {"height": 32, "width": 32}
+CLIP = {
+    "embed_dim": 12,
+    "quick_gelu": True,
+    "vision_cfg": {"image_size": 32, "patch_size": 8, "width": 16, "head_width": 8, "layers": 1},
+    "text_cfg": {"context_length": 24, "vocab_size": 49408, "width": 8, "heads": 2, "layers": 1},
+}
+HYPERPARAMS = """
+n_mels: 80
+pretrained_path: speechbrain/spkrec-ecapa-voxceleb
+compute_features: !new:speechbrain.lobes.features.Fbank
+    n_mels: !ref <n_mels>
+mean_var_norm: !new:speechbrain.processing.features.InputNormalization
+    norm_type: sentence
+    std_norm: False
+embedding_model: !new:speechbrain.lobes.models.ECAPA_TDNN.ECAPA_TDNN
+    input_size: !ref <n_mels>
+    channels: [16, 16, 16, 16, 48]
+    attention_channels: 8
+    se_channels: 8
+    lin_neurons: 12
+classifier: !new:speechbrain.lobes.models.ECAPA_TDNN.Classifier
+    input_size: 12
+    out_neurons: 5
+modules:
+    compute_features: !ref <compute_features>
+    mean_var_norm: !ref <mean_var_norm>
+    embedding_model: !ref <embedding_model>
+    classifier: !ref <classifier>
+pretrainer: !new:speechbrain.utils.parameter_transfer.Pretrainer
+    loadables:
+        embedding_model: !ref <embedding_model>
+        classifier: !ref <classifier>
+    paths:
+        embedding_model: !ref <pretrained_path>/embedding_model.ckpt
+        classifier: !ref <pretrained_path>/classifier.ckpt
+"""
 
 TEXTS = ["lost card", "where is the transfer that i sent " * 30, "pin"]
 
@@ -88,6 +126,43 @@ def save_whisper(folder):
         f"{part}_{size}": 1 for part in ("encoder", "decoder") for size in ("layers", "attention_heads", "ffn_dim")
     }
     return save(folder, tf.WhisperModel, tf.WhisperConfig(d_model=8, **sizes), tf.WhisperFeatureExtractor())
+
+
+def save_speaker_model(folder):
+    config = tf.WavLMConfig(**SPEECH, tdnn_dim=(8,) * 5, xvector_output_dim=6, initializer_range=0.5)
+    return save(folder, tf.WavLMForXVector, config, tf.Wav2Vec2FeatureExtractor())
+
+
+def save_sentences(folder, *last_layers, **options):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
+
+    save_bert(folder)
+    layers = [Transformer(str(folder)), Pooling(16), *last_layers]
+    SentenceTransformer(modules=layers, device="cpu", **options).save_pretrained(str(folder), create_model_card=False)
+
+
+def save_open_clip(folder, **preprocessing):
+    import open_clip
+    from open_clip.push_to_hf_hub import save_for_hf
+
+    torch.manual_seed(0)
+    model = open_clip.CLIP(**CLIP)
+    open_clip.set_model_preprocess_cfg(model, {"mean": (0.2, 0.4, 0.6), "std": (0.5,) * 3, **preprocessing})
+    # It has no tokenizer files, and open_clip 3 asks for something that saves them.
+    save_for_hf(model, SimpleNamespace(save_pretrained=lambda folder: None), CLIP, folder, safe_serialization=True)
+
+
+def save_speechbrain(folder):
+    # Importing SpeechBrain would otherwise lower the precision of every later test's products.
+    os.environ.setdefault("SB_DISABLE_QUIRKS", "allow_tf32,disable_jit_profiling")
+    from hyperpyyaml import load_hyperpyyaml
+
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "hyperparams.yaml").write_text(HYPERPARAMS)
+    torch.manual_seed(0)
+    for name, module in load_hyperpyyaml(HYPERPARAMS)["pretrainer"].loadables.items():
+        torch.save(module.state_dict(), f"{folder}/{name}.ckpt")
 
 
 def as_released(encoder):

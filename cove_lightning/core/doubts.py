@@ -118,6 +118,14 @@ class Doubt(StrEnum):
         "Those that differ only after the cut share one embedding. Shorten them, or choose a model that takes more.",
         "cut at the model's length limit",
     )
+    CROPPED = (
+        "cropped",
+        Gravity.MILD,
+        "Images so tall or wide that the centre crop keeps half of them or less",
+        "Those that differ only outside it share one embedding. To embed them whole, load the encoder with "
+        "`image_size=(height, width)`, such as `image_size=(256, 128)`, or take the crop out of your own transform.",
+        "cropped to its middle",
+    )
     SHARED = (
         "shared",
         Gravity.GRAVE,

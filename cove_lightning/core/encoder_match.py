@@ -14,7 +14,7 @@ class EncoderOptions:
 
     modality: str | None = None
     pooling: str | None = None
-    image_size: int | None = None
+    image_size: int | tuple[int, int] | None = None
     crop: float | None = None
     prompt: str | None = None
     probe_prompt: str | None = None
@@ -38,7 +38,7 @@ class EncoderDescription(TypedDict, total=False):
     architecture: str
     modality: str
     pooling: str | None
-    image_size: int | None
+    image_size: int | list[int] | None  # one side, or the height and width that the whole image is resized to
     crop: float | None
     prompt: str | None
     probe_prompt: str | None

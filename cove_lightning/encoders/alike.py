@@ -1,5 +1,6 @@
 """Different inputs that an encoder embeds alike."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from cove_lightning.core.doubts import Doubt
 from cove_lightning.core.encoder_match import fixed_bytes
-from cove_lightning.core.warning_classes import warn
+from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.fingerprint import fixed_inputs, try_embedding
 
@@ -26,20 +27,27 @@ def same_embedding(first: Tensor, second: Tensor) -> Tensor:
     return same
 
 
-def doubts_of(embeddings: Tensor, contents: Sequence[Hashable]) -> list[list[Doubt]]:
-    """The doubts that only the embeddings show. `contents` are equal where two inputs are the same."""
+def doubts_of(embeddings: Tensor, contents: Sequence[Hashable], keys: Sequence[Hashable] = ()) -> list[list[Doubt]]:
+    """The doubts that show only beside other inputs or in the embeddings.
+
+    Args:
+        contents: Equal where two inputs are the same.
+        keys: Equal where two inputs reach the model as the same, which lowered precision hides in their embeddings.
+    """
     if embeddings.is_meta:
         return [[] for _ in contents]
     embeddings = embeddings.cpu()
     doubts = [[] if finite else [Doubt.NOT_FINITE] for finite in embeddings.isfinite().all(dim=1).tolist()]
     units = torch.nn.functional.normalize(embeddings)
     # Equal rows are neighbours along any axis, which spares comparing every pair.
-    order = (units * torch.tensor(fixed_bytes("order", units.shape[1]) - 127.5).float()).sum(dim=1).argsort()
+    order = (units * torch.from_numpy(fixed_bytes("order", units.shape[1]) - 127.5).float()).sum(dim=1).argsort()
     apart = ~(units[order].diff(dim=0).norm(dim=1) < _SAME_EMBEDDING)
-    for rows in (run.tolist() for run in order.tensor_split(apart.nonzero().flatten() + 1)):
-        if len({contents[row] for row in rows}) > 1:
-            for row in rows:
-                doubts[row].append(Doubt.SHARED)
+    rows_by_key = defaultdict(list)
+    for row, key in enumerate(keys):
+        rows_by_key[key].append(row)
+    sets = [*(run.tolist() for run in order.tensor_split(apart.nonzero().flatten() + 1)), *rows_by_key.values()]
+    for row in {row for rows in sets if len({contents[row] for row in rows}) > 1 for row in rows}:
+        doubts[row].append(Doubt.SHARED)
     return doubts
 
 
@@ -58,7 +66,7 @@ def check_encoder(backbone: Backbone, device: torch.device, name: str, *, is_rec
     )
     if spread < _SAME_EMBEDDING and not is_recorded and not (recipe.is_own and recipe.modality == "text"):
         raise ValueError(fault)
-    warn(fault)
+    warn(fault, GuaranteeWarning)
 
 
 def _spread(backbone: Backbone, device: torch.device, enough: float) -> float | None:
@@ -73,7 +81,8 @@ def _spread(backbone: Backbone, device: torch.device, enough: float) -> float | 
         output, is_embedding = try_embedding(backbone, item, device)
         if not is_embedding or not isinstance(output, Tensor) or output.is_meta or output.ndim != 2:
             return None
-        unit = output.double() / output.double().norm()
+        output = output.cpu().double()  # an Apple GPU has no float64
+        unit = output / output.norm()
         if not unit.isfinite().all() or (units and unit.shape != units[0].shape):
             return None
         units.append(unit)

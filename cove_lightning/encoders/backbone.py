@@ -100,9 +100,9 @@ class Backbone(nn.Module):
 
     def weights_hash(self) -> str:
         """A hash of the values alone, because libraries rename and reorder weights between releases."""
-        tensors = (each for each in self.state_dict().values() if isinstance(each, Tensor) and each.is_floating_point())
         if self.is_sharded:
             raise ValueError("The weights are sharded over several processes. Load them from a checkpoint in one.")
+        tensors = (each for each in self.state_dict().values() if isinstance(each, Tensor) and each.is_floating_point())
         tensors = (cast(Any, each).to_local() if hasattr(each, "device_mesh") else each for each in tensors)
         digests = sorted(
             sha256(each.detach().float().cpu().contiguous().numpy().data).digest() for each in tensors if each.numel()
@@ -111,7 +111,13 @@ class Backbone(nn.Module):
 
     @property
     def is_sharded(self) -> bool:
-        """Whether other processes hold parts of the weights, as under FSDP2, so that one alone cannot use them."""
+        """Whether other processes hold parts of the weights, as under FSDP, so that one alone cannot use them."""
+        # FSDP1 leaves flat pieces in place of the weights, or takes them out of their modules. Its state_dict waits
+        # for the other processes, so it must be recognised first.
+        if any(getattr(each, "_fsdp_flattened", False) for each in self.parameters()):
+            return True
+        if not all(getattr(each, "_fsdp_use_orig_params", True) for each in self.modules()):
+            return True
         meshes = (getattr(each, "device_mesh", None) for each in self.state_dict().values())
         return any(mesh is not None and mesh.size() > 1 for mesh in meshes)
 
@@ -173,7 +179,7 @@ def pool_tokens(tokens: Tensor, pooling: str, mask: Tensor | None = None) -> Ten
         return tokens[:, 0]
     kept = torch.ones_like(tokens[..., :1], dtype=torch.bool) if mask is None else mask.bool().unsqueeze(-1)
     if pooling == "lasttoken":
-        return tokens[torch.arange(len(tokens)), kept[..., 0].cumsum(dim=1).argmax(dim=1)]
+        return tokens[torch.arange(len(tokens), device=tokens.device), kept[..., 0].cumsum(dim=1).argmax(dim=1)]
     if pooling == "max":
         return tokens.masked_fill(~kept, -torch.inf).amax(dim=1)
     return tokens.float().masked_fill(~kept, 0).sum(dim=1) / kept.sum(dim=1)

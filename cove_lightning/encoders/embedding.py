@@ -22,6 +22,7 @@ from cove_lightning.encoders.cache import EmbeddingCache
 from cove_lightning.encoders.collating import Collator
 from cove_lightning.encoders.encoder import Encoder
 from cove_lightning.encoders.machine import Machine
+from cove_lightning.encoders.modes import evaluating, new_tensors_on, without_autocast
 
 PART_SAMPLES = 512
 MOST_WORKERS = 8
@@ -194,9 +195,11 @@ def fill_cache(
             enable_checkpointing=False,
             enable_progress_bar=False,
         )
-        device = next(encoder.parameters(), torch.empty(0)).device
+        device = next(encoder.parameters(), torch.empty(0, device="cpu")).device
+        target = trainer.strategy.root_device
         try:
-            trainer.validate(encoder, _Missing(work, machine.num_workers), verbose=False)
+            with evaluating(encoder), without_autocast(target), new_tensors_on(target):
+                trainer.validate(encoder, _Missing(work, machine.num_workers), verbose=False)
         except SystemExit:  # Lightning's answer to an interrupt
             raise KeyboardInterrupt from None
         encoder.to(device)  # a Trainer leaves its module on the CPU

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -22,7 +22,8 @@ from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 from cove_lightning.encoders import alike
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
 from cove_lightning.encoders.fingerprint import fingerprint
-from cove_lightning.encoders.inputs.decoded import NEWEST_DECODING, name_of
+from cove_lightning.encoders.inputs.decoded import NEWEST_DECODING, name_of, require_list
+from cove_lightning.encoders.modes import evaluating, new_tensors_on, without_autocast
 from cove_lightning.encoders.preprocessor import Batch, Preprocessor, UnreadableError, naming
 from cove_lightning.encoders.randomness import PrivateRandomness
 from cove_lightning.encoders.snapshots import Snapshot
@@ -50,6 +51,7 @@ class Encoder(LightningModule):
     Args:
         model: From a batch of preprocessed inputs to `(batch, width)` embeddings.
         transform: From one RGB `PIL` image, text or float32 mono clip to a tensor, or a mapping of keyword tensors.
+            It may refuse a sample by raising a `ValueError` or returning None. That sample is then unreadable.
         modality: `image`, `text` or `audio`.
         sampling_rate: The rate to which clips are resampled.
         precision: `32-true`, `bf16-mixed` or `16-mixed`.
@@ -105,12 +107,13 @@ class Encoder(LightningModule):
         """Decode and transform samples into one batch for `forward`, with the warnings of `embed` about each input.
 
         Args:
-            samples: Paths, bytes, `PIL` images or texts.
+            samples: A list or a column of paths, bytes, `PIL` images or texts.
             side: `probe` or `reference`. It is needed only where each has its own prompt.
 
         Raises:
             ValueError: If a sample cannot be read.
         """
+        require_list(samples, "samples")
         batch = of_side(self, side).preprocessor.batch(self._named(samples))
         warn_of(batch.names, batch.doubts)
         return batch.inputs
@@ -122,7 +125,7 @@ class Encoder(LightningModule):
             return torch.cat([self._embed_part(part) for part in inputs])[order]
         lowered = _AUTOCAST[self._precision]
         with nullcontext() if lowered is None else torch.autocast(self._weights_device.type, dtype=lowered):
-            embeddings = self.backbone(inputs)
+            embeddings = self.backbone(self.backbone.cast(inputs))
         if not isinstance(embeddings, Tensor) or embeddings.ndim != 2:
             found = tuple(embeddings.shape) if isinstance(embeddings, Tensor) else type(embeddings).__name__
             raise ValueError(f"The model must return a tensor of shape (batch, width), found {found}. Pool its output.")
@@ -131,7 +134,7 @@ class Encoder(LightningModule):
     def _embed_part(self, part: Mapping[str, Any]) -> Tensor:
         if "windows" not in part:
             return self.forward(part["inputs"])
-        windows = torch.cat([self.forward(self._on_device(self.backbone.cast(each))) for each in part["windows"]()])
+        windows = torch.cat([self.forward(self._on_device(each)) for each in part["windows"]()])
         return (torch.amax if self.backbone.recipe.pooling == "max" else torch.mean)(windows, dim=0, keepdim=True)
 
     def _named(self, samples: Sequence[Any]) -> Iterator[tuple[Any, str]]:
@@ -141,12 +144,12 @@ class Encoder(LightningModule):
         return self.transfer_batch_to_device(inputs, self._weights_device, 0)
 
     def embed(self, samples: Sequence[Any], *, batch_size: int = 32, side: str | None = None) -> Tensor:
-        """Embed samples in evaluation mode and without gradients.
+        """Embed samples in evaluation mode, in the encoder's own precision, and without gradients.
 
         Inputs that could be accepted as others, such as blank images and cut texts, give an `InputWarning`.
 
         Args:
-            samples: Paths, bytes, `PIL` images or texts.
+            samples: A list or a column of paths, bytes, `PIL` images or texts.
             batch_size: How many go through the model at once.
             side: `probe` or `reference`. It is needed only where each has its own prompt.
 
@@ -154,21 +157,11 @@ class Encoder(LightningModule):
             Float32 embeddings of shape `(samples, width)`, on the device of the weights.
 
         Raises:
-            ValueError: If there are no samples, or some cannot be read.
+            ValueError: If the samples are a whole table, a mapping or a set, or there are none, or some cannot be read.
         """
         embeddings, known = embed_with_doubts(self, samples, batch_size, side)
         warn_of(known.names, known.doubts)
         return embeddings
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        modes = {module: module.training for module in self.modules()}
-        self.eval()
-        try:
-            yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
 
     def validation_step(self, batch: Mapping[str, Any], batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, Any]:
         """The mapping that `COVECallback` reads, from a batch of `IdentityDataModule`."""
@@ -204,7 +197,7 @@ class Encoder(LightningModule):
         }
         behaviour: dict[str, Any] = {"decoding": self._decoding, **record_of(self.backbone).entry()}
         if not sharded:
-            with self._evaluating():
+            with evaluating(self):
                 behaviour["fingerprint"] = fingerprint(self.backbone, self._weights_device)
         description: EncoderDescription = json.loads(json.dumps(self._origin | fields | extra | behaviour))
         return description
@@ -234,11 +227,12 @@ class Encoder(LightningModule):
             ValueError: For your own module or an ONNX file, which cannot be rebuilt from a folder.
         """
         chosen = {key: getattr(self.backbone.recipe, key) for key in OPTIONS} | record_of(self.backbone).entry()
-        # A reader of format 1 would drop the prompts, or build the model by loading 1.
+        # A reader of format 1 would drop the prompts, or build the model by loading 1. One of format 2 knows no height.
         newer = self.backbone.side_steps or self.backbone.recipe.own_code or self._as_released
+        format_version = 3 if isinstance(chosen["image_size"], tuple) else 2 if newer else 1
         with folders.filling(folder, OPTIONS_FILE, unlisted=_MODEL_FILES) as draft:
             self.backbone.save(draft)
-            (draft / OPTIONS_FILE).write_bytes(files.to_json({"format_version": 2 if newer else 1, **chosen}))
+            (draft / OPTIONS_FILE).write_bytes(files.to_json({"format_version": format_version, **chosen}))
         return Path(folder).expanduser()
 
 
@@ -249,7 +243,7 @@ def of_side(encoder: Encoder, side: str | None) -> Encoder:
         return encoder
     if side is None:
         raise ValueError('This encoder has a prompt for each side. Give side="probe" or side="reference".')
-    with encoder._evaluating():  # a new encoder puts the shared model into evaluation mode
+    with evaluating(encoder):  # a new encoder puts the shared model into evaluation mode
         view = Encoder(encoder.backbone.of_side(side), precision=encoder._precision)
     view._origin = encoder._origin
     return view
@@ -262,12 +256,13 @@ def embed_with_doubts(
 
     Returns:
         The embeddings of the samples that could be read, of shape `(0, 0)` if none could. And a `Batch` without
-        inputs: their places among the samples, their names, doubts and contents, and the reason for each other place.
+        inputs: their places among the samples, what is known of them, and the reason for each other place.
 
     Raises:
         UnreadableError: Unless `skip` is set, for all the samples that cannot be read.
     """
-    if isinstance(samples, str | bytes | os.PathLike) or not len(samples):
+    require_list(samples, "samples")
+    if not len(samples):
         raise ValueError("embed takes a list with at least one sample.")
     size = max(options.whole("batch_size", batch_size, 1), _CHEAP_BATCH * encoder.backbone.is_cheap)
     preprocessor = of_side(encoder, side).preprocessor
@@ -275,27 +270,30 @@ def embed_with_doubts(
     named = encoder._named(samples)
     parts = []
     known = Batch()
+    device = encoder._weights_device
+    tells_apart = not preprocessor.steps.alike_by_design
     # Some models draw random numbers even in evaluation mode.
-    with encoder._evaluating(), torch.no_grad(), PrivateRandomness():
+    with evaluating(encoder), torch.no_grad(), without_autocast(device), PrivateRandomness():
         for start in range(0, len(samples), size):
             try:
-                batch = preprocessor.batch(islice(named, size), skip=skip)
+                batch = preprocessor.batch(islice(named, size), skip=skip, with_keys=tells_apart)
             except UnreadableError as first:
                 lines = [*first.lines, *preprocessor.unreadable_among(named)]
                 raise UnreadableError.of(lines, first.reason) from first.__cause__
             if batch.rows:
-                with naming(batch.names):
+                with naming(batch.names), new_tensors_on(device):
                     parts.append(encoder(encoder._on_device(batch.inputs)).float())
             known.rows += [start + row for row in batch.rows]
             known.names += batch.names
             known.doubts += batch.doubts
             known.contents += batch.contents
+            known.keys += batch.keys
             known.unreadable |= {start + row: reason for row, reason in batch.unreadable.items()}
     if not parts:
-        return torch.empty(0, 0, device=encoder._weights_device), known
+        return torch.empty(0, 0, device=device), known
     embeddings = torch.cat(parts)
-    if not preprocessor.steps.alike_by_design:
-        shown = alike.doubts_of(embeddings, known.contents)
+    if tells_apart:
+        shown = alike.doubts_of(embeddings, known.contents, known.keys)
         known.doubts = [before + after for before, after in zip(known.doubts, shown, strict=True)]
     return embeddings, known
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from cove_lightning.core import versions
 from cove_lightning.core.encoder_match import fixed_bytes, same_fingerprint, sketch
 from cove_lightning.encoders.backbone import Backbone, Recipe
+from cove_lightning.encoders.modes import CPU, new_tensors_on, without_autocast
 from cove_lightning.encoders.preprocessor import is_out_of_memory
 from cove_lightning.encoders.randomness import PrivateRandomness
 
@@ -65,9 +66,11 @@ def try_embedding(backbone: Backbone, item: Any, device: torch.device) -> tuple[
     """The output of the last step that could take a decoded input, and whether that step was the model."""
     output = None
     try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False), PrivateRandomness(seed=0):
-            output = backbone.steps.collate([backbone.steps.transform(item)])
-            output = backbone(move_data_to_device(backbone.cast(output), device))
+        with torch.no_grad(), without_autocast(device), PrivateRandomness(seed=0):
+            with new_tensors_on(CPU):
+                output = backbone.steps.collate([backbone.steps.transform(item)])
+            with new_tensors_on(device):
+                output = backbone(move_data_to_device(backbone.cast(output), device))
     except Exception as error:  # a user's own code may take only the inputs that it was written for
         if is_out_of_memory(error):
             raise

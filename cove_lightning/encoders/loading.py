@@ -1,7 +1,8 @@
 """`load_encoder`: from one string, or from a recorded description, to an `Encoder`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import msgspec
 import torch
+from PIL import Image
 
 from cove_lightning.core import encoder_match, options
 from cove_lightning.core.encoder_match import OPTIONS, EncoderOptions
@@ -17,6 +19,9 @@ from cove_lightning.encoders import alike, checkpoints, places
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.encoder import OPTIONS_FILE, Encoder, differences_from
 from cove_lightning.encoders.families import dispatch, onnx_models, own_models, trigrams
+from cove_lightning.encoders.modes import CPU, evaluating, new_tensors_on
+from cove_lightning.encoders.preprocessor import is_out_of_memory
+from cove_lightning.encoders.randomness import PrivateRandomness
 from cove_lightning.encoders.request import Request
 from cove_lightning.overlap.record import TrainingRecord
 from cove_lightning.overlap.weights import remember
@@ -30,7 +35,7 @@ def load_encoder(
     *,
     modality: str | None = None,
     pooling: str | None = None,
-    image_size: int | None = None,
+    image_size: int | tuple[int, int] | None = None,
     crop: float | None = None,
     prompt: str | None = None,
     probe_prompt: str | None = None,
@@ -49,7 +54,8 @@ def load_encoder(
             description, such as `verifier.encoder`, whose commit, options and decoding are restored and checked.
         modality: `image`, `text` or `audio`. It picks the tower of CLIP and SigLIP, by default the image one.
         pooling: Another output than the family's default. docs/models.md lists them.
-        image_size: The side in pixels that images are brought to.
+        image_size: The side in pixels that images are brought to, with the model's own crop. Or `(height, width)`, to
+            which the whole image is resized with no crop.
         crop: For timm models, the share of the resized image that the centre crop keeps.
         prompt: Text to put before each text, or the name of one of the model's own prompts.
         probe_prompt: The prompt of probes, where it differs from that of references.
@@ -71,8 +77,7 @@ def load_encoder(
     choices = {key: arguments[key] for key in (*OPTIONS, "preprocessing")}
     if modality is not None:
         options.choice("modality", modality, options.MODALITIES)
-    if image_size is not None:
-        choices["image_size"] = options.whole("image_size", image_size, 1, MOST_PIXELS_A_SIDE)
+    choices["image_size"] = _checked_size(image_size)
     if crop not in (None, 1):
         choices["crop"] = options.share("crop", crop)
     precision = options.precision(precision)
@@ -120,6 +125,7 @@ def load_recorded(
             f"The verifier's encoder was a file or folder that is not here ({name or 'unnamed'}). {if_moved}"
         )
     choices = {key: recorded.get(key) for key in OPTIONS}
+    choices["image_size"] = _checked_size(recorded.get("image_size"))
     checkpoint = checkpoint or _recorded_checkpoint(recorded, name)
     choices["preprocessing"] = recorded.get("preprocessing") if recorded.get("library") == "onnxruntime" else None
     choices["recorded"] = recorded
@@ -139,6 +145,16 @@ def load_recorded(
     if commit:
         encoder._origin["revision"] = recorded.get("revision")
     return encoder
+
+
+def _checked_size(image_size: Any) -> int | tuple[int, int] | None:
+    """One side, or a height and a width. Flags and stored files give those as a list."""
+    if image_size is None:
+        return None
+    sides = [options.whole("image_size", each, 1, MOST_PIXELS_A_SIDE) for each in options.listed(image_size)]
+    if len(sides) not in (1, 2):
+        raise ValueError(f"`image_size` is one side, or a height and a width. Found {len(sides)} numbers.")
+    return sides[0] if len(sides) == 1 else (sides[0], sides[1])
 
 
 def _recorded_checkpoint(recorded: Mapping[str, Any], name: str | os.PathLike[str]) -> str | None:
@@ -175,14 +191,14 @@ def _load(
         # Importing timm takes seconds, and a text model that was recorded under this name is not in its registry.
         recorded = choices.get("recorded", {})
         ask_timm = not (recorded.get("modality") == "text" and recorded.get("name") == name)
-        with locks.reading(name):  # a save at the same time would leave files of two models
+        with locks.reading(name), new_tensors_on(CPU):  # a save at the same time would leave files of two models
             encoder = _published(replace(places.find(name, revision, ask_timm=ask_timm), **choices), weights)
     if weights:
         encoder._origin["checkpoint"] = {"name": str(weights), "local": True}
     if encoder.backbone.recipe.library == "onnxruntime" and precision not in (None, "32-true"):
         raise ValueError(f"{name} runs in the precision that it was exported in. Leave `precision` out.")
     encoder._precision = precision or encoder._precision
-    with encoder._evaluating():
+    with evaluating(encoder):
         alike.check_encoder(encoder.backbone, encoder._weights_device, str(name), is_recorded="recorded" in choices)
     return encoder
 
@@ -204,7 +220,14 @@ def _published(request: Request, checkpoint: Path | None) -> Encoder:
     else:
         request.leave_out("preprocessing", because="has its own, and only an ONNX file does not")
         request = _with_saved_options(request)
-        encoder = Encoder(_backbone(request, checkpoint))
+        if request.keeps_whole_image:
+            request.leave_out("crop", because="is given whole images when `image_size` has a height and a width")
+        with _refusing_size(request):
+            encoder = Encoder(_backbone(request, checkpoint))
+    if request.keeps_whole_image:
+        with _refusing_size(request, ValueError), torch.no_grad(), PrivateRandomness():
+            steps = encoder.backbone.steps
+            encoder(steps.collate([steps.transform(Image.new("RGB", (64, 64)))]))
     if OPTIONS_FILE in request.repository.unknown:
         request.warnings.append(
             f"Which files {request.location} has cannot be told offline, so those in the cache are taken for all. "
@@ -220,15 +243,33 @@ def _published(request: Request, checkpoint: Path | None) -> Encoder:
     return encoder
 
 
+@contextmanager
+def _refusing_size(request: Request, *others: type[Exception]) -> Iterator[None]:
+    """Turn a library's failure on a height and a width into a refusal. None says beforehand which sizes it takes."""
+    failures: tuple[type[Exception], ...] = (AssertionError, RuntimeError, TypeError, *others)
+    try:
+        yield
+    except failures as error:
+        if not request.keeps_whole_image or is_out_of_memory(error):
+            raise
+        raise ValueError(
+            f"{request.location} cannot take `image_size={request.image_size}`: {str(error).rstrip('.'):.200}. Give "
+            "the size that it was trained on as the height and the width, or choose another model."
+        ) from error
+
+
 def _with_saved_options(request: Request) -> Request:
     if request.timm_name or not (path := request.repository.find(OPTIONS_FILE)):
         return request
-    saved = files.from_json(path.read_bytes(), EncoderOptions, 2, f"{OPTIONS_FILE} in {request.location}")
+    saved = files.from_json(path.read_bytes(), EncoderOptions, 3, f"{OPTIONS_FILE} in {request.location}")
     if request.modality not in (None, saved.modality):
         return request
     if request.prompt is not None:
         saved = replace(saved, probe_prompt=None, reference_prompt=None)
-    return replace(request, **{key: getattr(saved, key) for key in OPTIONS if getattr(request, key) is None})
+    if request.keeps_whole_image:
+        saved = replace(saved, crop=None)
+    kept = {key: getattr(saved, key) for key in OPTIONS if getattr(request, key) is None}
+    return replace(request, saved_size=saved.image_size, **kept)
 
 
 def _backbone(request: Request, checkpoint: Path | None) -> Backbone:
@@ -247,5 +288,5 @@ def _as_released(
     """What the same call gives under loading 1, unless the model has been trained since it was loaded."""
     if current.weights_hash() != weights:
         return None
-    with locks.reading(request.location):
+    with locks.reading(request.location), new_tensors_on(CPU):
         return _backbone(replace(request, released=recorded, faults=[], warnings=[]), checkpoint)

@@ -1,10 +1,14 @@
 """What an encoder's name stands for: a folder, a Hub repository, a timm name or an ONNX file."""
 
 import os
+import re
 from pathlib import Path
 
-from cove_lightning.encoders.repository import Repository
+from cove_lightning.encoders.repository import Repository, no_folder
 from cove_lightning.encoders.request import Request
+
+# Anything else is a path, which is not sent to the Hub.
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def find(name: str | os.PathLike[str], revision: str | None, *, ask_timm: bool = True) -> Request:
@@ -28,6 +32,8 @@ def find(name: str | os.PathLike[str], revision: str | None, *, ask_timm: bool =
             "module as `encoder`, in the form module:function, and give the file as `checkpoint`."
         )
     if not is_onnx:
+        if not _HUB_NAME.fullmatch(text):
+            raise ValueError(no_folder(os.fspath(name)))
         return Request(Repository.open(text, revision))
     owner, repository, file = [*text.split("/", 2), "", ""][:3]
     if not file or owner in ("", ".", "..", "~") or Path(owner, repository).is_dir():

@@ -1,28 +1,37 @@
 """`Preprocessor`: from sources to a batch, one input at a time so that only one is ever held at its full size."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from cove_lightning.core.doubts import Doubt
+from cove_lightning.core.encoder_match import fixed_bytes
 from cove_lightning.core.rows import known_side
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps
 from cove_lightning.encoders.inputs.decoded import Decoded
 from cove_lightning.encoders.inputs.texts import decode_text
+from cove_lightning.encoders.modes import CPU, new_tensors_on
+from cove_lightning.encoders.randomness import PrivateRandomness
 
 # A speech model's memory grows with the square of a clip's length.
 WINDOW_SECONDS = 30
 _MOST_SHOWN = 10
+# From a transform, these point to a mistake in its code. Any other error is its refusal of one sample.
+_MISTAKES = (ArithmeticError, AttributeError, ImportError, NameError, TypeError)
+_TRIAL_SIDE = 224
+_MOST_TRIAL_ASPECT = 8
 
 
 class UnreadableError(ValueError):
-    """Some inputs cannot be decoded.
+    """Some inputs cannot be decoded, or the transform refuses them.
 
     Attributes:
         lines: A message for each of them, which names it.
@@ -44,13 +53,19 @@ class UnreadableError(ValueError):
 
 @dataclass
 class Batch:
-    """What `forward` takes for the `rows` that could be read, what is known of those, and why others could not."""
+    """What `forward` takes for the `rows` that could be read, what is known of those, and why others could not.
+
+    Attributes:
+        contents: For each row, a key that is equal where two inputs are the same.
+        keys: If they were asked for, keys that are equal where two inputs reach the model as the same.
+    """
 
     inputs: Any = None
     rows: list[int] = field(default_factory=list)
     names: list[object] = field(default_factory=list)
     doubts: list[list[Doubt]] = field(default_factory=list)
     contents: list[Hashable] = field(default_factory=list)
+    keys: list[Hashable] = field(default_factory=list)
     unreadable: dict[int, str] = field(default_factory=dict)
 
 
@@ -70,6 +85,7 @@ class Preprocessor:
     window: int | None = None
     heard: int | None = None
     sides: dict[str, "Preprocessor"] = field(default_factory=dict)
+    _crops_by_shape: dict[tuple[int, int], bool] = field(default_factory=dict)
 
     @classmethod
     def of(cls, backbone: Backbone, decoding: int) -> "Preprocessor":
@@ -106,36 +122,38 @@ class Preprocessor:
         return decoded
 
     def unreadable_among(self, named: Iterable[tuple[Any, object]]) -> Iterator[str]:
-        """A message for each of the named sources that cannot be decoded."""
-        for source, name in named:
+        """A message for each of the named sources that cannot be read."""
+        for each in named:
             try:
-                self.read(source, name)
+                self.batch([each])
             except UnreadableError as error:
                 yield from error.lines
 
-    def batch(self, named: Iterable[tuple[Any, object]], *, skip: bool = False) -> Batch:
+    def batch(self, named: Iterable[tuple[Any, object]], *, skip: bool = False, with_keys: bool = False) -> Batch:
         """Decode, transform and join named sources. With `skip`, those that cannot be read are listed and left out."""
+        with new_tensors_on(CPU):
+            return self._batch(named, skip, with_keys)
+
+    def _batch(self, named: Iterable[tuple[Any, object]], skip: bool, with_keys: bool) -> Batch:
         batch, features, long_clips = Batch(), {}, []
         for row, (source, name) in enumerate(named):
+            place = len(batch.rows)
             try:
                 decoded = self.read(source, name)
+                if not self.window or len(decoded.value) <= self.window:
+                    features[place] = self._transformed(decoded.value, name)
             except UnreadableError as error:
                 if not skip:
                     raise
                 batch.unreadable[row] = error.reason
                 continue
-            place = len(batch.rows)
-            if self.window and len(decoded.value) > self.window:
+            if place not in features:
                 # It is decoded again when its turn comes, because a batch of such clips would not fit in memory.
                 long_clips.append({"rows": torch.tensor([place]), "windows": partial(self._windows, source, name)})
-            else:
-                try:
-                    features[place] = self.steps.transform(decoded.value)
-                except Exception:
-                    with naming([name]):  # entered only now, since that takes longer than a short text does
-                        raise
-                if self.is_image and _is_plain(features[place]):  # a crop can leave nothing of the subject
-                    decoded.doubts.append(Doubt.BLANK)
+            elif self.is_image and _is_plain(features[place]):  # a crop can leave nothing of the subject
+                decoded.doubts.append(Doubt.BLANK)
+            elif self.is_image and self._crops_ends(*decoded.value.size):
+                decoded.doubts.append(Doubt.CROPPED)
             batch.rows.append(row)
             batch.names.append(name)
             batch.doubts.append(sorted(set(decoded.doubts)))
@@ -144,6 +162,11 @@ class Preprocessor:
         if features:
             with naming([batch.names[place] for place in features]):
                 batch.inputs = self.steps.collate(list(features.values()))
+        if with_keys:
+            batch.keys = [
+                self.key_of(features[place]) if place in features else content
+                for place, content in enumerate(batch.contents)
+            ]
         if long_clips:
             others = [{"rows": torch.tensor(list(features)), "inputs": batch.inputs}] if features else []
             batch.inputs = others + long_clips
@@ -166,11 +189,42 @@ class Preprocessor:
         batch.inputs = [{"rows": torch.tensor(kept), "inputs": inputs} for kept, inputs in read] or None
         return batch
 
+    def key_of(self, features: Any) -> Hashable:
+        """A key for what the model is given of one input. Unlike an embedding, it is the same in any batch."""
+        return _digest(self.steps.collate([features]))
+
+    def _transformed(self, value: Any, name: object) -> Any:
+        """An input's features. A transform refuses an input by raising, or by giving None as face detectors do."""
+        try:
+            features = self.steps.transform(value)
+        except Exception as error:
+            if isinstance(error, _MISTAKES) or is_out_of_memory(error):
+                with naming([name]):  # entered only now, since that takes longer than a short text does
+                    raise
+            reason = f"the transform refused it: {str(error).rstrip('.') or type(error).__name__}"
+            raise UnreadableError.of([cannot_read(name, reason)], reason) from error
+        if features is None:
+            reason = "the transform gave nothing for it"
+            raise UnreadableError.of([cannot_read(name, reason)], reason)
+        return features
+
+    def _crops_ends(self, width: int, height: int) -> bool:
+        """Whether an image is at least twice as long as it is wide, and the transform drops the ends of such images."""
+        aspect = min(max(width, height) // min(width, height), _MOST_TRIAL_ASPECT)
+        if aspect < 2:
+            return False
+        shape = (aspect, 1) if height > width else (1, aspect)
+        if shape not in self._crops_by_shape:
+            self._crops_by_shape[shape] = _ignores_ends(self.steps.transform, *shape)
+        return self._crops_by_shape[shape]
+
     def _windows(self, source: Any, name: object) -> Iterator[Any]:
         """A batch of one for each of a long clip's windows, which are of equal length."""
         clip = self.read(source, name).value
         for window in np.array_split(clip, -(-len(clip) // (self.window or len(clip)))):
-            yield self.steps.collate([self.steps.transform(window)])
+            with new_tensors_on(CPU):
+                inputs = self.steps.collate([self.steps.transform(window)])
+            yield inputs
 
 
 def cannot_read(name: object, reason: str) -> str:
@@ -216,6 +270,36 @@ def naming(names: Sequence[object]) -> Iterator[None]:
 def _samples_heard(recipe: Recipe) -> int | None:
     seconds = recipe.preprocessing.get("max_seconds")
     return seconds and seconds * recipe.sampling_rate
+
+
+def _digest(inputs: Any) -> Hashable:
+    """A key that is equal for equal tensors, in any nesting. What is of an unknown type equals nothing."""
+    if isinstance(inputs, Mapping):
+        inputs = list(inputs.items())
+    if isinstance(inputs, list | tuple):
+        return tuple(map(_digest, inputs))
+    if isinstance(inputs, Tensor) and inputs.layout == torch.strided and not inputs.is_meta:
+        values = inputs.detach().cpu().contiguous().flatten().view(torch.uint8)
+        return inputs.shape, sha256(values.numpy().data).digest()
+    return inputs if isinstance(inputs, str | int | float | None) else object()
+
+
+def _ignores_ends(transform: Callable[[Any], Any], rows: int, columns: int) -> bool:
+    """Whether the outer fifths of a long image play no part. Each library states its crop otherwise, so it is tried."""
+    long_side = max(rows, columns) * _TRIAL_SIDE
+    whole = fixed_bytes("crop", long_side * _TRIAL_SIDE * 3).reshape(long_side, _TRIAL_SIDE, 3)
+    middle = whole.copy()
+    middle[: long_side // 5] = middle[-(long_side // 5) :] = 0
+    found = []
+    # Under two seeds, a crop that is drawn at random for training is not taken for a fixed one.
+    for seed, pixels in enumerate((whole, middle)):
+        try:
+            with PrivateRandomness(seed):
+                features = transform(Image.fromarray(pixels if rows > columns else pixels.swapaxes(0, 1)))
+        except Exception:  # a user's own transform may take only the images that it was written for
+            return False
+        found.append(object() if features is None else _digest(features))
+    return found[0] == found[1]
 
 
 def _is_plain(pixels: Any) -> bool:

@@ -1,5 +1,6 @@
 """A model's files, in a folder or at one commit on the Hub. A file that was never fetched is not taken for absent."""
 
+import difflib
 import json
 import re
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any
 from huggingface_hub import HfApi, constants, try_to_load_from_cache
 from huggingface_hub.errors import (
     EntryNotFoundError,
+    GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
     RepositoryNotFoundError,
@@ -66,9 +68,9 @@ class Repository:
         except (EntryNotFoundError, HfHubHTTPError, HFValidationError) as error:
             if self.names is None and self._is_absent(name, error):
                 return None
-            if outage := outage_behind(error) or self.outage:
+            if cause := self._cause(error):
                 raise ValueError(
-                    f"{name} of {self.location} could not be fetched: {outage}. Try again later."
+                    f"{self._if_meant_as_folder}{name} of {self.location} could not be fetched: {cause}"
                 ) from error
             if self.commit is None:
                 raise self.not_found() from error
@@ -77,7 +79,7 @@ class Repository:
                 return None
             raise ValueError(
                 f"{name} of {self.location} is not in the cache and could not be fetched, and the model could embed "
-                "otherwise without it. Load it once with a connection; for a gated model, run `hf auth login`."
+                "otherwise without it. Load it once with a connection; for a private model, run `hf auth login`."
             ) from error
         self.commit = self.commit or path.parents[name.count("/")].name
         return path
@@ -106,10 +108,34 @@ class Repository:
     def not_found(self) -> ValueError:
         """The error for a name that leads nowhere."""
         at = f" at the revision {self.revision}" if self.revision else ""
-        return ValueError(
-            f"{self.location} is not a folder, and no such model could be fetched from the Hub{at}. Check the name "
-            "and the connection; for a private or gated model, run `hf auth login`."
+        start = (
+            f"{self._if_meant_as_folder}And" if self._if_meant_as_folder else f"{self.location} is not a folder, and"
         )
+        advice = "The Hub was not reached" if self.offline else "For a private model, run `hf auth login`"
+        return ValueError(f"{start} no such model could be fetched from the Hub{at}. Check the name. {advice}.")
+
+    @property
+    def _if_meant_as_folder(self) -> str:
+        """A message's first sentences, where a name that the Hub has never served looks like a mistyped folder."""
+        path = Path(self.location)
+        looks_local = (path.parent != Path() and path.parent.is_dir()) or _similar_folder(path)
+        return f"{no_folder(self.location)} " if looks_local and self.commit is None else ""
+
+    def _cause(self, error: Exception) -> str | None:
+        """Why the Hub did not serve a file that may exist, and what to do. The client wraps some of its answers."""
+        for answer in (error, error.__cause__):
+            if isinstance(answer, GatedRepoError):
+                return (
+                    f"the model is gated. Accept its terms or ask for access at {constants.ENDPOINT}/{self.location}, "
+                    "and run `hf auth login` with that account."
+                )
+        if outage := outage_behind(error) or self.outage:
+            return f"{outage}. Try again later."
+        for answer in (error, error.__cause__):
+            if _status(answer) in (402, 403):
+                reason = getattr(answer, "server_message", None) or "Check that your account and token may read it."
+                return f"the Hub refused (HTTP {_status(answer)}). {reason:.300}"
+        return None
 
     @property
     def _cache(self) -> Path:
@@ -152,6 +178,19 @@ class Repository:
         return 404 in (_status(error), _status(error.__cause__)) or (
             self.commit is not None and try_to_load_from_cache(self.location, name, revision=self.commit) is not None
         )
+
+
+def no_folder(name: str) -> str:
+    """The message for a folder that does not exist, with the one beside it that may have been meant."""
+    similar = _similar_folder(Path(name).expanduser())
+    return f"There is no folder {name}." + (f" Did you mean {similar}?" if similar else "")
+
+
+def _similar_folder(path: Path) -> Path | None:
+    with suppress(OSError):
+        folders = [each.name for each in path.parent.iterdir() if each.is_dir()]
+        return next(map(path.with_name, difflib.get_close_matches(path.name, folders, 1, 0.75)), None)
+    return None
 
 
 def _status(error: BaseException | None) -> int | None:

@@ -1,6 +1,6 @@
 """What a family of models is asked to load, and how it says that something is wrong with that."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
@@ -22,6 +22,7 @@ class Request(EncoderOptions):
         adapter: The repository of a PEFT adapter for this model, whose tokenizer or processor goes before its own.
         recorded: The description that the model is restored from, if it is.
         released: A description with loading 1. The model is then built as release 0.1 built it, faults included.
+        saved_size: The `image_size` with which an encoder was saved to these files.
         faults: What loading 1 gets wrong for this model.
         warnings: What to tell the caller once the model is loaded.
     """
@@ -34,6 +35,7 @@ class Request(EncoderOptions):
     adapter: Repository | None = None
     recorded: Mapping[str, Any] | None = None
     released: Mapping[str, Any] | None = None
+    saved_size: int | tuple[int, int] | None = None
     faults: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -57,6 +59,30 @@ class Request(EncoderOptions):
             "revision": self.repository.revision,
             "commit": self.commit,
         }
+
+    @property
+    def height_and_width(self) -> tuple[int, int] | None:
+        """The size that images are brought to, if one was asked for."""
+        return (self.image_size, self.image_size) if isinstance(self.image_size, int) else self.image_size
+
+    @property
+    def keeps_whole_image(self) -> bool:
+        """Whether images are resized with no crop, which a height and a width ask for."""
+        return isinstance(self.image_size, tuple)
+
+    def require_resizable(self, own: int | Sequence[int]) -> None:
+        """Refuse a size to which timm and open_clip would not fit a model's learnt positions, made for `own` pixels.
+
+        Both take the stored grid for a square, and leave it as it is if it has the right number of patches.
+        """
+        own = self.saved_size or own
+        height, width = (own, own) if isinstance(own, int) else own
+        asked = self.height_and_width
+        if asked and asked != (height, width) and (height != width or asked[0] * asked[1] == height * width):
+            raise ValueError(
+                f"The positions of {self.location} were learnt for {height} by {width} pixels, and cannot be fitted to "
+                f"{asked[0]} by {asked[1]}. Choose another size, such as `image_size=({height}, {width})`."
+            )
 
     def mends(self, fault: str) -> bool:
         """Note a fault of loading 1, and say whether to correct it. The correction must show in the recipe."""

@@ -214,7 +214,7 @@ def test_a_file_that_fails_to_arrive_is_not_taken_for_absent(tmp_path, hub):
     (tmp_path / "model" / "modules.json").write_text("[]")
     hub.add("me/model", {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()})
     hub.forbidden = {"modules.json"}
-    with pytest.raises(ValueError, match=r"modules\.json of me/model is not in the cache"):
+    with pytest.raises(ValueError, match=r"modules\.json of me/model could not be fetched: the Hub refused \(HTTP 403"):
         load_encoder("me/model")
 
 

@@ -4,7 +4,6 @@ import json
 import pickle
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,48 +12,12 @@ import small_models as small
 import torch
 import transformers as tf
 from PIL import Image
-from small_models import TEXT, TEXTS, Faces, assert_embeds, clips, export, images
+from small_models import CLIP, HYPERPARAMS, TEXT, TEXTS, Faces, assert_embeds, clips, export, images
 from support import write_photos
 
 from cove_lightning import load_encoder
 from cove_lightning.encoders import request
 
-CLIP = {
-    "embed_dim": 12,
-    "quick_gelu": True,
-    "vision_cfg": {"image_size": 32, "patch_size": 8, "width": 16, "head_width": 8, "layers": 1},
-    "text_cfg": {"context_length": 24, "vocab_size": 49408, "width": 8, "heads": 2, "layers": 1},
-}
-HYPERPARAMS = """
-n_mels: 80
-pretrained_path: speechbrain/spkrec-ecapa-voxceleb
-compute_features: !new:speechbrain.lobes.features.Fbank
-    n_mels: !ref <n_mels>
-mean_var_norm: !new:speechbrain.processing.features.InputNormalization
-    norm_type: sentence
-    std_norm: False
-embedding_model: !new:speechbrain.lobes.models.ECAPA_TDNN.ECAPA_TDNN
-    input_size: !ref <n_mels>
-    channels: [16, 16, 16, 16, 48]
-    attention_channels: 8
-    se_channels: 8
-    lin_neurons: 12
-classifier: !new:speechbrain.lobes.models.ECAPA_TDNN.Classifier
-    input_size: 12
-    out_neurons: 5
-modules:
-    compute_features: !ref <compute_features>
-    mean_var_norm: !ref <mean_var_norm>
-    embedding_model: !ref <embedding_model>
-    classifier: !ref <classifier>
-pretrainer: !new:speechbrain.utils.parameter_transfer.Pretrainer
-    loadables:
-        embedding_model: !ref <embedding_model>
-        classifier: !ref <classifier>
-    paths:
-        embedding_model: !ref <pretrained_path>/embedding_model.ckpt
-        classifier: !ref <pretrained_path>/classifier.ckpt
-"""
 ARCFACE = "mean=127.5,std=127.5,channels=rgb"
 
 
@@ -68,13 +31,8 @@ def assert_restored(encoder, samples, *, saved=True):
 
 def test_open_clip_gives_either_tower_at_the_recorded_commit(hub):
     import open_clip
-    from open_clip.push_to_hf_hub import save_for_hf
 
-    torch.manual_seed(0)
-    model = open_clip.CLIP(**CLIP)
-    open_clip.set_model_preprocess_cfg(model, {"mean": (0.2, 0.4, 0.6), "std": (0.5,) * 3, "resize_mode": "squash"})
-    # It has no tokenizer files, and open_clip 3 asks for something that saves them.
-    save_for_hf(model, SimpleNamespace(save_pretrained=lambda folder: None), CLIP, "model", safe_serialization=True)
+    small.save_open_clip("model", resize_mode="squash")
     # As in Marqo's repositories, which transformers can read only through their own code.
     Path("model/config.json").write_text('{"model_type": "siglip", "auto_map": {"AutoModel": "own.Model"}}')
     repository = hub.add("me/clip", small.files_of("model"))
@@ -104,12 +62,9 @@ def test_speechbrain_gives_encode_batch_from_the_repositorys_own_files(hub):
         load_encoder("model")
     assert torch.get_float32_matmul_precision() == precision
 
-    from hyperpyyaml import load_hyperpyyaml
     from speechbrain.inference.speaker import SpeakerRecognition
 
-    torch.manual_seed(0)
-    for name, module in load_hyperpyyaml(HYPERPARAMS)["pretrainer"].loadables.items():
-        torch.save(module.state_dict(), f"model/{name}.ckpt")
+    small.save_speechbrain("model")
     library = SpeakerRecognition.from_hparams(
         "model", overrides={"pretrained_path": "model"}, run_opts={"device": "cpu"}
     )

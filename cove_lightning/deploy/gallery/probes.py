@@ -78,7 +78,9 @@ def embedded(
 ) -> tuple[Tensor, list[list[Doubt]], list[int]]:
     """The embeddings, the doubts and the places of those raw inputs that can be read."""
     from cove_lightning.encoders.encoder import embed_with_doubts
+    from cove_lightning.encoders.inputs.decoded import require_list
 
+    require_list(inputs, f"{side}s")
     embeddings, known = embed_with_doubts(encoder, inputs, batch_size, side, skip=True)
     # A probe's answer must not depend on the others of its call.
     passed_over = {Doubt.SHARED, Doubt.NOT_FINITE}

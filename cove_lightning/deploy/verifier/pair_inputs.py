@@ -1,7 +1,7 @@
 """The raw inputs of some pairs: embedded once for each side, with the pairs that the encoder cannot decide."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,14 @@ from cove_lightning.core.rows import PROBE, REFERENCE
 from cove_lightning.deploy.verifier.trials import require_pairs
 from cove_lightning.encoders.alike import same_embedding
 from cove_lightning.encoders.encoder import Encoder, embed_with_doubts
+from cove_lightning.encoders.inputs.decoded import name_of, require_list
+from cove_lightning.encoders.inputs.texts import is_empty
 from cove_lightning.encoders.preprocessor import Batch
 
 SHARED = "the inputs differ, but the encoder gives them one embedding"
 PAIRS_AT_ONCE = 1024
+# An empty text has no embedding, but its pair needs a score. That pair is rejected whatever the score is.
+_STAND_IN = "empty"
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class PairInputs:
         self._encoder, self._batch_size = encoder, batch_size
         self._known = Batch()
         self._faults: list[str | None] = []
+        self._keys: list[set[Hashable]] = []
         self._matrices: list[Tensor] = []
         columns = _columns(probes, references, template_size)
         if two_prompts := bool(encoder.preprocessor.sides):
@@ -61,9 +66,11 @@ class PairInputs:
             self.rows = self._embed(columns, None)
         doubts.warn_of(self._known.names, self._known.doubts)
 
-        # Two prompts give even equal tokens two embeddings, so a doubtful pair is compared under one of them.
+        # Two prompts give even equal texts two embeddings, so a doubtful pair is compared under one of them.
         self._like_references = self.rows[:, 0].clone()
-        doubtful = torch.tensor(list(map(bool, self._known.doubts)))[self.rows].any(dim=1).nonzero().flatten().tolist()
+        doubtful = [
+            pair for pair, rows in enumerate(self.rows.tolist()) if any(self._known.doubts[row] for row in rows)
+        ]
         if two_prompts and doubtful:
             self._like_references[doubtful] = self._embed([[columns[0][pair] for pair in doubtful]], REFERENCE)[:, 0]
         self.embeddings = torch.cat(self._matrices)
@@ -82,20 +89,35 @@ class PairInputs:
         for place, row in enumerate(rows):
             if fault := self._faults[row]:
                 return f"the {REFERENCE if place else PROBE} {fault}"
-        probe, *references = (self._known.contents[row] for row in rows)
-        return SHARED if any(same and each != probe for each, same in zip(references, alike, strict=True)) else ""
+        probe, contents = rows[0], self._known.contents
+        for reference, same in zip(rows[1:], alike, strict=True):
+            if contents[reference] != contents[probe] and (same or self._keys[reference] & self._keys[probe]):
+                return SHARED
+        return ""
 
     def _embed(self, columns: Sequence[Sequence[Any]], side: str | None) -> Tensor:
         """Embed the distinct samples of some columns, and return their rows with a column for each."""
         distinct = {_key(sample): sample for column in columns for sample in column}
         rows = {key: row for row, key in enumerate(distinct, len(self._faults))}
-        embeddings, known = embed_with_doubts(self._encoder, list(distinct.values()), self._batch_size, side)
+        given, modality = list(distinct.values()), self._encoder.modality
+        empty = {place for place, sample in enumerate(given) if modality == "text" and is_empty(sample)}
+        samples = [_STAND_IN if place in empty else sample for place, sample in enumerate(given)]
+        embeddings, known = embed_with_doubts(self._encoder, samples, self._batch_size, side)
+        for place in empty:
+            known.names[place], known.doubts[place] = name_of(given[place], place, modality), [Doubt.BLANK]
         self._matrices.append(embeddings)
+        self._keys += self._keys_of(samples, known)
         self._known.names += known.names
         self._known.doubts += known.doubts
         self._known.contents += known.contents
-        self._faults += map(self._fault, distinct.values(), known.doubts)
-        return torch.tensor([[rows[_key(sample)] for sample in column] for column in columns]).T
+        self._faults += map(self._fault, samples, known.doubts)
+        return torch.tensor([[rows[_key(sample)] for sample in column] for column in columns], device="cpu").T
+
+    def _keys_of(self, samples: Sequence[Any], known: Batch) -> list[set[Hashable]]:
+        """For each sample, the keys of what the model is given: one, or with two prompts one under each."""
+        if sides := self._encoder.preprocessor.sides.values():
+            return [{each.key_of(each.steps.transform(text)) for each in sides} for text in samples]
+        return [{key} for key in known.keys] or [set() for _ in samples]
 
     def _fault(self, sample: Any, found: list[Doubt]) -> str | None:
         # A text is doubted once half of it is unknown, and the other half can still decide a pair.
@@ -106,8 +128,8 @@ class PairInputs:
 
 def _columns(probes: Any, references: Any, template_size: int | None) -> list[list[Any]]:
     """The probes, and then the references or each sample of their templates."""
-    if any(isinstance(each, str | bytes | os.PathLike) for each in (probes, references)):
-        raise ValueError("Probes and references are lists of inputs. Put a single one in a list too.")
+    require_list(probes, "probes")
+    require_list(references, "references")
     require_pairs(probes, references)
     if template_size is None:
         return [list(probes), list(references)]

@@ -77,7 +77,7 @@ class Filterbanks:
 
 
 def stated(
-    given: str | Mapping[str, Any] | None, shape: Sequence[int | None], image_size: int | None
+    given: str | Mapping[str, Any] | None, shape: Sequence[int | None], image_size: tuple[int, int] | None
 ) -> Pixels | Waveform | Filterbanks:
     """The preprocessing from the user's words, and from what the shape of the model's input leaves no doubt of."""
     if not given:
@@ -90,7 +90,7 @@ def stated(
     if len(shape) != 4:
         raise ValueError(f"The model's input has {len(shape)} axes, and a batch of images has 4. {_EXAMPLES}")
     layout = values.get("layout") or {(True, False): "nchw", (False, True): "nhwc"}.get((shape[1] == 3, shape[3] == 3))
-    size = (image_size, image_size) if image_size else tuple(shape[1:3] if layout == "nhwc" else shape[2:])
+    size = image_size or tuple(shape[1:3] if layout == "nhwc" else shape[2:])
     if layout and None in size and "size" not in values:
         raise ValueError("The model takes images of any size, so give the one that it was trained on as `image_size`.")
     return _checked(Pixels, {"layout": layout, "size": size} | values)

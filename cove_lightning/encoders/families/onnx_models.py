@@ -59,7 +59,7 @@ class _Graph(nn.Module):
             part = arrays[start : start + size]
             # A model with a fixed batch is given repeats to fill it.
             (found,) = self.session.run([output], {entry.name: np.resize(part, (size, *part.shape[1:]))})
-            parts.append(torch.tensor(found[: len(part)]))
+            parts.append(torch.from_numpy(found[: len(part)]))
         embeddings = torch.cat(parts).to(inputs.device)
         return embeddings.flatten(1) if sum(each > 1 for each in embeddings.shape[1:]) == 1 else embeddings
 
@@ -101,7 +101,7 @@ def load(request: Request, name: str) -> Backbone:
     outputs = [each.name for each in graph.session.get_outputs()]
     if len(outputs) > 1 and request.pooling is None:
         raise ValueError(f"{name} has the outputs {', '.join(outputs)}. Name the embedding as `pooling`.")
-    transform = onnx_inputs.stated(request.preprocessing, graph.shape, request.image_size)
+    transform = onnx_inputs.stated(request.preprocessing, graph.shape, request.height_and_width)
     if isinstance(transform, onnx_inputs.Filterbanks):
         request.require("kaldi_native_fbank", "onnx", "kaldi-native-fbank")
     if isinstance(transform, onnx_inputs.Pixels):

@@ -67,8 +67,13 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         raise ValueError(f"{request.location} has no {_WEIGHTS[0]}, so its embeddings would be random.")
     # By its name on the Hub, open_clip would take the newest files and not those of the commit.
     place = f"local-dir:{weights.parent}"
+    request.require_resizable(settings.get("model_cfg", {}).get("vision_cfg", {}).get("image_size", 224))
     try:
-        model, transform = open_clip.create_model_from_pretrained(place, force_image_size=request.image_size)
+        model, transform = open_clip.create_model_from_pretrained(
+            place,
+            force_image_size=request.image_size,
+            image_resize_mode="squash" if request.keeps_whole_image else None,
+        )
     except RuntimeError as error:
         raise ValueError(f"The weights of {request.location} do not fit its {_CONFIG}: {error!s:.300}") from error
 

@@ -42,7 +42,9 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         )
     # Models that put an image among the tokens of a text need more than its pixels.
     modality = request.modality_among("text", *["image"] * (model.supports("image") and not _reads_tokens(model[0])))
-    request.leave_out("image_size", "crop", because="keeps its image processor's own")
+    request.leave_out(
+        "image_size", "crop", because="keeps its image processor's own. To embed whole images, make them square"
+    )
     pooling = own = None
     for index, layer in enumerate(model):
         if isinstance(layer, Pooling):

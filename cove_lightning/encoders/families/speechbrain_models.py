@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from contextlib import nullcontext
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -33,6 +34,10 @@ class SpeechBrainBackbone(Backbone):
     config_file: Path
     stage_files: dict[str, Path]
 
+    def cast(self, inputs: Any) -> Any:
+        """SpeechBrain computes its features in float32 whatever the weights are, so only those features are cast."""
+        return inputs.float()
+
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.cat(
             [self._embed(waves) for waves in inputs.split(clips_at_once(inputs, self.recipe.sampling_rate))]
@@ -41,7 +46,10 @@ class SpeechBrainBackbone(Backbone):
     def _embed(self, waves: Tensor) -> Tensor:
         whole = torch.ones(len(waves), device=waves.device)
         features = self.model.mean_var_norm(self.model.compute_features(waves), whole)
-        embeddings: Tensor = self.model.embedding_model(features, whole)
+        dtype = self.weights_dtype
+        # ECAPA makes float32 tensors midway, which layers of 16 bits take only under autocast.
+        with torch.autocast(waves.device.type, dtype) if dtype.itemsize == 2 else nullcontext():
+            embeddings: Tensor = self.model.embedding_model(features.to(dtype), whole)
         return embeddings.flatten(1)
 
     def save(self, folder: Path) -> None:

@@ -51,6 +51,8 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
 
     arguments: dict[str, Any] = {} if pooling == "projection" else {"num_classes": 0}
     if request.image_size and pretrained.get("fixed_input_size"):
+        own = (config.get("model_args") or {}).get("img_size") or pretrained["input_size"][1:]
+        request.require_resizable(own)
         arguments["img_size"] = request.image_size
     if architecture != stored:
         arguments["act_layer"] = "quick_gelu"
@@ -63,9 +65,11 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         unused.check(request, spare, chosen=request.pooling is not None, task_heads=("AuxLogits",))
 
     data = timm.data.resolve_model_data_config(model)
-    if request.image_size:
-        data["input_size"] = (data["input_size"][0], request.image_size, request.image_size)
+    if request.height_and_width:
+        data["input_size"] = (data["input_size"][0], *request.height_and_width)
     data["crop_pct"] = request.crop or data["crop_pct"]
+    if request.keeps_whole_image:
+        data |= {"crop_pct": 1.0, "crop_mode": "squash"}
     recipe = Recipe(
         library="timm",
         architecture=architecture,

@@ -33,10 +33,17 @@ _STEPS = ("do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_pad")
 
 @dataclass(frozen=True)
 class _Pixels:
+    """An image through its processor. With `whole`, it is resized to that height and width in place of any crop."""
+
     processor: Any
+    whole: tuple[int, int] | None = None
 
     def __call__(self, image: Any) -> Tensor:
-        pixels: Tensor = self.processor(images=[image], return_tensors="pt")["pixel_values"][0]
+        left_out = {}
+        if self.whole:  # some processors, such as ResNet's, take no height and width
+            image = image.resize(self.whole[::-1], Image.Resampling(self.processor.resample))
+            left_out = {step: False for step in ("do_resize", "do_center_crop") if getattr(self.processor, step, None)}
+        pixels: Tensor = self.processor(images=[image], return_tensors="pt", **left_out)["pixel_values"][0]
         return pixels
 
 
@@ -71,17 +78,20 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     model = base.load_model(request, pooling, POOLINGS, **({"mask_ratio": 0.0} if model_type == "vit_mae" else {}))
     processor = base.pretrained(transformers.AutoImageProcessor, request)
     at_own_size = _Pixels(processor)
-    if request.image_size:
+    if isinstance(request.image_size, int):
         processor = base.pretrained(
             transformers.AutoImageProcessor, request, **_resized(processor.to_dict(), request.image_size)
         )
     settings = processor.to_dict()
+    if whole := request.height_and_width if request.keeps_whole_image else None:
+        size = {"height": whole[0], "width": whole[1]}
+        settings |= {"size": size, "do_resize": True, "do_center_crop": False, "crop_size": None, "crop_pct": None}
     preprocessing = {key: settings[key] for key in (*_SETTINGS, *_STEPS) if settings.get(key) is not None}
     leading = _leading_tokens(request, model, at_own_size, pooling, preprocessing)
     recipe = base.recipe(
         model, processor, modality="image", pooling=pooling, image_size=request.image_size, preprocessing=preprocessing
     )
-    backbone = ImageBackbone(model, Steps(_Pixels(processor), stack_by_shape), recipe)
+    backbone = ImageBackbone(model, Steps(_Pixels(processor, whole), stack_by_shape), recipe)
     backbone.leading_tokens = leading
     return backbone
 

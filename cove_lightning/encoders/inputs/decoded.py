@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import file_digest
@@ -23,6 +23,24 @@ class Decoded:
     value: Any
     doubts: list[Doubt]
     content: Hashable
+
+
+def require_list(samples: Any, name: str) -> None:
+    """Refuse raw inputs, which messages call `name`, unless looping over them gives each input once and in order."""
+    kind = type(samples)
+    if isinstance(samples, Mapping) or hasattr(kind, "columns") or hasattr(kind, "column_names"):
+        advice = 'Give the one column that holds the inputs, such as table["text"], or put a single input in a list.'
+    elif isinstance(samples, set | frozenset):
+        advice = "It has no order for the results to follow, so make a list of it."
+    elif isinstance(samples, Iterator):
+        advice = "It can be read only once, so make a list of it."
+    elif isinstance(samples, str | bytes) or not isinstance(samples, Sized):
+        advice = "Put a single one in a list too."
+    elif getattr(samples, "ndim", 1) != 1:
+        advice = f"It has the shape {tuple(samples.shape)}. Give one column of inputs, or embeddings and no `encoder`."  # type: ignore[attr-defined]
+    else:
+        return
+    raise ValueError(f"The {name} must be a list of texts, paths, images or clips, found {kind.__name__}. {advice}")
 
 
 @contextmanager

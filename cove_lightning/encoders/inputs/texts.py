@@ -1,5 +1,6 @@
 """Texts, and how much of one a tokenizer lets through."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Callable
@@ -14,6 +15,11 @@ from cove_lightning.encoders.inputs.decoded import Decoded
 _ACCENTS = re.compile("[\u0300-\u036f]")
 # Marks of a missing value that are met among texts, beside those that are met among labels.
 _OTHER_MARKS = re.compile(r"-nan|-?1\.#(ind|qnan)|#?n ?/ ?a|not (available|applicable)", re.IGNORECASE)
+# Letters, marks and symbols that draw nothing: fillers, variation selectors, and the blanks of Braille and of music.
+_DRAWN_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2065\u2800\u3164\ufe00-\ufe0f\uffa0\ufff0-\ufff8\ufffc"
+    "\U0001d159\U000e0000-\U000e0fff]"
+)
 _AROUND_A_MARK = "\"'[]{},;|"
 
 
@@ -57,8 +63,24 @@ def decode_text(source: Any, check: Callable[[str], list[Doubt]] | None = None, 
         raise ValueError("it is empty, or is not UTF-8 text")
     source.encode()  # half of a surrogate pair raises here, and not deep in a tokenizer
     content = _ACCENTS.sub("", "".join(unicodedata.normalize("NFKD", source).casefold().split())) if keyed else ""
+    if not (visible := _visible(source)):
+        return Decoded(source, [Doubt.BLANK], hash(content))
     doubts = check(source) if check else []
-    return Decoded(source, doubts + [Doubt.MISSING] * _only_marks_missing(source), hash(content))
+    return Decoded(source, doubts + [Doubt.MISSING] * _only_marks_missing(visible), hash(content))
+
+
+def is_empty(source: Any) -> bool:
+    """Whether a text has nothing to see, or is the None, NaN or NA of a table's empty cell."""
+    if isinstance(source, str):
+        return not _visible(source)
+    return source is None or type(source).__name__ == "NAType" or (isinstance(source, float) and math.isnan(source))
+
+
+def _visible(text: str) -> str:
+    """A text without the characters that draw nothing, and without spaces at its ends."""
+    if not text.isprintable():
+        text = "".join(each for each in text if each.isspace() or unicodedata.category(each) not in ("Cc", "Cf"))
+    return _DRAWN_BLANK.sub("", text).strip()
 
 
 def _only_marks_missing(text: str) -> bool:
