@@ -64,8 +64,9 @@ def embed(
     if CHANGED in reasons.values():
         feedback.say("Some files changed while they were being embedded, so they are read again.")
         hashes, reasons = _fill(source, samples, parts, machine, skip)
-    if is_first_rank():
-        _tell_of_unreadable(source, reasons, skip, parts[0].cache.root)
+    if reasons and is_first_rank():
+        # The list names samples, so it goes where only the user can read it.
+        _tell_of_unreadable(source, reasons, skip, parts[0].cache.make_folder() if machine.add_to_cache else None)
     return partial(_from_cache, source, samples, parts, hashes)
 
 

@@ -1,7 +1,7 @@
 """From rows of a data set to what an encoder takes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from cove_lightning.core import encoder_match
@@ -11,7 +11,7 @@ from cove_lightning.core.rows import HEADERS
 
 @dataclass(frozen=True)
 class Collator:
-    """From rows of a data set to a batch, with a warning for inputs that could be accepted as others.
+    """From rows of a data set to a batch, with one warning for each kind of input that could pass for others.
 
     With `skip` it neither raises nor warns: the batch has the identity and the reason of each row that was left out
     under `unreadable`, and each kept row's `doubts`.
@@ -20,6 +20,7 @@ class Collator:
     preprocessor: Any
     modality: str
     skip: bool = False
+    _told: set[str] = field(default_factory=set, compare=False)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         named = [(row[self.modality], row["sample_id"]) for row in rows]
@@ -31,7 +32,8 @@ class Collator:
         if self.skip:
             unreadable = [(rows[row]["identity"], reason) for row, reason in read.unreadable.items()]
             return {"inputs": read.inputs, **labels, "unreadable": unreadable, "doubts": read.doubts}
-        warn_of(read.names, read.doubts)
+        warn_of(read.names, [[each for each in own if each not in self._told] for own in read.doubts])
+        self._told.update(*read.doubts)
         return {"inputs": read.inputs, **labels}
 
 

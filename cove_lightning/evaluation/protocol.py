@@ -207,6 +207,14 @@ class Protocol:
                 f"{population.named(units[is_scored][0])[0]!r}. That voids the guarantee: take the cohort from other "
                 "identities, or remove those rows from it."
             )
+        if (contents == contents[0]).all():  # a collapsed model accepts nothing, with any cohort
+            return units
+        if is_scored.any() and (~is_scored).sum() < options.MIN_COHORT:
+            raise ValueError(
+                f"Only {(~is_scored).sum():,} of the cohort's {len(units):,} samples differ from all those that are "
+                f"scored, and it needs {options.MIN_COHORT}. Raise its share with `cohort`, and check that the encoder "
+                "has not collapsed."
+            )
         return units[~is_scored]
 
     def _check(self) -> None:

@@ -98,3 +98,12 @@ def test_verifying_counts_every_unreadable_file(cove, photos):
     cove("calibrate", *photos, "--far", 0.1)
     Path("pairs.csv").write_text("probe,reference\na.png,b.png\nphotos/item0/0.png,a.png\n")
     assert "Unreadable samples: 2" in cove("verify", "--verifier", "cove-verifier", "--pairs", "pairs.csv", code=2).err
+
+
+def test_an_evaluation_tells_of_cut_texts_once(cove):
+    small.save_bert("model")
+    rows = [f"{text}{end},{number}" for number, text in enumerate(TEXTS) for end in ("", " a")]
+    Path("rows.csv").write_text("\n".join(["text,identity", *rows, "a " * 100 + ",0"]))
+    printed = cove("evaluate", "--data", "rows.csv", "--encoder", "model", "--far", 0.2, *QUICK)
+    said = " ".join((printed.out + printed.err).split())
+    assert (said.count("length limit: 1"), said.count("and so cut")) == (1, 0)

@@ -10,7 +10,7 @@ import torch
 from support import write_photos
 from torchvision.transforms.functional import to_tensor
 
-from cove_lightning import Encoder, Gallery, InputWarning, Verifier, load_embeddings, load_encoder
+from cove_lightning import Encoder, Gallery, InputWarning, Matching, Verifier, load_embeddings, load_encoder
 from cove_lightning.deploy.verifier.pair_inputs import SHARED
 
 NAMES = [f"item {number * 7919} model {number * 104729}" for number in range(60)]
@@ -41,6 +41,7 @@ def test_what_is_no_list_of_inputs_is_refused(trigrams):
             lambda each: verifier.explain(["hose"], each, encoder=encoder),
             lambda each: gallery.search(each, encoder=encoder),
             lambda each: gallery.add(each, ["new"], encoder=encoder),
+            lambda each: Matching(NAMES, each, encoder=encoder),
         ):
             with pytest.raises(ValueError, match="must be a list of texts"):
                 call(given)

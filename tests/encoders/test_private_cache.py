@@ -95,3 +95,13 @@ def test_no_worker_is_spawned_by_default(embed, monkeypatch):
         assert embed()["embeddings"].shape == (6, 48)  # a worker could not be sent the lambda
     finally:
         multiprocessing.set_start_method(before, force=True)
+
+
+def test_the_list_of_unreadable_samples_is_private_and_probes_leave_none(embed):
+    for name in ("photos/cup/a.png", "photos/mug/b.png"):
+        Path(name).write_text(name)
+    embed(cache_dir="cache", num_workers=0, skip_unreadable=True, add_to_cache=False)
+    assert not Path("cache").exists()
+    embed(cache_dir="cache", num_workers=0, skip_unreadable=True)
+    assert [mode(path.parent) for path in Path("cache").rglob("unusable-*.txt")] == [0o700]
+    assert not list(Path("cache").glob("*.txt"))

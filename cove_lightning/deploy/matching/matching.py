@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from torch import Tensor
 
 from cove_lightning.core import hashing, options, packed_bits
 from cove_lightning.core.chains import chain_numbers
@@ -20,6 +21,7 @@ from cove_lightning.deploy.matching import commitment, match_list
 from cove_lightning.deploy.matching.commitment import Commitment
 from cove_lightning.deploy.matching.match_list import MatchList
 from cove_lightning.deploy.matching.proposing import propose
+from cove_lightning.encoders.inputs.decoded import require_list
 from cove_lightning.storage import folders
 
 
@@ -177,10 +179,13 @@ def commitment_of(matching: Matching) -> Commitment:
 def _usable(given: Any, side: str, encoder: Any) -> Probes:
     """The quantised rows of one table that may be proposed, with a warning if some may not."""
     name = f"{side}s"
+    is_raw = encoder is not None and not _holds_embeddings(given)
+    if is_raw:
+        require_list(given, name)
     matrix = given["embeddings"] if isinstance(given, Mapping) else given
     count = options.whole(f"The number of {name}", len(matrix), 1, options.MAX_MATCHED_ROWS)
     places: Any = range(count)
-    if encoder is None or isinstance(given, Mapping) or getattr(given, "ndim", 0) == 2:
+    if not is_raw:
         matrix, doubts = exact.as_matrix(matrix, name), arguments.doubts_of(given)
         packed_bits.warn_if_packed(matrix)
     else:
@@ -192,6 +197,15 @@ def _usable(given: Any, side: str, encoder: Any) -> Probes:
         row, reason = next(iter(left_out.items()))
         warn(f"Of the {name}, {len(left_out):,} are never proposed, such as row {row} ({reason}).", InputWarning)
     return table
+
+
+def _holds_embeddings(given: Any) -> bool:
+    """Whether a table is a matrix of numbers or has one. A DataFrame beside an encoder may be a column of codes."""
+    if isinstance(given, Mapping):
+        return "embeddings" in given
+    return isinstance(given, Tensor) or (
+        isinstance(given, np.ndarray) and given.ndim == 2 and given.dtype.kind in "fiub"
+    )
 
 
 def _left_out(table: Probes) -> dict[int, str]:

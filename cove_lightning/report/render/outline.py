@@ -251,7 +251,7 @@ def _over_level(row: Result) -> str:
 
 def _data_notes(report: Findings) -> list[str]:
     # The warnings about the data count the cut samples too, and name them.
-    data = (report.data or {}) | ({"cut": 0} if report.data_warnings else {})
+    data = {key: value for key, value in (report.data or {}).items() if key != "cut" or not report.data_warnings}
     notes = [text.format(value) for key, text in _DATA_NOTES.items() if (value := data.get(key))]
     if left_out := data.get("left_out"):
         counts = ", ".join(f"{count:,} ({reason.replace('_', ' ')})" for reason, count in left_out.items())
