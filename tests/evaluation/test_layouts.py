@@ -214,7 +214,7 @@ def test_sample_ids_need_only_be_unique_within_a_side():
 
 
 def test_a_pool_and_a_cohort_carry_sides_in_a_mapping():
-    main, pool, cohort = (labelled(seed, 40, "sides") for seed in range(3))
+    main, pool, cohort = (labelled(seed, 40, "sides", width=10) for seed in range(3))
     pool["identities"], cohort["identities"] = pool["identities"] + 100, cohort["identities"] + 200
     options = {"far": 0.2, "draws": 3, "split": "fixed", "score": "csls", "diagnostics": True}
     report = evaluate(**main, calibration=pool, cohort=cohort, **options)
