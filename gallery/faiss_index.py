@@ -26,8 +26,8 @@ class Service:
         self.index.add(unit(embeddings))
         self.threshold = self.gallery.cosine_threshold()
 
-    def add(self, embeddings, identities):
-        self.gallery.add(embeddings, identities)
+    def add(self, embeddings, identities, *, unsearched=False):
+        self.gallery.add(embeddings, identities, unsearched=unsearched)
         # More references give a stranger more chances, so the threshold moves before they can be found.
         self.threshold = self.gallery.cosine_threshold()
         self.names += list(identities)
@@ -46,7 +46,7 @@ if __name__ == "__main__":
     names = [f"item {row}" for row in range(2000)]
 
     service = Service(references[:1000], names[:1000], fpir=0.02)
-    service.add(references[1000:2000], names[1000:])
+    service.add(references[1000:2000], names[1000:], unsearched=True)  # no search decided who these are
     found = service.search(probes)
     right = np.mean([match == name for match, name in zip(found, names, strict=False)])
     false = np.mean([match is not None for match in found[2000:]])

@@ -6,6 +6,7 @@ import json
 import re
 import threading
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -37,7 +38,8 @@ class Repository:
 class HubServer(ThreadingHTTPServer):
     """`before_commit` may change a repository, or return "drop" to cut the connection.
 
-    An `outage` is a status and a content type, with which every request whose path holds `outage_at` is answered.
+    An `outage` is a status and a content type, with which every request whose path holds `outage_at` is answered. A
+    `refusal` is a status and the Hub's reason, and is given likewise.
     """
 
     token = "hf_stand_in"
@@ -48,7 +50,7 @@ class HubServer(ThreadingHTTPServer):
         self.repositories, self.large_files, self.requests = {}, {}, []
         self.before_commit = lambda repository: None
         self.forbidden = set()
-        self.outage = None
+        self.outage = self.refusal = None
         self.outage_at = ""
 
     def add(self, name, files, sha=None, **settings):
@@ -93,6 +95,9 @@ class Handler(BaseHTTPRequestHandler):
             status, kind = self.server.outage
             body = b"<!DOCTYPE html><p>Sorry</p>" if "html" in kind else {"error": "Sorry"}
             return self.reply(body, status, Content_Type=kind)
+        if self.server.refusal and self.server.outage_at in path:
+            status, reason = self.server.refusal
+            return self.reply({"error": reason}, status, X_Error_Message=reason)
         if self.command == "POST" and self.headers.get("Authorization") != f"Bearer {self.server.token}":
             return self.reply({"error": "Invalid credentials"}, 401)
         if path == "/api/repos/create":
@@ -138,7 +143,14 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"url": f"{self.server.url}/{name}"}, 409 if exists else 200)
 
     def on_revision(self, name, repository, sha, rest):
-        self.reply({"id": name, "sha": sha, "siblings": [{"rfilename": path} for path in repository.commits[sha]]})
+        self.reply(
+            {
+                "id": name,
+                "sha": sha,
+                "private": repository.private,
+                "siblings": [{"rfilename": path} for path in repository.commits[sha]],
+            }
+        )
 
     def entries(self, files):
         listed = {
@@ -179,7 +191,7 @@ class Handler(BaseHTTPRequestHandler):
             {
                 "path": path,
                 "uploadMode": "lfs" if path.endswith((".png", ".safetensors")) else "regular",
-                "shouldIgnore": False,
+                "shouldIgnore": any(fnmatch(path, line) for line in files.get(".gitignore", b"").decode().split()),
                 "oid": blob_id(files[path]) if path in files else None,
             }
             for path in (each["path"] for each in json.loads(self.body)["files"])

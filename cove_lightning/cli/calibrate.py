@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cove_lightning.cli import console, preparing
+from cove_lightning.cli.rehearsal import rehearse
 from cove_lightning.cli.requests import Calibrating
 from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.scoring.scores import Whitened
@@ -25,6 +26,8 @@ from cove_lightning.storage import folders
 
 LEVEL = "The level bounds the mean FAR, and can be well under the FAR that you ask for."
 FIXED_THRESHOLD = "The verifier needs no fixed threshold. That is for systems that only compare cosines."
+PER_GROUP = "The FAR is kept over all impostors. To keep it within each group, at some cost in TAR, set --per-group."
+GROUP_DRAWS = 20
 _PASSED_ON = (
     "seed",
     "template_size",
@@ -33,6 +36,7 @@ _PASSED_ON = (
     "score",
     "cohort",
     "cohort_top_k",
+    "confidence",
     "rule",
     "check_overlap",
 )
@@ -50,26 +54,22 @@ def run(options: Calibrating) -> int:
     folders.require_free(output, [VERIFIER.manifest_file, ROLES], VERIFIER.files_in)
     passed = {name: getattr(options, name) for name in _PASSED_ON}
     if options.far and len(options.far) == 1:  # a single FAR is remembered, and several only describe the verifier
-        passed |= {"far": options.far[0], "confidence": options.confidence}
+        passed["far"] = options.far[0]
     calibrate = partial(Verifier.from_samples, **passed)
     sources = {"embeddings": _read(options.data, options)}
     if isinstance(options.cohort, str):
         sources["cohort"] = reading.read_cohort(options.cohort, options.preparation.reading)
-    preparing.rehearse(calibrate, sources)
+    rehearse(calibrate, sources)
     if not (loaded := preparing.embedded(sources, options.preparation)):
         return 0
 
     verifier = calibrate(**loaded)
     verifier.save_pretrained(output, with_roles=True)
-    console.show(_describe(verifier, options))
+    console.show([*_describe(verifier, options), *_worst_group(verifier, loaded, options)])
     console.say(f"Saved the verifier in {output}. {ROLES} lists each identity's role, and is never pushed.")
     if promise := verifier.promise:
-        console.say(f"It remembers its promise of {promise}, by the rule {promise.rule}, so cove verify needs no FAR.")
-    elif options.confidence is not None:
-        console.say(
-            f"Warning: a confidence is stored only with a single `far`. Give `confidence={options.confidence}` to cove "
-            "verify too."
-        )
+        no_far = ", so cove verify needs no FAR" if promise.far else ""
+        console.say(f"It remembers its promise of {promise}, by the rule {promise.rule}{no_far}.")
     return 0
 
 
@@ -94,8 +94,7 @@ def _describe(verifier: Verifier, options: Calibrating) -> list[Block]:
     cells: list[Any] = [(name, name) for name in verifier.groups] or [None]
 
     def reaches(far: float) -> list[Reach]:
-        asked: dict[str, Any] = {} if verifier.promise else {"far": far, "confidence": options.confidence}
-        return [verifier.reach(**asked, groups=cell) for cell in cells]
+        return [verifier.reach(far=far, groups=cell) for cell in cells]
 
     by_far = list(map(reaches, options.far or DEFAULT_FARS))
     if not options.far:
@@ -110,6 +109,28 @@ def _describe(verifier: Verifier, options: Calibrating) -> list[Block]:
         *guarantee.layout(two_sided=verifier.two_sided, template_size=verifier.template_size),
         *_cautions(verifier, held),
     ]
+
+
+def _worst_group(verifier: Verifier, loaded: dict[str, Any], options: Calibrating) -> list[Text]:
+    """For groups that share one calibration set, how far over the FAR an evaluation finds the worst of them."""
+    if verifier.groups or "groups" not in loaded["embeddings"]:
+        return []
+    from cove_lightning.evaluation.api import evaluate
+
+    settings = {
+        name: getattr(options, name) for name in ("score", "cohort_top_k", "template_size", "confidence", "seed")
+    }
+    settings["cohort"] = loaded.get("cohort", options.cohort)
+    rows = {name: each for name, each in loaded["embeddings"].items() if name != "trials"}
+    # An evaluation calibrates on half of the identities, and may reach only a looser FAR.
+    for fars in (options.far, None) if options.far else (None,):
+        with suppress(ValueError), preparing.silently():
+            report = evaluate(**rows, **settings, far=fars, draws=GROUP_DRAWS, rules=(), check_overlap=False)
+            if measured := [row for row in report.groups if row.within_far is not None]:
+                worst = max(measured, key=lambda row: (row.within_far or 0) / row.far)
+                rate = f"{rate_text(worst.within_far)} where the FAR is {far_text(worst.far)}"
+                return [Text(f"The worst group is {worst.group}: its own impostors pass at {rate}. {PER_GROUP}")]
+    return [Text(f"The identities are too few to find the worst group. {PER_GROUP}")]
 
 
 def _cautions(verifier: Verifier, held: str) -> list[Text]:

@@ -6,12 +6,15 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from cove_lightning.cli import console, preparing
+from cove_lightning.cli.rehearsal import rehearse
 from cove_lightning.cli.requests import Enrolling
 from cove_lightning.core import feedback
 from cove_lightning.core.labels import tidy_label
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.core.rows import PROBE, REFERENCE
 from cove_lightning.core.rules.best_score import SEARCH_RULES
+from cove_lightning.core.scoring.exact import SAME_SAMPLE_COSINE
+from cove_lightning.core.scoring.scores import Score, Whitened
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.data import reading
 from cove_lightning.data.choices import Choices, Naming
@@ -21,19 +24,32 @@ from cove_lightning.data.tables import table_files
 from cove_lightning.deploy.gallery.calibration import shortfall
 from cove_lightning.deploy.gallery.gallery import Gallery
 from cove_lightning.deploy.gallery.stored import GALLERY
+from cove_lightning.deploy.gallery.versions_seen import holds_gallery
 from cove_lightning.report.render import guarantee
 from cove_lightning.report.render.elements import Block, TableBlock, Text, rate_text
 from cove_lightning.storage import folders
 
 SHOWN_PAIRS = 10
+_COSINE_SCORES = (Score.name, Whitened.name)
 _OF_A_NEW_GALLERY = ("fpir", "confidence", "score", "cohort_top_k", "seed", "check_overlap")
-_OF_A_CHANGE = ("output", "add", "remove", "merge", "into", "preparation", "reference_encoding", "identity_per_row")
+_OF_A_CHANGE = (
+    "output",
+    "add",
+    "unsearched",
+    "remove",
+    "merge",
+    "into",
+    "preparation",
+    "reference_encoding",
+    "identity_per_row",
+)
 # The first option of each pair does nothing without the second.
 _NEEDS = {
     "matches": "calibration",
     "unmatched_are_strangers": "calibration",
     "match_columns": "matches",
     "into": "merge",
+    "unsearched": "add",
 }
 
 
@@ -47,7 +63,7 @@ def run(options: Enrolling) -> int:
     if (gallery := _change(options, output) if is_change else _new(options, output)) is None:
         return 0
     if not is_change:  # saving takes the most memory, and by now nothing but the gallery is held
-        gallery.save_pretrained(output)
+        gallery.save_pretrained(output, replace=options.replace)
     console.show(_describe(gallery))
     if options.matches:
         console.say("The known matches must be a random part of all matches, and not the easy ones.")
@@ -62,14 +78,19 @@ def _new(options: Enrolling, output: Path) -> Gallery | None:
     if repeated := [path for path, count in Counter(named).items() if count > 1]:
         raise ValueError(f"{repeated[0]} is given twice. `data`, `calibration` and `cohort` must be other samples.")
     folders.require_free(output, [GALLERY.manifest_file], GALLERY.files_in)
-    sources = {"embeddings": _to_enrol(options.data, options)}
+    if holds_gallery(output) and not options.replace:
+        raise ValueError(
+            f"{output} holds a gallery, and `data` would make a new one in its place. To enrol more in it, give the "
+            "data as `add`. To start again, set `replace=True`, or choose another `output`."
+        )
+    sources = {"embeddings": _to_enrol(options.data, options)[0]}
     if options.calibration is not None:
         sources["calibration"] = _to_calibrate_on(options.calibration, sources["embeddings"], options)
     if options.cohort is not None:
         sources["cohort"] = reading.read_cohort(options.cohort, options.preparation.reading)
     passed = {name: getattr(options, name) for name in _OF_A_NEW_GALLERY}
     build = partial(Gallery, **{name: value for name, value in passed.items() if value is not None})
-    preparing.rehearse(build, sources)
+    rehearse(build, sources)
     loaded = preparing.embedded(sources, options.preparation, embeddings=REFERENCE, calibration=PROBE)
     return build(**loaded) if loaded else None
 
@@ -91,17 +112,20 @@ def _change(options: Enrolling, output: Path) -> Gallery | None:
         if options.merge:
             gallery.merge(options.merge, into=options.into)
         if added is not None:
+            if is_per_row:
+                added["identities"] = _new_names(gallery, added)
             if again := len(set(added["identities"]).intersection(gallery.identities)):
                 feedback.say(f"Identities that were enrolled already, and get more samples: {again:,}.")
-            gallery.add(added)
+            gallery.add(added, unsearched=options.unsearched)
 
     loaded = {}
     if options.add is not None:
         # Embedding may take hours, during which others must be free to change the gallery.
-        sources, before = {"added": _to_enrol(options.add, options)}, None
+        source, is_per_row = _to_enrol(options.add, options)
+        sources, before = {"added": source}, None
         if not sources["added"].is_embedded:
             before = Gallery.from_pretrained(output)
-            preparing.rehearse(partial(change, before), sources, before.width)
+            rehearse(partial(change, before), sources, before)
         loaded = preparing.embedded(sources, options.preparation, before, added=REFERENCE)
     if not is_first_rank():
         return None
@@ -113,8 +137,22 @@ def _change(options: Enrolling, output: Path) -> Gallery | None:
     return gallery
 
 
-def _to_enrol(name: str, options: Enrolling) -> Source:
-    """The rows to enrol, named by their identities, or else their ids or files."""
+def _new_names(gallery: Gallery, added: Embeddings) -> list[str]:
+    """Names for rows that are each a new identity. A row that was added before keeps the name that it got then."""
+    names = added["identities"]
+    unused = gallery.unused_names(names)
+    if unused == names or gallery.score not in _COSINE_SCORES:
+        return unused
+    with preparing.silently():
+        found = gallery.search(added if "sides" not in added else added["embeddings"]).candidates
+    return [
+        near[0].identity if near and near[0].score > SAME_SAMPLE_COSINE and near[0].identity.startswith(name) else new
+        for name, new, near in zip(names, unused, found, strict=True)
+    ]
+
+
+def _to_enrol(name: str, options: Enrolling) -> tuple[Source, bool]:
+    """The rows to enrol, named by their identities or else their ids or files; and whether each is a new identity."""
     given = options.preparation.reading
     choices = replace(given, id_column=given.id_column[-1:], encoding=options.reference_encoding or given.encoding)
     source = reading.open_source(name, choices, Naming.CATALOGUE)
@@ -124,11 +162,13 @@ def _to_enrol(name: str, options: Enrolling) -> Source:
             f"{name} has no names for what it holds. Give it a column identity or id, or name one as "
             f"`identity_column`; for an npy file, give `labels`. {preparing.IDENTITY_PER_ROW}"
         )
-    if names and options.identity_per_row:
+    is_per_row = options.identity_per_row and "identities" not in source.labels
+    if options.identity_per_row and not is_per_row:
         warn(f"`identity_per_row` has no effect, since {name} has names for what it holds.")
     if "identities" not in source.labels and source.description["kind"] == "folder":
         names = [tidy_label(PurePosixPath(each).stem) for each in names]
-    return reading.selected(source.with_labels(identities=names) if names else source.with_identity_per_row(), choices)
+    named = source.with_labels(identities=names) if names else source.with_identity_per_row()
+    return reading.selected(named, choices), is_per_row
 
 
 def _to_calibrate_on(name: str, enrolled: Source, options: Enrolling) -> Source:
@@ -148,6 +188,9 @@ def _to_calibrate_on(name: str, enrolled: Source, options: Enrolling) -> Source:
         source = reading.selected(source, choices)
     elif options.unmatched_are_strangers:
         source = source.with_identity_per_row()
+        # The enrolled rows may be named after a file of the same name.
+        if not set(enrolled.labels["identities"]).isdisjoint(names := source.labels["identities"]):
+            source = source.with_labels(identities=[f"{each} (calibration)" for each in names])
     else:
         raise ValueError(
             f"{name} does not say whose its samples are. Give it identities, or give `matches`; if none of them "

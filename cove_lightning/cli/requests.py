@@ -156,8 +156,10 @@ class Verifying(Options):
     )
     verifier: str = option(None, "a folder or Hub repository", required=True)
     far: float | None = option(None, "the FAR to keep (default: the verifier's own promise)", options.share)
-    confidence: float | None = like(Settings, "confidence")
-    rule: str | None = like(Calibrating, "rule", "with --far (default: cove)")
+    confidence: float | None = like(Settings, "confidence", "keep it with this probability (default: as remembered)")
+    rule: str | None = like(
+        Calibrating, "rule", "(default: the remembered one, or else cove_capped under a confidence)"
+    )
     groups: tuple[str, ...] | None = option(
         None, "the probe's and the reference's, if it has groups", nargs=2, metavar="GROUP"
     )
@@ -187,7 +189,7 @@ class Auditing(Options):
     verifier: str = like(Verifying, "verifier")
     data: str = like(Calibrating, "data", required=True)
     far: float | None = like(Verifying, "far")
-    confidence: float | None = like(Settings, "confidence")
+    confidence: float | None = like(Verifying, "confidence")
     rule: str | None = like(Verifying, "rule")
     seed: int = like(Settings, "seed")
     json: bool = switch("print the figures as one JSON object")
@@ -208,7 +210,9 @@ class Enrolling(Options):
 
     data: str | None = option(None, "what to enrol: a folder, a table with identities or ids, or saved embeddings")
     output: str = option("cove-gallery", "the gallery's folder")
+    replace: bool = switch("with --data, replace the gallery that the folder holds")
     add: str | None = option(None, "more data to enrol in the saved gallery")
+    unsearched: bool = switch("no search of the gallery decided who is added, so any number may be")
     remove: tuple[str, ...] | None = option(None, "identities for it to forget, before any are added", metavar="NAME")
     merge: tuple[str, ...] | None = option(None, "names in it that are one identity", metavar="NAME")
     into: str | None = option(None, "the name that they keep (default: the first)", metavar="NAME")
@@ -284,6 +288,6 @@ class Pushing(Options):
     verifier: bool = switch("push the verifier, which holds embeddings")
     gallery: bool = switch("push the gallery, which holds embeddings and names")
     name: str = option("default", "what the data is called on the card; a push replaces the one of the same name")
-    public: bool = switch("make a new repository public")
+    public: bool = switch("make a new repository public, and let a verifier or a gallery go to a public one")
     create_pr: bool = switch("open a pull request")
     dry_run: bool = switch("show what would be sent, and send nothing")

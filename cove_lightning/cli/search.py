@@ -6,7 +6,7 @@ from math import isnan
 from pathlib import Path
 from typing import Any
 
-from cove_lightning.cli import console, preparing
+from cove_lightning.cli import console, preparing, table_output
 from cove_lightning.cli.requests import Searching
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.core.rows import HEADERS, PROBE
@@ -27,9 +27,10 @@ def run(options: Searching) -> int:
     output, folder = Path(options.output).expanduser(), Path(options.gallery).expanduser()
     files.require_file(output, [folder / name for name in GALLERY.files_in(folder)])
     gallery = Gallery.from_pretrained(options.gallery)
-    preparation = replace(options.preparation, skip_unreadable=True)
+    preparation = preparing.without_caching(replace(options.preparation, skip_unreadable=True))
     source = open_source(options.data, preparation.reading, Naming.PROBES)
     files.require_file(output, _inputs(source, preparation.reading.labels))
+    table_output.require_replaceable(output)
     loaders = preparing.fill_caches({"probes": source}, preparation, gallery, probes=PROBE)
     if not is_first_rank():
         return 0
@@ -37,15 +38,13 @@ def run(options: Searching) -> int:
     ours = _matches(gallery, source, loaders["probes"](), options.top_k)
     labels = {HEADERS[name]: each for name, each in source.labels.items() if name != "sample_ids"}
     columns = pages.with_columns(ours, source.columns or labels)
-    files.write_file(output, pages.to_csv(list(columns), zip(*columns.values(), strict=True)))
-    if left_out := ours["p_value"].count(None):
-        console.say(f"Warning: probes that were not searched: {left_out:,}. The column reason says why.")
+    table_output.write_table(output, pages.to_csv(list(columns), zip(*columns.values(), strict=True)))
     # The table itself may be going to standard output.
     rule = SEARCH_RULES[gallery.calibrated_on](gallery.fpir, gallery.confidence)
     console.say("\n- ".join(each.text for each in guarantee.search_promise(rule)))
-    console.say(
-        f"Matched {len(source) - ours['match'].count(None):,} of {len(source):,} probes. Saved {options.output}."
-    )
+    matched, left_out = len(source) - ours["match"].count(None), ours["p_value"].count(None)
+    unsearched = f" Probes that were not searched: {left_out:,}. The column reason says why." if left_out else ""
+    console.say(f"Matched {matched:,} of {len(source):,} probes.{unsearched} Saved {options.output}.")
     return 0
 
 

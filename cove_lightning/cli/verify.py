@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from cove_lightning.cli import console, preparing
+from cove_lightning.cli import console, preparing, table_output
 from cove_lightning.cli.asked_pairs import inputs_of, read_asked
 from cove_lightning.cli.requests import Verifying
 from cove_lightning.data.tables import row_lists
@@ -79,6 +79,8 @@ def _decide(verifier: Verifier, request: Verifying, output: Path | None) -> dict
     if all(shortfalls):
         raise ValueError(shortfalls[0])
     inputs = inputs_of(asked, request, str((verifier.encoder or {}).get("modality")), output)
+    if output:
+        table_output.require_replaceable(output)
     count = len(asked.samples[0])
     references = [inputs[row::count] for row in range(count, 2 * count)] if verifier.template_size else inputs[count:]
     encoder = preparing.recorded_encoder(verifier.encoder, request)
@@ -127,7 +129,7 @@ def _print_threshold(verifier: Verifier, request: Verifying) -> int:
 def _print_decisions(columns: Mapping[str, list[Any]], output: Path | None, *, as_json: bool) -> None:
     rows = list(zip(*columns.values(), strict=True))
     if output:
-        files.write_file(output, pages.to_csv(list(columns), rows))
+        table_output.write_table(output, pages.to_csv(list(columns), rows))
         console.say(f"Accepted {columns['decision'].count('accept'):,} of {len(rows):,} pairs. Saved {output}.")
     if as_json:
         sys.stdout.writelines(json.dumps(dict(zip(columns, row, strict=True)), default=str) + "\n" for row in rows)

@@ -3,16 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cove_lightning.core import doubts, encoder_match
-from cove_lightning.core.rows import Rows
+from cove_lightning.core import encoder_match
+from cove_lightning.core.provenance import provenance_of, recorded_encoder
+from cove_lightning.core.rows import PROBE, REFERENCE, Rows, plain_sides
 from cove_lightning.overlap.record import without_hashes
 
 
 def rows_of(embeddings: Any, **labels: Any) -> Rows:
     """The rows of a call. If `embeddings` is a mapping with a step's keys, it gives the labels that are None."""
+    doubts_of(embeddings)
     if not isinstance(embeddings, Mapping):
         return Rows.of(embeddings, **labels)
-    doubts_of(embeddings)
     given = {**embeddings} | {key: each for key, each in labels.items() if each is not None}
     return Rows.given_as("embeddings", given)
 
@@ -23,12 +24,16 @@ def rows_of_pool(name: str, pool: Any, *, needs_identities: bool = True) -> Rows
     return Rows.given_as(name, pool, needs_identities=needs_identities)
 
 
+def embeddings_in(given: Any) -> Any:
+    """The embeddings of an argument that is either those, or a mapping with them."""
+    return given.get("embeddings", given) if isinstance(given, Mapping) else given
+
+
 def doubts_of(given: Any) -> Sequence[Sequence[str]]:
-    """Each row's doubts if an argument is `Embeddings` that have any, after a warning of them."""
-    found: Sequence[Sequence[str]] = getattr(given, "doubts", ()) if isinstance(given, Mapping) else ()
-    if any(found):
-        doubts.warn_of(given.get("sample_ids") or [f"row {row}" for row in range(len(found))], found)
-    return found
+    """Each row's doubts if an argument came from `load_embeddings`, after a warning unless that gave one."""
+    provenance = provenance_of(given)
+    provenance.warn()
+    return provenance.doubts
 
 
 def common_encoder(encoder: Any, *, check_overlap: bool = True, **given: Any) -> dict[str, Any] | None:
@@ -39,7 +44,7 @@ def common_encoder(encoder: Any, *, check_overlap: bool = True, **given: Any) ->
     """
     found = None if encoder is None else encoder_match.description_of(encoder)
     for name, each in given.items():
-        recorded = getattr(each, "encoder", None) if isinstance(each, Mapping) else None
+        recorded = recorded_encoder(each)
         encoder_match.require_same(found, recorded, f"`{name}`")
         found = found or recorded
     return found if check_overlap else without_hashes(found)
@@ -49,3 +54,14 @@ def require_sides(encoder: Mapping[str, Any] | None, has_sides: bool, advice: st
     """Refuse samples without sides from an encoder that has a prompt for each."""
     if not has_sides and encoder_match.has_two_prompts(encoder):
         raise ValueError(f"{encoder_match.NEEDS_SIDES} {advice}".strip())
+
+
+def require_prompt(given: Any, side: str) -> None:
+    """Refuse `Embeddings` that were to be used as one side, and were embedded under the other side's prompt."""
+    other = REFERENCE if side == PROBE else PROBE
+    sides = given.get("sides") if isinstance(given, Mapping) else None
+    if sides is not None and encoder_match.has_two_prompts(recorded_encoder(given)) and other in plain_sides(sides):
+        raise ValueError(
+            f"Some of these {side}s were embedded under the prompt of {other}s. Embed the {side}s by themselves, "
+            f'with cove embed --side {side} or load_embeddings(..., side="{side}").'
+        )

@@ -1,6 +1,6 @@
 """The cohort of a verifier or a gallery, and the checks that keep it apart from everyone who is scored."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -85,15 +85,20 @@ class Cohort:
                 f"{min(shared)!r}. The guarantee needs them disjoint."
             )
 
-    def warn_of_equal_rows(self, scored: Tensor) -> None:
-        """Warn of cohort units that stand among some other quantised rows, whatever their names are."""
-        own, theirs = (hashing.row_keys(each.cpu().numpy()) for each in (self.vectors, scored))
-        if shared := int(np.isin(own, theirs).sum()):
-            warn(
-                f"{shared:,} cohort rows equal samples of the identities that are scored. An overlap voids the "
-                "guarantee, and can multiply the false accepts many times: take the cohort from other identities.",
-                GuaranteeWarning,
-            )
+
+def equal_rows(rows: Tensor, others: Tensor) -> np.ndarray:
+    """Which quantised rows are also among some others."""
+    return np.isin(*(hashing.row_keys(each.cpu().numpy()) for each in (rows, others)))
+
+
+def require_other_rows(cohort: Tensor, scored: Tensor, name: str, describe: Callable[[int], object] = str) -> None:
+    """Refuse a cohort that holds some of the quantised rows of the argument `name`, under whatever names."""
+    if len(shared := np.flatnonzero(equal_rows(scored, cohort))):
+        raise ValueError(
+            f"{len(shared):,} rows of {name} are in the cohort too, such as row {describe(int(shared[0]))}. That voids "
+            "the guarantee, and can multiply the false accepts many times. Take the cohort from other identities, or "
+            "leave these rows out of one of the two."
+        )
 
 
 def score_with(name: str, cohort: Cohort | None, top_k: int | None, like: Tensor) -> Score:

@@ -1,7 +1,7 @@
 """What a verifier and a gallery share: the record of their encoder, and being saved, loaded and pushed."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from cove_lightning.core import encoder_match
 from cove_lightning.core.encoder_match import description_of
+from cove_lightning.core.provenance import recorded_encoder
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
-from cove_lightning.deploy.saved_units import Format
+from cove_lightning.deploy.saved_units import Format, version_in
 from cove_lightning.hub import card, remote
 from cove_lightning.overlap.answer import Overlap
 from cove_lightning.report.render import guarantee, pages
@@ -71,17 +72,20 @@ class Deployed:
             source: A folder, or the `owner/name` of a Hub repository.
             revision: A branch, tag or commit of that repository.
             token: By default, that of `hf auth login` or `HF_TOKEN`.
-            device: Where its products run.
+            device: Where its products run. For an Apple GPU, which has no float64, they run on the CPU.
 
         Raises:
-            ValueError: If its files were damaged or edited, or are of a later release.
+            ValueError: If its files were damaged or edited, or are of a later release. Also if the Hub cannot say
+                whether a cached copy is the latest, unless `revision` or offline mode asks for that copy.
 
         Warns:
             GuaranteeWarning: If some of its identities are known to have trained the encoder, as 0.3 allowed.
         """
         manifest, tensors = cls._format.load(source, revision, token)
         loaded = cls.__new__(cls)
+        device = "cpu" if torch.device(device).type == "mps" else device
         loaded._restore(manifest, {key: each.to(device) for key, each in tensors.items()})
+        loaded._note_version(source, manifest.sha256)
         if loaded.overlap:
             warn(
                 f"By their labels, some identities of the {cls._format.noun} in {source} trained its encoder, "
@@ -106,13 +110,17 @@ class Deployed:
 
         Args:
             repo_id: `owner/name`. It is created if it does not exist.
-            private: Applies to a new repository only.
+            private: Make a new repository private, and refuse one that is public.
             create_pr: Open a pull request instead of committing.
             dry_run: Read the repository and return the files, sending nothing.
             token: By default, that of `hf auth login` or `HF_TOKEN`.
 
         Returns:
             The files, and the URL of the commit or the pull request.
+
+        Raises:
+            ValueError: If the repository is public and `private` is true, or if it holds a gallery that was changed
+                since this one was loaded from it or pushed to it.
         """
         from cove_lightning.hub import client
 
@@ -122,17 +130,31 @@ class Deployed:
         made_by = Text(f"Its embeddings come from {(public.encoder or {}).get('name') or 'its own encoder'}.")
         void = [guarantee.VOID] if self.overlap else []
         section = pages.to_markdown([Text(f"COVE {noun}", "heading"), made_by, *void, *about, guarantee.CREDIT])
-        return client.push(
+        contents, manifest_file = self._format.pack(public, tensors), self._format.manifest_file
+        check = self._check_before_push(repo_id)
+        push = client.push(
             repo_id,
-            self._format.pack(public, tensors),
+            contents,
             lambda text, _: card.with_section(text, noun, section),
             replaces=self._format.units_pattern,
+            inspect=check and {manifest_file: check},
             message=f"Add a COVE {noun}",
             private=private,
+            confidential=True,
             create_pr=create_pr,
             dry_run=dry_run,
             token=token,
         )
+        if not (dry_run or create_pr):
+            self._note_version(repo_id, version_in(contents[manifest_file]), is_repository=True)
+        return push
+
+    def _note_version(self, source: str | os.PathLike[str], version: str, *, is_repository: bool = False) -> None:
+        """Take note of the checksum of what was just read from a folder or a repository, or written there."""
+
+    def _check_before_push(self, repo_id: str) -> Callable[[bytes], None] | None:
+        """A function that refuses the manifest in a repository if a push must not replace it."""
+        return None
 
     def _restore(self, manifest: Any, tensors: Mapping[str, Tensor]) -> None:
         """Become what a stored manifest and its tensors describe."""
@@ -156,10 +178,22 @@ class Deployed:
             )
         return matrix
 
-    def _check_origin(self, given: Any) -> None:
-        """Refuse `Embeddings` that record another encoder."""
-        if self.encoder and isinstance(given, Mapping) and (recorded := getattr(given, "encoder", None)):
-            self.check_encoder(recorded)
+    def _check_origin(self, given: Any) -> bool:
+        """Refuse `Embeddings` that record another encoder, and return whether they record this one."""
+        if not (self.encoder and (recorded := recorded_encoder(given))):
+            return False
+        self.check_encoder(recorded)
+        return True
+
+    def _foreign(self, name: str) -> ValueError:
+        """The error for embeddings that record no encoder, and lie where the units do not."""
+        noun = self._format.noun
+        proof = " If that encoder did make them, give the inputs with `encoder`, or what load_embeddings returns."
+        return ValueError(
+            f"The {name} are unlike all the embeddings of this {noun}, as those of another encoder are, so its "
+            f"guarantee cannot hold for them. Embed them with the encoder of this {noun} ({self._encoder_name}), or "
+            f"calibrate again on embeddings like them.{proof if self.encoder else ''}"
+        )
 
     def _check_embedder(self, encoder: Any) -> None:
         """Refuse an encoder of raw inputs that is not the recorded one."""

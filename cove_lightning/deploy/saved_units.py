@@ -127,7 +127,7 @@ class Format(Generic[AnyManifest]):
         self, source: str | os.PathLike[str], revision: str | None, token: str | None
     ) -> tuple[AnyManifest, dict[str, Tensor]]:
         """A checked manifest and its tensors, from a folder or a Hub repository."""
-        reader = fetching.reader(source, "", revision, token)
+        reader = fetching.reader(source, "", revision, token, must_be_latest=True)
         what, is_folder = f"{self.noun} in {source}", Path(source).expanduser().is_dir()
 
         def read(name: str) -> bytes:
@@ -172,6 +172,14 @@ class Format(Generic[AnyManifest]):
     def _units_file(self, manifest: Manifest) -> str:
         """Named by its content, so that a save never touches the file that the old manifest points to."""
         return f"{self.noun}-{manifest.sha256[:12]}.safetensors"
+
+
+def version_in(manifest: bytes) -> str:
+    """The checksum that a manifest names, which covers all that was saved. It is empty if the manifest is damaged."""
+    try:
+        return str(json.loads(manifest)["sha256"])
+    except (ValueError, KeyError, TypeError):
+        return ""
 
 
 def _fields_hash(manifest: bytes) -> str:

@@ -13,7 +13,7 @@ from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.calibration_set import CalibrationSet
 from cove_lightning.core.scoring.scores import Score, Units
 from cove_lightning.core.shapes import Shape
-from cove_lightning.core.warning_classes import GuaranteeWarning, warn
+from cove_lightning.core.warning_classes import warn
 
 # The share of impostors above the k-th highest score varies by about 1 / sqrt(k) of itself.
 STEADY_PAIRS = 10
@@ -54,8 +54,7 @@ def warn_if_unsteady(pairs: int, remedy: str) -> None:
         warn(
             f"This threshold rests on {f'only {pairs} calibration pairs' if pairs > 1 else 'a single calibration pair'}"
             ". It keeps its promise, but another seed or calibration set could give it several times the false "
-            f"accepts, or a fraction of the true matches. {remedy}",
-            GuaranteeWarning,
+            f"accepts, or a fraction of the true matches. {remedy}"
         )
 
 

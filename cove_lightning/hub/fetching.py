@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from difflib import get_close_matches
 from pathlib import Path
 
 from cove_lightning.core.warning_classes import warn
@@ -9,9 +10,18 @@ from cove_lightning.hub.remote import REPOSITORY
 
 
 def reader(
-    source: str | os.PathLike[str], prefix: str, revision: str | None, token: str | None
+    source: str | os.PathLike[str],
+    prefix: str,
+    revision: str | None,
+    token: str | None,
+    *,
+    must_be_latest: bool = False,
 ) -> Callable[[str], bytes]:
-    """A function that reads files by name from under `prefix`, in a folder or in one commit of a repository."""
+    """A function that reads files by name from under `prefix`, in a folder or in one commit of a repository.
+
+    Args:
+        must_be_latest: During an outage, refuse a cached copy unless `revision` or offline mode asks for it.
+    """
     folder = Path(source).expanduser()
     if folder.is_dir():
         if revision is not None:
@@ -23,4 +33,11 @@ def reader(
         raise FileNotFoundError(f"{source} is not a folder, nor the owner/name of a Hub repository.")
     from cove_lightning.hub import client
 
-    return client.reader(source, prefix, revision, token)
+    return client.reader(source, prefix, revision, token, must_be_latest=must_be_latest, not_here=_not_a_folder(folder))
+
+
+def _not_a_folder(path: Path) -> str:
+    """That a name is not a folder, with the folder that may have been meant."""
+    beside = [each.as_posix() for each in path.parent.glob("*") if each.is_dir()]
+    near = get_close_matches(path.as_posix(), beside, 1, 0.8)
+    return f"{path.as_posix()} is not a folder" + (f" (but {near[0]} is)" if near else "")

@@ -113,7 +113,7 @@ def test_merged_names_equal_a_new_gallery(gallery, cove):
 
 def add_one_by_one(barrier, names):
     barrier.wait()
-    sys.exit(max(main(["enroll", "--add", f"{name}.csv"]) for name in names))
+    sys.exit(max(main(["enroll", "--add", f"{name}.csv", "--unsearched"]) for name in names))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="A fork spares each process its imports.")
@@ -307,3 +307,60 @@ def test_unlabelled_rows_are_offered_an_identity_each(cove, name):
     np.save("more.npy", -CENTRES[:2])
     cove("enroll", "--add", "more.npy", "--identity-per-row")
     assert len(saved()) == 82
+
+
+def test_new_data_replaces_a_gallery_only_when_told_to(gallery, cove):
+    before = stored()
+    write("new.csv", ["id", "text"], [["a", "lost card"]])
+    assert "--add" in cove("enroll", "--data", "new.csv", "--encoder", "never-loaded/", code=2).err
+    assert stored() == before
+    vector_table("new.csv", NAMES[:30], CENTRES[:30])
+    cove("enroll", "--data", "new.csv", "--fpir", 0.1, "--replace")
+    assert saved().identities == NAMES[:30]
+
+
+def test_rows_of_a_file_whose_name_was_used_before_are_new_identities(cove):
+    def enroll(rows, *flags, code=0):
+        np.save("batch.npy", CENTRES[rows])
+        return cove("enroll", *flags, "--identity-per-row", code=code)
+
+    Path("other").mkdir()
+    np.save("other/batch.npy", CENTRES[75:])
+    strangers = ["--calibration", "other/batch.npy", "--unmatched-are-strangers"]
+    enroll(slice(40), "--data", "batch.npy", "--fpir", 0.2, *strangers, "--output", "apart")
+    assert Gallery.from_pretrained("apart").calibrated_on == "strangers"
+
+    enroll(slice(40), "--data", "batch.npy", "--fpir", 0.1)
+    assert "--unsearched" in enroll(slice(40, 60), "--add", "batch.npy", code=2).err
+    enroll(slice(40, 60), "--add", "batch.npy", "--unsearched")
+    enroll(slice(40, 70), "--add", "batch.npy", "--unsearched")  # the file has grown
+    assert len(saved()) == len({each[0].identity for each in saved().search(CENTRES[:70]).candidates}) == 70
+
+
+def test_a_search_replaces_only_its_own_unchanged_table(gallery, cove):
+    vector_table("probes.csv", NAMES[:5], PROBES[:5])
+    search, table = ["search", "--gallery", "cove-gallery", "--data", "probes.csv"], Path("cove-matches.csv")
+    cove(*search)
+    cove(*search, "--top-k", 1)
+    assert "candidate_2" not in read()[0]
+    for content in (table.read_bytes() + b"my note\n", b"my,own\n"):
+        table.write_bytes(content)
+        assert "did not write, or that was changed" in cove(*search, code=2).err
+        assert table.read_bytes() == content
+
+
+@pytest.mark.slow
+def test_probes_stay_out_of_the_cache_and_a_rehearsal_refuses_no_honest_data(cove, photos, tmp_path):
+    write_photos(tmp_path / "others", [f"other{index}" for index in range(12)], each=1, seed=1)
+    write_photos(tmp_path / "new", "ab", seed=2)
+    cove("enroll", *photos, "--fpir", 0.1, "--score", "csls", "--cohort", "others")
+    cove("calibrate", *photos, "--far", 0.1, "--score", "csls", "--cohort", "others")
+    cached = set(Path("cache").rglob("*"))
+    cove("search", "--gallery", "cove-gallery", "--data", "new", *MACHINE)
+    verify = ["verify", "--verifier", "cove-verifier", "new/a/0.png", "new/b/0.png"]
+    cove(*verify, code=1)
+    assert set(Path("cache").rglob("*")) == cached
+    assert not Path("assets").exists()
+    assert "did not write" in cove(*verify, "--output", "others/other0/0.png", code=2).err
+    cove("enroll", "--add", "new", *MACHINE)
+    assert len(saved()) == 32

@@ -20,7 +20,7 @@ def test_a_single_far_is_remembered_with_its_confidence(cove, photos, tmp_path):
     expected = verifier.explain(*load_encoder(verifier.encoder).embed(pair).chunk(2))
     found = json.loads(cove(*VERIFY, *pair, "--json", code=int(not expected.accepted)).out)
     assert (found["p_value"], bool(found["reason"])) == (expected.p_value.item(), expected.over_cap.item())
-    cove(*VERIFY, *pair, "--far", 0.5, warns="Leave --far out")
+    cove(*VERIFY, *pair, "--far", 0.5, warns="Leave --far and --confidence out")
     printed = cove(*VERIFY, "--threshold", warns="rests on only 3 calibration pairs").out
     with pytest.warns(UserWarning, match="rests on only 3"):
         assert float(printed) == pytest.approx(verifier.cosine_threshold(), abs=1e-6)
@@ -86,3 +86,19 @@ def test_an_audit_embeds_with_the_recorded_encoder(cove, photos, tmp_path):
 def test_what_the_labels_decide_is_refused_before_anything_is_embedded(cove, photos, command, message):
     said = cove(*command.split(), *photos, code=2).err
     assert (message in said, "Embedding" in said) == (True, False)
+
+
+def test_a_confidence_is_remembered_beside_several_fars_and_the_worst_group_is_named(cove):
+    groups = np.array(["wide", "tight", "broad", "loose"])[np.arange(400) % 4]
+    rows = np.random.default_rng(0).normal(size=(400, 24))
+    rows[groups == "tight", 0] += 5
+    np.savez(
+        "rows.npz",
+        embeddings=rows.repeat(2, 0) + 0.1 * np.eye(24)[np.arange(800) % 24],
+        identities=np.arange(400).repeat(2),
+        groups=groups.repeat(2),
+    )
+    printed = cove("calibrate", "--data", "rows.npz", "--far", 0.05, 0.01, "--confidence", 0.9)
+    assert "The worst group is tight" in " ".join(printed.out.split())
+    assert "Warning" not in printed.out + printed.err
+    assert Verifier.from_pretrained("cove-verifier").reach(far=0.01).confidence == 0.9

@@ -87,7 +87,7 @@ def test_after_any_changes_it_equals_a_new_gallery_and_the_brute_force(score, ca
             gallery = Gallery.from_pretrained(gallery.save_pretrained("saved"))
         else:
             new = random.choice(sorted(set(spare) - set(enrolled)), random.integers(1, 9), replace=False).tolist()
-            quietly(gallery.add, embeddings[new], identities[new])
+            quietly(gallery.add, embeddings[new], identities[new], unsearched=True)
             enrolled = enrolled + new
         found = answers(gallery, embeddings[probes])
         assert found == answers(afresh(), embeddings[probes])
@@ -125,7 +125,7 @@ def test_strangers_who_are_enrolled_give_way_to_probes_of_the_enrolled():
     embeddings, identities = noisy()
     gallery = Gallery(embeddings[:60:3], range(20), fpir=0.1, calibration=(embeddings[1::3], range(40)))
     assert (gallery.calibrated_on, gallery.num_calibration) == ("strangers", 20)
-    gallery.add(embeddings[60:96:3], identities[60:96:3])
+    gallery.add(embeddings[60:96:3], identities[60:96:3], unsearched=True)
     assert (gallery.calibrated_on, gallery.num_calibration, len(gallery)) == ("enrolled", 32, 32)
     assert "calibration samples of the enrolled" in gallery.assumption
     assert answers(gallery, embeddings) == answers(
@@ -165,7 +165,7 @@ def test_the_fpir_holds_at_each_size_of_a_growing_gallery(basis, hub_share):
         strangers = samples[120:, 1] if basis == "enrolled" else probes[120:]
         gallery = Gallery(enrolled[:40].reshape(-1, 64), np.arange(40).repeat(each), fpir=0.1, calibration=calibration)
         before = gallery.search(strangers).identities
-        gallery.add(enrolled[40:80].reshape(-1, 64), np.arange(40, 80).repeat(each))
+        gallery.add(enrolled[40:80].reshape(-1, 64), np.arange(40, 80).repeat(each), unsearched=True)
         assert gallery.calibrated_on == basis
         rates.append([1 - found.count(None) / 100 for found in (before, gallery.search(strangers).identities)])
     assert (np.mean(rates, axis=0) < 0.1 + 2.5 * np.std(rates, axis=0) / np.sqrt(120)).all()

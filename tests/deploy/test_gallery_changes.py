@@ -58,7 +58,7 @@ class Machine:
     def add(self):
         rows = [self.unused.pop() for _ in range(3)]
         names = [*self.some(1), f"new {rows[1]}", f"new {rows[self.random.integers(1, 3)]}"]
-        self.gallery.add(ROWS[rows], names)
+        self.gallery.add(ROWS[rows], names, unsearched=True)
         for row, name in zip(rows, names, strict=True):
             self.enrolled.setdefault(name, []).append(row)
 
@@ -138,7 +138,7 @@ def test_every_change_that_returned_holds_beside_other_threads(hasty_threads):
             first, second = random.choice(sorted(own), 2, replace=False).tolist()
             step = random.choice(["add", "remove", "merge"])
             if step == "add":
-                gallery.add(ROWS[[row]], [row])
+                gallery.add(ROWS[[row]], [row], unsearched=True)
                 own[str(row)] = [row]
             elif step == "remove":
                 gallery.remove(first)
@@ -318,14 +318,12 @@ def test_a_write_that_fails_inside_safetensors_is_an_os_error(monkeypatch):
     assert {path: path.read_bytes() for path in Path("saved").iterdir()} == before
 
 
-def test_evaluate_takes_a_cohort_in_those_forms_too_and_a_misspelt_key_is_warned_of():
+def test_evaluate_takes_a_cohort_in_those_forms_too_and_an_absent_label_is_warned_of():
     embeddings, identities = noisy(width=12)
     forms = COHORT[0], (COHORT[0], range(100, 120)), {"embeddings": COHORT[0]}
     tars = {
         evaluate(embeddings, identities, far=0.1, draws=2, score="csls", cohort=each).result(0.1).tar for each in forms
     }
     assert len(tars) == 1
-    with pytest.warns(UserWarning, match="key 'side' of calibration has no effect. Call it 'sides'"):
-        Gallery(ROWS[:9], range(9), calibration={"embeddings": ROWS[9:11], "identities": ["a", "b"], "side": "probe"})
     with pytest.warns(UserWarning, match=r"names \['007'\], which no row has"):
         Verifier.from_samples(embeddings, identities, ignore_identities=["007", 3])

@@ -80,7 +80,7 @@ def test_verify_agrees_with_the_p_value_at_every_boundary(dtype):
     for far in p_values.unique()[1:200:10].tolist():
         assert torch.equal(verifier.verify(*trials, far=far), p_values <= far)
         assert torch.equal(verifier.verify(*trials, far=math.nextafter(far, 0)), p_values < far)
-    confident = verifier.verify(*trials, far=1e-3, confidence=0.95)
+    confident = verifier.verify(*trials, far=1e-3, confidence=0.95, rule="cove")
     assert torch.equal(confident, verifier.rank(*trials) <= 5)
 
 
@@ -187,7 +187,7 @@ def test_a_verifier_of_format_1_keeps_its_ranks(score):
         ("*.json", lambda content: content.replace(b'"sha256": "', b'"sha256": "../'), "checksum"),
         ("*.json", lambda content: content[:30], "damaged"),
         ("*.json", lambda content: content.replace(b'version": 1', b'version": 2'), "was edited"),
-        ("*.json", lambda content: content.replace(b'version": 1', b'version": 4'), "format 4.*Upgrade"),
+        ("*.json", lambda content: content.replace(b'version": 1', b'version": 5'), "format 5.*Upgrade"),
     ],
 )
 def test_a_damaged_verifier_is_refused(pattern, damage, message):
@@ -252,9 +252,3 @@ def test_a_manifest_may_gain_a_field_which_is_then_covered():
     edit_manifest(lambda fields: fields.update(far=0.5))
     with pytest.raises(ValueError, match="was edited"):
         later.load("saved", None, None)
-
-
-def test_a_cohort_taken_from_the_calibration_samples_is_warned_of():
-    embeddings, identities = noisy()
-    with pytest.warns(UserWarning, match=r"30 cohort rows equal samples.*voids the guarantee"):
-        Verifier.from_samples(embeddings, identities, score="csls", cohort=embeddings[:30])

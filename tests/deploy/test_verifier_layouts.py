@@ -13,7 +13,7 @@ import pytest
 import torch
 from support import labelled, noisy, on_a_line
 
-from cove_lightning import Verifier, hub_model
+from cove_lightning import GuaranteeWarning, Verifier, hub_model
 from cove_lightning.core.budgets import eligible_pairs
 from cove_lightning.core.rules import Capped
 from cove_lightning.core.shapes import Shape
@@ -168,23 +168,35 @@ def test_a_group_that_calibration_lacks_accepts_nothing():
             refused()
 
 
-def test_a_stored_promise_is_kept_unless_a_far_is_given():
+def test_a_stored_promise_stays_wherever_a_call_gives_nothing_else():
     embeddings = noisy(600, noise=1.1)[0]
     trials, plain = (embeddings[900:-1], embeddings[901:]), Verifier(embeddings[:900:3])
     verifier = Verifier.from_pretrained(Verifier(embeddings[:900:3], far=0.01, confidence=0.95).save_pretrained("v"))
     assert (vars(verifier.promise), plain.promise) == ({"far": 0.01, "confidence": 0.95, "rule": "cove_capped"}, None)
     assert json.loads(Path("v/verifier.json").read_text())["format_version"] == 2
-    capped, uncapped = (plain.verify(*trials, far=0.01, confidence=0.95, rule=rule) for rule in ("cove_capped", None))
+    capped, uncapped = (plain.verify(*trials, far=0.01, confidence=0.95, rule=rule) for rule in (None, "cove"))
     assert torch.equal(copy.deepcopy(verifier).verify(*trials), capped)
-    assert torch.equal(verifier.verify(*trials, far=0.01, confidence=0.95), uncapped)
     assert capped.sum() > uncapped.sum()
-    with pytest.warns(UserWarning, match="promises FAR 0.01 at confidence 0.95, and was asked for FAR 0.01 on average"):
-        assert torch.equal(verifier.verify(*trials, far=0.01), plain.verify(*trials, far=0.01))
-    assert verifier.verify(*trials, far=4e-4).any()  # so low a mean implies the promise
+    for asked in ({"far": 0.01}, {"confidence": 0.95}, {"far": 0.01, "confidence": 0.95}):
+        assert torch.equal(verifier.verify(*trials, **asked), capped)
+        assert torch.equal(verifier.explain(*trials, **asked).accepted, capped)
+        assert verifier.reach(**asked) == verifier.reach()
+    assert torch.equal(verifier.verify(*trials, rule="cove"), uncapped)
+    assert torch.equal(Verifier(embeddings[:900:3], far=0.01).verify(*trials, confidence=0.95), capped)
+    assert Verifier(embeddings[:900:3], far=0.01, confidence=0.95, rule="cove").reach(far=0.005).rule == "cove"
+    audit = verifier.audit(embeddings[900:1200], range(300), far=0.005)
+    assert (audit.far, audit.confidence, audit.rule) == (0.005, 0.95, "cove_capped")
+    with pytest.warns(GuaranteeWarning, match="and was asked for FAR 0.3 at confidence 0.95, which is weaker"):
+        assert verifier.cosine_threshold(far=0.3) == plain.cosine_threshold(far=0.3, confidence=0.95)
+
+    confident = Verifier.from_pretrained(Verifier(embeddings[:900:3], confidence=0.95).save_pretrained("v"))
+    assert json.loads(Path("v/verifier.json").read_text())["format_version"] == 4
+    assert torch.equal(confident.verify(*trials, far=0.01), capped)
+    assert confident.explain(*trials).accepted is None
     for refused, message in (
-        (lambda: plain.verify(*trials), "stores no promise"),
-        (lambda: verifier.verify(*trials, confidence=0.5), "give `far` too"),
-        (lambda: Verifier(embeddings, confidence=0.9), "needs one `far`"),
+        (lambda: plain.verify(*trials), "stores no FAR"),
+        (lambda: confident.verify(*trials), "stores no FAR"),
+        (lambda: verifier.verify(*trials, probe_in_calibration=True), "calibrate without `confidence`"),
         (lambda: Verifier(embeddings, far=0.1, rule="quantile"), "one of cove, cove_capped"),
         (
             lambda: Verifier(embeddings[:9], embeddings[9:18], score="csls", cohort=embeddings[20:]),

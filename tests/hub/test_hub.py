@@ -212,6 +212,7 @@ def test_cove_push(hub, cove):
     assert "holds embeddings" in cove("push", "verifier", "me/model", code=2).err
     assert hub.repositories == {}
     assert cove("push", "out", "me/model", "--public").out.startswith(f"{hub.url}/me/model/commit/")
-    cove("push", "verifier", "me/model", "--verifier")
+    assert "--public" in cove("push", "verifier", "me/model", "--verifier", code=2).err
+    cove("push", "verifier", "me/model", "--verifier", "--public")
     assert Verifier.from_pretrained("me/model").num_calibration == 120
     assert Report.load("me/model").counts.samples == 120

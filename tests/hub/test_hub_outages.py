@@ -1,4 +1,4 @@
-"""A rate limit or a web page from the Hub is named as what it is, and the cache is used."""
+"""A rate limit or a web page from the Hub is named as what it is, and the cache is used where that is safe."""
 
 import pytest
 from mirrors import identities, parquet
@@ -53,13 +53,15 @@ def test_an_outage_that_starts_during_a_download_is_named(hub, outage, at):
         load_data("me/rows")
 
 
-def test_what_was_pushed_is_read_from_the_cache_with_a_warning(hub, outage):
+def test_a_cached_verifier_is_used_only_if_a_revision_asks_for_it(hub, outage):
     verifier = Verifier(noisy()[0][:10])
     verifier.push_to_hub("me/model")
     Verifier.from_pretrained("me/model")
     cause = outage()
+    with pytest.raises(ValueError, match=f"may be out of date: .*{cause}.*HF_HUB_OFFLINE"):
+        Verifier.from_pretrained("me/model")
     with pytest.warns(UserWarning, match=f"may be out of date: .*{cause}"):
-        assert Verifier.from_pretrained("me/model").num_calibration == 10
+        assert Verifier.from_pretrained("me/model", revision="main").num_calibration == 10
     for call in (Gallery.from_pretrained, Report.load, verifier.push_to_hub):
         with pytest.raises(OSError, match=cause):
             call("me/model")

@@ -1,16 +1,21 @@
 """All that a gallery holds at one moment. A change makes new contents, so other threads see the old or the new."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from torch import Tensor
 
 from cove_lightning.core import hashing
 from cove_lightning.core.labels import check_identities, find_damage
+from cove_lightning.core.rules.best_score import Strangers
 from cove_lightning.core.scoring.scores import Units
 from cove_lightning.deploy.gallery import calibration
 from cove_lightning.deploy.gallery.calibration import CalibrationScores
 from cove_lightning.deploy.gallery.roster import Part, Roster, kin_keys
+
+# A gallery that calibrates on the enrolled takes one newcomer that a search may have picked for so many of its base.
+BASE_PER_SEARCHED = 10
 
 
 @dataclass(frozen=True)
@@ -19,12 +24,14 @@ class Contents:
 
     Attributes:
         seed: Turns names into the keys of identities.
+        searched: The enrolled names that a search may have picked. The other identities are the gallery's base.
     """
 
     enrolled: Roster
     given: Roster | None
     calibrated: CalibrationScores
     seed: int
+    searched: frozenset[str] = frozenset()
 
     @classmethod
     def empty(cls, like: Units, given: Roster | None, fpir: float, confidence: float | None, seed: int) -> "Contents":
@@ -42,6 +49,19 @@ class Contents:
     def names(self) -> list[str]:
         """The names of the identities that are enrolled or calibrate. One that does both comes twice."""
         return [name for roster in self._rosters for name in roster.names]
+
+    def one_of_each(self, most: int) -> Tensor:
+        """One unit of each of some identities, of which up to half give a calibration sample."""
+        references = self.enrolled.lowest(most)
+        if self.given is None:
+            return references.units.vectors
+        probes = self.given.lowest(min(most, len(self.given.keys) + 1) // 2)
+        others = references[np.flatnonzero(~np.isin(references.owners, probes.owners))]
+        return Part.joined([probes, others]).units.vectors
+
+    def every_unit(self) -> Iterator[Tensor]:
+        """The enrolled and the calibration samples, in parts."""
+        return (part.units.vectors for roster in self._rosters for part in roster.parts)
 
     def label_doubts(self, newcomers: Collection[str], others: Collection[str]) -> list[str]:
         """`check_identities` of some new names, beside those that are here and some `others`.
@@ -76,9 +96,28 @@ class Contents:
         added = Part.of(units, hashing.identity_keys(names, self.seed))
         return self._recalibrated(self.enrolled.with_samples(added, names), self.given, [added])
 
+    def with_searched(self, names: Collection[str]) -> "Contents":
+        """These contents, of whose identities a search may have picked some more, if the FPIR survives that.
+
+        Enrolling only probes that found no match hides close pairs from every calibration but that on strangers.
+        """
+        searched = self.searched.union(names)
+        base = len(self.enrolled.keys) - len(searched)
+        room, calibrated = base // BASE_PER_SEARCHED, self.calibrated
+        if names and len(searched) > room and calibrated.depth and not isinstance(calibrated.rule, Strangers):
+            raise ValueError(
+                f"This gallery calibrates on its own identities, so it takes new ones up to a tenth of its base of "
+                f"{base:,}. That leaves room for {max(room - len(self.searched), 0):,}, and these are {len(names):,}. "
+                "Enrolling only probes that found no match hides close pairs, and can multiply the FPIR. If no search "
+                "decided who is enrolled, set `unsearched=True`. Otherwise build the gallery again with strangers as "
+                "`calibration`, and it takes any number."
+            )
+        return replace(self, searched=searched)
+
     def without(self, keys: np.ndarray) -> "Contents":
         """These contents less some identities and their calibration samples."""
-        return self._recalibrated(self.enrolled.without(keys), self.given and self.given.without(keys))
+        rest = self._recalibrated(self.enrolled.without(keys), self.given and self.given.without(keys))
+        return replace(rest, searched=self.searched - self._enrolled_among(keys))
 
     def merged(self, keys: np.ndarray, name: str) -> "Contents":
         """These contents with all the samples of some identities, and of the one called `name`, under that name."""
@@ -89,11 +128,16 @@ class Contents:
             probes = self.given.samples_of(keys)
             given = rest.given.with_one_of_each(Part.of(probes, key.repeat(len(probes))), [name] * len(probes))
             rest = replace(rest, given=given)
+        if (merged := self._enrolled_among(keys)) and merged <= self.searched:
+            rest = replace(rest, searched=rest.searched | {name})
         references = self.enrolled.samples_of(keys)
         return rest.with_samples(references, [name] * len(references))
+
+    def _enrolled_among(self, keys: np.ndarray) -> set[str]:
+        return set(self.enrolled.names_of(keys[self.enrolled.has(keys)]))
 
     def _recalibrated(self, enrolled: Roster, given: Roster | None, added: Sequence[Part] = ()) -> "Contents":
         promised = self.calibrated.rule
         rule, samples = calibration.choose(enrolled, given, promised.fpir, promised.confidence)
         calibrated = calibration.scored(rule, samples, enrolled, self.calibrated, added)
-        return Contents(enrolled, given, calibrated, self.seed)
+        return replace(self, enrolled=enrolled, given=given, calibrated=calibrated)

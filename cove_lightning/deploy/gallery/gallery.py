@@ -2,9 +2,11 @@
 
 import os
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import count as counting
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,15 +15,14 @@ from torch import Tensor
 
 from cove_lightning.core import feedback, hashing, options, packed_bits
 from cove_lightning.core.budgets import Guarantee
-from cove_lightning.core.encoder_match import has_two_prompts
 from cove_lightning.core.labels import as_labels
-from cove_lightning.core.rows import PROBE, REFERENCE, Rows, plain_sides, require_known_sides
+from cove_lightning.core.rows import PROBE, REFERENCE, Rows, require_known_sides
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.nearest import Nearest, nearest
 from cove_lightning.core.scoring.scores import Units, needs_cohort
 from cove_lightning.core.warning_classes import GuaranteeWarning, InputWarning, warn
-from cove_lightning.deploy import arguments, threshold
-from cove_lightning.deploy.cohort import Cohort, score_with
+from cove_lightning.deploy import arguments, footprint, threshold
+from cove_lightning.deploy.cohort import Cohort, require_other_rows, score_with
 from cove_lightning.deploy.deployed import Deployed
 from cove_lightning.deploy.gallery import calibration as calibrating
 from cove_lightning.deploy.gallery import stored
@@ -31,6 +32,8 @@ from cove_lightning.deploy.gallery.probes import Probes, embedded
 from cove_lightning.deploy.gallery.results import Found, ThresholdPair
 from cove_lightning.deploy.gallery.roster import Part, Roster
 from cove_lightning.deploy.gallery.stored import GALLERY, GalleryManifest
+from cove_lightning.deploy.gallery.versions_seen import VersionsSeen
+from cove_lightning.deploy.saved_units import version_in
 from cove_lightning.overlap.answer import Overlap
 from cove_lightning.overlap.record import look_up
 from cove_lightning.report.render import guarantee
@@ -58,7 +61,7 @@ class Gallery(Deployed):
         confidence: Keep the FPIR for this one calibration with this probability. It needs strangers.
         score: `cosine`, `whitened`, `csls` or `snorm`.
         cohort: For all but the first, samples of identities that are neither enrolled nor calibrate: embeddings,
-            `(embeddings, identities)`, or a mapping with those keys.
+            `(embeddings, identities)`, or a mapping with those keys. One that holds such a row is refused.
         cohort_top_k: For `snorm`, use only each sample's k highest cohort scores.
         encoder: The `Encoder` that made the embeddings, or its `description`, to be recorded and checked.
         seed: Picks the sample of each identity that calibrates.
@@ -107,7 +110,7 @@ class Gallery(Deployed):
             part = Part.of(probes, hashing.identity_keys(given.identities, seed))
             roster = Roster.empty(probes).with_one_of_each(part, given.identities)
             self._contents = Contents.empty(like, roster, self.fpir, self.confidence, seed)
-        self._add(rows)
+        self._add(rows, is_checked=True, unsearched=True)
 
     def search(self, probes: Any, *, top_k: int = 1, encoder: Any = None, batch_size: int = 32) -> Found:
         """Find each probe's match or None. If the FPIR is unreachable, a warning says so and nothing is matched.
@@ -121,13 +124,20 @@ class Gallery(Deployed):
 
         Returns:
             The matches, scores, p-values, candidates and reasons. Its tensors are on the probes' device.
+
+        Raises:
+            ValueError: If the embeddings record another encoder, or record none and look like another's.
         """
         count = options.whole("top_k", top_k, 1, options.MAX_CANDIDATES)
+        is_checked = self._check_origin(probes) if encoder is None else self.encoder is not None
         asked = self._probes(probes, encoder, batch_size)
         contents = self._contents
         if shortfall := contents.calibrated.shortfall:
             warn(f"{shortfall} Nothing is matched.", GuaranteeWarning)
         units = self._units(self._score.mapped(asked.vectors), enrolled=False)
+        is_tested = not is_checked and len(units) >= footprint.MANY_ROWS
+        if is_tested and self._footprint(contents).foreign_probes(units.vectors, contents.every_unit()):
+            raise self._foreign("probes")
         parts = contents.enrolled.references_for(len(units))
         with feedback.progress("Searching", contents.enrolled.samples) as advance:
             best = nearest(units, parts, Nearest.nobody(len(units), max(count, 2)), ranked=count, advance=advance)
@@ -135,25 +145,47 @@ class Gallery(Deployed):
         device = probes.device if isinstance(probes, Tensor) and not probes.is_mps else "cpu"
         return replace(found, scores=found.scores.to(device), p_values=found.p_values.to(device))
 
-    def add(self, embeddings: Any, identities: Any = None, *, encoder: Any = None, batch_size: int = 32) -> None:
+    def add(
+        self,
+        embeddings: Any,
+        identities: Any = None,
+        *,
+        unsearched: bool = False,
+        encoder: Any = None,
+        batch_size: int = 32,
+    ) -> None:
         """Enrol new identities, or more samples of enrolled ones. A stranger who is enrolled stops being one.
 
-        Enrol whoever comes, not only probes that found no match: that hides close pairs, and breaks the guarantee.
+        Enrolling only probes that found no match hides close pairs. So unless it calibrates on strangers, a gallery
+        takes new identities up to a tenth of its base. The base is those that it was built with, those added while
+        its FPIR was unreachable, and those added as `unsearched`.
 
         Args:
             embeddings: As in the constructor or, with `encoder`, a list of paths, images or texts.
             identities: An integer or string for each.
+            unsearched: Your word that no search of this gallery decided who is enrolled.
             encoder: The `Encoder` that enrolled the others, which is checked.
             batch_size: How many inputs it takes at once.
 
         Raises:
-            ValueError: If a new gallery would refuse these rows beside all that is here. Nothing is changed then.
+            ValueError: If a new gallery would refuse these rows beside all that is here, if they look like another
+                encoder's, or if they are over that tenth. Nothing is changed then.
         """
         if encoder is not None:
             self._check_embedder(encoder)
             embeddings = encoder.embed(embeddings, batch_size=batch_size, side=REFERENCE)
-        self._check_origin(embeddings)
-        self._add(_rows_to_enrol(embeddings, identities))
+        is_checked = self._check_origin(embeddings) if encoder is None else self.encoder is not None
+        self._add(_rows_to_enrol(embeddings, identities), is_checked=is_checked, unsearched=unsearched)
+
+    def unused_names(self, names: Sequence[str]) -> list[str]:
+        """Names for new identities: these or, if any is enrolled, calibrates or is in the cohort, all with a number.
+
+        Args:
+            names: Such as the rows' places in a file, which an earlier file may have had too.
+        """
+        taken = {*self._contents.names, *((self._cohort and self._cohort.identities) or ())}
+        numbered = ([f"{name} ({turn})" if turn > 1 else name for name in names] for turn in counting(1))
+        return next(each for each in numbered if taken.isdisjoint(each))
 
     def remove(self, identities: Any) -> None:
         """Forget one identity or several, with their calibration samples."""
@@ -237,15 +269,26 @@ class Gallery(Deployed):
         calibrated = self._contents.calibrated
         return calibrated.rule.level(len(calibrated.samples))
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the gallery into a folder, whole or not at all, and return the folder."""
+    def save_pretrained(self, folder: str | os.PathLike[str], *, replace: bool = False) -> Path:
+        """Write the gallery into a folder, whole or not at all, and return the folder.
+
+        Args:
+            replace: Write over whatever gallery the folder holds.
+
+        Raises:
+            ValueError: If the folder holds another gallery, or was changed since this one was loaded or saved.
+        """
         if Path(folder).expanduser().resolve() != self._edited_folder:
             _require_no_open_edit(folder)
         # What is saved is read under the lock, so that of two saves the later one holds every change.
         with locks.locked(folder):
-            return GALLERY.save(
-                folder, GALLERY.pack(*stored.as_stored(self._contents, self._cohort, self._score, self.encoder))
-            )
+            packed = GALLERY.pack(*stored.as_stored(self._contents, self._cohort, self._score, self.encoder))
+            version = version_in(packed[GALLERY.manifest_file])
+            if not replace:
+                self._versions.require_in_folder(folder, version)
+            saved = GALLERY.save(folder, packed)
+            self._versions.note(saved, version)
+        return saved
 
     @classmethod
     @contextmanager
@@ -275,7 +318,11 @@ class Gallery(Deployed):
         return f"Gallery({len(self):,} identities, fpir={self.fpir:g}, calibrated_on={self.calibrated_on!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_changing": None, "_edited_folder": None}
+        return vars(self) | {
+            "_changing": None,
+            "_edited_folder": None,
+            "_versions": VersionsSeen(dict(self._versions.by_place)),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _changing=threading.RLock())
@@ -293,6 +340,8 @@ class Gallery(Deployed):
         self._score = score_with(score, cohort, top_k, like)
         self._changing = threading.RLock()
         self._edited_folder: Path | None = None
+        self._versions = VersionsSeen()
+        self._footprint_by_size: dict[int, footprint.Footprint] = {}
 
     def _restore(self, saved: GalleryManifest, tensors: Mapping[str, Tensor]) -> None:
         parts = stored.parts_in(tensors)
@@ -303,7 +352,22 @@ class Gallery(Deployed):
         if saved.calibration is not None:
             given = self._roster([tensors["calibration"]], saved.calibration, saved.seed, enrolled=False)
         chosen = calibrating.choose(enrolled, given, self.fpir, self.confidence)
-        self._contents = Contents(enrolled, given, CalibrationScores(*chosen, saved.best()), saved.seed)
+        calibrated = CalibrationScores(*chosen, saved.best())
+        self._contents = Contents(enrolled, given, calibrated, saved.seed, frozenset(saved.searched))
+
+    def _note_version(self, source: str | os.PathLike[str], version: str, *, is_repository: bool = False) -> None:
+        self._versions.note(source, version, is_repository=is_repository)
+
+    def _check_before_push(self, repo_id: str) -> Callable[[bytes], None] | None:
+        return partial(self._versions.require_in_repository, repo_id) if repo_id in self._versions.by_place else None
+
+    def _footprint(self, contents: Contents) -> footprint.Footprint:
+        """It is made again only when the gallery has doubled or halved, so that one `add` stays cheap."""
+        size = len(contents.enrolled.keys).bit_length()
+        if (found := self._footprint_by_size.get(size)) is None:
+            found = footprint.Footprint(contents.one_of_each(footprint.KNOWN_UNITS))
+            self._footprint_by_size = {size: found}
+        return found
 
     def _published(self) -> tuple[GalleryManifest, dict[str, Tensor], Sequence[Block]]:
         contents = self._contents
@@ -318,21 +382,17 @@ class Gallery(Deployed):
 
         if encoder is not None:
             self._check_embedder(encoder)
-            matrix, doubts, places = embedded(encoder, given, batch_size)
+            matrix, found, places = embedded(encoder, given, batch_size)
             vectors = quantised(matrix if places else np.empty((0, self.width)))
-            return Probes.vetted(vectors, self._score, doubts, places, len(given))
-        if not isinstance(given, Mapping):
+            return Probes.vetted(vectors, self._score, found, places, len(given))
+        doubts = arguments.doubts_of(given)
+        if not isinstance(given, Mapping) and not any(doubts):
             vectors = quantised(given)
             self._score.require_directions(vectors, "probes")
             return Probes(vectors, range(len(vectors)), [""] * len(vectors))
-        self._check_origin(given)
-        if has_two_prompts(getattr(given, "encoder", None)) and REFERENCE in plain_sides(given.get("sides", ())):
-            raise ValueError(
-                "Some of these probes were embedded under the prompt of references. Embed the probes by themselves, "
-                'with cove embed --side probe or load_embeddings(..., side="probe").'
-            )
-        vectors = quantised(given["embeddings"])
-        return Probes.vetted(vectors, self._score, arguments.doubts_of(given), range(len(vectors)), len(vectors))
+        arguments.require_prompt(given, PROBE)
+        vectors = quantised(arguments.embeddings_in(given))
+        return Probes.vetted(vectors, self._score, doubts, range(len(vectors)), len(vectors))
 
     def _units(self, mapped: Tensor, *, enrolled: bool) -> Units:
         """A cohort with sides describes each by its other side. Sides then play no further part."""
@@ -346,7 +406,7 @@ class Gallery(Deployed):
         if rows.looks_packed:
             warn(packed_bits.ADVICE, InputWarning)
         if self._cohort:
-            self._cohort.warn_of_equal_rows(vectors)
+            require_other_rows(self._cohort.vectors, vectors, argument, rows.describe)
         return self._units(self._score.mapped(vectors), enrolled=enrolled)
 
     def _check_names(self, contents: Contents, names: Collection[str]) -> None:
@@ -367,11 +427,20 @@ class Gallery(Deployed):
             roster = roster.with_samples(part, own)
         return roster
 
-    def _add(self, rows: Rows) -> None:
+    def _add(self, rows: Rows, *, is_checked: bool, unsearched: bool) -> None:
+        """Enrol some rows, which are tested for another encoder unless their record of it `is_checked`."""
         with self._changing:
             before = self._contents
             _require_room(before.enrolled.samples + len(rows))
-            after = before.with_samples(self._admitted(rows, "embeddings", enrolled=True), rows.identities)
+            units = self._admitted(rows, "embeddings", enrolled=True)
+            keys, firsts = np.unique(hashing.identity_keys(rows.identities, before.seed), return_index=True)
+            if not is_checked:
+                known, tested = self._footprint(before), units[np.sort(firsts)].vectors
+                if known.foreign_samples(tested, before.every_unit()) or known.is_crowd(tested):
+                    raise self._foreign("embeddings")
+            after = before.with_samples(units, rows.identities)
+            if not unsearched and before.calibrated.depth:  # while nothing is matched, a search picks nobody
+                after = after.with_searched([rows.identities[row] for row in firsts[~before.enrolled.has(keys)]])
             if self.confidence is not None and len(before.calibrated.samples) and not len(after.calibrated.samples):
                 warn(f"{after.calibrated.shortfall} This has enrolled the last of its strangers.", GuaranteeWarning)
             self._change_to(after)

@@ -25,6 +25,7 @@ class GalleryManifest(Manifest):
         calibration: The name of each row of the tensor `calibration`, if samples were given to calibrate on.
         nearest, best_scores: For each calibrating sample, by its identity's key, its best identity and raw score.
         cohort_identities: The cohort's names, and none if it came without. Release 0.2.0 did not write this field.
+        searched: The enrolled names that are not part of its base, since a search may have picked them.
     """
 
     fpir: float
@@ -36,6 +37,7 @@ class GalleryManifest(Manifest):
     nearest: list[str | None]
     best_scores: list[float | None]
     cohort_identities: list[str] | None = None
+    searched: tuple[str, ...] = ()
 
     def format_needed(self) -> int:
         return 2 if self.is_whitened else 1
@@ -72,6 +74,7 @@ def as_stored(
         seed=contents.seed,
         cohort_probes=cohort.probes if cohort else None,
         cohort_identities=None if cohort is None or cohort.identities is None else sorted(cohort.identities),
+        searched=tuple(sorted(contents.searched)),
         identities=_names_by_sample(enrolled),
         calibration=None if given is None else _names_by_sample(given),
         nearest=nearest.tolist(),

@@ -16,7 +16,7 @@ from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.scores import needs_cohort
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.deploy.arguments import require_sides
-from cove_lightning.deploy.cohort import NO_COHORT, Cohort
+from cove_lightning.deploy.cohort import NO_COHORT, Cohort, equal_rows
 from cove_lightning.deploy.verifier import recognising
 
 HELD_BACK = "held back"
@@ -64,7 +64,8 @@ def cast(rows: Rows, cohort: Any, score: str, hold_back: float | None, seed: int
     """The rows of each role: those held back, those of a cohort that is a share, and those of calibration.
 
     Args:
-        cohort: Its samples, or its share of the identities. A score that needs one takes a share by default.
+        cohort: Its samples, or its share of the identities. A score that needs one takes a share by default. A
+            share leaves out its rows that equal those of another role.
     """
     shares = {} if hold_back is None else {HELD_BACK: options.share("hold_back", hold_back)}
     if not needs_cohort(options.choice("score", score, options.SCORES)):
@@ -77,7 +78,16 @@ def cast(rows: Rows, cohort: Any, score: str, hold_back: float | None, seed: int
     if not shares:
         return {"calibration": rows}
     by_role = roles.rows_by_role(rows.identities, shares | {"calibration": 1 - sum(shares.values())}, seed)
-    return {role: rows[own] for role, own in by_role.items()}
+    parts = {role: rows[own] for role, own in by_role.items()}
+    if (picked := parts.get("cohort")) is not None:
+        others = torch.cat([part.vectors for part in parts.values() if part is not picked])
+        if (is_copy := equal_rows(picked.vectors, others)).all() and len(picked):
+            raise ValueError(
+                "Every row of the cohort's identities equals a row of another identity, which leaves no cohort. Check "
+                "that the encoder has not collapsed, and that no sample is listed under several identities."
+            )
+        parts["cohort"] = picked[np.flatnonzero(~is_copy).tolist()]
+    return parts
 
 
 def from_roles(

@@ -11,7 +11,7 @@ from cove_lightning.overlap.answer import Overlap
 class VerifierManifest(Manifest):
     """A verifier that uses a field which changes decisions, as all here do but the last two, is format 2.
 
-    Under the whitened score it is format 3.
+    Under the whitened score it is format 3, and with a promise that has no FAR it is format 4.
 
     Attributes:
         probes, cohort_probes: With two sides, how many of the units, and of the cohort's, are probes. They come first.
@@ -29,9 +29,11 @@ class VerifierManifest(Manifest):
     overlap: Overlap | None = None
 
     def format_needed(self) -> int:
+        if self.promise and self.promise.far is None:
+            return 4
         if self.is_whitened:
             return 3
         return 2 if self.probes is not None or self.groups or self.promise else super().format_needed()
 
 
-VERIFIER = Format("verifier", VerifierManifest, newest=3, required="calibration")
+VERIFIER = Format("verifier", VerifierManifest, newest=4, required="calibration")

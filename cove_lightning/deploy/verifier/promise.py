@@ -10,60 +10,57 @@ from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 
 @dataclass(frozen=True)
 class Promise:
-    """The FAR that a verifier keeps when it is asked for none, at a confidence if there is one, and by which rule."""
+    """What a verifier keeps where a call says nothing else: a FAR, a confidence or both, and the rule."""
 
-    far: float
+    far: float | None
     confidence: float | None
     rule: str
 
     @classmethod
     def of(cls, far: float | None, confidence: float | None, rule: str | None) -> "Promise | None":
         """The promise that some options make, if they make one."""
-        if far is None:
-            if confidence is not None or rule is not None:
-                raise ValueError("A stored `confidence` or `rule` is part of a promise, which needs one `far` too.")
+        checked = _rule(rule, Guarantee(0.5 if far is None else far, confidence))  # any FAR checks the other two
+        if far is None and confidence is None:
             return None
-        chosen = _rule(rule or (Cove if confidence is None else Capped).name, Guarantee(far, confidence))
-        return cls(chosen.far, chosen.guarantee.confidence, chosen.name)
+        return cls(None if far is None else checked.far, checked.guarantee.confidence, checked.name)
 
     def __str__(self) -> str:
         at = "on average" if self.confidence is None else f"at confidence {self.confidence:g}"
-        return f"FAR {self.far:g} {at}"
+        return f"the FAR that you ask for, {at}" if self.far is None else f"FAR {self.far:g} {at}"
 
     def follows_from(self, asked: Guarantee) -> bool:
         """Whether decisions that keep a guarantee keep this promise too."""
-        if asked.far > self.far:
-            return False
-        if self.confidence is None:
-            return True
-        if asked.confidence is None:  # by Markov's inequality, a mean that is low enough gives any confidence
-            return asked.far <= self.far * (1 - self.confidence)
-        return asked.confidence >= self.confidence
+        return asked.far <= (self.far or 1) and (asked.confidence or 0) >= (self.confidence or 0)
 
 
 def rule_asked(
     stored: Promise | None, far: float | None, confidence: float | None, rule: str | None, probe_in_calibration: bool
 ) -> Cove:
-    """The rule of a call: what it says if it gives a FAR, and otherwise the stored promise."""
-    if far is not None:
-        asked = _rule(rule or Cove.name, Guarantee(far, confidence, probe_in_calibration))
-        if stored and not stored.follows_from(asked.guarantee):
-            given = Promise(asked.far, asked.guarantee.confidence, asked.name)
-            warn(
-                f"This verifier promises {stored}, and was asked for {given}, which is weaker. Leave `far` out to "
-                "keep its promise.",
-                GuaranteeWarning,
+    """The rule of a call. Whatever the call does not give stays as it is stored."""
+    if stored is not None:
+        far = stored.far if far is None else far
+    if far is None:
+        raise ValueError("This verifier stores no FAR. Give the FAR to keep as `far`.")
+    if stored is not None and stored.confidence is not None:  # without a confidence there was no rule to choose
+        if probe_in_calibration:
+            raise ValueError(
+                f"This verifier promises {stored}, and `probe_in_calibration` holds only on average. Leave it out, or "
+                "calibrate without `confidence`."
             )
-        return asked
-    if stored is None:
-        raise ValueError("This verifier stores no promise. Give the FAR to keep as `far`.")
-    if confidence is not None or rule is not None or probe_in_calibration:
-        raise ValueError(
-            f"Without `far`, this verifier keeps its own promise of {stored}. To change `confidence`, `rule` or "
-            "`probe_in_calibration`, give `far` too."
+        confidence = stored.confidence if confidence is None else confidence
+        rule = rule or stored.rule
+    asked = _rule(rule, Guarantee(far, confidence, probe_in_calibration))
+    if stored is not None and not stored.follows_from(asked.guarantee):
+        given = Promise(asked.far, asked.guarantee.confidence, asked.name)
+        warn(
+            f"This verifier promises {stored}, and was asked for {given}, which is weaker. Leave `far` and "
+            "`confidence` out to keep its promise.",
+            GuaranteeWarning,
         )
-    return _rule(stored.rule, Guarantee(stored.far, stored.confidence))
+    return asked
 
 
-def _rule(name: str, guarantee: Guarantee) -> Cove:
+def _rule(name: str | None, guarantee: Guarantee) -> Cove:
+    """The named rule. By default it is the capped one under a confidence."""
+    name = name or (Cove if guarantee.confidence is None else Capped).name
     return RANKING_RULES[options.choice("rule", name, RANKING_RULES)](guarantee)

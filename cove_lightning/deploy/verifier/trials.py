@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cove_lightning.core.doubts import Doubt, Gravity
+from cove_lightning.core.rows import PROBE, REFERENCE
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.calibration_set import CalibrationSet
@@ -14,6 +16,7 @@ from cove_lightning.core.scoring.scores import Units, needs_cohort
 from cove_lightning.deploy.verifier.cells import Cells
 
 CHUNK_VALUES = 1 << 21
+DOUBTED_ALIKE = "an input is in doubt, and the two share one embedding"
 
 
 class AskedTrials:
@@ -22,7 +25,7 @@ class AskedTrials:
     Args:
         probes, references: Matrices, or what gives their rows when it is indexed.
         device: Where the answers go.
-        objections: For raw inputs, why each pair must be rejected whatever its score, or else the empty text.
+        objections: Why each pair must be rejected whatever its score, or else the empty text.
     """
 
     def __init__(
@@ -82,13 +85,41 @@ class AskedTrials:
     def _index(ascending: np.ndarray) -> slice | Tensor:
         """A slice spares a copy."""
         first, last = int(ascending[0]), int(ascending[-1])
-        return slice(first, last + 1) if last - first + 1 == len(ascending) else torch.as_tensor(ascending)
+        return slice(first, last + 1) if last - first + 1 == len(ascending) else torch.from_numpy(ascending)
 
     def _units(self, matrix: Any, name: str, rows: np.ndarray) -> Units:
         vectors = exact.quantise(matrix[self._index(rows)].to(self._calibration.vectors.device))
         self._calibration.score.require_directions(vectors, name, rows.item)
         side = None if self._calibration.is_reference is None else np.full(len(rows), name == "references")
         return self._calibration.score.units(vectors, side).widened()
+
+
+def objections_to(probes: Tensor, references: Tensor, doubts: Sequence[Sequence[Sequence[str]]]) -> list[str]:
+    """For each pair of embeddings, why its score says nothing of its inputs. It is empty if no row is in doubt.
+
+    Args:
+        doubts: Those of each probe, and those of each reference. Either list may be empty.
+    """
+    if not any(map(any, doubts)):
+        return []
+    require_pairs(probes, references)
+    found = []
+    for row in range(len(probes)):
+        own = [each[row] if each else () for each in doubts]
+        empty = [
+            f"the {side} {doubt.in_pair}"
+            for side, flags in zip((PROBE, REFERENCE), own, strict=True)
+            for doubt in Doubt
+            if doubt in flags and doubt.gravity is Gravity.EMPTY
+        ]
+        is_alike = any(own) and _are_alike(probes[row], references[row])
+        found.append(empty[0] if empty else DOUBTED_ALIKE * is_alike)
+    return found
+
+
+def _are_alike(probe: Tensor, reference: Tensor) -> bool:
+    cosine = torch.cosine_similarity(probe.cpu().double(), reference.cpu().double(), dim=0)
+    return bool(cosine >= exact.SAME_SAMPLE_COSINE)
 
 
 def require_pairs(probes: Sized, references: Sized) -> None:

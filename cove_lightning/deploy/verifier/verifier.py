@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Self
@@ -13,19 +14,20 @@ from torch import Tensor
 from cove_lightning.core import options
 from cove_lightning.core.labels import absent_labels, ignored_labels
 from cove_lightning.core.population import Population
-from cove_lightning.core.rows import has_identities
+from cove_lightning.core.rows import PROBE, REFERENCE, has_identities
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring import exact, shift
 from cove_lightning.core.warning_classes import GuaranteeWarning, InputWarning, warn
 from cove_lightning.deploy import arguments, saved_units, threshold
-from cove_lightning.deploy.cohort import Cohort, score_with, tensors_of
+from cove_lightning.deploy.cohort import Cohort, require_other_rows, score_with, tensors_of
 from cove_lightning.deploy.deployed import Deployed
+from cove_lightning.deploy.footprint import MANY_ROWS, Footprint
 from cove_lightning.deploy.verifier import auditing, choosing, evidence, recognising
 from cove_lightning.deploy.verifier.cells import IDLE_GROUPS, Cells, Reach
 from cove_lightning.deploy.verifier.choosing import CalibrationUnits
 from cove_lightning.deploy.verifier.manifest import VERIFIER, VerifierManifest
 from cove_lightning.deploy.verifier.promise import Promise, rule_asked
-from cove_lightning.deploy.verifier.trials import AskedTrials
+from cove_lightning.deploy.verifier.trials import AskedTrials, objections_to
 from cove_lightning.overlap.answer import Overlap
 from cove_lightning.overlap.record import look_up
 from cove_lightning.report.render import guarantee, pages
@@ -46,6 +48,7 @@ class Verifier(Deployed):
         score: `cosine`, `whitened`, `csls` or `snorm`.
         cohort: For all but the first, samples of identities in neither calibration nor trials: embeddings,
             `(embeddings, identities)`, or a mapping with those keys. With two sides, the mapping needs `sides` too.
+            One that holds a row of calibration is refused.
         cohort_top_k: For `snorm`, use only each unit's k highest cohort scores.
         far: A FAR to remember, which `verify` keeps when it is given none.
         confidence: Remember to keep it for this one calibration set with this probability.
@@ -82,8 +85,8 @@ class Verifier(Deployed):
     ) -> None:
         units = choosing.as_given(calibration, references)
         if others := Cohort.given(cohort, 0):
-            others.warn_of_equal_rows(units.vectors)
-        self.encoder = arguments.common_encoder(encoder, cohort=cohort)
+            require_other_rows(others.vectors, units.vectors, "calibration")
+        self.encoder = arguments.common_encoder(encoder, calibration=calibration, references=references, cohort=cohort)
         self._adopt(units, others, score, cohort_top_k, None, Promise.of(far, confidence, rule))
 
     @classmethod
@@ -95,6 +98,7 @@ class Verifier(Deployed):
         seed: int = 0,
         sample_ids: Any = None,
         sides: Any = None,
+        sessions: Any = None,
         template_size: int | None = None,
         groups: Any = None,
         per_group: bool = False,
@@ -117,6 +121,7 @@ class Verifier(Deployed):
             embeddings: Of shape `(samples, width)`; or what `load_embeddings` returns, which brings its own labels.
             identities, sample_ids, sides, groups: A label for each row. With sides, half of the identities are asked
                 for a probe and half for a reference.
+            sessions: Taken so that `**saved` works. Calibration pairs no two samples of one identity, and needs none.
             template_size: Make each reference the mean of this many samples.
             per_group: Calibrate each pair of groups by itself, so that the FAR holds within each.
             ignore_identities: Labels that name nobody, such as -1. Their rows are left out.
@@ -145,14 +150,16 @@ class Verifier(Deployed):
         for message in absent_labels(ignored, *(rows.identities for rows in given.values())):
             warn(message, InputWarning)
         given = {role: rows.without(ignored) for role, rows in given.items()}
-        parts = choosing.cast(given.pop("embeddings"), cohort, score, hold_back, options.whole("seed", seed, 0)) | given
+        rows = given.pop("embeddings")
+        parts = choosing.cast(rows, cohort, score, hold_back, options.whole("seed", seed, 0)) | given
         overlap = look_up(verifier.encoder, parts["calibration"].identities) if check_overlap else None
         if overlap:
             raise ValueError(str(overlap))
         promise = Promise.of(far, confidence, rule)
         units, others = choosing.from_roles(parts, seed, template_size, bool(per_group))
-        if others := others or Cohort.given(cohort, seed):
-            others.warn_of_equal_rows(parts["calibration"].vectors)
+        others = others or Cohort.given(cohort, seed)
+        if others and options.holds_rows(cohort):  # labelled rows may have been pooled into templates since
+            require_other_rows(given.get("cohort", others).vectors, rows.vectors, "embeddings", rows.describe)
         verifier._adopt(units, others, score, cohort_top_k, template_size, promise)
         verifier._samples_by_role = {role: (rows.identities, rows.sample_ids or []) for role, rows in parts.items()}
         verifier._overlap = overlap
@@ -184,16 +191,19 @@ class Verifier(Deployed):
         encoder: Any = None,
         batch_size: int = 32,
     ) -> Tensor:
-        """Decide some pairs. For embeddings and `far` alone this is `p_value <= far`, only faster.
+        """Decide some pairs. For embeddings and a FAR without a confidence this is `p_value <= far`, only faster.
 
         Args:
-            probes, references: Embeddings of shape `(pairs, width)` or, with `encoder`, lists of paths, images or
-                texts. A raw reference of a verifier with templates is a list of its samples.
-            far: The FAR to keep, by default the stored promise. If it is unreachable, a `GuaranteeWarning` says so and
+            probes, references: Embeddings of shape `(pairs, width)`, what `load_embeddings` returns or, with
+                `encoder`, lists of paths, images or texts. A raw reference of a verifier with templates is a list of
+                its samples.
+            far: The FAR to keep, by default the remembered one. If it is unreachable, a `GuaranteeWarning` says so and
                 nothing is accepted.
-            confidence: Keep it for this one calibration set with this probability, not only on average.
+            confidence: Keep it for this one calibration set with this probability, not only on average. By default
+                it is the remembered one.
             probe_in_calibration: Keep it even if the probe's identity is in calibration.
-            rule: `cove` or, under a confidence, `cove_capped`, which most often accepts more.
+            rule: `cove` or, under a confidence, `cove_capped`, which most often accepts more. By default it is the one
+                that is remembered with a confidence, or else `cove_capped` wherever that applies.
             groups: If it was calibrated `per_group`, a pair: the groups of the probes, and those of the references.
             encoder: The `Encoder` that calibrated it, which is checked. A pair is then rejected if an input is blank,
                 or if its two differ and get one embedding.
@@ -201,6 +211,9 @@ class Verifier(Deployed):
 
         Returns:
             Of shape `(pairs,)`, whether each is accepted.
+
+        Raises:
+            ValueError: If the embeddings record another encoder, or record none and look like another's.
         """
         chosen = self._rule(far, confidence, rule, probe_in_calibration)
         trials = self._trials(probes, references, groups, encoder, batch_size)
@@ -227,7 +240,8 @@ class Verifier(Deployed):
 
         It takes the arguments of `verify`, and decides as that does.
         """
-        deciding = self.promise or probe_in_calibration or any(each is not None for each in (far, confidence, rule))
+        remembered = self.promise and self.promise.far
+        deciding = probe_in_calibration or any(each is not None for each in (remembered, far, confidence, rule))
         chosen = self._rule(far, confidence, rule, probe_in_calibration) if deciding else None
         trials = self._trials(probes, references, groups, encoder, batch_size)
         if chosen:
@@ -268,6 +282,7 @@ class Verifier(Deployed):
         """
         if self.template_size is None:
             raise ValueError("This verifier was not calibrated on templates. Calibrate it with `template_size`.")
+        self._check_origin(samples)
         shape = tuple(samples.shape) if hasattr(samples, "shape") else (len(samples), self.width)
         if len(shape) not in (2, 3) or shape[-2] != self.template_size:
             raise ValueError(
@@ -300,12 +315,13 @@ class Verifier(Deployed):
             embeddings: Single samples of shape `(samples, width)`, since templates are pooled here; or what
                 `load_embeddings` returns, which brings its own labels.
             identities, sample_ids, sides, sessions, groups: A label for each row, as in `evaluate`.
-            far, confidence, rule: The promise to judge, by default the stored one.
+            far, confidence, rule: The promise to judge. What is not given stays as remembered.
             seed: Picks the templates, and the samples where there are too many.
         """
         chosen = self._rule(far, confidence, rule)
         if groups is not None and not self.groups:
             warn(IDLE_GROUPS)
+        is_checked = self._check_origin(embeddings)
         samples = self._samples(
             embeddings,
             seed,
@@ -315,6 +331,8 @@ class Verifier(Deployed):
             sessions=sessions,
             groups=groups,
         )
+        if not is_checked and self._footprint.foreign_samples(samples.vectors, [self._calibration.vectors]):
+            raise self._foreign("embeddings")
         own, cohort = self._calibration, self._cells.whole.units.score.cohort
         known = recognising.own_identities(samples, own.vectors, cohort, own.label_hashes, self.template_size)
         present = sorted(set(filter(None, samples.groups or ())))
@@ -333,7 +351,7 @@ class Verifier(Deployed):
         It warns if the threshold rests on so few calibration pairs that it is a matter of luck.
 
         Args:
-            far, confidence: The promise to keep, by default the stored one.
+            far, confidence: The promise to keep. What is not given stays as remembered.
             groups: If it was calibrated `per_group`, the probe's group and the reference's. Each pair has its own.
 
         Raises:
@@ -354,6 +372,7 @@ class Verifier(Deployed):
                 "The shift test pools all groups, so it would flag a change in their shares, which this verifier "
                 "withstands. Use its audit."
             )
+        self._check_origin(embeddings)
         population = self._pooled(self._samples(embeddings, seed, identities=identities, sides=sides))
         own = self._cells.whole.units
         units = population.representatives(np.arange(len(population.names))[: shift.MOST_IDENTITIES])
@@ -451,17 +470,32 @@ class Verifier(Deployed):
         self, probes: Any, references: Any, groups: Any, encoder: Any = None, batch_size: int = 0
     ) -> AskedTrials:
         if encoder is None:
-            device = probes.device if isinstance(probes, Tensor) and not probes.is_mps else "cpu"
-            sides = self._matrix(probes, "probes"), self._matrix(references, "references")
-            return AskedTrials(*sides, groups, self._cells, device)
+            return self._trials_of_embeddings(probes, references, groups)
         from cove_lightning.deploy.verifier.pair_inputs import Gathered, PairInputs  # it brings Lightning
 
         self._check_embedder(encoder)
         inputs = PairInputs(encoder, probes, references, self.template_size, batch_size)
         matrix = self._matrix(inputs.embeddings, "inputs")
+        if self.encoder is None and self._footprint.foreign_samples(matrix, [self._calibration.vectors], MANY_ROWS):
+            raise self._foreign("inputs' embeddings")
         left = Gathered(matrix, inputs.rows[:, :1])
         right = Gathered(matrix, inputs.rows[:, 1:], self.template if self.template_size else left.pool)
         return AskedTrials(left, right, groups, self._cells, "cpu", inputs.objections())
+
+    def _trials_of_embeddings(self, probes: Any, references: Any, groups: Any) -> AskedTrials:
+        are_checked = [self._check_origin(probes), self._check_origin(references)]
+        arguments.require_prompt(probes, PROBE)
+        arguments.require_prompt(references, REFERENCE)
+        left = self._matrix(arguments.embeddings_in(probes), "probes")
+        right = self._matrix(arguments.embeddings_in(references), "references")
+        if not all(are_checked) and self._footprint.foreign_pairs(left, right, [self._calibration.vectors]):
+            raise self._foreign("probes or references")
+        doubts = [arguments.doubts_of(probes), arguments.doubts_of(references)]
+        return AskedTrials(left, right, groups, self._cells, left.device, objections_to(left, right, doubts))
+
+    @cached_property
+    def _footprint(self) -> Footprint:
+        return Footprint(self._calibration.vectors, has_groups=bool(self.groups))
 
     def _ranks(self, probes: Any, references: Any, groups: Any) -> Tensor:
         """Each trial's rank, and in a second row among how many pairs."""
@@ -476,7 +510,6 @@ class Verifier(Deployed):
 
     def _samples(self, embeddings: Any, seed: int, **labels: Any) -> Population:
         """New samples, which must be laid out as those of calibration were."""
-        self._check_origin(embeddings)
         rows = arguments.rows_of(embeddings, **labels).to(self._cells.whole.units.vectors.device)
         vectors = self._matrix(rows.vectors, "embeddings")
         self._cells.whole.units.score.require_directions(vectors, "embeddings", rows.describe)
