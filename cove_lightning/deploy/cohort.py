@@ -88,7 +88,7 @@ class Cohort:
 
 def equal_rows(rows: Tensor, others: Tensor) -> np.ndarray:
     """Which quantised rows are also among some others."""
-    return np.isin(*(hashing.row_keys(each.cpu().numpy()) for each in (rows, others)))
+    return np.isin(hashing.row_keys(rows.cpu().numpy()), hashing.row_keys(others.cpu().numpy()))
 
 
 def require_other_rows(cohort: Tensor, scored: Tensor, name: str, describe: Callable[[int], object] = str) -> None:

@@ -65,14 +65,15 @@ class Footprint:
             return False
         return self._are_novel(_tested(samples), every_unit, fewest) or self.is_crowd(samples)
 
-    def foreign_pairs(self, probes: Tensor, references: Tensor, every_unit: list[Tensor]) -> bool:
-        """Whether a side is many novel rows, both are crowds, or a pair is close and most midpoints are novel."""
-        if self._is_idle or not len(probes):
+    def foreign_side(self, side: Tensor, every_unit: Iterable[Tensor]) -> bool:
+        """Whether the probes or the references of some pairs are many novel rows."""
+        return not self._is_idle and len(side) >= MANY_ROWS and self._are_novel(_tested(side), every_unit, MANY_ROWS)
+
+    def foreign_pairs(self, probes: Tensor, references: Tensor, every_unit: Iterable[Tensor]) -> bool:
+        """Whether pairs could pass by being foreign: both sides are crowds, or one is close and most are novel."""
+        if self._is_idle:
             return False
-        if len(probes) >= MANY_ROWS and (
-            any(self._are_novel(_tested(side), every_unit, MANY_ROWS) for side in (probes, references))
-            or (self.is_crowd(probes) and self.is_crowd(references))
-        ):
+        if self.is_crowd(probes) and self.is_crowd(references):
             return True
         left, right = _tested(probes), _tested(references)
         has_close_pair = left.shape == right.shape and (np.einsum("ij,ij->i", left, right) > self._close).any()

@@ -133,7 +133,10 @@ def push(
             stale = [path for path in present if replaces and fnmatch(path, replaces) and path not in contents]
             additions = [CommitOperationAdd(path, content) for path, content in contents.items()]
             _upload(api, repo_id, additions, create_pr)
-            operations = [*additions, *map(CommitOperationDelete, stale)]
+            operations: list[CommitOperationAdd | CommitOperationDelete] = [
+                *additions,
+                *map(CommitOperationDelete, stale),
+            ]
             try:
                 commit = api.create_commit(
                     repo_id, operations, commit_message=message, parent_commit=head, create_pr=create_pr

@@ -466,11 +466,9 @@ class Verifier(Deployed):
             raise ValueError(options.no_proof("probe_in_calibration", other))
         return rule_asked(self.promise, far, confidence, rule, variant)
 
-    def _trials(
-        self, probes: Any, references: Any, groups: Any, encoder: Any = None, batch_size: int = 0
-    ) -> AskedTrials:
+    def _trials(self, probes: Any, references: Any, groups: Any, encoder: Any, batch_size: int) -> AskedTrials:
         if encoder is None:
-            return self._trials_of_embeddings(probes, references, groups)
+            return self._trials_of_embeddings(probes, references, groups, deciding=True)
         from cove_lightning.deploy.verifier.pair_inputs import Gathered, PairInputs  # it brings Lightning
 
         self._check_embedder(encoder)
@@ -482,14 +480,18 @@ class Verifier(Deployed):
         right = Gathered(matrix, inputs.rows[:, 1:], self.template if self.template_size else left.pool)
         return AskedTrials(left, right, groups, self._cells, "cpu", inputs.objections())
 
-    def _trials_of_embeddings(self, probes: Any, references: Any, groups: Any) -> AskedTrials:
+    def _trials_of_embeddings(self, probes: Any, references: Any, groups: Any, *, deciding: bool) -> AskedTrials:
+        """Foreign pairs that score low get a true rank. A `deciding` call refuses them too, or it would reject all."""
         are_checked = [self._check_origin(probes), self._check_origin(references)]
         arguments.require_prompt(probes, PROBE)
         arguments.require_prompt(references, REFERENCE)
         left = self._matrix(arguments.embeddings_in(probes), "probes")
         right = self._matrix(arguments.embeddings_in(references), "references")
-        if not all(are_checked) and self._footprint.foreign_pairs(left, right, [self._calibration.vectors]):
-            raise self._foreign("probes or references")
+        if not all(are_checked):
+            known, units = self._footprint, [self._calibration.vectors]
+            is_lost = deciding and any(known.foreign_side(side, units) for side in (left, right))
+            if is_lost or known.foreign_pairs(left, right, units):
+                raise self._foreign("probes or references")
         doubts = [arguments.doubts_of(probes), arguments.doubts_of(references)]
         return AskedTrials(left, right, groups, self._cells, left.device, objections_to(left, right, doubts))
 
@@ -499,7 +501,7 @@ class Verifier(Deployed):
 
     def _ranks(self, probes: Any, references: Any, groups: Any) -> Tensor:
         """Each trial's rank, and in a second row among how many pairs."""
-        trials = self._trials(probes, references, groups)
+        trials = self._trials_of_embeddings(probes, references, groups, deciding=False)
         found = np.empty((2, len(trials)), dtype=np.int64)
         for pair, in_cell in trials.by_cell:
             calibration = self._cells.set_of(pair)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cove_lightning.core.rules.best_score import SearchRule
+from cove_lightning.core.rules.best_score import SearchRule, Strangers
 from cove_lightning.report.render.elements import Text
 
 CONDITIONS = [
@@ -76,10 +76,11 @@ def about_verifier(manifest: Mapping[str, Any], size: int) -> list[Text]:
 def search_promise(rule: SearchRule) -> list[Text]:
     """What a gallery promises, and on what conditions."""
     sense = "on average" if rule.confidence is None else f"with a probability of {100 * rule.confidence:g}%"
+    unsearched = "No search picked the identities that the gallery was built with, or that were added as unsearched."
     conditions = (
         rule.assumption,
         "The enrolled and calibration identities did not train or choose the encoder.",
-        "Identities are enrolled as they come. Enrolling only those that found no match hides close pairs.",
+        *([] if isinstance(rule, Strangers) else [unsearched]),
         "Strangers come by chance. An enrolled probe's match to the wrong identity is not covered, and is common with "
         "a weak encoder. An evaluation at this FPIR measures it.",
     )
