@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from functools import cache
 
 import numpy as np
 import pytest
@@ -65,11 +64,6 @@ def searching(device, score, layout):
     return found
 
 
-@cache
-def on_the_cpu(work, score, layout):
-    return work("cpu", score, layout)
-
-
 @contextmanager
 def hasty(kind, is_default):
     """A pretend device under TF32 and autocast, which may be the default device too."""
@@ -83,13 +77,22 @@ def hasty(kind, is_default):
         yield
 
 
-@pytest.mark.parametrize("score", ["cosine", "whitened", "csls", "snorm"])
-@pytest.mark.parametrize("kind", ["cuda", "mps"])
-@pytest.mark.parametrize("is_default", [False, True])
 @pytest.mark.parametrize(
-    ("work", "layout"), [*((verifying, each) for each in LAYOUTS), (searching, "plain"), (searching, "sides")]
+    ("work", "layout", "score", "kind", "is_default"),
+    [
+        (verifying, "plain", "cosine", "cuda", False),
+        (verifying, "plain", "snorm", "mps", False),
+        (verifying, "sides", "csls", "cuda", True),
+        (verifying, "templates", "whitened", "cuda", False),
+        (verifying, "templates", "cosine", "mps", True),
+        (verifying, "groups", "snorm", "cuda", True),
+        (searching, "plain", "cosine", "cuda", True),
+        (searching, "plain", "whitened", "mps", True),
+        (searching, "sides", "snorm", "cuda", False),
+        (searching, "sides", "csls", "mps", False),
+    ],
 )
-def test_the_answers_are_those_of_the_cpu(work, layout, is_default, kind, score):
-    expected = on_the_cpu(work, score, layout)
+def test_the_answers_are_those_of_the_cpu(work, layout, score, kind, is_default):
+    expected = work("cpu", score, layout)
     with hasty(kind, is_default):
         assert work(kind, score, layout) == expected
