@@ -62,7 +62,9 @@ def _read_table(verifier: Verifier, request: Verifying) -> AskedPairs:
     elif verifier.groups:
         groups = [table.texts(f"{name}_group") for name in request.pair_columns]
     others = {name: values for name, values in table.columns.items() if name not in own}
-    return AskedPairs(list(map(table.texts, own)), groups, others, table.path.parent)
+    # An empty text rejects only its own pair, but an empty cell names no file.
+    has_texts = (verifier.encoder or {}).get("modality") == "text" and not request.text_files
+    return AskedPairs([table.texts(name, required=not has_texts) for name in own], groups, others, table.path.parent)
 
 
 def inputs_of(asked: AskedPairs, request: Verifying, modality: str, output: Path | None) -> list[Any]:

@@ -55,11 +55,15 @@ def as_flags(message: str) -> str:
     'Set --num-calibration 44, or --no-check-counts.'
     >>> as_flags("Give `sessions`, and check that `sample_ids` are unique.")
     'Give --session-column, and check that sample ids are unique.'
+    >>> as_flags("Give `image_size=(256, 128)`.")
+    'Give --image-size 256 128.'
     """
 
     def flag(match: re.Match[str]) -> str:
         name, value, known = match[1], match[2], _flags(RUNNING.command)
         own = f"--{'no-' * (value == 'False')}{name.replace('_', '-')}"
+        if own in known and value and value.startswith("("):
+            return f"{own} {value.strip('()').replace(',', '')}"
         if own in known:
             return own if value in (None, "True", "False") else f"{own} {value}"
         if value is None and (column := f"--{_COLUMNS.get(name)}-column") in known:

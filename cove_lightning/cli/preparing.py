@@ -70,13 +70,6 @@ def embedded(
     return {role: Embeddings(load()) for role, load in loaders.items()} if is_first_rank() else {}
 
 
-def rehearse(work: Callable[..., object], sources: Mapping[str, Source], *width: int) -> None:
-    """Do some work on made-up embeddings of each role, so that what labels decide is refused before any embedding."""
-    if not all(source.is_embedded for source in sources.values()):
-        with silently():
-            work(**{role: Embeddings(source.with_stand_ins(*width)) for role, source in sources.items()})
-
-
 @contextmanager
 def silently() -> Iterator[None]:
     """Hide the warnings and the progress of work that is done again in earnest, or whose outcome is told otherwise."""

@@ -18,10 +18,8 @@ def rehearse(work: Callable[..., object], sources: Mapping[str, Source], stored:
     encoder, width = (None, STAND_IN_WIDTH) if stored is None else (stored.encoder, stored.width)
     if all(source.is_embedded for source in sources.values()) or (stored is not None and encoder is None):
         return
-    stand_ins = {}
-    for offset, (role, source) in enumerate(sources.items()):
-        made_up = source.with_stand_ins(width)
-        # Roles must share no row.
-        stand_ins[role] = Embeddings(replace(made_up, embeddings=made_up.embeddings + offset, encoder=encoder))
+    stand_ins = {
+        role: Embeddings(replace(source.with_stand_ins(width), encoder=encoder)) for role, source in sources.items()
+    }
     with silently():
         work(**stand_ins)

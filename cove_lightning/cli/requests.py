@@ -51,7 +51,9 @@ class Model(Options):
         None, "a Hub or timm name, folder, ONNX file, module:function or trigrams (default: a small model for the data)"
     )
     pooling: str | None = option(None, "another output than the model's usual one, such as cls or mean")
-    image_size: int | None = option(None, "in pixels a side")
+    image_size: tuple[int, ...] | None = option(
+        None, "pixels a side; or a height and a width, to resize the whole image with no crop", metavar="PIXELS"
+    )
     crop: float | None = option(None, "the share that a timm model's centre crop keeps")
     prompt: str | None = option(None, "text to put before each text, or the name of one of the model's prompts")
     probe_prompt: str | None = option(None, "the prompt of probes, where it differs from that of references")

@@ -21,6 +21,7 @@ class Provenance:
         names, doubts: What messages call each row, and its doubts. Both may be empty.
         has_warned: Whether the doubts were given as warnings when the samples were embedded.
         listed_ids: If copies of an image or a clip were given one sample id, each row's own id.
+        data: What a report records of the samples, if these are the embeddings of all of them.
     """
 
     encoder: dict[str, Any] | None = None
@@ -28,6 +29,7 @@ class Provenance:
     doubts: Sequence[Sequence[str]] = ()
     has_warned: bool = False
     listed_ids: Sequence[str] = ()
+    data: dict[str, Any] | None = None
 
     def messages(self) -> list[str]:
         """One sentence for each kind of doubt that some rows have."""

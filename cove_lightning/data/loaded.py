@@ -12,6 +12,7 @@ from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import reading
 from cove_lightning.data.choices import Choices, Naming
+from cove_lightning.data.schema import modality_of
 from cove_lightning.data.source import Source, taken
 from cove_lightning.encoders.machine import Machine
 from cove_lightning.storage import files, npz
@@ -39,7 +40,8 @@ class Embeddings(dict[str, Any]):
         self.encoder, self.doubts = source.encoder, source.doubts
         self._source = replace(source, dataset=None)
         listed_ids = source.labels["sample_ids"] if source.counted_ids else ()
-        known = provenance.Provenance(source.encoder, source.names, source.doubts, source.has_warned, listed_ids)
+        data = None if source.dataset is None else source.description | {"modality": modality_of(source.dataset)}
+        known = provenance.Provenance(source.encoder, source.names, source.doubts, source.has_warned, listed_ids, data)
         provenance.record(self, known)
         provenance.record(source.embeddings, known)
 

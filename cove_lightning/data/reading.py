@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import replace
-from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +15,7 @@ from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.embeddings import arrays
 from cove_lightning.data.source import Source
 from cove_lightning.data.tables import listings, parquet, table_files, two_tables
+from cove_lightning.hub.fetching import similar_path
 
 if TYPE_CHECKING:
     import datasets
@@ -157,7 +157,7 @@ def _read_other(
             return _read_from_hub(str(name), path, choices)
         raise (FileNotFoundError if embedded else ValueError)(
             f"{name} is not a file, a folder, a Hub data set's owner/name, or one of "
-            f"{', '.join((GLYPHS, *BENCHMARKS))}.{_did_you_mean(name, path)}"
+            f"{', '.join((GLYPHS, *BENCHMARKS))}.{_did_you_mean(path)}"
         )
     if suffix not in table_files.SUFFIXES:
         known = ", ".join(table_files.SUFFIXES)
@@ -184,15 +184,14 @@ def _read_from_hub(name: str, path: Path, choices: Choices) -> Source:
         if not path.parent.is_dir():
             raise
         raise ValueError(
-            f"The folder {path.parent} has nothing called {path.name}.{_did_you_mean(name, path)} It was then looked "
+            f"The folder {path.parent} has nothing called {path.name}.{_did_you_mean(path)} It was then looked "
             f"up on the Hub: {error}"
         ) from error
 
 
-def _did_you_mean(name: str | os.PathLike[str], path: Path) -> str:
-    """A sentence with the most similar name in the folder of a missing path, if there is one."""
-    close = get_close_matches(path.name, [each.name for each in path.parent.glob("*")], n=1)
-    return f" Did you mean {Path(name).with_name(close[0])}?" if close else ""
+def _did_you_mean(path: Path) -> str:
+    similar = similar_path(path, folders_only=False)
+    return f" Did you mean {similar}?" if similar else ""
 
 
 def _with_its_labels(source: Source) -> Source:

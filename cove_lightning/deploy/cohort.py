@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from cove_lightning.core import hashing, options
+from cove_lightning.core import options
 from cove_lightning.core.intake import take_in
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import has_identities, require_same_width
+from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.scores import Score, make_score, needs_cohort
 from cove_lightning.core.scoring.whitening import Whitening
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
@@ -86,14 +87,9 @@ class Cohort:
             )
 
 
-def equal_rows(rows: Tensor, others: Tensor) -> np.ndarray:
-    """Which quantised rows are also among some others."""
-    return np.isin(hashing.row_keys(rows.cpu().numpy()), hashing.row_keys(others.cpu().numpy()))
-
-
 def require_other_rows(cohort: Tensor, scored: Tensor, name: str, describe: Callable[[int], object] = str) -> None:
     """Refuse a cohort that holds some of the quantised rows of the argument `name`, under whatever names."""
-    if len(shared := np.flatnonzero(equal_rows(scored, cohort))):
+    if len(shared := np.flatnonzero(exact.are_among(scored, cohort))):
         raise ValueError(
             f"{len(shared):,} rows of {name} are in the cohort too, such as row {describe(int(shared[0]))}. That voids "
             "the guarantee, and can multiply the false accepts many times. Take the cohort from other identities, or "

@@ -14,9 +14,10 @@ from PIL import Image
 from torch import Tensor
 
 from cove_lightning.core import versions
+from cove_lightning.core.devices import CPU
 from cove_lightning.core.encoder_match import fixed_bytes, same_fingerprint, sketch
 from cove_lightning.encoders.backbone import Backbone, Recipe
-from cove_lightning.encoders.modes import CPU, new_tensors_on, without_autocast
+from cove_lightning.encoders.modes import new_tensors_on, without_autocast
 from cove_lightning.encoders.preprocessor import is_out_of_memory
 from cove_lightning.encoders.randomness import PrivateRandomness
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-CPU = torch.device("cpu")
+from cove_lightning.core.devices import CPU
+
 _LOCK = threading.Lock()
 # By the id of each module that is embedding now: how many calls use it, and its mode before the first of them.
 _CALLS: Counter[int] = Counter()

@@ -12,13 +12,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from cove_lightning.core.devices import CPU
 from cove_lightning.core.doubts import Doubt
 from cove_lightning.core.encoder_match import fixed_bytes
 from cove_lightning.core.rows import known_side
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps
 from cove_lightning.encoders.inputs.decoded import Decoded
 from cove_lightning.encoders.inputs.texts import decode_text
-from cove_lightning.encoders.modes import CPU, new_tensors_on
+from cove_lightning.encoders.modes import new_tensors_on
 from cove_lightning.encoders.randomness import PrivateRandomness
 
 # A speech model's memory grows with the square of a clip's length.

@@ -1,6 +1,5 @@
 """A model's files, in a folder or at one commit on the Hub. A file that was never fetched is not taken for absent."""
 
-import difflib
 import json
 import re
 from contextlib import suppress
@@ -18,6 +17,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
+from cove_lightning.hub.fetching import similar_path
 from cove_lightning.hub.outages import outage_behind
 from cove_lightning.storage import files
 
@@ -118,7 +118,7 @@ class Repository:
     def _if_meant_as_folder(self) -> str:
         """A message's first sentences, where a name that the Hub has never served looks like a mistyped folder."""
         path = Path(self.location)
-        looks_local = (path.parent != Path() and path.parent.is_dir()) or _similar_folder(path)
+        looks_local = (path.parent != Path() and path.parent.is_dir()) or similar_path(path)
         return f"{no_folder(self.location)} " if looks_local and self.commit is None else ""
 
     def _cause(self, error: Exception) -> str | None:
@@ -182,15 +182,8 @@ class Repository:
 
 def no_folder(name: str) -> str:
     """The message for a folder that does not exist, with the one beside it that may have been meant."""
-    similar = _similar_folder(Path(name).expanduser())
+    similar = similar_path(Path(name).expanduser())
     return f"There is no folder {name}." + (f" Did you mean {similar}?" if similar else "")
-
-
-def _similar_folder(path: Path) -> Path | None:
-    with suppress(OSError):
-        folders = [each.name for each in path.parent.iterdir() if each.is_dir()]
-        return next(map(path.with_name, difflib.get_close_matches(path.name, folders, 1, 0.75)), None)
-    return None
 
 
 def _status(error: BaseException | None) -> int | None:

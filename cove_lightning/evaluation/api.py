@@ -1,15 +1,17 @@
 """`evaluate` and `sweep`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from cove_lightning.core import devices, options, packed_bits
-from cove_lightning.core.encoder_match import description_of
+from cove_lightning.core.provenance import provenance_of
 from cove_lightning.core.rules import DEFAULT_RULES
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
+from cove_lightning.deploy.arguments import common_encoder
 from cove_lightning.evaluation.measuring import measure
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole, given_rows
 from cove_lightning.evaluation.score_trial import with_score_trial
@@ -93,7 +95,8 @@ def evaluate(
         ignore_identities: Labels that name nobody, such as -1. Their rows are left out.
         diagnostics: Also find look-alikes, the worst impostor pairs and likely label errors.
         seed: Picks the draws. The global random state is neither read nor changed.
-        encoder: The `Encoder` that made the embeddings, or its `description`, for the report to name.
+        encoder: The `Encoder` that made the embeddings, or its `description`, for the report to name. By default it
+            is the one that the result of `load_embeddings` records.
         check_overlap: Look for identities that are recorded as having trained the encoder. With any, the report
             promises no FAR. Switch it off where they only share their labels with those.
 
@@ -119,12 +122,25 @@ def evaluate(
     settings = Settings.of_call(arguments)
     data, listed = data_of_call(arguments)
     warn_of_inputs(data.absent(settings.ignore_identities) if data else ())
-    description = None if encoder is None else description_of(encoder)
+    description = common_encoder(encoder, embeddings=embeddings, calibration=calibration, cohort=cohort)
     report = run(data, settings, trials=listed)
     report = with_encoder(report, description, data.identities() if data and check_overlap else ())
     warn_of_inputs(report.data_warnings)
     warn_of_remarks(report)
-    return report
+    return with_provenance(report, embeddings, told_doubts(embeddings, calibration, cohort))
+
+
+def with_provenance(report: Report, embeddings: Any, doubts: Sequence[str]) -> Report:
+    """Return the report with the data that `load_embeddings` embedded, if it did, and with the doubts about that."""
+    return replace(report, data=provenance_of(embeddings).data, data_warnings=[*report.data_warnings, *doubts])
+
+
+def told_doubts(*given: Any) -> list[str]:
+    """The doubts that some loaded embeddings record, after a warning unless loading gave one."""
+    recorded = list(map(provenance_of, given))
+    for provenance in recorded:
+        provenance.warn()
+    return [message for provenance in recorded for message in provenance.messages()]
 
 
 def sweep(embeddings: Any, identities: Any, *, num_calibration: Sequence[int], **settings: Any) -> list[Report]:
@@ -159,7 +175,9 @@ def data_of_call(arguments: Mapping[str, Any]) -> tuple[RowsByRole | None, Trial
     if trials is None or arguments["identities"] is not None:
         data = RowsByRole.of_call(arguments)
         rows = data.embeddings
-        return data, None if trials is None else TrialList.of(trials, rows.vectors, rows.sides, None, rows.sample_ids)
+        # A published list keeps its trials between copies, which share a sample id.
+        ids = provenance_of(arguments["embeddings"]).listed_ids or rows.sample_ids
+        return data, None if trials is None else TrialList.of(trials, rows.vectors, rows.sides, None, ids)
     if idle := [name for name in ("calibration", "groups", "sides", "sessions") if arguments.get(name) is not None]:
         raise ValueError(f"`{idle[0]}` has no effect on a trial list without identities. Give those, or leave it out.")
     matrix = exact.as_matrix(arguments["embeddings"])

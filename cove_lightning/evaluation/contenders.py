@@ -15,7 +15,16 @@ from cove_lightning.core import devices, hashing, options
 from cove_lightning.core.encoder_match import description_of
 from cove_lightning.core.options import DEFAULT_COHORT_SHARE
 from cove_lightning.core.scoring.scores import needs_cohort
-from cove_lightning.evaluation.api import data_of_call, evaluate, run, warn_of_inputs, warn_of_remarks
+from cove_lightning.deploy.arguments import common_encoder
+from cove_lightning.evaluation.api import (
+    data_of_call,
+    evaluate,
+    run,
+    told_doubts,
+    warn_of_inputs,
+    warn_of_remarks,
+    with_provenance,
+)
 from cove_lightning.evaluation.measurements import Measurements, Rate
 from cove_lightning.evaluation.measuring import measure
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
@@ -82,13 +91,13 @@ def compare(
 
     call = signature(evaluate).bind(embeddings, identities, groups=groups, sample_ids=sample_ids, **settings).arguments
     checked = Settings.of_call(call | {"cohort": cohort}, cohort_top_k=None)
-    given = {
-        str(name): data_of_call(
-            call | {"embeddings": matrix, "calibration": own(calibration, name), "cohort": own(cohort, name)}
-        )
+    roles = {
+        str(name): {"embeddings": matrix, "calibration": own(calibration, name), "cohort": own(cohort, name)}
         for name, matrix in (embeddings if named else {"": embeddings}).items()
     }
-    descriptions = _descriptions(encoder if named or encoder is None else {"": encoder}, given)
+    given = {name: data_of_call(call | each) for name, each in roles.items()}
+    stated = _descriptions(encoder if named or encoder is None else {"": encoder}, given)
+    descriptions = {name: common_encoder(stated.get(name), **each) for name, each in roles.items()}
     first = next((data for data, _ in given.values()), None)
     warn_of_inputs(first.absent(checked.ignore_identities) if first else ())
     scores = by_score(checked, options.listed(score), settings.get("cohort_top_k"))
@@ -102,10 +111,13 @@ def compare(
         baseline=baseline,
         max_drop=max_drop,
     )
-    for (name, description), each in product(descriptions.items(), scores):
-        label = contender_name(name, each.score, len(given), len(scores))
-        comparison.reports[label] = with_encoder(comparison.reports[label], description, looked_up)
     warn_of_inputs(next(iter(comparison.reports.values())).data_warnings)
+    for name, description in descriptions.items():
+        doubts = told_doubts(*roles[name].values())
+        for each in scores:
+            label = contender_name(name, each.score, len(given), len(scores))
+            report = with_encoder(comparison.reports[label], description, looked_up)
+            comparison.reports[label] = with_provenance(report, roles[name]["embeddings"], doubts)
     for name, report in comparison.reports.items():
         warn_of_remarks(report, f"For {name}: ")
     return comparison

@@ -33,11 +33,12 @@ def reader(
         raise FileNotFoundError(f"{source} is not a folder, nor the owner/name of a Hub repository.")
     from cove_lightning.hub import client
 
-    return client.reader(source, prefix, revision, token, must_be_latest=must_be_latest, not_here=_not_a_folder(folder))
+    similar = similar_path(folder)
+    not_here = f"{source} is not a folder" + (f" (but {similar} is)" if similar else "")
+    return client.reader(source, prefix, revision, token, must_be_latest=must_be_latest, not_here=not_here)
 
 
-def _not_a_folder(path: Path) -> str:
-    """That a name is not a folder, with the folder that may have been meant."""
-    beside = [each.as_posix() for each in path.parent.glob("*") if each.is_dir()]
-    near = get_close_matches(path.as_posix(), beside, 1, 0.8)
-    return f"{path.as_posix()} is not a folder" + (f" (but {near[0]} is)" if near else "")
+def similar_path(missing: Path, *, folders_only: bool = True) -> Path | None:
+    """Return what may have been meant beside a path that does not exist, if anything is named alike."""
+    beside = [each.name for each in missing.parent.glob("*") if each.is_dir() or not folders_only]
+    return next(map(missing.with_name, get_close_matches(missing.name, beside, 1, 0.75)), None)

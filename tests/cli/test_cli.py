@@ -235,8 +235,7 @@ def test_calibrate_holds_identities_back_and_takes_a_cohort(cove):
 def test_verifying_texts_guards_against_what_only_looks_like_a_match(cove, tmp_path):
     small_models.save_bert(tmp_path / "model")
     (tmp_path / "texts.csv").write_text("text,identity\n" + "".join(f"{each},{each}\n" for each in "abcdefghij"))
-    said = cove("calibrate", "--data", "texts.csv", "--encoder", "model", "--confidence", 0.9).err
-    assert "Give --confidence 0.9 to cove verify too" in said
+    cove("calibrate", "--data", "texts.csv", "--encoder", "model")
     verify = "verify", "--verifier", "cove-verifier", "--far", 0.1
     printed = cove(*verify, "--json", "бета", "гиря", code=1, warns="share one embedding: 2 ('бета', 'гиря')")
     assert json.loads(printed.out)["reason"] == "the probe has no token that the encoder knows"

@@ -91,10 +91,11 @@ def test_a_copy_on_the_other_side_or_in_another_session_is_no_match(encoder):
 
 def test_a_trial_list_finds_copies_by_their_own_names(encoder):
     copy_all()
-    Path("trials.txt").write_text("1\tp0/0 copy.png\tp0/1.png\n0\tp0/0.png\tp1/1 copy.png\n")
+    Path("trials.txt").write_text("1\tp0/0 copy.png\tp0/0.png\n0\tp0/0.png\tp1/1 copy.png\n0\tp2/0.png\tp3/0.png\n")
     saved = embedded("photos", encoder, trials="trials.txt")
     probes, references = (saved["trials"][side].tolist() for side in (0, 1))
-    assert (probes, references, len(set(saved["sample_ids"]))) == ([0, 1], [3, 6], 4)
+    assert (probes, references, len(set(saved["sample_ids"]))) == ([0, 1, 9], [1, 6, 13], 8)
+    assert evaluate(**saved, far=0.5).trials is not None  # and no warning says that its one match was left out
 
 
 def test_a_shared_id_never_takes_that_of_another_sample():

@@ -36,6 +36,7 @@ PAIRS = {
     (LONG + "x", LONG + "y"): "the inputs differ, but the encoder gives them one embedding",
     ("card 水", "card 火"): "the inputs differ, but the encoder gives them one embedding",
     ("水", "水"): "the probe has no token that the encoder knows",
+    ("", "card"): "the probe is blank or silent",
     ("card", "NULL"): "the reference is blank but for a mark of a missing value",
 }
 

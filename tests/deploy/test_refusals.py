@@ -187,3 +187,14 @@ def test_an_unsteady_threshold_keeps_the_guarantee_and_so_is_a_minor_warning():
     with pytest.warns(UserWarning, match="rests on") as caught:
         assert Verifier(noisy()[0][::3].to(torch.float64), far=0.1).cosine_threshold() < 1
     assert [issubclass(each.category, GuaranteeWarning) for each in caught] == [False]
+
+
+def test_a_gallery_that_grew_by_searches_and_then_loses_its_strangers_refuses_to_search():
+    samples = hub_model(num_identities=200, samples_per_identity=1)[0]
+    gallery = Gallery(samples[:50], range(50), fpir=0.1, calibration=(samples[150:], range(150, 200)))
+    gallery.add(samples[50:150], range(50, 150))
+    assert gallery.search(samples[:1]).identities == ["0"]
+    gallery.remove(range(150, 200))
+    for call in (gallery.cosine_threshold, lambda: gallery.search(samples[:1])):
+        with pytest.raises(ValueError, match="may have picked 100 of them beside a base of 50"):
+            call()

@@ -102,3 +102,16 @@ def test_a_size_that_cannot_work_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             load_encoder(name, **options)
+
+
+def test_the_flag_that_the_warning_names_is_kept_by_a_verifier(cove):
+    small.save_timm("model", "test_resnet")
+    for row in range(12):
+        Path(f"people/{row}").mkdir(parents=True)
+        picture(16, 48, row).save(f"people/{row}/0.png")
+    data = "--data", "people", "--encoder", "model", "--num-workers", 0
+    cove("embed", *data, "--image-size", 32, warns="such as --image-size 256 128,")
+    cove("calibrate", *data, "--image-size", 64, 32, "--far", 0.2)
+    assert Verifier.from_pretrained("cove-verifier").encoder["image_size"] == [64, 32]
+    figures()[0].save("new.png")
+    cove("verify", "--verifier", "cove-verifier", "new.png", "new.png")

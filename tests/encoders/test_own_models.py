@@ -113,7 +113,7 @@ def test_every_command_takes_a_function_and_a_checkpoint_that_has_moved(own, cov
         ("verify", "--verifier", "cove-verifier", photo, photo),
         ("audit", "--verifier", "cove-verifier", "--data", "new", *quick),
         ("search", "--gallery", "cove-gallery", "--data", "photos", *quick),
-        ("enroll", "--add", "new", *quick),
+        ("enroll", "--add", "new", "--unsearched", *quick),
     ]:
         sys.modules.pop("my_package.models", None)
         assert "never imports" in cove(*command, code=2).err

@@ -16,6 +16,8 @@ from cove_lightning.deploy.gallery.roster import Part, Roster, kin_keys
 
 # A gallery that calibrates on the enrolled takes one newcomer that a search may have picked for so many of its base.
 BASE_PER_SEARCHED = 10
+# Removals are never refused, and can leave a smaller base. Past this, its FPIR may be a quarter over the promise.
+LEAST_BASE_PER_SEARCHED = 4
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,17 @@ class Contents:
                 "`calibration`, and it takes any number."
             )
         return replace(self, searched=searched)
+
+    def require_sound(self) -> None:
+        """Refuse to decide where removals have left a gallery that calibrates mostly on what searches picked."""
+        base = len(self.enrolled.keys) - len(self.searched)
+        is_exposed = self.calibrated.depth and not isinstance(self.calibrated.rule, Strangers)
+        if is_exposed and len(self.searched) * LEAST_BASE_PER_SEARCHED > base:
+            raise ValueError(
+                f"This gallery calibrates on its own identities, and a search may have picked {len(self.searched):,} "
+                f"of them beside a base of {base:,}. That hides close pairs, so its FPIR does not hold. Build it again "
+                "with strangers as `calibration`, or with all its identities at once if no search picked them."
+            )
 
     def without(self, keys: np.ndarray) -> "Contents":
         """These contents less some identities and their calibration samples."""

@@ -132,6 +132,7 @@ class Gallery(Deployed):
         is_checked = self._check_origin(probes) if encoder is None else self.encoder is not None
         asked = self._probes(probes, encoder, batch_size)
         contents = self._contents
+        contents.require_sound()
         if shortfall := contents.calibrated.shortfall:
             warn(f"{shortfall} Nothing is matched.", GuaranteeWarning)
         units = self._units(self._score.mapped(asked.vectors), enrolled=False)
@@ -220,6 +221,7 @@ class Gallery(Deployed):
         """
         if needs_cohort(self.score):
             raise ValueError(f'No cosine threshold stands for the {self.score} score. Enrol with `score="cosine"`.')
+        self._contents.require_sound()
         calibrated = self._contents.calibrated
         if calibrated.shortfall:
             raise ValueError(calibrated.shortfall)

@@ -16,7 +16,7 @@ from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.scores import needs_cohort
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.deploy.arguments import require_sides
-from cove_lightning.deploy.cohort import NO_COHORT, Cohort, equal_rows
+from cove_lightning.deploy.cohort import NO_COHORT, Cohort
 from cove_lightning.deploy.verifier import recognising
 
 HELD_BACK = "held back"
@@ -81,7 +81,7 @@ def cast(rows: Rows, cohort: Any, score: str, hold_back: float | None, seed: int
     parts = {role: rows[own] for role, own in by_role.items()}
     if (picked := parts.get("cohort")) is not None:
         others = torch.cat([part.vectors for part in parts.values() if part is not picked])
-        if (is_copy := equal_rows(picked.vectors, others)).all() and len(picked):
+        if (is_copy := exact.are_among(picked.vectors, others)).all() and len(picked):
             raise ValueError(
                 "Every row of the cohort's identities equals a row of another identity, which leaves no cohort. Check "
                 "that the encoder has not collapsed, and that no sample is listed under several identities."
