@@ -58,6 +58,7 @@ def test_a_run_that_limits_its_batches_is_only_warned(debugging):
     assert run.callback_metrics["val_tar_far_1e_3"] == 0
 
 
+@pytest.mark.filterwarnings("ignore:All of the cohort's embeddings are equal")
 @pytest.mark.parametrize(("spoil", "score"), [(lambda rows: rows * torch.nan, "cosine"), (torch.ones_like, "whitened")])
 def test_bad_embeddings_in_the_first_epoch_do_not_stop_the_run(spoil, score):
     def extract(module, step, batch):

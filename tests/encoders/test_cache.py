@@ -45,12 +45,12 @@ def embedded(cove, photos):
         yield run
 
 
-def test_only_what_changes_an_embedding_misses_the_cache(embedded, tmp_path):
+def test_only_what_changes_an_embedding_misses_the_cache(embedded, photos, tmp_path):
     assert embedded() == 90
     assert embedded("--far", 0.2, "--score", "csls", "--batch-size", 7) == 0
-    assert [embedded(*change) for change in (["--pooling", "max"], ["--image-size", 48], ["--precision", "bf16"])] == [
-        90
-    ] * 3
+    assert embedded("--pooling", "max") == embedded("--precision", "bf16") == 90
+    photos[photos.index("--image-size") + 1] = 48
+    assert embedded() == 90
     with (tmp_path / "photos/item0/0.png").open("ab") as stream:
         stream.write(b"\0")
     assert embedded() == 1
