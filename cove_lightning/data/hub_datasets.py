@@ -200,7 +200,7 @@ def in_schema(dataset: datasets.Dataset, choices: Choices, origin: object) -> So
         result = result.cast_column(modality, schema.media_feature(modality, decode=True))
     if modality != "text" and (parts := file_parts.part_columns(dataset.column_names, choices)):
         parts = [name for name in parts if name != source and not kinds[name]]
-        places = dataset.select_columns(parts)[:]
+        places = {name: dataset.select_columns(name)[:][name] for name in parts}
         file_parts.require_whole_files(origin, places, [list(schema.content_hashes(result))], choices)
     for role, name in columns.items():
         if name:

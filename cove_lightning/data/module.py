@@ -144,7 +144,7 @@ def _contents(dataset: Any, has_transform: bool) -> list[Any]:
     hashes = list(schema.content_hashes(dataset))
     others = [name for name in dataset.column_names if name not in (*options.MODALITIES, *HEADERS.values())]
     if not has_transform:
-        places = dataset.select_columns(file_parts.part_columns(others, Choices()))[:]
+        places = {name: dataset.select_columns(name)[:][name] for name in file_parts.part_columns(others, Choices())}
         file_parts.require_whole_files("the data set", places, [hashes], Choices())
     elif others:  # the transform may cut unlike parts out of one file, by any of these columns
         return [
