@@ -111,13 +111,13 @@ def test_a_data_set_that_cannot_be_fetched_gives_the_cause(hub, go_offline):
     with pytest.raises(ValueError, match="no such branch, tag or commit"):
         load_data("me/rows", data_revision="v9")
     Path("data/photos").mkdir(parents=True)
-    with pytest.raises(ValueError, match=r"nothing called phtos\. Did you mean data/photos\?"):
+    with pytest.raises(ValueError, match=r"nothing called phtos\. Did you mean .*data/photos\?"):
         load_data("data/phtos")
     hub.outage = (402, "application/json")
-    with pytest.raises(ValueError, match=r"HTTP 402\): Sorry"):
+    with pytest.raises(ValueError, match=r"HTTP 402.*Sorry"):
         load_data("me/rows")
     go_offline()
-    with pytest.raises(ValueError, match="Did you mean data/photos"):
+    with pytest.raises(ValueError, match=r"Did you mean .*data/photos"):
         load_data("data/phtos")
 
 

@@ -189,12 +189,13 @@ def test_an_unsteady_threshold_keeps_the_guarantee_and_so_is_a_minor_warning():
     assert [issubclass(each.category, GuaranteeWarning) for each in caught] == [False]
 
 
-def test_a_gallery_that_grew_by_searches_and_then_loses_its_strangers_refuses_to_search():
-    samples = hub_model(num_identities=200, samples_per_identity=1)[0]
-    gallery = Gallery(samples[:50], range(50), fpir=0.1, calibration=(samples[150:], range(150, 200)))
-    gallery.add(samples[50:150], range(50, 150))
+def test_a_gallery_that_grew_by_searches_and_then_loses_its_base_refuses_to_search():
+    samples = hub_model(num_identities=110, samples_per_identity=1)[0]
+    gallery = Gallery(samples[:100], range(100), fpir=0.1)
+    gallery.add(samples[100:], range(100, 110))
+    gallery.remove(range(40, 100))
     assert gallery.search(samples[:1]).identities == ["0"]
-    gallery.remove(range(150, 200))
+    gallery.remove(39)
     for call in (gallery.cosine_threshold, lambda: gallery.search(samples[:1])):
-        with pytest.raises(ValueError, match="may have picked 100 of them beside a base of 50"):
+        with pytest.raises(ValueError, match="may have picked 10 of them beside a base of 39"):
             call()

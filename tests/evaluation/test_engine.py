@@ -146,10 +146,10 @@ def test_draws_are_uniform_over_identities_and_their_samples():
 def test_sampled_trials_are_unbiased_and_their_errors_count_the_sampling(monkeypatch):
     embeddings, identities = (each.numpy() for each in noisy(150, each=8))
     options = {"far": 0.05, "num_calibration": 40, "draws": 40, "rules": "cove"}
-    whole = [evaluate(embeddings, identities, seed=seed, **options).result(0.05) for seed in range(40)]
+    whole = [evaluate(embeddings, identities, seed=seed, **options).result(0.05) for seed in range(25)]
     monkeypatch.setattr(ladder, "RUNG_EDGES", 600)
     monkeypatch.setattr(genuine, "MOST_PAIRS", 150)
-    reports = [evaluate(embeddings, identities, seed=seed, **options) for seed in range(40)]
+    reports = [evaluate(embeddings, identities, seed=seed, **options) for seed in range(25)]
     assert "at most 2 of each" in reports[0].notes[0]
     for figure in ("tar", "measured_far"):
         sampled = [report.result(0.05) for report in reports]

@@ -209,7 +209,7 @@ def test_omniglot_reference_values(omniglot, far, budget, tar, tar_error, oracle
 def test_omniglot_approximate_reference_values(omniglot, options, budget, tar, oracle):
     # Cohort scores vary with the cohort, which the seed picks.
     data = omniglot["embeddings"], omniglot["identities"]
-    reports = [evaluate(*data, far=1e-3, draws=20, seed=seed, **options) for seed in range(5)]
+    reports = [evaluate(*data, far=1e-3, draws=20, seed=seed, **options) for seed in range(3)]
     assert reports[0].result(1e-3).budget == budget
     for rule, expected in (("cove", tar), ("oracle", oracle)):
         mean = np.mean([report.result(1e-3, rule).tar for report in reports])

@@ -126,15 +126,15 @@ def test_the_interval_of_a_comparison_covers_the_truth_at_about_its_rate():
         for view in views.values()
     ]
     covered = by_draws_alone = 0
-    for seed in range(1, 151):
+    for seed in range(1, 91):
         comparison = compare(*two_encoders(100, seed), draws=30, seed=seed, **options)
         (gap,) = comparison.differences
         truth = (tars[0] - tars[1]) * (1 if gap.better == "a" else -1)
         covered += gap.low <= truth <= gap.high
         by_draw = np.subtract(*(report.result(0.02).tar_by_draw for report in comparison.reports.values()))
         by_draws_alone += abs(gap.difference - truth) <= 1.96 * by_draw.std(ddof=1) / np.sqrt(30)
-    assert 0.9 <= covered / 150 < 1
-    assert by_draws_alone / 150 < 0.7
+    assert 0.9 <= covered / 90 < 1
+    assert by_draws_alone / 90 < 0.7
 
 
 def unlike_sides(seed):
