@@ -1,17 +1,17 @@
 """Where to cut an ordered list of proposed matches, so that few of the pairs before the cut are wrong.
 
-Of M proposals, n are reviewed at random. Among the first k, A(k) were reviewed and found wrong, and U(k) were not
-reviewed. The cut is the largest k that passes:
+Of M proposals, n are reviewed at random. Among the first k, A were reviewed and found wrong, and U were not reviewed.
+There are two tests, which docs/proofs.md defines and proves:
 
-    on average:        (1 + A(k)) (M - n) <= fdr U(k) (n + 1)
-    with confidence:   A(k) <= a*  and  u(A(k), delta / (a* + 1)) <= fdr U(k)
+    mean(q):        (1 + A) (M - n) <= q U (n + 1)
+    sure(q, risk):  A <= a*  and  u(A, risk / (a* + 1)) <= q U
 
-docs/proofs.md defines u and a*, and proves both.
+By default a cut must pass mean(fdr) and sure(2 fdr, 0.05). With a confidence, it must pass sure(fdr, 1 - confidence).
 """
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 
@@ -20,72 +20,103 @@ from scipy.stats import hypergeom
 
 from cove_lightning.core.budgets import least_passing
 
+DEFAULT_CONFIDENCE = 0.95
+# Wrong answers take rows out of their groups after the cut is chosen, and what is left must still pass.
+KEPT_IN_GROUPS = Fraction(9, 10)
+
 
 @dataclass(frozen=True)
 class DiscoveryRule:
-    """A false discovery rate (FDR) to keep among some `proposals`, of which so many are `reviewed`."""
+    """A false discovery rate (FDR) to keep among some `proposals`, of which so many are `reviewed`.
+
+    Attributes:
+        of_groups: Whether the proposals are the pairs within groups, so that the cut must leave some room.
+    """
 
     fdr: float
     confidence: float | None
     proposals: int
     reviewed: int
+    of_groups: bool = False
 
-    def cut(self, places: np.ndarray, wrong: np.ndarray) -> int:
-        """How many of the best proposals pass, from the places of the reviewed ones and whether each was wrong."""
+    def cut(self, places: np.ndarray, wrong: np.ndarray, ends: np.ndarray | None = None) -> int:
+        """Return how many of the best proposals pass.
+
+        Args:
+            places, wrong: The place of each reviewed proposal, and whether it was wrong.
+            ends: The ascending counts of proposals at which the list may end. By default it may end anywhere.
+        """
         if not self._unreviewed:
             return self.proposals
-        # For each count of wrong answers, the largest k with that count is the place of the next wrong one.
-        ends = np.r_[np.sort(places[wrong]), self.proposals]
-        unreviewed = ends - np.searchsorted(np.sort(places), ends)
-        counts = reversed(range(len(ends)))
-        return next((int(ends[count]) for count in counts if self._passes(count, int(unreviewed[count]))), 0)
+        if ends is None:
+            ends = np.arange(1, self.proposals + 1)
+        wrong_before = np.searchsorted(np.sort(places[wrong]), ends)
+        right_before = np.searchsorted(np.sort(places[~wrong]), ends)
+        unreviewed = ends - wrong_before - right_before
+        # Past a wrong answer the list must end on a confirmed pair, or it would be padded until the FDR is spent.
+        allowed = np.flatnonzero((wrong_before == 0) | (np.diff(right_before, prepend=0) > 0))
+        # Of the ends with equally many wrong answers, the last passes if any does.
+        longest = allowed[np.diff(wrong_before[allowed], append=self.reviewed + 1) > 0]
+        for end in reversed(longest):
+            if self._passes_with_room(int(wrong_before[end]), int(unreviewed[end])):
+                return int(ends[end])
+        return 0
+
+    def passes(self, wrong: int, unreviewed: int | Fraction) -> bool:
+        """Whether so many unreviewed pairs may be listed, from a cut that has so many wrong answers before it."""
+        allowed_on_average = _decimal(self.fdr) * unreviewed * (self.reviewed + 1)
+        if self.confidence is None and (1 + wrong) * self._unreviewed > allowed_on_average:
+            return False
+        return wrong <= self._most_wrong and self._hides_at_most(wrong, self._most_wrong + 1, unreviewed)
 
     @property
     def is_in_reach(self) -> bool:
         """Whether every proposal would pass if every answer said right."""
-        return not self._unreviewed or self._passes(0, self._unreviewed)
+        return not self._unreviewed or self._passes_with_room(0, self._unreviewed)
 
     def answers_needed(self) -> int:
-        """The fewest answers with which the FDR is in reach."""
+        """Return the fewest answers with which the FDR is in reach."""
+        return least_passing(lambda count: replace(self, reviewed=min(count, self.proposals)).is_in_reach)
 
-        def suffices(count: int) -> bool:
-            return DiscoveryRule(self.fdr, self.confidence, self.proposals, min(count, self.proposals)).is_in_reach
+    def shares_needed(self) -> tuple[float, float]:
+        """Return the share of the answers that must be right for the shortest list to pass, and for the longest.
 
-        return least_passing(suffices)
+        The first is an expectation, and needs those answers to be of the best proposals. The FDR must be in reach.
+        """
+        shortest = bisect_left(range(self._unreviewed), True, key=lambda count: self._passes_with_room(0, count))
+        too_many = least_passing(lambda wrong: not self._passes_with_room(wrong, self._unreviewed))
+        return shortest / self._unreviewed, 1 - (too_many - 1) / self.reviewed
 
     @property
     def _unreviewed(self) -> int:
         return self.proposals - self.reviewed
 
-    def _passes(self, wrong: int, unreviewed: int) -> bool:
-        allowed = _decimal(self.fdr) * unreviewed
-        if self.confidence is None:
-            return (1 + wrong) * self._unreviewed <= allowed * (self.reviewed + 1)
-        return wrong <= self._most_wrong and self._hidden(wrong, self._most_wrong + 1) <= allowed
+    def _passes_with_room(self, wrong: int, unreviewed: int) -> bool:
+        return self.passes(wrong, unreviewed * KEPT_IN_GROUPS if self.of_groups else unreviewed)
 
     @cached_property
     def _most_wrong(self) -> int:
         """a*: the most wrong answers that a passing list may hold. It depends on no answer."""
-        most, allowed = 0, _decimal(self.fdr) * self._unreviewed
-        while most < self.reviewed - 1 and self._hidden(most + 1, most + 2) <= allowed:
+        most = 0
+        while most < self.reviewed - 1 and self._hides_at_most(most + 1, most + 2, self._unreviewed):
             most += 1
         return most
 
-    def _hidden(self, wrong: int, shares: int) -> int:
-        """u: a bound on the unreviewed wrong pairs before the next wrong answer, at one of some shares of the risk."""
-        risk = (1 - _decimal(self.confidence or 0)) / shares
-
-        def is_unlikely(hidden: int) -> bool:
-            chance = float(hypergeom.cdf(wrong, self.proposals, hidden + wrong, self.reviewed))
-            if not math.isclose(chance, risk, rel_tol=1e-6):
-                return chance <= risk
-            ways = (
-                math.comb(self.reviewed, seen) * math.comb(self._unreviewed, hidden + wrong - seen)
-                for seen in range(wrong + 1)
-            )
-            return Fraction(sum(ways), math.comb(self.proposals, hidden + wrong)) <= risk
-
-        return bisect_left(range(1, self._unreviewed + 1), True, key=is_unlikely)
+    def _hides_at_most(self, wrong: int, shares: int, unreviewed: int | Fraction) -> bool:
+        """Whether u(wrong, risk / shares) <= q U. It is if one more wrong pair than q U would seldom go unseen."""
+        share = _decimal(self.fdr) * (2 if self.confidence is None else 1)
+        risk = (1 - _decimal(self.confidence or DEFAULT_CONFIDENCE)) / shares
+        hidden = math.floor(share * unreviewed) + 1
+        if hidden > self._unreviewed:
+            return True
+        chance = float(hypergeom.cdf(wrong, self.proposals, hidden + wrong, self.reviewed))
+        if not math.isclose(chance, risk, rel_tol=1e-6):
+            return chance <= risk
+        ways = (
+            math.comb(self.reviewed, seen) * math.comb(self._unreviewed, hidden + wrong - seen)
+            for seen in range(wrong + 1)
+        )
+        return Fraction(sum(ways), math.comb(self.proposals, hidden + wrong)) <= risk
 
 
 def _decimal(share: float) -> Fraction:
