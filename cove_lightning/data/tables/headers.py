@@ -10,8 +10,20 @@ _PART = re.compile(
     r"|b?box(?:es)?|crop|roi|rect|region|left|top|c?[xy](?:min|max)?|t(?:min|max|start|end))(?:$|[^a-z])"
 )
 
+
+class Keys(tuple[str, ...]):
+    """The keys of some headers, with each header as it was `written`."""
+
+    written: dict[str, str]
+
+    def __new__(cls, names: Sequence[str]) -> "Keys":
+        keys = super().__new__(cls, map(column_key, names))
+        keys.written = {key: name.replace("\ufeff", "").strip() for key, name in zip(keys, names, strict=True)}
+        return keys
+
+
 # A row's number in its file, the keys of its columns, and a cell for each.
-Row = tuple[int, tuple[str, ...], Sequence[Any]]
+Row = tuple[int, Keys, Sequence[Any]]
 
 
 def column_key(name: str) -> str:
@@ -24,12 +36,12 @@ def names_a_part(key: str) -> bool:
     return _PART.search(key) is not None
 
 
-def keys_of(names: Iterable[str]) -> tuple[str, ...]:
+def keys_of(names: Iterable[str]) -> Keys:
     """The keys of a header, up to its last name."""
-    keys = list(map(column_key, names))
-    while keys and not keys[-1]:
-        keys.pop()
-    return tuple(keys)
+    named = list(names)
+    while named and not column_key(named[-1]):
+        named.pop()
+    return Keys(named)
 
 
 def is_header(cells: Sequence[str], needed: Sequence[str]) -> bool:

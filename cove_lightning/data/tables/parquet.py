@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
-from cove_lightning.data.tables.headers import Row, column_key, names_a_part
+from cove_lightning.data.tables.headers import Keys, Row, names_a_part
 
 _BATCH_ROWS = 1024
 
@@ -57,7 +57,7 @@ def require_whole(path: Path) -> None:
 def parquet_rows(path: Path, kept: Collection[str] | None) -> Generator[Row, None, None]:
     """Each row. Of a list or a struct outside the `kept` keys, only its presence is read."""
     with opened(path) as file:
-        keys, number = tuple(map(column_key, file.schema_arrow.names)), 0
+        keys, number = Keys(file.schema_arrow.names), 0
         for batch in file.iter_batches(_BATCH_ROWS):
             columns = [
                 [present or None for present in column.is_valid().to_pylist()]

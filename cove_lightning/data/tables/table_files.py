@@ -48,12 +48,17 @@ class Places:
 
 @dataclass(frozen=True)
 class Table:
-    """Columns by `column_key`. `names` also lists those that were not kept."""
+    """Columns by `column_key`. `headers` has each as it was written, also those that were not kept."""
 
     path: Path
     columns: dict[str, list[Any]]
     places: Places
-    names: list[str]
+    headers: dict[str, str]
+
+    @property
+    def names(self) -> list[str]:
+        """The keys of all its columns."""
+        return list(self.headers)
 
     def find(self, *names: str) -> str | None:
         """The first of these columns that the table has."""
@@ -238,7 +243,7 @@ def collect(
     """Rows as columns. A cell that a row lacks is None."""
     kept = None if keep is None else set(map(column_key, [*needed, *keep]))
     columns: dict[str, list[Any]] = {}
-    names: dict[str, None] = {}
+    names: dict[str, str] = {}
     numbers, header, sources = array("q"), None, []
     # Labels, and the samples of pairs, repeat over many rows, which then share one string.
     shared = lru_cache(_SHARED_CELLS)(lambda text: text)
@@ -247,7 +252,7 @@ def collect(
             header, positions = keys, {key: index for index, key in enumerate(keys) if key}
             if repeated := [key for index, key in enumerate(keys) if key and positions[key] != index]:
                 raise ValueError(f"{path} has two columns called {repeated[0]}. Rename or delete one.")
-            names |= dict.fromkeys(positions)
+            names |= {key: keys.written[key] for key in positions if key not in names}
             wanted = [key for key in positions if kept is None or key in kept or names_a_part(key)]
             new = [key for key in wanted if key not in columns]
             columns |= {key: [None] * len(numbers) for key in new}
@@ -265,7 +270,7 @@ def collect(
             f"{path} has no column {absent[0]}. Its columns are {', '.join(names)}. "
             f"Name the right ones with {named_by}."
         )
-    return Table(path, columns, Places(unit_of(path), numbers), list(names))
+    return Table(path, columns, Places(unit_of(path), numbers), names)
 
 
 def unit_of(path: Path) -> str:

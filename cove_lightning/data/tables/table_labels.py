@@ -1,6 +1,8 @@
 """What a table says of its rows beside their inputs: labels, ids and names."""
 
+from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 from cove_lightning.core.labels import is_missing, tidy_label
 from cove_lightning.data.choices import Choices, Naming
@@ -20,11 +22,9 @@ def described(source: Source, table: Table, choices: Choices, naming: Naming, pa
     id_column = choices.id_column[0]
     has_ids = naming is not Naming.IDENTITIES and (table.find(id_column) or id_column not in Choices.id_column)
     if naming is Naming.PROBES:
-        # Every probe gets its answer, so ids that cannot tell them apart are passed over and not refused.
-        cells = table.columns[table.require(id_column)] if has_ids else []
-        own = ["" if is_missing(cell) else str(cell).strip() for cell in cells]
-        names = own if all(own) and len(set(own)) == len(places) else places
-        return replace(source, names=names, columns=table.columns, files=paths or ())
+        cells = table.columns[table.require(id_column)] if has_ids else [None] * len(places)
+        columns = {table.headers[key]: column for key, column in table.columns.items()}
+        return replace(source, names=_distinct_names(cells, places), columns=columns, files=paths or ())
     labels = table.labels(choices)
     if naming is Naming.IDENTITIES:
         table.warn_of_unused(choices)
@@ -35,3 +35,13 @@ def described(source: Source, table: Table, choices: Choices, naming: Naming, pa
     # Several rows may share an id, as the photos of one product do, and a name must not pass them off as one sample.
     names = samples or (ids if len(set(ids)) == len(places) else places)
     return replace(source, labels=labels | ({"sample_ids": names} if ids else {}), names=names, ids=ids)
+
+
+def _distinct_names(cells: list[Any], places: list[str]) -> list[str]:
+    """Each row's id. Every probe gets its answer, so a blank or repeated id is not refused, but gets its place."""
+    ids = ["" if is_missing(cell) else str(cell).strip() for cell in cells]
+    counts = Counter(ids)
+    return [
+        place if not own else own if counts[own] == 1 else f"{own} ({place})"
+        for own, place in zip(ids, places, strict=True)
+    ]

@@ -73,7 +73,9 @@ def _require_text(path: Path, lines: Iterable[str]) -> None:
 
 def json_rows(path: Path, encoding: str) -> Generator[Row, None, None]:
     """An object on each line."""
-    keys_of = lru_cache(lambda names: tuple(map(headers.column_key, names)))
+    # Of names that differ only in case or spacing, the last wins, as it does among equal names in JSON.
+    distinct = lru_cache(lambda names: tuple({headers.column_key(name): name for name in names}.values()))
+    keys_of = lru_cache(headers.Keys)
     with _opened(path, encoding) as lines:
         for number, line in enumerate(lines(), 1):
             if not line.strip():
@@ -86,9 +88,8 @@ def json_rows(path: Path, encoding: str) -> Generator[Row, None, None]:
                 raise ValueError(
                     f"{path}, line {number}: each line must be one whole JSON object, found {line.strip()!r:.60}."
                 ) from None
-            # Of names that differ only in case or spacing, the last wins, as it does among equal names in JSON.
-            cells = dict(zip(keys_of(names), record.values(), strict=True))
-            yield number, tuple(cells), list(cells.values())
+            names = distinct(names)
+            yield number, keys_of(names), [record[name] for name in names]
 
 
 @contextmanager

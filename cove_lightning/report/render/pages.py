@@ -78,11 +78,11 @@ def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
 
 
 def with_columns(ours: Mapping[str, list[Any]], theirs: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
-    """Our columns and then the user's. One of theirs whose name is taken gets `input_` before it."""
+    """Our columns and then the user's. One of theirs whose name is taken, in any case, gets `input_` before it."""
     columns = dict(ours)
     for name, values in theirs.items():
         free = name
-        while free in columns or (free != name and free in theirs):
+        while free.lower() in map(str.lower, [*columns, *(theirs if free != name else ())]):
             free = f"input_{free}"
         columns[free] = values
     return columns
