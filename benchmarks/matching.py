@@ -1,97 +1,106 @@
 """What `Matching` lists on real data, and what it costs.
 
-python benchmarks/matching.py lists DATA_FOLDER    # with abt-buy/, abt_buy_minilm.npz and sites.csv
+python benchmarks/matching.py lists DATA_FOLDER    # with abt-buy/, dblp-scholar/, sites.csv and febrl.csv
 python benchmarks/matching.py speed [ROWS]
 """
 
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from measuring import KERNELS, announce, bare_product, embeddings_for, in_own_process, side_by_side, table
+from measuring import KERNELS, announce, bare_product, in_own_process, side_by_side, table
 
 from cove_lightning import Matching, load_data, load_encoder
-from cove_lightning.core.chains import chain_numbers
-from cove_lightning.core.rules.discovery import DiscoveryRule
+from cove_lightning.deploy.matching.deciding import listed_proposals
+from cove_lightning.deploy.matching.matching import commitment_of
+from cove_lightning.encoders.families.trigrams import WIDTH
 
-SAMPLES, ANSWERS, FDR = 500, 200, 0.05
+REVIEWS, FDR = 300, 0.05
 
 
-def by_side(embeddings, identities, sides):
+def by_side(texts, identities, sides):
     sides = np.array(sides)
-    return [[np.asarray(each)[sides == side] for side in ("probe", "reference")] for each in (embeddings, identities)]
+    return [[np.array(each)[sides == side] for side in ("probe", "reference")] for each in (texts, identities)]
 
 
 def real_tables(folder):
-    encoder, shops = load_encoder("trigrams"), folder / "abt-buy"
+    shops, papers = folder / "abt-buy", folder / "dblp-scholar"
     both = {"references": shops / "Abt.csv", "matches": shops / "abt_buy_perfectMapping.csv"}
     rows = load_data(shops / "Buy.csv", **both, input_column="name", encoding="cp1252")[:]
-    yield "Abt-Buy, trigrams", *by_side(encoder.embed(rows["text"]), rows["identity"], rows["side"])
-    with np.load(folder / "abt_buy_minilm.npz") as saved:
-        yield "Abt-Buy, all-MiniLM-L6-v2", *by_side(saved["embeddings"], saved["identities"], saved["sides"])
-    rows = load_data(folder / "sites.csv", input_column=["name", "address"])[:]
-    yield "Chicago's sites, one table, trigrams", [encoder.embed(rows["text"])], [np.array(rows["identity"])]
+    yield "Abt-Buy's names", *by_side(rows["text"], rows["identity"], rows["side"])
+    texts, ids = [], []
+    for name in ("scholar.csv", "dblp.csv"):
+        columns = ["title", "authors", "venue", "year"]
+        rows = load_data(papers / name, input_column=columns, identity_column="id")[:]
+        texts.append(rows["text"])
+        ids.append(rows["identity"])
+    matches = {tuple(line.split(",")) for line in (papers / "matches.csv").read_text().split()[1:]}
+    yield "DBLP-Scholar", texts, (ids, matches)
+    for name, file, columns in (("Chicago's sites", "sites.csv", ["name", "address"]), ("FEBRL", "febrl.csv", "text")):
+        rows = load_data(folder / file, input_column=columns)[:]
+        yield name, [rows["text"]], [np.array(rows["identity"])]
 
 
-def pairs_within(*labels):
-    """How many pairs of rows agree in all the labels."""
-    sizes = np.unique(np.c_[labels], axis=0, return_counts=True)[1]
-    return (sizes * (sizes - 1) // 2).sum()
+def truth_of(pairs, known):
+    """Whether each pair is true, and how many true pairs there are, from identities or from ids and their matches."""
+    if isinstance(known, tuple):
+        (first, second), matches = known
+        return np.array([(first[one], second[other]) in matches for one, other in pairs]), len(matches)
+    names = np.unique(np.concatenate(known))
+    first, second = (np.bincount(np.searchsorted(names, each), minlength=len(names)) for each in (known[0], known[-1]))
+    return known[0][pairs[:, 0]] == known[-1][pairs[:, 1]], first @ second if known[1:] else first @ (first - 1) // 2
 
 
-def wrong_within_groups(pairs, identities):
-    """The wrong share among all pairs of rows that a chain of listed pairs joins."""
-    offset = len(identities[0]) if identities[1:] else 0
-    true = np.unique(np.concatenate(identities), return_inverse=True)[1]
-    groups = chain_numbers(pairs[:, 0], pairs[:, 1] + offset, len(true))
-    return 1 - pairs_within(groups, true) / pairs_within(groups)
-
-
-def listed(name, tables, identities):
-    """The share of the pairs that true groups need which is listed, and the wrong share, over many reviews."""
-    proposals = Matching(*tables).proposals
-    wrong = identities[0][proposals[:, 0]] != identities[-1][proposals[:, 1]]
-    needed = sum(map(len, identities)) - len(set(np.concatenate(identities)))
-    cells, random = [name, f"{len(wrong):,}"], np.random.default_rng(0)
-    for confidence in (None, 0.95):
-        rule = DiscoveryRule(FDR, confidence, len(wrong), ANSWERS)
-        found, shares, implied = [], [], []
-        for _ in range(SAMPLES):
-            sample = random.permutation(len(wrong))[:ANSWERS]
-            unreviewed = np.setdiff1d(np.arange(rule.cut(sample, wrong[sample])), sample)
-            found.append(((~wrong[unreviewed]).sum() + (~wrong[sample]).sum()) / needed)
-            shares.append(wrong[unreviewed].sum() / max(len(unreviewed), 1))
-            implied.append(wrong_within_groups(proposals[np.r_[unreviewed, sample[~wrong[sample]]]], identities))
-        last = f"{np.mean(np.array(shares) > FDR):.1%}" if confidence else f"{np.mean(shares):.3f}"
-        cells += [f"{np.mean(found):.0%}", last, f"{np.mean(implied):.3f}"]
+def listed(name, tables, known):
+    """Over many reviews: the share of the true pairs that is listed, and how wrong the unreviewed ones are."""
+    fixed = commitment_of(Matching(*tables, fdr=FDR, encoder=load_encoder("trigrams")))
+    is_true, true_pairs = truth_of(fixed.pairs, known)
+    cells, random = [name, f"{len(is_true):,}"], np.random.default_rng(0)
+    for confidence, bound in ((None, 2 * FDR), (0.95, FDR)):
+        found, shares, empty = [], [], []
+        for _ in range(REVIEWS):
+            sample = random.permutation(len(is_true))[: len(fixed.sample)]
+            is_listed, _ = listed_proposals(replace(fixed, sample=sample, confidence=confidence), is_true[sample])
+            found.append((is_listed & is_true).sum() / true_pairs)
+            is_listed[sample] = False
+            shares.append((is_listed & ~is_true).sum() / max(is_listed.sum(), 1))
+            empty.append(not is_listed.any())
+        over = np.mean(np.array(shares) > bound)
+        cells += [f"{np.mean(found):.1%}", f"{np.mean(shares):.3f}", f"{over:.1%}", f"{np.mean(empty):.1%}"]
     return cells
 
 
-def synthetic(rows):
-    embeddings = embeddings_for([2] * rows, 512)[0]
-    return embeddings[::2], embeddings[1::2]
+def short_texts(rows):
+    """Names of three made-up words. A tenth of them repeat another with one letter lost."""
+    random = np.random.default_rng(0)
+    syllables = np.char.add(
+        *(random.choice(list(each), (rows - rows // 10, 3, 3)) for each in ("bdfgklmnprstvz", "aeiou"))
+    )
+    names = [" ".join(map("".join, words)) for words in syllables.tolist()]
+    return (names + [name[:7] + name[8:] for name in names[: rows // 10]],)
 
 
-def proposing(left, right):
-    return len(Matching(left, right).proposals)
+def proposing(texts):
+    return len(Matching(texts, encoder=load_encoder("trigrams")).proposals)
 
 
 if __name__ == "__main__":
     announce()
     if sys.argv[1] == "lists":
-        on_average = ["listed, on average", "wrong share", "wrong within groups"]
-        header = ["data", "proposals", *on_average, "listed, at 95%", "reviews over the FDR", "wrong within groups"]
+        columns = ["found", "wrong share", "over the bound", "only confirmed"]
+        header = ["data", "proposals", *columns, *(f"{each}, at 95%" for each in columns)]
         table(header, (listed(*each) for each in real_tables(Path(sys.argv[2]))))
     else:
         rows = int(sys.argv[2]) if sys.argv[2:] else 100_000
-        _, seconds, peak, _ = in_own_process(partial(synthetic, rows), proposing)
-        left, right = torch.randn(2, rows, 512)
-        # Every band of rows takes as long as any other, so four of them are timed.
-        works = {name: partial(bare_product, each, left[:4096], right) for name, each in KERNELS.items()}
-        bare = rows / 4096 * min(side_by_side(works, 3).values())
+        proposals, seconds, peak, _ = in_own_process(partial(short_texts, rows), proposing)
+        vectors = torch.randn(rows, WIDTH)
+        # Every band of rows takes as long as any other, so two of them are timed.
+        works = {name: partial(bare_product, each, vectors[:2048], vectors) for name, each in KERNELS.items()}
+        bare = rows / 2 / 2048 * min(side_by_side(works, 3).values())
         table(
-            ["rows a side", "seconds", "bare product", "ratio", "peak GB"],
-            [[rows, *(f"{each:.2f}" for each in (seconds, bare, seconds / bare, peak))]],
+            ["rows", "proposals", "seconds", "bare product of half the pairs", "ratio", "peak GB"],
+            [[rows, proposals, *(f"{each:.2f}" for each in (seconds, bare, seconds / bare, peak))]],
         )

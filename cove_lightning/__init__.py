@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from cove_lightning.deploy.gallery.results import Candidate as Candidate
     from cove_lightning.deploy.gallery.results import Found as Found
     from cove_lightning.deploy.gallery.results import ThresholdPair as ThresholdPair
-    from cove_lightning.deploy.matching.match_list import MatchList as MatchList
     from cove_lightning.deploy.matching.matching import Matching as Matching
+    from cove_lightning.deploy.matching.matching import MatchList as MatchList
     from cove_lightning.deploy.verifier.auditing import Audit as Audit
     from cove_lightning.deploy.verifier.cells import Reach as Reach
     from cove_lightning.deploy.verifier.evidence import Evidence as Evidence
@@ -74,7 +74,7 @@ _HOMES = {
     "Found": "deploy.gallery.results",
     "Gate": "report.gaps",
     "Overlap": "overlap.answer",
-    "MatchList": "deploy.matching.match_list",
+    "MatchList": "deploy.matching.matching",
     "PlanRow": "evaluation.planning",
     "Promise": "deploy.verifier.promise",
     "Push": "hub.remote",

@@ -141,9 +141,18 @@ def test_a_matching_job_keeps_its_proposals_sample_and_answers(release, path, co
     assert matching.proposals.tolist() == stored["proposals"]
     assert matching.to_review.tolist() == [stored["proposals"][place] for place in stored["sample"]]
     assert read_json(matching.save_pretrained("again") / "matching.json") == stored
-    listed = read_table(job / "matches.csv")
+    before = read_table(job / "matches.csv")
     cove("match", "--output", job, "--answers", job / "answers.csv")
-    assert read_table(job / "matches.csv") == listed
+    after = read_table(job / "matches.csv")
+    # The rule may cut the list earlier than that release's did, and keeps every confirmed pair.
+    assert [row for row in before if row in after] == after
+    assert all(row in after for row in before if row["confirmed"] == "yes")
+    assert len(after) > 0.95 * len(before)
+    if len(stored["rows"]) == 1:
+        groups = {row["id"]: row["group"] for row in read_table(job / "groups.csv")}
+        confirmed = [(row["first_id"], row["second_id"]) for row in after if row["confirmed"] == "yes"]
+        assert all(groups[one] == groups[other] for one, other in confirmed)
+        assert len(set(groups.values())) == len(groups) - len(confirmed)
 
 
 @stored_with("remembered/cove/val.npz")

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from cove_lightning.cli import console, match_files, preparing
-from cove_lightning.cli.match_files import JOB_FILES, RESULT_FILES, KeptRows
-from cove_lightning.cli.requests import MatchJob, Model
+from cove_lightning.cli import console, match_files, match_page, preparing
+from cove_lightning.cli.match_files import JOB_FILES, RESULT_FILES, KeptRows, KeptTable
+from cove_lightning.cli.requests import MatchJob, Model, Preparation
 from cove_lightning.core import feedback
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.core.rows import PROBE, REFERENCE
@@ -17,24 +18,18 @@ from cove_lightning.data.loaded import Embeddings
 from cove_lightning.data.reading import open_source
 from cove_lightning.data.source import Source
 from cove_lightning.data.tables import table_files, vectors
-from cove_lightning.data.tables.answers import Answer, read_answers, true_groups
+from cove_lightning.data.tables.answers import Answer, holds_answers, read_answers, true_groups
 from cove_lightning.data.tables.match_tables import Catalogue
-from cove_lightning.deploy.matching.match_list import MatchList
+from cove_lightning.deploy.matching import wording
 from cove_lightning.deploy.matching.matching import Matching, commitment_of
-from cove_lightning.report.render import pages
-from cove_lightning.report.render.elements import Block, Picture, Text
+from cove_lightning.deploy.matching.tables import require_row_count
 from cove_lightning.storage import folders
 from cove_lightning.storage.reports import listed, with_list
 
 JOB_LISTING, RESULT_LISTING = ".matching.files", ".matches.files"
 TEXT_ENCODER = "trigrams"
 NAME_COLUMNS = ("name", "title")
-_OF_THE_PROMISE = ("fdr", "confidence", "review_size", "seed")
-_PLOT = Picture(
-    "matches.png",
-    "The reviewed pairs along the order of the proposals. The list holds the shaded part and all right answers, "
-    "without the wrong ones.",
-)
+_OF_THE_PROMISE = ("fdr", "confidence", "score", "min_score", "review_size", "seed")
 
 
 def run(options: MatchJob) -> int:
@@ -42,6 +37,8 @@ def run(options: MatchJob) -> int:
     output = Path(options.output).expanduser()
     if options.answers and options.matches:
         raise ValueError("`matches` stands in for the person who gives `answers`. Leave one of them out.")
+    if options.matches:
+        table_files.existing("matches", options.matches)
     if options.data is None or options.answers:
         _require_second_step_alone(options)
     elif not _propose(options, output):
@@ -68,7 +65,40 @@ def _propose(options: MatchJob, output: Path) -> bool:
     """Write a job. It returns False on every rank but the first."""
     _require_no_answers(output)
     folders.require_free(output, JOB_FILES, lambda place: listed(place, JOB_LISTING))
-    reading, model = options.preparation.reading, options.preparation.model
+    sources = _sources(options)
+    id_columns = options.preparation.reading.id_column
+    tables = list(map(KeptTable.of, sources.values(), (id_columns[0], id_columns[-1])))
+    if options.matches:
+        _true_groups(options, tables)  # so that its faults are found before embedding
+    inputs = _inputs(sources, tables, options.preparation)
+    if not is_first_rank():
+        return False
+    promise = {name: value for name in _OF_THE_PROMISE if (value := getattr(options, name)) is not None}
+    fixed = commitment_of(Matching(**inputs, **promise))
+    if not fixed.proposals:
+        raise ValueError(
+            f"{options.data} has only one row that can be matched, so it has no duplicates."
+            if fixed.next_score is None
+            else f"No pair reaches `min_score`: the best scores {fixed.next_score:.3f}. Lower it, or leave it out."
+        )
+    if not all(source.columns or source.dataset for source in sources.values()):
+        warn("Saved embeddings hold no texts or pictures, so the review shows only their ids and labels.")
+    contents = with_list(JOB_LISTING, match_files.job_files(fixed, list(sources.values()), tables))
+    _require_no_answers(output)  # embedding may have taken hours
+    folders.save(output, contents, lambda place: listed(place, JOB_LISTING))
+    console.say("\n".join(wording.summary_of(fixed)))
+    if not options.matches:
+        console.say(
+            f"Open {output / 'review.html'} in a browser, or fill in the column answer of {output / 'review.csv'}. "
+            "Both files hold every column of the sampled rows, also the columns that were not compared, so look "
+            "before you send them on. Then run cove match again, with the same --output and with the file of answers "
+            "as --answers."
+        )
+    return True
+
+
+def _sources(options: MatchJob) -> dict[str, Source]:
+    reading = options.preparation.reading
     sources = {"probes": _read(str(options.data), replace(reading, id_column=reading.id_column[:1]))}
     if options.references is not None:
         if Path(options.references).expanduser().resolve() == Path(str(options.data)).expanduser().resolve():
@@ -78,34 +108,21 @@ def _propose(options: MatchJob, output: Path) -> bool:
         encoding = options.reference_encoding or reading.encoding
         own = replace(reading, id_column=reading.id_column[-1:], encoding=encoding, labels=None)
         sources["references"] = _read(options.references, own)
-    if model.encoder is None and all(map(_is_table_of_texts, sources.values())):
-        model = replace(model, encoder=TEXT_ENCODER)
-    preparation = replace(options.preparation, model=model, skip_unreadable=True)
+    for source in sources.values():
+        require_row_count(f"rows in {source.name}", len(source))
+    return sources
+
+
+def _inputs(sources: dict[str, Source], tables: list[KeptTable], preparation: Preparation) -> dict[str, Any]:
+    """The arguments that give `Matching` its tables. Other ranks than the first only help to embed."""
+    model = preparation.model
+    if model.encoder in (None, TEXT_ENCODER) and all(map(_is_table_of_texts, sources.values())):
+        # These embeddings are wide and never cached, so `Matching` makes them a slice at a time.
+        encoder = preparing.named_encoder(sources["probes"], replace(model, encoder=TEXT_ENCODER))
+        return {role: table.texts for role, table in zip(sources, tables, strict=True)} | {"encoder": encoder}
+    preparation = replace(preparation, skip_unreadable=True)
     loaders = preparing.fill_caches(sources, preparation, probes=PROBE, references=REFERENCE)
-    if not is_first_rank():
-        return False
-    promise = {name: value for name in _OF_THE_PROMISE if (value := getattr(options, name)) is not None}
-    matching = Matching(*(Embeddings(sources[role].embedded_as(load())) for role, load in loaders.items()), **promise)
-    fixed = commitment_of(matching)
-    if not fixed.proposals:
-        raise ValueError(f"{options.data} has only one row that can be matched, so it has no duplicates.")
-    if not all(source.columns or source.dataset for source in sources.values()):
-        warn("Saved embeddings hold no texts or pictures, so the review shows only their ids and labels.")
-    contents = with_list(JOB_LISTING, match_files.job_files(fixed, list(sources.values())))
-    _require_no_answers(output)  # embedding may have taken hours
-    folders.save(output, contents, lambda place: listed(place, JOB_LISTING))
-    rule = fixed.rule
-    console.say(f"Proposed {rule.proposals:,} pairs, and picked {rule.reviewed:,} of them to review.")
-    if rule.is_in_reach and rule.reviewed < rule.proposals:
-        console.say(
-            f"That is enough for an FDR of {rule.fdr:g}, which takes at least {rule.answers_needed():,} answers."
-        )
-    if not options.matches:
-        console.say(
-            f"Open {output / 'review.html'} in a browser, or fill in the column answer of {output / 'review.csv'}. "
-            "Then run cove match again, with the same --output and with that file of answers as --answers."
-        )
-    return True
+    return {role: Embeddings(sources[role].embedded_as(load())) for role, load in loaders.items() if is_first_rank()}
 
 
 def _require_no_answers(output: Path) -> None:
@@ -113,11 +130,10 @@ def _require_no_answers(output: Path) -> None:
     if not (output / JOB_LISTING).is_file():
         return
     untouched = listed(output, JOB_LISTING)
-    if others := sorted(
-        path.name for path in output.iterdir() if table_files.is_table(path) and path.name not in untouched
-    ):
+    changed = sorted(path for path in output.iterdir() if path.name not in untouched)
+    if found := next((path for path in changed if path.name in RESULT_FILES or holds_answers(path)), None):
         raise FileExistsError(
-            f"{output} holds a job with answers or results, such as {others[0]}, which a new job would make useless. "
+            f"{output} holds a job with answers or results, such as {found.name}, which a new job would make useless. "
             "Give them as `answers`, or choose another `output`."
         )
 
@@ -137,48 +153,31 @@ def _is_table_of_texts(source: Source) -> bool:
 
 
 def _decide(options: MatchJob, output: Path) -> None:
-    from cove_lightning.report.render import plots
-
     matching = Matching.from_pretrained(output)
-    fixed, reading = commitment_of(matching), options.preparation.reading
-    kept, truth = KeptRows.load(output, fixed), None
-    if options.answers:
-        in_job = output / options.answers
-        given = str(in_job) if in_job.is_file() and not Path(options.answers).expanduser().exists() else options.answers
-        answers = read_answers(table_files.existing("answers", given), fixed.labels, reading.encoding)
+    fixed = commitment_of(matching)
+    kept = KeptRows.load(output, fixed)
+    truth = _true_groups(options, kept.tables) if options.matches else None
+    if truth:
+        answers = [Answer.SAME if each else Answer.DIFFERENT for each in match_page.are_true(truth, matching.to_review)]
     else:
-        catalogues = [
-            Catalogue(Path(each.path), {name: row for row, name in enumerate(each.ids)}) for each in kept.tables
-        ]
-        choices = replace(reading, match_columns=options.match_columns)
-        truth = np.split(
-            true_groups(table_files.existing("matches", options.matches), catalogues, choices), [fixed.rows[0]]
-        )
-        truth = truth[: len(fixed.rows)]
-        answers = [Answer.SAME if each else Answer.DIFFERENT for each in _are_right(truth, matching.to_review)]
+        given = Path(str(options.answers))
+        if (output / given).is_file() and not given.expanduser().exists():
+            given = output / given
+        path = table_files.existing("answers", str(given))
+        answers = read_answers(path, kept.labels(len(fixed.sample)), options.preparation.reading.encoding)
     right = np.array([each == Answer.SAME for each in answers])
     found = matching.decide(right)
-    blocks: list[Block] = [Text("Matches", "title"), Text(found.promise, "lead")]
-    blocks += [Text(console.as_flags(found.advice), "warning")] if found.advice else []
-    blocks += [_against(truth, found)] if truth else []
-    plot = {_PLOT.file: plots.review(np.array(fixed.sample), right, found.cut, len(fixed.proposals))}
-    contents = match_files.result_tables(fixed, kept, found, answers) | plot
-    contents["matches.html"] = pages.to_html([*blocks, _PLOT], plot).encode()
+    summary = match_page.summary(fixed, kept, found, truth)
+    contents = match_files.result_tables(fixed, kept, found, answers)
+    contents |= match_page.page_files(summary, fixed, kept, found, right)
     folders.save(output, with_list(RESULT_LISTING, contents), lambda place: listed(place, RESULT_LISTING))
-    console.show(blocks)
+    console.show(summary)
     console.say(f"Saved {', '.join(name for name in RESULT_FILES if name in contents)} in {output}.")
 
 
-def _are_right(truth: list[np.ndarray], pairs: np.ndarray) -> np.ndarray:
-    """Whether each pair is a true match, from each table's true groups."""
-    return np.asarray(truth[0][pairs[:, 0]] == truth[-1][pairs[:, 1]])
-
-
-def _against(truth: list[np.ndarray], found: MatchList) -> Text:
-    """How the list does against a table that knows every match."""
-    right = _are_right(truth, found.pairs)
-    links = sum(map(len, truth)) - len(np.unique(np.concatenate(truth)))
-    return Text(
-        f"The table of matches stood in for the review. By it, the list has {right.sum():,} of the {links:,} pairs "
-        f"that would join all true matches, and {(~right).sum():,} wrong ones."
-    )
+def _true_groups(options: MatchJob, tables: list[KeptTable]) -> list[np.ndarray]:
+    """For each table, a number for each row that its true matches share, from the table of `matches`."""
+    catalogues = [Catalogue(Path(each.path), {name: row for row, name in enumerate(each.ids)}) for each in tables]
+    choices = replace(options.preparation.reading, match_columns=options.match_columns)
+    groups = true_groups(table_files.existing("matches", options.matches), catalogues, choices)
+    return np.split(groups, [len(tables[0].ids)])[: len(tables)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from hashlib import file_digest
+from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,13 +15,15 @@ from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import previews
 from cove_lightning.data.source import Source
 from cove_lightning.data.tables.answers import ANSWER, PAIR, Answer
+from cove_lightning.data.tables.headers import column_key
 from cove_lightning.deploy.matching import commitment
 from cove_lightning.deploy.matching.commitment import Commitment
-from cove_lightning.deploy.matching.match_list import MatchList
+from cove_lightning.deploy.matching.matching import MatchList
 from cove_lightning.report.render import pages
 from cove_lightning.storage import files
 
 ROWS_FILE = "rows.json"
+ROWS_VERSION = 2
 JOB_FILES = (ROWS_FILE, "review.csv", "review.html", commitment.FILE)
 RESULT_FILES = ("matches.csv", "unsure.csv", "groups.csv", "matches.png", "matches.html")
 Columns = dict[str, list[Any]]
@@ -33,7 +35,10 @@ class KeptTable:
 
     Attributes:
         sha256: That of its file, if it is one.
+        ids: A name of its own for each row: its id, with its place in the file if that is blank or repeated.
         texts: What stands for each row in a list of candidates: the text that was embedded, or else its file.
+        columns: The user's own columns.
+        has_id_column: Whether the ids are from one of those that is called `id`.
     """
 
     path: str
@@ -41,38 +46,55 @@ class KeptTable:
     ids: list[str]
     texts: list[str]
     columns: dict[str, list[str]]
+    has_id_column: bool = False
 
     @classmethod
-    def of(cls, source: Source) -> Self:
+    def of(cls, source: Source, id_column: str) -> Self:
         """The rows of a source, with their own columns as text."""
         path, ids = Path(source.name).expanduser().absolute(), list(source.names)
         has_texts = source.dataset is not None and "text" in source.dataset.column_names
         texts = [each or "" for each in source.dataset[:]["text"]] if has_texts else list(source.files or ids)
-        labels = {HEADERS[name]: each for name, each in source.labels.items()}
+        labels = {HEADERS[name]: each for name, each in source.labels.items() if each != ids}
         given = source.columns or labels | ({"text": texts} if has_texts else {})
         columns = {name: ["" if is_missing(cell) else str(cell) for cell in cells] for name, cells in given.items()}
-        return cls(str(path), _digest(path), ids, texts, {name: each for name, each in columns.items() if each != ids})
+        has_id_column = column_key(id_column) == "id" and "id" in map(column_key, columns)
+        return cls(str(path), _digest(path), ids, texts, columns, has_id_column)
 
     def cells(self, rows: Sequence[int], prefix: str = "") -> Columns:
         """The ids and the own columns of some rows, under headers that start with `prefix`."""
-        columns = pages.with_columns({"id": self.ids}, self.columns)
+        ours = {"id": self.ids}
+        if self.has_id_column:
+            ours = {} if self.ids in self.columns.values() else {"row": self.ids}
+        columns = pages.with_columns(ours, self.columns)
         return {prefix + name: [cells[row] for row in rows] for name, cells in columns.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class KeptRows:
-    """The content of rows.json. `job` is the checksum of the matching that the tables belong to."""
+    """The content of rows.json.
 
-    format_version: int = 1
+    Attributes:
+        job: The checksum of the matching that the tables belong to.
+        review: A hash of that and of all that the review shows. It names the job in its answers, as `job` did in
+            format 1.
+    """
+
+    format_version: int = ROWS_VERSION
     job: str
+    review: str | None = None
     tables: list[KeptTable]
+
+    def labels(self, count: int) -> list[str]:
+        """What a table of answers calls each pair of the sample. No spreadsheet takes these for numbers or dates."""
+        name = (self.review or self.job)[:8]
+        return [f"job-{name}-{number:0{len(str(count))}}" for number in range(1, count + 1)]
 
     @classmethod
     def load(cls, folder: Path, fixed: Commitment) -> Self:
         """The rows of a job, with a warning for each input that has changed since."""
         if not (path := folder / ROWS_FILE).is_file():
             raise ValueError(f"{folder} has no {ROWS_FILE}. A matching that was saved from Python is decided there.")
-        kept = files.from_json(path.read_bytes(), cls, 1, path)
+        kept = files.from_json(path.read_bytes(), cls, ROWS_VERSION, path)
         if kept.job != fixed.sha256 or [len(table.ids) for table in kept.tables] != fixed.rows:
             raise ValueError(f"{path} is of another job. Restore it, or start a new job.")
         for table in kept.tables:
@@ -91,19 +113,21 @@ class KeptRows:
         )
 
 
-def job_files(fixed: Commitment, sources: Sequence[Source]) -> dict[str, bytes]:
+def job_files(fixed: Commitment, sources: Sequence[Source], tables: list[KeptTable]) -> dict[str, bytes]:
     """What the first step writes."""
-    kept = KeptRows(job=fixed.sha256, tables=list(map(KeptTable.of, sources)))
-    pairs = np.array([fixed.proposals[place] for place in fixed.sample])
-    sides = [_shown(kept.tables[side], sources[side], pairs[:, side].tolist()) for side in (0, -1)]
-    shown = [{"label": label, "rows": rows} for label, *rows in zip(fixed.labels, *sides, strict=True)]
+    pairs = fixed.pairs[fixed.places]
+    sides = [_shown(tables[side], sources[side], pairs[:, side].tolist()) for side in (0, -1)]
+    review = sha256(msgspec.json.encode([fixed.sha256, sides])).hexdigest()
+    kept = KeptRows(job=fixed.sha256, review=review, tables=tables)
+    labels = kept.labels(len(pairs))
+    shown = [{"label": label, "rows": rows} for label, *rows in zip(labels, *sides, strict=True)]
     # What a person compares stands side by side, before the other columns.
     texts = {
         f"row_{number}": [kept.tables[side].texts[row] for row in pairs[:, side]] for number, side in ((1, 0), (2, -1))
     }
     contents = (
         msgspec.json.encode(kept),
-        _csv({PAIR: fixed.labels, ANSWER: [""] * len(pairs)} | texts | kept.pair_columns(pairs)),
+        _csv({PAIR: labels, ANSWER: [""] * len(pairs)} | texts | kept.pair_columns(pairs)),
         pages.filled("review.html", pairs=shown).encode(),
         fixed.to_json(),
     )
@@ -126,6 +150,8 @@ def result_tables(fixed: Commitment, kept: KeptRows, found: MatchList, answers: 
 def _shown(table: KeptTable, source: Source, rows: list[int]) -> list[dict[str, Any]]:
     """Some rows as the page shows them."""
     media, columns = previews.media_of(source, sorted(set(rows))), table.cells(rows)
+    if not table.has_id_column and table.ids in table.columns.values():
+        del columns["id"]  # the user's own column of ids is shown
     return [
         {
             "table": Path(table.path).name,

@@ -54,7 +54,7 @@ def fill_caches(
 
     recorded = next((source.encoder for source in sources.values() if source.encoder), None)
     if stored is None and (recorded is None or chosen_options(options.model)):
-        encoder = _named_encoder(next(iter(raw.values())), options.model)
+        encoder = named_encoder(next(iter(raw.values())), options.model)
     else:
         encoder = recorded_encoder(recorded if stored is None else stored.encoder, options.model)
     for role, source in raw.items():
@@ -106,7 +106,8 @@ def _announce(source: Source) -> None:
         feedback.say(source.description["terms"])
 
 
-def _named_encoder(source: Source, model: Model) -> Any:
+def named_encoder(source: Source, model: Model) -> Any:
+    """The encoder that the options name, or else the default for the samples of a source."""
     from cove_lightning.data.schema import modality_of
     from cove_lightning.encoders.loading import load_encoder
 

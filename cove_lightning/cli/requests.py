@@ -258,6 +258,8 @@ class MatchJob(Options):
     output: str = option("cove-matching", "the job's folder")
     fdr: float | None = option(None, "the share of listed pairs that may be wrong (default: 0.05)", options.share)
     confidence: float | None = like(Settings, "confidence", "keep the FDR of this one list with this probability")
+    score: str | None = option(None, "how rows are compared (default: whitened)", choices=("whitened", "cosine"))
+    min_score: float | None = option(None, "the least score of a proposal (default: 0.4)", options.cosine)
     review_size: int | None = option(
         None, "the pairs that a person will answer for (default: 200)", whole(1, options.MAX_REVIEWED)
     )

@@ -1,7 +1,7 @@
 """The choices and limits of options, and the checks of single values. Free of torch, for the parser's sake."""
 
 from collections.abc import Collection, Mapping
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 SCORES = ("cosine", "csls", "snorm", "whitened")
@@ -20,6 +20,8 @@ MAX_COHORT = 10_000
 MAX_TEMPLATE = 10_000
 MAX_GALLERY = 10_000_000
 MAX_MATCHED_ROWS = 1_000_000
+MAX_MATCHED_VALUES = 2_048_000_000
+MAX_PROPOSALS = 2_000_000
 MAX_REVIEWED = 10_000
 MAX_CANDIDATES = 1000
 SMALLEST_RATE = 1e-30
@@ -39,6 +41,13 @@ def share(name: str, value: Any) -> float:
     if name in _ERROR_RATES and number < SMALLEST_RATE:
         raise ValueError(f"{name} must be at least {SMALLEST_RATE:g}, found {number}. No data set could reach it.")
     return number
+
+
+def cosine(name: str, value: Any) -> float:
+    """`value` as a float strictly between -1 and 1."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not -1 < float(value) < 1:
+        raise ValueError(f"{name} must be a number strictly between -1 and 1, found {value!r}.")
+    return float(value)
 
 
 def _is_narrow(value: Any) -> bool:

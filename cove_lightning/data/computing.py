@@ -67,7 +67,7 @@ def embed(
     if reasons and is_first_rank():
         # The list names samples, so it goes where only the user can read it.
         _tell_of_unreadable(source, reasons, skip, parts[0].cache.make_folder() if machine.add_to_cache else None)
-    return partial(_from_cache, source, samples, parts, hashes)
+    return partial(_from_cache, replace(source, unreadable=reasons), samples, parts, hashes)
 
 
 def _tell_of_unreadable(source: Source, reasons: dict[int, str], skip: bool, cache: Path | None = None) -> None:
@@ -87,6 +87,7 @@ def _without_cache(source: Source, samples: Any, encoder: Encoder, skip: bool) -
     embeddings, known = embed_with_doubts(encoder, samples[:]["text"], 1, None, skip=True)
     _tell_of_unreadable(source, known.unreadable, skip)
     hashes = list(schema.content_hashes(samples))
+    source = replace(source, unreadable=known.unreadable)
     return _embedded(source, {row: str(hashes[row]) for row in known.rows}, [embeddings], known.doubts, cut=0)
 
 

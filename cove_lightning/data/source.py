@@ -31,6 +31,7 @@ class Source:
         embeddings, encoder, doubts: Once it is embedded, the matrix, the encoder's description and each row's doubts.
         has_warned: Whether the doubts have been given as warnings.
         origins: If rows were left out, each one's place among those that were read.
+        unreadable: Why each row that embedding left out could not be read, by that place.
         trials: The trial list that goes with it, if one does.
     """
 
@@ -49,6 +50,7 @@ class Source:
     doubts: Sequence[Sequence[str]] = ()
     has_warned: bool = False
     origins: Sequence[int] = ()
+    unreadable: dict[int, str] = field(default_factory=dict)
     trials: Any = None
 
     def __len__(self) -> int:
@@ -91,12 +93,13 @@ class Source:
         return self.take([row for row in range(len(self)) if not sides or sides[row] != REFERENCE])
 
     def embedded_as(self, readable: "Source") -> "Source":
-        """All its rows, with the embeddings of its `readable` part, and zeros for the others."""
+        """All its rows, with the embeddings of its `readable` part. The others get zeros, and the cause as a doubt."""
         if len(readable) == len(self):
             return readable
         embeddings = readable.embeddings.new_zeros((len(self), readable.embeddings.shape[1]))
         embeddings[list(readable.origins)] = readable.embeddings
-        doubts = dict(zip(readable.origins, readable.doubts, strict=True))
+        doubts: dict[int, Sequence[str]] = {row: [reason] for row, reason in readable.unreadable.items()}
+        doubts |= zip(readable.origins, readable.doubts, strict=True)
         own = [doubts.get(row, ()) for row in range(len(self))]
         return replace(self, embeddings=embeddings, encoder=readable.encoder, doubts=own)
 

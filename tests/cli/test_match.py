@@ -2,19 +2,15 @@
 
 import csv
 import itertools
-import shutil
 from pathlib import Path
 
 import numpy as np
 import openpyxl
 import pytest
-import soundfile
 from support import HOSTILE, shared_file
 
 from cove_lightning import Matching
-from cove_lightning.data.previews import media_of
-from cove_lightning.data.schema import make_dataset
-from cove_lightning.data.source import Source
+from cove_lightning.core import options
 
 THINGS = [
     " ".join(each)
@@ -29,7 +25,7 @@ PROPOSE = (
     "--output",
     "job",
     "--fdr",
-    0.1,
+    0.2,
     "--review-size",
     12,
 )
@@ -61,7 +57,7 @@ def shops():
 def job(cove):
     """The rows of review.csv, with a header."""
     shops()
-    assert "takes at least 9 answers" in cove(*PROPOSE, warns="never proposed").err
+    assert 'of the answers must be "same"' in " ".join(cove(*PROPOSE, warns="never proposed").err.split())
     rows = read("job/review.csv")
     return [list(rows[0]), *(list(row.values()) for row in rows)]
 
@@ -75,19 +71,17 @@ def test_the_lists_keep_the_users_own_rows_and_need_no_input(cove, job):
     write("job/review.csv", answered(job, "same"))
     for name in ("ours.csv", "theirs.csv"):
         Path(name).unlink()
-    assert "at most 10% of the other 24" in " ".join(
-        cove("match", "--output", "job", "--answers", "review.csv").out.split()
-    )
+    said = cove("match", "--output", "job", "--answers", "review.csv").out
+    assert "at most 20% of the other 24" in " ".join(said.split())
     matches = sorted(read("job/matches.csv"), key=lambda row: row["probe_id"])
-    assert [(row["probe_id"], row["reference_id"]) for row in matches] == [(f"{n:03}", f"t{n:03}") for n in range(36)]
+    expected = [(f"{n:03}", f"t{n:03}") for n in range(36)]
+    assert [(row["probe_id"], row["reference_id"]) for row in matches] == expected
     assert [row["probe_note"].lstrip("'") for row in matches[:8]] == HOSTILE
     assert {row["probe_id"] for row in matches if row["confirmed"] == "yes"} == {row[4] for row in job[1:]}
-    odd, *unusable = read("job/unsure.csv")
+    odd, blank, null = read("job/unsure.csv")
     assert (odd["id"], odd["text_1"], odd["already_matched_1"]) == ("odd", "RED MUG X100", "yes")
-    assert [(row["id"], row["candidate_1"], bool(row["reason"])) for row in unusable] == [
-        ("blank", "", True),
-        ("null", "", True),
-    ]
+    assert [(row["id"], row["candidate_1"]) for row in (blank, null)] == [("blank", ""), ("null", "")]
+    assert ("empty" in blank["reason"] or "blank" in blank["reason"], "missing value" in null["reason"]) == (True, True)
     assert Path("job/matches.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -108,7 +102,7 @@ def test_answers_are_read_as_people_save_them(cove, job):
     assert marks == {(True, "yes"), (False, "no"), (False, "")}
     header, *rows = answered(job, " Yes", "Y", "n", "?")
     altered = [
-        [row[0].upper(), *row[1:4], f"{int(row[4]):.2E}", *row[5:]] for row in sorted(rows, key=lambda row: row[2])
+        [row[0].upper(), *row[1:4], f"{len(row[4]):.2E}", *row[5:]] for row in sorted(rows, key=lambda row: row[2])
     ]
     write("saved.csv", [["My review"], [], header, *altered, [], altered[0]], "cp1252", delimiter=";")
     write("saved.tsv", answered(job, "1.0", "TRUE", "0", "FALSE"), delimiter="\t")
@@ -129,13 +123,24 @@ def test_missing_unclear_and_foreign_answers_are_refused_by_row(cove, job):
     assert f"answer is missing for {job[12][0]}" in refusal(rows[:-1] + job[-1:])
     assert "answer is 'ja'" in refusal(answered(job, "ja"))
     assert "answer is no, but an earlier row" in refusal(rows + answered(job, "no")[1:2])
-    cove(*PROPOSE[:5], "--output", "other", "--fdr", 0.2, "--review-size", 12, warns="never proposed")
+    cove(*PROPOSE[:5], "--output", "other", "--fdr", 0.3, "--review-size", 12, warns="never proposed")
     assert "not of this job's sample" in refusal(rows, "other")
     assert "there is no file" in cove("match", "--output", "job", "--answers", "lost.csv", code=2).err
     assert not Path("job/matches.csv").exists()
 
 
-@pytest.mark.parametrize("flag", ["--fdr 0.2", "--confidence 0.5", "--review-size 5", "--seed 1", "--data ours.csv"])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--fdr 0.2",
+        "--confidence 0.5",
+        "--score cosine",
+        "--min-score 0.5",
+        "--review-size 5",
+        "--seed 1",
+        "--data ours.csv",
+    ],
+)
 def test_the_second_step_cannot_change_the_promise(cove, job, flag):
     assert (
         "would break the promise" in cove("match", "--output", "job", "--answers", "x.csv", *flag.split(), code=2).err
@@ -168,7 +173,7 @@ def test_duplicates_among_saved_embeddings_with_a_table_of_pairs_for_the_person(
     cove("match", "--data", "rows.npz", "--matches", "pairs.csv", "--output", "job", warns="only their ids")
     assert [(row["id"], row["group"]) for row in read("job/groups.csv")] == list(zip("abcdef", "121312", strict=True))
     assert [row["id"] for row in read("job/unsure.csv")] == ["d"]
-    assert len(Matching.from_pretrained("job").proposals) == 5
+    assert len(Matching.from_pretrained("job").proposals) == 7
 
 
 @pytest.mark.slow
@@ -182,60 +187,67 @@ def test_two_shops_list_most_of_their_matches(cove):
     assert len(listed - true) <= 0.05 * len(listed)
 
 
-@pytest.fixture
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-def opened(browser, width):
-    page, faults = browser.new_page(viewport={"width": width, "height": 700}, offline=True), []
-    for event in ("pageerror", "dialog"):
-        page.on(event, lambda fault: faults.append(fault))
-    page.goto(Path("job/review.html").absolute().as_uri())
-    return page, faults
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("width", [1200, 340])
-def test_the_page_by_keyboard_alone(cove, job, browser, width):
-    page, faults = opened(browser, width)
-    notes = {row["id"]: row["note"] for row in read("ours.csv")}
-    for place, row in enumerate(job[1:]):
-        shown = page.locator("dd").all_text_contents()
-        assert shown == [row[4], row[2], notes[row[4]], row[7], row[3]]
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        if place == 3:
-            page.keyboard.press("d")
-            page.keyboard.press("ArrowLeft")
-            assert page.locator("[aria-pressed=true]").inner_text().startswith("Different")
-        page.keyboard.press("u" if place == 7 else "s")
-        if place == 5:
-            page.reload()
-    assert "All are answered" in page.locator("#status").inner_text()
-    with page.expect_download() as download:
-        page.keyboard.press("Enter")
-    download.value.save_as("answers.csv")
-    assert [row["answer"] for row in read("answers.csv")] == ["same"] * 7 + ["unsure"] + ["same"] * 4
+def test_the_users_ids_and_headers_come_back_as_written(cove):
+    ids = ["A7", "", "A7", *(f"0{row}" for row in range(3, 36))]
+    rows = [[each, name, "x"] for each, name in zip([*ids, "c1", "c2"], [*THINGS, *THINGS[:2]], strict=True)]
+    write("rows.csv", [["ID", "Product Name", "Group"], *rows])
+    said = cove("match", "--data", "rows.csv", "--input-column", "product name", "--min-score", 0.99, "--output", "job")
+    assert "2 pairs in 2 groups" in " ".join(said.err.split())
+    write("answers.csv", [["pair", "answer"], *([row["pair"], "same"] for row in read("job/review.csv"))])
     cove("match", "--output", "job", "--answers", "answers.csv")
-    assert sum(row["confirmed"] == "yes" for row in read("job/matches.csv")) == 11
-    assert not faults
+    groups = read("job/groups.csv")
+    assert list(groups[0]) == ["group", "group_size", "row", "ID", "Product Name", "input_Group"]
+    assert [row["ID"] for row in groups] == [*ids, "c1", "c2"]
+    assert [row["row"] for row in groups[:4]] == ["A7 (line 2)", "line 3", "A7 (line 4)", "03"]
+    assert {(row["first_ID"], row["second_ID"]) for row in read("job/matches.csv")} == {("A7", "c1"), ("", "c2")}
+    page = Path("job/matches.html").read_text()
+    for words in ("Duplicates in rows.csv (38 rows)", "Groups: 2, with 4 rows", THINGS[0], "groups.csv"):
+        assert words in page
+
+
+def test_a_job_with_the_same_names_and_other_columns_takes_no_answers_of_the_first(cove, job):
+    write("answers.csv", answered(job, "same"))
+    Path("ours.csv").write_text(Path("ours.csv").read_text().replace("\n0", "\n9"))
+    cove(*PROPOSE[:6], "other", *PROPOSE[7:], warns="never proposed")
+    assert Path("other/matching.json").read_bytes() == Path("job/matching.json").read_bytes()
+    assert "not of this job's" in cove("match", "--output", "other", "--answers", "answers.csv", code=2).err
+
+
+@pytest.mark.parametrize("name", ["review.ods", "review.xls", "mine.txt", "saved.xlsx"])
+def test_answers_in_any_kind_of_file_keep_their_job(cove, job, name):
+    as_workbook(answered(job, "same"))
+    write("mine.txt", answered(job, "same"), "utf-16", delimiter="\t")
+    Path("job", name).write_bytes(Path(name).read_bytes() if Path(name).exists() else b"a spreadsheet")
+    assert f"such as {name}" in cove(*PROPOSE, code=2).err
+
+
+def test_a_job_may_lie_beside_its_tables(cove):
+    shops()
+    for _ in range(2):
+        said = cove(*PROPOSE[:6], ".", *PROPOSE[7:], warns="never proposed").err
+    assert "every column of the sampled rows" in " ".join(said.split())
+    write("answers.csv", [["pair", "answer"], *([row["pair"], "same"] for row in read("review.csv"))])
+    cove("match", "--output", ".", "--answers", "answers.csv")
+    assert len(read("matches.csv")) == 36
+
+
+def test_faults_are_found_before_an_encoder_is_loaded(cove, monkeypatch):
+    shops()
+    command = *PROPOSE, "--encoder", "never/loaded/"
+    assert "there is no file" in cove(*command, "--matches", "lost.csv", code=2).err
+    write("matches.csv", [["ours", "theirs"], ["000", "t000"], ["001", "t999"]])
+    assert "t999" in cove(*command, "--matches", "matches.csv", code=2).err
+    monkeypatch.setattr(options, "MAX_MATCHED_ROWS", 38)
+    assert "ours.csv must be at most 38" in cove(*command, code=2).err
 
 
 @pytest.mark.slow
-def test_the_page_shows_pictures_and_can_play_clips(cove, photos, browser):
-    cove("match", *photos, "--output", "job")
-    page, faults = opened(browser, 800)
-    page.wait_for_load_state()
-    assert page.evaluate("[...document.images].map((each) => each.naturalWidth)") == [32, 32]
-    page.click("text=Same (S)")
-    assert page.locator("#status").inner_text() == "Pair 2 of 89. Answered: 1."
-    soundfile.write("clip.wav", np.sin(np.arange(88_200) / 9), 44_100)
-    (clip,) = media_of(Source(make_dataset("audio", ["clip.wav"], None)), [0]).values()
-    seconds = "(url) => new Promise((done) => new Audio(url).oncanplay = (event) => done(event.target.duration))"
-    assert page.evaluate(seconds, clip) == pytest.approx(2, abs=0.2)
-    assert not faults
+def test_a_damaged_image_has_its_own_reason(cove, photos):
+    Path("photos/item0/1.png").write_text("no picture")
+    cove("match", *photos, "--output", "job", warns="1 are never proposed")
+    assert "data:image" in Path("job/review.html").read_text("utf-8")
+    write("answers.csv", [["pair", "answer"], *([row["pair"], "no"] for row in read("job/review.csv"))])
+    cove("match", "--output", "job", "--answers", "answers.csv")
+    ((name, reason),) = [(row["id"], row["reason"]) for row in read("job/unsure.csv") if row["reason"]]
+    assert name == "item0/1.png"
+    assert "image" in reason

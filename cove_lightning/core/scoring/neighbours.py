@@ -6,19 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core.scoring.blocks import blocks_of
+from cove_lightning.core.scoring.blocks import Block, blocks_of
 from cove_lightning.core.scoring.nearest import Nearest
 from cove_lightning.core.scoring.scores import Units
 
 
-def neighbours(left: Units, right: Units | None, count: int, advance: Callable[[int], None]) -> tuple[Nearest, Nearest]:
+def neighbours(
+    left: Units, right: Units | None, count: int, visit: Callable[[Block, Tensor], None]
+) -> tuple[Nearest, Nearest]:
     """Each left unit's `count` nearest right ones, and each right unit's two nearest left ones, all by position.
 
     Ties go to the lower position.
 
     Args:
         right: If it is None, the left units are searched among themselves, and both results are the same.
-        advance: Counts the pairs that are done.
+        visit: Is shown each block with its scores.
     """
     forward = Nearest.nobody(len(left), count)
     backward = forward if right is None else Nearest.nobody(len(right), 2)
@@ -27,7 +29,7 @@ def neighbours(left: Units, right: Units | None, count: int, advance: Callable[[
         # In this order each unit meets the others by ascending position, so a later tie never displaces one.
         _take_in(backward, block.columns, block.rows, scores, axis=0)
         _take_in(forward, block.rows, block.columns, scores, axis=1)
-        advance(scores.numel() // (1 + block.diagonal))
+        visit(block, scores)
     return forward, backward
 
 

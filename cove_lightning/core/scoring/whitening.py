@@ -31,15 +31,19 @@ class Whitening:
     matrix: Tensor
 
     @classmethod
-    def fitted_on(cls, cohort: Tensor) -> "Whitening":
-        """The map of some quantised rows, on their device. Their order changes nothing."""
+    def fitted_on(cls, cohort: Tensor, trace: int | None = None) -> "Whitening":
+        """The map of some quantised rows, on their device. Their order changes nothing.
+
+        Args:
+            trace: What the eigenvalues of C add up to, by default the width. A lower one whitens less.
+        """
         require_width(cohort.shape[1])
         rows = cohort.cpu()
         rows = rows[torch.from_numpy(np.argsort(hashing.row_keys(rows.numpy())))].double()
         mean = rows.mean(dim=0)
         rows -= mean
         if total := float(rows.square().sum()):
-            root = _inverse_root(rows.mul_((rows.shape[1] / total) ** 0.5))
+            root = _inverse_root(rows.mul_(((trace or rows.shape[1]) / total) ** 0.5))
         else:
             warn(
                 "All of the cohort's embeddings are equal, so whitening only subtracts them. Give a cohort of many "

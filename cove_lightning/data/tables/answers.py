@@ -1,5 +1,6 @@
 """The answers to a review, from the table that a person filled in or from one that knows every match."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,9 +15,11 @@ from cove_lightning.data.choices import Choices
 from cove_lightning.data.tables import row_lists
 from cove_lightning.data.tables.listings import plain_word
 from cove_lightning.data.tables.match_tables import Catalogue, read_matches
-from cove_lightning.data.tables.table_files import BINARY_SUFFIXES, Table, read_table
+from cove_lightning.data.tables.table_files import BINARY_SUFFIXES, Table, first_column, is_table, read_table
 
 PAIR, ANSWER = "pair", "answer"
+_LABEL = re.compile(rb"job-[0-9a-f]{8}-\d", re.IGNORECASE)
+_UNREAD_SPREADSHEETS = (".ods", ".fods", ".xls", ".xlsm", ".xlsb", ".numbers")
 
 
 class Answer(StrEnum):
@@ -60,6 +63,17 @@ def read_answers(path: Path, labels: Sequence[str], encoding: str) -> list[Answe
     if lines:
         raise ValueError(row_lists.summary("Answers that are missing or cannot be used", lines))
     return [given[label] for label in labels]
+
+
+def holds_answers(path: Path) -> bool:
+    """Whether a file may hold answers: it names a pair of some review, or is a spreadsheet that we cannot read."""
+    suffix = path.suffix.lower()
+    if not is_table(path):
+        return suffix in _UNREAD_SPREADSHEETS
+    if suffix in BINARY_SUFFIXES:
+        return first_column(path, (PAIR,), Choices()) is not None
+    with path.open("rb") as stream:
+        return _LABEL.search(stream.read(2**20).replace(b"\0", b"")) is not None  # UTF-16 has zeros between
 
 
 def _two_columns(path: Path, encoding: str) -> Table:

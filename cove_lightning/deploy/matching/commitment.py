@@ -6,17 +6,22 @@ from hashlib import sha256
 from pathlib import Path
 
 import msgspec
+import numpy as np
+from msgspec import UNSET, UnsetType
 
+from cove_lightning.core.chains import chain_numbers
 from cove_lightning.core.rules.discovery import DiscoveryRule
 from cove_lightning.storage import files, locks
 
 FILE = "matching.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Commitment:
-    """The promise, the proposals and the sample. A checksum covers them, and names the job in its answers.
+    """The promise, the proposals and the sample. A checksum covers them.
+
+    What format 1 lacks stays unset, and so out of its checksum.
 
     Attributes:
         rows: The number of rows of each table, of which there are one or two.
@@ -26,6 +31,10 @@ class Commitment:
         candidates, candidate_scores: A list for each rank, with the nearest row of that rank for each row of the
             first table, or -1 for one that is left out.
         left_out: For each table, why some rows are never proposed, by row.
+        score, floor: The score's name, and the least score that is proposed.
+        next_score: The highest score that the floor kept out, if it kept any out.
+        join_ends: For one table, the number of proposals up to the end of each join.
+        capped_at: The least size of a group that the limit on proposals left unmade, if it left any.
     """
 
     format_version: int = FORMAT_VERSION
@@ -41,17 +50,32 @@ class Commitment:
     candidates: list[list[int]]
     candidate_scores: list[list[float]]
     left_out: list[dict[int, str]]
+    score: str | UnsetType = UNSET
+    floor: float | UnsetType = UNSET
+    next_score: float | UnsetType | None = UNSET
+    join_ends: list[int] | UnsetType | None = UNSET
+    capped_at: int | UnsetType | None = UNSET
 
     @property
     def rule(self) -> DiscoveryRule:
         """The rule that cuts its list."""
-        return DiscoveryRule(self.fdr, self.confidence, len(self.proposals), len(self.sample))
+        of_groups = isinstance(self.join_ends, list)
+        return DiscoveryRule(self.fdr, self.confidence, len(self.proposals), len(self.sample), of_groups)
 
     @property
-    def labels(self) -> list[str]:
-        """What a table of answers calls each pair of the sample. No spreadsheet takes these for numbers or dates."""
-        digits = len(str(len(self.sample)))
-        return [f"job-{self.sha256[:8]}-{number:0{digits}}" for number in range(1, len(self.sample) + 1)]
+    def pairs(self) -> np.ndarray:
+        """The proposals as an array of shape `(proposals, 2)`."""
+        return np.array(self.proposals, dtype=np.int64).reshape(-1, 2)
+
+    @property
+    def places(self) -> np.ndarray:
+        """The sample as an array."""
+        return np.array(self.sample, dtype=np.int64)
+
+    def groups_of(self, pairs: np.ndarray) -> np.ndarray:
+        """Return a number for each row of each table in turn, shared by the rows that these pairs chain together."""
+        offset = self.rows[0] if self.rows[1:] else 0
+        return chain_numbers(pairs[:, 0], pairs[:, 1] + offset, sum(self.rows))
 
     def sealed(self) -> "Commitment":
         """The same, with the checksum of all its other fields."""

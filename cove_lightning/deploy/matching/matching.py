@@ -1,28 +1,50 @@
 """`Matching`: propose pairs, have a sample reviewed, and list those that keep a false discovery rate."""
 
 import os
-from collections.abc import Mapping
+from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from torch import Tensor
 
-from cove_lightning.core import hashing, options, packed_bits
-from cove_lightning.core.chains import chain_numbers
-from cove_lightning.core.rows import PROBE, REFERENCE, require_same_width
-from cove_lightning.core.scoring import exact
-from cove_lightning.core.scoring.scores import Score
-from cove_lightning.core.warning_classes import GuaranteeWarning, InputWarning, warn
+from cove_lightning.core import hashing, options
+from cove_lightning.core.rows import PROBE, REFERENCE
+from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 from cove_lightning.deploy import arguments
-from cove_lightning.deploy.gallery.probes import Probes, embedded
-from cove_lightning.deploy.matching import commitment, match_list
+from cove_lightning.deploy.matching import commitment, wording
 from cove_lightning.deploy.matching.commitment import Commitment
-from cove_lightning.deploy.matching.match_list import MatchList
-from cove_lightning.deploy.matching.proposing import propose
-from cove_lightning.encoders.inputs.decoded import require_list
+from cove_lightning.deploy.matching.deciding import listed_proposals
+from cove_lightning.deploy.matching.floor import Floor
+from cove_lightning.deploy.matching.proposing import SCORES, propose
+from cove_lightning.deploy.matching.tables import usable_rows
 from cove_lightning.storage import folders
+
+
+@dataclass(frozen=True)
+class MatchList:
+    """What `Matching.decide` returns.
+
+    Attributes:
+        pairs: Of shape `(pairs, 2)`, best first: a probe's row and a reference's, or two rows of one table.
+        scores: The score of each pair.
+        reviewed: Whether the review confirmed each pair. The FDR is promised of the others.
+        groups: A number for each row. In one table, `pairs` are exactly the pairs of rows with equal numbers. With
+            two tables the probes come first, and rows share a number if a chain of pairs joins them; the promise does
+            not count the pairs that such a chain only implies.
+        cut: How many of the best proposals passed. It is 0 if none did.
+        promise: What is promised and what is not, in one sentence.
+        advice: What a new job should change, if nothing passed or matches seem to lie beyond the proposals.
+            Otherwise the empty text.
+    """
+
+    pairs: np.ndarray
+    scores: np.ndarray
+    reviewed: np.ndarray
+    groups: np.ndarray
+    cut: int
+    promise: str
+    advice: str
 
 
 class Matching:
@@ -35,14 +57,20 @@ class Matching:
         probes: Embeddings of shape `(rows, width)`, what `load_embeddings` returns or, with `encoder`, a list of texts,
             paths or images. A row that is blank, unreadable or without a direction is never proposed.
         references: The other table, in the same forms. Without it, the duplicates among the probes are found.
-        fdr: The share of the listed pairs that may be wrong, among those that nobody reviewed.
-        confidence: Keep it for this one list with this probability, and not only on average.
+        fdr: The share of the listed pairs that may be wrong, among those that nobody reviewed. It is kept on average,
+            and twice it is kept with 95% confidence.
+        confidence: Keep the FDR itself for this one list, with this probability.
+        score: `whitened`, fitted on the rows themselves, or `cosine`. By default it is the first, up to a width of
+            4,096. Fewer than ten distinct rows always get the cosine.
+        min_score: The least score of a proposed pair or, in one table, the least mean score between two groups that
+            are joined. By default it is 0.4, or lower while every proposal is still reviewed, and two tables also
+            propose all the rows that are each other's nearest.
         review_size: How many pairs a person will answer for. If there are fewer proposals, all are reviewed.
         seed: Picks those pairs.
         encoder: An `Encoder` for raw inputs.
 
     Raises:
-        ValueError: If a table has no usable row, or the two were not embedded alike.
+        ValueError: If a table has no usable row or is too large, or the two were not embedded alike.
 
     Warns:
         GuaranteeWarning: If so many answers cannot reach the FDR, whatever they are.
@@ -62,39 +90,49 @@ class Matching:
         *,
         fdr: float = 0.05,
         confidence: float | None = None,
+        score: str | None = None,
+        min_score: float | None = None,
         review_size: int = 200,
         seed: int = 0,
         encoder: Any = None,
     ) -> None:
         fdr = options.share("fdr", fdr)
         confidence = None if confidence is None else options.share("confidence", confidence)
+        score = None if score is None else options.choice("score", score, SCORES)
+        min_score = None if min_score is None else options.cosine("min_score", min_score)
         review_size = options.whole("review_size", review_size, 1, options.MAX_REVIEWED)
         seed = options.whole("seed", seed, 0)
         arguments.common_encoder(encoder, probes=probes, references=references)
-        tables = [_usable(probes, PROBE, encoder)]
-        if references is not None:
-            tables.append(_usable(references, REFERENCE, encoder))
-        require_same_width([table.vectors for table in tables])
-        found = propose([table.vectors.to(tables[0].vectors.device) for table in tables], seed)
-        own, others = np.array(tables[0].places), np.array(tables[-1].places)
-        candidates = np.full((len(tables[0].notes), found.candidates.shape[1]), -1)
-        candidate_scores = np.zeros(candidates.shape)
-        candidates[own], candidate_scores[own] = others[found.candidates], found.candidate_scores.round(6)
+        tables = usable_rows({PROBE: probes} | ({} if references is None else {REFERENCE: references}), encoder)
         keys = np.concatenate([hashing.row_keys(table.vectors.cpu().numpy()) for table in tables])
+        floor = Floor(min_score, reviewable=min(review_size, 2 * len(keys)))
+        found = propose([table.vectors.to(tables[0].vectors.device) for table in tables], score, floor, seed)
+        own, others = tables[0].rows, tables[-1].rows
+        candidates = np.full((tables[0].count, found.candidates.shape[1]), -1)
+        candidates[own] = np.where(found.candidates < 0, -1, others[found.candidates])
+        candidate_scores = np.zeros(candidates.shape)
+        candidate_scores[own] = found.candidate_scores.round(6)
+        # A job with other proposals must not review the places that an earlier job's answers have shown.
+        random = hashing.generator("review", seed, len(found.pairs))
         self._fixed = Commitment(
             fdr=fdr,
             confidence=confidence,
             seed=seed,
-            rows=[len(table.notes) for table in tables],
+            rows=[table.count for table in tables],
             content=sha256(keys.tobytes()).hexdigest(),
             proposals=list(zip(own[found.pairs[:, 0]].tolist(), others[found.pairs[:, 1]].tolist(), strict=True)),
             scores=found.scores.round(6).tolist(),
-            sample=hashing.generator("review", seed).permutation(len(found.pairs))[:review_size].tolist(),
+            sample=random.permutation(len(found.pairs))[:review_size].tolist(),
             candidates=candidates.T.tolist(),
             candidate_scores=candidate_scores.T.tolist(),
-            left_out=[_left_out(table) for table in tables],
+            left_out=[table.left_out for table in tables],
+            score=found.score,
+            floor=found.floor,
+            next_score=found.next_score,
+            join_ends=found.join_ends,
+            capped_at=found.capped_at,
         ).sealed()
-        if shortfall := match_list.shortfall_of(self._fixed.rule):
+        if shortfall := wording.shortfall_of(self._fixed.rule):
             warn(shortfall, GuaranteeWarning)
 
     @property
@@ -104,18 +142,28 @@ class Matching:
 
     @property
     def confidence(self) -> float | None:
-        """The probability with which the FDR is kept, or None if it is kept on average."""
+        """The probability with which the FDR is kept, or None under the default promise."""
         return self._fixed.confidence
+
+    @property
+    def score(self) -> str | None:
+        """The score that the pairs were proposed by. A job of release 0.3 does not record it."""
+        return self._fixed.score or None
+
+    @property
+    def min_score(self) -> float | None:
+        """The floor of the proposals, as given or as the default came out. A job of release 0.3 has none."""
+        return self._fixed.floor if isinstance(self._fixed.floor, float) else None
 
     @property
     def proposals(self) -> np.ndarray:
         """Of shape `(proposals, 2)`, best first: a probe's row and a reference's, or two rows of one table."""
-        return np.array(self._fixed.proposals, dtype=np.int64).reshape(-1, 2)
+        return self._fixed.pairs
 
     @property
     def to_review(self) -> np.ndarray:
         """Of shape `(answers, 2)`, the proposals that a person must answer for, in random order."""
-        return self.proposals[self._fixed.sample]
+        return self.proposals[self._fixed.places]
 
     def decide(self, answers: Any) -> MatchList:
         """List the matches.
@@ -126,24 +174,21 @@ class Matching:
         Raises:
             ValueError: If an answer is missing. People skip the hard pairs, so the rest would be no random sample.
         """
-        fixed, rule = self._fixed, self._fixed.rule
-        places = np.array(fixed.sample, dtype=np.int64)
-        right = _checked(answers, len(places))
-        cut = rule.cut(places, ~right)
-        is_listed = np.arange(rule.proposals) < cut
-        is_listed[places] = right
+        fixed = self._fixed
+        right = _checked(answers, len(fixed.sample))
+        is_listed, cut = listed_proposals(fixed, right)
         listed = np.flatnonzero(is_listed)
-        pairs, reviewed = self.proposals[listed], np.isin(listed, places)
-        one_table = len(fixed.rows) == 1
-        passed = not reviewed.all() or rule.proposals == rule.reviewed
+        pairs, reviewed = fixed.pairs[listed], np.isin(listed, fixed.places)
+        # Format 1 proposed single links within one table, so its promise does not cover the groups that they chain.
+        is_of_links = len(fixed.rows) == 1 and not fixed.rule.of_groups
         return MatchList(
             pairs=pairs,
             scores=np.array(fixed.scores)[listed],
             reviewed=reviewed,
-            groups=chain_numbers(pairs[:, 0], pairs[:, 1] + (0 if one_table else fixed.rows[0]), sum(fixed.rows)),
+            groups=fixed.groups_of(pairs[reviewed] if is_of_links else pairs),
             cut=cut,
-            promise=match_list.promise_of(rule, len(pairs), int(reviewed.sum()), one_table=one_table),
-            advice="" if passed else match_list.why_none_pass(rule, ~right[np.argsort(places)]),
+            promise=wording.promise_of(fixed, len(pairs), int(reviewed.sum())),
+            advice=wording.advice_of(fixed, right, cut),
         )
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
@@ -174,43 +219,6 @@ class Matching:
 def commitment_of(matching: Matching) -> Commitment:
     """What a matching has fixed, for the files of a job."""
     return matching._fixed
-
-
-def _usable(given: Any, side: str, encoder: Any) -> Probes:
-    """The quantised rows of one table that may be proposed, with a warning if some may not."""
-    name = f"{side}s"
-    is_raw = encoder is not None and not _holds_embeddings(given)
-    if is_raw:
-        require_list(given, name)
-    matrix = given["embeddings"] if isinstance(given, Mapping) else given
-    count = options.whole(f"The number of {name}", len(matrix), 1, options.MAX_MATCHED_ROWS)
-    places: Any = range(count)
-    if not is_raw:
-        matrix, doubts = exact.as_matrix(matrix, name), arguments.doubts_of(given)
-        packed_bits.warn_if_packed(matrix)
-    else:
-        matrix, doubts, places = embedded(encoder, given, 32, side)
-    table = Probes.vetted(exact.quantise(matrix), Score(), doubts, places, count) if places else None
-    if table is None or not table.places:
-        raise ValueError(f"None of the {count:,} {name} can be matched: all are blank, unreadable, zero or not finite.")
-    if left_out := _left_out(table):
-        row, reason = next(iter(left_out.items()))
-        warn(f"Of the {name}, {len(left_out):,} are never proposed, such as row {row} ({reason}).", InputWarning)
-    return table
-
-
-def _holds_embeddings(given: Any) -> bool:
-    """Whether a table is a matrix of numbers or has one. A DataFrame beside an encoder may be a column of codes."""
-    if isinstance(given, Mapping):
-        return "embeddings" in given
-    return isinstance(given, Tensor) or (
-        isinstance(given, np.ndarray) and given.ndim == 2 and given.dtype.kind in "fiub"
-    )
-
-
-def _left_out(table: Probes) -> dict[int, str]:
-    usable = set(table.places)
-    return {row: note for row, note in enumerate(table.notes) if row not in usable}
 
 
 def _checked(answers: Any, count: int) -> np.ndarray:

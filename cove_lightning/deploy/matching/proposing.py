@@ -5,91 +5,149 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import minimum_spanning_tree
 from torch import Tensor
 
 from cove_lightning.core import feedback, hashing, options
 from cove_lightning.core.scoring.nearest import NOBODY, Nearest
 from cove_lightning.core.scoring.neighbours import neighbours
-from cove_lightning.core.scoring.scores import Score, Whitened
+from cove_lightning.core.scoring.scores import Score, Units, Whitened
 from cove_lightning.core.scoring.whitening import Whitening
+from cove_lightning.deploy.matching import joins
+from cove_lightning.deploy.matching.floor import Floor
+from cove_lightning.deploy.matching.parts import Links
 
+SCORES = (Whitened.name, Score.name)
 CANDIDATES = 3
-FOREST_NEIGHBOURS = 10
+LEAST_WHITENED_ROWS = 10
+_ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 2048, 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Proposed:
-    """Pairs of rows, of shape `(pairs, 2)`, with their scores; and each row of the first table's nearest others.
-
-    Attributes:
-        candidates, candidate_scores: For each row, up to `CANDIDATES` of them, best first.
-    """
+    """Pairs of rows, of shape `(pairs, 2)`, with their scores. `Commitment` describes the other fields."""
 
     pairs: np.ndarray
     scores: np.ndarray
     candidates: np.ndarray
     candidate_scores: np.ndarray
+    score: str
+    floor: float
+    next_score: float | None
+    join_ends: list[int] | None = None
+    capped_at: int | None = None
 
 
-def propose(tables: Sequence[Tensor], seed: int) -> Proposed:
-    """The proposals within one table of quantised rows, or between two. Row order decides only among equal rows."""
+def propose(tables: Sequence[Tensor], score: str | None, floor: Floor, seed: int) -> Proposed:
+    """Return the proposals within one table of quantised rows, or between two, whose memory is overwritten.
+
+    The order of the rows decides only among equal ones.
+    """
     keys = [hashing.salted(hashing.row_keys(each.cpu().numpy()), "matching", seed) for each in tables]
+    if not tables[1:]:
+        return _within(tables[0], keys[0], score, floor)
+    fitted = _fitted(score, tables, keys)
     orders = [np.argsort(each, kind="stable") for each in keys]
-    score = _score_of(tables, keys)
-    left, *right = (score.units(each[torch.from_numpy(order)]) for each, order in zip(tables, orders, strict=True))
-    if right:
-        with feedback.progress("Comparing pairs", len(left) * len(right[0])) as advance:
-            forward, backward = neighbours(left, right[0], CANDIDATES, advance)
-        first, second, scores = _mutual(forward, backward)
-    else:
-        with feedback.progress("Comparing pairs", len(left) ** 2 // 2) as advance:
-            forward, _ = neighbours(left, None, FOREST_NEIGHBOURS, advance)
-        first, second, scores = _forest(forward)
-    pairs = np.c_[orders[0][first], orders[-1][second]]
+    left, right = (_units_in_place(table, order, fitted) for table, order in zip(tables, orders, strict=True))
+    return _between(left, right, orders, floor)
+
+
+def _fitted(name: str | None, tables: Sequence[Tensor], keys: Sequence[np.ndarray]) -> Score:
+    """The whitened score, fitted on the distinct rows of lowest key, or the cosine where whitening cannot work."""
+    width = tables[0].shape[1]
+    chosen = np.unique(np.concatenate(keys), return_index=True)[1][: options.MAX_COHORT]
+    is_too_wide = name is None and width > options.MAX_WHITENED_WIDTH
+    if name == Score.name or is_too_wide or len(chosen) < LEAST_WHITENED_ROWS:
+        return Score()
+    in_first = chosen < len(tables[0])
+    rows = (chosen[in_first], chosen[~in_first] - len(tables[0]))
+    cohort = torch.cat([table[torch.from_numpy(own)] for table, own in zip(tables, rows, strict=False)])
+    # At the usual trace, a table with fewer rows than columns would whiten its own matches away.
+    score = Whitened(whitening=Whitening.fitted_on(cohort, trace=min(len(cohort), width)))
+    slices = (each for table in tables for each in table.split(_ROWS_AT_ONCE))
+    return Score() if any(score.lacks_direction(each).any() for each in slices) else score
+
+
+def _units_in_place(vectors: Tensor, rows: np.ndarray, score: Score) -> Units:
+    """The units of some rows, in the table's own memory. A copy would double what a large matching takes."""
+    for columns in vectors.split(_COLUMNS_AT_ONCE, dim=1):
+        columns[: len(rows)] = columns[torch.from_numpy(rows)]
+    for part in vectors[: len(rows)].split(_ROWS_AT_ONCE):
+        part.copy_(score.mapped(part))
+    return score.units_of_mapped(vectors[: len(rows)])
+
+
+def _between(left: Units, right: Units, orders: Sequence[np.ndarray], floor: Floor) -> Proposed:
+    """Each row's nearest in the other table, if it reaches the floor or, under the default floor, is mutual."""
+    with feedback.progress("Comparing pairs", len(left) * len(right)) as advance:
+        forward, backward = neighbours(left, right, CANDIDATES, lambda block, scores: advance(scores.numel()))
+    to_right, to_left = (each.owners[:, 0].astype(np.int64) for each in (forward, backward))
+    further = np.flatnonzero(to_right[to_left] != np.arange(len(right)))
+    first = np.r_[np.arange(len(left)), to_left[further]]
+    second = np.r_[to_right, further]
+    scores = left.readable(np.r_[forward.scores[:, 0], backward.scores[further, 0]])
+    # The column of each end's best rival: its second nearest where the pair is its nearest.
+    rivals = (to_right[first] == second).astype(int), (to_left[second] == first).astype(int)
+    margins = 2 * scores - left.readable(forward.scores[first, rivals[0]])
+    margins -= left.readable(backward.scores[second, rivals[1]])
+    is_mutual = (rivals[0] & rivals[1]) == 1
+    reach = np.where(is_mutual & (floor.min_score is None), np.inf, scores)
+    least = floor.among(reach, np.ones(len(reach)))
+    order = np.argsort(-(margins + scores / 2), kind="stable")
+    order = order[reach[order] >= least]
     nearest = forward[np.argsort(orders[0])]
-    count = min(CANDIDATES, len(right[0]) if right else len(left) - 1)
-    candidates = orders[-1][nearest.owners[:, :count].astype(np.int64)]
     return Proposed(
-        pairs if right else np.sort(pairs, axis=1),
-        left.readable(scores),
-        candidates,
-        left.readable(nearest.scores[:, :count]),
+        pairs=np.c_[orders[0][first[order]], orders[1][second[order]]],
+        scores=scores[order],
+        candidates=_rows_of(nearest, orders[1]),
+        candidate_scores=left.readable(nearest.scores),
+        score=left.score.name,
+        floor=least,
+        next_score=max(scores[reach < least].tolist(), default=None),
     )
 
 
-def _score_of(tables: Sequence[Tensor], keys: Sequence[np.ndarray]) -> Score:
-    """The whitened score, fitted on the rows of lowest key, or the cosine where that score cannot take these rows."""
-    last = np.sort(np.concatenate(keys))[: options.MAX_COHORT][-1]
-    chosen = (torch.from_numpy(np.flatnonzero(own <= last)[: options.MAX_COHORT]) for own in keys)
-    cohort = torch.cat([each[rows] for each, rows in zip(tables, chosen, strict=True)])
-    if cohort.shape[1] > options.MAX_WHITENED_WIDTH or (cohort == cohort[0]).all():
-        return Score()
-    score = Whitened(whitening=Whitening.fitted_on(cohort))
-    return Score() if any(score.lacks_direction(each).any() for each in tables) else score
+def _within(vectors: Tensor, keys: np.ndarray, score: str | None, floor: Floor) -> Proposed:
+    """The pairs within the groups that average linkage makes. Equal rows are compared once, as one unit."""
+    _, first_rows, unit_of_row, copies = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    joins.require_few_copies(copies, first_rows)
+    units = _units_in_place(vectors, first_rows, _fitted(score, [vectors], [keys]))
+    links = Links(units, floor.highest)
+    nearest = links.find(CANDIDATES)
+    tree = joins.Tree.of(units, copies, links.parts())
+    least = floor.among(tree.scores, tree.pairs)
+    chosen, capped_at = tree.chosen(least)
+    rows_of_unit = np.split(np.argsort(unit_of_row, kind="stable"), np.cumsum(copies)[:-1])
+    pairs = tree.pairs_of(chosen, rows_of_unit)
+    # A row's best candidate is a copy of it, if it has one.
+    twins = np.array([each[1] if each[1:].size else -1 for each in rows_of_unit])[unit_of_row]
+    twins = np.where(first_rows[unit_of_row] == np.arange(len(keys)), twins, first_rows[unit_of_row])
+    candidates = _rows_of(nearest, first_rows)[unit_of_row]
+    candidate_scores = units.readable(nearest.scores)[unit_of_row]
+    has_twin = twins >= 0
+    candidates[has_twin] = np.c_[twins, candidates][has_twin, :-1]
+    candidate_scores[has_twin] = np.c_[np.ones(len(keys)), candidate_scores][has_twin, :-1]
+    return Proposed(
+        pairs=pairs,
+        scores=_scores_of(units, unit_of_row[pairs]),
+        candidates=candidates,
+        candidate_scores=candidate_scores,
+        score=units.score.name,
+        floor=least,
+        next_score=max(tree.scores[tree.scores < least].tolist(), default=None),
+        join_ends=np.cumsum(tree.pairs[chosen]).tolist(),
+        capped_at=capped_at,
+    )
 
 
-def _mutual(forward: Nearest, backward: Nearest) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows that are each other's nearest and their scores, by their margin over the best rival of either."""
-    nearest = forward.owners[:, 0].astype(np.int64)
-    first = np.flatnonzero(backward.owners[nearest, 0].astype(np.int64) == np.arange(len(nearest)))
-    second, scores = nearest[first], forward.scores[first, 0]
-    margins = scores - np.maximum(forward.scores[first, 1], backward.scores[second, 1])
-    order = np.lexsort((-scores, -margins))
-    return first[order], second[order], scores[order]
+def _rows_of(nearest: Nearest, rows: np.ndarray) -> np.ndarray:
+    """The row of each neighbour, and -1 where there are too few."""
+    return np.r_[rows, -1][np.where(nearest.owners == NOBODY, len(rows), nearest.owners).astype(np.int64)]
 
 
-def _forest(found: Nearest) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The edges of the maximum spanning forest of each row's nearest, and their scores, from the highest down."""
-    count = len(found.owners)
-    rows, places = np.nonzero(found.owners != NOBODY)
-    ends = np.sort(np.c_[rows, found.owners[rows, places].astype(np.int64)], axis=1)
-    edges, kept = np.unique(ends[:, 0] * count + ends[:, 1], return_index=True)
-    scores = found.scores[rows, places][kept]
-    order = np.argsort(-scores, kind="stable")
-    first, second = (each.astype(np.int32) for each in np.divmod(edges[order], count))
-    # Weighted by their ranks, the edges have no ties, and the forest is unique.
-    graph = coo_array((np.arange(1, len(order) + 1), (first, second)), shape=(count, count))
-    ranks = np.sort(minimum_spanning_tree(graph).data).astype(np.int64) - 1
-    return first[ranks], second[ranks], scores[order[ranks]]
+def _scores_of(units: Units, pairs: np.ndarray) -> np.ndarray:
+    scores = np.ones(len(pairs))
+    unequal = np.flatnonzero(pairs[:, 0] != pairs[:, 1])
+    for start in range(0, len(unequal), _ROWS_AT_ONCE):
+        some = unequal[start : start + _ROWS_AT_ONCE]
+        scores[some] = units.readable(units[pairs[some, 0]].paired(units[pairs[some, 1]]).cpu().numpy())
+    return scores

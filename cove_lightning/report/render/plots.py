@@ -207,17 +207,25 @@ def contenders(reports: Mapping[str, Findings]) -> bytes:
     return _png(figure)
 
 
-def review(places: np.ndarray, right: np.ndarray, cut: int, proposals: int) -> bytes:
-    """The reviewed pairs of a matching, right and wrong, at their places among the proposals, and the list's cut."""
-    figure = Figure((COMPACT[0], 2.1), layout="constrained")
+def review(places: np.ndarray, right: np.ndarray, listed: np.ndarray, shaded: int, title: str, count: int) -> bytes:
+    """The answers of a matching at their places among `count` proposals, the first few of which are `shaded`.
+
+    Args:
+        right, listed: For each answer, whether it said "same", and whether its pair is in the list.
+    """
+    figure = Figure((COMPACT[0], 2.3), layout="constrained")
     axes = figure.subplots()
-    axes.axvspan(0.5, cut + 0.5, color="0.9")
-    axes.axvline(cut + 0.5, color="black", linestyle="--", linewidth=1)
-    axes.plot(places[right] + 1, np.ones(right.sum()), "|", color=score_plots.GENUINE, markersize=16)
-    axes.plot(places[~right] + 1, np.zeros((~right).sum()), "x", color=score_plots.IMPOSTOR)
-    axes.set_yticks([0, 1], [f"wrong or unsure: {(~right).sum():,}", f"right: {right.sum():,}"])
-    axes.set(xlim=(-0.01 * proposals, 1.01 * proposals + 1), ylim=(-0.6, 1.6), xlabel="proposals, best first")
-    axes.set_title(f"The list is cut after {cut:,} of {proposals:,}", loc="left")
+    if shaded:
+        axes.axvspan(0.5, shaded + 0.5, color="0.9")
+    rows = [("different or unsure", ~right, "x", score_plots.IMPOSTOR)]
+    if (right & ~listed).any():
+        rows.append(("same, not listed", right & ~listed, "|", "0.4"))
+    rows.append(("same, listed", listed, "|", score_plots.GENUINE))
+    for height, (_, chosen, marker, colour) in enumerate(rows):
+        axes.plot(places[chosen] + 1, np.full(chosen.sum(), height), marker, color=colour, markersize=9)
+    axes.set_yticks(range(len(rows)), [f"{name}: {chosen.sum():,}" for name, chosen, _, _ in rows])
+    axes.set(xlim=(-0.01 * count, 1.01 * count + 1), ylim=(-0.6, len(rows) - 0.4), xlabel="proposals, best first")
+    figure.suptitle(title)
     axes.spines[["top", "right"]].set_visible(False)
     return _png(figure)
 

@@ -1,0 +1,112 @@
+"""What a matching says: what it proposes, what it promises, and what to change."""
+
+import math
+
+import numpy as np
+
+from cove_lightning.core import options
+from cove_lightning.core.rules.discovery import DEFAULT_CONFIDENCE, DiscoveryRule
+from cove_lightning.deploy.matching.commitment import Commitment
+
+# So many answers in a row are taken as a sign of what their neighbours would say.
+LEAST_RUN = 5
+_OTHER_PROPOSALS = "other columns, another encoder or `score`, or a higher `min_score`"
+
+
+def summary_of(fixed: Commitment) -> list[str]:
+    """Return sentences on what is proposed, and on what the answers must be for a list to pass."""
+    rule = fixed.rule
+    sizes = np.bincount(fixed.groups_of(fixed.pairs))
+    lines = [
+        f"Proposed {rule.proposals:,} pairs in {(sizes > 1).sum():,} groups, the largest of {sizes.max():,} rows, by "
+        f"the {fixed.score} score with a floor of {fixed.floor:.2f}.",
+        _cap_of(fixed),
+    ]
+    if rule.reviewed == rule.proposals:
+        lines.append("All of them are reviewed, so the answers alone make the list.")
+    elif rule.is_in_reach:
+        shortest, longest = (math.ceil(round(100 * each, 6)) for each in rule.shares_needed())
+        lines.append(
+            f"Picked {rule.reviewed:,} to review. For a list to pass at an FDR of {rule.fdr:g}, about {shortest}% of "
+            f'the answers must be "same", and be those of the best pairs. For all the pairs to pass, {longest}% must.'
+        )
+    return list(filter(None, lines))
+
+
+def shortfall_of(rule: DiscoveryRule) -> str:
+    """Return why not even perfect answers would list an unreviewed pair, or the empty text."""
+    if rule.is_in_reach:
+        return ""
+    return (
+        f"{rule.reviewed:,} answers cannot reach an FDR of {rule.fdr:g}, so only reviewed pairs will be listed. Before "
+        f"anyone answers, set `review_size={rule.answers_needed()}` or more, or raise `fdr`."
+    )
+
+
+def promise_of(fixed: Commitment, listed: int, confirmed: int) -> str:
+    """Return the sentence for a list of so many pairs."""
+    pairs = "pairs within the groups" if fixed.rule.of_groups else "pairs listed"
+    limit = "says nothing of true matches that were missed"
+    if listed == confirmed:
+        return f"The review confirmed all {listed:,} {pairs}; this {limit}."
+    if fixed.confidence is None:
+        sense = f"on average, and at most {200 * fixed.fdr:g}% with {100 * DEFAULT_CONFIDENCE:g}% confidence"
+    else:
+        sense = f"with {100 * fixed.confidence:g}% confidence"
+    return (
+        f"Of the {listed:,} {pairs}, the review confirmed {confirmed:,}, and at most {100 * fixed.fdr:g}% of the "
+        f"other {listed - confirmed:,} are wrong, {sense}, if the answers were right; this {limit}."
+    )
+
+
+def advice_of(fixed: Commitment, right: np.ndarray, cut: int) -> str:
+    """Return what a new job should change, or the empty text.
+
+    It never advises another review of the same proposals, since trying until one passes would break the promise.
+    """
+    rule, in_order = fixed.rule, right[np.argsort(fixed.places)]
+    if not rule.is_in_reach:
+        return (
+            f"{rule.reviewed:,} answers cannot reach an FDR of {rule.fdr:g}, so only confirmed pairs are listed. Start "
+            f"a new job with `review_size={rule.answers_needed()}` or more, that proposes other pairs: "
+            f"{_OTHER_PROPOSALS}."
+        )
+    if rule.proposals and not cut:
+        return _why_none_pass(fixed, right, in_order)
+    if fixed.capped_at:
+        return _cap_of(fixed)
+    if isinstance(fixed.next_score, float) and in_order[-max(LEAST_RUN, len(right) // 10) :].all():
+        return (
+            'The answers for the last proposals were all "same", so more matches may score under the floor of '
+            f"{fixed.floor:.2f}. To propose those, start a new job with a lower `min_score`, such as "
+            f"{max(fixed.next_score - 0.1, -0.99):.2f}."
+        )
+    return ""
+
+
+def _why_none_pass(fixed: Commitment, right: np.ndarray, in_order: np.ndarray) -> str:
+    best = in_order[: math.ceil(len(right) / 4)]
+    found = (
+        f"No part of the list passes: {(~right).sum():,} of the {len(right):,} answers were not a match, "
+        f"{(~best).sum():,} of them among the best {len(best):,}."
+    )
+    scores = np.array(fixed.scores)[fixed.places]
+    above_wrong = math.floor(100 * scores[~right].max(initial=1 if right.all() else -1) + 1) / 100
+    if above_wrong < 1 and (scores >= above_wrong).any():
+        return (
+            f'{found} Those that score {above_wrong:g} or more were all "same". Start a new job with '
+            f"`min_score={above_wrong:g}`, so that matches are a larger share of what it proposes."
+        )
+    return (
+        f"{found} Either few rows have a match, or look-alikes outscore true matches. Start a new job that proposes "
+        f"other pairs: {_OTHER_PROPOSALS}."
+    )
+
+
+def _cap_of(fixed: Commitment) -> str:
+    if not fixed.capped_at:
+        return ""
+    return (
+        f"A matching proposes {options.MAX_PROPOSALS:,} pairs at most, so some groups of {fixed.capped_at:,} rows or "
+        "more stay in pieces. To join those, match one row of each piece in a new job."
+    )
