@@ -6,10 +6,12 @@ import numpy as np
 
 from cove_lightning.core import options
 from cove_lightning.core.rules.discovery import DEFAULT_CONFIDENCE, DiscoveryRule
+from cove_lightning.core.scoring.scores import Whitened
 from cove_lightning.deploy.matching.commitment import Commitment
 
 # So many answers in a row are taken as a sign of what their neighbours would say.
 LEAST_RUN = 5
+_IN_LARGE_GROUPS = ' Whitening hides items that stand hundreds of times. For those, try `score="cosine"`.'
 _OTHER_PROPOSALS = "other columns, another encoder or `score`, or a higher `min_score`"
 
 
@@ -79,7 +81,7 @@ def advice_of(fixed: Commitment, right: np.ndarray, cut: int) -> str:
         return (
             'The answers for the last proposals were all "same", so more matches may score under the floor of '
             f"{fixed.floor:.2f}. To propose those, start a new job with a lower `min_score`, such as "
-            f"{max(fixed.next_score - 0.1, -0.99):.2f}."
+            f"{max(fixed.next_score - 0.1, -0.99):.2f}.{_IN_LARGE_GROUPS if fixed.score == Whitened.name else ''}"
         )
     return ""
 
