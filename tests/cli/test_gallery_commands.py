@@ -239,7 +239,7 @@ def test_texts_with_only_ids_and_probes_in_one_column(cove):
         rows = read()
         assert [float(row["score_1"]) for row in rows[:2]] == pytest.approx(expected.scores.tolist(), abs=1e-3)
         assert (rows[0]["match"], rows[2]["match"], "script" in rows[2]["reason"]) == ("003", "", True)
-    assert [row["text"] for row in rows] == probes
+    assert [row["Text"] for row in rows] == probes
 
     write("new.csv", ["id", "text"], [["1", ""], ["2", texts[3]]])
     cove("search", "--gallery", "cove-gallery", "--data", "new.csv", *MACHINE)
@@ -283,8 +283,8 @@ def test_probes_and_threshold_pairs_are_named_by_their_ids_and_a_tie_is_told(cov
     assert all(pair.identity.startswith(("p6", "p7")) for pair in saved().threshold_pairs())
     for ids, names in (
         (["007", "b"], ["007", "b"]),
-        (["a", "a"], ["line 2", "line 3"]),
-        (["a", ""], ["line 2", "line 3"]),
+        (["a", "a"], ["a (line 2)", "a (line 3)"]),
+        (["a", ""], ["a", "line 3"]),
     ):
         write("new.csv", [column, "embedding"], zip(ids, PROBES[:2].tolist(), strict=True))
         cove("search", "--gallery", "cove-gallery", "--data", "new.csv", *flags)
