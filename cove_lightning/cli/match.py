@@ -76,11 +76,7 @@ def _propose(options: MatchJob, output: Path) -> bool:
     promise = {name: value for name in _OF_THE_PROMISE if (value := getattr(options, name)) is not None}
     fixed = commitment_of(Matching(**inputs, **promise))
     if not fixed.proposals:
-        raise ValueError(
-            f"{options.data} has only one row that can be matched, so it has no duplicates."
-            if fixed.next_score is None
-            else f"No pair reaches `min_score`: the best scores {fixed.next_score:.3f}. Lower it, or leave it out."
-        )
+        raise ValueError(wording.nothing_proposed(fixed))
     if not all(source.columns or source.dataset for source in sources.values()):
         warn("Saved embeddings hold no texts or pictures, so the review shows only their ids and labels.")
     contents = with_list(JOB_LISTING, match_files.job_files(fixed, list(sources.values()), tables))
@@ -134,7 +130,7 @@ def _require_no_answers(output: Path) -> None:
     if found := next((path for path in changed if path.name in RESULT_FILES or holds_answers(path)), None):
         raise FileExistsError(
             f"{output} holds a job with answers or results, such as {found.name}, which a new job would make useless. "
-            "Give them as `answers`, or choose another `output`."
+            "Give them as `answers`, saved as CSV or xlsx, or move that file, or choose another `output`."
         )
 
 
@@ -167,7 +163,7 @@ def _decide(options: MatchJob, output: Path) -> None:
         answers = read_answers(path, kept.labels(len(fixed.sample)), options.preparation.reading.encoding)
     right = np.array([each == Answer.SAME for each in answers])
     found = matching.decide(right)
-    summary = match_page.summary(fixed, kept, found, truth)
+    summary = match_page.summary(fixed, kept, found, right, truth)
     contents = match_files.result_tables(fixed, kept, found, answers)
     contents |= match_page.page_files(summary, fixed, kept, found, right)
     folders.save(output, with_list(RESULT_LISTING, contents), lambda place: listed(place, RESULT_LISTING))

@@ -19,10 +19,13 @@ _FILES = {
 }
 
 
-def summary(fixed: Commitment, kept: KeptRows, found: MatchList, truth: list[np.ndarray] | None) -> list[Block]:
+def summary(
+    fixed: Commitment, kept: KeptRows, found: MatchList, right: np.ndarray, truth: list[np.ndarray] | None
+) -> list[Block]:
     """Return the title, the promise, the count of groups and any advice.
 
     Args:
+        right: Whether each answer said "same".
         truth: For each table, each row's true group, if a table of matches stood in for the review.
     """
     names = " and ".join(f"{Path(table.path).name} ({len(table.ids):,} rows)" for table in kept.tables)
@@ -32,6 +35,9 @@ def summary(fixed: Commitment, kept: KeptRows, found: MatchList, truth: list[np.
     blocks: list[Block] = [Text(title, "title"), Text(found.promise, "lead")]
     if len(sizes):
         blocks.append(Text(f"Groups: {len(sizes):,}, with {sizes.sum():,} rows. The largest has {sizes.max():,}."))
+    if unlisted := int(right.sum() - found.reviewed.sum()):
+        why = "Each would join rows of which not every pair is confirmed."
+        blocks.append(Text(f"Confirmed pairs that are not listed: {unlisted:,}. {why}"))
     if not (kept.tables[1:] or fixed.rule.of_groups):
         blocks.append(Text("This job proposed single pairs and not groups, so only confirmed pairs make its groups."))
     if found.advice:

@@ -1,5 +1,6 @@
 """One table: what is proposed, and groups that are safe to merge by."""
 
+import re
 from itertools import combinations, product
 
 import numpy as np
@@ -147,3 +148,22 @@ def test_past_the_limit_on_pairs_only_the_largest_groups_stay_in_pieces(monkeypa
     found = truthfully(Matching(rows, score="cosine", min_score=0.9), identities)
     assert pairs_within(identities) - set(combinations(range(60), 2)) < as_set(found.pairs) < pairs_within(identities)
     assert "stay in pieces" in found.advice
+
+
+def test_a_few_more_proposals_than_answers_still_pass():
+    matching = Matching(np.ones((21, 4)))
+    assert 150 < len(matching.to_review) <= 200
+    assert len(matching.decide([True] * len(matching.to_review)).pairs) == 210
+
+
+def test_an_advised_floor_is_above_the_jobs_own_and_an_empty_list_has_advice():
+    rows, _ = clustered([5] * 60, 1.0)
+    for seed in range(15):
+        matching = Matching(rows, score="cosine", review_size=40, seed=seed)
+        fixed = commitment_of(matching)
+        scores = np.array(fixed.scores)[fixed.places]
+        found = matching.decide(scores > np.sort(scores)[1])
+        assert all(float(each) > 0.41 for each in re.findall(r"min_score=([\d.]+)", found.advice))
+    assert "No pair reaches the floor of 0.99" in Matching(rows, min_score=0.99).decide([]).advice
+    matching = Matching(rows[:20])
+    assert "new job" in matching.decide([False] * len(matching.to_review)).advice

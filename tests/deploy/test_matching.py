@@ -206,3 +206,12 @@ def test_two_shops_by_a_language_model():
     matching = Matching(*rows)
     found = matching.decide(identities[0][matching.to_review[:, 0]] == identities[1][matching.to_review[:, 1]])
     assert np.sum(identities[0][found.pairs[:, 0]] == identities[1][found.pairs[:, 1]]) > 0.45 * 1097
+
+
+def test_the_advised_lower_floor_keeps_every_mutual_pair():
+    probes, references = np.random.default_rng(0).normal(size=(2, 310, 256))
+    references = references[:300] + np.linspace(0.25, 1, 300)[:, None] * probes[:300]
+    before = Matching(probes, references, score="cosine")
+    floor = float(re.search(r"such as (-?\d\.\d+)", before.decide([True] * 200).advice)[1])
+    after = Matching(probes, references, score="cosine", min_score=floor)
+    assert set(map(tuple, before.proposals.tolist())) < set(map(tuple, after.proposals.tolist()))

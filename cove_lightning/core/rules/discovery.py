@@ -75,8 +75,13 @@ class DiscoveryRule:
         return not self._unreviewed or self._passes_with_room(0, self._unreviewed)
 
     def answers_needed(self) -> int:
-        """Return the fewest answers with which the FDR is in reach."""
+        """Return a number of answers with which the FDR is in reach, and with one fewer is not."""
         return least_passing(lambda count: replace(self, reviewed=min(count, self.proposals)).is_in_reach)
+
+    def answers_to_ask(self) -> int:
+        """Return `reviewed` or, if rounding puts the FDR out of reach at that size, the next smaller one in reach."""
+        sizes = range(self.reviewed, self.answers_needed() - 1, -1)
+        return next((size for size in sizes if replace(self, reviewed=size).is_in_reach), self.reviewed)
 
     def shares_needed(self) -> tuple[float, float]:
         """Return the share of the answers that must be right for the shortest list to pass, and for the longest.

@@ -10,6 +10,7 @@ import numpy as np
 
 from cove_lightning.core import hashing, options
 from cove_lightning.core.rows import PROBE, REFERENCE
+from cove_lightning.core.rules.discovery import DiscoveryRule
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 from cove_lightning.deploy import arguments
 from cove_lightning.deploy.matching import commitment, wording
@@ -65,7 +66,7 @@ class Matching:
         min_score: The least score of a proposed pair or, in one table, the least mean score between two groups that
             are joined. By default it is 0.4, or lower while every proposal is still reviewed, and two tables also
             propose all the rows that are each other's nearest.
-        review_size: How many pairs a person will answer for. If there are fewer proposals, all are reviewed.
+        review_size: How many pairs a person will answer for, at most. If there are fewer proposals, all are reviewed.
         seed: Picks those pairs.
         encoder: An `Encoder` for raw inputs.
 
@@ -113,7 +114,9 @@ class Matching:
         candidate_scores = np.zeros(candidates.shape)
         candidate_scores[own] = found.candidate_scores.round(6)
         # A job with other proposals must not review the places that an earlier job's answers have shown.
-        random = hashing.generator("review", seed, len(found.pairs))
+        count = len(found.pairs)
+        random = hashing.generator("review", seed, count)
+        rule = DiscoveryRule(fdr, confidence, count, min(review_size, count), of_groups=references is None)
         self._fixed = Commitment(
             fdr=fdr,
             confidence=confidence,
@@ -122,7 +125,7 @@ class Matching:
             content=sha256(keys.tobytes()).hexdigest(),
             proposals=list(zip(own[found.pairs[:, 0]].tolist(), others[found.pairs[:, 1]].tolist(), strict=True)),
             scores=found.scores.round(6).tolist(),
-            sample=random.permutation(len(found.pairs))[:review_size].tolist(),
+            sample=random.permutation(count)[: rule.answers_to_ask()].tolist(),
             candidates=candidates.T.tolist(),
             candidate_scores=candidate_scores.T.tolist(),
             left_out=[table.left_out for table in tables],

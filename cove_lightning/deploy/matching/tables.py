@@ -125,6 +125,6 @@ def _quantised(slices: Iterator[_Slice], name: str, count: int, left_out: dict[i
         example = f"such as row {row} ({left_out[row]})"
         if vectors is None or not usable:
             raise ValueError(f"None of the {count:,} {name} can be matched, {example}.")
-        warn(f"Of the {name}, {len(left_out):,} are never proposed, {example}.", InputWarning)
+        warn(f"Of the {name}, {len(left_out):,} are never proposed, {example}. Rows count from 0.", InputWarning)
     assert vectors is not None
     return UsableRows(vectors[: len(usable)], np.array(usable), dict(sorted(left_out.items())))

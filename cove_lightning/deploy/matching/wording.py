@@ -49,10 +49,12 @@ def promise_of(fixed: Commitment, listed: int, confirmed: int) -> str:
     """Return the sentence for a list of so many pairs."""
     pairs = "pairs within the groups" if fixed.rule.of_groups else "pairs listed"
     limit = "says nothing of true matches that were missed"
+    if not listed:
+        return f"No pair is listed; this {limit}."
     if listed == confirmed:
-        return f"The review confirmed all {listed:,} {pairs}; this {limit}."
+        return f"The review confirmed all the {pairs} ({listed:,}); this {limit}."
     if fixed.confidence is None:
-        sense = f"on average, and at most {200 * fixed.fdr:g}% with {100 * DEFAULT_CONFIDENCE:g}% confidence"
+        sense = f"on average, and at most {min(200 * fixed.fdr, 100):g}% with {100 * DEFAULT_CONFIDENCE:g}% confidence"
     else:
         sense = f"with {100 * fixed.confidence:g}% confidence"
     return (
@@ -73,17 +75,31 @@ def advice_of(fixed: Commitment, right: np.ndarray, cut: int) -> str:
             f"a new job with `review_size={rule.answers_needed()}` or more, that proposes other pairs: "
             f"{_OTHER_PROPOSALS}."
         )
-    if rule.proposals and not cut:
+    if not rule.proposals:
+        return nothing_proposed(fixed)
+    if not cut or not right.any():
         return _why_none_pass(fixed, right, in_order)
     if fixed.capped_at:
         return _cap_of(fixed)
     if isinstance(fixed.next_score, float) and in_order[-max(LEAST_RUN, len(right) // 10) :].all():
+        # A floor that is given also drops the mutual pairs under it, so the advised one must keep those.
+        lower = min([fixed.next_score - 0.1, *(fixed.scores if fixed.rows[1:] else ())])
         return (
             'The answers for the last proposals were all "same", so more matches may score under the floor of '
             f"{fixed.floor:.2f}. To propose those, start a new job with a lower `min_score`, such as "
-            f"{max(fixed.next_score - 0.1, -0.99):.2f}.{_IN_LARGE_GROUPS if fixed.score == Whitened.name else ''}"
-        )
+            f"{max(math.floor(100 * lower) / 100, -0.99):.2f}."
+        ) + (_IN_LARGE_GROUPS if fixed.score == Whitened.name else "")
     return ""
+
+
+def nothing_proposed(fixed: Commitment) -> str:
+    """Return why a matching has no proposals."""
+    if not isinstance(fixed.next_score, float):
+        return "Only one row can be matched, so it has no duplicates."
+    return (
+        f"No pair reaches the floor of {fixed.floor:g}: the best scores {fixed.next_score:.3f}. If there should be "
+        "matches, give a `min_score` under that, or compare other columns."
+    )
 
 
 def _why_none_pass(fixed: Commitment, right: np.ndarray, in_order: np.ndarray) -> str:
@@ -92,9 +108,14 @@ def _why_none_pass(fixed: Commitment, right: np.ndarray, in_order: np.ndarray) -
         f"No part of the list passes: {(~right).sum():,} of the {len(right):,} answers were not a match, "
         f"{(~best).sum():,} of them among the best {len(best):,}."
     )
-    scores = np.array(fixed.scores)[fixed.places]
+    scores = np.array(fixed.scores)
+    if isinstance(fixed.join_ends, list):  # the floor cuts whole joins, by their mean scores
+        sizes = np.diff(fixed.join_ends, prepend=0)
+        scores = (np.add.reduceat(scores, np.cumsum(sizes) - sizes) / sizes).repeat(sizes)
+    scores = scores[fixed.places]
+    floor = fixed.floor if isinstance(fixed.floor, float) else -1
     above_wrong = math.floor(100 * scores[~right].max(initial=1 if right.all() else -1) + 1) / 100
-    if above_wrong < 1 and (scores >= above_wrong).any():
+    if floor + 0.01 < above_wrong < 1 and (scores >= above_wrong).any():
         return (
             f'{found} Those that score {above_wrong:g} or more were all "same". Start a new job with '
             f"`min_score={above_wrong:g}`, so that matches are a larger share of what it proposes."
