@@ -78,10 +78,10 @@ class Matching:
 
     Example:
         >>> import torch
-        >>> matching = Matching(torch.eye(100), torch.eye(100).roll(1, dims=0), review_size=30)
+        >>> matching = Matching(torch.eye(100), torch.eye(100).roll(1, dims=0), review_size=40)
         >>> found = matching.decide([(probe + 1) % 100 == reference for probe, reference in matching.to_review])
         >>> len(found.pairs), int(found.reviewed.sum())
-        (100, 30)
+        (100, 40)
     """
 
     def __init__(
