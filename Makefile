@@ -1,16 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-floors lint
+.PHONY: demo test test-long test-quick test-floors lint
 
 demo: .venv/installed
 	$(BIN)/cove evaluate
 
 test: .venv/installed
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m "not long"
+
+test-long: .venv/installed
+	$(BIN)/pytest -q -n 2 -m long
 
 test-quick: .venv/installed
-	$(BIN)/pytest -q -n 2 -m "not slow and not download"
+	$(BIN)/pytest -q -n 2 -m "not slow and not download and not long"
 
 test-floors: .venv-floors/installed
 	.venv-floors/bin/pytest -q -n 2

@@ -48,6 +48,7 @@ def test_the_lightning_cli_config_logs_its_keys_and_saves_a_report(recipe):
     assert Report.load(saved).encoder["image_size"] == 112
 
 
+@pytest.mark.long
 def test_fine_tuning_raises_the_guaranteed_tar(recipe):
     printed = recipe("callbacks/fine_tune.py", "--identities", 160, "--epochs", 2)
     before, after, checkpoint = re.search(r"([\d.]+) before, ([\d.]+) in (.*)", printed).groups()
@@ -61,6 +62,7 @@ def base_model():
     return {name: Path(hf_hub_download(BASE, name)).read_bytes() for name in ("config.json", "model.safetensors")}
 
 
+@pytest.mark.long
 def test_the_whole_journey(recipe, base_model, hub):
     hub.add(BASE, base_model)
     with zipfile.ZipFile(shared_file("omniglot.zip")) as archive:

@@ -177,6 +177,7 @@ def test_duplicates_among_saved_embeddings_with_a_table_of_pairs_for_the_person(
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_shops_list_most_of_their_matches(cove):
     folder = shared_file("abt-buy")
     tables = "--data", folder / "Buy.csv", "--references", folder / "Abt.csv", "--encoding", "cp1252"

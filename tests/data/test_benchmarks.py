@@ -47,6 +47,7 @@ def test_sop_keeps_large_ids_and_its_groups(hub, kind):
     assert list(pools["calibration"]["group"]) == ["bicycle", "mug"]
 
 
+@pytest.mark.long
 def test_inshop_on_all_its_ids(hub):
     items = gzip.decompress(shared_file("inshop_item_ids.txt.gz").read_bytes()).decode().split()
     serve(hub, "inshop", data={"item_ID": items, "category2": [item.split("_")[1] for item in items]})
@@ -55,6 +56,7 @@ def test_inshop_on_all_its_ids(hub):
     assert list(map(len, identities(load_benchmark("inshop", paper_identities=True)))) == [4081, 3998]
 
 
+@pytest.mark.long
 def test_the_seeded_pools_are_the_papers(hub):
     serve(hub, "imagenet", validation={"label": list(range(1000)) * 50}, train={"label": [0]})
     calibration, test = identities(load_benchmark("imagenet"))

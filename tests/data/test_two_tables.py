@@ -120,6 +120,7 @@ def test_the_options_belong_to_the_data_and_its_files_stay_private():
 
 @pytest.mark.download
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_shops_as_published(cove):
     folder = shared_file("abt-buy")
     files = {"data": "Buy.csv", "references": "Abt.csv", "matches": "abt_buy_perfectMapping.csv"}

@@ -66,6 +66,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.long
 def test_embeddings_match_the_library_in_any_batch(name):
     documented, make_samples = MODELS[name]
     encoder, samples = load_encoder(name), make_samples()
@@ -119,6 +120,7 @@ def test_e5_takes_a_prompt_for_each_side():
 @pytest.mark.parametrize(
     ("name", "options"), [("google-t5/t5-small", {}), ("distilbert/distilgpt2", {"pooling": "lasttoken"})]
 )
+@pytest.mark.long
 def test_t5_and_a_decoder_match_sentence_transformers(name, options):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Pooling, Transformer

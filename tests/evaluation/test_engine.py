@@ -143,6 +143,7 @@ def test_draws_are_uniform_over_identities_and_their_samples():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_sampled_trials_are_unbiased_and_their_errors_count_the_sampling(monkeypatch):
     embeddings, identities = (each.numpy() for each in noisy(150, each=8))
     options = {"far": 0.05, "num_calibration": 40, "draws": 40, "rules": "cove"}

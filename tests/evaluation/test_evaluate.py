@@ -206,6 +206,7 @@ def test_omniglot_reference_values(omniglot, far, budget, tar, tar_error, oracle
     ],
 )
 @pytest.mark.slow
+@pytest.mark.long
 def test_omniglot_approximate_reference_values(omniglot, options, budget, tar, oracle):
     # Cohort scores vary with the cohort, which the seed picks.
     data = omniglot["embeddings"], omniglot["identities"]

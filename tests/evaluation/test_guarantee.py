@@ -118,6 +118,7 @@ def two_encoders(identities, seed):
     return views, labels
 
 
+@pytest.mark.long
 def test_the_interval_of_a_comparison_covers_the_truth_at_about_its_rate():
     options = {"far": 0.02, "num_calibration": 40, "rules": "cove"}
     views, labels = two_encoders(6000, 0)
