@@ -98,6 +98,11 @@ class Contents:
         added = Part.of(units, hashing.identity_keys(names, self.seed))
         return self._recalibrated(self.enrolled.with_samples(added, names), self.given, [added])
 
+    @property
+    def _is_exposed_to_searches(self) -> bool:
+        """Whether it gives matches and calibrates on its own identities, so that enrolling by search can harm it."""
+        return bool(self.calibrated.depth) and not isinstance(self.calibrated.rule, Strangers)
+
     def with_searched(self, names: Collection[str]) -> "Contents":
         """These contents, of whose identities a search may have picked some more, if the FPIR survives that.
 
@@ -105,8 +110,8 @@ class Contents:
         """
         searched = self.searched.union(names)
         base = len(self.enrolled.keys) - len(searched)
-        room, calibrated = base // BASE_PER_SEARCHED, self.calibrated
-        if names and len(searched) > room and calibrated.depth and not isinstance(calibrated.rule, Strangers):
+        room = base // BASE_PER_SEARCHED
+        if names and len(searched) > room and self._is_exposed_to_searches:
             raise ValueError(
                 f"This gallery calibrates on its own identities, so it takes new ones up to a tenth of its base of "
                 f"{base:,}. That leaves room for {max(room - len(self.searched), 0):,}, and these are {len(names):,}. "
@@ -119,8 +124,7 @@ class Contents:
     def require_sound(self) -> None:
         """Refuse to decide where removals have left a gallery that calibrates mostly on what searches picked."""
         base = len(self.enrolled.keys) - len(self.searched)
-        is_exposed = self.calibrated.depth and not isinstance(self.calibrated.rule, Strangers)
-        if is_exposed and len(self.searched) * LEAST_BASE_PER_SEARCHED > base:
+        if self._is_exposed_to_searches and len(self.searched) * LEAST_BASE_PER_SEARCHED > base:
             raise ValueError(
                 f"This gallery calibrates on its own identities, and a search may have picked {len(self.searched):,} "
                 f"of them beside a base of {base:,}. That hides close pairs, so its FPIR does not hold. Build it again "
