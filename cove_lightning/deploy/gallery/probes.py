@@ -73,15 +73,13 @@ class Probes:
         return Found(matches, torch.from_numpy(scores), torch.from_numpy(p_values), candidates, tied.tolist(), reasons)
 
 
-def embedded(
-    encoder: Any, inputs: Any, batch_size: int, side: str = PROBE
-) -> tuple[Tensor, list[list[Doubt]], list[int]]:
+def embedded(encoder: Any, inputs: Any, batch_size: int) -> tuple[Tensor, list[list[Doubt]], list[int]]:
     """The embeddings, the doubts and the places of those raw inputs that can be read."""
     from cove_lightning.encoders.encoder import embed_with_doubts
     from cove_lightning.encoders.inputs.decoded import require_list
 
-    require_list(inputs, f"{side}s")
-    embeddings, known = embed_with_doubts(encoder, inputs, batch_size, side, skip=True)
+    require_list(inputs, "probes")
+    embeddings, known = embed_with_doubts(encoder, inputs, batch_size, PROBE, skip=True)
     # A probe's answer must not depend on the others of its call.
     passed_over = {Doubt.SHARED, Doubt.NOT_FINITE}
     own = [sorted(set(each) - passed_over) for each in known.doubts]

@@ -49,7 +49,7 @@ def usable_rows(tables: Mapping[str, Any], encoder: Any) -> list[UsableRows]:
     for side, given in tables.items():
         if side in raw:
             require_list(given, f"{side}s")
-        counts[side] = len(given["embeddings"] if isinstance(given, Mapping) else given)
+        counts[side] = len(arguments.embeddings_in(given))
         require_row_count(f"{side}s", counts[side])
     found = []
     for side, given in tables.items():
@@ -73,7 +73,7 @@ def _holds_embeddings(given: Any) -> bool:
 
 
 def _sliced(given: Any, name: str) -> Iterator[_Slice]:
-    matrix = exact.as_matrix(given["embeddings"] if isinstance(given, Mapping) else given, name)
+    matrix = exact.as_matrix(arguments.embeddings_in(given), name)
     packed_bits.warn_if_packed(matrix)
     own = arguments.doubts_of(given) or [()] * len(matrix)
     for start in range(0, len(matrix), _ROWS_AT_ONCE):
