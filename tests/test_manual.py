@@ -19,7 +19,7 @@ from cove_lightning.cli.match_files import KeptRows
 from cove_lightning.cli.parser import command_parsers
 from cove_lightning.deploy.gallery.stored import GalleryManifest
 from cove_lightning.deploy.matching.commitment import Commitment
-from cove_lightning.deploy.verifier.manifest import VerifierManifest
+from cove_lightning.deploy.verifier.promise import VerifierManifest
 
 # These need several devices or the real benchmarks, so they are only parsed.
 TOO_LARGE = {"--devices", "--config"}

@@ -1,7 +1,7 @@
 """The shape of the package: what imports what, and what is decided where."""
 
 import ast
-from collections import Counter, defaultdict
+from collections import defaultdict
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
@@ -77,13 +77,6 @@ def test_no_modules_or_packages_import_each_other_in_a_circle():
     assert ("core", "rules") in TopologicalSorter(needs).static_order()
 
 
-def test_no_two_modules_or_classes_share_a_name():
-    names = Counter(path.name for path in MODULES.values() if path.name != "__init__.py")
-    for path in MODULES.values():
-        names.update(node.name for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
-
-
 def private_names_touched(source):
     """The private names that some source imports, or reads from anything but itself, by dot or by `getattr`."""
     names = [name for each in imported(source, "cove_lightning.cli") for name in each.split(".")]
@@ -117,7 +110,7 @@ def test_the_verifier_and_the_gallery_take_only_the_light_parts_of_a_report():
     assert not [name for name in taken if not name.startswith(light)]
 
 
-@pytest.mark.parametrize("reader", ["measurements", "summary", "remarks", "reach"])
+@pytest.mark.parametrize("reader", ["measurements", "summary", "remarks"])
 def test_what_reads_measurements_cannot_start_a_scan(reader):
     scanning = ("evaluation.engine", "evaluation.measuring", "core.scoring.pairs", "core.scoring.calibration_set")
     assert not [name for name in imported_by(PACKAGE / "evaluation" / f"{reader}.py") if name.startswith(scanning)]

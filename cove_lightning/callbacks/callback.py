@@ -110,7 +110,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         check_overlap: bool = True,
     ) -> None:
         split = split or ("random" if calibration_loader is None else "fixed")
-        self._settings = scoring.check_rule(rule, Settings.of_call(locals(), far=options.listed(far)))
+        self._settings = scoring.check_rule(rule, Settings.of_call(locals(), far=options.as_list(far)))
         self._rule = rule
         if (self._settings.split == "fixed") != (calibration_loader is not None):
             raise ValueError(
@@ -129,7 +129,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         # The loaders whose steps give other identities than the labels of their batches, which class names are for.
         self._relabelled: set[int] = set()
         self._resumed, self._is_due = False, True
-        self._schedule = schedule.Schedule(options.whole("every_n_epochs", every_n_epochs, 1))
+        self._schedule = schedule.Schedule(options.check_integer("every_n_epochs", every_n_epochs, 1))
         self._first_batches = FirstBatches()
         self._pause = monitors.Pause()
         self._history = epochs.IdHistory()

@@ -11,8 +11,8 @@ from typing import Any
 from cove_lightning.callbacks.batch_labels import dataset_of
 from cove_lightning.core.options import MODALITIES
 from cove_lightning.core.rows import Rows
+from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import warn
-from cove_lightning.metrics import saved_rows
 from cove_lightning.overlap.record import without_hashes
 from cove_lightning.report.in_checkpoints import weights_at
 from cove_lightning.report.report import Report
@@ -95,7 +95,7 @@ def save(reports: Mapping[str, Report], trainer: Any) -> list[str]:
 def save_embeddings(name: str, rows: Rows, trainer: Any, module: Any) -> None:
     """Save some rows in the same places, as an npz file that gives the same figures."""
     encoder = _encoder(trainer, module)
-    contents = {f"{name}.npz": npz.to_npz(saved_rows.unit_vectors(rows.vectors), rows.labels, encoder)}
+    contents = {f"{name}.npz": npz.to_npz(exact.unit_vectors(rows.vectors), rows.labels, encoder)}
 
     def write(folder: str) -> None:
         if folders.is_url(folder):

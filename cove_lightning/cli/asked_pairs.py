@@ -6,7 +6,7 @@ from typing import Any
 
 from cove_lightning.cli import file_names
 from cove_lightning.cli.requests import Verifying
-from cove_lightning.data.tables import row_lists
+from cove_lightning.data.tables import table_files
 from cove_lightning.deploy.verifier.verifier import Verifier
 from cove_lightning.storage import files
 
@@ -88,7 +88,7 @@ def inputs_of(asked: AskedPairs, request: Verifying, modality: str, output: Path
         except ValueError as error:
             faults.append(str(error))
     if faults:
-        raise ValueError(row_lists.summary("Unreadable samples", faults))
+        raise ValueError(table_files.summary("Unreadable samples", faults))
     return [contents[name] for name in names]
 
 

@@ -17,7 +17,7 @@ from cove_lightning.deploy import threshold
 from cove_lightning.deploy.saved_units import ROLES
 from cove_lightning.deploy.verifier.cells import Reach
 from cove_lightning.deploy.verifier.choosing import HELD_BACK
-from cove_lightning.deploy.verifier.manifest import VERIFIER
+from cove_lightning.deploy.verifier.promise import VERIFIER
 from cove_lightning.deploy.verifier.verifier import Verifier
 from cove_lightning.evaluation.settings import DEFAULT_FARS
 from cove_lightning.report.render import guarantee

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, get_args, get_origin
 from jsonargparse import ArgumentParser, DefaultHelpFormatter
 
 from cove_lightning.core import options
-from cove_lightning.core.declarations import Declaration, Options
+from cove_lightning.core.options import Declaration, Options
 
 _KINDS = {"float": "a number, such as 0.01 or 1e-3", "int": "a whole number", "str": "text"}
 
@@ -23,7 +23,7 @@ class _Help(DefaultHelpFormatter):
         shown = action.default not in (None, False, [], argparse.SUPPRESS) or (
             action.default == 0 and action.nargs != 0
         )
-        default = " ".join(map(str, options.listed(action.default)))
+        default = " ".join(map(str, options.as_list(action.default)))
         return f"{action.help or ''} (default: {default})" if shown else action.help or ""
 
 
@@ -112,7 +112,7 @@ class Parser(ArgumentParser):
         if listed or several:
             flag.setdefault("nargs", "+")
         if option.default is not None:
-            flag["default"] = options.listed(option.default) if listed or several else option.default
+            flag["default"] = options.as_list(option.default) if listed or several else option.default
         heading.add_argument(f"--{name}", *flag.pop("aliases", ()), help=declared.help, **flag)
 
     def _check_value_key(self, action: argparse.Action, value: Any, *arguments: Any, **keywords: Any) -> Any:

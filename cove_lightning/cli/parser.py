@@ -18,7 +18,7 @@ from cove_lightning.cli.requests import (
     Searching,
     Verifying,
 )
-from cove_lightning.core.declarations import Options, option, section, switch
+from cove_lightning.core.options import Options, option, section, switch
 from cove_lightning.evaluation.planning import Planning
 
 

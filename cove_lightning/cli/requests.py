@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cove_lightning.core import options
-from cove_lightning.core.declarations import Options, like, option, section, several, switch, whole
+from cove_lightning.core.options import Options, copy_of, integer_check, list_check, option, section, switch
 from cove_lightning.core.rules import RANKING_RULES
 from cove_lightning.data.choices import Choices
 from cove_lightning.encoders.machine import Machine
@@ -24,7 +24,7 @@ def _share_or_source(name: str, value: Any) -> float | str:
         share = float(value)
     except ValueError:
         return str(value)
-    return options.share("A cohort share", share)
+    return options.check_share("A cohort share", share)
 
 
 def with_own_checkpoint(encoder: str | None, checkpoint: str | None) -> tuple[str | None, str | None]:
@@ -104,7 +104,7 @@ class Run(Options):
     num_calibration: tuple[int, ...] | None = option(
         None,
         "calibration identities; several make a sweep (default: half, 2000 at most)",
-        several(whole(1, options.MAX_CALIBRATION)),
+        list_check(integer_check(1, options.MAX_CALIBRATION)),
     )
     check_overlap: bool = switch("allow labels that are recorded as having trained the encoder", default=True)
     settings: Settings = section(Settings, "evaluation", without=("cohort", "num_calibration"))
@@ -123,25 +123,25 @@ class Run(Options):
 class Calibrating(Options):
     """The making of a verifier."""
 
-    data: str | None = like(Run, "data", _SOURCES)
+    data: str | None = copy_of(Run, "data", _SOURCES)
     output: str = option("cove-verifier", "the folder to write to")
     hold_back: float | None = option(
-        None, "a share of the identities to leave out, which may then be enrolled or tried", options.share
+        None, "a share of the identities to leave out, which may then be enrolled or tried", options.check_share
     )
     identity_per_row: bool = switch("the data has no labels, and no two of its rows or files are of one identity")
-    far: tuple[float, ...] | None = like(Settings, "far", "one FAR to remember, or several to describe it at")
-    confidence: float | None = like(Settings, "confidence")
+    far: tuple[float, ...] | None = copy_of(Settings, "far", "one FAR to remember, or several to describe it at")
+    confidence: float | None = copy_of(Settings, "confidence")
     rule: str | None = option(
         None, "of the promise (default: cove_capped under a confidence)", choices=tuple(RANKING_RULES)
     )
-    template_size: int | None = like(Settings, "template_size")
-    per_group: bool = like(Settings, "per_group")
-    gallery_size: int | None = like(Planning, "gallery_size")
-    score: str = like(Settings, "score")
-    cohort: float | str | None = like(Run, "cohort")
-    cohort_top_k: int | None = like(Settings, "cohort_top_k")
-    seed: int = like(Settings, "seed")
-    check_overlap: bool = like(Run, "check_overlap")
+    template_size: int | None = copy_of(Settings, "template_size")
+    per_group: bool = copy_of(Settings, "per_group")
+    gallery_size: int | None = copy_of(Planning, "gallery_size")
+    score: str = copy_of(Settings, "score")
+    cohort: float | str | None = copy_of(Run, "cohort")
+    cohort_top_k: int | None = copy_of(Settings, "cohort_top_k")
+    seed: int = copy_of(Settings, "seed")
+    check_overlap: bool = copy_of(Run, "check_overlap")
     preparation: Preparation = section(Preparation, "reading the data")
 
 
@@ -157,27 +157,29 @@ class Verifying(Options):
         metavar="PROBE REFERENCE",
     )
     verifier: str = option(None, "a folder or Hub repository", required=True)
-    far: float | None = option(None, "the FAR to keep (default: the verifier's own promise)", options.share)
-    confidence: float | None = like(Settings, "confidence", "keep it with this probability (default: as remembered)")
-    rule: str | None = like(
+    far: float | None = option(None, "the FAR to keep (default: the verifier's own promise)", options.check_share)
+    confidence: float | None = copy_of(Settings, "confidence", "keep it with this probability (default: as remembered)")
+    rule: str | None = copy_of(
         Calibrating, "rule", "(default: the remembered one, or else cove_capped under a confidence)"
     )
     groups: tuple[str, ...] | None = option(
         None, "the probe's and the reference's, if it has groups", nargs=2, metavar="GROUP"
     )
-    probe_in_calibration: bool = like(Settings, "probe_in_calibration")
+    probe_in_calibration: bool = copy_of(Settings, "probe_in_calibration")
     text_files: bool = switch("the texts are in the files named")
     pairs: str | None = option(None, "a table of pairs")
     pair_columns: tuple[str, ...] = option(("probe", "reference"), "of that table", nargs=2, metavar="NAME")
-    encoding: str = like(Choices, "encoding", "of that table")
-    encoder: str | None = like(Model, "encoder", "where the verifier's encoder is now, or your own module:function")
-    checkpoint: str | None = like(Model, "checkpoint", "where the encoder's trained weights are, if they have moved")
-    trust_remote_code: bool = like(Model, "trust_remote_code")
-    batch_size: int = option(32, "samples embedded at once", whole(1))
+    encoding: str = copy_of(Choices, "encoding", "of that table")
+    encoder: str | None = copy_of(Model, "encoder", "where the verifier's encoder is now, or your own module:function")
+    checkpoint: str | None = copy_of(Model, "checkpoint", "where the encoder's trained weights are, if they have moved")
+    trust_remote_code: bool = copy_of(Model, "trust_remote_code")
+    batch_size: int = option(32, "samples embedded at once", integer_check(1))
     output: str | None = option(None, "write the decisions to this CSV file")
     json: bool = switch("print one JSON object for each pair")
     threshold: bool = switch("print a valid fixed cosine threshold instead")
-    gallery_size: int | None = like(Planning, "gallery_size", "with --threshold, for the false accepts of each query")
+    gallery_size: int | None = copy_of(
+        Planning, "gallery_size", "with --threshold, for the false accepts of each query"
+    )
 
 
 # What is saved records its encoder. All that is left to say is where that is now, and whether its code may run.
@@ -188,12 +190,12 @@ RECORDED = tuple(each.name for each in fields(Model) if each.name not in ("encod
 class Auditing(Options):
     """New, labelled data on which to measure a saved verifier."""
 
-    verifier: str = like(Verifying, "verifier")
-    data: str = like(Calibrating, "data", required=True)
-    far: float | None = like(Verifying, "far")
-    confidence: float | None = like(Verifying, "confidence")
-    rule: str | None = like(Verifying, "rule")
-    seed: int = like(Settings, "seed")
+    verifier: str = copy_of(Verifying, "verifier")
+    data: str = copy_of(Calibrating, "data", required=True)
+    far: float | None = copy_of(Verifying, "far")
+    confidence: float | None = copy_of(Verifying, "confidence")
+    rule: str | None = copy_of(Verifying, "rule")
+    seed: int = copy_of(Settings, "seed")
     json: bool = switch("print the figures as one JSON object")
     preparation: Preparation = section(Preparation, "reading the data", without=RECORDED)
 
@@ -218,21 +220,23 @@ class Enrolling(Options):
     remove: tuple[str, ...] | None = option(None, "identities for it to forget, before any are added", metavar="NAME")
     merge: tuple[str, ...] | None = option(None, "names in it that are one identity", metavar="NAME")
     into: str | None = option(None, "the name that they keep (default: the first)", metavar="NAME")
-    fpir: float | None = option(None, "the share of strangers that may get a match (default: 0.01)", options.share)
-    confidence: float | None = like(Settings, "confidence", "keep the FPIR with this probability; needs strangers")
+    fpir: float | None = option(
+        None, "the share of strangers that may get a match (default: 0.01)", options.check_share
+    )
+    confidence: float | None = copy_of(Settings, "confidence", "keep the FPIR with this probability; needs strangers")
     calibration: str | None = option(None, "samples captured like future probes (default: the gallery's own)")
-    matches: str | None = like(Choices, "matches", "a table of the ids of calibration and enrolled rows that match")
-    match_columns: tuple[str, ...] | None = like(
+    matches: str | None = copy_of(Choices, "matches", "a table of the ids of calibration and enrolled rows that match")
+    match_columns: tuple[str, ...] | None = copy_of(
         Choices, "match_columns", "of that table: the calibration ids, the enrolled ids, and perhaps a label"
     )
-    identity_per_row: bool = like(Calibrating, "identity_per_row")
+    identity_per_row: bool = copy_of(Calibrating, "identity_per_row")
     unmatched_are_strangers: bool = switch("calibration rows with no match or identity are known not to be enrolled")
-    reference_encoding: str | None = like(Choices, "reference_encoding", "of the table to enrol, if it differs")
-    score: str = like(Settings, "score")
+    reference_encoding: str | None = copy_of(Choices, "reference_encoding", "of the table to enrol, if it differs")
+    score: str = copy_of(Settings, "score")
     cohort: str | None = option(None, "data of other identities, for the scores whitened, csls and snorm")
-    cohort_top_k: int | None = like(Settings, "cohort_top_k")
-    seed: int = like(Settings, "seed")
-    check_overlap: bool = like(Run, "check_overlap")
+    cohort_top_k: int | None = copy_of(Settings, "cohort_top_k")
+    seed: int = copy_of(Settings, "seed")
+    check_overlap: bool = copy_of(Run, "check_overlap")
     preparation: Preparation = section(Preparation, "reading the data", without=_OF_TRIALS)
 
 
@@ -240,10 +244,10 @@ class Enrolling(Options):
 class Searching(Options):
     """Some probes to look up in a saved gallery."""
 
-    gallery: str = like(Verifying, "verifier")
+    gallery: str = copy_of(Verifying, "verifier")
     data: str = option(None, "the probes: a folder, a table or saved embeddings", required=True)
     output: str = option("cove-matches.csv", "the CSV file to write")
-    top_k: int = option(3, "the nearest identities to list for each probe", whole(1, options.MAX_CANDIDATES))
+    top_k: int = option(3, "the nearest identities to list for each probe", integer_check(1, options.MAX_CANDIDATES))
     preparation: Preparation = section(
         Preparation, "reading the data", without=(*RECORDED, *_OF_TRIALS, *_OF_IDENTITIES[1:], "skip_unreadable")
     )
@@ -256,18 +260,18 @@ class MatchJob(Options):
     data: str | None = option(None, "the rows to match: a table, a folder or saved embeddings")
     references: str | None = option(None, "what to match them with (default: each other, to find duplicates)")
     output: str = option("cove-matching", "the job's folder")
-    fdr: float | None = option(None, "the share of listed pairs that may be wrong (default: 0.05)", options.share)
-    confidence: float | None = like(Settings, "confidence", "keep the FDR of this one list with this probability")
+    fdr: float | None = option(None, "the share of listed pairs that may be wrong (default: 0.05)", options.check_share)
+    confidence: float | None = copy_of(Settings, "confidence", "keep the FDR of this one list with this probability")
     score: str | None = option(None, "how rows are compared (default: whitened)", choices=("whitened", "cosine"))
-    min_score: float | None = option(None, "the least score of a proposal (default: 0.4)", options.cosine)
+    min_score: float | None = option(None, "the least score of a proposal (default: 0.4)", options.check_cosine)
     review_size: int | None = option(
-        None, "the pairs that a person will answer for (default: 200)", whole(1, options.MAX_REVIEWED)
+        None, "the pairs that a person will answer for (default: 200)", integer_check(1, options.MAX_REVIEWED)
     )
-    seed: int | None = option(None, "picks those pairs (default: 0)", whole(0))
+    seed: int | None = option(None, "picks those pairs (default: 0)", integer_check(0))
     answers: str | None = option(None, "the table of answers, from which the matches are listed")
-    matches: str | None = like(Choices, "matches", "a complete table of the true matches, to stand in for a person")
-    match_columns: tuple[str, ...] | None = like(Choices, "match_columns")
-    reference_encoding: str | None = like(Choices, "reference_encoding")
+    matches: str | None = copy_of(Choices, "matches", "a complete table of the true matches, to stand in for a person")
+    match_columns: tuple[str, ...] | None = copy_of(Choices, "match_columns")
+    reference_encoding: str | None = copy_of(Choices, "reference_encoding")
     preparation: Preparation = section(
         Preparation, "reading the data", without=(*_OF_TRIALS, *_OF_IDENTITIES[1:], "skip_unreadable")
     )
@@ -277,7 +281,7 @@ class MatchJob(Options):
 class Exporting(Options):
     """Some data to save as embeddings."""
 
-    data: str = like(Calibrating, "data", required=True)
+    data: str = copy_of(Calibrating, "data", required=True)
     output: str = option("cove-embeddings.npz", "the npz file to write")
     side: str | None = option(None, "embed all samples as probes, or all as references", choices=("probe", "reference"))
     preparation: Preparation = section(Preparation, "reading the data")

@@ -16,7 +16,7 @@ from cove_lightning.data.loaded import Embeddings
 from cove_lightning.data.reading import open_source
 from cove_lightning.data.source import Source
 from cove_lightning.deploy.gallery.gallery import Gallery
-from cove_lightning.deploy.gallery.probes import UNREADABLE
+from cove_lightning.deploy.gallery.results import UNREADABLE
 from cove_lightning.deploy.gallery.stored import GALLERY
 from cove_lightning.report.render import guarantee, pages
 from cove_lightning.storage import files

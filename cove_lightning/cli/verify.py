@@ -9,9 +9,9 @@ from typing import Any
 from cove_lightning.cli import console, preparing, table_output
 from cove_lightning.cli.asked_pairs import inputs_of, read_asked
 from cove_lightning.cli.requests import Verifying
-from cove_lightning.data.tables import row_lists
+from cove_lightning.data.tables import table_files
 from cove_lightning.deploy import threshold
-from cove_lightning.deploy.verifier.manifest import VERIFIER
+from cove_lightning.deploy.verifier.promise import VERIFIER
 from cove_lightning.deploy.verifier.verifier import Verifier
 from cove_lightning.report.render import guarantee, pages
 from cove_lightning.report.render.elements import TableBlock, count_text, rate_text
@@ -96,7 +96,7 @@ def _decide(verifier: Verifier, request: Verifying, output: Path | None) -> dict
             batch_size=request.batch_size,
         )
     except UnreadableError as error:
-        raise ValueError(row_lists.summary("Unreadable samples", error.lines)) from error
+        raise ValueError(table_files.summary("Unreadable samples", error.lines)) from error
     columns = {
         "probe": asked.samples[0],
         "reference": [" + ".join(each) for each in zip(*asked.samples[1:], strict=True)],

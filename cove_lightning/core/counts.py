@@ -4,7 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
-from cove_lightning.core.shapes import Shape
+from cove_lightning.core.budgets import Shape
 
 
 class Calibration(Protocol):

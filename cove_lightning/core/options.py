@@ -1,8 +1,10 @@
-"""The choices and limits of options, and the checks of single values. Free of torch, for the parser's sake."""
+"""Options: their limits, their checks, and the declarations that flags are built from. It imports no torch."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import Field, dataclass, field, fields, replace
+from functools import partial
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 SCORES = ("cosine", "csls", "snorm", "whitened")
 SPLITS = ("random", "fixed", "group")
@@ -26,9 +28,10 @@ MAX_REVIEWED = 10_000
 MAX_CANDIDATES = 1000
 SMALLEST_RATE = 1e-30
 _ERROR_RATES = ("far", "fpir")
+Check = Callable[[str, Any], Any]
 
 
-def share(name: str, value: Any) -> float:
+def check_share(name: str, value: Any) -> float:
     """`value` as a float strictly between 0 and 1. Text is taken because YAML reads `1e-4` as a string."""
     try:
         number = float(value)
@@ -43,7 +46,7 @@ def share(name: str, value: Any) -> float:
     return number
 
 
-def cosine(name: str, value: Any) -> float:
+def check_cosine(name: str, value: Any) -> float:
     """`value` as a float strictly between -1 and 1."""
     if isinstance(value, bool) or not isinstance(value, Real) or not -1 < float(value) < 1:
         raise ValueError(f"{name} must be a number strictly between -1 and 1, found {value!r}.")
@@ -61,7 +64,7 @@ def _shortest_decimal(value: Any) -> float:
     return next((each for each in decimals if float(narrowed(each)) == float(value)), float(value))
 
 
-def whole(name: str, value: Any, least: int, most: int | None = None) -> int:
+def check_integer(name: str, value: Any, least: int, most: int | None = None) -> int:
     """`value` as an int within the given bounds."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise ValueError(f"{name} must be a whole number, found {value!r}.")
@@ -72,34 +75,36 @@ def whole(name: str, value: Any, least: int, most: int | None = None) -> int:
     return int(value)
 
 
-def choice(name: str, value: Any, choices: Collection[str]) -> str:
+def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     """`value`, if it is one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}; found {value!r}.")
     return value
 
 
-def listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     """One value or several, as a list."""
     if hasattr(value, "tolist"):
         if not _is_narrow(value):
-            return listed(value.tolist())
+            return as_list(value.tolist())
         return list((value.to_numpy() if hasattr(value, "to_numpy") else value).reshape(-1))
     return list(value) if isinstance(value, Collection) and not isinstance(value, str) else [value]
 
 
-def cohort_top_k(score: str, value: Any) -> int | None:
+def check_cohort_top_k(score: str, value: Any) -> int | None:
     """The k of adaptive S-norm, which no other score has."""
     if value is None:
         return None
     if score != "snorm":
         raise ValueError(f"cohort_top_k belongs to the snorm score, but the score is {score}.")
-    return whole("cohort_top_k", value, 2, MAX_COHORT)
+    return check_integer("cohort_top_k", value, 2, MAX_COHORT)
 
 
-def precision(value: Any) -> str:
+def check_precision(value: Any) -> str:
     """Lightning's name for a precision, which may be given without its second half."""
-    return choice("precision", {name.split("-")[0]: name for name in PRECISIONS}.get(str(value), value), PRECISIONS)
+    return check_choice(
+        "precision", {name.split("-")[0]: name for name in PRECISIONS}.get(str(value), value), PRECISIONS
+    )
 
 
 def holds_rows(value: Any) -> bool:
@@ -110,3 +115,94 @@ def holds_rows(value: Any) -> bool:
 def no_proof(option: str, other: str) -> str:
     """The refusal of two options under which the guarantee is not proved."""
     return f"There is no proof of the guarantee for `{option}` together with `{other}`. Leave one of them out."
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """`check` takes an option's name and value, and returns the value in built-in types. `flag` is for argparse."""
+
+    help: str
+    check: Check | None
+    flag: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Section:
+    """Options that are held together in one field, less those that the holder declares in its own way."""
+
+    kind: type["Options"]
+    title: str | None
+    without: tuple[str, ...]
+
+
+def option(default: Any, help: str, check: Check | None = None, **flag: Any) -> Any:
+    """A field of `Options`. A default of None means that the option may be left out, and is not checked."""
+    if check is None and "choices" in flag:
+        check = partial(check_choice, choices=flag["choices"])
+    return field(default=default, metadata={Declaration: Declaration(help, check, flag)})
+
+
+def switch(help: str, *, default: bool = False) -> Any:
+    """An option that is on or off."""
+    return option(default, help, lambda _, value: bool(value))
+
+
+def copy_of(owner: type["Options"], name: str, help: str | None = None, **flag: Any) -> Any:
+    """The option that `owner` declares, perhaps with help that suits another command."""
+    original = next(each for each in fields(owner) if each.name == name)
+    declared = original.metadata[Declaration]
+    changed = replace(declared, help=help or declared.help, flag={**declared.flag, **flag})
+    return field(default=original.default, metadata={Declaration: changed})
+
+
+def section(kind: type["Options"], title: str | None = None, *, without: tuple[str, ...] = ()) -> Any:
+    """A field that holds other `Options`, which `--help` lists under `title`."""
+    return field(default_factory=kind, metadata={Section: Section(kind, title, without)})
+
+
+def integer_check(least: int, most: int | None = None) -> Check:
+    """The check of a whole number."""
+    return partial(check_integer, least=least, most=most)
+
+
+def list_check(check: Check) -> Check:
+    """The check of an option that takes one value or several, which become a tuple without repeats."""
+
+    def each(name: str, values: Any) -> tuple[Any, ...]:
+        if not as_list(values):
+            raise ValueError(f"{name} is empty. Give at least one value.")
+        return tuple(dict.fromkeys(check(name, value) for value in as_list(values)))
+
+    return each
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Declared options. They are checked whenever they are made, so holding one means that it is usable."""
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            declared, value = each.metadata.get(Declaration), getattr(self, each.name)
+            if declared and declared.check and not (value is None and each.default is None):
+                object.__setattr__(self, each.name, declared.check(each.name, value))
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any], **changes: Any) -> Self:
+        """These options from a flat mapping that may hold others too, such as a function's arguments."""
+        values, own = {**values, **changes}, {}
+        for each in fields(cls):
+            if inner := each.metadata.get(Section):
+                own[each.name] = inner.kind.among({key: values[key] for key in values if key not in inner.without})
+            elif each.name in values:
+                own[each.name] = values[each.name]
+        return cls(**own)
+
+    @classmethod
+    def declared(cls, title: str | None = None) -> Iterator[tuple[str | None, Field[Any]]]:
+        """Every option, those of sections too, with the title that it is listed under."""
+        for each in fields(cls):
+            if inner := each.metadata.get(Section):
+                nested = inner.kind.declared(inner.title or title)
+                yield from ((heading, member) for heading, member in nested if member.name not in inner.without)
+            elif Declaration in each.metadata:
+                yield title, each

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import hashing
+from cove_lightning.core.budgets import Shape
 from cove_lightning.core.scoring import exact
-from cove_lightning.core.shapes import Shape
 
 NO_UNIT = -1
 

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any, Self
 
 from cove_lightning.core import options
-from cove_lightning.core.declarations import Options, option, switch, whole
+from cove_lightning.core.options import Options, integer_check, option, switch
 
 # The labels that a table may give, and the columns that are read unless a `_column` option names another. A column
 # "side" or "session" often means something else, such as left or right, so those two are found only in the plural.
@@ -44,7 +44,7 @@ class Naming(Enum):
 
 
 def _names(name: str, value: Any) -> tuple[str, ...]:
-    return tuple(str(each) for each in options.listed(value) if each != "")
+    return tuple(str(each) for each in options.as_list(value) if each != "")
 
 
 def _path(name: str, value: Any) -> str:
@@ -56,8 +56,8 @@ class Choices(Options):
     """How to read a source. Free of heavy imports, so that the command line can build it at once."""
 
     modality: str | None = option(None, "what to embed, where the data leaves doubt", choices=options.MODALITIES)
-    identity_depth: int = option(1, "how many levels of folders make an identity", whole(1))
-    session_depth: int | None = option(None, "how many levels of folders make a session", whole(1))
+    identity_depth: int = option(1, "how many levels of folders make an identity", integer_check(1))
+    session_depth: int | None = option(None, "how many levels of folders make a session", integer_check(1))
     identity_column: str = option("identity", "of a table or Hub data set")
     input_column: Sequence[str] | None = option(
         None, "the column of paths, texts, images or clips, or several of texts to join", _names, metavar="NAME"
@@ -87,8 +87,8 @@ class Choices(Options):
     paper_identities: bool = switch("use the paper's In-shop identities")
     check_counts: bool = switch("only warn if a benchmark's counts are off", default=True)
     ignore_identities: Sequence[str] | None = option(None, "labels to leave out, such as -1", metavar="LABEL")
-    max_identities: int | None = option(None, "keep this many identities, for a quick look", whole(1))
-    max_per_identity: int | None = option(None, "keep this many samples of each, on each side", whole(1))
+    max_identities: int | None = option(None, "keep this many identities, for a quick look", integer_check(1))
+    max_per_identity: int | None = option(None, "keep this many samples of each, on each side", integer_check(1))
     seed: int = option(0, "of every random choice")
 
     def __post_init__(self) -> None:

@@ -16,15 +16,14 @@ from cove_lightning.core.doubts import Doubt
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.data import copies, schema
 from cove_lightning.data.source import Source
-from cove_lightning.data.tables import row_lists
+from cove_lightning.data.tables import table_files
 from cove_lightning.encoders import alike
 from cove_lightning.encoders.cache import EmbeddingCache
-from cove_lightning.encoders.collating import require_fit
 from cove_lightning.encoders.embedding import fill_cache
 from cove_lightning.encoders.encoder import Encoder, embed_with_doubts, of_side
 from cove_lightning.encoders.inputs.decoded import CHANGED
 from cove_lightning.encoders.machine import Machine
-from cove_lightning.encoders.preprocessor import cannot_read, count_cut
+from cove_lightning.encoders.preprocessor import cannot_read, count_cut, require_fit
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def _tell_of_unreadable(source: Source, reasons: dict[int, str], skip: bool, cac
     if not reasons:
         return
     lines = [cannot_read(source.names[row], reasons[row]) for row in sorted(reasons)]
-    told = row_lists.summary(f"Empty or unreadable samples in {source.name}", lines, cache)
+    told = table_files.summary(f"Empty or unreadable samples in {source.name}", lines, cache)
     if not skip:
         kept = " Finished embeddings are kept." if cache else ""
         raise ValueError(f"{told}\nMend or remove these, or set `skip_unreadable=True`.{kept}")

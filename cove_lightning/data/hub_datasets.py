@@ -31,7 +31,7 @@ from cove_lightning.data.hub_cache import NotFetchedError
 from cove_lightning.data.source import Source
 from cove_lightning.data.tables import file_parts, label_columns, parquet, vectors
 from cove_lightning.data.tables.headers import column_key
-from cove_lightning.hub.outages import outage_behind
+from cove_lightning.hub.remote import outage_behind
 
 _UNREACHABLE: tuple[type[Exception], ...] = (OfflineModeIsEnabled, *versions.hub_connection_errors())
 _NOT_FETCHED: tuple[type[Exception], ...] = (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, *_UNREACHABLE)

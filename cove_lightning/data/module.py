@@ -17,7 +17,7 @@ from cove_lightning.data import copies, reading, schema
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.source import Source
 from cove_lightning.data.tables import file_parts
-from cove_lightning.encoders.collating import Collator, require_fit
+from cove_lightning.encoders.preprocessor import Collator, require_fit
 
 
 class IdentityDataModule(LightningDataModule):
@@ -49,8 +49,8 @@ class IdentityDataModule(LightningDataModule):
         self._encoder = encoder
         self._choices = Choices(**data_options or {})
         self._sources: dict[tuple[str, ...], Source] = {}
-        self.batch_size = options.whole("batch_size", batch_size, 1)
-        self.num_workers = options.whole("num_workers", num_workers, 0)
+        self.batch_size = options.check_integer("batch_size", batch_size, 1)
+        self.num_workers = options.check_integer("num_workers", num_workers, 0)
 
     @property
     def description(self) -> dict[str, Any] | None:

@@ -1,15 +1,20 @@
 """The one way from a name to a `Source`: the reader that knows it, and then the rows that the options keep."""
 
 import os
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from cove_lightning.core import hashing, labels, options
 from cove_lightning.core.rows import HEADERS, SIDES, plain_sides
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
-from cove_lightning.data import identity_folders, limits, schema
+from cove_lightning.data import identity_folders, schema
 from cove_lightning.data.benchmarks.catalogue import BENCHMARKS
 from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.embeddings import arrays
@@ -77,7 +82,7 @@ def open_source(
         warns: Give its `cautions` as warnings. Without, the caller must tell them.
     """
     if choices.modality is not None:
-        options.choice("modality", choices.modality, options.MODALITIES)
+        options.check_choice("modality", choices.modality, options.MODALITIES)
     path = Path(name).expanduser().absolute()
     if choices.limits or (naming is Naming.ANY and _is_labelled_table(path, choices)):
         naming = Naming.IDENTITIES
@@ -120,7 +125,7 @@ def selected(source: Source, choices: Choices) -> Source:
         keys = hashing.text_keys(ids) if ids else hashing.row_keys(_quantised(source))
         sides = source.labels.get("sides")
         most = choices.max_identities, choices.max_per_identity
-        source = source.take(limits.limited_rows(source.labels["identities"], keys, *most, choices.seed, sides))
+        source = source.take(_limited_rows(source.labels["identities"], keys, *most, choices.seed, sides))
     return replace(source, description=source.description | choices.limits)
 
 
@@ -237,3 +242,26 @@ def _check_labels(source: Source, choices: Choices) -> None:
             f"The column {choices.side_column or 'sides'} of {source.name} holds {unknown[0]!r}, but a side is probe "
             "or reference, or else query or gallery. Write it so or delete such rows, or rename the column."
         )
+
+
+def _limited_rows(
+    identities: Sequence[str],
+    sample_keys: np.ndarray,
+    most_identities: int | None,
+    most_each: int | None,
+    seed: int,
+    sides: Sequence[str] | None = None,
+) -> list[int]:
+    """The rows of a quick first look, counted within each side. A larger limit keeps all that a smaller one kept."""
+    most_each = most_each or len(identities)
+    kept = set(hashing.shuffled(identities, "limit", seed)[:most_identities])
+    runs = list(zip(identities, sides or repeat(None), strict=False))
+    taken: Counter[tuple[str, str | None]] = Counter()
+    rows = []
+    for row in np.argsort(
+        hashing.salted(sample_keys ^ hashing.mix(hashing.text_keys(identities)), "limit", seed)
+    ).tolist():
+        if identities[row] in kept and taken[runs[row]] < most_each:
+            taken[runs[row]] += 1
+            rows.append(row)
+    return sorted(rows)

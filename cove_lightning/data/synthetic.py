@@ -26,8 +26,8 @@ def hub_model(
     >>> embeddings.shape, identities.shape
     ((400, 64), (400,))
     """
-    count = options.whole("num_identities", num_identities, 1)
-    identities = np.repeat(np.arange(count), options.whole("samples_per_identity", samples_per_identity, 1))
+    count = options.check_integer("num_identities", num_identities, 1)
+    identities = np.repeat(np.arange(count), options.check_integer("samples_per_identity", samples_per_identity, 1))
     if not 0 <= hub_share <= 1:
         raise ValueError(f"hub_share must be from 0 to 1, found {hub_share}.")
     random = np.random.default_rng(seed)

@@ -6,13 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from cove_lightning.core import hashing
-from cove_lightning.core.budgets import Guarantee, clopper_pearson_order, least_passing
+from cove_lightning.core.budgets import Guarantee, Shape, clopper_pearson_order, least_passing
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.rules.compared import Disjoint
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.calibration_set import CalibrationSet
 from cove_lightning.core.scoring.scores import Score, Units
-from cove_lightning.core.shapes import Shape
 from cove_lightning.core.warning_classes import warn
 
 # The share of impostors above the k-th highest score varies by about 1 / sqrt(k) of itself.

@@ -19,10 +19,10 @@ from torch.utils.data import DataLoader, Dataset
 from cove_lightning.core import feedback, processes
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.encoders.cache import EmbeddingCache
-from cove_lightning.encoders.collating import Collator
 from cove_lightning.encoders.encoder import Encoder
 from cove_lightning.encoders.machine import Machine
 from cove_lightning.encoders.modes import evaluating, new_tensors_on, without_autocast
+from cove_lightning.encoders.preprocessor import Collator
 
 PART_SAMPLES = 512
 MOST_WORKERS = 8

@@ -21,12 +21,10 @@ from cove_lightning.core.rows import known_side
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 from cove_lightning.encoders import alike
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
-from cove_lightning.encoders.fingerprint import fingerprint
+from cove_lightning.encoders.fingerprint import Snapshot, fingerprint
 from cove_lightning.encoders.inputs.decoded import NEWEST_DECODING, name_of, require_list
-from cove_lightning.encoders.modes import evaluating, new_tensors_on, without_autocast
+from cove_lightning.encoders.modes import PrivateRandomness, evaluating, new_tensors_on, without_autocast
 from cove_lightning.encoders.preprocessor import Batch, Preprocessor, UnreadableError, naming
-from cove_lightning.encoders.randomness import PrivateRandomness
-from cove_lightning.encoders.snapshots import Snapshot
 from cove_lightning.overlap.weights import record_of
 from cove_lightning.storage import files, folders
 
@@ -75,14 +73,14 @@ class Encoder(LightningModule):
         if not isinstance(model, Backbone):
             if transform is None:
                 raise ValueError("Your own module needs a `transform`, from one input to its tensor.")
-            modality = options.choice("modality", modality, options.MODALITIES)
+            modality = options.check_choice("modality", modality, options.MODALITIES)
             recipe = Recipe(
                 library="torch", architecture=type(model).__name__, modality=modality, sampling_rate=sampling_rate
             )
             model = Backbone(model, Steps(transform, stack_by_shape), recipe)
         self.backbone = model
         self.modality = model.recipe.modality
-        self._precision = options.precision(precision)
+        self._precision = options.check_precision(precision)
         self._decoding = NEWEST_DECODING[self.modality]
         self._origin: dict[str, Any] = {"name": name or model.recipe.architecture, "local": False}
         # Set where loading 1 builds this model otherwise. From a description and the backbone to the earlier one.
@@ -264,7 +262,7 @@ def embed_with_doubts(
     require_list(samples, "samples")
     if not len(samples):
         raise ValueError("embed takes a list with at least one sample.")
-    size = max(options.whole("batch_size", batch_size, 1), _CHEAP_BATCH * encoder.backbone.is_cheap)
+    size = max(options.check_integer("batch_size", batch_size, 1), _CHEAP_BATCH * encoder.backbone.is_cheap)
     preprocessor = of_side(encoder, side).preprocessor
     # A data set's column decodes as it is read, so it is never listed whole.
     named = encoder._named(samples)

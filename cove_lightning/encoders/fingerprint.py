@@ -1,25 +1,27 @@
-"""An encoder's embeddings of a few fixed inputs, which show changes that a hash of its weights cannot.
+"""Noticing that a model has changed: a quick snapshot of its tensors, and its embeddings of a few fixed inputs.
 
-Stored verifiers are compared on these inputs, so they must stay as they are.
+Stored verifiers are compared on those inputs, so the inputs must stay as they are.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from hashlib import sha256
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from cove_lightning.core import versions
 from cove_lightning.core.devices import CPU
 from cove_lightning.core.encoder_match import fixed_bytes, same_fingerprint, sketch
 from cove_lightning.encoders.backbone import Backbone, Recipe
-from cove_lightning.encoders.modes import new_tensors_on, without_autocast
+from cove_lightning.encoders.modes import PrivateRandomness, new_tensors_on, without_autocast
 from cove_lightning.encoders.preprocessor import is_out_of_memory
-from cove_lightning.encoders.randomness import PrivateRandomness
 
 # How far a unit embedding may move between machines. Processors round a resized image's pixels differently, and
 # accelerators multiply float32 with fewer bits.
@@ -106,3 +108,42 @@ def _buffers_hash(backbone: Backbone) -> str:
         if isinstance(each, Tensor) and each.dtype in _WHOLE and not name.endswith("num_batches_tracked")
     )
     return sha256(b"".join(digests)).hexdigest()[:16]
+
+
+class Snapshot:
+    """Which modules and tensors a model has, and how often each tensor has been written to.
+
+    Fused optimisers and edits of `.data` write without counting, so the first value of each tensor is watched too.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        # torch's own iterators build every name, at many times the cost of reading these.
+        self._registries = [
+            registry.values()
+            for each in model.modules()
+            for registry in (each._modules, each._parameters, each._buffers)
+        ]
+        self._members = list(chain.from_iterable(self._registries))  # held, so that no new object takes one's id
+        self._tensors = [each for each in self._members if isinstance(each, Tensor)]
+        self._marks = self._read_marks() if all(map(_can_be_watched, self._tensors)) else None
+        views = defaultdict(list)
+        for tensor in filter(Tensor.numel, self._tensors if self._marks else ()):
+            views[tensor.device, tensor.dtype].append(tensor.detach().as_strided((1,), (1,)))
+        self._first_values = [(group, torch.cat(group)) for group in views.values()]
+
+    def is_current(self, model: nn.Module) -> bool:
+        """Whether the model is as it was. Never so for tensors that cannot be watched, such as inference tensors."""
+        if model is not self._model or self._marks is None or self._marks != self._read_marks():
+            return False
+        return all(torch.equal(torch.cat(group), values) for group, values in self._first_values)
+
+    def _read_marks(self) -> list[int]:
+        members = map(id, chain.from_iterable(self._registries))
+        return [*members, *map(Tensor.data_ptr, self._tensors), *map(attrgetter("_version"), self._tensors)]
+
+
+def _can_be_watched(tensor: Tensor) -> bool:
+    """Inference tensors count no writes, and sparse, sharded or meta ones have no plain memory to point at."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and not (tensor.is_inference() or tensor.is_meta or tensor.is_quantized)

@@ -16,13 +16,12 @@ from cove_lightning.core import encoder_match, options
 from cove_lightning.core.devices import CPU
 from cove_lightning.core.encoder_match import OPTIONS, EncoderOptions
 from cove_lightning.core.warning_classes import warn
-from cove_lightning.encoders import alike, checkpoints, places
+from cove_lightning.encoders import alike, checkpoints, request
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.encoder import OPTIONS_FILE, Encoder, differences_from
 from cove_lightning.encoders.families import dispatch, onnx_models, own_models, trigrams
-from cove_lightning.encoders.modes import evaluating, new_tensors_on
+from cove_lightning.encoders.modes import PrivateRandomness, evaluating, new_tensors_on
 from cove_lightning.encoders.preprocessor import is_out_of_memory
-from cove_lightning.encoders.randomness import PrivateRandomness
 from cove_lightning.encoders.request import Request
 from cove_lightning.overlap.record import TrainingRecord
 from cove_lightning.overlap.weights import remember
@@ -77,11 +76,11 @@ def load_encoder(
     arguments = locals()
     choices = {key: arguments[key] for key in (*OPTIONS, "preprocessing")}
     if modality is not None:
-        options.choice("modality", modality, options.MODALITIES)
+        options.check_choice("modality", modality, options.MODALITIES)
     choices["image_size"] = _checked_size(image_size)
     if crop not in (None, 1):
-        choices["crop"] = options.share("crop", crop)
-    precision = options.precision(precision)
+        choices["crop"] = options.check_share("crop", crop)
+    precision = options.check_precision(precision)
     lowered = None if precision == "32-true" else precision
     given = [key for key, value in (choices | {"revision": revision}).items() if value is not None]
     if isinstance(name, Mapping):
@@ -152,7 +151,7 @@ def _checked_size(image_size: Any) -> int | tuple[int, int] | None:
     """One side, or a height and a width. Flags and stored files give those as a list."""
     if image_size is None:
         return None
-    sides = [options.whole("image_size", each, 1, MOST_PIXELS_A_SIDE) for each in options.listed(image_size)]
+    sides = [options.check_integer("image_size", each, 1, MOST_PIXELS_A_SIDE) for each in options.as_list(image_size)]
     if len(sides) not in (1, 2):
         raise ValueError(f"`image_size` is one side, or a height and a width. Found {len(sides)} numbers.")
     return sides[0] if len(sides) == 1 else (sides[0], sides[1])
@@ -193,7 +192,7 @@ def _load(
         recorded = choices.get("recorded", {})
         ask_timm = not (recorded.get("modality") == "text" and recorded.get("name") == name)
         with locks.reading(name), new_tensors_on(CPU):  # a save at the same time would leave files of two models
-            encoder = _published(replace(places.find(name, revision, ask_timm=ask_timm), **choices), weights)
+            encoder = _published(replace(request.find(name, revision, ask_timm=ask_timm), **choices), weights)
     if weights:
         encoder._origin["checkpoint"] = {"name": str(weights), "local": True}
     if encoder.backbone.recipe.library == "onnxruntime" and precision not in (None, "32-true"):

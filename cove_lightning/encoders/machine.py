@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from cove_lightning.core.declarations import Options, option, whole
+from cove_lightning.core.options import Options, integer_check, option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,13 +14,17 @@ class Machine(Options):
         add_to_cache: Write new embeddings to the cache. Otherwise it is only read. Each command decides this itself.
     """
 
-    batch_size: int | None = option(None, "samples embedded at once (default: 32 on a CUDA GPU, else 16)", whole(1))
+    batch_size: int | None = option(
+        None, "samples embedded at once (default: 32 on a CUDA GPU, else 16)", integer_check(1)
+    )
     accelerator: str = option("auto", "Lightning's: cpu, gpu, mps or auto")
     devices: int | str = option("1", "a number of GPUs or CPU processes, a list such as 0,2, or auto")
-    num_nodes: int = option(1, "machines that take part", whole(1))
+    num_nodes: int = option(1, "machines that take part", integer_check(1))
     strategy: str = option("auto", "Lightning's", choices=("auto", "ddp"))
     num_workers: int | None = option(
-        None, "decoding processes for each device (default: spare cores, 8 at most; 0 on macOS and Windows)", whole(0)
+        None,
+        "decoding processes for each device (default: spare cores, 8 at most; 0 on macOS and Windows)",
+        integer_check(0),
     )
     cache_dir: str | None = option(None, "where embeddings are kept (default: in the Hugging Face cache)")
     add_to_cache: bool = True

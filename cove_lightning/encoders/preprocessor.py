@@ -12,15 +12,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from cove_lightning.core import encoder_match
 from cove_lightning.core.devices import CPU
-from cove_lightning.core.doubts import Doubt
+from cove_lightning.core.doubts import Doubt, warn_of
 from cove_lightning.core.encoder_match import fixed_bytes
-from cove_lightning.core.rows import known_side
+from cove_lightning.core.rows import HEADERS, known_side
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps
 from cove_lightning.encoders.inputs.decoded import Decoded
 from cove_lightning.encoders.inputs.texts import decode_text
-from cove_lightning.encoders.modes import new_tensors_on
-from cove_lightning.encoders.randomness import PrivateRandomness
+from cove_lightning.encoders.modes import PrivateRandomness, new_tensors_on
 
 # A speech model's memory grows with the square of a clip's length.
 WINDOW_SECONDS = 30
@@ -307,3 +307,41 @@ def _is_plain(pixels: Any) -> bool:
     if not isinstance(pixels, Tensor) or pixels.ndim != 3 or not pixels.is_floating_point() or pixels[0].numel() < 2:
         return False
     return bool((pixels.amax(dim=(1, 2)) == pixels.amin(dim=(1, 2))).all())
+
+
+@dataclass(frozen=True)
+class Collator:
+    """From rows of a data set to a batch, with one warning for each kind of input that could pass for others.
+
+    With `skip` it neither raises nor warns: the batch has the identity and the reason of each row that was left out
+    under `unreadable`, and each kept row's `doubts`.
+    """
+
+    preprocessor: Any
+    modality: str
+    skip: bool = False
+    _told: set[str] = field(default_factory=set, compare=False)
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        named = [(row[self.modality], row["sample_id"]) for row in rows]
+        if self.preprocessor.sides:
+            read = self.preprocessor.batch_by_side(named, [row["side"] for row in rows], skip=self.skip)
+        else:
+            read = self.preprocessor.batch(named, skip=self.skip)
+        labels = {plural: [rows[row][name] for row in read.rows] for plural, name in HEADERS.items() if name in rows[0]}
+        if self.skip:
+            unreadable = [(rows[row]["identity"], reason) for row, reason in read.unreadable.items()]
+            return {"inputs": read.inputs, **labels, "unreadable": unreadable, "doubts": read.doubts}
+        warn_of(read.names, [[each for each in own if each not in self._told] for own in read.doubts])
+        self._told.update(*read.doubts)
+        return {"inputs": read.inputs, **labels}
+
+
+def require_fit(encoder: Any, modality: str, has_sides: bool) -> None:
+    """Refuse data of another modality than the encoder's, or without sides if it has a prompt for each."""
+    if encoder.modality != modality:
+        raise ValueError(
+            f"The data is {modality}, but the encoder embeds {encoder.modality}. Choose an encoder for {modality}."
+        )
+    if encoder.preprocessor.sides and not has_sides:
+        raise ValueError(encoder_match.NEEDS_SIDES)

@@ -18,7 +18,7 @@ from huggingface_hub.errors import (
 )
 
 from cove_lightning.hub.fetching import similar_path
-from cove_lightning.hub.outages import outage_behind
+from cove_lightning.hub.remote import outage_behind
 from cove_lightning.storage import files
 
 _COMMIT = re.compile("[0-9a-f]{40}")

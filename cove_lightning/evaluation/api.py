@@ -159,7 +159,8 @@ def sweep(embeddings: Any, identities: Any, *, num_calibration: Sequence[int], *
         ValueError: If the data or an option is unusable, or a size is more than the data allows.
     """
     sizes = [
-        options.whole("num_calibration", size, 1, options.MAX_CALIBRATION) for size in options.listed(num_calibration)
+        options.check_integer("num_calibration", size, 1, options.MAX_CALIBRATION)
+        for size in options.as_list(num_calibration)
     ]
     # The largest size is the one that the data may not allow, so it goes first.
     reports = {

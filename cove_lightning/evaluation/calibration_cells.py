@@ -8,11 +8,11 @@ from statistics import median_low
 
 import numpy as np
 
-from cove_lightning.core import impostors
+from cove_lightning.core import trial_pairs
+from cove_lightning.core.budgets import Shape
 from cove_lightning.core.population import NO_UNIT, Population
 from cove_lightning.core.rules import Cove, Rule
 from cove_lightning.core.scoring.scores import Score, Units
-from cove_lightning.core.shapes import Shape
 from cove_lightning.evaluation.settings import Settings
 
 
@@ -91,7 +91,7 @@ class Cell:
     def impostor_pairs(self) -> np.ndarray:
         """For each draw, how many pairs of identities its impostor trials stand for."""
         present = self.population.run_counts > 0
-        return np.array([impostors.identity_pairs(present[self.tried_in(draw)]) for draw in range(len(self.draws))])
+        return np.array([trial_pairs.identity_pairs(present[self.tried_in(draw)]) for draw in range(len(self.draws))])
 
     def part(self, units: np.ndarray, is_reference: np.ndarray | None, share: float) -> "Cell":
         """The cell of some ascending units, under the same draws. A draw that misses a side of it accepts nothing."""

@@ -100,7 +100,7 @@ def compare(
     descriptions = {name: common_encoder(stated.get(name), **each) for name, each in roles.items()}
     first = next((data for data, _ in given.values()), None)
     warn_of_inputs(first.absent(checked.ignore_identities) if first else ())
-    scores = by_score(checked, options.listed(score), settings.get("cohort_top_k"))
+    scores = by_score(checked, options.as_list(score), settings.get("cohort_top_k"))
     looked_up = first.identities() if first and check_overlap else ()
     if baseline is not None:
         require_untrained(descriptions, set(looked_up) - set(checked.ignore_identities or ()))
@@ -141,7 +141,7 @@ def require_untrained(descriptions: Mapping[str, Mapping[str, Any] | None], iden
 
 def by_score(settings: Settings, scores: Sequence[str], cohort_top_k: int | None) -> list[Settings]:
     """Settings for each score that share their draws. `cohort_top_k` applies to `snorm` alone."""
-    scores = list(dict.fromkeys(options.choice("score", score, options.SCORES) for score in scores))
+    scores = list(dict.fromkeys(options.check_choice("score", score, options.SCORES) for score in scores))
     if settings.cohort is None and any(map(needs_cohort, scores)):
         settings = replace(settings, cohort=DEFAULT_COHORT_SHARE)
     return [

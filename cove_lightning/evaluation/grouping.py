@@ -6,7 +6,7 @@ from statistics import median_low
 
 import numpy as np
 
-from cove_lightning.core import hashing, impostors
+from cove_lightning.core import hashing, trial_pairs
 from cove_lightning.core.rules import Cove, Rule
 from cove_lightning.evaluation.calibration_cells import Cell
 
@@ -94,7 +94,7 @@ class Grouping:
 def _crossings(probes: np.ndarray, references: np.ndarray, whole: Cell) -> tuple[dict[tuple[int, int], float], bool]:
     """The pairs of groups to measure and their weights, from each group's identities on each side."""
     two_sided, rows, columns = whole.population.two_sided, np.flatnonzero(probes), np.flatnonzero(references)
-    count = impostors.identity_pairs(np.c_[probes, references][:, : 1 + two_sided] > 0)
+    count = trial_pairs.identity_pairs(np.c_[probes, references][:, : 1 + two_sided] > 0)
     if count <= MOST_CROSSINGS:
         return {(int(g), int(h)): 1.0 for g in rows for h in columns if g < h or (two_sided and g != h)}, False
     random = hashing.generator("crossings", whole.settings.seed)

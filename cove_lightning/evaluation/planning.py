@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cove_lightning.core import options
-from cove_lightning.core.budgets import Guarantee, relative_error
-from cove_lightning.core.declarations import Options, like, option, switch, whole
+from cove_lightning.core.budgets import Guarantee, Shape, relative_error
+from cove_lightning.core.options import Options, copy_of, integer_check, option, switch
 from cove_lightning.core.rules import RULES, Cove, Rule
 from cove_lightning.core.rules.best_score import SEARCH_RULES, SearchRule, Strangers
 from cove_lightning.core.rules.compared import PAC_CONFIDENCE
-from cove_lightning.core.shapes import Shape
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.evaluation.settings import DEFAULT_FARS, Settings
 
@@ -34,19 +33,23 @@ def _zoo_index(name: str, value: float) -> float:
 class Planning(Options):
     """The options of `plan`."""
 
-    far: tuple[float, ...] | None = like(Settings, "far", "the FARs to plan for (default: 1e-1 to 1e-6)")
+    far: tuple[float, ...] | None = copy_of(Settings, "far", "the FARs to plan for (default: 1e-1 to 1e-6)")
     num_calibration: int | None = option(
-        None, "the calibration identities at hand", whole(1, 10**9), aliases=["--identities"]
+        None, "the calibration identities at hand", integer_check(1, 10**9), aliases=["--identities"]
     )
-    confidence: float | None = like(Settings, "confidence")
-    probe_in_calibration: bool = like(Settings, "probe_in_calibration")
+    confidence: float | None = copy_of(Settings, "confidence")
+    probe_in_calibration: bool = copy_of(Settings, "probe_in_calibration")
     zoo_index: float | None = option(
         None, "from a report's diagnostics, for the spread between calibration sets", _zoo_index
     )
-    fpir: tuple[float, ...] | None = like(Settings, "fpir", "plan a search, in which this share of strangers may match")
+    fpir: tuple[float, ...] | None = copy_of(
+        Settings, "fpir", "plan a search, in which this share of strangers may match"
+    )
     two_sided: bool = switch("plan for unlike probes and references, as with two catalogues or with templates")
-    num_groups: int | None = option(None, "plan for a guarantee in each of this many groups of like size", whole(1))
-    gallery_size: int | None = option(None, "for the false accepts to expect of each query", whole(1))
+    num_groups: int | None = option(
+        None, "plan for a guarantee in each of this many groups of like size", integer_check(1)
+    )
+    gallery_size: int | None = option(None, "for the false accepts to expect of each query", integer_check(1))
 
 
 @dataclass(frozen=True)

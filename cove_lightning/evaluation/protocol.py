@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cove_lightning.core import genuine, hashing, options, roles
+from cove_lightning.core import hashing, options, roles, trial_pairs
 from cove_lightning.core.intake import take_in
 from cove_lightning.core.labels import absent_labels
 from cove_lightning.core.options import DEFAULT_COHORT_SHARE
@@ -226,7 +226,7 @@ class Protocol:
                 f"Too few identities: found {counts}{beside}. An evaluation needs at least one to calibrate and two "
                 "others for an impostor trial. Check that the labels name identities, and that all the data arrived."
             )
-        if not len(genuine.having_trials(self.population, self.tried)):
+        if not len(trial_pairs.having_trials(self.population, self.tried)):
             raise ValueError(self._why_no_genuine_trial())
         if self.size > available - self.spared:
             raise ValueError(
@@ -244,7 +244,7 @@ class Protocol:
             self._score.require_directions(vectors, "embeddings", lambda row: f"of {population.named(units[row])[0]!r}")
 
     def _why_no_genuine_trial(self) -> str:
-        if len(genuine.having_trials(replace(self.population, session=None), self.tried)):
+        if len(trial_pairs.having_trials(replace(self.population, session=None), self.tried)):
             cause, cure = "stays within one session", "samples from two sessions. Check `sessions`"
         elif self.population.listed_twice.any():
             cause, cure = "has no probe but its own references", "two different samples. Check `sample_ids`"

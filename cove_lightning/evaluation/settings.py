@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from cove_lightning.core import options
 from cove_lightning.core.budgets import Guarantee, largest_count
-from cove_lightning.core.declarations import Options, option, several, switch, whole
+from cove_lightning.core.options import Options, integer_check, list_check, option, switch
 from cove_lightning.core.rules import DEFAULT_RULES, RULES, Cove, Rule
 
 DEFAULT_FARS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
@@ -23,7 +23,7 @@ LIST_OPTIONS = ("far", "metrics", "score", "cohort_top_k", "seed", *COST_OPTIONS
 
 
 def _rule_names(name: str, value: Any) -> tuple[str, ...]:
-    named = [options.choice("Each rule", rule, (*RULES, "all")) for rule in options.listed(value)]
+    named = [options.check_choice("Each rule", rule, (*RULES, "all")) for rule in options.as_list(value)]
     everyone = [name for name, rule in RULES.items() if not rule.needs_confidence]
     return tuple(everyone if "all" in named else dict.fromkeys([Cove.name, *named]))
 
@@ -34,10 +34,10 @@ def rank_of(metric: str) -> int | None:
 
 
 def _metric_names(name: str, value: Any) -> tuple[str, ...]:
-    asked = [] if value is None else options.listed(value)
+    asked = [] if value is None else options.as_list(value)
     ranks = sorted({rank for each in asked if (rank := rank_of(str(each)))} - {1})
     known = (*METRICS, "map_at_r", "rank<k>", "all")
-    named = {options.choice("Each of `metrics`", each, known) for each in asked if not rank_of(str(each))}
+    named = {options.check_choice("Each of `metrics`", each, known) for each in asked if not rank_of(str(each))}
     if "rank<k>" in named:
         raise ValueError("Give the k of rank<k> as a number, as in rank10.")
     five = [each for each in METRICS if "all" in named or each in asked]
@@ -61,53 +61,55 @@ class Settings(Options):
     """The options of `evaluate` other than its data. `cohort` is the share to hold out."""
 
     far: tuple[float, ...] | None = option(
-        None, "the FARs to guarantee (default: those of 1e-1 to 1e-6 in reach)", several(options.share)
+        None, "the FARs to guarantee (default: those of 1e-1 to 1e-6 in reach)", list_check(options.check_share)
     )
     num_calibration: int | None = option(
-        None, "calibration identities (default: half, 2000 at most)", whole(1, options.MAX_CALIBRATION)
+        None, "calibration identities (default: half, 2000 at most)", integer_check(1, options.MAX_CALIBRATION)
     )
-    draws: int = option(100, "calibration sets to average over", whole(1, options.MAX_DRAWS))
+    draws: int = option(100, "calibration sets to average over", integer_check(1, options.MAX_DRAWS))
     rules: tuple[str, ...] = option(
         DEFAULT_RULES, f"all, or some of {', '.join(RULES)}", _rule_names, choices=(*RULES, "all"), metavar="RULE"
     )
     confidence: float | None = option(
-        None, "keep the FAR of a single calibration set with this probability", options.share
+        None, "keep the FAR of a single calibration set with this probability", options.check_share
     )
     probe_in_calibration: bool = switch("keep the FAR even if the probe's identity calibrates")
     template_size: int | None = option(
-        None, "a reference is the mean of this many samples", whole(1, options.MAX_TEMPLATE)
+        None, "a reference is the mean of this many samples", integer_check(1, options.MAX_TEMPLATE)
     )
     per_group: bool = switch("calibrate each group by itself, so that the FAR holds within each")
     fpir: tuple[float, ...] | None = option(
-        None, "also evaluate a search, in which this share of strangers may get a match", several(options.share)
+        None,
+        "also evaluate a search, in which this share of strangers may get a match",
+        list_check(options.check_share),
     )
-    gallery_size: int | None = option(None, "identities to enrol in that search (default: half)", whole(1))
+    gallery_size: int | None = option(None, "identities to enrol in that search (default: half)", integer_check(1))
     metrics: tuple[str, ...] = option(
         (),
         f"standard metrics, with no guarantee: some of {', '.join(METRICS)}, or all five; map_at_r; any rank<k>",
         _metric_names,
         metavar="METRIC",
     )
-    target_prior: float = option(0.01, "for min_dcf, the share of trials that are true matches", options.share)
+    target_prior: float = option(0.01, "for min_dcf, the share of trials that are true matches", options.check_share)
     miss_cost: float = option(1.0, "for min_dcf, the cost of a missed match", _cost)
     false_accept_cost: float = option(1.0, "for min_dcf, the cost of a false accept", _cost)
     split: str = option("random", "fixed and group measure a shift", choices=options.SPLITS)
     diagnostics: bool = switch("find look-alikes, the worst impostor pairs and likely label errors")
     score: str = option("cosine", "how a pair is scored", choices=options.SCORES)
     cohort: float | None = option(
-        None, "a share of the identities to hold out", lambda _, value: options.share("A cohort share", value)
+        None, "a share of the identities to hold out", lambda _, value: options.check_share("A cohort share", value)
     )
     cohort_top_k: int | None = option(
-        None, "adaptive S-norm: use each unit's k highest cohort scores", whole(2, options.MAX_COHORT)
+        None, "adaptive S-norm: use each unit's k highest cohort scores", integer_check(2, options.MAX_COHORT)
     )
     ignore_identities: tuple[str, ...] | None = option(
         None, "labels to leave out, such as -1", _labels, metavar="LABEL"
     )
-    seed: int = option(0, "of every random choice", whole(0))
+    seed: int = option(0, "of every random choice", integer_check(0))
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        options.cohort_top_k(self.score, self.cohort_top_k)
+        options.check_cohort_top_k(self.score, self.cohort_top_k)
         if self.confidence is not None:
             confident = (name for name, rule in RULES.items() if rule.needs_confidence)
             object.__setattr__(self, "rules", tuple(dict.fromkeys((*self.rules, *confident))))

@@ -25,8 +25,7 @@ from huggingface_hub.errors import (
 
 from cove_lightning.core import versions
 from cove_lightning.core.warning_classes import warn
-from cove_lightning.hub.outages import outage_behind, refusal_behind
-from cove_lightning.hub.remote import CARD, Push, check_repository
+from cove_lightning.hub.remote import CARD, Push, check_repository, outage_behind, refusal_behind
 
 ATTEMPTS = 3
 CONFLICTS = (409, 412)

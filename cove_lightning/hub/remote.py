@@ -1,13 +1,17 @@
-"""Names of repositories, and what may be sent to them."""
+"""Repositories on the Hub: their names, what may be sent, and telling an outage from a refusal."""
 
 import re
 from dataclasses import dataclass, field
+from json import JSONDecodeError
 from typing import Any
 
 from cove_lightning.overlap.record import ENTRIES
 
 CARD = "README.md"
 REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_LONGEST_REASON = 500
+_PAGE = "a web page came in place of the Hub's answer"
+_PAGE_CAUSES = "as from a proxy, a network's login or an outage"
 
 
 @dataclass(frozen=True)
@@ -35,3 +39,54 @@ def without_local_names(source: Any) -> Any:
     return {key: without_local_names(value) for key, value in source.items() if key not in ENTRIES} | (
         {"name": None} if source.get("local") else {}
     )
+
+
+def outage_behind(error: BaseException | None) -> str | None:
+    """A clause that names the outage that led to an error of the Hub's client, or None if none did."""
+    from huggingface_hub.errors import FileMetadataError
+
+    while error is not None:
+        if isinstance(error, FileMetadataError) or (isinstance(error, JSONDecodeError) and "<" in error.doc[:20]):
+            return f"{_PAGE}, {_PAGE_CAUSES}"
+        if (response := getattr(error, "response", None)) is not None:
+            status = response.status_code
+            if status in (402, 429):  # commits and downloads have allowances too, which only the Hub's words name
+                limit = "the Hub's rate limit" if status == 429 else "an allowance on the Hub"
+                hint = ", which is higher after `hf auth login`" if status == 429 else ""
+                return f"{limit} was reached (HTTP {status}){_in_its_words(error) or hint}"
+            # The Hub gives its own refusals a code. A mirror says with a plain page that it lacks something.
+            is_refusal = "X-Error-Code" in response.headers or status in (401, 404)
+            if "html" in response.headers.get("Content-Type", "") and not is_refusal:
+                return f"{_PAGE} (HTTP {status}), {_PAGE_CAUSES}"
+            return f"the Hub is out of service (HTTP {status})" if status >= 500 else None
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def refusal_behind(error: BaseException | None) -> str | None:
+    """A clause that says why the Hub refused, and the way on; or None if no answer of the Hub led to an error."""
+    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+
+    while error is not None and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__ or error.__context__
+    if error is None or error.response is None:
+        return None
+    status = error.response.status_code
+    if isinstance(error, GatedRepoError):
+        return f"it is gated (HTTP {status}). Ask for access on its page, and then run `hf auth login`"
+    # To someone who is not logged in, the Hub answers 401 for a repository that does not exist.
+    if status == 404 or (status == 401 and error.response.request.method != "POST"):
+        return (
+            f"there is no such repository or file, or it is private (HTTP {status}). Check the name and the revision; "
+            "for a private one, or if your token has expired, run `hf auth login`"
+        )
+    if status == 401:
+        return "the Hub did not accept the token (HTTP 401). Run `hf auth login`, or set HF_TOKEN"
+    hint = ". Check that the token may do this there" if status == 403 else ""
+    return f"the Hub refused (HTTP {status}){_in_its_words(error) or hint}"
+
+
+def _in_its_words(error: BaseException) -> str:
+    """The Hub's own reason, to follow a clause, or the empty text. It is one line, whatever the server sent."""
+    words = " ".join(str(getattr(error, "server_message", None) or "").split())
+    return f', and it says "{words[:_LONGEST_REASON].rstrip(".")}"' if words else ""

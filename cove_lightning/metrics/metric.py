@@ -75,7 +75,7 @@ class COVEFAR(Metric):
     ) -> None:
         # A rank with a cached result would stay out of the gather that the others enter.
         super().__init__(**{"compute_with_cache": False, **kwargs})
-        self.far = options.share("far", far)
+        self.far = options.check_share("far", far)
         self._settings = scoring.check_rule(rule, Settings.of_call(locals()))
         self._rule = rule
         self._settings.check_calibration_pool(calibration is not None)
@@ -158,7 +158,7 @@ class COVEFAR(Metric):
 
         Call it on every rank, before the reset.
         """
-        asked = locals() | {"rules": [*options.listed(rules), self._rule]}
+        asked = locals() | {"rules": [*options.as_list(rules), self._rule]}
         settings = Settings.among(vars(self._settings) | asked)
         with self.sync_context(self.dist_sync_fn, should_sync=self._to_sync):
             return self._score(settings, scoring.Effort.FULL).report

@@ -76,7 +76,7 @@ def _dir_key(fpir: float) -> str:
 
 def check_rule(name: str, settings: Settings) -> Settings:
     """The settings, with the rule whose TAR is to be given among their rules. It must be one with a proof."""
-    options.choice("rule", name, [each.name for each in RULES.values() if each.valid])
+    options.check_choice("rule", name, [each.name for each in RULES.values() if each.valid])
     return replace(settings, rules=(*settings.rules, name))
 
 

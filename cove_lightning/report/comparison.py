@@ -6,9 +6,9 @@ from dataclasses import asdict, astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from cove_lightning.core.options import listed
+from cove_lightning.core.options import as_list
 from cove_lightning.hub import remote
-from cove_lightning.report import leaderboard, sharing
+from cove_lightning.report import gaps, sharing
 from cove_lightning.report.gaps import Difference, Gate, SearchDifference
 from cove_lightning.report.in_checkpoints import is_checkpoint
 from cove_lightning.report.records import Code
@@ -62,14 +62,14 @@ class Comparison(terminal.Printable):
         Raises:
             ValueError: If no two of them can be compared.
         """
-        sources = reports if isinstance(reports, Mapping) else {os.fspath(each): each for each in listed(reports)}
+        sources = reports if isinstance(reports, Mapping) else {os.fspath(each): each for each in as_list(reports)}
         loaded, left_out = {}, {}
         for key, source in sources.items():
             try:
                 loaded[key] = _report_of(source, name)
             except (OSError, ValueError) as error:
                 left_out[key] = f"its report cannot be read. {error}".removesuffix(".")
-        left_out |= leaderboard.reasons_to_leave_out(loaded)
+        left_out |= gaps.reasons_to_leave_out(loaded)
         kept = {key: report for key, report in loaded.items() if key not in left_out}
         if len(kept) < 2:
             reasons = "".join(f" {_left_out(key, reason)}" for key, reason in left_out.items())
@@ -77,7 +77,7 @@ class Comparison(terminal.Printable):
         return cls(
             format_version=max(report.format_version for report in kept.values()),
             coverage=headline.COVERAGE,
-            differences=list(leaderboard.unpaired_differences(kept)),
+            differences=list(gaps.unpaired_differences(kept)),
             paired=False,
             left_out=left_out,
             reports=kept,
@@ -208,7 +208,7 @@ class Comparison(terminal.Printable):
         warnings = [
             Text(f"For {name}: {text}", "warning") for name, report in self.reports.items() for text in report.warnings
         ]
-        unchecked = [] if self.paired else leaderboard.without_inputs(self.reports)
+        unchecked = [] if self.paired else gaps.without_inputs(self.reports)
         note = f"Only their labels were checked for {', '.join(unchecked)}, which record no hash of their inputs."
         notes = [Text(note, "note")] if unchecked else []
         return [Text(self._lead(next(iter(self.reports.values()))), "lead"), *warnings, *flattered, *notes]

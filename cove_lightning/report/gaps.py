@@ -1,8 +1,14 @@
-"""The differences between contenders, and the gate that judges them against a baseline."""
+"""The differences between compared reports, and the gate that judges them against a baseline."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
+from math import hypot
 from numbers import Real
+from statistics import NormalDist
+
+from cove_lightning.report.records import Findings
+from cove_lightning.report.render.headline import COVERAGE, cove_rows
 
 
 @dataclass(frozen=True)
@@ -93,3 +99,70 @@ def allowed_drop(baseline: str | None, max_drop: object, names: Collection[str])
     if not isinstance(max_drop, Real) or not 0 <= float(max_drop) < 1:
         raise ValueError(f"`max_drop` is a share of the true matches, from 0 to under 1; found {max_drop!r}.")
     return float(max_drop)
+
+
+def reasons_to_leave_out(reports: Mapping[str, Findings]) -> dict[str, str]:
+    """Say why each report cannot join the largest set in which every two agree. Their order plays no part."""
+    reasons = {}
+    for name, report in reports.items():
+        if not cove_rows(report):
+            reasons[name] = "it has no TAR at a guaranteed FAR"
+        elif report.fingerprint is None:
+            reasons[name] = "it is of a release that recorded no fingerprint, so evaluate it again"
+    usable = {name: reports[name] for name in sorted(reports) if name not in reasons}
+    # A report that records no inputs agrees with any, so those that record theirs lead, and win ties.
+    leaders = sorted(usable, key=lambda name: _inputs_hash(usable[name]) is None)
+    objections = [_objections(usable, leader, row.far) for leader in leaders for row in cove_rows(usable[leader])]
+    return reasons | min(objections, key=len, default={})
+
+
+def without_inputs(reports: Mapping[str, Findings]) -> list[str]:
+    """Return the names of the reports that record no hash of their inputs."""
+    return [name for name, report in reports.items() if _inputs_hash(report) is None]
+
+
+def _objections(reports: Mapping[str, Findings], leader: str, far: float) -> dict[str, str]:
+    """Why each report cannot be ranked beside a leader at one FAR."""
+    reasons = {}
+    for name, report in reports.items():
+        if report.fingerprint != reports[leader].fingerprint:
+            reasons[name] = f"beside {leader}, it has {' and '.join(_unlike(report, reports[leader]))}"
+        elif _inputs_hash(report) not in (None, _inputs_hash(reports[leader])):
+            reasons[name] = f"beside {leader}, it has other inputs under the same labels"
+        elif far not in {row.far for row in cove_rows(report)}:
+            reasons[name] = "it has none of the FARs that the others share"
+    return reasons
+
+
+def unpaired_differences(reports: Mapping[str, Findings]) -> Iterator[Difference]:
+    """The gaps at each FAR that all have. Reports keep no figures by identity, so their errors count as independent."""
+    rows = {name: {row.far: row for row in cove_rows(report)} for name, report in reports.items()}
+    for far in sorted(set.intersection(*map(set, rows.values())), reverse=True):
+        tars = {name: own[far].tar or 0.0 for name, own in rows.items()}
+        for better, worse in combinations(sorted(tars, key=tars.__getitem__, reverse=True), 2):
+            gap = tars[better] - tars[worse]
+            first, second = (rows[name][far].tar_population_error for name in (better, worse))
+            if first is None or second is None:
+                yield Difference(far, better, worse, gap, None, None)
+            else:
+                reach = NormalDist().inv_cdf((1 + COVERAGE) / 2) * hypot(first, second)
+                yield Difference(far, better, worse, gap, gap - reach, gap + reach)
+
+
+def _inputs_hash(report: Findings) -> str | None:
+    """The hash of the images, clips or texts, where that was recorded. That of a file of embeddings is not one."""
+    data = report.data or {}
+    return data.get("sha256") if "modality" in data else None
+
+
+def _unlike(report: Findings, leader: Findings) -> Iterator[str]:
+    assert report.fingerprint
+    assert leader.fingerprint
+    if report.fingerprint.labels != leader.fingerprint.labels:
+        yield f"other labels ({report.counts.samples:,} samples of {report.counts.identities:,} identities)"
+    theirs = leader.settings.protocol
+    settings = [
+        f"{key} {value}, not {theirs[key]}" for key, value in report.settings.protocol.items() if value != theirs[key]
+    ]
+    if report.fingerprint.protocol != leader.fingerprint.protocol:
+        yield f"another protocol ({'; '.join(settings) or 'of another release'})"

@@ -78,7 +78,7 @@ class Report(Findings, terminal.Printable):
                 known = f"Its groups are {names:.300}" if names else "Evaluate with `per_group=True` to get them"
                 raise ValueError(f"The report has no results for the group {name!r}. {known}.")
         for row in rows:
-            if row.rule == rule and math.isclose(row.far, options.share("far", far), rel_tol=1e-12):
+            if row.rule == rule and math.isclose(row.far, options.check_share("far", far), rel_tol=1e-12):
                 return row
         fars = ", ".join(dict.fromkeys(f"{row.far:g}" for row in self.results))
         rules = ", ".join(dict.fromkeys(row.rule for row in self.results))
@@ -87,7 +87,7 @@ class Report(Findings, terminal.Printable):
     def search(self, fpir: float) -> SearchResult:
         """The `SearchResult` at one FPIR. It raises `ValueError` if that FPIR was not evaluated."""
         for row in self.searches:
-            if math.isclose(row.fpir, options.share("fpir", fpir), rel_tol=1e-12):
+            if math.isclose(row.fpir, options.check_share("fpir", fpir), rel_tol=1e-12):
                 return row
         present = ", ".join(f"{row.fpir:g}" for row in self.searches)
         known = f"The report has the FPIRs {present}" if present else "Evaluate with `fpir` to get one"

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from cove_lightning import plan
-from cove_lightning.core.budgets import Guarantee, eligible_pairs, rarely_exceeds
+from cove_lightning.core.budgets import Guarantee, Shape, eligible_pairs, rarely_exceeds
 from cove_lightning.core.rules import RULES, Cove
-from cove_lightning.core.shapes import Shape
 
 
 def test_fewest_identities():

@@ -7,7 +7,7 @@ import torch
 from support import noisy, tied
 
 from cove_lightning import Gallery, Verifier, evaluate
-from cove_lightning.core.scoring import blocks, exact, pair_table, pairs, screening
+from cove_lightning.core.scoring import blocks, calibration_set, exact, pairs, screening
 from cove_lightning.core.scoring.scores import Score
 from cove_lightning.core.scoring.screening import is_worthwhile
 
@@ -104,5 +104,5 @@ def test_counting_each_cosine_gives_the_ranks_of_a_list():
     embeddings = tied(0, 40)[0]
     dots = brute_force.score_matrix(embeddings)
     bars, among = np.unique(dots).astype(np.float32), dots[np.triu_indices(len(dots), 1)]
-    table = pair_table._Counted(Score().units(exact.quantise(torch.tensor(embeddings))))
+    table = calibration_set._Counted(Score().units(exact.quantise(torch.tensor(embeddings))))
     assert table(bars).tolist() == [(among >= bar).sum() for bar in bars]

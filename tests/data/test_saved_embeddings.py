@@ -18,7 +18,6 @@ from cove_lightning import (
     split_by_identity,
 )
 from cove_lightning.core.scoring import exact
-from cove_lightning.metrics import saved_rows
 from cove_lightning.storage import npz
 
 EMBEDDINGS = noisy()[0].numpy()
@@ -206,7 +205,7 @@ def test_cove_embed_keeps_the_labels_and_the_encoder(photos, cove):
 def test_rounded_rows_are_saved_so_that_they_round_to_themselves(width):
     random = torch.Generator().manual_seed(width)
     vectors = exact.quantise(torch.randn(3000, width, generator=random) ** 7 * (torch.arange(3000) > 0)[:, None])
-    assert torch.equal(exact.quantise(torch.from_numpy(saved_rows.unit_vectors(vectors))), vectors)
+    assert torch.equal(exact.quantise(torch.from_numpy(exact.unit_vectors(vectors))), vectors)
 
 
 def test_saving_replaces_only_our_own_file(cove):

@@ -11,7 +11,7 @@ from support import noisy, shared_file, tied
 from cove_lightning import GuaranteeWarning, InputWarning, Matching, load_encoder
 from cove_lightning.core import options
 from cove_lightning.core.scoring import blocks, exact
-from cove_lightning.core.scoring.neighbours import neighbours
+from cove_lightning.core.scoring.nearest import neighbours
 from cove_lightning.core.scoring.scores import Score
 from cove_lightning.deploy.matching.matching import commitment_of
 

@@ -13,7 +13,7 @@ import torch
 from support import ROOT, noisy, tied
 
 from cove_lightning import Verifier
-from cove_lightning.deploy.verifier.manifest import VERIFIER, VerifierManifest
+from cove_lightning.deploy.verifier.promise import VERIFIER, VerifierManifest
 
 STORED = ROOT / "tests" / "stored"
 

@@ -14,9 +14,8 @@ import torch
 from support import labelled, noisy, on_a_line
 
 from cove_lightning import GuaranteeWarning, Verifier, hub_model
-from cove_lightning.core.budgets import eligible_pairs
+from cove_lightning.core.budgets import Shape, eligible_pairs
 from cove_lightning.core.rules import Capped
-from cove_lightning.core.shapes import Shape
 
 
 def units_of(verifier, data):

@@ -8,10 +8,10 @@ import pytest
 from support import lay_out, noisy, tied
 
 from cove_lightning import evaluate, hub_model
-from cove_lightning.core import genuine
+from cove_lightning.core import trial_pairs
+from cove_lightning.core.budgets import Shape
 from cove_lightning.core.rules import RULES
 from cove_lightning.core.scoring import blocks, exact, pairs
-from cove_lightning.core.shapes import Shape
 from cove_lightning.evaluation.engine import bootstrap, graph, ladder, loop, scored_trials
 
 
@@ -149,7 +149,7 @@ def test_sampled_trials_are_unbiased_and_their_errors_count_the_sampling(monkeyp
     options = {"far": 0.05, "num_calibration": 40, "draws": 40, "rules": "cove"}
     whole = [evaluate(embeddings, identities, seed=seed, **options).result(0.05) for seed in range(25)]
     monkeypatch.setattr(ladder, "RUNG_EDGES", 600)
-    monkeypatch.setattr(genuine, "MOST_PAIRS", 150)
+    monkeypatch.setattr(trial_pairs, "MOST_PAIRS", 150)
     reports = [evaluate(embeddings, identities, seed=seed, **options) for seed in range(25)]
     assert "at most 2 of each" in reports[0].notes[0]
     for figure in ("tar", "measured_far"):

@@ -9,9 +9,8 @@ import pytest
 from support import labelled, noisy
 
 from cove_lightning import COVEFAR, Report, Verifier, compare, evaluate, plan
-from cove_lightning.core.budgets import Guarantee
+from cove_lightning.core.budgets import Guarantee, Shape
 from cove_lightning.core.rules import Capped, Cove
-from cove_lightning.core.shapes import Shape
 from cove_lightning.evaluation import grouping
 from cove_lightning.evaluation.engine import bootstrap, loop
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole

@@ -14,7 +14,7 @@ from support import labelled, noisy, tied
 from cove_lightning import Report, compare, evaluate
 from cove_lightning.core.scoring import blocks, exact
 from cove_lightning.core.scoring.scores import make_score
-from cove_lightning.evaluation.standard import all_pairs, ranks, windows
+from cove_lightning.evaluation.standard import all_pairs, curves, ranks
 from cove_lightning.evaluation.standard.curves import Tally
 
 FARS = {"tar_far_3e_1": 0.3, "tar_far_1e_2": 0.01, "tar_far_1e_3": 1e-3}
@@ -55,7 +55,7 @@ def scores_of(embeddings, score="cosine", cohort=None):
 def as_if_large(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK", 48)
     monkeypatch.setattr(all_pairs, "FEW_PAIRS", 0)
-    monkeypatch.setattr(windows, "PILOT_PAIRS", 1 << 14)
+    monkeypatch.setattr(curves, "PILOT_PAIRS", 1 << 14)
     monkeypatch.setattr(ranks, "VALUES_AT_ONCE", 200)
     monkeypatch.setattr(Tally, "HELD", 500)
 
@@ -85,8 +85,8 @@ def test_every_score_and_size_of_identity_with_other_costs(score, identities, ea
 def test_a_figure_is_the_same_alone_in_any_row_order_and_after_a_misleading_pilot(name, as_if_large, monkeypatch):
     embeddings, identities = noisy(60, noise=0.8)
     together = evaluate(embeddings, identities, metrics="all", **QUICK).metrics
-    honest = windows.pilot_scores
-    monkeypatch.setattr(windows, "pilot_scores", lambda *arguments: honest(*arguments) + 8e6)
+    honest = curves.pilot_scores
+    monkeypatch.setattr(curves, "pilot_scores", lambda *arguments: honest(*arguments) + 8e6)
     alone = evaluate(embeddings.flip(0), identities.flip(0), metrics=name, **QUICK).metrics
     assert alone == {key: value for key, value in together.items() if key.startswith(name)}
 

@@ -7,8 +7,8 @@ from math import isqrt
 from typing import TYPE_CHECKING
 
 from cove_lightning.core import budgets
+from cove_lightning.core.budgets import Shape
 from cove_lightning.core.rules.cove import Cove
-from cove_lightning.core.shapes import Shape
 
 if TYPE_CHECKING:
     import numpy as np

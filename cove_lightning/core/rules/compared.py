@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from cove_lightning.core.budgets import Guarantee, clopper_pearson_order, largest_count
+from cove_lightning.core.budgets import Guarantee, Shape, clopper_pearson_order, largest_count
 from cove_lightning.core.rules.cove import Cove, Rule
-from cove_lightning.core.shapes import Shape
 
 if TYPE_CHECKING:
     from cove_lightning.core.counts import Calibration, Experiment

@@ -8,8 +8,7 @@ from math import comb
 from typing import TYPE_CHECKING, ClassVar
 
 from cove_lightning.core import budgets
-from cove_lightning.core.budgets import Guarantee, least_passing
-from cove_lightning.core.shapes import Shape
+from cove_lightning.core.budgets import Guarantee, Shape, least_passing
 
 if TYPE_CHECKING:
     import numpy as np

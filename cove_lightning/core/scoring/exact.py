@@ -69,7 +69,7 @@ def as_matrix(embeddings: Any, name: str = "embeddings") -> Tensor:
             f"{name} must be real, with shape (samples, width); found {embeddings.dtype} with shape "
             f"{tuple(embeddings.shape)}."
         )
-    options.whole(f"The width of {name}", embeddings.shape[1], 1, options.MAX_WIDTH)
+    options.check_integer(f"The width of {name}", embeddings.shape[1], 1, options.MAX_WIDTH)
     # Apple's GPUs have no float64.
     return embeddings.detach().cpu() if embeddings.is_mps else embeddings.detach()
 
@@ -196,3 +196,21 @@ def pooled(vectors: Tensor) -> Tensor:
     # A GPU would multiply by the reciprocal of a plain number, and round otherwise than a CPU.
     length = torch.tensor([size * scale(width)], dtype=torch.float64, device=vectors.device)
     return torch.cat([(part.sum(dim=1, dtype=torch.float64) / length).float() for part in parts])
+
+
+def unit_vectors(vectors: Tensor) -> np.ndarray:
+    """Float32 rows of length 1 that are quantised to these very rows again.
+
+    Scaling alone could carry a large value past the next half. So every value moves outwards, or inwards, by one and
+    the same step, which need not pass a half because the rows that were rounded had the right length.
+    """
+    units, length = np.empty(vectors.shape, dtype=np.float32), scale(vectors.shape[1])
+    size = max(1, CHUNK_VALUES // vectors.shape[1])
+    for start in range(0, len(vectors), size):
+        rows = vectors[start : start + size].cpu().numpy().astype(np.float64)
+        total, excess = np.abs(rows).sum(1, keepdims=True), (rows**2).sum(1, keepdims=True) - length**2
+        signs = np.where((rows == 0) & (excess < 0), 1, np.sign(rows))
+        count = np.abs(signs).sum(1, keepdims=True)
+        step = (np.sqrt(total**2 - count * excess) - total) / count
+        units[start : start + size] = (rows + step * signs) * (total > 0) / length
+    return units

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import options
+from cove_lightning.core.budgets import Shape
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.whitening import Whitening
-from cove_lightning.core.shapes import Shape
 
 CSLS_NEIGHBOURS = 10
 COHORT_BLOCK_VALUES = 1 << 21
@@ -170,18 +170,18 @@ def make_score(
     Args:
         stored: For the whitened score, the map that was fitted on this cohort before.
     """
-    top_k = options.cohort_top_k(options.choice("score", name, _SCORES), top_k)
+    top_k = options.check_cohort_top_k(options.check_choice("score", name, _SCORES), top_k)
     if not needs_cohort(name):
         return Score()
     if cohort is None:
         raise ValueError(f"The {name} score needs a `cohort`: samples of identities outside calibration and trials.")
-    options.whole("The number of cohort units", len(cohort), options.MIN_COHORT, options.MAX_COHORT)
+    options.check_integer("The number of cohort units", len(cohort), options.MIN_COHORT, options.MAX_COHORT)
     if name == Whitened.name:
         return Whitened(cohort, is_reference, whitening=stored or Whitening.fitted_on(cohort))
     fewest, where = len(cohort), ""
     if is_reference is not None:
         fewest, where = min(int(is_reference.sum()), int((~is_reference).sum())), " on one side"
-        options.whole("The number of cohort units on each side", fewest, options.MIN_COHORT)
+        options.check_integer("The number of cohort units on each side", fewest, options.MIN_COHORT)
     if top_k is not None and top_k > fewest:
         raise ValueError(f"cohort_top_k is {top_k}, but the cohort has only {fewest} units{where}.")
     return _SCORES[name](cohort, is_reference, top_k)

@@ -20,7 +20,7 @@ from cove_lightning.data.benchmarks.catalogue import BENCHMARKS, Benchmark
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.source import Source
 from cove_lightning.data.tables import parquet
-from cove_lightning.hub.outages import outage_behind
+from cove_lightning.hub.remote import outage_behind
 
 POOLS = ("calibration", "test")
 
@@ -76,7 +76,7 @@ def load_benchmark(
 
 def read_benchmark(name: str, choices: Choices) -> Source:
     """The chosen pool or both, with a `pool` column."""
-    pools = list(POOLS) if choices.pool is None else [options.choice("pool", choices.pool, POOLS)]
+    pools = list(POOLS) if choices.pool is None else [options.check_choice("pool", choices.pool, POOLS)]
     dataset, calibrates, origin = _load(name, choices)
     names = np.where(calibrates, *POOLS)
     dataset = schema.with_sample_ids(dataset.add_column("pool", names.tolist()))
@@ -87,7 +87,7 @@ def read_benchmark(name: str, choices: Choices) -> Source:
 
 
 def _load(name: str, choices: Choices) -> tuple[datasets.Dataset, np.ndarray, dict[str, Any]]:
-    benchmark = BENCHMARKS[options.choice("The benchmark", name, BENCHMARKS)]
+    benchmark = BENCHMARKS[options.check_choice("The benchmark", name, BENCHMARKS)]
     if choices.paper_identities and name != "inshop":
         raise ValueError(f"paper_identities is for inshop. The paper's identities for {name} are the usual ones.")
     rows = _images(name, benchmark, choices)

@@ -21,7 +21,7 @@ from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.embeddings import label_files
 from cove_lightning.data.source import Source
 from cove_lightning.data.synthetic import hub_model
-from cove_lightning.data.tables import label_columns, parquet, table_files, table_labels, vectors
+from cove_lightning.data.tables import label_columns, parquet, table_files, vectors
 from cove_lightning.data.tables.headers import column_key
 from cove_lightning.storage.npz import COUNTED_IDS, DOUBTS, ENCODER
 
@@ -60,9 +60,9 @@ def read_arrays(name: str, choices: Choices, naming: Naming) -> Source:
     count = len(exact.as_matrix(arrays["embeddings"]))
     source = Source(description={"kind": "embeddings"}, embeddings=arrays["embeddings"], encoder=arrays.get(ENCODER))
     if path.suffix.lower() == ".parquet" and not labelled:
-        keep = table_labels.columns_to_keep(choices, naming)
+        keep = table_files.columns_to_keep(choices, naming)
         table = table_files.read_table(path, (), "`input_column`", choices.encoding, keep=keep, without=vectors.COLUMNS)
-        return table_labels.described(source, table, choices, naming)
+        return table_files.described(source, table, choices, naming)
     labels = {
         role: as_labels(arrays[role], role, count, allow_missing=role == "identities" or not labelled)
         for role in HEADERS

@@ -12,7 +12,7 @@ import numpy as np
 from cove_lightning.core.chains import chain_numbers
 from cove_lightning.core.labels import factorise
 from cove_lightning.data.choices import Choices
-from cove_lightning.data.tables import row_lists
+from cove_lightning.data.tables import table_files
 from cove_lightning.data.tables.listings import plain_word
 from cove_lightning.data.tables.match_tables import Catalogue, read_matches
 from cove_lightning.data.tables.table_files import BINARY_SUFFIXES, Table, first_column, is_table, read_table
@@ -61,7 +61,7 @@ def read_answers(path: Path, labels: Sequence[str], encoding: str) -> list[Answe
     if not known.isdisjoint(pairs) or not lines:
         lines += [f"{path} has no row for {label}. Answer every pair." for label in sorted(known.difference(pairs))]
     if lines:
-        raise ValueError(row_lists.summary("Answers that are missing or cannot be used", lines))
+        raise ValueError(table_files.summary("Answers that are missing or cannot be used", lines))
     return [given[label] for label in labels]
 
 

@@ -16,7 +16,7 @@ from cove_lightning.data import schema
 from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.source import Source
 from cove_lightning.data.suffixes import modality_of_file
-from cove_lightning.data.tables import file_parts, table_labels, vectors
+from cove_lightning.data.tables import file_parts, table_files, vectors
 from cove_lightning.data.tables.headers import column_key
 from cove_lightning.data.tables.table_files import (
     FILE_COLUMNS,
@@ -58,10 +58,10 @@ def read_rows(path: Path, choices: Choices, naming: Naming, embedded: bool | Non
     labelled = naming is Naming.IDENTITIES
     mark = identity_column(path, choices) if labelled else _column_that_marks(path, choices)
     needed = [mark or choices.identity_column]
-    keep = table_labels.columns_to_keep(choices, naming)
+    keep = table_files.columns_to_keep(choices, naming)
     if embedded or (embedded is None and vectors.holds_vectors(path, choices, needed)):
         matrix, table = vectors.read_vector_table(path, choices, needed, keep, allow_empty=naming is Naming.PROBES)
-        return table_labels.described(Source(None, {"kind": "embeddings"}, embeddings=matrix), table, choices, naming)
+        return table_files.described(Source(None, {"kind": "embeddings"}, embeddings=matrix), table, choices, naming)
     named_by = "`identity_column`, or for pairs `pair_columns`" if labelled else "`input_column`"
     names = choices.input_column or ()
     table = read_table(path, needed, named_by, choices.encoding, keep=keep and [*(names or INPUT_COLUMNS), *keep])
@@ -70,7 +70,7 @@ def read_rows(path: Path, choices: Choices, naming: Naming, embedded: bool | Non
     found = samples_of(table, [name for name in names if name not in absent], choices)
     if absent:
         warn(f"{path} has no column {' or '.join(absent)}, so only the others are read.", InputWarning)
-    source = table_labels.described(Source(), table, choices, naming, found.paths)
+    source = table_files.described(Source(), table, choices, naming, found.paths)
     labels = {HEADERS[name]: column for name, column in source.labels.items()} if labelled else {}
     dataset = schema.make_dataset(found.modality, found.inputs, labels.pop("identity", None), **labels)
     keys = {header: key for header, key in table.label_keys(choices).items() if header != "sample_id"}

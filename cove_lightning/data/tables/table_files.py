@@ -1,20 +1,25 @@
 """CSV, TSV, JSON Lines, Parquet and Excel files, as people save them, read into columns."""
 
+import tempfile
 import warnings
 from array import array
+from collections import Counter
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from hashlib import sha256
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from cove_lightning.core import labels as label_rules
+from cove_lightning.core.labels import is_missing, tidy_label
 from cove_lightning.core.rows import HEADERS
 from cove_lightning.core.warning_classes import warn
-from cove_lightning.data.choices import Choices
-from cove_lightning.data.tables import label_columns, parquet, row_lists, text_tables, workbooks
+from cove_lightning.data.choices import Choices, Naming
+from cove_lightning.data.source import Source
+from cove_lightning.data.tables import label_columns, parquet, text_tables, workbooks
 from cove_lightning.data.tables.headers import Row, column_key, names_a_part
 
 BINARY_SUFFIXES = (".parquet", ".xlsx")
@@ -25,6 +30,7 @@ INPUT_COLUMNS = (*FILE_COLUMNS, "image", "audio", "text")
 MOST_ROWS = 10_000_000
 _SHARED_CELLS = 2**17
 _EMPTY = "empty. Fill it in, or delete the row."
+MOST_SHOWN = 10
 
 
 def tidy_path(cell: str) -> str:
@@ -81,7 +87,7 @@ class Table:
         """Raise one error for all the faulty cells of a column, if there are any."""
         if causes:
             lines = [str(self.fault(row, name, cause)) for row, cause in causes.items()]
-            raise ValueError(row_lists.summary(f"Rows whose {name} cannot be used", lines))
+            raise ValueError(summary(f"Rows whose {name} cannot be used", lines))
 
     def texts(self, name: str, *, required: bool = True) -> list[str]:
         """A column as trimmed text. Nothing is read as a number or as missing: "007" and "NA" stay as they are."""
@@ -280,3 +286,62 @@ def unit_of(path: Path) -> str:
 
 def _too_long(path: Path) -> ValueError:
     return ValueError(f"{path} has more than {MOST_ROWS:,} rows, the most that a table may have. Save a part of it.")
+
+
+def summary(what: str, lines: Sequence[str], folder: Path | None = None) -> str:
+    """The first few lines about some rows, and their number. Several are also written to a file, which it names.
+
+    Args:
+        what: What to call the rows, such as "Unreadable samples".
+        lines: One for each row.
+        folder: Where the file goes. By default that is a new temporary folder.
+    """
+    if len(lines) == 1:
+        return lines[0]
+    content = "".join(" ".join(line.splitlines()) + "\n" for line in lines).encode(errors="backslashreplace")
+    try:
+        folder = folder or Path(tempfile.mkdtemp(prefix="cove-"))
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder.absolute() / f"unusable-{sha256(content).hexdigest()[:12]}.txt"
+        path.write_bytes(content)
+        where = f"All are listed in {path}"
+    except OSError as error:  # this must not hide the fault that is being told of
+        where = f"Their list could not be written: {error}"
+    return "\n".join([*lines[:MOST_SHOWN], f"{what}: {len(lines):,}. {where}"])
+
+
+def columns_to_keep(choices: Choices, naming: Naming) -> list[str] | None:
+    """The columns that `described` reads, or None for all."""
+    ids = () if naming is Naming.IDENTITIES else choices.id_column
+    return None if naming is Naming.PROBES else [*choices.label_column_names, *ids]
+
+
+def described(source: Source, table: Table, choices: Choices, naming: Naming, paths: list[str] | None = None) -> Source:
+    """A source of a table's inputs, with the rest of what the table gives. `paths` are the files that it lists."""
+    places = [table.places[row] for row in range(len(table.places))]
+    id_column = choices.id_column[0]
+    has_ids = naming is not Naming.IDENTITIES and (table.find(id_column) or id_column not in Choices.id_column)
+    if naming is Naming.PROBES:
+        cells = table.columns[table.require(id_column)] if has_ids else [None] * len(places)
+        columns = {table.headers[key]: column for key, column in table.columns.items()}
+        return replace(source, names=_distinct_names(cells, places), columns=columns, files=paths or ())
+    labels = table.labels(choices)
+    if naming is Naming.IDENTITIES:
+        table.warn_of_unused(choices)
+    # An empty path is tidied to a dot, which would not lead to its row.
+    listed = [place if path == "." else tidy_label(path) for path, place in zip(paths or (), places, strict=False)]
+    samples = labels.get("sample_ids") or listed
+    ids = table.ids(id_column) if has_ids else samples
+    # Several rows may share an id, as the photos of one product do, and a name must not pass them off as one sample.
+    names = samples or (ids if len(set(ids)) == len(places) else places)
+    return replace(source, labels=labels | ({"sample_ids": names} if ids else {}), names=names, ids=ids)
+
+
+def _distinct_names(cells: list[Any], places: list[str]) -> list[str]:
+    """Each row's id. Every probe gets its answer, so a blank or repeated id is not refused, but gets its place."""
+    ids = ["" if is_missing(cell) else str(cell).strip() for cell in cells]
+    counts = Counter(ids)
+    return [
+        place if not own else own if counts[own] == 1 else f"{own} ({place})"
+        for own, place in zip(ids, places, strict=True)
+    ]

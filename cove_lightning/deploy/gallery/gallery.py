@@ -28,8 +28,7 @@ from cove_lightning.deploy.gallery import calibration as calibrating
 from cove_lightning.deploy.gallery import stored
 from cove_lightning.deploy.gallery.calibration import CalibrationScores
 from cove_lightning.deploy.gallery.contents import Contents
-from cove_lightning.deploy.gallery.probes import Probes, embedded
-from cove_lightning.deploy.gallery.results import Found, ThresholdPair
+from cove_lightning.deploy.gallery.results import Found, Probes, ThresholdPair, embedded
 from cove_lightning.deploy.gallery.roster import Part, Roster
 from cove_lightning.deploy.gallery.stored import GALLERY, GalleryManifest
 from cove_lightning.deploy.gallery.versions_seen import VersionsSeen
@@ -92,7 +91,7 @@ class Gallery(Deployed):
         seed: int = 0,
         check_overlap: bool = True,
     ) -> None:
-        seed = options.whole("seed", seed, 0)
+        seed = options.check_integer("seed", seed, 0)
         rows = _rows_to_enrol(embeddings, identities)
         given = None if calibration is None else calibrating.probes_in(calibration)
         self.encoder = arguments.common_encoder(
@@ -128,7 +127,7 @@ class Gallery(Deployed):
         Raises:
             ValueError: If the embeddings record another encoder, or record none and look like another's.
         """
-        count = options.whole("top_k", top_k, 1, options.MAX_CANDIDATES)
+        count = options.check_integer("top_k", top_k, 1, options.MAX_CANDIDATES)
         is_checked = self._check_origin(probes) if encoder is None else self.encoder is not None
         asked = self._probes(probes, encoder, batch_size)
         contents = self._contents
@@ -332,7 +331,7 @@ class Gallery(Deployed):
     def _configure(
         self, like: Tensor, fpir: float, confidence: float | None, score: str, cohort: Cohort | None, top_k: int | None
     ) -> None:
-        promised = Guarantee(options.share("fpir", fpir), confidence)
+        promised = Guarantee(options.check_share("fpir", fpir), confidence)
         self.fpir = promised.far
         self.confidence = promised.confidence
         self.score = score

@@ -1,9 +1,27 @@
-"""What a gallery answers."""
+"""The result of a search: which probes can be searched, and the answer and the reason that each one gets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
+
+from cove_lightning.core import doubts
+from cove_lightning.core.doubts import Doubt, Gravity
+from cove_lightning.core.rows import PROBE
+from cove_lightning.core.scoring.nearest import Nearest
+from cove_lightning.core.scoring.scores import Score
+from cove_lightning.deploy.gallery.contents import Contents
+
+UNREADABLE = "not searched: it is empty or cannot be read"
+NO_DIRECTION = "not searched: its embedding is missing, zero or not finite"
+OUT_OF_REACH = "the gallery's FPIR is unreachable"
+TOO_FAR = "too many strangers score as high"
+TIED = "another identity has the same score"
+_MILD: dict[str, str] = {doubt: doubt.in_search for doubt in Doubt if doubt.gravity is Gravity.MILD}
+_GRAVE: dict[str, str] = {doubt: doubt.in_search for doubt in Doubt if doubt not in _MILD}
 
 
 class Candidate(NamedTuple):
@@ -40,3 +58,65 @@ class Found:
     candidates: list[list[Candidate]]
     tied: list[bool]
     reasons: list[str]
+
+
+@dataclass(frozen=True)
+class Probes:
+    """The quantised `vectors` of those probes that can be searched, their `places` among all, and a note on each."""
+
+    vectors: Tensor
+    places: Sequence[int]
+    notes: list[str]
+
+    @classmethod
+    def vetted(
+        cls, vectors: Tensor, score: Score, found: Sequence[Sequence[str]], places: Sequence[int], count: int
+    ) -> "Probes":
+        """Of `count` probes, those at `places` could be read, and have these vectors and doubts."""
+        notes, usable = [UNREADABLE] * count, []
+        for row, (place, has_direction) in enumerate(zip(places, ~score.lacks_direction(vectors), strict=True)):
+            own = found[row] if found else ()
+            if grave := [_GRAVE.get(doubt, f"it is flagged as {doubt}") for doubt in own if doubt not in _MILD]:
+                notes[place] = f"not searched: {'; '.join(grave)}"
+            elif has_direction:
+                notes[place] = "; ".join(f"the input was {_MILD[doubt]}" for doubt in own)
+                usable.append(row)
+            else:
+                notes[place] = NO_DIRECTION
+        return cls(vectors if len(usable) == len(vectors) else vectors[usable], [places[row] for row in usable], notes)
+
+    def answered(self, contents: Contents, best: Nearest, top_k: int) -> Found:
+        """The results, from each searched probe's best identities. Those have a second place, which shows a tie."""
+        enrolled, calibrated, count = contents.enrolled, contents.calibrated, len(self.notes)
+        first, second = best.scores[:, 0], best.scores[:, 1]
+        readable = calibrated.samples.units.readable(best.scores)
+        names = enrolled.names_of(best.owners[:, : min(top_k, len(enrolled.keys))]).tolist()
+        scores, p_values = np.full((2, count), np.nan)
+        scores[self.places] = readable[:, 0]
+        p_values[self.places] = calibrated.p_values(first)
+        matches: list[str | None] = [None] * count
+        candidates: list[list[Candidate]] = [[] for _ in range(count)]
+        tied, reasons = np.zeros(count, dtype=bool), list(self.notes)
+        tied[self.places] = (second == first) & (first > -np.inf)
+        no_match = TOO_FAR if calibrated.depth else OUT_OF_REACH
+        is_match = (first > calibrated.threshold).tolist()
+        for place, own, own_scores, matched in zip(self.places, names, readable.tolist(), is_match, strict=True):
+            matches[place] = own[0] if matched else None
+            candidates[place] = list(map(Candidate, own, own_scores))
+            verdict = (TIED if tied[place] else "") if matched else no_match
+            reasons[place] = "; ".join(filter(None, (verdict, reasons[place])))
+        return Found(matches, torch.from_numpy(scores), torch.from_numpy(p_values), candidates, tied.tolist(), reasons)
+
+
+def embedded(encoder: Any, inputs: Any, batch_size: int) -> tuple[Tensor, list[list[Doubt]], list[int]]:
+    """The embeddings, the doubts and the places of those raw inputs that can be read."""
+    from cove_lightning.encoders.encoder import embed_with_doubts
+    from cove_lightning.encoders.inputs.decoded import require_list
+
+    require_list(inputs, "probes")
+    embeddings, known = embed_with_doubts(encoder, inputs, batch_size, PROBE, skip=True)
+    # A probe's answer must not depend on the others of its call.
+    passed_over = {Doubt.SHARED, Doubt.NOT_FINITE}
+    own = [sorted(set(each) - passed_over) for each in known.doubts]
+    doubts.warn_of(known.names, own)
+    return embeddings, own, known.rows

@@ -16,8 +16,7 @@ from cove_lightning.deploy import arguments
 from cove_lightning.deploy.matching import commitment, wording
 from cove_lightning.deploy.matching.commitment import Commitment
 from cove_lightning.deploy.matching.deciding import listed_proposals
-from cove_lightning.deploy.matching.floor import Floor
-from cove_lightning.deploy.matching.proposing import SCORES, propose
+from cove_lightning.deploy.matching.proposing import SCORES, Floor, propose
 from cove_lightning.deploy.matching.tables import usable_rows
 from cove_lightning.storage import folders
 
@@ -97,12 +96,12 @@ class Matching:
         seed: int = 0,
         encoder: Any = None,
     ) -> None:
-        fdr = options.share("fdr", fdr)
-        confidence = None if confidence is None else options.share("confidence", confidence)
-        score = None if score is None else options.choice("score", score, SCORES)
-        min_score = None if min_score is None else options.cosine("min_score", min_score)
-        review_size = options.whole("review_size", review_size, 1, options.MAX_REVIEWED)
-        seed = options.whole("seed", seed, 0)
+        fdr = options.check_share("fdr", fdr)
+        confidence = None if confidence is None else options.check_share("confidence", confidence)
+        score = None if score is None else options.check_choice("score", score, SCORES)
+        min_score = None if min_score is None else options.check_cosine("min_score", min_score)
+        review_size = options.check_integer("review_size", review_size, 1, options.MAX_REVIEWED)
+        seed = options.check_integer("seed", seed, 0)
         arguments.common_encoder(encoder, probes=probes, references=references)
         tables = usable_rows({PROBE: probes} | ({} if references is None else {REFERENCE: references}), encoder)
         keys = np.concatenate([hashing.row_keys(table.vectors.cpu().numpy()) for table in tables])

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from cove_lightning.core import feedback
 from cove_lightning.core.scoring.blocks import Block, entries_above
-from cove_lightning.core.scoring.nearest import NOBODY, Nearest
-from cove_lightning.core.scoring.neighbours import neighbours
+from cove_lightning.core.scoring.nearest import NOBODY, Nearest, neighbours
 from cove_lightning.core.scoring.scores import Units
 
 LARGEST_PART = 2048

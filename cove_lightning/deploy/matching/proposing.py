@@ -8,18 +8,38 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import feedback, hashing, options
-from cove_lightning.core.scoring.nearest import NOBODY, Nearest
-from cove_lightning.core.scoring.neighbours import neighbours
+from cove_lightning.core.scoring.nearest import NOBODY, Nearest, neighbours
 from cove_lightning.core.scoring.scores import Score, Units, Whitened
 from cove_lightning.core.scoring.whitening import Whitening
 from cove_lightning.deploy.matching import joins
-from cove_lightning.deploy.matching.floor import Floor
 from cove_lightning.deploy.matching.parts import Links
 
 SCORES = (Whitened.name, Score.name)
 CANDIDATES = 3
 LEAST_WHITENED_ROWS = 10
 _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 2048, 64
+DEFAULT = 0.4
+
+
+@dataclass(frozen=True)
+class Floor:
+    """The user's `min_score` or else the default, which is lowered as long as at most `reviewable` pairs reach it."""
+
+    min_score: float | None
+    reviewable: int
+
+    @property
+    def highest(self) -> float:
+        """The floor before it is lowered."""
+        return DEFAULT if self.min_score is None else self.min_score
+
+    def among(self, scores: np.ndarray, pairs: np.ndarray) -> float:
+        """Return the floor for some candidates, each of which would propose so many `pairs`."""
+        if self.min_score is not None:
+            return self.min_score
+        order = np.argsort(-scores)
+        too_low = scores[order][np.cumsum(pairs[order]) > self.reviewable].max(initial=-np.inf)
+        return float(scores[scores > too_low].min(initial=DEFAULT))
 
 
 @dataclass(frozen=True, kw_only=True)

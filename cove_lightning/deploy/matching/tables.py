@@ -39,7 +39,7 @@ class UsableRows:
 
 def require_row_count(name: str, count: int) -> None:
     """Refuse a table that is empty or too long."""
-    options.whole(f"The number of {name}", count, 1, options.MAX_MATCHED_ROWS)
+    options.check_integer(f"The number of {name}", count, 1, options.MAX_MATCHED_ROWS)
 
 
 def usable_rows(tables: Mapping[str, Any], encoder: Any) -> list[UsableRows]:
@@ -93,7 +93,7 @@ def _embedded(inputs: Any, side: str, encoder: Any, rows_in_all: int, unreadable
         if not known.rows:
             continue
         most = options.MAX_MATCHED_VALUES // embeddings.shape[1]
-        options.whole(f"At a width of {embeddings.shape[1]:,}, the number of rows in all", rows_in_all, 1, most)
+        options.check_integer(f"At a width of {embeddings.shape[1]:,}, the number of rows in all", rows_in_all, 1, most)
         rows = [start + row for row in known.rows]
         # Whether a row is usable must not depend on the others of its slice.
         own = [sorted(set(each) - {Doubt.SHARED, Doubt.NOT_FINITE}) for each in known.doubts]

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from cove_lightning.core import hashing
+from cove_lightning.core.budgets import Shape
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring.blocks import blocks_of
 from cove_lightning.core.scoring.calibration_set import CalibrationSet
 from cove_lightning.core.scoring.scores import Units
-from cove_lightning.core.shapes import Shape
 from cove_lightning.deploy.verifier.cells import Cells
 
 TRIALS_AT_ONCE = 2048

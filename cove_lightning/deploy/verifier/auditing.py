@@ -7,11 +7,11 @@ from math import isqrt
 import numpy as np
 from scipy.special import betaincinv, ndtri, stdtrit
 
-from cove_lightning.core import genuine
-from cove_lightning.core.impostors import identity_pairs, partners
+from cove_lightning.core import trial_pairs
 from cove_lightning.core.population import Population
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring.scores import Units
+from cove_lightning.core.trial_pairs import identity_pairs, partners
 from cove_lightning.deploy.verifier.accepted_pairs import accepted_pairs, decided
 from cove_lightning.deploy.verifier.cells import Cells
 
@@ -205,10 +205,10 @@ def _rate(accepted: np.ndarray, present: np.ndarray) -> tuple[float, float, int]
 def _tar(
     cells: Cells, rule: Cove, population: Population, everyone: Units, identities: np.ndarray
 ) -> tuple[float | None, tuple[float, float] | None]:
-    units = genuine.sampled_units(
-        population, genuine.having_trials(population, identities), MOST_SAMPLES_EACH, MOST_SAMPLES
+    units = trial_pairs.sampled_units(
+        population, trial_pairs.having_trials(population, identities), MOST_SAMPLES_EACH, MOST_SAMPLES
     )
-    edges = genuine.trials_among(population, everyone, units).renumbered(units)
+    edges = trial_pairs.trials_among(population, everyone, units).renumbered(units)
     if not len(edges):
         return None, None
     owners, accepted = population.identity[edges.left], np.zeros(len(edges))

@@ -67,12 +67,14 @@ def cast(rows: Rows, cohort: Any, score: str, hold_back: float | None, seed: int
         cohort: Its samples, or its share of the identities. A score that needs one takes a share by default. A
             share leaves out its rows that equal those of another role.
     """
-    shares = {} if hold_back is None else {HELD_BACK: options.share("hold_back", hold_back)}
-    if not needs_cohort(options.choice("score", score, options.SCORES)):
+    shares = {} if hold_back is None else {HELD_BACK: options.check_share("hold_back", hold_back)}
+    if not needs_cohort(options.check_choice("score", score, options.SCORES)):
         if cohort is not None:
             raise ValueError(NO_COHORT.format(score))
     elif not options.holds_rows(cohort):
-        shares["cohort"] = options.share("A cohort share", options.DEFAULT_COHORT_SHARE if cohort is None else cohort)
+        shares["cohort"] = options.check_share(
+            "A cohort share", options.DEFAULT_COHORT_SHARE if cohort is None else cohort
+        )
     if sum(shares.values()) >= 1:
         raise ValueError("`hold_back` and `cohort` leave no identities to calibrate on. Lower them.")
     if not shares:
@@ -113,7 +115,7 @@ def from_roles(
 
 def population_of(parts: Mapping[str, Rows], seed: int, template_size: int | None) -> Population:
     """The population of some roles, with a warning for each doubt about their labels."""
-    intake = take_in(parts, options.whole("seed", seed, 0), template_size)
+    intake = take_in(parts, options.check_integer("seed", seed, 0), template_size)
     for warning in intake.doubts:
         warn(warning, InputWarning)
     return intake.population

@@ -1,4 +1,4 @@
-"""What a verifier promises, and which rule a call to it asks for."""
+"""What a verifier promises, which rule a call to it asks for, and how verifier.json stores both."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,8 @@ from cove_lightning.core import options
 from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.rules import RANKING_RULES, Capped, Cove
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
+from cove_lightning.deploy.saved_units import Format, Manifest
+from cove_lightning.overlap.answer import Overlap
 
 
 @dataclass(frozen=True)
@@ -63,4 +65,36 @@ def rule_asked(
 def _rule(name: str | None, guarantee: Guarantee) -> Cove:
     """The named rule. By default it is the capped one under a confidence."""
     name = name or (Cove if guarantee.confidence is None else Capped).name
-    return RANKING_RULES[options.choice("rule", name, RANKING_RULES)](guarantee)
+    return RANKING_RULES[options.check_choice("rule", name, RANKING_RULES)](guarantee)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifierManifest(Manifest):
+    """A verifier that uses a field which changes decisions, as all here do but the last two, is format 2.
+
+    Under the whitened score it is format 3, and with a promise that has no FAR it is format 4.
+
+    Attributes:
+        probes, cohort_probes: With two sides, how many of the units, and of the cohort's, are probes. They come first.
+        groups: Each unit's group, if the groups are calibrated apart.
+        label_hashes: By these an audit knows the calibration identities. They are never pushed.
+        overlap: Whether those identities trained the encoder, if they were looked up.
+    """
+
+    probes: int | None = None
+    cohort_probes: int | None = None
+    groups: list[str] | None = None
+    template_size: int | None = None
+    promise: Promise | None = None
+    label_hashes: tuple[str, ...] = ()
+    overlap: Overlap | None = None
+
+    def format_needed(self) -> int:
+        if self.promise and self.promise.far is None:
+            return 4
+        if self.is_whitened:
+            return 3
+        return 2 if self.probes is not None or self.groups or self.promise else super().format_needed()
+
+
+VERIFIER = Format("verifier", VerifierManifest, newest=4, required="calibration")

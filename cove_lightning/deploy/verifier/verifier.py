@@ -25,8 +25,7 @@ from cove_lightning.deploy.footprint import MANY_ROWS, Footprint
 from cove_lightning.deploy.verifier import auditing, choosing, evidence, recognising
 from cove_lightning.deploy.verifier.cells import IDLE_GROUPS, Cells, Reach
 from cove_lightning.deploy.verifier.choosing import CalibrationUnits
-from cove_lightning.deploy.verifier.manifest import VERIFIER, VerifierManifest
-from cove_lightning.deploy.verifier.promise import Promise, rule_asked
+from cove_lightning.deploy.verifier.promise import VERIFIER, Promise, VerifierManifest, rule_asked
 from cove_lightning.deploy.verifier.trials import AskedTrials, objections_to
 from cove_lightning.overlap.answer import Overlap
 from cove_lightning.overlap.record import look_up
@@ -141,7 +140,7 @@ class Verifier(Deployed):
         )
         arguments.require_sides(verifier.encoder, bool(given["embeddings"].sides))
         if template_size is not None:
-            template_size = options.whole("template_size", template_size, 1, options.MAX_TEMPLATE)
+            template_size = options.check_integer("template_size", template_size, 1, options.MAX_TEMPLATE)
         if groups is not None and not per_group:
             warn("`groups` has no effect on a verifier without `per_group=True`.")
         if has_identities(cohort):
@@ -151,7 +150,7 @@ class Verifier(Deployed):
             warn(message, InputWarning)
         given = {role: rows.without(ignored) for role, rows in given.items()}
         rows = given.pop("embeddings")
-        parts = choosing.cast(rows, cohort, score, hold_back, options.whole("seed", seed, 0)) | given
+        parts = choosing.cast(rows, cohort, score, hold_back, options.check_integer("seed", seed, 0)) | given
         overlap = look_up(verifier.encoder, parts["calibration"].identities) if check_overlap else None
         if overlap:
             raise ValueError(str(overlap))
@@ -415,7 +414,7 @@ class Verifier(Deployed):
         promise: Promise | None,
     ) -> None:
         self.num_calibration, self.width = units.vectors.shape
-        options.whole("The number of calibration identities", self.num_calibration, 1, options.MAX_CALIBRATION)
+        options.check_integer("The number of calibration identities", self.num_calibration, 1, options.MAX_CALIBRATION)
         self.two_sided = units.probes is not None
         arguments.require_sides(self.encoder, self.two_sided)
         if cohort:

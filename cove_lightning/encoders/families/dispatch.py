@@ -11,7 +11,7 @@ import torch
 
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.families import vetting
-from cove_lightning.encoders.randomness import PrivateRandomness
+from cove_lightning.encoders.modes import PrivateRandomness
 from cove_lightning.encoders.request import Request
 
 Load = Callable[[Request, dict[str, Any]], Backbone]

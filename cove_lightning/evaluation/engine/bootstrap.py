@@ -3,10 +3,9 @@
 import numpy as np
 
 from cove_lightning.core import hashing
-from cove_lightning.core.budgets import largest_count
+from cove_lightning.core.budgets import Shape, largest_count
 from cove_lightning.core.scoring import pairs
 from cove_lightning.core.scoring.scores import Units
-from cove_lightning.core.shapes import Shape
 
 RESAMPLES = 200
 BOOTSTRAP_QUANTILE = 0.95

@@ -10,11 +10,11 @@ from math import isqrt
 
 import numpy as np
 
-from cove_lightning.core.impostors import identity_pairs, partners
 from cove_lightning.core.population import Population
 from cove_lightning.core.scoring import pairs
 from cove_lightning.core.scoring.calibration_set import kth_highest
 from cove_lightning.core.scoring.pairs import Edges
+from cove_lightning.core.trial_pairs import identity_pairs, partners
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine import scored_trials as sampling
 from cove_lightning.evaluation.engine.scored_trials import Accepted, Trials

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from cove_lightning.core import hashing
-from cove_lightning.core.impostors import identity_pairs
 from cove_lightning.core.population import Population
 from cove_lightning.core.rules import Rule
+from cove_lightning.core.trial_pairs import identity_pairs
 from cove_lightning.evaluation.engine.ladder import Ladder
 from cove_lightning.evaluation.engine.loop import DrawResults
 from cove_lightning.evaluation.measurements import Reweighted

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from cove_lightning.core import genuine, hashing
+from cove_lightning.core import hashing, trial_pairs
 from cove_lightning.core.population import Population
 from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.evaluation.calibration_cells import Cell
@@ -84,9 +84,9 @@ class GenuineTrials(Trials):
 
     def __init__(self, cell: Cell) -> None:
         population = cell.population
-        eligible = genuine.having_trials(population, cell.tried)
-        units = genuine.sampled_units(population, eligible, MOST_SAMPLES_EACH, MOST_UNITS)
-        edges = genuine.trials_among(population, cell.units, units)
+        eligible = trial_pairs.having_trials(population, cell.tried)
+        units = trial_pairs.sampled_units(population, eligible, MOST_SAMPLES_EACH, MOST_UNITS)
+        edges = trial_pairs.trials_among(population, cell.units, units)
         # Sampling can leave an identity only pairs of one session.
         paired = np.isin(population.identity[units], population.identity[units[edges.left]])
         position = paired.cumsum() - 1

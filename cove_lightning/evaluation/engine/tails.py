@@ -4,10 +4,10 @@ import numpy as np
 
 from cove_lightning.core import hashing
 from cove_lightning.core.budgets import relative_error
-from cove_lightning.core.impostors import partners
 from cove_lightning.core.scoring import exact, pairs
 from cove_lightning.core.scoring.calibration_set import CalibrationSet
 from cove_lightning.core.scoring.scores import Score
+from cove_lightning.core.trial_pairs import partners
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine.ladder import ImpostorTrials, Ladder
 from cove_lightning.evaluation.engine.scored_trials import GenuineTrials, Trials

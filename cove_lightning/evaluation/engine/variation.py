@@ -15,7 +15,7 @@ p_i = own_i - s sqrt(r) f_i, the degrees of freedom are (sum p_i^2)^2 / sum p_i^
 
 import numpy as np
 
-from cove_lightning.core.impostors import identity_pairs
+from cove_lightning.core.trial_pairs import identity_pairs
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine.ladder import ImpostorTrials
 from cove_lightning.evaluation.engine.scored_trials import GenuineTrials

@@ -14,7 +14,7 @@ from cove_lightning.core.scoring.pairs import Collector, Edges
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.measurements import StandardMetrics
 from cove_lightning.evaluation.settings import PAIR_METRICS, Settings, rank_of
-from cove_lightning.evaluation.standard import windows
+from cove_lightning.evaluation.standard import curves
 from cove_lightning.evaluation.standard.curves import Tally, Unsettled, everything, read_off
 from cove_lightning.evaluation.standard.ranks import Ranks
 from cove_lightning.report.records import MetricCounts
@@ -118,10 +118,10 @@ def _on_host(block: Tensor, tally: Tally) -> np.ndarray:
 def _tally(cell: Cell, layout: _Layout, genuine: np.ndarray, names: Collection[str]) -> Tally:
     if layout.impostor_pairs <= FEW_PAIRS:
         return Tally(genuine, [everything(genuine.dtype)])
-    pilot = windows.pilot_scores(cell, layout.queries, layout.references)
+    pilot = curves.pilot_scores(cell, layout.queries, layout.references)
     fars = cell.settings.plain_fars(layout.impostor_pairs) if "tar" in names else ()
     weights = cell.settings.cost_weights if "min_dcf" in names else None
-    return Tally(genuine, windows.windows_for(genuine, pilot, fars, "eer" in names, weights))
+    return Tally(genuine, curves.windows_for(genuine, pilot, fars, "eer" in names, weights))
 
 
 def _settled(

@@ -14,7 +14,7 @@ from cove_lightning.core.rows import REFERENCE, Rows, require_same_width
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.scores import Score, make_score, needs_cohort
 from cove_lightning.core.warning_classes import InputWarning, warn
-from cove_lightning.evaluation.engine.separation import Ranked, separation
+from cove_lightning.evaluation.engine.explaining import Ranked, separation
 from cove_lightning.evaluation.measurements import Measurements
 from cove_lightning.evaluation.settings import PAIR_METRICS, Settings
 from cove_lightning.evaluation.standard.curves import Curve, read_off

@@ -11,9 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from cove_lightning.core.budgets import Guarantee, least_passing
+from cove_lightning.core.budgets import Guarantee, Shape, least_passing
 from cove_lightning.core.rules import RULES, Cove, rule_named
-from cove_lightning.core.shapes import Shape
 from cove_lightning.report.records import Findings, Result
 from cove_lightning.report.render import headline, mistakes, score_plots
 from cove_lightning.report.render.elements import far_text

@@ -1,4 +1,4 @@
-"""Which pairs within an identity are genuine trials. They depend on the data and the seed alone."""
+"""Which pairs of samples are genuine trials, and how much the impostor pairs of each identity weigh."""
 
 from bisect import bisect_left
 
@@ -61,3 +61,19 @@ def trials_among(population: Population, everyone: Units, units: np.ndarray) -> 
 def _pair_counts(counts: np.ndarray) -> np.ndarray:
     """From the sizes of each identity's runs to its pairs."""
     return counts.prod(axis=1) if counts.shape[1] == 2 else counts[:, 0] * (counts[:, 0] - 1) // 2
+
+
+def partners(present: np.ndarray) -> np.ndarray:
+    """For each run, the total weight of the other identities' runs that it pairs with.
+
+    Args:
+        present: A weight or a mask, with a row for each identity and a column for each side.
+    """
+    opposite = present[:, ::-1].astype(np.float64)
+    return opposite.sum(axis=0) - opposite
+
+
+def identity_pairs(present: np.ndarray) -> float:
+    """The total weight of the impostor pairs. With two sides, two identities can meet either way round."""
+    first, last = present[:, 0].astype(np.float64), present[:, -1].astype(np.float64)
+    return float(first.sum() * last.sum() - first @ last) / (1 if present.shape[1] == 2 else 2)
