@@ -98,7 +98,7 @@ def on_a_line(*places):
 
 def lay_out(embeddings, identities, groups=None, **options):
     """The input rows of each draw, of the trial pool and of the cohort. Only this much is taken from the package."""
-    protocol = Protocol(RowsByRole(Rows.of(embeddings, identities, groups=groups)), Settings(**options))
+    protocol = Protocol(RowsByRole(Rows.from_embeddings(embeddings, identities, groups=groups)), Settings(**options))
     rows = protocol.population.rows
     return (
         rows[protocol.whole.draws],

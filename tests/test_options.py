@@ -70,7 +70,7 @@ def test_every_option_has_a_flag_with_help(name):
 
 
 def test_flags_become_the_options_that_python_makes():
-    assert parse("evaluate", []).planned == (Run.among({"devices": 1}),)
+    assert parse("evaluate", []).planned == (Run.from_mapping({"devices": 1}),)
     flags = "--seed 3 --cohort 0.3 --num-calibration 20 10 --far 1e-2 --no-check-counts --devices 2 --rules all"
     (run,) = parse("evaluate", flags.split()).planned
     assert run.sweep == [Settings(seed=3, cohort=0.3, far=0.01, rules="all", num_calibration=m) for m in (20, 10)]

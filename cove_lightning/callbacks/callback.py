@@ -25,8 +25,8 @@ from cove_lightning.metrics import scoring
 from cove_lightning.overlap import hash_keys, weights
 from cove_lightning.overlap.record import VALIDATED, TrainingRecord
 from cove_lightning.report import sharing
+from cove_lightning.report.figures import far_key
 from cove_lightning.report.overlap import with_overlap
-from cove_lightning.report.render.elements import far_key
 from cove_lightning.report.report import Report, parse_report
 from cove_lightning.storage import files
 
@@ -110,7 +110,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         check_overlap: bool = True,
     ) -> None:
         split = split or ("random" if calibration_loader is None else "fixed")
-        self._settings = scoring.check_rule(rule, Settings.of_call(locals(), far=options.as_list(far)))
+        self._settings = scoring.check_rule(rule, Settings.from_arguments(locals(), far=options.as_list(far)))
         self._rule = rule
         if (self._settings.split == "fixed") != (calibration_loader is not None):
             raise ValueError(
@@ -349,7 +349,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         for prefix, scored in self._layout(trainer, stage):
             if idle.issuperset(scored.sides):
                 continue
-            outcome = processes.on_first(partial(self._score, trainer, module, prefix, scored, seen))
+            outcome = processes.run_on_first(partial(self._score, trainer, module, prefix, scored, seen))
             if trainer.state.fn == "fit" and not self._has_scored and not monitors.is_debugging(trainer):
                 monitors.require_in_reach(trainer, prefix, outcome)
             for name, value in outcome.values(self._settings).items():
@@ -385,7 +385,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
                 doubts.update(dict.fromkeys(seen[index].warnings, InputWarning))
                 if trainer.state.fn == "fit":
                     doubts.update(dict.fromkeys(self._history.warnings(index, seen[index], parts[-1]), COVEWarning))
-            rows = Rows.joined(parts) if parts[1:] else parts[0]
+            rows = Rows.concatenate(parts) if parts[1:] else parts[0]
             if self._save_embeddings and not trainer.fast_dev_run:
                 outputs.save_embeddings(name, rows, trainer, module)
             return rows

@@ -119,7 +119,7 @@ class LoaderRows:
 
     def rows(self, side: str | None = None) -> Rows:
         """All the rows, with ids, and on one side if that is given."""
-        rows = Rows.joined([batch for share in self.shares for batch in share.batches])
+        rows = Rows.concatenate([batch for share in self.shares for batch in share.batches])
         if side is not None:
             if other := set(rows.sides or ()) - {side}:
                 raise ValueError(

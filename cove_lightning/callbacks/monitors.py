@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from cove_lightning.metrics.scoring import Outcome
-from cove_lightning.report.render.elements import far_key, far_text
+from cove_lightning.report.figures import far_key
+from cove_lightning.report.render.elements import far_text
 
 # With these settings, a monitor passes over a key that is missing. Lightning has no hook for that.
 _IDLE: dict[str, Any] = {"save_top_k": 0, "strict": False, "verbose": False}

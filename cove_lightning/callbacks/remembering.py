@@ -21,7 +21,9 @@ class Recorder:
     def __init__(self, trainer: Any, module: Any) -> None:
         # A resumed run keeps its key, so that an identity which comes again adds no hash.
         earlier = weights.record_of(module).key_ids
-        key = processes.on_first(lambda: next(filter(None, map(hash_keys.find, earlier)), None) or hash_keys.new_key())
+        key = processes.run_on_first(
+            lambda: next(filter(None, map(hash_keys.find, earlier)), None) or hash_keys.new_key()
+        )
         self._key_id = hash_keys.keep(key)
         self._key_ids = [*earlier, self._key_id]
         saves = trainer.is_global_zero and not trainer.fast_dev_run

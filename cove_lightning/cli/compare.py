@@ -14,8 +14,8 @@ from cove_lightning.core.launch import is_first_rank
 from cove_lightning.evaluation.contenders import by_score, compare_rows, contender_name, require_untrained
 from cove_lightning.evaluation.protocol import RowsByRole
 from cove_lightning.report.comparison import Comparison, files_of_comparison
+from cove_lightning.report.figures import cove_rows
 from cove_lightning.report.gaps import allowed_drop
-from cove_lightning.report.render.headline import cove_rows
 from cove_lightning.report.report import files_of_report
 from cove_lightning.storage import folders
 from cove_lightning.storage.reports import COMPARISON, Layout, with_list
@@ -41,7 +41,10 @@ def run(options: Comparing) -> int:
 def _in_brief(comparison: Comparison) -> dict[str, Any]:
     """comparison.json, with each report's TARs and warnings in its place."""
     reports = {
-        name: {"tars": [{"far": row.far, "tar": row.tar} for row in cove_rows(report)], "warnings": report.warnings}
+        name: {
+            "tars": [{"far": row.far, "tar": row.tar} for row in cove_rows(report.results)],
+            "warnings": report.warnings,
+        }
         for name, report in comparison.reports.items()
     }
     return asdict(replace(comparison, reports={})) | {"reports": reports}

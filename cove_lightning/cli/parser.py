@@ -177,7 +177,7 @@ def parse(name: str, arguments: list[str], warn: Callable[[str], None] = warning
     parser = parser_of(name)
     for overridden in parser.check_repeats(arguments, COMMANDS[name].once):
         warn(overridden)
-    return COMMANDS[name].options.among(parser.values(parser.parse_args(arguments)))
+    return COMMANDS[name].options.from_mapping(parser.values(parser.parse_args(arguments)))
 
 
 def _planned(values: Mapping[str, Any]) -> Iterator[Run]:
@@ -189,4 +189,4 @@ def _planned(values: Mapping[str, Any]) -> Iterator[Run]:
             checked = parser.values(parser.parse_object(changes, defaults=False))
         except ValueError as error:
             raise ValueError(f"In run {index}: {error}") from None
-        yield Run.among(values, **checked, **labels)
+        yield Run.from_mapping(values, **checked, **labels)

@@ -152,7 +152,7 @@ def _read(run: Run) -> dict[str, Source]:
 
 def _rows_of(source: Source) -> Rows:
     """Without identities, each row has its own name in their place."""
-    return Rows.of(source.embeddings, **{"identities": source.names} | source.counted_labels)
+    return Rows.from_embeddings(source.embeddings, **{"identities": source.names} | source.counted_labels)
 
 
 def _pools_of(source: Source) -> list[str]:

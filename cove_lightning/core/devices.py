@@ -10,7 +10,7 @@ Value = TypeVar("Value")
 CPU = torch.device("cpu")
 
 
-def scoring_on(device: torch.device, work: Callable[[torch.device], Value]) -> Value:
+def run_scoring(device: torch.device, work: Callable[[torch.device], Value]) -> Value:
     """Run `work` on a CUDA device, the one accelerator that scores exactly, and otherwise on the CPU.
 
     Scores are the same on both, so a card that runs out of memory costs only time.

@@ -34,7 +34,7 @@ class Intake:
     doubts: list[str]
 
 
-def take_in(roles: Mapping[str, Rows], seed: int, template_size: int | None = None) -> Intake:
+def build_population(roles: Mapping[str, Rows], seed: int, template_size: int | None = None) -> Intake:
     """The population of some roles that share no identity."""
     _check(roles)
     batches = list(roles.values())

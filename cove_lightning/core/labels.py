@@ -117,7 +117,9 @@ def check_identities(identities: Iterable[str], *, can_ignore: bool = True) -> l
         + (f" To leave them out, add {label!r} to `ignore_identities`." if can_ignore else "")
         for label in sorted(filter(PLACEHOLDER.fullmatch, distinct))
     ]
-    return doubts + [f"An identity is {cause}" for _, cause, _ in _numeric_faults(distinct)] + _look_alikes(distinct)
+    return (
+        doubts + [f"An identity is {cause}" for _, cause, _ in _numeric_faults(distinct)] + _spelling_warnings(distinct)
+    )
 
 
 def find_damage(identities: Collection[str]) -> tuple[str, str] | None:
@@ -141,16 +143,20 @@ def rounding_of(label: str) -> str | None:
     return None
 
 
-def kinship(label: str) -> str:
+def spelling_key(label: str) -> str:
     """A text that is the same for any two labels that `check_identities` would take for two spellings of one."""
     decimal = _DECIMAL.fullmatch(label)
-    return _gist(decimal[1] if decimal and not decimal[2].strip("0") else label)
+    return _normal_spelling(decimal[1] if decimal and not decimal[2].strip("0") else label)
 
 
-def _look_alikes(identities: Iterable[str]) -> list[str]:
+def _spelling_warnings(identities: Iterable[str]) -> list[str]:
     """Labels that differ only in how they were typed. They are not joined, since some data means the difference."""
     first: dict[str, str] = {}
-    twins = [(twin, label) for label in sorted(identities) if (twin := first.setdefault(_gist(label), label)) != label]
+    twins = [
+        (twin, label)
+        for label in sorted(identities)
+        if (twin := first.setdefault(_normal_spelling(label), label)) != label
+    ]
     return [
         f"Identities that differ from another only in case, spacing or notation: {len(twins):,}, such as {one!r} and "
         f"{other!r}. They count as different. If they are the same, write them in one way."
@@ -158,7 +164,7 @@ def _look_alikes(identities: Iterable[str]) -> list[str]:
     ]
 
 
-def _gist(label: str) -> str:
+def _normal_spelling(label: str) -> str:
     if len(label) < 2 and not label.isdecimal():  # in a set of characters, a and A are two
         return label
     if label.isascii() and label.isalnum():  # most labels, for which the rest is slow and does nothing

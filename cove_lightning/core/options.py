@@ -187,12 +187,14 @@ class Options:
                 object.__setattr__(self, each.name, declared.check(each.name, value))
 
     @classmethod
-    def among(cls, values: Mapping[str, Any], **changes: Any) -> Self:
+    def from_mapping(cls, values: Mapping[str, Any], **changes: Any) -> Self:
         """These options from a flat mapping that may hold others too, such as a function's arguments."""
         values, own = {**values, **changes}, {}
         for each in fields(cls):
             if inner := each.metadata.get(Section):
-                own[each.name] = inner.kind.among({key: values[key] for key in values if key not in inner.without})
+                own[each.name] = inner.kind.from_mapping(
+                    {key: values[key] for key in values if key not in inner.without}
+                )
             elif each.name in values:
                 own[each.name] = values[each.name]
         return cls(**own)

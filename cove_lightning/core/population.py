@@ -19,7 +19,7 @@ class Population:
     """Units in runs. A run is an identity's samples or, with two sides, its samples of one side, probes first.
 
     Identities, and the units of each run, are in hashed order. So the first few of either are a uniform choice.
-    `intake.take_in` makes one.
+    `intake.build_population` makes one.
 
     Attributes:
         names, keys, role, groups: For each identity its label, its hash, the role that it came under, and its group.

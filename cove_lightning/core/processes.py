@@ -42,7 +42,7 @@ def gather_with(function: Callable[..., Any], tensors: Value, device: torch.devi
     ]
 
 
-def on_first(work: Callable[[], Value], group: Any = None) -> Value:
+def run_on_first(work: Callable[[], Value], group: Any = None) -> Value:
     """Run `work` on the first process alone, and return its result on all."""
     if process_count(group) == 1:
         return work()

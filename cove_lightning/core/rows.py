@@ -38,7 +38,7 @@ class Rows:
     looks_packed: bool = False
 
     @classmethod
-    def of(cls, embeddings: Any, identities: Any, **labels: Any) -> "Rows":
+    def from_embeddings(cls, embeddings: Any, identities: Any, **labels: Any) -> "Rows":
         """Check and convert what a user gave, and judge whether the embeddings look like packed bits."""
         matrix = exact.as_matrix(embeddings)
         rows = cls.of_batch(matrix, identities, **labels)
@@ -54,16 +54,16 @@ class Rows:
             name: as_labels(each, name, len(matrix), allow_missing=name == "identities") for name, each in given.items()
         }
         if "sides" in columns:
-            columns["sides"] = plain_sides(columns["sides"])
-        return cls(devices.scoring_on(matrix.device, lambda device: exact.quantise(matrix.to(device))), **columns)
+            columns["sides"] = normalise_sides(columns["sides"])
+        return cls(devices.run_scoring(matrix.device, lambda device: exact.quantise(matrix.to(device))), **columns)
 
     @classmethod
-    def among(cls, values: Mapping[str, Any]) -> "Rows":
+    def from_mapping(cls, values: Mapping[str, Any]) -> "Rows":
         """The rows in a mapping that may hold more, such as a step's output or a function's arguments."""
-        return cls.of(values["embeddings"], **labels_among(values))
+        return cls.from_embeddings(values["embeddings"], **label_columns_in(values))
 
     @classmethod
-    def given_as(cls, name: str, value: Any, *, needs_identities: bool = True) -> "Rows":
+    def from_argument(cls, name: str, value: Any, *, needs_identities: bool = True) -> "Rows":
         """The rows of an option: a mapping with a step's keys, or `(embeddings, identities)` and perhaps sample ids.
 
         Unless it `needs_identities`, embeddings alone will do, and each row is then an identity of its own.
@@ -80,12 +80,12 @@ class Rows:
                 f"{list(value) if isinstance(value, Mapping) else type(value).__name__}."
             )
         try:
-            return cls.among(value)
+            return cls.from_mapping(value)
         except ValueError as error:
             raise ValueError(f"In {name}: {error}") from None
 
     @classmethod
-    def joined(cls, batches: Sequence["Rows"]) -> "Rows":
+    def concatenate(cls, batches: Sequence["Rows"]) -> "Rows":
         """All the rows of several batches."""
         batches = [batch for batch in batches if len(batch)]
         if not batches:
@@ -117,7 +117,7 @@ class Rows:
         picked: dict[str, Any] = {name: each and [each[row] for row in rows] for name, each in self.labels.items()}
         return replace(self, vectors=self.vectors[list(rows)], **picked)
 
-    def without(self, identities: Collection[str] | None) -> "Rows":
+    def without_identities(self, identities: Collection[str] | None) -> "Rows":
         """The rows of all other identities."""
         return self[kept_rows(self.identities, set(identities))] if identities else self
 
@@ -126,7 +126,7 @@ class Rows:
         batches.append(self)
         if ends_in_small_pieces([batch.vectors for batch in batches[-MERGED_AT_ONCE:]]):
             with suppress(ValueError):  # batches that do not fit together are reported when they are scored
-                batches[-MERGED_AT_ONCE:] = [Rows.joined(batches[-MERGED_AT_ONCE:])]
+                batches[-MERGED_AT_ONCE:] = [Rows.concatenate(batches[-MERGED_AT_ONCE:])]
 
     def describe(self, row: int) -> str:
         """A row's number and labels, for messages."""
@@ -141,14 +141,14 @@ class Rows:
 HEADERS: dict[str, str] = {each.name: each.metadata["header"] for each in fields(Rows) if each.metadata}
 
 
-def labels_among(values: Mapping[str, Any]) -> dict[str, Any]:
+def label_columns_in(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return each column of labels in a mapping, or None. A key may be singular too, as a table's header is."""
     return {name: values.get(header) if values.get(name) is None else values[name] for name, header in HEADERS.items()}
 
 
 def has_identities(pool: Any) -> bool:
     """Whether a calibration pool or a cohort, in any of its forms, comes with identities."""
-    return labels_among(pool)["identities"] is not None if isinstance(pool, Mapping) else _is_pair(pool)
+    return label_columns_in(pool)["identities"] is not None if isinstance(pool, Mapping) else _is_pair(pool)
 
 
 def _is_pair(pool: Any) -> bool:
@@ -162,14 +162,14 @@ def ends_in_small_pieces(matrices: Sequence[Tensor]) -> bool:
     return len(tail) == MERGED_AT_ONCE and all(matrix.nbytes < SMALL_BYTES for matrix in tail)
 
 
-def plain_sides(sides: Iterable[str]) -> list[str]:
+def normalise_sides(sides: Iterable[str]) -> list[str]:
     """Each side as probe or reference, under whichever of its names it was written. An unknown one stays as it is."""
     return [SIDES.get(side.casefold(), side) for side in sides]
 
 
-def known_side(text: object, name: str = "a sample") -> str:
+def check_side(text: object, name: str = "a sample") -> str:
     """`probe` or `reference` from any of their names, or an error in which `name` says where the text stood."""
-    (side,) = plain_sides([str(text)])
+    (side,) = normalise_sides([str(text)])
     if side not in SIDES:
         raise ValueError(f"A side is probe or reference, or else query or gallery; {name} has {text!r}.")
     return side
@@ -178,7 +178,7 @@ def known_side(text: object, name: str = "a sample") -> str:
 def require_known_sides(sides: Iterable[str], name: str) -> None:
     """Refuse a side that is neither probe nor reference, among those of the rows that messages call `name`."""
     for side in sorted(set(sides)):
-        known_side(side, name)
+        check_side(side, name)
 
 
 def require_same_width(matrices: Sequence[Tensor]) -> None:

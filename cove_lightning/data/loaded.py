@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cove_lightning.core import doubts, provenance
-from cove_lightning.core.rows import HEADERS, known_side
+from cove_lightning.core.rows import HEADERS, check_side
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import reading
@@ -145,7 +145,7 @@ def load_embeddings(
     if encoder is not None:
         from cove_lightning.data.computing import embed
 
-        found = embed(found, encoder, machine, side=side and known_side(side, "`side`"), skip=skip_unreadable)()
+        found = embed(found, encoder, machine, side=side and check_side(side, "`side`"), skip=skip_unreadable)()
         doubts.warn_of(found.names, found.doubts)
         found = replace(found, has_warned=True)
     saved = Embeddings(found)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cove_lightning.core import hashing, labels, options
-from cove_lightning.core.rows import HEADERS, SIDES, plain_sides
+from cove_lightning.core.rows import HEADERS, SIDES, normalise_sides
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import identity_folders, schema
@@ -101,7 +101,7 @@ def open_source(
         _warn_of_idle_options(name, source, choices)
         source = _with_its_labels(source)
     elif "sides" in source.labels:
-        source = source.with_labels(sides=plain_sides(source.labels["sides"]))
+        source = source.with_labels(sides=normalise_sides(source.labels["sides"]))
     is_local = name != arrays.HUB_MODEL and source.description["kind"] not in ("built-in", "benchmark", "hub")
     description = {"name": os.fspath(name), "local": is_local} | source.description
     return replace(source, name=os.fspath(name), description=description)
@@ -202,8 +202,8 @@ def _did_you_mean(path: Path) -> str:
 def _with_its_labels(source: Source) -> Source:
     """A source of samples with plain sides and, if it has identities, sample ids. Its `labels` are its columns."""
     dataset = source.dataset
-    if "side" in dataset.column_names and (sides := schema.column(dataset, "side")) != plain_sides(sides):
-        dataset = dataset.remove_columns("side").add_column("side", plain_sides(sides))
+    if "side" in dataset.column_names and (sides := schema.column(dataset, "side")) != normalise_sides(sides):
+        dataset = dataset.remove_columns("side").add_column("side", normalise_sides(sides))
     if "identity" in dataset.column_names:
         dataset = schema.with_sample_ids(dataset)
     columns = {name: schema.column(dataset, header) for name, header in HEADERS.items() if header in dataset.features}

@@ -5,7 +5,7 @@ from typing import Any
 
 from cove_lightning.core import encoder_match
 from cove_lightning.core.provenance import provenance_of, recorded_encoder
-from cove_lightning.core.rows import PROBE, REFERENCE, Rows, plain_sides
+from cove_lightning.core.rows import PROBE, REFERENCE, Rows, normalise_sides
 from cove_lightning.overlap.record import without_hashes
 
 
@@ -13,15 +13,15 @@ def rows_of(embeddings: Any, **labels: Any) -> Rows:
     """The rows of a call. If `embeddings` is a mapping with a step's keys, it gives the labels that are None."""
     doubts_of(embeddings)
     if not isinstance(embeddings, Mapping):
-        return Rows.of(embeddings, **labels)
+        return Rows.from_embeddings(embeddings, **labels)
     given = {**embeddings} | {key: each for key, each in labels.items() if each is not None}
-    return Rows.given_as("embeddings", given)
+    return Rows.from_argument("embeddings", given)
 
 
 def rows_of_pool(name: str, pool: Any, *, needs_identities: bool = True) -> Rows:
     """The rows of the argument `calibration` or `cohort`, in any of its forms."""
     doubts_of(pool)
-    return Rows.given_as(name, pool, needs_identities=needs_identities)
+    return Rows.from_argument(name, pool, needs_identities=needs_identities)
 
 
 def embeddings_in(given: Any) -> Any:
@@ -60,7 +60,7 @@ def require_prompt(given: Any, side: str) -> None:
     """Refuse `Embeddings` that were to be used as one side, and were embedded under the other side's prompt."""
     other = REFERENCE if side == PROBE else PROBE
     sides = given.get("sides") if isinstance(given, Mapping) else None
-    if sides is not None and encoder_match.has_two_prompts(recorded_encoder(given)) and other in plain_sides(sides):
+    if sides is not None and encoder_match.has_two_prompts(recorded_encoder(given)) and other in normalise_sides(sides):
         raise ValueError(
             f"Some of these {side}s were embedded under the prompt of {other}s. Embed the {side}s by themselves, "
             f'with cove embed --side {side} or load_embeddings(..., side="{side}").'

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from cove_lightning.core import options
-from cove_lightning.core.intake import take_in
+from cove_lightning.core.intake import build_population
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import has_identities, require_same_width
 from cove_lightning.core.scoring import exact
@@ -42,7 +42,7 @@ class Cohort:
         if isinstance(cohort, float):
             raise ValueError(f"Here `cohort` must be samples of other identities, and not a share. Found {cohort!r}.")
         rows = rows_of_pool("cohort", cohort, needs_identities=False)
-        found = cls.among(take_in({"cohort": rows}, seed).population)
+        found = cls.among(build_population({"cohort": rows}, seed).population)
         return found if has_identities(cohort) else found and replace(found, identities=frozenset())
 
     @classmethod

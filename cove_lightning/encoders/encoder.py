@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from cove_lightning.core import encoder_match, options
 from cove_lightning.core.doubts import warn_of
 from cove_lightning.core.encoder_match import OPTIONS, SIDE_PROMPTS, EncoderDescription
-from cove_lightning.core.rows import known_side
+from cove_lightning.core.rows import check_side
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 from cove_lightning.encoders import alike
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
@@ -236,7 +236,7 @@ class Encoder(LightningModule):
 
 def of_side(encoder: Encoder, side: str | None) -> Encoder:
     """An encoder that shares the weights, and embeds every sample as one side's. With one prompt it is the same."""
-    side = side if side is None else known_side(side, "`side`")
+    side = side if side is None else check_side(side, "`side`")
     if not encoder.backbone.side_steps:
         return encoder
     if side is None:

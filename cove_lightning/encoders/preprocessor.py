@@ -16,7 +16,7 @@ from cove_lightning.core import encoder_match
 from cove_lightning.core.devices import CPU
 from cove_lightning.core.doubts import Doubt, warn_of
 from cove_lightning.core.encoder_match import fixed_bytes
-from cove_lightning.core.rows import HEADERS, known_side
+from cove_lightning.core.rows import HEADERS, check_side
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps
 from cove_lightning.encoders.inputs.decoded import Decoded
 from cove_lightning.encoders.inputs.texts import decode_text
@@ -175,7 +175,7 @@ class Preprocessor:
 
     def batch_by_side(self, named: Sequence[tuple[Any, object]], sides: Sequence[str], *, skip: bool = False) -> Batch:
         """`batch`, with each source under the steps of its own side."""
-        sides = list(map(known_side, sides))
+        sides = list(map(check_side, sides))
         batch, read = Batch(), []
         found: dict[int, Any] = {}
         for side in dict.fromkeys(sides):

@@ -119,7 +119,7 @@ def evaluate(
         (1.0, 0.0, 0.0074)
     """
     arguments = locals()
-    settings = Settings.of_call(arguments)
+    settings = Settings.from_arguments(arguments)
     data, listed = data_of_call(arguments)
     warn_of_inputs(data.absent(settings.ignore_identities) if data else ())
     description = common_encoder(encoder, embeddings=embeddings, calibration=calibration, cohort=cohort)
@@ -198,7 +198,7 @@ def run(data: RowsByRole | None, settings: Settings, *, trials: TrialList | None
         measured = measure(protocol, trials=trials and trials.to(device))
         return with_score_trial(summarise(protocol, measured), protocol)
 
-    return devices.scoring_on(data.device, report_on)
+    return devices.run_scoring(data.device, report_on)
 
 
 def warn_of_inputs(doubts: Sequence[str]) -> None:

@@ -33,10 +33,10 @@ from cove_lightning.evaluation.standard.trial_list import TrialList
 from cove_lightning.evaluation.summary import summarise
 from cove_lightning.overlap.record import look_up
 from cove_lightning.report.comparison import Comparison
+from cove_lightning.report.figures import COVERAGE
 from cove_lightning.report.gaps import Difference, Gate, SearchDifference, allowed_drop
 from cove_lightning.report.overlap import with_encoder
 from cove_lightning.report.records import Code
-from cove_lightning.report.render.headline import COVERAGE
 from cove_lightning.report.report import Report
 
 
@@ -90,7 +90,7 @@ def compare(
         return {**pool, "embeddings": by_name[name]} if isinstance(pool, Mapping) else (by_name[name], *pool[1:])
 
     call = signature(evaluate).bind(embeddings, identities, groups=groups, sample_ids=sample_ids, **settings).arguments
-    checked = Settings.of_call(call | {"cohort": cohort}, cohort_top_k=None)
+    checked = Settings.from_arguments(call | {"cohort": cohort}, cohort_top_k=None)
     roles = {
         str(name): {"embeddings": matrix, "calibration": own(calibration, name), "cohort": own(cohort, name)}
         for name, matrix in (embeddings if named else {"": embeddings}).items()
@@ -175,7 +175,7 @@ def compare_rows(
             reports[name] = run(None, replace(settings, cohort=None), trials=trials[encoder])
             continue
         work = partial(_measured_on, aligned[encoder], settings, trials.get(encoder))
-        measured[name], report = devices.scoring_on(aligned[encoder].device, work)
+        measured[name], report = devices.run_scoring(aligned[encoder].device, work)
         reports[name] = report
         if report.mistakes and aligned[encoder].embeddings.sample_ids != encoders[encoder].embeddings.sample_ids:
             reports[name] = replace(report, mistakes=report.mistakes.without_ids())  # those were made up here

@@ -110,7 +110,7 @@ def plan(
         >>> [row.identities_needed for row in plan(far=1e-3)]
         [44, 146, 3998, 1998, 5990]
     """
-    planning = Planning.among(locals(), confidence=None if confidence is _DEFAULT_CONFIDENCE else confidence)
+    planning = Planning.from_mapping(locals(), confidence=None if confidence is _DEFAULT_CONFIDENCE else confidence)
     if planning.probe_in_calibration and planning.confidence:
         warn("`confidence` has no effect here: `probe_in_calibration` holds only on average.")
         planning = replace(planning, confidence=None)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from cove_lightning.core import hashing, options, roles, trial_pairs
-from cove_lightning.core.intake import take_in
+from cove_lightning.core.intake import build_population
 from cove_lightning.core.labels import absent_labels
 from cove_lightning.core.options import DEFAULT_COHORT_SHARE
 from cove_lightning.core.population import NO_UNIT
@@ -36,7 +36,7 @@ class RowsByRole:
     @classmethod
     def of_call(cls, arguments: Mapping[str, Any]) -> "RowsByRole":
         """The data among the arguments of `evaluate`."""
-        return cls(Rows.among(arguments), *given_rows(arguments))
+        return cls(Rows.from_mapping(arguments), *given_rows(arguments))
 
     def present(self) -> dict[str, Rows]:
         """The roles that have rows of their own."""
@@ -64,8 +64,8 @@ def given_rows(arguments: Mapping[str, Any]) -> tuple[Rows | None, Rows | None]:
     """The rows of the options `calibration` and `cohort`, where a call gives any."""
     calibration, cohort = arguments.get("calibration"), arguments.get("cohort")
     return (
-        None if calibration is None else Rows.given_as("calibration", calibration),
-        Rows.given_as("cohort", cohort, needs_identities=False) if options.holds_rows(cohort) else None,
+        None if calibration is None else Rows.from_argument("calibration", calibration),
+        Rows.from_argument("cohort", cohort, needs_identities=False) if options.holds_rows(cohort) else None,
     )
 
 
@@ -83,9 +83,9 @@ class Protocol:
     def __init__(self, data: RowsByRole, settings: Settings, *, in_training: bool = False) -> None:
         self._in_training = in_training
         self.settings = settings = _completed(settings, data)
-        present = {role: rows.without(settings.ignore_identities) for role, rows in data.present().items()}
+        present = {role: rows.without_identities(settings.ignore_identities) for role, rows in data.present().items()}
         self.rows_by_role = present
-        self.intake = take_in(present, settings.seed, settings.template_size)
+        self.intake = build_population(present, settings.seed, settings.template_size)
         self.population = population = self.intake.population
 
         self.calibrating, self.tried = self._split()

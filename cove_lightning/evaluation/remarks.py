@@ -19,8 +19,8 @@ from cove_lightning.evaluation.settings import (
     PAIR_METRICS,
     Settings,
 )
+from cove_lightning.report.figures import SIGNIFICANCE
 from cove_lightning.report.records import Code, Remark
-from cove_lightning.report.render.headline import SIGNIFICANCE
 
 
 def warnings_of(protocol: Protocol, measured: Measurements) -> Iterator[Remark]:

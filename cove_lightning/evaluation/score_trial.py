@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from cove_lightning.core.intake import take_in
+from cove_lightning.core.intake import build_population
 from cove_lightning.core.options import DEFAULT_COHORT_SHARE
 from cove_lightning.core.scoring.scores import Score, Whitened
 from cove_lightning.evaluation.measuring import measure_tar
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import Settings
+from cove_lightning.report.figures import leading_row
 from cove_lightning.report.records import ScoreTrial
-from cove_lightning.report.render.headline import leading_row
 from cove_lightning.report.report import Report
 
 # A quarter of the samples have a sixteenth of the pairs. Under the least, fixed costs outweigh those.
@@ -25,7 +25,7 @@ IDENTITY_MARGIN = 8
 
 def with_score_trial(report: Report, protocol: Protocol) -> Report:
     """The report with both scores' TARs at its headline FAR, if it is of plain cosines and the data allows them."""
-    settings, row = protocol.settings, leading_row(report)
+    settings, row = protocol.settings, leading_row(report.results)
     if row is None or settings.score != Score.name or protocol.cohort_identities:
         return report
     small = replace(
@@ -63,7 +63,7 @@ def _tar(data: RowsByRole, settings: Settings, most_calibrating: int, far: float
 def _part_of(protocol: Protocol, least_identities: int) -> RowsByRole:
     """A seeded part of the rows: fewer samples of each identity first, and then fewer identities."""
     settings, given = protocol.settings, protocol.rows_by_role
-    samples = take_in(given, settings.seed).population if settings.template_size else protocol.population
+    samples = build_population(given, settings.seed).population if settings.template_size else protocol.population
     most = int(np.clip(SHARE_OF_SAMPLES * len(samples), LEAST_SAMPLES, MOST_SAMPLES))
     turns_within_limit = int(np.searchsorted(np.bincount(samples.turn).cumsum(), most, side="right"))
     kept = samples.turn < max(turns_within_limit, LEAST_OF_EACH + (settings.template_size or 0))

@@ -127,10 +127,10 @@ class Settings(Options):
             )
 
     @classmethod
-    def of_call(cls, arguments: Mapping[str, Any], **changes: Any) -> Self:
+    def from_arguments(cls, arguments: Mapping[str, Any], **changes: Any) -> Self:
         """The settings among a public function's arguments, where `cohort` may be rows instead of a share."""
         cohort = arguments.get("cohort")
-        return cls.among(arguments, cohort=None if options.holds_rows(cohort) else cohort, **changes)
+        return cls.from_mapping(arguments, cohort=None if options.holds_rows(cohort) else cohort, **changes)
 
     def check_calibration_pool(self, given: bool) -> None:
         """Refuse a fixed split without its pool, and a pool without its split."""

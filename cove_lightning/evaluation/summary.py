@@ -21,8 +21,8 @@ from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.search.galleries import Search
 from cove_lightning.evaluation.settings import LIST_OPTIONS, Settings
 from cove_lightning.evaluation.standard.trial_list import TrialList
+from cove_lightning.report.figures import COVERAGE
 from cove_lightning.report.records import CellResult, Counts, Fingerprint, Result, SearchResult, Setup
-from cove_lightning.report.render.headline import COVERAGE
 from cove_lightning.report.report import Report
 
 
@@ -57,7 +57,7 @@ def summarise(protocol: Protocol, measured: Measurements) -> Report:
 
 def summarise_list(trials: TrialList, settings: Settings, measured: Measurements) -> Report:
     """The report of a trial list whose identities are not known."""
-    used = Settings.among({name: getattr(settings, name) for name in LIST_OPTIONS})
+    used = Settings.from_mapping({name: getattr(settings, name) for name in LIST_OPTIONS})
     setup = _setup(used, num_calibration=0, draws=0)
     cohort = trials.cohort.identities if trials.cohort else []
     counts = Counts(

@@ -76,7 +76,7 @@ class COVEFAR(Metric):
         # A rank with a cached result would stay out of the gather that the others enter.
         super().__init__(**{"compute_with_cache": False, **kwargs})
         self.far = options.check_share("far", far)
-        self._settings = scoring.check_rule(rule, Settings.of_call(locals()))
+        self._settings = scoring.check_rule(rule, Settings.from_arguments(locals()))
         self._rule = rule
         self._settings.check_calibration_pool(calibration is not None)
         self._calibration, self._cohort = given_rows(locals())
@@ -159,7 +159,7 @@ class COVEFAR(Metric):
         Call it on every rank, before the reset.
         """
         asked = locals() | {"rules": [*options.as_list(rules), self._rule]}
-        settings = Settings.among(vars(self._settings) | asked)
+        settings = Settings.from_mapping(vars(self._settings) | asked)
         with self.sync_context(self.dist_sync_fn, should_sync=self._to_sync):
             return self._score(settings, scoring.Effort.FULL).report
 
@@ -207,13 +207,13 @@ class COVEFAR(Metric):
         sizes = self._rows_by_process if self._is_synced else []
 
         def data() -> RowsByRole:
-            rows = Rows.joined(batches)
+            rows = Rows.concatenate(batches)
             return RowsByRole(rows if has_ids else _without_padding(rows, sizes), self._calibration, self._cohort)
 
         def work() -> scoring.Outcome:
             return scoring.score(data, settings, self._rule, effort, device, has_ids=has_ids)
 
-        outcome = processes.on_first(work, self.process_group) if sizes[1:] and self._by_torch else work()
+        outcome = processes.run_on_first(work, self.process_group) if sizes[1:] and self._by_torch else work()
         warnings = [*self._first_batches.take_warnings(), *outcome.warnings]
         if warnings and not _is_in_a_sanity_check():
             for warning in warnings:

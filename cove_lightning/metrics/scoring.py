@@ -11,7 +11,7 @@ import torch
 from cove_lightning.core import devices, hashing, options
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.packed_bits import FirstBatches
-from cove_lightning.core.rows import Rows, labels_among
+from cove_lightning.core.rows import Rows, label_columns_in
 from cove_lightning.core.rules import RULES
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning, InputWarning
@@ -22,7 +22,7 @@ from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.score_trial import with_score_trial
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.evaluation.summary import summarise
-from cove_lightning.report.render.elements import far_key
+from cove_lightning.report.figures import far_key
 from cove_lightning.report.report import Report
 
 # The other figures are shares of what is right. These two are errors, and 1 is the worst of both.
@@ -82,7 +82,7 @@ def check_rule(name: str, settings: Settings) -> Settings:
 
 def rows_among(values: Mapping[str, Any], first: FirstBatches) -> Rows:
     """A batch's rows. A missing or damaged label is kept, to be judged with the whole epoch's."""
-    given = labels_among(values)
+    given = label_columns_in(values)
     lists = {name: each for name, each in given.items() if each is not None and not isinstance(each, str)}
     matrix = exact.as_matrix(_without_spare_axes(values["embeddings"], given["identities"]))
     for name, each in lists.items():
@@ -128,7 +128,7 @@ def score(
         rows = data()
     except ValueError as error:
         return _failed(error, settings, is_of_labels=True)
-    return devices.scoring_on(device, lambda chosen: _scored(rows.to(chosen), settings, rule, effort, has_ids))
+    return devices.run_scoring(device, lambda chosen: _scored(rows.to(chosen), settings, rule, effort, has_ids))
 
 
 def _failed(error: ValueError, settings: Settings, *, is_of_labels: bool) -> Outcome:

@@ -9,6 +9,7 @@ from typing import Any
 from cove_lightning.core.options import as_list
 from cove_lightning.hub import remote
 from cove_lightning.report import gaps, sharing
+from cove_lightning.report.figures import COVERAGE, leading_row
 from cove_lightning.report.gaps import Difference, Gate, SearchDifference
 from cove_lightning.report.in_checkpoints import is_checkpoint
 from cove_lightning.report.records import Code
@@ -76,7 +77,7 @@ class Comparison(terminal.Printable):
             raise ValueError(f"A ranking needs two reports of the same labels and protocol.{reasons}")
         return cls(
             format_version=max(report.format_version for report in kept.values()),
-            coverage=headline.COVERAGE,
+            coverage=COVERAGE,
             differences=list(gaps.unpaired_differences(kept)),
             paired=False,
             left_out=left_out,
@@ -214,7 +215,7 @@ class Comparison(terminal.Printable):
         return [Text(self._lead(next(iter(self.reports.values()))), "lead"), *warnings, *flattered, *notes]
 
     def _lead(self, first: Report) -> str:
-        row = headline.leading_row(first)
+        row = leading_row(first.results)
         gaps = [each for each in self.differences if row and each.far == row.far] or self.differences
         if not gaps:
             return "No false-accept rate can be promised on this data, so no guaranteed TAR is compared."

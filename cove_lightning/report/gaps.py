@@ -7,8 +7,8 @@ from math import hypot
 from numbers import Real
 from statistics import NormalDist
 
+from cove_lightning.report.figures import COVERAGE, cove_rows
 from cove_lightning.report.records import Findings
-from cove_lightning.report.render.headline import COVERAGE, cove_rows
 
 
 @dataclass(frozen=True)
@@ -105,14 +105,16 @@ def reasons_to_leave_out(reports: Mapping[str, Findings]) -> dict[str, str]:
     """Say why each report cannot join the largest set in which every two agree. Their order plays no part."""
     reasons = {}
     for name, report in reports.items():
-        if not cove_rows(report):
+        if not cove_rows(report.results):
             reasons[name] = "it has no TAR at a guaranteed FAR"
         elif report.fingerprint is None:
             reasons[name] = "it is of a release that recorded no fingerprint, so evaluate it again"
     usable = {name: reports[name] for name in sorted(reports) if name not in reasons}
     # A report that records no inputs agrees with any, so those that record theirs lead, and win ties.
     leaders = sorted(usable, key=lambda name: _inputs_hash(usable[name]) is None)
-    objections = [_objections(usable, leader, row.far) for leader in leaders for row in cove_rows(usable[leader])]
+    objections = [
+        _objections(usable, leader, row.far) for leader in leaders for row in cove_rows(usable[leader].results)
+    ]
     return reasons | min(objections, key=len, default={})
 
 
@@ -129,14 +131,14 @@ def _objections(reports: Mapping[str, Findings], leader: str, far: float) -> dic
             reasons[name] = f"beside {leader}, it has {' and '.join(_unlike(report, reports[leader]))}"
         elif _inputs_hash(report) not in (None, _inputs_hash(reports[leader])):
             reasons[name] = f"beside {leader}, it has other inputs under the same labels"
-        elif far not in {row.far for row in cove_rows(report)}:
+        elif far not in {row.far for row in cove_rows(report.results)}:
             reasons[name] = "it has none of the FARs that the others share"
     return reasons
 
 
 def unpaired_differences(reports: Mapping[str, Findings]) -> Iterator[Difference]:
     """The gaps at each FAR that all have. Reports keep no figures by identity, so their errors count as independent."""
-    rows = {name: {row.far: row for row in cove_rows(report)} for name, report in reports.items()}
+    rows = {name: {row.far: row for row in cove_rows(report.results)} for name, report in reports.items()}
     for far in sorted(set.intersection(*map(set, rows.values())), reverse=True):
         tars = {name: own[far].tar or 0.0 for name, own in rows.items()}
         for better, worse in combinations(sorted(tars, key=tars.__getitem__, reverse=True), 2):

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 from cove_lightning.core.hashing import short_hash
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.hub import card, remote
+from cove_lightning.report.figures import cove_rows, far_key
 from cove_lightning.report.records import Findings, with_pairs
 from cove_lightning.report.render import pages
-from cove_lightning.report.render.elements import far_key, far_text, printable
-from cove_lightning.report.render.headline import cove_rows, is_promised
+from cove_lightning.report.render.elements import far_text, printable
+from cove_lightning.report.render.headline import is_promised
 from cove_lightning.report.render.outline import card_blocks, page_blocks
 from cove_lightning.storage import files
 
@@ -156,7 +157,7 @@ def _index_result(report: Findings, name: str) -> dict[str, Any] | None:
             "name": f"TAR at {sense} FAR {far_text(row.far)} ({how})",
             "value": round(row.tar or 0.0, 6),
         }
-        for row in cove_rows(report)
+        for row in cove_rows(report.results)
     ]
     task = {"type": "verification", "name": "Verification"}
     return {"task": task, "dataset": dataset, "metrics": metrics} if metrics else None

@@ -50,7 +50,7 @@ def test_many_small_batches_are_joined_without_loss():
 
     batches = []
     for row in range(130):
-        Rows.of(torch.ones(1, 3 if row == 100 else 2), [row]).append_to(batches)
+        Rows.from_embeddings(torch.ones(1, 3 if row == 100 else 2), [row]).append_to(batches)
     assert len(batches[0]) == 64
     assert [name for batch in batches for name in batch.identities] == list(map(str, range(130)))
 

@@ -114,7 +114,7 @@ def test_equal_texts_on_two_sides_have_ids_that_ignore_row_order():
 
 def test_saved_embeddings_give_them_by_name():
     def read(name, **options):
-        rows = Rows.among(load_embeddings(name, **options))
+        rows = Rows.from_mapping(load_embeddings(name, **options))
         return rows.sides, rows.sessions
 
     labels = {"identity": COLUMNS["identity"], "sides": COLUMNS["side"], "sessions": COLUMNS["session"]}

@@ -21,7 +21,7 @@ class Layout:
     """The data as the brute force sees it. Only who is drawn, and which samples are pooled, comes from the package."""
 
     def __init__(self, data, options):
-        protocol = Protocol(RowsByRole.of_call(data), Settings.of_call(options))
+        protocol = Protocol(RowsByRole.of_call(data), Settings.from_arguments(options))
         population, rows = protocol.population, protocol.population.rows
         self.identities, self.groups = data["identities"], data.get("groups") if options.get("per_group") else None
         embeddings = data["embeddings"].astype(float)

@@ -34,7 +34,7 @@ def test_each_draw_is_what_a_gallery_does(columns, options, basis, shallow, monk
     data, options = labelled(7, 80, *columns, width=5), options | {"far": 0.5, "fpir": 0.25, "draws": 4}
     row, protocol = (
         evaluate(**data, **options).search(0.25),
-        Protocol(RowsByRole.of_call(data), Settings.of_call(options)),
+        Protocol(RowsByRole.of_call(data), Settings.from_arguments(options)),
     )
     embeddings, identities, rows = data["embeddings"], data["identities"], protocol.population.rows
     probes = np.flatnonzero(data["sides"] == "probe") if "sides" in data else np.arange(len(identities))

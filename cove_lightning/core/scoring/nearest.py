@@ -40,7 +40,7 @@ class Nearest:
     def __getitem__(self, probes: np.ndarray) -> "Nearest":
         return Nearest(self.owners[probes], self.scores[probes])
 
-    def take_in(self, probes: np.ndarray, owners: np.ndarray, scores: np.ndarray) -> None:
+    def build_population(self, probes: np.ndarray, owners: np.ndarray, scores: np.ndarray) -> None:
         """Count some further scores, each of a probe against one identity's sample."""
         touched, count = np.unique(probes), self.owners.shape[1]
         probes = np.concatenate([touched.repeat(count), probes])
@@ -87,7 +87,7 @@ def nearest(
             if barred is not None:
                 kept &= barred[rows] != keys
             if kept.any():
-                found.take_in(block.rows[rows[kept]], keys[kept], scores[kept])
+                found.build_population(block.rows[rows[kept]], keys[kept], scores[kept])
         advance(len(references))
     return found
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from cove_lightning.core import hashing
-from cove_lightning.core.labels import kinship
+from cove_lightning.core.labels import spelling_key
 from cove_lightning.core.scoring.blocks import codes_for
 from cove_lightning.core.scoring.nearest import References
 from cove_lightning.core.scoring.scores import Units
@@ -146,7 +146,7 @@ class Roster:
 
 def kin_keys(names: Iterable[str]) -> np.ndarray:
     """A key for each name, which is the same for those that may be spellings of one."""
-    return np.fromiter((crc32(kinship(name).encode(errors="surrogatepass")) for name in names), dtype=np.uint32)
+    return np.fromiter((crc32(spelling_key(name).encode(errors="surrogatepass")) for name in names), dtype=np.uint32)
 
 
 def _tidied(parts: Sequence[Part]) -> tuple[Part, ...]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import options, packed_bits, roles
-from cove_lightning.core.intake import take_in
+from cove_lightning.core.intake import build_population
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import Rows, has_identities
 from cove_lightning.core.scoring import exact
@@ -115,7 +115,7 @@ def from_roles(
 
 def population_of(parts: Mapping[str, Rows], seed: int, template_size: int | None) -> Population:
     """The population of some roles, with a warning for each doubt about their labels."""
-    intake = take_in(parts, options.check_integer("seed", seed, 0), template_size)
+    intake = build_population(parts, options.check_integer("seed", seed, 0), template_size)
     for warning in intake.doubts:
         warn(warning, InputWarning)
     return intake.population

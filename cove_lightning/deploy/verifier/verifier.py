@@ -148,7 +148,7 @@ class Verifier(Deployed):
         ignored = ignored_labels(ignore_identities)
         for message in absent_labels(ignored, *(rows.identities for rows in given.values())):
             warn(message, InputWarning)
-        given = {role: rows.without(ignored) for role, rows in given.items()}
+        given = {role: rows.without_identities(ignored) for role, rows in given.items()}
         rows = given.pop("embeddings")
         parts = choosing.cast(rows, cohort, score, hold_back, options.check_integer("seed", seed, 0)) | given
         overlap = look_up(verifier.encoder, parts["calibration"].identities) if check_overlap else None

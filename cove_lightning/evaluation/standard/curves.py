@@ -9,7 +9,7 @@ from cove_lightning.core import hashing
 from cove_lightning.core.budgets import largest_count
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.settings import Settings
-from cove_lightning.report.render.elements import far_key
+from cove_lightning.report.figures import far_key
 
 Window = tuple[float, float]
 PILOT_PAIRS = 1 << 19

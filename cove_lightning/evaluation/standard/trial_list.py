@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core.intake import take_in
+from cove_lightning.core.intake import build_population
 from cove_lightning.core.labels import as_labels, factorise
 from cove_lightning.core.options import MAX_COHORT
 from cove_lightning.core.rows import REFERENCE, Rows, require_same_width
@@ -91,7 +91,7 @@ class TrialList:
                 "Give other data as `cohort`."
             )
         require_same_width([self.vectors, self.cohort.vectors])
-        population = take_in({"cohort": self.cohort.to(self.vectors.device)}, settings.seed).population
+        population = build_population({"cohort": self.cohort.to(self.vectors.device)}, settings.seed).population
         units = population.spread_over(population.of_role("cohort"), MAX_COHORT, MAX_COHORT)
         return make_score(settings.score, population.sided(units)[0], top_k=settings.cohort_top_k)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.options import SMALLEST_RATE
 from cove_lightning.core.rules import Cove
+from cove_lightning.report.figures import cove_rows, leading_row, promised_rows, ranking_rows
 from cove_lightning.report.records import Findings, Result
 from cove_lightning.report.render import headline, search_section
 from cove_lightning.report.render.elements import Block, Text, odds_text
@@ -22,7 +23,7 @@ def advice_blocks(report: Findings) -> list[Block]:
     """Each step that this run gives a reason for."""
     if not report.results:
         return []
-    row = headline.leading_row(report)
+    row = leading_row(report.results)
     steps = [
         *_shift(report),
         *_labels(report),
@@ -36,7 +37,7 @@ def advice_blocks(report: Findings) -> list[Block]:
 def _shift(report: Findings) -> Iterator[str]:
     excesses = [
         ((row.measured_far or 0) / row.far, f"a FAR of {odds_text(row.far)}")
-        for row in headline.cove_rows(report)
+        for row in cove_rows(report.results)
         if headline.ran_over(report, row)
     ]
     excesses += [
@@ -88,7 +89,7 @@ def _score(report: Findings, row: Result | None) -> Iterator[str]:
 def _tar(report: Findings, row: Result) -> Iterator[str]:
     at = f"at a FAR of {odds_text(row.far)}"
     curve, settings = report.separation, report.settings
-    reached = max(each.tar or 0 for each in headline.promised_rows(report) if each.far == row.far)
+    reached = max(each.tar or 0 for each in promised_rows(report.results) if each.far == row.far)
     ceiling = curve.tars[curve.fars.index(row.far)] if curve and row.far in curve.fars else None
     if ceiling is not None and ceiling < GOOD_TAR:
         # COVE is no single threshold, so it can pass the best one, which must then not be called a limit.
@@ -113,7 +114,7 @@ def _tar(report: Findings, row: Result) -> Iterator[str]:
 
 def _reach(report: Findings) -> Iterator[str]:
     settings = report.settings
-    rows = headline.ranking_rows(report)
+    rows = ranking_rows(report.results)
     reached = {row.far for row in rows if row.reachable}
     where = " in each group" if settings.per_group else ""
     if missed := [row for row in rows if row.far not in reached]:

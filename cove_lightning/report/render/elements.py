@@ -79,16 +79,6 @@ def odds_text(far: float) -> str:
     return f"{100 * far:.10g}%" if far >= 0.01 else far_text(far)
 
 
-def far_key(far: float) -> str:
-    """A FAR in letters, digits and underscores, which every logger and file name takes.
-
-    >>> far_key(1e-2), far_key(1.5e-4)
-    ('tar_far_1e_2', 'tar_far_1p5e_4')
-    """
-    digits, exponent = f"{far:.11e}".split("e")
-    return f"tar_far_{digits.rstrip('0').rstrip('.').replace('.', 'p')}e_{-int(exponent)}"
-
-
 def rate_text(rate: float | None) -> str:
     """A small rate, to three figures."""
     if rate is None:

@@ -1,38 +1,12 @@
 """The sentence that a report opens with, which must stay true when it is quoted alone."""
 
 from cove_lightning.core.rules import rule_named
+from cove_lightning.report.figures import COVERAGE, SIGNIFICANCE, cove_rows, leading_row, promised_rows, ranking_rows
 from cove_lightning.report.records import Code, Findings, Result
 from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, odds_text, rate_text
 
-COVERAGE = 0.95
-SIGNIFICANCE = 0.01
 FEW_IDENTITIES = 30
-COMMON_FAR = 1e-3
-LOOSE_FAR = 1e-2
-STEADY_BUDGET = 10
 ROUGH_BUDGET = 20
-
-
-def ranking_rows(report: Findings) -> list[Result]:
-    """The rows of COVE and its capped form, with figures or without."""
-    return [row for row in report.results if rule_named(row.rule).ranks]
-
-
-def promised_rows(report: Findings) -> list[Result]:
-    """The rows with figures of COVE and its capped form, from the largest FAR down."""
-    return sorted((row for row in ranking_rows(report) if row.tar is not None), key=lambda row: -row.far)
-
-
-def cove_rows(report: Findings) -> list[Result]:
-    """COVE's own rows that have figures, from the largest FAR down."""
-    return [row for row in promised_rows(report) if rule_named(row.rule).is_default]
-
-
-def leading_row(report: Findings) -> Result | None:
-    """The row to quote: COVE's nearest to the common FAR, unless that is strict and rests on only a few pairs."""
-    rows = cove_rows(report) or promised_rows(report)
-    steady = [row for row in rows if row.budget >= STEADY_BUDGET or row.far >= LOOSE_FAR] or rows[:1]
-    return min(steady, key=lambda row: max(row.far / COMMON_FAR, COMMON_FAR / row.far), default=None)
 
 
 def is_shifted(report: Findings) -> bool:
@@ -53,7 +27,7 @@ def ran_over(report: Findings, row: Result) -> bool:
 
 def lead(report: Findings) -> Text:
     """At this FAR this share of true matches is accepted, and whether that is promised."""
-    if (row := leading_row(report)) is None:
+    if (row := leading_row(report.results)) is None:
         return Text(_without_a_tar(report), "lead")
     copies = f" Of the true matches, {share_text(report.copy_share)} are exact copies." if report.copy_share else ""
     return Text(_with_a_tar(report, row) + copies, "lead")
@@ -105,7 +79,7 @@ def measured_text(rate: float) -> str:
 
 def _without_a_tar(report: Findings) -> str:
     settings = report.settings
-    rows = ranking_rows(report)
+    rows = ranking_rows(report.results)
     if report.trials and not rows:
         eer = report.trials.metrics["eer"]
         return (
@@ -142,9 +116,9 @@ def interval_text(row: Result) -> str:
 
 def at_a_glance(report: Findings) -> list[Block]:
     """The TAR at each FAR, with its uncertainty about new identities."""
-    if not (rows := promised_rows(report)):
+    if not (rows := promised_rows(report.results)):
         return []
-    by_rule = rows != cove_rows(report)
+    by_rule = rows != cove_rows(report.results)
     apart = report.settings.split != "random"
     known = any(row.tar_low is not None for row in rows)
     columns = {

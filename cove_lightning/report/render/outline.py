@@ -5,11 +5,11 @@ from dataclasses import asdict
 
 from cove_lightning.core.rules import rule_named
 from cove_lightning.core.rules.compared import Oracle, Quantile
+from cove_lightning.report.figures import cove_rows, promised_rows
 from cove_lightning.report.records import Code, Findings, Result
 from cove_lightning.report.render import group_section, guarantee, headline, mistakes
 from cove_lightning.report.render.advice import advice_blocks
 from cove_lightning.report.render.elements import MISSING, Block, Picture, TableBlock, Text, far_text, number, rate_text
-from cove_lightning.report.render.headline import cove_rows
 from cove_lightning.report.render.metric_section import CMC, metric_blocks
 from cove_lightning.report.render.search_section import PICTURE as SEARCH_PICTURE
 from cove_lightning.report.render.search_section import search_blocks
@@ -62,7 +62,7 @@ def title(report: Findings) -> str:
 def pictures_of(report: Findings) -> list[Picture]:
     """The plots that the report has something for."""
     search = [SEARCH_PICTURE] if report.search_curve else []
-    return [*mistakes.pictures_of(report), *(PICTURES if cove_rows(report) else []), *search, *_cmc(report)]
+    return [*mistakes.pictures_of(report), *(PICTURES if cove_rows(report.results) else []), *search, *_cmc(report)]
 
 
 def _cmc(report: Findings) -> list[Picture]:
@@ -105,7 +105,7 @@ def card_blocks(report: Findings, data_name: str) -> list[Block]:
     modality = (report.data or {}).get("modality") or (report.encoder or {}).get("modality")
     whose = f" of {counts.identities:,} identities" if counts.identities else ""
     sentences = [f"The data is {data_name}: {counts.samples:,} {_SAMPLES.get(modality, 'samples')}{whose}."]
-    if headline.promised_rows(report):
+    if promised_rows(report.results):
         sentences += [
             f"Pairs get the {settings.score} score, and {settings.num_calibration:,} identities calibrate.",
             "To keep the promise, calibrate on identities like your own that neither trained nor chose this model.",
@@ -119,7 +119,11 @@ def card_blocks(report: Findings, data_name: str) -> list[Block]:
         Text("Verification with COVE", "heading"),
         headline.lead(report),
         Text(" ".join(sentences)),
-        *([Picture(PICTURES[0].file, "True matches accepted")] if cove_rows(report) else pictures_of(report)[:1]),
+        *(
+            [Picture(PICTURES[0].file, "True matches accepted")]
+            if cove_rows(report.results)
+            else pictures_of(report)[:1]
+        ),
     ]
 
 
@@ -139,7 +143,7 @@ def page_blocks(report: Findings) -> list[Block]:
         *mistakes.left_out(report),
         *advice_blocks(report),
         *_details(report),
-        *(PICTURES if cove_rows(report) else []),
+        *(PICTURES if cove_rows(report.results) else []),
         *_spread(report),
         *mistakes.diagnostics_blocks(report, brief=False),
         *group_section.in_full(report),
@@ -150,7 +154,7 @@ def page_blocks(report: Findings) -> list[Block]:
 
 
 def _cautions(report: Findings) -> list[Block]:
-    chained = (report.data or {}).get("assumed_distinct") and headline.promised_rows(report)
+    chained = (report.data or {}).get("assumed_distinct") and promised_rows(report.results)
     warnings = [*([_ASSUMED_DISTINCT] if chained else []), *report.data_warnings, *report.warnings]
     picked = [] if report.picked_checkpoint is None else [Text(_PICKED[report.picked_checkpoint])]
     return [*(Text(warning, "warning") for warning in warnings), *picked, *map(Text, _other_similarity(report))]
@@ -167,7 +171,7 @@ def _other_similarity(report: Findings) -> list[str]:
 
 def _answer(report: Findings) -> list[Block]:
     settings = report.settings
-    if not headline.promised_rows(report):
+    if not promised_rows(report.results):
         return [headline.lead(report), *_cautions(report)]
     promise = guarantee.promise(
         settings.num_calibration, settings.confidence, settings.probe_in_calibration, per_group=settings.per_group
@@ -190,7 +194,7 @@ def _conditions(report: Findings) -> list[Block]:
 
 def _states_the_promise(report: Findings) -> bool:
     """Identities like those that trained the encoder get no promise at all."""
-    return bool(headline.promised_rows(report)) and Code.OVERLAP not in report.warning_codes
+    return bool(promised_rows(report.results)) and Code.OVERLAP not in report.warning_codes
 
 
 def _details(report: Findings) -> list[Block]:

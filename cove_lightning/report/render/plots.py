@@ -13,10 +13,10 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 
 from cove_lightning.core.budgets import Guarantee, Shape, least_passing
 from cove_lightning.core.rules import RULES, Cove, rule_named
+from cove_lightning.report.figures import cove_rows
 from cove_lightning.report.records import Findings, Result
 from cove_lightning.report.render import headline, mistakes, score_plots
 from cove_lightning.report.render.elements import far_text
-from cove_lightning.report.render.headline import cove_rows
 from cove_lightning.report.render.metric_section import CMC
 from cove_lightning.report.render.outline import PICTURES, pictures_of
 
@@ -83,7 +83,7 @@ def draw_tar(axes: Axes, report: Findings) -> None:
         promised = Guarantee(10 ** (-step / 50), settings.confidence, settings.probe_in_calibration)
         return not Cove(promised).reaches(Shape.balanced(size, settings.two_sided))
 
-    limit = min([10 ** (-(least_passing(out_of_reach) - 1) / 50), *(row.far for row in cove_rows(report))])
+    limit = min([10 ** (-(least_passing(out_of_reach) - 1) / 50), *(row.far for row in cove_rows(report.results))])
     _far_axis(axes, fars, min(limit, fars[0]))
     axes.axvspan(axes.get_xlim()[0], limit, color="0.88", label=f"unreachable at m = {size:,}")
     axes.set_ylim(0, min(1.0, axes.get_ylim()[1] * 1.05) if axes.get_ylim()[1] > 0 else 1)
@@ -102,7 +102,7 @@ def draw_far(axes: Axes, report: Findings) -> None:
         style["linestyle"] = "none"
         axes.errorbar([row.far * nudge for row in rows], ratios, errors, **style)
     axes.axhline(1, color="0.4", linewidth=1, label="the level")
-    if rows := [row for row in cove_rows(report) if row.level]:
+    if rows := [row for row in cove_rows(report.results) if row.level]:
         fars = [row.far for row in rows]
         asked = [row.far / row.level for row in rows]
         axes.hlines(asked, np.divide(fars, 1.4), np.multiply(fars, 1.4), "#B00020", ":", label="the FAR asked for")
@@ -114,7 +114,7 @@ def draw_far(axes: Axes, report: Findings) -> None:
 
 def draw_spread(axes: Axes, report: Findings) -> None:
     """COVE's FAR and TAR in each draw."""
-    for row in (row for row in cove_rows(report) if row.level):
+    for row in (row for row in cove_rows(report.results) if row.level):
         fars, tars = (np.array(each, dtype=float) for each in (row.measured_far_by_draw, row.tar_by_draw))
         axes.scatter(fars / row.level, tars, s=12, alpha=0.55, linewidths=0, label=f"FAR {far_text(row.far)}")
     axes.axvline(1, color="0.4", linewidth=1, label="the level")
@@ -161,8 +161,8 @@ _PLOTS: dict[str, Callable[[Axes, Findings], None]] = {
 def overview(report: Findings, figure: Figure | None = None) -> Figure:
     """COVE's plots side by side or, where it has no TAR, those of the scores under the reason."""
     figure = figure or Figure(WIDE, layout="constrained")
-    shown = PICTURES if cove_rows(report) else mistakes.pictures_of(report)
-    if not cove_rows(report):
+    shown = PICTURES if cove_rows(report.results) else mistakes.pictures_of(report)
+    if not cove_rows(report.results):
         figure.suptitle(fill(headline.lead(report).text, 160))
     for index, picture in enumerate(shown, 1):
         _PLOTS[picture.file](figure.add_subplot(1, len(shown), index), report)
@@ -183,14 +183,14 @@ def contenders(reports: Mapping[str, Findings]) -> bytes:
     """Each report's TAR with its interval or, where no FAR is in reach, its DET curve."""
     figure = Figure(COMPACT, layout="constrained")
     axes = figure.subplots()
-    fars = sorted({row.far for report in reports.values() for row in cove_rows(report)})
+    fars = sorted({row.far for report in reports.values() for row in cove_rows(report.results)})
     for index, ((name, report), colour, marker) in enumerate(zip(reports.items(), cycle(_APART), cycle("os^vDP*"))):
         # The font lacks many scripts, so the caption gives every name by its number.
         label = f"{index + 1}. {name:.36}" if name.isascii() and name.isprintable() else f"{index + 1}."
         if not fars:
             score_plots.det_line(axes, report.separation, color=colour, label=label)
             continue
-        points = [(row.far, row.tar, row.tar_low, row.tar_high) for row in cove_rows(report)]
+        points = [(row.far, row.tar, row.tar_low, row.tar_high) for row in cove_rows(report.results)]
         at, tars, lows, highs = np.array(points, dtype=float).reshape(-1, 4).T
         nudged = at * 1.4 ** ((index + 0.5) / len(reports) - 0.5)
         axes.plot(nudged, tars, color=colour, marker=marker, markersize=4, linewidth=1, label=label, clip_on=False)

@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 from scipy.special import ndtri
 
+from cove_lightning.report.figures import leading_row, promised_rows
 from cove_lightning.report.records import Findings, Separation
-from cove_lightning.report.render import headline
 from cove_lightning.report.render.elements import far_text
 
 GENUINE, IMPOSTOR = "#0072B2", "#D55E00"
@@ -20,7 +20,7 @@ def draw_scores(axes: Axes, report: Findings) -> None:
     """Both histograms, with the threshold of the FAR that the report leads with."""
     found = report.separation
     assert found is not None
-    row = headline.leading_row(report)
+    row = leading_row(report.results)
     low, high = found.span
     edges = np.linspace(low - 0.01 * (low == high), high, len(found.genuine) + 1)
     axes.stairs(found.impostors, edges, fill=True, alpha=0.55, color=IMPOSTOR, label="impostor pairs")
@@ -40,7 +40,7 @@ def draw_scores(axes: Axes, report: Findings) -> None:
 def draw_det(axes: Axes, report: Findings) -> None:
     """The miss rate against the FAR, with COVE's own figures."""
     det_line(axes, report.separation, color="black", label="one threshold, on this data")
-    rows = [row for row in headline.promised_rows(report) if row.tar and row.tar < 1]
+    rows = [row for row in promised_rows(report.results) if row.tar and row.tar < 1]
     for rule, marker in zip(dict.fromkeys(row.rule for row in rows), "os", strict=False):
         fars, tars = zip(*((row.far, row.tar) for row in rows if row.rule == rule), strict=True)
         axes.plot(ndtri(fars), -ndtri(tars), marker, color=GENUINE, label=f"{rule}, at the FAR asked for")
