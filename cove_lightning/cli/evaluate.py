@@ -9,7 +9,7 @@ from cove_lightning.cli.parser import Evaluating
 from cove_lightning.cli.requests import Run
 from cove_lightning.cli.runs import PreparedRun, check, folder_name
 from cove_lightning.core.launch import is_first_rank
-from cove_lightning.core.rules import Cove, rule_named
+from cove_lightning.core.rules import Cove, get_rule
 from cove_lightning.core.rules.compared import Oracle, Quantile
 from cove_lightning.report.render import outline, pages
 from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, far_text, number
@@ -101,7 +101,7 @@ def _rows(saved: SavedReport) -> Iterator[list[str]]:
     report, published = saved.report, saved.run.published or {}
     by_rule = {(row.rule, row.far): row for row in report.results if row.measured_far is not None}
     run = [saved.name or MISSING, f"{report.settings.num_calibration:,}"]
-    if not any(rule_named(rule).is_default for rule, _ in by_rule):
+    if not any(get_rule(rule).is_default for rule, _ in by_rule):
         yield [*run, *[MISSING] * (1 + len(_FIGURES))]
     for far in dict.fromkeys(far for _, far in by_rule):
         cove, oracle, quantile = (by_rule.get((rule.name, far)) for rule in (Cove, Oracle, Quantile))

@@ -53,7 +53,7 @@ def _run(command: str, rest: list[str]) -> int:
     if command == "--version":
         print(f"cove-lightning {version('cove-lightning')}")
         return 0
-    with warnings.catch_warnings(), _without_stray_ranks(), feedback.sent_to(console.FEEDBACK):
+    with warnings.catch_warnings(), _without_stray_ranks(), feedback.use_listener(console.FEEDBACK):
         warnings.showwarning = console.show_warning
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
         options = parse(command, rest, console.show_warning)

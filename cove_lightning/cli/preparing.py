@@ -73,7 +73,7 @@ def embedded(
 @contextmanager
 def silently() -> Iterator[None]:
     """Hide the warnings and the progress of work that is done again in earnest, or whose outcome is told otherwise."""
-    with warnings.catch_warnings(action="ignore"), feedback.sent_to(feedback.Feedback()):
+    with warnings.catch_warnings(action="ignore"), feedback.use_listener(feedback.Feedback()):
         yield
 
 

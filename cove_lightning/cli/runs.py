@@ -63,7 +63,7 @@ class PreparedRun:
         if main.trials:
             rows = _rows_of(main).to(device) if _pools_of(main) else data.embeddings
             cohort = None if is_labelled else data.cohort
-            trials = TrialList.of(main.trials.among(main), rows.vectors, rows.sides, cohort)
+            trials = TrialList.from_arguments(main.trials.among(main), rows.vectors, rows.sides, cohort)
         sources = {role: replace(source, embeddings=None) for role, source in sources.items()}
         return LoadedRun(run, sources, data, is_labelled, trials)
 
@@ -98,7 +98,7 @@ class LoadedRun:
             message
             for each in self.sources.values()
             if each.doubts
-            for message in doubts.messages(each.names, each.doubts)
+            for message in doubts.warning_messages(each.names, each.doubts)
         ]
         of_trials = main.trials.contradictions(main) if main.trials else []
         named = {sample for part in (report.mistakes, report.diagnostics) if part for sample in part.samples()}

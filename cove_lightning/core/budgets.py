@@ -39,21 +39,21 @@ class Shape:
         return (self.probes + trials) * (self.size - self.probes + trials)
 
     @property
-    def matching(self) -> int:
+    def disjoint_pairs(self) -> int:
         """The most pairs that share no unit."""
         return self.size // 2 if self.probes is None else min(self.probes, self.size - self.probes)
 
     @property
-    def most_load(self) -> int:
+    def max_hub_load(self) -> int:
         """The pairs that join one trial to the calibration units."""
         return self.pairs(1) - self.pairs() - 1
 
     @property
-    def adjacent(self) -> int:
+    def adjacent_pairs(self) -> int:
         """How many other calibration pairs share a unit with any one."""
         return max(self.size - 2, 0) * (1 if self.two_sided else 2)
 
-    def between(self, trials: int) -> int:
+    def pairs_between_trials(self, trials: int) -> int:
         """The pairs that join one trial's unit to another's."""
         return trials * (trials - 1) * (1 if self.two_sided else 2)
 
@@ -104,7 +104,7 @@ def eligible_pairs(budget: int, shape: Shape) -> Iterable[int]:
     """For j = 1, 2, ...: among how many pairs the first of j accepted trials must be. See docs/guarantee.md."""
     for others in range(MOMENTS):
         # Each unit of a trial may be outranked by its pairs with the other trials' units.
-        depth = budget + shape.between(2) // 2 * others
+        depth = budget + shape.pairs_between_trials(2) // 2 * others
         yield budget + others * (2 * depth - 1)
 
 
@@ -133,4 +133,4 @@ def clopper_pearson_order(far: float, pairs: int, confidence: float) -> int:
 
 def relative_error(rate: float, shape: Shape, zoo_index: float) -> float:
     """The relative standard error of the share of calibration pairs in a tail of mass `rate`."""
-    return ((shape.adjacent * zoo_index * rate**2 + rate * (1 - rate)) / max(shape.pairs(), 1)) ** 0.5 / rate
+    return ((shape.adjacent_pairs * zoo_index * rate**2 + rate * (1 - rate)) / max(shape.pairs(), 1)) ** 0.5 / rate

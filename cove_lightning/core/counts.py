@@ -17,7 +17,7 @@ class Calibration(Protocol):
     def kth(self, order: int) -> float:
         """The `order`-th highest score of its pairs."""
 
-    def kth_matched(self, order: int) -> float:
+    def kth_disjoint(self, order: int) -> float:
         """The same among the pairs of a random matching."""
 
 
@@ -37,10 +37,10 @@ class TrialCounts(Protocol):
     def between(self, floor: float, ceiling: float) -> np.ndarray:
         """The trials that score above `floor` and at most `ceiling`."""
 
-    def pairs_reaching(self, trials: np.ndarray) -> np.ndarray:
+    def count_pairs_at_least(self, trials: np.ndarray) -> np.ndarray:
         """How many calibration pairs score at least as high as each trial."""
 
-    def most_load(self, floor: float) -> int:
+    def max_hub_load(self, floor: float) -> int:
         """A cheap upper bound on the hub load of any trial above `floor`."""
 
     def load_bounds(self, trials: np.ndarray, floor: float, room: np.ndarray) -> np.ndarray | int:

@@ -8,11 +8,11 @@ from cove_lightning.core.warning_classes import InputWarning, warn
 _MOST_NAMED = 3
 
 
-class Gravity(Enum):
+class Severity(Enum):
     """How much of its input a doubted embedding has lost."""
 
     MILD = auto()  # it still stands for most of the input
-    GRAVE = auto()  # unlike inputs can share it, which a pair shows and a search cannot
+    SEVERE = auto()  # unlike inputs can share it, which a pair shows and a search cannot
     EMPTY = auto()  # nothing of the input is left
 
 
@@ -20,25 +20,25 @@ class Doubt(StrEnum):
     """A doubt about one input. Caches and saved embeddings store the values, so those must stay as they are.
 
     Attributes:
-        gravity: How much is lost. Verifying rejects only what is empty, and searching takes only what is mild.
+        severity: How much is lost. Verifying rejects only what is empty, and searching takes only what is mild.
         inputs: What a warning calls the inputs that have this doubt.
         advice: What the warning says to change.
         in_search: A search's reason. That of a mild doubt follows "the input was".
         in_pair: For an empty input, the reason for rejecting its pair, which follows "the probe" or "the reference".
     """
 
-    gravity: Gravity
+    severity: Severity
     inputs: str
     advice: str
     in_search: str
     in_pair: str
 
     def __new__(
-        cls, value: str, gravity: Gravity, inputs: str, advice: str, in_search: str = "", in_pair: str = ""
+        cls, value: str, severity: Severity, inputs: str, advice: str, in_search: str = "", in_pair: str = ""
     ) -> "Doubt":
         doubt = str.__new__(cls, value)
         doubt._value_ = value
-        doubt.gravity = gravity
+        doubt.severity = severity
         doubt.inputs = inputs
         doubt.advice = advice
         doubt.in_search = in_search or f"it is flagged as {value}"
@@ -47,7 +47,7 @@ class Doubt(StrEnum):
 
     BLANK = (
         "blank",
-        Gravity.EMPTY,
+        Severity.EMPTY,
         "Inputs that reach the model blank or silent",
         "They all embed alike. Mend them or leave them out.",
         "it is blank or silent",
@@ -55,7 +55,7 @@ class Doubt(StrEnum):
     )
     MISSING = (
         "missing",
-        Gravity.EMPTY,
+        Severity.EMPTY,
         "Texts that are blank but for a mark of a missing value, such as nan or NULL",
         "Equal marks pass for each other. Fill them in or leave them out.",
         "it is blank but for a mark of a missing value",
@@ -63,7 +63,7 @@ class Doubt(StrEnum):
     )
     HIDDEN = (
         "hidden",
-        Gravity.EMPTY,
+        Severity.EMPTY,
         "Images whose artwork vanishes into the background that their transparent parts are laid on",
         "Save them on a background that shows it.",
         "its artwork vanishes into the background",
@@ -71,41 +71,41 @@ class Doubt(StrEnum):
     )
     FLATTENED = (
         "flattened",
-        Gravity.GRAVE,
+        Severity.SEVERE,
         "Images that lose most of their detail in 8 bits",
         "Scale their values to the full range, and save them again.",
         "it loses its detail in 8 bits",
     )
     SQUEEZED = (
         "squeezed",
-        Gravity.MILD,
+        Severity.MILD,
         "Images so long and thin that they are squeezed",
         "Crop them to their subject.",
         "squeezed",
     )
     CANCELLED = (
         "cancelled",
-        Gravity.GRAVE,
+        Severity.SEVERE,
         "Clips whose channels cancel when they are mixed",
         "Save one channel of each.",
         "its channels cancel",
     )
     DECODER = (
         "decoder",
-        Gravity.MILD,
+        Severity.MILD,
         "Clips whose codec is decoded slightly otherwise than when the verifier was calibrated",
         "Calibrate again with a newly loaded encoder.",
         "decoded slightly otherwise",
     )
     UNSCALED = (
         "unscaled",
-        Gravity.GRAVE,
+        Severity.SEVERE,
         "Clips of integers that reach the model unscaled",
         "Give them as floats between -1 and 1.",
     )
     UNKNOWN = (
         "unknown",
-        Gravity.EMPTY,
+        Severity.EMPTY,
         "Texts that are mostly unknown to the tokenizer",
         "Such texts can share one embedding. Choose an encoder that knows their script.",
         "the tokenizer does not know its script",
@@ -113,14 +113,14 @@ class Doubt(StrEnum):
     )
     CUT = (
         "cut",
-        Gravity.MILD,
+        Severity.MILD,
         "Inputs that are cut at the model's length limit",
         "Those that differ only after the cut share one embedding. Shorten them, or choose a model that takes more.",
         "cut at the model's length limit",
     )
     CROPPED = (
         "cropped",
-        Gravity.MILD,
+        Severity.MILD,
         "Images so tall or wide that the centre crop keeps half of them or less",
         "Those that differ only outside it share one embedding. To embed them whole, load the encoder with "
         "`image_size=(height, width)`, such as `image_size=(256, 128)`, or take the crop out of your own transform.",
@@ -128,19 +128,19 @@ class Doubt(StrEnum):
     )
     SHARED = (
         "shared",
-        Gravity.GRAVE,
+        Severity.SEVERE,
         "Inputs of different content that share one embedding",
         "A verifier would accept them as one. Choose an encoder that tells them apart.",
     )
     NOT_FINITE = (
         "not_finite",
-        Gravity.GRAVE,
+        Severity.SEVERE,
         "Inputs whose embedding is not finite",
         "Check them, and the model's weights and precision.",
     )
 
 
-def messages(names: Sequence[object], doubts: Sequence[Collection[str]]) -> list[str]:
+def warning_messages(names: Sequence[object], doubts: Sequence[Collection[str]]) -> list[str]:
     """One warning for each doubt that some of the inputs have, with their number and the first few names."""
     found = []
     doubted = [(name, own) for name, own in zip(names, doubts, strict=True) if own]
@@ -151,7 +151,7 @@ def messages(names: Sequence[object], doubts: Sequence[Collection[str]]) -> list
     return found
 
 
-def warn_of(names: Sequence[object], doubts: Sequence[Collection[str]]) -> None:
+def warn_about(names: Sequence[object], doubts: Sequence[Collection[str]]) -> None:
     """Give an `InputWarning` for each doubt that some of the named inputs have, however often it was given before."""
-    for message in messages(names, doubts):
+    for message in warning_messages(names, doubts):
         warn(message, InputWarning, every_time=True)

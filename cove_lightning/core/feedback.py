@@ -24,7 +24,7 @@ _listener = ContextVar("listener", default=_SILENT)
 
 
 @contextmanager
-def sent_to(listener: Feedback) -> Iterator[None]:
+def use_listener(listener: Feedback) -> Iterator[None]:
     """Let a listener hear all that this thread does inside the block."""
     token = _listener.set(listener)
     try:

@@ -24,26 +24,26 @@ def mix(keys: np.ndarray) -> np.ndarray:
     return keys ^ (keys >> np.uint64(31))
 
 
-def salted(keys: np.ndarray, *purpose: object) -> np.ndarray:
+def derive_keys(keys: np.ndarray, *purpose: object) -> np.ndarray:
     """New keys, unrelated to those for any other purpose."""
     return mix(mix(keys) + text_keys([repr(purpose)]))
 
 
 def identity_keys(names: Iterable[str], seed: int) -> np.ndarray:
     """The keys from which every choice among identities follows."""
-    return salted(text_keys(names), "identities", seed)
+    return derive_keys(text_keys(names), "identities", seed)
 
 
 def row_keys(rows: np.ndarray) -> np.ndarray:
     """A 64-bit key for each row of integers."""
-    multipliers = salted(np.arange(rows.shape[1], dtype=np.uint64), "columns") | np.uint64(1)
+    multipliers = derive_keys(np.arange(rows.shape[1], dtype=np.uint64), "columns") | np.uint64(1)
     return np.einsum("ij,j->i", rows, multipliers.view(np.int64), dtype=np.int64).view(np.uint64)
 
 
-def shuffled(texts: Iterable[str], *purpose: object) -> list[str]:
+def shuffle(texts: Iterable[str], *purpose: object) -> list[str]:
     """The distinct texts, in a seeded order that does not depend on the order given."""
     distinct = list(set(texts))
-    return [distinct[index] for index in np.argsort(salted(text_keys(distinct), *purpose))]
+    return [distinct[index] for index in np.argsort(derive_keys(text_keys(distinct), *purpose))]
 
 
 def generator(*purpose: object) -> np.random.Generator:

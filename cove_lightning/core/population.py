@@ -55,7 +55,7 @@ class Population:
         """Each unit's run."""
         return self.identity if self.is_reference is None else 2 * self.identity + self.is_reference
 
-    def counts_among(self, units: np.ndarray | slice) -> np.ndarray:
+    def count_by_run(self, units: np.ndarray | slice) -> np.ndarray:
         """How many of some units are in each run, with a row for each identity and a column for each side."""
         sides = 1 + self.two_sided
         return np.bincount(self.run[units], minlength=len(self.names) * sides).reshape(-1, sides)
@@ -63,7 +63,7 @@ class Population:
     @cached_property
     def run_counts(self) -> np.ndarray:
         """How many units are in each run, with a row for each identity and a column for each side."""
-        return self.counts_among(slice(None))
+        return self.count_by_run(slice(None))
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -75,7 +75,7 @@ class Population:
         return self.run_counts.cumsum() - self.run_counts.ravel()
 
     @cached_property
-    def turn(self) -> np.ndarray:
+    def place_in_run(self) -> np.ndarray:
         """Each unit's place in its run."""
         return np.arange(len(self)) - self._run_starts[self.run]
 
@@ -97,17 +97,17 @@ class Population:
         meetings = self.identity.astype(np.int64) * (label.max() + 2) + label
         return np.isin(meetings, meetings[members])
 
-    def named(self, unit: int) -> tuple[str, str]:
+    def names_of(self, unit: int) -> tuple[str, str]:
         """A unit's identity, and its sample id or, without one, its row in the input."""
         row = self.rows[unit]
         sample_id = self.sample_ids[row]
         return self.names[self.identity[unit]], f"row {self.row_in_role[row]}" if sample_id is None else sample_id
 
-    def of_role(self, role: str) -> np.ndarray:
+    def identities_in_role(self, role: str) -> np.ndarray:
         """The identities whose rows came under a role."""
         return np.flatnonzero(self.role == role)
 
-    def sided(self, units: np.ndarray) -> tuple[Tensor, np.ndarray | None]:
+    def vectors_and_sides(self, units: np.ndarray) -> tuple[Tensor, np.ndarray | None]:
         """The vectors of some units, and their sides if there are two."""
         return self.vectors[torch.from_numpy(units)], None if self.is_reference is None else self.is_reference[units]
 
@@ -119,15 +119,17 @@ class Population:
         """How some units pair with each other."""
         return Shape(len(units), None if self.is_reference is None else int((~self.is_reference[units]).sum()))
 
-    def one_of_each(self, identities: np.ndarray, tickets: np.ndarray | None = None) -> np.ndarray:
+    def pick_calibration_units(self, identities: np.ndarray, tickets: np.ndarray | None = None) -> np.ndarray:
         """A unit of each identity: its first, or the one that its ticket picks.
 
         With two sides, the first half of the identities are asked for a probe and the rest for a reference. One that
         lacks its side gives `NO_UNIT`. Taking its other side instead would bias the calibration.
         """
-        return self.units_of(identities, tickets, references=np.arange(len(identities)) >= len(identities) // 2)
+        return self.pick_units(identities, tickets, references=np.arange(len(identities)) >= len(identities) // 2)
 
-    def units_of(self, identities: np.ndarray, tickets: np.ndarray | None, references: np.ndarray | bool) -> np.ndarray:
+    def pick_units(
+        self, identities: np.ndarray, tickets: np.ndarray | None, references: np.ndarray | bool
+    ) -> np.ndarray:
         """Each identity's first unit of the side asked for, or the one that its ticket picks, or else `NO_UNIT`."""
         runs = 2 * identities + references if self.two_sided else identities
         counts = self.run_counts.ravel()[runs]
@@ -136,21 +138,21 @@ class Population:
 
     def representatives(self, identities: np.ndarray) -> np.ndarray:
         """The first unit of each identity that has what it is asked for."""
-        units = self.one_of_each(identities)
+        units = self.pick_calibration_units(identities)
         return units[units != NO_UNIT]
 
-    def spread_over(self, identities: np.ndarray, most_each: int, most: int) -> np.ndarray:
+    def sample_evenly(self, identities: np.ndarray, most_each: int, most: int) -> np.ndarray:
         """Units of some identities, one of each run in turn, so that every prefix is spread evenly over them."""
         chosen = np.zeros(len(self.names), dtype=bool)
         chosen[identities] = True
-        units = np.flatnonzero(chosen[self.identity] & (self.turn < most_each))
-        units = units[np.argsort(self.turn[units], kind="stable")]
+        units = np.flatnonzero(chosen[self.identity] & (self.place_in_run < most_each))
+        units = units[np.argsort(self.place_in_run[units], kind="stable")]
         if self.is_reference is not None:  # the sides take turns too, so that a small one is not crowded out
             side = self.is_reference[units]
             units = units[np.argsort(np.where(side, side.cumsum(), (~side).cumsum()), kind="stable")]
         return units[:most]
 
-    def part(self, units: np.ndarray, is_reference: np.ndarray | None) -> tuple["Population", np.ndarray]:
+    def subset(self, units: np.ndarray, is_reference: np.ndarray | None) -> tuple["Population", np.ndarray]:
         """Some units in ascending order, with these sides; and which identity here each identity of the part is."""
         present, identity = np.unique(self.identity[units], return_inverse=True)
         part = replace(
@@ -166,7 +168,7 @@ class Population:
     def with_templates(self, size: int) -> "Population":
         """Each identity's first `size` references pooled into its only one. With one side, the rest are its probes."""
         candidates = self.is_reference if self.is_reference is not None else np.ones(len(self), dtype=bool)
-        members = candidates & (self.turn < size) & (self.run_counts.ravel()[self.run] >= size)
+        members = candidates & (self.place_in_run < size) & (self.run_counts.ravel()[self.run] >= size)
         parts = np.flatnonzero(members).reshape(-1, size)
         if not len(parts):
             raise ValueError(
@@ -177,8 +179,8 @@ class Population:
         units, is_reference = np.r_[probes, parts[:, 0]], np.arange(len(probes) + len(parts)) >= len(probes)
         order = np.lexsort((is_reference, self.identity[units]))
         result = self._with_units(units[order], is_reference[order])
-        pooled = exact.quantise(exact.pooled(self.vectors[torch.from_numpy(parts)]))
-        exact.require_directions(pooled, "templates", lambda row: f"of {self.named(parts[row, 0])[0]!r}")
+        pooled = exact.quantise(exact.pool_templates(self.vectors[torch.from_numpy(parts)]))
+        exact.require_directions(pooled, "templates", lambda row: f"of {self.names_of(parts[row, 0])[0]!r}")
         result.vectors[torch.from_numpy(is_reference[order])] = pooled
 
         def pooled_label(label: np.ndarray | None) -> np.ndarray | None:

@@ -33,12 +33,12 @@ class Provenance:
 
     def messages(self) -> list[str]:
         """One sentence for each kind of doubt that some rows have."""
-        return doubts.messages(self.names, self.doubts) if any(self.doubts) else []
+        return doubts.warning_messages(self.names, self.doubts) if any(self.doubts) else []
 
     def warn(self) -> None:
         """Give each kind of doubt as a warning, unless that was done when the samples were embedded."""
         if any(self.doubts) and not self.has_warned:
-            doubts.warn_of(self.names, self.doubts)
+            doubts.warn_about(self.names, self.doubts)
 
 
 _BY_OBJECT: dict[int, Provenance] = {}

@@ -9,17 +9,15 @@ import numpy as np
 
 from cove_lightning.core import hashing
 
-Lottery = Callable[[list[str], int], np.ndarray]
 
-
-def parts_lottery(names: list[str], seed: int) -> np.ndarray:
+def split_keys(names: list[str], seed: int) -> np.ndarray:
     """The tickets by which data is cut into parts before it is evaluated or calibrated."""
-    return hashing.salted(hashing.text_keys(names), "parts", int(seed))
+    return hashing.derive_keys(hashing.text_keys(names), "parts", int(seed))
 
 
-def cohort_lottery(names: list[str], seed: int) -> np.ndarray:
+def cohort_keys(names: list[str], seed: int) -> np.ndarray:
     """The tickets by which an evaluation holds out its cohort, unrelated to how its data was cut before."""
-    return hashing.salted(hashing.identity_keys(names, seed), "cohort")
+    return hashing.derive_keys(hashing.identity_keys(names, seed), "cohort")
 
 
 def split_identities(
@@ -27,7 +25,7 @@ def split_identities(
     shares: Mapping[str, float],
     seed: int,
     *,
-    lottery: Lottery = parts_lottery,
+    sort_keys: Callable[[list[str], int], np.ndarray] = split_keys,
     least_rows: Mapping[str, int] | None = None,
 ) -> dict[str, set[str]]:
     """The identities of each role, from each row's identity or each identity's count. Row order plays no part.
@@ -40,7 +38,7 @@ def split_identities(
         raise ValueError(f"The shares must be positive and add up to 1, found {dict(shares)}.")
     sizes = Counter(identities)
     names = list(sizes)
-    order = [names[index] for index in np.argsort(lottery(names, seed))]
+    order = [names[index] for index in np.argsort(sort_keys(names, seed))]
     rows_before = np.cumsum([0, *(sizes[name] for name in order)])
     roles, start = {}, 0
     for role, share in zip(shares, accumulate(shares.values()), strict=True):

@@ -13,7 +13,7 @@ MOST_PAIRS = 1 << 21
 UNITS_AT_ONCE = 2048
 
 
-def having_trials(population: Population, identities: np.ndarray) -> np.ndarray:
+def identities_with_trials(population: Population, identities: np.ndarray) -> np.ndarray:
     """Those of some identities that have a pair of two samples which crosses any sides and sessions."""
     counts = population.run_counts[identities]
     found = _pair_counts(counts) > population.listed_twice[identities]
@@ -24,7 +24,7 @@ def having_trials(population: Population, identities: np.ndarray) -> np.ndarray:
     return identities[found]
 
 
-def sampled_units(population: Population, identities: np.ndarray, most_each: int, most: int) -> np.ndarray:
+def sample_units(population: Population, identities: np.ndarray, most_each: int, most: int) -> np.ndarray:
     """As many units of each identity as keep the trials within their budgets, in ascending order."""
     identities = identities[: most // 2]
     counts = population.run_counts[identities]
@@ -34,11 +34,11 @@ def sampled_units(population: Population, identities: np.ndarray, most_each: int
         return bool(kept.sum() > most or _pair_counts(kept).sum() > MOST_PAIRS)
 
     return np.sort(
-        population.spread_over(identities, 2 + bisect_left(range(3, most_each + 1), True, key=too_many), most)
+        population.sample_evenly(identities, 2 + bisect_left(range(3, most_each + 1), True, key=too_many), most)
     )
 
 
-def trials_among(population: Population, everyone: Units, units: np.ndarray) -> Edges:
+def score_genuine_pairs(population: Population, everyone: Units, units: np.ndarray) -> Edges:
     """The genuine trials among some ascending units, by their positions. Identities of one size share products."""
     _, starts, sizes = np.unique(population.identity[units], return_index=True, return_counts=True)
     left, right, scores = [np.empty(0, dtype=int)], [np.empty(0, dtype=int)], [np.empty(0, dtype=np.float32)]
@@ -46,15 +46,15 @@ def trials_among(population: Population, everyone: Units, units: np.ndarray) -> 
         first, second = np.triu_indices(size, 1)
         runs = starts[sizes == size][:, None] + np.arange(size)
         for chunk in np.array_split(runs, -(-runs.size // UNITS_AT_ONCE)):
-            together = everyone[units[chunk]].widened()
-            matrices = together.against(together).cpu()
+            together = everyone[units[chunk]].to_float()
+            matrices = together.score_matrix(together).cpu()
             scores.append(matrices[:, torch.from_numpy(first), torch.from_numpy(second)].flatten().numpy())
             left.append(chunk[:, first].ravel())
             right.append(chunk[:, second].ravel())
     edges = Edges(np.concatenate(left), np.concatenate(right), np.concatenate(scores), -np.inf)
     for label in (population.is_reference, *population.separators):
         if label is not None:
-            edges = edges.where(label[units[edges.left]] != label[units[edges.right]])
+            edges = edges.select(label[units[edges.left]] != label[units[edges.right]])
     return edges
 
 
@@ -63,7 +63,7 @@ def _pair_counts(counts: np.ndarray) -> np.ndarray:
     return counts.prod(axis=1) if counts.shape[1] == 2 else counts[:, 0] * (counts[:, 0] - 1) // 2
 
 
-def partners(present: np.ndarray) -> np.ndarray:
+def partner_weights(present: np.ndarray) -> np.ndarray:
     """For each run, the total weight of the other identities' runs that it pairs with.
 
     Args:

@@ -43,7 +43,7 @@ def read_glyphs() -> Source:
             continue
         identity = f"U+{ord(character):04X} {character}"
         unlike = {shape: face for face, shape in by_face.items()}
-        for face in hashing.shuffled(unlike.values(), "faces", identity)[:SAMPLES_EACH]:
+        for face in hashing.shuffle(unlike.values(), "faces", identity)[:SAMPLES_EACH]:
             stream = io.BytesIO()
             _draw(character, fonts[face]).save(stream, "png")
             images.append({"bytes": stream.getvalue(), "path": None})

@@ -146,7 +146,7 @@ def load_embeddings(
         from cove_lightning.data.computing import embed
 
         found = embed(found, encoder, machine, side=side and check_side(side, "`side`"), skip=skip_unreadable)()
-        doubts.warn_of(found.names, found.doubts)
+        doubts.warn_about(found.names, found.doubts)
         found = replace(found, has_warned=True)
     saved = Embeddings(found)
     if not labelled and found.counted_ids:  # such rows are searched or enrolled, each under its own id

@@ -254,12 +254,12 @@ def _limited_rows(
 ) -> list[int]:
     """The rows of a quick first look, counted within each side. A larger limit keeps all that a smaller one kept."""
     most_each = most_each or len(identities)
-    kept = set(hashing.shuffled(identities, "limit", seed)[:most_identities])
+    kept = set(hashing.shuffle(identities, "limit", seed)[:most_identities])
     runs = list(zip(identities, sides or repeat(None), strict=False))
     taken: Counter[tuple[str, str | None]] = Counter()
     rows = []
     for row in np.argsort(
-        hashing.salted(sample_keys ^ hashing.mix(hashing.text_keys(identities)), "limit", seed)
+        hashing.derive_keys(sample_keys ^ hashing.mix(hashing.text_keys(identities)), "limit", seed)
     ).tolist():
         if identities[row] in kept and taken[runs[row]] < most_each:
             taken[runs[row]] += 1

@@ -48,19 +48,21 @@ class Cohort:
     @classmethod
     def among(cls, population: Population) -> "Cohort | None":
         """Units spread over those identities of a population that came as its cohort, if any did."""
-        members = population.of_role("cohort")
+        members = population.identities_in_role("cohort")
         if not len(members):
             return None
-        units = population.probes_first(population.spread_over(members, options.MAX_COHORT, options.MAX_COHORT))
+        units = population.probes_first(population.sample_evenly(members, options.MAX_COHORT, options.MAX_COHORT))
         names = frozenset(population.names[member] for member in members)
-        return cls(population.sided(units)[0], population.shape_of(units).probes, names)
+        return cls(population.vectors_and_sides(units)[0], population.shape_of(units).probes, names)
 
     @classmethod
     def stored_in(
         cls, tensors: Mapping[str, Tensor], probes: int | None, identities: frozenset[str] | None = frozenset()
     ) -> "Cohort | None":
         """The cohort among some stored tensors, if their score has one."""
-        return cls(tensors["cohort"], probes, identities, Whitening.among(tensors)) if "cohort" in tensors else None
+        return (
+            cls(tensors["cohort"], probes, identities, Whitening.from_tensors(tensors)) if "cohort" in tensors else None
+        )
 
     def require_sides(self, two_sided: bool) -> None:
         """Refuse a cohort that has sides where calibration has none, or the reverse."""

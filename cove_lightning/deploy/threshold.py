@@ -27,12 +27,12 @@ class Order(NamedTuple):
 
 def order_of(guarantee: Guarantee, shape: Shape) -> Order:
     """The deeper of the valid rules `u_conformal` and `disjoint` or `disjoint_pac`. No score plays a part in that."""
-    among_all = Cove(guarantee).budget(shape) - shape.most_load
+    among_all = Cove(guarantee).budget(shape) - shape.max_hub_load
     if guarantee.confidence is None:
         in_matching = Disjoint(guarantee).budget(shape)
     else:
-        in_matching = clopper_pearson_order(guarantee.far, shape.matching, guarantee.confidence)
-    if among_all / (shape.pairs() + 1) >= in_matching / (shape.matching + 1):
+        in_matching = clopper_pearson_order(guarantee.far, shape.disjoint_pairs, guarantee.confidence)
+    if among_all / (shape.pairs() + 1) >= in_matching / (shape.disjoint_pairs + 1):
         return Order(among_all, among_all=True)
     return Order(in_matching, among_all=False)
 
@@ -82,7 +82,7 @@ def cosine_threshold(calibration: Units, guarantee: Guarantee) -> float:
         shuffled = hashing.generator("matching").permutation(shape.size)
         if units.is_reference is not None:
             shuffled = shuffled[np.argsort(units.is_reference[shuffled], kind="stable")]
-        raw = CalibrationSet(units[shuffled]).kth_matched(order.place)
+        raw = CalibrationSet(units[shuffled]).kth_disjoint(order.place)
     return as_cosine(raw, calibration.vectors.shape[1])
 
 

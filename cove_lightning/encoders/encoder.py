@@ -15,7 +15,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from cove_lightning.core import encoder_match, options
-from cove_lightning.core.doubts import warn_of
+from cove_lightning.core.doubts import warn_about
 from cove_lightning.core.encoder_match import OPTIONS, SIDE_PROMPTS, EncoderDescription
 from cove_lightning.core.rows import check_side
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
@@ -113,7 +113,7 @@ class Encoder(LightningModule):
         """
         require_list(samples, "samples")
         batch = of_side(self, side).preprocessor.batch(self._named(samples))
-        warn_of(batch.names, batch.doubts)
+        warn_about(batch.names, batch.doubts)
         return batch.inputs
 
     def forward(self, inputs: Any) -> Tensor:
@@ -158,7 +158,7 @@ class Encoder(LightningModule):
             ValueError: If the samples are a whole table, a mapping or a set, or there are none, or some cannot be read.
         """
         embeddings, known = embed_with_doubts(self, samples, batch_size, side)
-        warn_of(known.names, known.doubts)
+        warn_about(known.names, known.doubts)
         return embeddings
 
     def validation_step(self, batch: Mapping[str, Any], batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cove_lightning.core import encoder_match
 from cove_lightning.core.devices import CPU
-from cove_lightning.core.doubts import Doubt, warn_of
+from cove_lightning.core.doubts import Doubt, warn_about
 from cove_lightning.core.encoder_match import fixed_bytes
 from cove_lightning.core.rows import HEADERS, check_side
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps
@@ -332,7 +332,7 @@ class Collator:
         if self.skip:
             unreadable = [(rows[row]["identity"], reason) for row, reason in read.unreadable.items()]
             return {"inputs": read.inputs, **labels, "unreadable": unreadable, "doubts": read.doubts}
-        warn_of(read.names, [[each for each in own if each not in self._told] for own in read.doubts])
+        warn_about(read.names, [[each for each in own if each not in self._told] for own in read.doubts])
         self._told.update(*read.doubts)
         return {"inputs": read.inputs, **labels}
 

@@ -16,7 +16,7 @@ from cove_lightning.evaluation.measuring import measure
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole, given_rows
 from cove_lightning.evaluation.score_trial import with_score_trial
 from cove_lightning.evaluation.settings import Settings
-from cove_lightning.evaluation.standard.trial_list import TrialList, measure_listed
+from cove_lightning.evaluation.standard.trial_list import TrialList, measure_trial_list
 from cove_lightning.evaluation.summary import summarise, summarise_list
 from cove_lightning.report.overlap import with_encoder
 from cove_lightning.report.records import Remark
@@ -178,20 +178,22 @@ def data_of_call(arguments: Mapping[str, Any]) -> tuple[RowsByRole | None, Trial
         rows = data.embeddings
         # A published list keeps its trials between copies, which share a sample id.
         ids = provenance_of(arguments["embeddings"]).listed_ids or rows.sample_ids
-        return data, None if trials is None else TrialList.of(trials, rows.vectors, rows.sides, None, ids)
+        return data, None if trials is None else TrialList.from_arguments(trials, rows.vectors, rows.sides, None, ids)
     if idle := [name for name in ("calibration", "groups", "sides", "sessions") if arguments.get(name) is not None]:
         raise ValueError(f"`{idle[0]}` has no effect on a trial list without identities. Give those, or leave it out.")
     matrix = exact.as_matrix(arguments["embeddings"])
     packed_bits.warn_if_packed(matrix)
     cohort = given_rows(arguments)[1]
-    return None, TrialList.of(trials, exact.quantise(matrix), cohort=cohort, sample_ids=arguments.get("sample_ids"))
+    return None, TrialList.from_arguments(
+        trials, exact.quantise(matrix), cohort=cohort, sample_ids=arguments.get("sample_ids")
+    )
 
 
 def run(data: RowsByRole | None, settings: Settings, *, trials: TrialList | None = None) -> Report:
     """`evaluate`, on data and settings that are already checked. Without data, there must be trials."""
     if data is None:
         assert trials is not None
-        return summarise_list(trials, settings, measure_listed(trials, trials.own_score(settings), settings))
+        return summarise_list(trials, settings, measure_trial_list(trials, trials.build_score(settings), settings))
 
     def report_on(device: torch.device) -> Report:
         protocol = Protocol(data.to(device), settings)

@@ -93,9 +93,9 @@ class Cell:
         present = self.population.run_counts > 0
         return np.array([trial_pairs.identity_pairs(present[self.tried_in(draw)]) for draw in range(len(self.draws))])
 
-    def part(self, units: np.ndarray, is_reference: np.ndarray | None, share: float) -> "Cell":
+    def subset(self, units: np.ndarray, is_reference: np.ndarray | None, share: float) -> "Cell":
         """The cell of some ascending units, under the same draws. A draw that misses a side of it accepts nothing."""
-        population, present = self.population.part(units, is_reference)
+        population, present = self.population.subset(units, is_reference)
         unit_at, identity_at = _positions(units, len(self.population)), _positions(present, len(self.population.names))
         draws = [_found(unit_at, each) for each in self.draws]
         if is_reference is not None:

@@ -11,7 +11,7 @@ from cove_lightning.core.rules import Cove, Rule
 from cove_lightning.evaluation.calibration_cells import Cell
 
 # Every genuine trial is within a group. The cells between groups only add to the measured FAR, so they are sampled.
-MOST_CROSSINGS = 12
+MOST_CROSS_CELLS = 12
 
 
 @dataclass(frozen=True)
@@ -19,20 +19,20 @@ class Grouping:
     """A cell for each group that has identities to try, and cells between two groups.
 
     Attributes:
-        crossings: Each with how many times it counts.
+        cross_cells: Each with how many times it counts.
         sampled: Whether the crossings are a sample, each picked in proportion to its impostor pairs.
     """
 
     whole: Cell
     within: dict[str, Cell]
-    crossings: list[tuple[Cell, float]]
+    cross_cells: list[tuple[Cell, float]]
     sampled: bool
 
     @classmethod
-    def of(cls, whole: Cell) -> "Grouping":
+    def from_cell(cls, whole: Cell) -> "Grouping":
         """The cells of the groups that a population records."""
         population, groups = whole.population, whole.population.groups or []
-        names = hashing.shuffled((str(groups[each]) for each in whole.tried), "cells", whole.settings.seed)
+        names = hashing.shuffle((str(groups[each]) for each in whole.tried), "cells", whole.settings.seed)
         index = {name: position for position, name in enumerate(names)}
         group = np.array([index.get(each or "", -1) for each in groups])
         group[np.setdiff1d(np.arange(len(group)), np.union1d(whole.calibrating, whole.tried))] = -1
@@ -49,28 +49,28 @@ class Grouping:
             if sides is not None:
                 probes, references = probes[~sides[probes]], references[sides[references]]
             both = np.union1d(probes, references)
-            return whole.part(both, np.isin(both, references), share)
+            return whole.subset(both, np.isin(both, references), share)
 
         within = {name: units[index[name]] for name in sorted(names)}
         return cls(
             whole=whole,
             within={
-                name: whole.part(own, None if sides is None else sides[own], share) for name, own in within.items()
+                name: whole.subset(own, None if sides is None else sides[own], share) for name, own in within.items()
             },
-            crossings=[(between(*pair), weight) for pair, weight in picked.items()],
+            cross_cells=[(between(*pair), weight) for pair, weight in picked.items()],
             sampled=sampled,
         )
 
     @property
     def cells(self) -> list[Cell]:
         """The cells within groups, and then the crossings."""
-        return [*self.within.values(), *(cell for cell, _ in self.crossings)]
+        return [*self.within.values(), *(cell for cell, _ in self.cross_cells)]
 
     @cached_property
     def weights(self) -> np.ndarray:
         """Each cell's share of the impostor trials, with a column for each draw."""
         within = np.array([cell.impostor_pairs for cell in self.within.values()])
-        across = np.array([weight * cell.impostor_pairs for cell, weight in self.crossings]).reshape(
+        across = np.array([weight * cell.impostor_pairs for cell, weight in self.cross_cells]).reshape(
             -1, within.shape[1]
         )
         across *= (self.whole.impostor_pairs - within.sum(axis=0)) / np.maximum(across.sum(axis=0), 1e-300)
@@ -95,12 +95,12 @@ def _crossings(probes: np.ndarray, references: np.ndarray, whole: Cell) -> tuple
     """The pairs of groups to measure and their weights, from each group's identities on each side."""
     two_sided, rows, columns = whole.population.two_sided, np.flatnonzero(probes), np.flatnonzero(references)
     count = trial_pairs.identity_pairs(np.c_[probes, references][:, : 1 + two_sided] > 0)
-    if count <= MOST_CROSSINGS:
+    if count <= MOST_CROSS_CELLS:
         return {(int(g), int(h)): 1.0 for g in rows for h in columns if g < h or (two_sided and g != h)}, False
     random = hashing.generator("crossings", whole.settings.seed)
     picked: dict[tuple[int, int], float] = {}
     outside = probes * (references.sum() - references)
-    for first in random.choice(len(probes), MOST_CROSSINGS, p=outside / outside.sum()).tolist():
+    for first in random.choice(len(probes), MOST_CROSS_CELLS, p=outside / outside.sum()).tolist():
         others = references * (np.arange(len(references)) != first)
         second = int(random.choice(len(others), p=others / others.sum()))
         picked[first, second] = picked.get((first, second), 0.0) + 1 / (probes[first] * references[second])

@@ -97,14 +97,14 @@ class Sampling:
     Attributes:
         genuine: The samples, the identities and the most samples of one identity, if any were left out.
         impostors: For each FAR that was measured on a part, the sizes of those parts in samples.
-        cells, crossings: Under `per_group`, how many cells had their trials sampled; and how many cells between two
+        cells, cross_cells: Under `per_group`, how many cells had their trials sampled; and how many cells between two
             groups were measured, if not all were.
     """
 
     genuine: tuple[int, int, int] | None = None
     impostors: dict[float, list[int]] = field(default_factory=dict)
     cells: int = 0
-    crossings: int | None = None
+    cross_cells: int | None = None
 
 
 class Reweighted(NamedTuple):

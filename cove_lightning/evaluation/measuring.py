@@ -15,13 +15,13 @@ from cove_lightning.evaluation.engine import explaining, graph, pooling, reweigh
 from cove_lightning.evaluation.engine.ladder import Ladder
 from cove_lightning.evaluation.engine.loop import DrawResults, run_draws
 from cove_lightning.evaluation.engine.scored_trials import GenuineTrials
-from cove_lightning.evaluation.engine.series import sampling_of
+from cove_lightning.evaluation.engine.series import describe_sampling
 from cove_lightning.evaluation.measurements import Measurements, SearchFigures, StandardMetrics
 from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.search.identification import measure_search
 from cove_lightning.evaluation.settings import CURVE_FPIRS, METRICS
 from cove_lightning.evaluation.standard import all_pairs
-from cove_lightning.evaluation.standard.trial_list import TrialList, measure_listed
+from cove_lightning.evaluation.standard.trial_list import TrialList, measure_trial_list
 
 
 def measure(protocol: Protocol, *, reweight: bool = False, trials: TrialList | None = None) -> Measurements:
@@ -30,7 +30,7 @@ def measure(protocol: Protocol, *, reweight: bool = False, trials: TrialList | N
     measured = replace(_guaranteed(protocol, tail, reweight), standard=standard)
     if trials is None:
         return measured
-    return replace(measured, listed=measure_listed(trials, protocol.whole.score, protocol.settings).listed)
+    return replace(measured, listed=measure_trial_list(trials, protocol.whole.score, protocol.settings).listed)
 
 
 def _standard(protocol: Protocol) -> tuple[StandardMetrics | None, Edges | None]:
@@ -61,9 +61,9 @@ def _guaranteed(protocol: Protocol, tail: Edges | None, reweight: bool) -> Measu
             measured,
             figures=done.figures(with_variation=True),
             groups=[row for rule, each in done.tallies.items() for row in each.results(rule.far, done.series[rule])],
-            sampling=sampling_of(done.genuine, done.series),
+            sampling=describe_sampling(done.genuine, done.series),
             tied=_tied(cell, leads),
-            reweighted=reweighting.tars(done, leads) if reweight else {},
+            reweighted=reweighting.reweight_tars(done, leads) if reweight else {},
         )
         return found, done
 
@@ -72,7 +72,9 @@ def _guaranteed(protocol: Protocol, tail: Edges | None, reweight: bool) -> Measu
         if grouping is None:
             found, done = measured_cell(protocol.whole, advance)
             return _explained(protocol, found, done)
-        return _explained(protocol, pooling.pooled(grouping, [measured_cell(cell, advance)[0] for cell in cells]), None)
+        return _explained(
+            protocol, pooling.pool_cells(grouping, [measured_cell(cell, advance)[0] for cell in cells]), None
+        )
 
 
 def measure_tar(protocol: Protocol, rules: Sequence[Rule]) -> Measurements:
@@ -84,7 +86,7 @@ def measure_tar(protocol: Protocol, rules: Sequence[Rule]) -> Measurements:
         figures = run_draws(cell, rules, measure_far=False).figures()
         nothing = not any(each.tar.mean for each in figures.values())
         parts.append(Measurements(figures=figures, tied=nothing and _tied(cell, rules)))
-    return pooling.pooled(protocol.grouping, parts) if protocol.grouping else parts[0]
+    return pooling.pool_cells(protocol.grouping, parts) if protocol.grouping else parts[0]
 
 
 def _searches(protocol: Protocol, tail: Edges | None, reweight: bool) -> dict[SearchRule, SearchFigures]:
@@ -114,7 +116,9 @@ def _explained(protocol: Protocol, measured: Measurements, done: DrawResults | N
         found = tails.diagnose(whole, genuine, ladder, fars)
         return replace(measured, diagnostics=found, zoo_indices={tail.far: tail.zoo_index for tail in found.tails})
     thresholds = {far: ladder.oracle(far) for far in fars}
-    zoo_indices = {far: tails.unit_rates(ladder.reaching(far, bar), bar)[1] for far, bar in thresholds.items()}
+    zoo_indices = {
+        far: tails.unit_rates(ladder.rung_for_threshold(far, bar), bar)[1] for far, bar in thresholds.items()
+    }
     return replace(measured, zoo_indices=zoo_indices)
 
 

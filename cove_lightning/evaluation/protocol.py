@@ -89,14 +89,16 @@ class Protocol:
         self.population = population = self.intake.population
 
         self.calibrating, self.tried = self._split()
-        held_out = population.of_role("cohort") if settings.cohort is None else self._cohort_identities()
+        held_out = population.identities_in_role("cohort") if settings.cohort is None else self._cohort_identities()
         self.calibrating, self.tried = np.setdiff1d(self.calibrating, held_out), np.setdiff1d(self.tried, held_out)
         self.cohort = self._cohort_units(held_out)
         self.cohort_identities = len(held_out)
 
         self.size = settings.num_calibration or self.default_size(len(self.calibrating))
         self._check()
-        self._score = make_score(settings.score, *population.sided(self.cohort), top_k=settings.cohort_top_k)
+        self._score = make_score(
+            settings.score, *population.vectors_and_sides(self.cohort), top_k=settings.cohort_top_k
+        )
         self._require_directions(held_out)
         self.search = Search(settings, population, self.calibrating, self.tried) if settings.fpir else None
 
@@ -106,10 +108,10 @@ class Protocol:
         keys = self.population.keys[self.calibrating]
         drawn, draws = [], []
         for index in range(self.settings.draws):
-            tickets = hashing.salted(keys, "draw", index)
+            tickets = hashing.derive_keys(keys, "draw", index)
             winners = np.argpartition(tickets, self.size - 1)[: self.size]
             winners = winners[np.argsort(tickets[winners])]
-            units = self.population.one_of_each(self.calibrating[winners], tickets[winners])
+            units = self.population.pick_calibration_units(self.calibrating[winners], tickets[winners])
             drawn.append(self.calibrating[winners].astype(np.int32))
             draws.append(units[units != NO_UNIT].astype(np.int32))
         only_checks = self.settings.split == "random" and not self.population.groups
@@ -127,7 +129,7 @@ class Protocol:
     @cached_property
     def grouping(self) -> Grouping | None:
         """The cells of the groups, if each is calibrated alone."""
-        return Grouping.of(self.whole) if self.settings.per_group else None
+        return Grouping.from_cell(self.whole) if self.settings.per_group else None
 
     @property
     def calibrated(self) -> Cell | Grouping:
@@ -167,13 +169,13 @@ class Protocol:
 
     def _split(self) -> tuple[np.ndarray, np.ndarray]:
         population = self.population
-        main = population.of_role("embeddings")
+        main = population.identities_in_role("embeddings")
         if self.settings.split == "random":
             return main, main
         if self.settings.split == "fixed":
-            return population.of_role("calibration"), main
+            return population.identities_in_role("calibration"), main
         groups = [str(population.groups[identity]) for identity in main] if population.groups else []
-        order = hashing.shuffled(groups, "groups", self.settings.seed)
+        order = hashing.shuffle(groups, "groups", self.settings.seed)
         if len(order) < 2:
             raise ValueError(f"The group split needs at least two groups, found {len(order)}. Give `groups`.")
         calibrating = set(order[: len(order) // 2])
@@ -188,7 +190,7 @@ class Protocol:
             {population.names[each]: int(on_each_side[each]) for each in self.calibrating},
             {"cohort": share, "rest": 1 - share},
             self.settings.seed,
-            lottery=roles.cohort_lottery,
+            sort_keys=roles.cohort_keys,
             least_rows={"cohort": options.MIN_COHORT},
         )["cohort"]
         return np.flatnonzero([name in cohort for name in population.names])
@@ -196,15 +198,16 @@ class Protocol:
     def _cohort_units(self, held_out: np.ndarray) -> np.ndarray:
         """The cohort's units. One that is also scored, under another identity, would bend the score towards it."""
         population = self.population
-        units = population.spread_over(held_out, options.MAX_COHORT, options.MAX_COHORT)
+        units = population.sample_evenly(held_out, options.MAX_COHORT, options.MAX_COHORT)
         if not len(units):
             return units
         contents = hashing.row_keys(population.vectors.cpu().numpy())
         is_scored = np.isin(contents[units], contents[~np.isin(population.identity, held_out)])
         if self.settings.cohort is None and is_scored.any():
+            identity = population.names_of(units[is_scored][0])[0]
             raise ValueError(
                 f"{is_scored.sum():,} rows of the cohort equal samples that are scored, such as that of "
-                f"{population.named(units[is_scored][0])[0]!r}. That voids the guarantee: take the cohort from other "
+                f"{identity!r}. That voids the guarantee: take the cohort from other "
                 "identities, or remove those rows from it."
             )
         if (contents == contents[0]).all():  # a collapsed model accepts nothing, with any cohort
@@ -226,7 +229,7 @@ class Protocol:
                 f"Too few identities: found {counts}{beside}. An evaluation needs at least one to calibrate and two "
                 "others for an impostor trial. Check that the labels name identities, and that all the data arrived."
             )
-        if not len(trial_pairs.having_trials(self.population, self.tried)):
+        if not len(trial_pairs.identities_with_trials(self.population, self.tried)):
             raise ValueError(self._why_no_genuine_trial())
         if self.size > available - self.spared:
             raise ValueError(
@@ -240,11 +243,13 @@ class Protocol:
         if self._score.whitening is not None:
             lacking = self._score.lacks_direction(population.vectors) & ~np.isin(population.identity, held_out)
             units = np.flatnonzero(lacking)
-            vectors = population.sided(units)[0]
-            self._score.require_directions(vectors, "embeddings", lambda row: f"of {population.named(units[row])[0]!r}")
+            vectors = population.vectors_and_sides(units)[0]
+            self._score.require_directions(
+                vectors, "embeddings", lambda row: f"of {population.names_of(units[row])[0]!r}"
+            )
 
     def _why_no_genuine_trial(self) -> str:
-        if len(trial_pairs.having_trials(replace(self.population, session=None), self.tried)):
+        if len(trial_pairs.identities_with_trials(replace(self.population, session=None), self.tried)):
             cause, cure = "stays within one session", "samples from two sessions. Check `sessions`"
         elif self.population.listed_twice.any():
             cause, cure = "has no probe but its own references", "two different samples. Check `sample_ids`"

@@ -75,7 +75,7 @@ def _of_standard_metrics(protocol: Protocol, measured: Measurements) -> list[str
     notes = []
     if standard is None and settings.metrics:
         notes.append("The standard metrics need true matches and pairs of different identities, and lack one kind.")
-    if standard and len(protocol.tried) < len(protocol.population.of_role("embeddings")):
+    if standard and len(protocol.tried) < len(protocol.population.identities_in_role("embeddings")):
         notes.append(
             f"The standard metrics are over the {len(protocol.tried):,} identities that are tried, and leave out those "
             "that the cohort or the split takes. Published figures are over a whole test set."
@@ -153,7 +153,7 @@ def _improbable(ratio: float, variance: float) -> bool:
 def _left_out(protocol: Protocol) -> Iterator[str]:
     """The genuine trials that sides, templates or sessions rule out."""
     population = protocol.population
-    count = len(protocol.tried) - len(trial_pairs.having_trials(population, protocol.tried))
+    count = len(protocol.tried) - len(trial_pairs.identities_with_trials(population, protocol.tried))
     if count and (population.two_sided or population.session is not None):
         pair = "a probe and a template" if protocol.settings.template_size else "a probe and a reference"
         needs = pair if population.two_sided else "two samples"
@@ -219,7 +219,7 @@ def _sampling(protocol: Protocol, measured: Measurements) -> list[str]:
         parts.append(f"to spare the training run, the FAR is measured in {draws} draws")
     if count := measured.sampling.cells:
         parts.append(f"{count:,} cells use a part of their samples")
-    if count := measured.sampling.crossings or 0:
+    if count := measured.sampling.cross_cells or 0:
         parts.append(f"the measured FAR and the level between groups come from {count:,} pairs of groups")
     total = int(protocol.population.counts[protocol.tried].sum())
     text = (

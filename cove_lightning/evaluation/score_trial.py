@@ -65,8 +65,8 @@ def _part_of(protocol: Protocol, least_identities: int) -> RowsByRole:
     settings, given = protocol.settings, protocol.rows_by_role
     samples = build_population(given, settings.seed).population if settings.template_size else protocol.population
     most = int(np.clip(SHARE_OF_SAMPLES * len(samples), LEAST_SAMPLES, MOST_SAMPLES))
-    turns_within_limit = int(np.searchsorted(np.bincount(samples.turn).cumsum(), most, side="right"))
-    kept = samples.turn < max(turns_within_limit, LEAST_OF_EACH + (settings.template_size or 0))
+    turns_within_limit = int(np.searchsorted(np.bincount(samples.place_in_run).cumsum(), most, side="right"))
+    kept = samples.place_in_run < max(turns_within_limit, LEAST_OF_EACH + (settings.template_size or 0))
     if not settings.per_group:  # each group needs all the identities that it has
         within_limit = int(np.searchsorted(np.bincount(samples.identity[kept]).cumsum(), most, side="right"))
         kept &= samples.identity < max(within_limit, least_identities)

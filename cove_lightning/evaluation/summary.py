@@ -107,7 +107,7 @@ def _labels_hash(protocol: Protocol) -> str:
         # Rows that repeat a sample id count once, as they do in the figures.
         samples = set(zip(*columns, rows.sample_ids or range(len(rows)), strict=True))
         counts = Counter(sample[:-1] for sample in samples)
-        keys.append(hashing.salted(hashing.text_keys(map(ascii, counts.items())), role))
+        keys.append(hashing.derive_keys(hashing.text_keys(map(ascii, counts.items())), role))
     return f"{np.concatenate(keys).sum():016x}"
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cove_lightning.core.rules import rule_named
+from cove_lightning.core.rules import get_rule
 from cove_lightning.report.records import Result
 
 # The coverage of every interval, and the p-value under which a test gives a warning.
@@ -32,7 +32,7 @@ def dir_key(fpir: float) -> str:
 
 def ranking_rows(results: Sequence[Result]) -> list[Result]:
     """Return the results of COVE and of capped COVE, whether or not they have a TAR."""
-    return [row for row in results if rule_named(row.rule).ranks]
+    return [row for row in results if get_rule(row.rule).ranks]
 
 
 def promised_rows(results: Sequence[Result]) -> list[Result]:
@@ -42,7 +42,7 @@ def promised_rows(results: Sequence[Result]) -> list[Result]:
 
 def cove_rows(results: Sequence[Result]) -> list[Result]:
     """Return the results of uncapped COVE that have a TAR, from the largest FAR down."""
-    return [row for row in promised_rows(results) if rule_named(row.rule).is_default]
+    return [row for row in promised_rows(results) if get_rule(row.rule).is_default]
 
 
 def leading_row(results: Sequence[Result]) -> Result | None:

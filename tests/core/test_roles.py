@@ -16,12 +16,12 @@ def test_a_verifier_holds_back_the_identities_that_split_by_identity_would():
     assert verifier.num_calibration == 1400
 
 
-@pytest.mark.parametrize("lottery", [roles.parts_lottery, roles.cohort_lottery])
+@pytest.mark.parametrize("lottery", [roles.split_keys, roles.cohort_keys])
 def test_roles_are_disjoint_uniform_and_blind_to_row_order(lottery):
     identities, shares, wins = list("aaaabcdefghij"), {"first": 0.2, "second": 0.5, "third": 0.3}, Counter()
     for seed in range(500):
-        split = roles.split_identities(identities, shares, seed, lottery=lottery)
-        assert split == roles.split_identities(identities[::-1], shares, seed, lottery=lottery)
+        split = roles.split_identities(identities, shares, seed, sort_keys=lottery)
+        assert split == roles.split_identities(identities[::-1], shares, seed, sort_keys=lottery)
         assert ([len(each) for each in split.values()], len(set().union(*split.values()))) == ([2, 5, 3], 10)
         wins.update(split["first"])
     assert 70 < min(wins[name] for name in identities) <= max(wins.values()) < 130

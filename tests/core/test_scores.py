@@ -36,9 +36,9 @@ def test_extreme_lengths_keep_their_direction(factor):
 def test_scores_equal_the_brute_force(score, top_k):
     embeddings, cohort = tied(0)[0], tied(1)[0]
     units = units_of(embeddings, cohort, score, top_k)
-    found, expected = units.against(units).numpy(), brute_force.score_matrix(embeddings, score, cohort, top_k)
+    found, expected = units.score_matrix(units).numpy(), brute_force.score_matrix(embeddings, score, cohort, top_k)
     if score == "snorm":
-        assert units.readable(found) == pytest.approx(expected, rel=1e-9, abs=1e-9)
+        assert units.to_user_scale(found) == pytest.approx(expected, rel=1e-9, abs=1e-9)
     else:
         assert np.array_equal(found, expected)
 
@@ -47,12 +47,12 @@ def test_scores_equal_the_brute_force(score, top_k):
 def test_scores_are_symmetric_to_the_bit_in_any_batch(score, top_k):
     embeddings, cohort = noisy(200, width=300)[0], noisy(150, width=300, seed=1)[0]
     units = units_of(embeddings, cohort, score, top_k)
-    whole = units.against(units)
+    whole = units.score_matrix(units)
     assert torch.equal(whole, whole.T)
     for size in (1, 7, 129):
         left, right = (units_of(embeddings[start : start + size], cohort.flip(0), score, top_k) for start in (3, 400))
-        assert torch.equal(right.against(left), whole[400 : 400 + size, 3 : 3 + size])
-        assert torch.equal(left.paired(right), whole[3 : 3 + size, 400 : 400 + size].diagonal())
+        assert torch.equal(right.score_matrix(left), whole[400 : 400 + size, 3 : 3 + size])
+        assert torch.equal(left.score_pairs(right), whole[3 : 3 + size, 400 : 400 + size].diagonal())
 
 
 def test_a_flat_cohort_has_a_deviation_of_one_step():

@@ -35,18 +35,18 @@ def test_units_follow_the_definition_for_any_shape_of_cohort(count, oddity):
         cohort[2:] = cohort[2]
     if oddity == "a zero column":
         cohort[:, 5] = 0
-    units = Whitening.fitted_on(quantised(cohort)).apply(quantised(rows))
+    units = Whitening.fit(quantised(cohort)).apply(quantised(rows))
     assert np.array_equal(units, brute_force.whitened(rows, cohort))
 
 
 def test_one_embedding_gets_one_unit_in_any_batch_thread_count_or_autocast():
     cohort, rows = (quantised(lopsided(400, seed=seed, width=200)[0]) for seed in (0, 1))
-    fitted = Whitening.fitted_on(cohort)
+    fitted = Whitening.fit(cohort)
     whole, threads = fitted.apply(rows), torch.get_num_threads()
     torch.set_num_threads(3)
     try:
         with torch.autocast("cpu", dtype=torch.bfloat16):
-            again = Whitening.fitted_on(cohort.flip(0))
+            again = Whitening.fit(cohort.flip(0))
             assert torch.equal(torch.cat([again.apply(part) for part in rows.split(7)]), whole)
     finally:
         torch.set_num_threads(threads)
@@ -87,7 +87,7 @@ def test_what_is_saved_keeps_its_map_and_never_fits_it_again(monkeypatch):
     gallery = Gallery(rows, identities, fpir=0.1, score="whitened", cohort=cohort)
     folders = verifier.save_pretrained("verifier"), gallery.save_pretrained("gallery")
     assert [json.loads((each / f"{each.name}.json").read_text())["format_version"] for each in folders] == [3, 2]
-    monkeypatch.delattr(whitening.Whitening, "fitted_on")
+    monkeypatch.delattr(whitening.Whitening, "fit")
     assert torch.equal(Verifier.from_pretrained("verifier").rank(new[1:], new[:-1]), verifier.rank(new[1:], new[:-1]))
     loaded = Gallery.from_pretrained("gallery")
     for each in (gallery, loaded):

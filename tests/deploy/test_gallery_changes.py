@@ -273,10 +273,8 @@ def test_a_tie_for_the_first_place_is_told(seed, top_k, small_parts):
 
 @pytest.mark.parametrize("names", [np.arange(3000), np.r_[np.zeros(2000, dtype=int), np.arange(1000)]])
 def test_equal_rows_and_a_huge_identity_give_few_scores_to_sort(names, monkeypatch):
-    counts, build_population = [], nearest.Nearest.build_population
-    monkeypatch.setattr(
-        nearest.Nearest, "build_population", lambda *given: counts.append(len(given[1])) or build_population(*given)
-    )
+    counts, update = [], nearest.Nearest.update
+    monkeypatch.setattr(nearest.Nearest, "update", lambda *given: counts.append(len(given[1])) or update(*given))
     with pytest.warns(UserWarning, match="Near-identical"):
         gallery = Gallery(np.ones((3000, 4)), names, fpir=0.1)
     assert gallery.search(np.ones((1024, 4)), top_k=3).tied == [True] * 1024

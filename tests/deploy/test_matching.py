@@ -11,7 +11,7 @@ from support import noisy, shared_file, tied
 from cove_lightning import GuaranteeWarning, InputWarning, Matching, load_encoder
 from cove_lightning.core import options
 from cove_lightning.core.scoring import blocks, exact
-from cove_lightning.core.scoring.nearest import neighbours
+from cove_lightning.core.scoring.nearest import find_neighbours
 from cove_lightning.core.scoring.scores import Score
 from cove_lightning.deploy.matching.matching import commitment_of
 
@@ -35,7 +35,7 @@ def test_neighbours_equal_a_full_sort_among_ties(one_table, block, monkeypatch):
     if one_table:
         np.fill_diagonal(scores, -np.inf)
     units = [Score().units(exact.quantise(torch.from_numpy(each))) for each in (left, right)]
-    found = neighbours(units[0], None if one_table else units[1], 3, lambda block, scores: None)
+    found = find_neighbours(units[0], None if one_table else units[1], 3, lambda block, scores: None)
     for own, matrix in zip(found, (scores, scores.T), strict=True):
         assert np.array_equal(own.owners, np.argsort(-matrix, axis=1, kind="stable")[:, : own.owners.shape[1]])
 

@@ -74,7 +74,7 @@ def test_the_moment_bounds_by_counting(sizes):
         for k, cap in product((1, 2), (0, 1)):
             assert sum(rank <= k for rank, _ in outcomes) <= math.prod(list(eligible_pairs(k, shape))[:2])
             capped = sum(rank <= k and loads[k - 1] <= cap for rank, loads in outcomes)
-            closest = max(closest, capped / (k * (k + cap + 1 + shape.between(2))))
+            closest = max(closest, capped / (k * (k + cap + 1 + shape.pairs_between_trials(2))))
     assert 0.1 < closest <= 1
 
 

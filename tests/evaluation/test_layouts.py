@@ -176,9 +176,9 @@ def test_a_group_that_is_too_small_accepts_nothing_and_says_what_it_needs():
 def test_sampled_pairs_of_groups_give_the_far_of_all_of_them(monkeypatch):
     embeddings, identities = noisy(240, each=2)
     options = {"groups": identities.sqrt().long() // 2, "per_group": True, "far": 0.1, "draws": 4, "rules": "cove"}
-    monkeypatch.setattr(grouping, "MOST_CROSSINGS", 28)
+    monkeypatch.setattr(grouping, "MOST_CROSS_CELLS", 28)
     whole = [evaluate(embeddings, identities, seed=seed, **options).result(0.1) for seed in range(8)]
-    monkeypatch.setattr(grouping, "MOST_CROSSINGS", 6)
+    monkeypatch.setattr(grouping, "MOST_CROSS_CELLS", 6)
     reports = [evaluate(embeddings, identities, seed=seed, **options) for seed in range(8)]
     assert [report.result(0.1).tar for report in reports] == [row.tar for row in whole]
     gaps = [report.result(0.1).measured_far - row.measured_far for report, row in zip(reports, whole, strict=True)]

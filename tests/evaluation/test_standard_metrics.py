@@ -48,7 +48,7 @@ def all_figures(scores, identities, sides=None, sessions=None, **costs):
 def scores_of(embeddings, score="cosine", cohort=None):
     cohort = cohort and exact.quantise(cohort[0])
     units = make_score(score, cohort).units(exact.quantise(torch.as_tensor(embeddings)))
-    return units.against(units).numpy()
+    return units.score_matrix(units).numpy()
 
 
 @pytest.fixture

@@ -23,6 +23,6 @@ RANKING_RULES = {name: rule for name, rule in RULES.items() if issubclass(rule, 
 DEFAULT_RULES = (Cove.name, compared.Oracle.name, compared.Quantile.name)
 
 
-def rule_named(name: str) -> type[Rule]:
+def get_rule(name: str) -> type[Rule]:
     """The rule of a stored row. One from a later release is shown as a rule with no promise."""
     return RULES.get(name, Rule)

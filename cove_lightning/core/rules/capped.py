@@ -35,14 +35,14 @@ class Capped(Cove):
     def _holds(self, budget: int, shape: Shape) -> bool:
         assert self.guarantee.confidence is not None
         each = _cap(self.far, shape) + 1
-        eligible = (budget + others * each + shape.between(others + 1) for others in range(MOMENTS))
+        eligible = (budget + others * each + shape.pairs_between_trials(others + 1) for others in range(MOMENTS))
         with_cap = budgets.rarely_exceeds(eligible, shape, self.far, self.guarantee.confidence)
         return with_cap or super()._holds(budget, shape)
 
-    def rejected(self, calibration: Calibration, counts: TrialCounts) -> np.ndarray:
+    def find_rejected(self, calibration: Calibration, counts: TrialCounts) -> np.ndarray:
         import numpy as np
 
-        outranked, cap = super().rejected(calibration, counts), self.cap(calibration.shape)
+        outranked, cap = super().find_rejected(calibration, counts), self.cap(calibration.shape)
         if cap is None:
             return outranked
         floor = self.threshold(calibration)

@@ -34,7 +34,7 @@ class UConformal(Rule):
     name, valid = "u_conformal", True
 
     def _budget(self, shape: Shape) -> int:
-        return Cove(Guarantee(self.far)).budget(shape) - shape.most_load
+        return Cove(Guarantee(self.far)).budget(shape) - shape.max_hub_load
 
 
 class Disjoint(Rule):
@@ -43,13 +43,13 @@ class Disjoint(Rule):
     name, valid = "disjoint", True
 
     def _budget(self, shape: Shape) -> int:
-        return largest_count(self.far, shape.matching + 1)
+        return largest_count(self.far, shape.disjoint_pairs + 1)
 
     def depth(self, shape: Shape) -> int:
         return 0
 
     def threshold(self, calibration: Calibration) -> float:
-        return calibration.kth_matched(self.budget(calibration.shape))
+        return calibration.kth_disjoint(self.budget(calibration.shape))
 
 
 class DisjointPAC(Disjoint):
@@ -58,7 +58,7 @@ class DisjointPAC(Disjoint):
     name, promise = "disjoint_pac", "valid at 95%"
 
     def _budget(self, shape: Shape) -> int:
-        return clopper_pearson_order(self.far, shape.matching, PAC_CONFIDENCE)
+        return clopper_pearson_order(self.far, shape.disjoint_pairs, PAC_CONFIDENCE)
 
 
 class Quantile(Rule):

@@ -78,7 +78,7 @@ class Rule:
         """The raw score at or under which it accepts nothing."""
         return calibration.kth(self.depth(calibration.shape))
 
-    def rejected(self, calibration: Experiment, counts: TrialCounts) -> np.ndarray | None:
+    def find_rejected(self, calibration: Experiment, counts: TrialCounts) -> np.ndarray | None:
         """The trials above the threshold that it rejects all the same, in order, or None if it is a plain threshold."""
         return None
 
@@ -148,11 +148,11 @@ class Cove(Rule):
     def threshold(self, calibration: Calibration) -> float:
         return calibration.kth(self.depth(calibration.shape))
 
-    def rejected(self, calibration: Calibration, counts: TrialCounts) -> np.ndarray:
+    def find_rejected(self, calibration: Calibration, counts: TrialCounts) -> np.ndarray:
         budget, floor = self.budget(calibration.shape), self.threshold(calibration)
         # Bounds on the hub load settle most trials without counting it.
-        trials = counts.between(floor, calibration.kth(budget - counts.most_load(floor)))
-        room = budget - 1 - counts.pairs_reaching(trials)
+        trials = counts.between(floor, calibration.kth(budget - counts.max_hub_load(floor)))
+        room = budget - 1 - counts.count_pairs_at_least(trials)
         doubtful = counts.load_bounds(trials, floor, room) > room
         trials, room = trials[doubtful], room[doubtful]
         if not len(trials):

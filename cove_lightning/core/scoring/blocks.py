@@ -35,7 +35,7 @@ class _Screen:
         if self.columns is not None and place[0] == COLUMNS:
             return self.columns[place[1] : place[1] + len(units)]
         if place not in self.codes:
-            self.codes[place] = screening.Codes.of(units.vectors, self.centre)
+            self.codes[place] = screening.Codes.encode(units.vectors, self.centre)
         return self.codes[place]
 
 
@@ -46,8 +46,8 @@ class Scratch:
         self._values: Tensor | None = None
 
     def scores(self, left: Units, right: Units) -> Tensor:
-        """`left.against(right)`, until this memory is used again."""
-        return left.against(right, self._room(len(left), len(right), left.vectors.device))
+        """`left.score_matrix(right)`, until this memory is used again."""
+        return left.score_matrix(right, self._room(len(left), len(right), left.vectors.device))
 
     def like(self, scores: Tensor) -> Tensor:
         """Room for a block of the same shape and layout."""
@@ -81,7 +81,7 @@ class Block:
             scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).tril_(), -torch.inf)
         return scores
 
-    def screened(self, floors: np.ndarray | float) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    def screen_pairs(self, floors: np.ndarray | float) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
         """The row, column and raw score of every pair that reaches its row's floor, and of a few that do not.
 
         It is None where `scores` is the faster way.
@@ -97,11 +97,11 @@ class Block:
             return None
         screen.next_rest = 0
         rows, columns = (each[found[0] < found[1]] for each in found) if self.diagonal else found
-        return rows, columns, screening.rescored(self.left.vectors, self.right.vectors, rows, columns)
+        return rows, columns, screening.rescore(self.left.vectors, self.right.vectors, rows, columns)
 
     def above(self, floor: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The positions and raw scores of the pairs that score strictly above a floor."""
-        if (screened := self.screened(floor)) is not None:
+        if (screened := self.screen_pairs(floor)) is not None:
             rows, columns, scores = (each[screened[2] > floor] for each in screened)
         else:
             rows, columns, scores = entries_above(self.memory.scores(self.left, self.right), floor)
@@ -134,7 +134,7 @@ def blocks_of(rows: Units, columns: Units | None = None, codes: screening.Codes 
         # A screen has no floor until one block is scored in full. So where blocks are wide, that one is narrow.
         opening = max(size // min(widening, MOST_NARROWING), 1) if screen else wide
         for top in range(0, len(down), size):
-            band, first = _taken(rows, down[top : top + size]).widened(), top if triangular else 0
+            band, first = _taken(rows, down[top : top + size]).to_float(), top if triangular else 0
             for start, end in pairwise([first, *range(first + opening, len(across), wide), len(across)]):
                 if len(side := across[start:end]):
                     places = (ROWS, top), (ROWS if triangular else COLUMNS, start)
@@ -148,7 +148,7 @@ def blocks_of(rows: Units, columns: Units | None = None, codes: screening.Codes 
 
 def codes_for(units: Units) -> screening.Codes | None:
     """The codes of units without sides, if screening them would help."""
-    return screening.Codes.of(units.vectors) if _suits_screening(units, len(units)) else None
+    return screening.Codes.encode(units.vectors) if _suits_screening(units, len(units)) else None
 
 
 def _suits_screening(units: Units, count: int) -> bool:

@@ -60,7 +60,7 @@ class CalibrationSet:
     """One unit from each of m identities, probes first. Methods take a bounded number of trials."""
 
     def __init__(self, units: Units) -> None:
-        self.units = units.widened()
+        self.units = units.to_float()
         self.shape = units.shape
         probes = self.shape.probes
         # What a trial's probe, and then its reference, is scored against.
@@ -77,7 +77,7 @@ class CalibrationSet:
                     self._highest = pairs.highest_scores(self.units, count, guess)
         return self._highest
 
-    def pairs_reaching(self, scores: np.ndarray) -> np.ndarray:
+    def count_pairs_at_least(self, scores: np.ndarray) -> np.ndarray:
         """How many of all its pairs score at least as high as each of some raw scores."""
         if self._table is None:
             with _BUILDING:
@@ -88,11 +88,13 @@ class CalibrationSet:
         """The `order`-th highest pair score."""
         return kth_highest(self.highest(order), order)
 
-    def kth_matched(self, order: int) -> float:
+    def kth_disjoint(self, order: int) -> float:
         """The `order`-th highest score of pairs that share no unit: a random matching, if the order is random."""
-        count = self.shape.matching
+        count = self.shape.disjoint_pairs
         second = count if self.shape.probes is None else self.shape.probes
-        return kth_highest(np.sort(self.units[:count].paired(self.units[second : second + count]).cpu().numpy()), order)
+        return kth_highest(
+            np.sort(self.units[:count].score_pairs(self.units[second : second + count]).cpu().numpy()), order
+        )
 
     def hub_load(self, probes: Units, references: Units, scores: np.ndarray) -> np.ndarray:
         """How many scores of the probe or the reference against calibration units reach the trial's own."""
@@ -105,7 +107,7 @@ class CalibrationSet:
         Args:
             ends: Of shape `(2, trials)`, the positions of the probes and of the references in `everyone`.
         """
-        bounds, memory = np.full(len(scores), self.shape.most_load), blocks.Scratch()
+        bounds, memory = np.full(len(scores), self.shape.max_hub_load), blocks.Scratch()
         for own, facing in zip(ends, self._facing, strict=True):
             for start in range(0, len(facing), LOADS_AT_ONCE):
                 part, doubtful = facing[start : start + LOADS_AT_ONCE], np.flatnonzero(bounds > room)
@@ -124,33 +126,38 @@ class CalibrationSet:
     def count(self, probes: Units, references: Units, counts: Callable[[Tensor], Tensor]) -> np.ndarray:
         """How many scores of each trial's probe or reference against calibration units pass a test."""
         first, second = self._facing
-        return counts(torch.cat([probes.against(first), references.against(second)], dim=1)).sum(dim=1).cpu().numpy()
+        return (
+            counts(torch.cat([probes.score_matrix(first), references.score_matrix(second)], dim=1))
+            .sum(dim=1)
+            .cpu()
+            .numpy()
+        )
 
     def rank(self, probes: Units, references: Units) -> np.ndarray:
         """Each trial's place among all the pairs that it makes with this set."""
-        scores = probes.paired(references).cpu().numpy()
-        return 1 + self.pairs_reaching(scores) + self.hub_load(probes, references, scores)
+        scores = probes.score_pairs(references).cpu().numpy()
+        return 1 + self.count_pairs_at_least(scores) + self.hub_load(probes, references, scores)
 
     def accepts(self, probes: Units, references: Units, rule: Cove) -> np.ndarray:
         """For each trial, whether a rule accepts it."""
         counts = DirectCounts(self, probes, references)
         accepted = counts.scores > rule.threshold(self)
         if accepted.any():
-            accepted[rule.rejected(self, counts)] = False
+            accepted[rule.find_rejected(self, counts)] = False
         return accepted
 
     def lightest_load(self, probes: Units, references: Units) -> np.ndarray:
         """The fewest pairs reaching a trial's score that any one calibration unit takes part in."""
-        scores, size = probes.paired(references).cpu().numpy(), self.shape.size
+        scores, size = probes.score_pairs(references).cpu().numpy(), self.shape.size
         lightest = np.full(len(scores), size + 1)
         for start in range(0, size, blocks.BLOCK):
             band = self.units[start : start + blocks.BLOCK]
-            among = band.against(self.units).cpu().numpy()
+            among = band.score_matrix(self.units).cpu().numpy()
             np.fill_diagonal(among[:, start:], -np.inf)
             among.sort(axis=1)
-            loads = np.stack([reaching(row, scores) for row in among])
+            loads = np.stack([count_at_least(row, scores) for row in among])
             for side in (probes, references):
-                loads += band.against(side).cpu().numpy() >= scores
+                loads += band.score_matrix(side).cpu().numpy() >= scores
             lightest = np.minimum(lightest, loads.min(axis=0))
         return lightest
 
@@ -160,20 +167,20 @@ class DirectCounts:
 
     def __init__(self, calibration: CalibrationSet, probes: Units, references: Units) -> None:
         self._calibration, self._sides = calibration, (probes, references)
-        self.scores = probes.paired(references).cpu().numpy()
+        self.scores = probes.score_pairs(references).cpu().numpy()
 
     def between(self, floor: float, ceiling: float) -> np.ndarray:
         return np.flatnonzero((self.scores > floor) & (self.scores <= ceiling))
 
-    def pairs_reaching(self, trials: np.ndarray) -> np.ndarray:
+    def count_pairs_at_least(self, trials: np.ndarray) -> np.ndarray:
         # The rule's threshold has already brought in every pair above it.
-        return reaching(self._calibration.highest(0), self.scores[trials])
+        return count_at_least(self._calibration.highest(0), self.scores[trials])
 
-    def most_load(self, floor: float) -> int:
-        return self._calibration.shape.most_load
+    def max_hub_load(self, floor: float) -> int:
+        return self._calibration.shape.max_hub_load
 
     def load_bounds(self, trials: np.ndarray, floor: float, room: np.ndarray) -> int:
-        return self.most_load(floor)
+        return self.max_hub_load(floor)
 
     def hub_loads(self, trials: np.ndarray, floor: float) -> np.ndarray:
         return self._calibration.hub_load(*self._units(trials), self.scores[trials])
@@ -189,7 +196,7 @@ class DirectCounts:
         return self._sides if len(trials) == len(probes) else (probes[trials], references[trials])
 
 
-def reaching(ascending: np.ndarray, bars: np.ndarray) -> np.ndarray:
+def count_at_least(ascending: np.ndarray, bars: np.ndarray) -> np.ndarray:
     """How many of some sorted scores are at least each bar."""
     return len(ascending) - np.searchsorted(ascending, bars)
 

@@ -125,7 +125,7 @@ def require_directions(vectors: Tensor, name: str, describe: Callable[[int], obj
         )
 
 
-def directions(embeddings: Any, name: str) -> Tensor:
+def quantise_checked(embeddings: Any, name: str) -> Tensor:
     """The quantised rows of the argument `name`, each of which must have a direction."""
     vectors = quantise(as_matrix(embeddings, name))
     require_directions(vectors, name)
@@ -186,7 +186,7 @@ def paired_products(left: Tensor, right: Tensor) -> Tensor:
     return (left.float() * right.float()).sum(dim=-1)
 
 
-def pooled(vectors: Tensor) -> Tensor:
+def pool_templates(vectors: Tensor) -> Tensor:
     """Templates: from quantised `(templates, samples, width)` to the float32 means of unit-length embeddings.
 
     The sums are of integers, so the order of the samples changes nothing.

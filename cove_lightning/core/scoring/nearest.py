@@ -33,14 +33,14 @@ class Nearest:
     scores: np.ndarray
 
     @classmethod
-    def nobody(cls, probes: int, count: int = 1) -> "Nearest":
+    def empty(cls, probes: int, count: int = 1) -> "Nearest":
         """What is known before any reference is seen."""
         return cls(np.full((probes, count), NOBODY, dtype=np.uint64), np.full((probes, count), -np.inf))
 
     def __getitem__(self, probes: np.ndarray) -> "Nearest":
         return Nearest(self.owners[probes], self.scores[probes])
 
-    def build_population(self, probes: np.ndarray, owners: np.ndarray, scores: np.ndarray) -> None:
+    def update(self, probes: np.ndarray, owners: np.ndarray, scores: np.ndarray) -> None:
         """Count some further scores, each of a probe against one identity's sample."""
         touched, count = np.unique(probes), self.owners.shape[1]
         probes = np.concatenate([touched.repeat(count), probes])
@@ -55,7 +55,7 @@ class Nearest:
         self.owners[probes[order], place], self.scores[probes[order], place] = owners[order], scores[order]
 
 
-def nearest(
+def update_nearest(
     probes: Units,
     parts: Iterable[References],
     found: Nearest,
@@ -78,7 +78,7 @@ def nearest(
         for block in blocks_of(probes, references, codes):
             floors = found.scores[block.rows, ranked - 1]
             barred = None if own is None else own[block.rows]
-            if (screened := block.screened(floors)) is None:
+            if (screened := block.screen_pairs(floors)) is None:
                 rows, keys, scores = _contenders(block, owners, floors, barred, ranked, places)
             else:
                 rows, columns, scores = screened
@@ -87,7 +87,7 @@ def nearest(
             if barred is not None:
                 kept &= barred[rows] != keys
             if kept.any():
-                found.build_population(block.rows[rows[kept]], keys[kept], scores[kept])
+                found.update(block.rows[rows[kept]], keys[kept], scores[kept])
         advance(len(references))
     return found
 
@@ -134,7 +134,7 @@ def _highest_in_rows(scores: Tensor, count: int, most_tied: int) -> Tensor:
     return chosen
 
 
-def neighbours(
+def find_neighbours(
     left: Units, right: Units | None, count: int, visit: Callable[[Block, Tensor], None]
 ) -> tuple[Nearest, Nearest]:
     """Each left unit's `count` nearest right ones, and each right unit's two nearest left ones, all by position.
@@ -145,8 +145,8 @@ def neighbours(
         right: If it is None, the left units are searched among themselves, and both results are the same.
         visit: Is shown each block with its scores.
     """
-    forward = Nearest.nobody(len(left), count)
-    backward = forward if right is None else Nearest.nobody(len(right), 2)
+    forward = Nearest.empty(len(left), count)
+    backward = forward if right is None else Nearest.empty(len(right), 2)
     for block in blocks_of(left, right):
         scores = block.scores()
         # In this order each unit meets the others by ascending position, so a later tie never displaces one.

@@ -22,36 +22,36 @@ class Edges:
     def __len__(self) -> int:
         return len(self.scores)
 
-    def where(self, keep: np.ndarray) -> "Edges":
+    def select(self, keep: np.ndarray) -> "Edges":
         """The edges that a mask or an index picks."""
         places = np.flatnonzero(keep) if keep.dtype == bool else keep
         return Edges(self.left.take(places), self.right.take(places), self.scores.take(places), self.floor)
 
-    def between_identities(self, of_left: np.ndarray, of_right: np.ndarray) -> "Edges":
+    def drop_genuine(self, of_left: np.ndarray, of_right: np.ndarray) -> "Edges":
         """These edges without the genuine pairs, given the identity of each unit on either side."""
-        return self.where(of_left.take(self.left) != of_right.take(self.right))
+        return self.select(of_left.take(self.left) != of_right.take(self.right))
 
-    def renumbered(self, positions: np.ndarray, of_right: np.ndarray | None = None) -> "Edges":
+    def renumber(self, positions: np.ndarray, of_right: np.ndarray | None = None) -> "Edges":
         """These edges, with each unit at a new position. The right side may have positions of its own."""
         left, right = (each.astype(np.int32) for each in (positions, positions if of_right is None else of_right))
         return Edges(left.take(self.left), right.take(self.right), self.scores, self.floor)
 
-    def turned(self) -> "Edges":
+    def flip(self) -> "Edges":
         """These edges, from right to left."""
         return Edges(self.right, self.left, self.scores, self.floor)
 
     def both_ways(self) -> "Edges":
         """These edges, and each again from right to left."""
-        return joined([self, self.turned()], self.floor)
+        return concatenate([self, self.flip()], self.floor)
 
     def above(self, floor: float) -> "Edges":
         """These edges, with a floor at least this high."""
         if floor <= self.floor:
             return self
-        kept = self.where(self.scores > floor)
+        kept = self.select(self.scores > floor)
         return Edges(kept.left, kept.right, kept.scores, floor)
 
-    def at_most(self, count: int) -> "Edges":
+    def keep_top(self, count: int) -> "Edges":
         """These edges, with the lowest floor that leaves no more than `count`. Ties stay together."""
         if len(self) <= count:
             return self
@@ -78,8 +78,8 @@ class Collector:
 
     def edges(self) -> Edges:
         """Hand over all that are held, or as many as the budget allows."""
-        edges = joined(self._parts, self.floor)
-        return edges if self._budget is None else edges.at_most(self._budget)
+        edges = concatenate(self._parts, self.floor)
+        return edges if self._budget is None else edges.keep_top(self._budget)
 
 
 def score_blocks(rows: Units, columns: Units | None = None) -> Iterator[tuple[np.ndarray, np.ndarray, Tensor]]:
@@ -107,7 +107,7 @@ def scan(
     collector = Collector(floor, budget)
     for block in blocks_of(rows, columns):
         part = Edges(*block.above(collector.floor), collector.floor)
-        collector.add(part if identities is None else part.between_identities(*identities))
+        collector.add(part if identities is None else part.drop_genuine(*identities))
     return collector.edges()
 
 
@@ -128,17 +128,17 @@ def scan_between(
             units[left], None if right is None else units[right], floor=floor, budget=budget, identities=owners
         )
         floor = found.floor
-        parts.append(found.renumbered(left, others))
+        parts.append(found.renumber(left, others))
     parts = [part.above(floor) for part in parts]
-    return joined([*parts, parts[0].turned()], floor)
+    return concatenate([*parts, parts[0].flip()], floor)
 
 
-def distinct(*positions: np.ndarray) -> np.ndarray:
+def unique_positions(*positions: np.ndarray) -> np.ndarray:
     """The positions of units that occur in some arrays, in ascending order. `np.unique` is many times slower."""
     return np.flatnonzero(np.bincount(np.concatenate(positions)))
 
 
-def joined(parts: list[Edges], floor: float) -> Edges:
+def concatenate(parts: list[Edges], floor: float) -> Edges:
     """The edges of some parts with one floor. The list is emptied."""
     columns = zip(*((part.left, part.right, part.scores) for part in parts), strict=True)
     left, right, scores = (np.concatenate(column) for column in columns)
@@ -168,7 +168,7 @@ def highest_scores(units: Units, count: int, guess: float = -np.inf) -> np.ndarr
     return scores[-count:]
 
 
-def count_reaching(owners: np.ndarray, scores: np.ndarray, asked: np.ndarray, bars: np.ndarray) -> np.ndarray:
+def count_at_least_by_owner(owners: np.ndarray, scores: np.ndarray, asked: np.ndarray, bars: np.ndarray) -> np.ndarray:
     """For each i, how many `scores` belong to the owner `asked[i]` and are at least `bars[i]`."""
     if scores.dtype == np.float32:  # cosines, which are integers already
         width = 1 << 26

@@ -41,13 +41,13 @@ class Score:
 
     def units(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
         """Quantised rows, ready to be scored, with each one's side if there are two."""
-        return self.units_of_mapped(self.mapped(vectors), is_reference)
+        return self.units_from_transformed(self.transform(vectors), is_reference)
 
-    def mapped(self, vectors: Tensor) -> Tensor:
+    def transform(self, vectors: Tensor) -> Tensor:
         """The vectors of the units of some quantised rows."""
         return vectors if self.whitening is None else self.whitening.apply(vectors)
 
-    def units_of_mapped(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
+    def units_from_transformed(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
         """`units`, from vectors that `mapped` has given."""
         return Units(self, vectors, vectors.new_empty((len(vectors), 0), dtype=torch.float64), is_reference)
 
@@ -86,7 +86,7 @@ class CohortScore(Score):
     cohort: Tensor
     is_cosine = False
 
-    def units_of_mapped(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
+    def units_from_transformed(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
         if is_reference is None or self.cohort_is_reference is None:
             return Units(self, vectors, self._statistics(vectors, self.cohort), is_reference)
         side, other = torch.from_numpy(is_reference), torch.from_numpy(self.cohort_is_reference)
@@ -177,7 +177,7 @@ def make_score(
         raise ValueError(f"The {name} score needs a `cohort`: samples of identities outside calibration and trials.")
     options.check_integer("The number of cohort units", len(cohort), options.MIN_COHORT, options.MAX_COHORT)
     if name == Whitened.name:
-        return Whitened(cohort, is_reference, whitening=stored or Whitening.fitted_on(cohort))
+        return Whitened(cohort, is_reference, whitening=stored or Whitening.fit(cohort))
     fewest, where = len(cohort), ""
     if is_reference is not None:
         fewest, where = min(int(is_reference.sum()), int((~is_reference).sum())), " on one side"
@@ -212,22 +212,22 @@ class Units:
         """How they pair with each other."""
         return Shape(len(self), None if self.is_reference is None else int((~self.is_reference).sum()))
 
-    def widened(self) -> "Units":
+    def to_float(self) -> "Units":
         """The same units in float32, to spare a conversion each time they are scored."""
         return Units(self.score, self.vectors.float(), self.statistics, self.is_reference)
 
-    def against(self, other: "Units", out: Tensor | None = None) -> Tensor:
+    def score_matrix(self, other: "Units", out: Tensor | None = None) -> Tensor:
         """Raw scores of every unit here with every unit there, perhaps in the float32 memory of `out`."""
         dots = exact.products(self.vectors, other.vectors, out)
         if self.score.is_cosine:
             return dots
         return self.score.adjust(dots, self.statistics.unsqueeze(-2), other.statistics.unsqueeze(-3))
 
-    def paired(self, other: "Units") -> Tensor:
+    def score_pairs(self, other: "Units") -> Tensor:
         """Raw scores, row by row."""
         return self.score.adjust(exact.paired_products(self.vectors, other.vectors), self.statistics, other.statistics)
 
-    def readable(self, raw: np.ndarray) -> np.ndarray:
+    def to_user_scale(self, raw: np.ndarray) -> np.ndarray:
         """Raw scores on the scale that users know. Rounding can lift a cosine a hair over 1, which is not shown."""
         scores = np.asarray(raw, dtype=np.float64) / self.score.divisor(self.vectors.shape[-1])
         return scores.clip(-1, 1) if self.score.is_cosine else scores

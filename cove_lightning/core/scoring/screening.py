@@ -41,7 +41,7 @@ class Codes:
     errors: np.ndarray
 
     @classmethod
-    def of(cls, vectors: Tensor, centre: Tensor | None = None) -> "Codes":
+    def encode(cls, vectors: Tensor, centre: Tensor | None = None) -> "Codes":
         """The codes of quantised rows. Every value on the way is an integer that float32 holds."""
         centre = centre_of(vectors) if centre is None else centre
         reach = torch.maximum(vectors.amax(dim=0) - centre, centre - vectors.amin(dim=0)).max()
@@ -87,7 +87,7 @@ def candidates(left: Codes, right: Codes, floors: np.ndarray | float) -> tuple[n
     return active.numpy()[rows], columns
 
 
-def rescored(left: Tensor, right: Tensor, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def rescore(left: Tensor, right: Tensor, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """The exact products of some pairs of quantised rows, given in order of row and then of column."""
     if len(rows) < max(FEW_PAIRS, len(right) // 4):  # gathering them costs less than widening every row
         return exact.paired_products(left[torch.from_numpy(rows)], right[torch.from_numpy(columns)]).numpy()
@@ -113,7 +113,7 @@ def _is_exact() -> bool:
     expected = codes.double() @ codes.double().T
     try:
         with warnings.catch_warnings(action="ignore"):  # torch says once that sparse tensors are in beta
-            again = rescored(codes, codes, rows, columns)
+            again = rescore(codes, codes, rows, columns)
         products = torch._int_mm(codes, codes.T).double()
         return torch.equal(products, expected) and np.array_equal(again, expected.flatten())
     except (AttributeError, RuntimeError):

@@ -13,13 +13,13 @@ PERMUTATIONS = 999
 MOST_IDENTITIES = 5000
 
 
-def against_calibration(calibration: Units, vectors: Tensor, is_reference: np.ndarray | None, seed: int) -> float:
+def deployment_p_value(calibration: Units, vectors: Tensor, is_reference: np.ndarray | None, seed: int) -> float:
     """The p-value of some new units, with their sides, against a calibration set whose probes come first."""
     step = -(-len(calibration) // MOST_IDENTITIES)
     own = calibration[:MOST_IDENTITIES] if is_reference is None else calibration[::step]
     sides = None if is_reference is None else np.r_[own.is_reference, is_reference]
-    pooled = torch.cat([own.vectors, own.score.mapped(vectors).to(own.vectors)])
-    return shift_p_value(own.score.units_of_mapped(pooled, sides), len(own), seed)
+    pooled = torch.cat([own.vectors, own.score.transform(vectors).to(own.vectors)])
+    return shift_p_value(own.score.units_from_transformed(pooled, sides), len(own), seed)
 
 
 def shift_p_value(pooled: Units, calibration_size: int, seed: int) -> float:
@@ -34,7 +34,7 @@ def shift_p_value(pooled: Units, calibration_size: int, seed: int) -> float:
 
     standardised = []
     for depth in DEPTHS:
-        top = edges.at_most(depth)
+        top = edges.keep_top(depth)
         left, right = labellings[:, top.left], labellings[:, top.right]
         deployed, calibrating = (left & right).sum(axis=1), (~left & ~right).sum(axis=1)
         contrast = deployed / deployed_pairs - calibrating / calibration_pairs

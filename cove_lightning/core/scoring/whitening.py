@@ -31,7 +31,7 @@ class Whitening:
     matrix: Tensor
 
     @classmethod
-    def fitted_on(cls, cohort: Tensor, trace: int | None = None) -> "Whitening":
+    def fit(cls, cohort: Tensor, trace: int | None = None) -> "Whitening":
         """The map of some quantised rows, on their device. Their order changes nothing.
 
         Args:
@@ -54,7 +54,7 @@ class Whitening:
         return cls(mean.round_().to(cohort.device), root.mul_(STEPS).round_().to(cohort.device))
 
     @classmethod
-    def among(cls, tensors: Mapping[str, Tensor]) -> "Whitening | None":
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Whitening | None":
         """The map among some stored tensors, if there is one. Another machine might fit a last digit otherwise."""
         return cls(tensors[MEAN].double(), tensors[MATRIX].double()) if MATRIX in tensors else None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cove_lightning.core.chains import chain_numbers
+from cove_lightning.core.chains import label_components
 from cove_lightning.core.labels import factorise
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.tables import table_files
@@ -99,7 +99,7 @@ def true_groups(path: Path, catalogues: Sequence[Catalogue], choices: Choices) -
     found = read_matches(path, catalogues[0], catalogues[-1], choices, encoding)
     offset = len(catalogues[0].rows) if catalogues[1:] else 0
     count = sum(len(each.rows) for each in catalogues)
-    return chain_numbers(found.probes[found.same], found.references[found.same] + offset, count)
+    return label_components(found.probes[found.same], found.references[found.same] + offset, count)
 
 
 def _by_identity(table: Table, catalogue: Catalogue, choices: Choices) -> np.ndarray:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cove_lightning.core.chains import chain_numbers
+from cove_lightning.core.chains import label_components
 from cove_lightning.core.labels import factorise, tidy_label
 from cove_lightning.core.rows import HEADERS
 from cove_lightning.core.warning_classes import InputWarning, warn
@@ -204,7 +204,7 @@ def chain_matches(
     named_by: Callable[[str, str], str],
 ) -> Chains:
     """The connected components of the matches. Naming each by its least or greatest sample keeps row order out."""
-    numbers = chain_numbers(left[same], right[same], len(samples))
+    numbers = label_components(left[same], right[same], len(samples))
     names: dict[int, str] = {}
     for sample, number in zip(samples, numbers.tolist(), strict=True):
         names[number] = named_by(names.get(number, sample), sample)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from cove_lightning.core import feedback
-from cove_lightning.core.chains import chain_numbers
+from cove_lightning.core.chains import label_components
 from cove_lightning.core.labels import tidy_label
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.source import Source
@@ -157,7 +157,7 @@ def _reached(found: Matches, identities: list[str]) -> dict[int, str | None]:
     """For each probe that a match names, the identity of its references, or None if its chain reaches several."""
     left, right = found.probes[found.same], found.references[found.same]
     offset = int(found.probes.max()) + 1
-    chains = chain_numbers(left, right + offset, offset + len(identities))[left].tolist()
+    chains = label_components(left, right + offset, offset + len(identities))[left].tolist()
     reached: dict[int, set[str]] = defaultdict(set)
     for chain, row in zip(chains, right.tolist(), strict=True):
         reached[chain].add(identities[row])

@@ -10,8 +10,8 @@ import numpy as np
 from cove_lightning.core import feedback
 from cove_lightning.core.rows import PROBE, Rows, require_known_sides
 from cove_lightning.core.rules.best_score import SearchRule, Strangers, choose_search_rule
-from cove_lightning.core.scoring.calibration_set import kth_highest, reaching
-from cove_lightning.core.scoring.nearest import Nearest, References, nearest
+from cove_lightning.core.scoring.calibration_set import count_at_least, kth_highest
+from cove_lightning.core.scoring.nearest import Nearest, References, update_nearest
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.deploy.arguments import rows_of_pool
 from cove_lightning.deploy.gallery.roster import Part, Roster
@@ -46,7 +46,7 @@ class CalibrationScores:
 
     def p_values(self, scores: np.ndarray) -> np.ndarray:
         """The least FPIR at which each best score is a match."""
-        return np.minimum(1.0, self.rule.rank(reaching(self._ascending, scores)) / (len(self.samples) + 1))
+        return np.minimum(1.0, self.rule.rank(count_at_least(self._ascending, scores)) / (len(self.samples) + 1))
 
 
 def require_strangers(confidence: float | None, calibrating: Iterable[str], enrolled: Iterable[str]) -> None:
@@ -93,7 +93,7 @@ def scored(
     added: Sequence[Part] = (),
 ) -> CalibrationScores:
     """Score the samples. What is known from `before` is only raised by the `added` references, unless its best left."""
-    best, known = Nearest.nobody(len(samples)), np.zeros(len(samples), dtype=bool)
+    best, known = Nearest.empty(len(samples)), np.zeros(len(samples), dtype=bool)
     if before is not None and len(before.samples):
         old = np.searchsorted(before.samples.owners, samples.owners).clip(max=len(before.samples) - 1)
         known = (before.samples.owners[old] == samples.owners) & (before.samples.tickets[old] == samples.tickets)
@@ -103,7 +103,9 @@ def scored(
         if len(rows) and (total := sum(map(len, parts))):
             references = (References(part.units, part.owners) for part in parts)
             with feedback.progress("Calibrating", total) as advance:
-                found = nearest(samples.units[rows], references, best[rows], own=samples.owners[rows], advance=advance)
+                found = update_nearest(
+                    samples.units[rows], references, best[rows], own=samples.owners[rows], advance=advance
+                )
             best.owners[rows], best.scores[rows] = found.owners, found.scores
     return CalibrationScores(rule, samples, best)
 

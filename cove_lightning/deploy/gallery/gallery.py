@@ -18,7 +18,7 @@ from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.rows import PROBE, REFERENCE, Rows, require_known_sides
 from cove_lightning.core.scoring import exact
-from cove_lightning.core.scoring.nearest import Nearest, nearest
+from cove_lightning.core.scoring.nearest import Nearest, update_nearest
 from cove_lightning.core.scoring.scores import Units, needs_cohort
 from cove_lightning.core.warning_classes import GuaranteeWarning, InputWarning, warn
 from cove_lightning.deploy import arguments, footprint, threshold
@@ -134,13 +134,13 @@ class Gallery(Deployed):
         contents.require_sound()
         if shortfall := contents.calibrated.shortfall:
             warn(f"{shortfall} Nothing is matched.", GuaranteeWarning)
-        units = self._units(self._score.mapped(asked.vectors), enrolled=False)
+        units = self._units(self._score.transform(asked.vectors), enrolled=False)
         is_tested = not is_checked and len(units) >= footprint.MANY_ROWS
         if is_tested and self._footprint(contents).foreign_probes(units.vectors, contents.every_unit()):
             raise self._foreign("probes")
         parts = contents.enrolled.references_for(len(units))
         with feedback.progress("Searching", contents.enrolled.samples) as advance:
-            best = nearest(units, parts, Nearest.nobody(len(units), max(count, 2)), ranked=count, advance=advance)
+            best = update_nearest(units, parts, Nearest.empty(len(units), max(count, 2)), ranked=count, advance=advance)
         found = asked.answered(contents, best, count)
         device = probes.device if isinstance(probes, Tensor) and not probes.is_mps else "cpu"
         return replace(found, scores=found.scores.to(device), p_values=found.p_values.to(device))
@@ -236,7 +236,7 @@ class Gallery(Deployed):
         order = np.argsort(-best.scores[:, 0], kind="stable")[: contents.calibrated.depth]
         order = order[best.scores[order, 0] > -np.inf]
         names = (contents.given or contents.enrolled).names_of(samples.owners[order])
-        scores = samples.units.readable(best.scores[order, 0]).tolist()
+        scores = samples.units.to_user_scale(best.scores[order, 0]).tolist()
         return list(map(ThresholdPair, names, contents.enrolled.names_of(best.owners[order, 0]), scores))
 
     @property
@@ -397,7 +397,7 @@ class Gallery(Deployed):
 
     def _units(self, mapped: Tensor, *, enrolled: bool) -> Units:
         """A cohort with sides describes each by its other side. Sides then play no further part."""
-        return replace(self._score.units_of_mapped(mapped, np.full(len(mapped), enrolled)), is_reference=None)
+        return replace(self._score.units_from_transformed(mapped, np.full(len(mapped), enrolled)), is_reference=None)
 
     def _admitted(self, rows: Rows, argument: str, *, enrolled: bool) -> Units:
         """The units of new rows, which have passed every check against all that is here."""
@@ -408,7 +408,7 @@ class Gallery(Deployed):
             warn(packed_bits.ADVICE, InputWarning)
         if self._cohort:
             require_other_rows(self._cohort.vectors, vectors, argument, rows.describe)
-        return self._units(self._score.mapped(vectors), enrolled=enrolled)
+        return self._units(self._score.transform(vectors), enrolled=enrolled)
 
     def _check_names(self, contents: Contents, names: Collection[str]) -> None:
         if self._cohort:

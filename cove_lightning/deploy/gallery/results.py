@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import doubts
-from cove_lightning.core.doubts import Doubt, Gravity
+from cove_lightning.core.doubts import Doubt, Severity
 from cove_lightning.core.rows import PROBE
 from cove_lightning.core.scoring.nearest import Nearest
 from cove_lightning.core.scoring.scores import Score
@@ -20,7 +20,7 @@ NO_DIRECTION = "not searched: its embedding is missing, zero or not finite"
 OUT_OF_REACH = "the gallery's FPIR is unreachable"
 TOO_FAR = "too many strangers score as high"
 TIED = "another identity has the same score"
-_MILD: dict[str, str] = {doubt: doubt.in_search for doubt in Doubt if doubt.gravity is Gravity.MILD}
+_MILD: dict[str, str] = {doubt: doubt.in_search for doubt in Doubt if doubt.severity is Severity.MILD}
 _GRAVE: dict[str, str] = {doubt: doubt.in_search for doubt in Doubt if doubt not in _MILD}
 
 
@@ -89,7 +89,7 @@ class Probes:
         """The results, from each searched probe's best identities. Those have a second place, which shows a tie."""
         enrolled, calibrated, count = contents.enrolled, contents.calibrated, len(self.notes)
         first, second = best.scores[:, 0], best.scores[:, 1]
-        readable = calibrated.samples.units.readable(best.scores)
+        readable = calibrated.samples.units.to_user_scale(best.scores)
         names = enrolled.names_of(best.owners[:, : min(top_k, len(enrolled.keys))]).tolist()
         scores, p_values = np.full((2, count), np.nan)
         scores[self.places] = readable[:, 0]
@@ -118,5 +118,5 @@ def embedded(encoder: Any, inputs: Any, batch_size: int) -> tuple[Tensor, list[l
     # A probe's answer must not depend on the others of its call.
     passed_over = {Doubt.SHARED, Doubt.NOT_FINITE}
     own = [sorted(set(each) - passed_over) for each in known.doubts]
-    doubts.warn_of(known.names, own)
+    doubts.warn_about(known.names, own)
     return embeddings, own, known.rows

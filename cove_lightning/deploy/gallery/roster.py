@@ -58,7 +58,7 @@ class Part:
     @cached_property
     def widened(self) -> References:
         """In float32, which takes twice as much memory again."""
-        return References(self.units.widened(), self.owners)
+        return References(self.units.to_float(), self.owners)
 
     def one_of_each(self) -> "Part":
         """Each identity's sample of lowest ticket, by ascending key."""

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec import UNSET, UnsetType
 
-from cove_lightning.core.chains import chain_numbers
+from cove_lightning.core.chains import label_components
 from cove_lightning.core.rules.discovery import DiscoveryRule
 from cove_lightning.storage import files, locks
 
@@ -75,7 +75,7 @@ class Commitment:
     def groups_of(self, pairs: np.ndarray) -> np.ndarray:
         """Return a number for each row of each table in turn, shared by the rows that these pairs chain together."""
         offset = self.rows[0] if self.rows[1:] else 0
-        return chain_numbers(pairs[:, 0], pairs[:, 1] + offset, sum(self.rows))
+        return label_components(pairs[:, 0], pairs[:, 1] + offset, sum(self.rows))
 
     def sealed(self) -> "Commitment":
         """The same, with the checksum of all its other fields."""

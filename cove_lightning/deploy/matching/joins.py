@@ -43,9 +43,9 @@ class Tree:
         scores = [1.0] * len(units)
         for part in parts:
             if len(part) > 1:
-                own = units[part].widened()
-                between = squareform(own.against(own).cpu().numpy(), checks=False)
-                merged = linkage(1 - own.readable(between), "average")
+                own = units[part].to_float()
+                between = squareform(own.score_matrix(own).cpu().numpy(), checks=False)
+                merged = linkage(1 - own.to_user_scale(between), "average")
                 numbers = np.r_[part, len(children) + np.arange(len(merged))]
                 children += numbers[merged[:, :2].astype(int)].tolist()
                 scores += (1 - merged[:, 2]).tolist()

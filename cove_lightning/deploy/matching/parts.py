@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cove_lightning.core import feedback
 from cove_lightning.core.scoring.blocks import Block, entries_above
-from cove_lightning.core.scoring.nearest import NOBODY, Nearest, neighbours
+from cove_lightning.core.scoring.nearest import NOBODY, Nearest, find_neighbours
 from cove_lightning.core.scoring.scores import Units
 
 LARGEST_PART = 2048
@@ -41,7 +41,7 @@ class Links:
                     self._keep_strongest()
                 advance(scores.numel() // (1 + block.diagonal))
 
-            nearest, _ = neighbours(self._units, None, count, visit)
+            nearest, _ = find_neighbours(self._units, None, count, visit)
         self._keep_strongest()
         own, ranks = np.nonzero(nearest.owners != NOBODY)
         others = nearest.owners[own, ranks].astype(np.int64)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import feedback, hashing, options
-from cove_lightning.core.scoring.nearest import NOBODY, Nearest, neighbours
+from cove_lightning.core.scoring.nearest import NOBODY, Nearest, find_neighbours
 from cove_lightning.core.scoring.scores import Score, Units, Whitened
 from cove_lightning.core.scoring.whitening import Whitening
 from cove_lightning.deploy.matching import joins
@@ -62,7 +62,7 @@ def propose(tables: Sequence[Tensor], score: str | None, floor: Floor, seed: int
 
     The order of the rows decides only among equal ones.
     """
-    keys = [hashing.salted(hashing.row_keys(each.cpu().numpy()), "matching", seed) for each in tables]
+    keys = [hashing.derive_keys(hashing.row_keys(each.cpu().numpy()), "matching", seed) for each in tables]
     if not tables[1:]:
         return _within(tables[0], keys[0], score, floor)
     fitted = _fitted(score, tables, keys)
@@ -82,7 +82,7 @@ def _fitted(name: str | None, tables: Sequence[Tensor], keys: Sequence[np.ndarra
     rows = (chosen[in_first], chosen[~in_first] - len(tables[0]))
     cohort = torch.cat([table[torch.from_numpy(own)] for table, own in zip(tables, rows, strict=False)])
     # At the usual trace, a table with fewer rows than columns would whiten its own matches away.
-    score = Whitened(whitening=Whitening.fitted_on(cohort, trace=min(len(cohort), width)))
+    score = Whitened(whitening=Whitening.fit(cohort, trace=min(len(cohort), width)))
     slices = (each for table in tables for each in table.split(_ROWS_AT_ONCE))
     return Score() if any(score.lacks_direction(each).any() for each in slices) else score
 
@@ -92,23 +92,23 @@ def _units_in_place(vectors: Tensor, rows: np.ndarray, score: Score) -> Units:
     for columns in vectors.split(_COLUMNS_AT_ONCE, dim=1):
         columns[: len(rows)] = columns[torch.from_numpy(rows)]
     for part in vectors[: len(rows)].split(_ROWS_AT_ONCE):
-        part.copy_(score.mapped(part))
-    return score.units_of_mapped(vectors[: len(rows)])
+        part.copy_(score.transform(part))
+    return score.units_from_transformed(vectors[: len(rows)])
 
 
 def _between(left: Units, right: Units, orders: Sequence[np.ndarray], floor: Floor) -> Proposed:
     """Each row's nearest in the other table, if it reaches the floor or, under the default floor, is mutual."""
     with feedback.progress("Comparing pairs", len(left) * len(right)) as advance:
-        forward, backward = neighbours(left, right, CANDIDATES, lambda block, scores: advance(scores.numel()))
+        forward, backward = find_neighbours(left, right, CANDIDATES, lambda block, scores: advance(scores.numel()))
     to_right, to_left = (each.owners[:, 0].astype(np.int64) for each in (forward, backward))
     further = np.flatnonzero(to_right[to_left] != np.arange(len(right)))
     first = np.r_[np.arange(len(left)), to_left[further]]
     second = np.r_[to_right, further]
-    scores = left.readable(np.r_[forward.scores[:, 0], backward.scores[further, 0]])
+    scores = left.to_user_scale(np.r_[forward.scores[:, 0], backward.scores[further, 0]])
     # The column of each end's best rival: its second nearest where the pair is its nearest.
     rivals = (to_right[first] == second).astype(int), (to_left[second] == first).astype(int)
-    margins = 2 * scores - left.readable(forward.scores[first, rivals[0]])
-    margins -= left.readable(backward.scores[second, rivals[1]])
+    margins = 2 * scores - left.to_user_scale(forward.scores[first, rivals[0]])
+    margins -= left.to_user_scale(backward.scores[second, rivals[1]])
     is_mutual = (rivals[0] & rivals[1]) == 1
     reach = np.where(is_mutual & (floor.min_score is None), np.inf, scores)
     least = floor.among(reach, np.ones(len(reach)))
@@ -119,7 +119,7 @@ def _between(left: Units, right: Units, orders: Sequence[np.ndarray], floor: Flo
         pairs=np.c_[orders[0][first[order]], orders[1][second[order]]],
         scores=scores[order],
         candidates=_rows_of(nearest, orders[1]),
-        candidate_scores=left.readable(nearest.scores),
+        candidate_scores=left.to_user_scale(nearest.scores),
         score=left.score.name,
         floor=least,
         next_score=max(scores[reach < least].tolist(), default=None),
@@ -142,7 +142,7 @@ def _within(vectors: Tensor, keys: np.ndarray, score: str | None, floor: Floor) 
     twins = np.array([each[1] if each[1:].size else -1 for each in rows_of_unit])[unit_of_row]
     twins = np.where(first_rows[unit_of_row] == np.arange(len(keys)), twins, first_rows[unit_of_row])
     candidates = _rows_of(nearest, first_rows)[unit_of_row]
-    candidate_scores = units.readable(nearest.scores)[unit_of_row]
+    candidate_scores = units.to_user_scale(nearest.scores)[unit_of_row]
     has_twin = twins >= 0
     candidates[has_twin] = np.c_[twins, candidates][has_twin, :-1]
     candidate_scores[has_twin] = np.c_[np.ones(len(keys)), candidate_scores][has_twin, :-1]
@@ -169,5 +169,5 @@ def _scores_of(units: Units, pairs: np.ndarray) -> np.ndarray:
     unequal = np.flatnonzero(pairs[:, 0] != pairs[:, 1])
     for start in range(0, len(unequal), _ROWS_AT_ONCE):
         some = unequal[start : start + _ROWS_AT_ONCE]
-        scores[some] = units.readable(units[pairs[some, 0]].paired(units[pairs[some, 1]]).cpu().numpy())
+        scores[some] = units.to_user_scale(units[pairs[some, 0]].score_pairs(units[pairs[some, 1]]).cpu().numpy())
     return scores

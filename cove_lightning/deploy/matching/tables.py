@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from cove_lightning.core import doubts, options, packed_bits
-from cove_lightning.core.doubts import Doubt, Gravity
+from cove_lightning.core.doubts import Doubt, Severity
 from cove_lightning.core.rows import require_same_width
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
@@ -17,7 +17,7 @@ from cove_lightning.deploy import arguments
 from cove_lightning.encoders.inputs.decoded import require_list
 
 NO_DIRECTION = "its embedding is missing, zero or not finite"
-_REASONS: dict[str, str] = {doubt: "" if doubt.gravity is Gravity.MILD else doubt.in_search for doubt in Doubt}
+_REASONS: dict[str, str] = {doubt: "" if doubt.severity is Severity.MILD else doubt.in_search for doubt in Doubt}
 _ROWS_AT_ONCE = 1024
 # Some rows' embeddings, their places in the table, and the doubts about each.
 _Slice = tuple[Tensor, Sequence[int], Sequence[Sequence[str]]]
@@ -99,7 +99,7 @@ def _embedded(inputs: Any, side: str, encoder: Any, rows_in_all: int, unreadable
         own = [sorted(set(each) - {Doubt.SHARED, Doubt.NOT_FINITE}) for each in known.doubts]
         doubted |= {f"row {row}": each for row, each in zip(rows, own, strict=True) if each and not _grave(each)}
         yield exact.as_matrix(embeddings), rows, own
-    doubts.warn_of(list(doubted), list(doubted.values()))
+    doubts.warn_about(list(doubted), list(doubted.values()))
 
 
 def _grave(own: Sequence[str]) -> str:

@@ -35,7 +35,7 @@ def accepted_pairs(
     calibration, unit_groups = cells.whole.units, cells.places_of(cells.groups or ())
     probes, references = _by_side(everyone, units[groups[units] >= 0], groups)
     own_probes, own_references = _by_side(calibration, np.arange(len(calibration)), unit_groups)
-    tried, facing = everyone[references].widened(), calibration[own_references]
+    tried, facing = everyone[references].to_float(), calibration[own_references]
     for group in np.unique(groups[probes]).tolist():
         name, rows = cells.names[group], probes[groups[probes] == group]
         own = calibration[own_probes[unit_groups[own_probes] == group]]
@@ -112,7 +112,7 @@ class _Band:
         self._own, self._facing, self._facing_groups = own, facing, facing_groups
         self._budgets = np.zeros(group_count, dtype=np.int64)
         self._floors, self._caps = np.full((2, group_count), np.inf)
-        pairs = facing.against(own).cpu().numpy()
+        pairs = facing.score_matrix(own).cpu().numpy()
         sizes = np.bincount(facing_groups, minlength=group_count)
         for size in np.unique(sizes[sizes > 0]).tolist():
             alike, shape = sizes == size, Shape(len(own) + size, len(own))
@@ -129,14 +129,14 @@ class _Band:
     def accepted(self, probes: Units, references: Units, groups: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The positions of the accepted probes and references, given each reference's group."""
         floors, group_count = self._floors[groups], len(self._floors)
-        against_own = references.against(self._own).cpu().numpy()
+        against_own = references.score_matrix(self._own).cpu().numpy()
         reference_loads = _Tally(np.arange(len(references))[:, None], against_own, floors[:, None])
         step = max(1, SCORES_AT_ONCE // max(len(references), len(self._facing)))
         for start in range(0, len(probes), step):
             some = probes[start : start + step]
             runs = np.arange(len(some))[:, None] * group_count + self._facing_groups
-            probe_loads = _Tally(runs, some.against(self._facing).cpu().numpy(), self._floors[self._facing_groups])
-            every_score = some.against(references).cpu().numpy()
+            probe_loads = _Tally(runs, some.score_matrix(self._facing).cpu().numpy(), self._floors[self._facing_groups])
+            every_score = some.score_matrix(references).cpu().numpy()
             rows, columns = np.nonzero(every_score > floors)
             scores, cell = every_score[rows, columns], groups[columns]
             run = rows * group_count + cell

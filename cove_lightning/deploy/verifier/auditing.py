@@ -11,7 +11,7 @@ from cove_lightning.core import trial_pairs
 from cove_lightning.core.population import Population
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring.scores import Units
-from cove_lightning.core.trial_pairs import identity_pairs, partners
+from cove_lightning.core.trial_pairs import identity_pairs, partner_weights
 from cove_lightning.deploy.verifier.accepted_pairs import accepted_pairs, decided
 from cove_lightning.deploy.verifier.cells import Cells
 
@@ -95,7 +95,7 @@ def audit(cells: Cells, rule: Cove, population: Population, identities: np.ndarr
     most = min(MOST_SAMPLES, isqrt(int(2 * NEAR_TRIALS / rule.far)) * (1 + population.two_sided))
     # The interval rests on the number of identities, so each keeps a sample of each side where there is room.
     most = min(MOST_SAMPLES, max(most, int(np.count_nonzero(population.run_counts[identities]))))
-    units = population.spread_over(identities, MOST_SAMPLES_EACH, most)
+    units = population.sample_evenly(identities, MOST_SAMPLES_EACH, most)
     accepts = _FalseAccepts(cells, rule, population, everyone, units)
     far, far_interval = accepts.pooled()
     tar, tar_interval = _tar(cells, rule, population, everyone, identities)
@@ -117,7 +117,7 @@ class _FalseAccepts:
     """The weight of the accepted impostor pairs among some units, under each of their two identities and by cell."""
 
     def __init__(self, cells: Cells, rule: Cove, population: Population, everyone: Units, units: np.ndarray) -> None:
-        kept = population.counts_among(units)
+        kept = population.count_by_run(units)
         self._present, self._names = kept > 0, cells.names
         if not identity_pairs(self._present):
             raise ValueError("An audit needs two new identities that make an impostor trial.")
@@ -197,7 +197,7 @@ def _rate(accepted: np.ndarray, present: np.ndarray) -> tuple[float, float, int]
     """
     total = identity_pairs(present)
     rate = float(accepted.sum() / 2 / total)
-    met = (partners(present) * present).sum(axis=1)
+    met = (partner_weights(present) * present).sum(axis=1)
     # Every pair stands under both of its identities, so this counts their own noise twice and errs on the wide side.
     return rate, float(((accepted - rate * met) ** 2).sum()) / total**2, int(np.count_nonzero(met))
 
@@ -205,10 +205,10 @@ def _rate(accepted: np.ndarray, present: np.ndarray) -> tuple[float, float, int]
 def _tar(
     cells: Cells, rule: Cove, population: Population, everyone: Units, identities: np.ndarray
 ) -> tuple[float | None, tuple[float, float] | None]:
-    units = trial_pairs.sampled_units(
-        population, trial_pairs.having_trials(population, identities), MOST_SAMPLES_EACH, MOST_SAMPLES
+    units = trial_pairs.sample_units(
+        population, trial_pairs.identities_with_trials(population, identities), MOST_SAMPLES_EACH, MOST_SAMPLES
     )
-    edges = trial_pairs.trials_among(population, everyone, units).renumbered(units)
+    edges = trial_pairs.score_genuine_pairs(population, everyone, units).renumber(units)
     if not len(edges):
         return None, None
     owners, accepted = population.identity[edges.left], np.zeros(len(edges))

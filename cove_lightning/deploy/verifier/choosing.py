@@ -49,10 +49,10 @@ def as_given(first: Any, references: Any) -> CalibrationUnits:
             "labelled samples, call Verifier.from_samples(embeddings, identities)."
         )
     packed_bits.warn_if_packed(exact.as_matrix(first, "calibration"))
-    probes = exact.directions(first, "calibration")
+    probes = exact.quantise_checked(first, "calibration")
     if references is None:
         return CalibrationUnits(probes)
-    others = exact.directions(references, "references")
+    others = exact.quantise_checked(references, "references")
     if probes.shape[1] != others.shape[1] or not (len(probes) and len(others)):
         raise ValueError(
             f"calibration and references need rows of one width, found {tuple(probes.shape)} and {tuple(others.shape)}."
@@ -99,7 +99,7 @@ def from_roles(
     if per_group and not parts["calibration"].groups:
         raise ValueError("`per_group` needs the group of every calibration identity. Give `groups`.")
     population = population_of(parts, seed, template_size)
-    calibrating = population.of_role("calibration")
+    calibrating = population.identities_in_role("calibration")
     units = population.probes_first(population.representatives(calibrating))
     shape, owners = population.shape_of(units), population.identity[units]
     if population.two_sided and not shape.pairs():
@@ -107,9 +107,11 @@ def from_roles(
     groups = [str((population.groups or [])[each]) for each in owners] if per_group else None
     names = [
         population.names[each]
-        for each in np.r_[owners, np.setdiff1d(calibrating, owners), population.of_role("cohort")]
+        for each in np.r_[owners, np.setdiff1d(calibrating, owners), population.identities_in_role("cohort")]
     ]
-    chosen = CalibrationUnits(population.sided(units)[0], shape.probes, groups, recognising.hashes_of(names))
+    chosen = CalibrationUnits(
+        population.vectors_and_sides(units)[0], shape.probes, groups, recognising.hashes_of(names)
+    )
     return chosen, Cohort.among(population)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from cove_lightning.core.rules import Cove
 from cove_lightning.deploy.verifier.cells import Cells
 from cove_lightning.deploy.verifier.recognising import is_among
-from cove_lightning.deploy.verifier.trials import AskedTrials
+from cove_lightning.deploy.verifier.trials import Trials
 
 OVER_CAP = "the two resemble too many calibration identities"
 
@@ -40,7 +40,7 @@ class Evidence:
     reasons: list[str] = field(default_factory=list)
 
 
-def gather(cells: Cells, trials: AskedTrials, rule: Cove | None) -> Evidence:
+def gather(cells: Cells, trials: Trials, rule: Cove | None) -> Evidence:
     """The evidence on some trials, and a rule's decisions if one is given."""
     scores, p_values = np.empty((2, len(trials)))
     ranks, loads = np.empty((2, len(trials)), dtype=np.int64)
@@ -49,9 +49,9 @@ def gather(cells: Cells, trials: AskedTrials, rule: Cove | None) -> Evidence:
     for pair, in_cell in trials.by_cell:
         calibration = cells.set_of(pair)
         for rows, left, right in trials.chunks(in_cell):
-            raw = left.paired(right).cpu().numpy()
-            scores[rows], loads[rows] = left.readable(raw), calibration.hub_load(left, right, raw)
-            ranks[rows] = 1 + calibration.pairs_reaching(raw) + loads[rows]
+            raw = left.score_pairs(right).cpu().numpy()
+            scores[rows], loads[rows] = left.to_user_scale(raw), calibration.hub_load(left, right, raw)
+            ranks[rows] = 1 + calibration.count_pairs_at_least(raw) + loads[rows]
             p_values[rows] = ranks[rows] / calibration.shape.pairs(1)
             identical[rows] = is_among(left.vectors, units) | is_among(right.vectors, units)
             if rule is not None:

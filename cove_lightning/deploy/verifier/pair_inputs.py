@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import doubts
-from cove_lightning.core.doubts import Doubt, Gravity
+from cove_lightning.core.doubts import Doubt, Severity
 from cove_lightning.core.rows import PROBE, REFERENCE
 from cove_lightning.deploy.verifier.trials import require_pairs
 from cove_lightning.encoders.alike import same_embedding
@@ -64,7 +64,7 @@ class PairInputs:
             self.rows = torch.cat([self._embed(columns[:1], PROBE), self._embed(columns[1:], REFERENCE)], dim=1)
         else:
             self.rows = self._embed(columns, None)
-        doubts.warn_of(self._known.names, self._known.doubts)
+        doubts.warn_about(self._known.names, self._known.doubts)
 
         # Two prompts give even equal texts two embeddings, so a doubtful pair is compared under one of them.
         self._like_references = self.rows[:, 0].clone()
@@ -123,7 +123,7 @@ class PairInputs:
         # A text is doubted once half of it is unknown, and the other half can still decide a pair.
         if Doubt.UNKNOWN in found and self._encoder.preprocessor.steps.check_tokens.knows_part_of(sample):
             found = [doubt for doubt in found if doubt is not Doubt.UNKNOWN]
-        return next((doubt.in_pair for doubt in Doubt if doubt in found and doubt.gravity is Gravity.EMPTY), None)
+        return next((doubt.in_pair for doubt in Doubt if doubt in found and doubt.severity is Severity.EMPTY), None)
 
 
 def _columns(probes: Any, references: Any, template_size: int | None) -> list[list[Any]]:

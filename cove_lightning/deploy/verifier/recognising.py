@@ -21,7 +21,7 @@ COINCIDENCE = 1e-3
 
 def hashes_of(names: Iterable[str]) -> list[str]:
     """What a verifier keeps of its identities' names."""
-    return [f"{key:016x}" for key in hashing.salted(hashing.text_keys(names), "calibration").tolist()]
+    return [f"{key:016x}" for key in hashing.derive_keys(hashing.text_keys(names), "calibration").tolist()]
 
 
 def is_among(vectors: Tensor, units: Tensor) -> np.ndarray:
@@ -65,7 +65,7 @@ def _behind_templates(samples: Population, units: Tensor, size: int) -> Iterator
             own = samples.vectors[ends[identity] - samples.counts[identity] : ends[identity]].cpu()
             # A template is a sum with equal weights, so the samples that it came from get the largest ones.
             weights = nnls(own.numpy().T.astype(np.float64), unit.numpy().astype(np.float64))[0]
-            pooled = exact.quantise(exact.pooled(own[np.argsort(weights)[-size:]][None]))
+            pooled = exact.quantise(exact.pool_templates(own[np.argsort(weights)[-size:]][None]))
             if is_among(pooled, unit[None]).item():
                 yield identity
 

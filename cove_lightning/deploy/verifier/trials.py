@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core.doubts import Doubt, Gravity
+from cove_lightning.core.doubts import Doubt, Severity
 from cove_lightning.core.rows import PROBE, REFERENCE
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring import exact
@@ -19,7 +19,7 @@ CHUNK_VALUES = 1 << 21
 DOUBTED_ALIKE = "an input is in doubt, and the two share one embedding"
 
 
-class AskedTrials:
+class Trials:
     """Probes and references that pair row by row, and the rows of each cell among them.
 
     Args:
@@ -91,7 +91,7 @@ class AskedTrials:
         vectors = exact.quantise(matrix[self._index(rows)].to(self._calibration.vectors.device))
         self._calibration.score.require_directions(vectors, name, rows.item)
         side = None if self._calibration.is_reference is None else np.full(len(rows), name == "references")
-        return self._calibration.score.units(vectors, side).widened()
+        return self._calibration.score.units(vectors, side).to_float()
 
 
 def objections_to(probes: Tensor, references: Tensor, doubts: Sequence[Sequence[Sequence[str]]]) -> list[str]:
@@ -110,7 +110,7 @@ def objections_to(probes: Tensor, references: Tensor, doubts: Sequence[Sequence[
             f"the {side} {doubt.in_pair}"
             for side, flags in zip((PROBE, REFERENCE), own, strict=True)
             for doubt in Doubt
-            if doubt in flags and doubt.gravity is Gravity.EMPTY
+            if doubt in flags and doubt.severity is Severity.EMPTY
         ]
         is_alike = any(own) and _are_alike(probes[row], references[row])
         found.append(empty[0] if empty else DOUBTED_ALIKE * is_alike)

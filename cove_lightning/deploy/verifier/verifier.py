@@ -26,7 +26,7 @@ from cove_lightning.deploy.verifier import auditing, choosing, evidence, recogni
 from cove_lightning.deploy.verifier.cells import IDLE_GROUPS, Cells, Reach
 from cove_lightning.deploy.verifier.choosing import CalibrationUnits
 from cove_lightning.deploy.verifier.promise import VERIFIER, Promise, VerifierManifest, rule_asked
-from cove_lightning.deploy.verifier.trials import AskedTrials, objections_to
+from cove_lightning.deploy.verifier.trials import Trials, objections_to
 from cove_lightning.overlap.answer import Overlap
 from cove_lightning.overlap.record import look_up
 from cove_lightning.report.render import guarantee, pages
@@ -289,7 +289,9 @@ class Verifier(Deployed):
                 f"the guarantee. Found the shape {shape}."
             )
         matrix = self._matrix(samples.reshape(-1, shape[-1]) if shape[2:] else samples, "samples")
-        return exact.pooled(exact.directions(matrix, "samples").reshape(-1, self.template_size, self.width))
+        return exact.pool_templates(
+            exact.quantise_checked(matrix, "samples").reshape(-1, self.template_size, self.width)
+        )
 
     def audit(
         self,
@@ -380,7 +382,7 @@ class Verifier(Deployed):
                 f"The shift test needs two identities on each side; found {self.num_calibration} in calibration and "
                 f"{len(population.names)} new."
             )
-        return shift.against_calibration(own, *population.sided(units), seed)
+        return shift.deployment_p_value(own, *population.vectors_and_sides(units), seed)
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, with_roles: bool = False) -> Path:
         """Write the verifier into a folder, whole or not at all, and return the folder.
@@ -465,7 +467,7 @@ class Verifier(Deployed):
             raise ValueError(options.no_proof("probe_in_calibration", other))
         return rule_asked(self.promise, far, confidence, rule, variant)
 
-    def _trials(self, probes: Any, references: Any, groups: Any, encoder: Any, batch_size: int) -> AskedTrials:
+    def _trials(self, probes: Any, references: Any, groups: Any, encoder: Any, batch_size: int) -> Trials:
         if encoder is None:
             return self._trials_of_embeddings(probes, references, groups, deciding=True)
         from cove_lightning.deploy.verifier.pair_inputs import Gathered, PairInputs  # it brings Lightning
@@ -477,9 +479,9 @@ class Verifier(Deployed):
             raise self._foreign("inputs' embeddings")
         left = Gathered(matrix, inputs.rows[:, :1])
         right = Gathered(matrix, inputs.rows[:, 1:], self.template if self.template_size else left.pool)
-        return AskedTrials(left, right, groups, self._cells, "cpu", inputs.objections())
+        return Trials(left, right, groups, self._cells, "cpu", inputs.objections())
 
-    def _trials_of_embeddings(self, probes: Any, references: Any, groups: Any, *, deciding: bool) -> AskedTrials:
+    def _trials_of_embeddings(self, probes: Any, references: Any, groups: Any, *, deciding: bool) -> Trials:
         """Foreign pairs that score low get a true rank. A `deciding` call refuses them too, or it would reject all."""
         are_checked = [self._check_origin(probes), self._check_origin(references)]
         arguments.require_prompt(probes, PROBE)
@@ -492,7 +494,7 @@ class Verifier(Deployed):
             if is_lost or known.foreign_pairs(left, right, units):
                 raise self._foreign("probes or references")
         doubts = [arguments.doubts_of(probes), arguments.doubts_of(references)]
-        return AskedTrials(left, right, groups, self._cells, left.device, objections_to(left, right, doubts))
+        return Trials(left, right, groups, self._cells, left.device, objections_to(left, right, doubts))
 
     @cached_property
     def _footprint(self) -> Footprint:

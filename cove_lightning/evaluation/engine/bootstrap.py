@@ -28,7 +28,7 @@ def threshold(units: Units, far: float, counts: np.ndarray) -> float:
     depth = 2 * int(orders.max()) + 50
     while True:
         edges = pairs.scan(units, budget=depth)
-        edges = edges.where(np.argsort(-edges.scores))
+        edges = edges.select(np.argsort(-edges.scores))
         # A resample that the edges do not fill has a threshold at or under the floor.
         scores = np.r_[edges.scores, -np.inf]
         found = [

@@ -7,12 +7,12 @@ import numpy as np
 
 from cove_lightning.core.rules import Rule
 from cove_lightning.core.scoring import pairs
-from cove_lightning.core.scoring.calibration_set import CalibrationSet, kth_highest, reaching
+from cove_lightning.core.scoring.calibration_set import CalibrationSet, count_at_least, kth_highest
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine import bootstrap
 from cove_lightning.evaluation.engine.graph import TailGraph
 from cove_lightning.evaluation.engine.ladder import Ladder
-from cove_lightning.evaluation.engine.scored_trials import NOTHING, Accepted, Trials
+from cove_lightning.evaluation.engine.scored_trials import NOTHING, Accepted, ScoredTrials
 
 UNITS_AT_ONCE = 1024
 PAIRS_AT_ONCE = 1 << 24
@@ -56,8 +56,8 @@ class Draw:
     def kth(self, order: int) -> float:
         return kth_highest(self.highest, order)
 
-    def kth_matched(self, order: int) -> float:
-        return self.calibration.kth_matched(order) if order > 0 else np.inf
+    def kth_disjoint(self, order: int) -> float:
+        return self.calibration.kth_disjoint(order) if order > 0 else np.inf
 
     def bootstrap(self, far: float) -> float:
         counts = bootstrap.resampled_counts(self.shape, self.cell.settings.seed, self.index)
@@ -67,10 +67,10 @@ class Draw:
         assert self._ladder is not None
         return self._ladder.oracle(far)
 
-    def accepted(self, rule: Rule, trials: Trials, threshold: float) -> Accepted:
+    def accepted(self, rule: Rule, trials: ScoredTrials, threshold: float) -> Accepted:
         """What a rule with this threshold accepts, among the trials whose identities this draw tries."""
         end = trials.count_above(threshold)
-        rejected = rule.rejected(self, _GraphCounts(self, trials)) if end else None
+        rejected = rule.find_rejected(self, _GraphCounts(self, trials)) if end else None
         return Accepted(end, NOTHING if rejected is None else rejected)
 
     def neighbours_above(self, floor: float) -> tuple[np.ndarray, np.ndarray] | None:
@@ -94,19 +94,19 @@ class Draw:
 class _GraphCounts:
     """`TrialCounts` of sorted trials in a draw, for one rule and so for one floor."""
 
-    def __init__(self, draw: Draw, trials: Trials) -> None:
+    def __init__(self, draw: Draw, trials: ScoredTrials) -> None:
         self._draw, self._trials = draw, trials
 
     def between(self, floor: float, ceiling: float) -> np.ndarray:
         start, end = self._trials.count_above(ceiling), self._trials.count_above(floor)
         return start + np.flatnonzero(self._trials.open_between(start, end, self._draw.tried))
 
-    def pairs_reaching(self, trials: np.ndarray) -> np.ndarray:
-        return reaching(self._draw.highest, self._trials.scores[trials])
+    def count_pairs_at_least(self, trials: np.ndarray) -> np.ndarray:
+        return count_at_least(self._draw.highest, self._trials.scores[trials])
 
-    def most_load(self, floor: float) -> int:
+    def max_hub_load(self, floor: float) -> int:
         degrees = self._draw.degrees(floor)
-        return self._draw.shape.most_load if degrees is None else 2 * int(degrees.max())
+        return self._draw.shape.max_hub_load if degrees is None else 2 * int(degrees.max())
 
     def load_bounds(self, trials: np.ndarray, floor: float, room: np.ndarray) -> np.ndarray:
         if self._draw.degrees(floor) is None:
@@ -132,7 +132,7 @@ class _GraphCounts:
         from_graph, loads = self._draw.neighbours_above(floor), np.zeros(len(asked), dtype=np.int64)
         for owners, scores in [from_graph] if from_graph else self._scanned(wanted, floor):
             useful = np.flatnonzero(wanted.take(owners) & (scores >= bars.min()))
-            loads += pairs.count_reaching(owners.take(useful), scores.take(useful), asked, bars)
+            loads += pairs.count_at_least_by_owner(owners.take(useful), scores.take(useful), asked, bars)
         return loads.reshape(2, -1).sum(axis=0)
 
     def lightest_loads(self, trials: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine import tails
 from cove_lightning.evaluation.engine.ladder import ImpostorTrials
 from cove_lightning.evaluation.engine.loop import DrawResults
-from cove_lightning.evaluation.engine.scored_trials import GenuineTrials, Trials
+from cove_lightning.evaluation.engine.scored_trials import GenuineTrials, ScoredTrials
 from cove_lightning.evaluation.measurements import ROUNDING
 from cove_lightning.report.records import Mistakes, Pair, Separation
 
@@ -26,14 +26,14 @@ BINS = 40
 CURVE_FARS = (0.9, 0.7, 0.3, *(float(f"{digit}e-{power}") for power in range(1, 8) for digit in (5, 2, 1)))
 
 
-class Ranked(NamedTuple):
+class SortedScores(NamedTuple):
     """Scores from the highest down. Entry i of `shares` is the share of all such trials that the first i are."""
 
     scores: np.ndarray
     shares: np.ndarray
 
     @classmethod
-    def evenly(cls, scores: np.ndarray) -> "Ranked":
+    def unweighted(cls, scores: np.ndarray) -> "SortedScores":
         """Scores in any order that all weigh the same."""
         return cls(np.sort(scores.astype(np.float64))[::-1], np.arange(len(scores) + 1) / len(scores))
 
@@ -54,10 +54,10 @@ def explain(
         return None, None
     impostors = next(rung for rung in rungs if len(rung))
     end = min(int(np.searchsorted(impostors.cumulative_far, ZOO_FAR)), MOST_READ, len(impostors) - 1)
-    ranked = Ranked(genuine.scores, genuine.cumulative_tar)
-    curves = [Ranked(rung.scores, rung.cumulative_far) for rung in rungs]
+    ranked = SortedScores(genuine.scores, genuine.cumulative_tar)
+    curves = [SortedScores(rung.scores, rung.cumulative_far) for rung in rungs]
     lowest = np.arange(len(genuine))[: -MOST_READ - 1 : -1]
-    return separation(ranked, curves, fars, cell.units.readable), Mistakes(
+    return separation(ranked, curves, fars, cell.units.to_user_scale), Mistakes(
         false_accepts=_listed(cell, impostors, np.arange(min(len(impostors), MOST_READ))),
         missed_matches=_listed(cell, genuine, lowest),
         near_identical=_listed(cell, impostors, _near_identical(cell, impostors)),
@@ -68,27 +68,27 @@ def explain(
 
 
 def _pilot(cell: Cell) -> ImpostorTrials:
-    units = cell.population.spread_over(cell.tried, PILOT_UNITS, PILOT_UNITS)
+    units = cell.population.sample_evenly(cell.tried, PILOT_UNITS, PILOT_UNITS)
     identity = cell.population.identity[units]
     edges = pairs.scan(cell.units[units], identities=(identity, identity))
     return ImpostorTrials(cell.population, units, cell.tried, edges)
 
 
-def _listed(cell: Cell, trials: Trials, order: np.ndarray) -> list[Pair]:
+def _listed(cell: Cell, trials: ScoredTrials, order: np.ndarray) -> list[Pair]:
     """The first few of some trials, with no identity or pair of identities twice."""
     first, second = trials.probe_identity[order], trials.reference_identity[order]
     keys = np.minimum(first, second) * len(cell.population.names) + np.maximum(first, second)
-    return tails.named_trials(cell, trials, order[tails.first_of_each(keys)[:LISTED]])
+    return tails.name_trials(cell, trials, order[tails.first_of_each(keys)[:LISTED]])
 
 
 def _near_identical(cell: Cell, impostors: ImpostorTrials) -> np.ndarray:
     plain, closest = Score().units(cell.population.vectors), slice(CLOSEST_CHECKED)
-    cosines = plain[impostors.probes[closest]].paired(plain[impostors.references[closest]])
-    return np.flatnonzero(plain.readable(cosines.cpu().numpy()) > tails.NEAR_IDENTICAL)
+    cosines = plain[impostors.probes[closest]].score_pairs(plain[impostors.references[closest]])
+    return np.flatnonzero(plain.to_user_scale(cosines.cpu().numpy()) > tails.NEAR_IDENTICAL)
 
 
 def _misfiled(
-    cell: Cell, genuine: GenuineTrials, ranked: Ranked, impostors: ImpostorTrials, every: Ranked
+    cell: Cell, genuine: GenuineTrials, ranked: SortedScores, impostors: ImpostorTrials, every: SortedScores
 ) -> list[Pair]:
     """Samples that fit another identity and not their own, each with its closest sample there.
 
@@ -108,11 +108,14 @@ def _misfiled(
     _, first, counts = np.unique(keys, return_index=True, return_counts=True)
     first = np.sort(first[counts > 1])
     kept = first[tails.first_of_each(sample[first])[:LISTED]]
-    return tails.named_pairs(cell, sample[kept], other[kept], cell.units.readable(impostors.scores[at[kept] // 2]))
+    return tails.name_pairs(cell, sample[kept], other[kept], cell.units.to_user_scale(impostors.scores[at[kept] // 2]))
 
 
 def separation(
-    genuine: Ranked, impostors: Sequence[Ranked], fars: Sequence[float], readable: Callable[[np.ndarray], np.ndarray]
+    genuine: SortedScores,
+    impostors: Sequence[SortedScores],
+    fars: Sequence[float],
+    readable: Callable[[np.ndarray], np.ndarray],
 ) -> Separation:
     """`impostors` run from the far tail of many samples to every score of a few. The curve includes `fars`."""
     whole = impostors[-1]

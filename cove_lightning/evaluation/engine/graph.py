@@ -14,7 +14,7 @@ from cove_lightning.core.scoring.calibration_set import kth_highest
 from cove_lightning.core.scoring.pairs import Collector, Edges
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine.ladder import RUNG_EDGES, Ladder
-from cove_lightning.evaluation.engine.scored_trials import Trials
+from cove_lightning.evaluation.engine.scored_trials import ScoredTrials
 
 LEAST_EDGE_BUDGET = 8_000_000
 MOST_EDGE_BUDGET = 20_000_000
@@ -35,7 +35,7 @@ class TailGraph:
     square: bool
 
     @classmethod
-    def of(cls, edges: Edges, size: int, *, square: bool = False) -> "TailGraph":
+    def from_edges(cls, edges: Edges, size: int, *, square: bool = False) -> "TailGraph":
         """The graph of some edges among `size` units, each from a unit that calibrates."""
         return cls(_rows_of(edges, size), edges.floor, square)
 
@@ -60,7 +60,12 @@ def tail_collector(cell: Cell, orders: Sequence[int]) -> Collector | None:
 
 
 def build_graph(
-    cell: Cell, orders: Sequence[int], genuine: Trials, ladder: Ladder | None, rungs: Sequence[int], known: Edges | None
+    cell: Cell,
+    orders: Sequence[int],
+    genuine: ScoredTrials,
+    ladder: Ladder | None,
+    rungs: Sequence[int],
+    known: Edges | None,
 ) -> TailGraph | None:
     """A graph that holds as deep an order of calibration pairs as fits in memory, or None if none fits.
 
@@ -69,23 +74,25 @@ def build_graph(
     """
     identity, rung = cell.population.identity, min(rungs, default=0)
     rung_units = np.empty(0, dtype=np.int64) if ladder is None else ladder.units(rung)
-    drawn, budget = pairs.distinct(*cell.draws), _budget(cell)
-    most_scanned = _pairs_between(cell, drawn, pairs.distinct(genuine.units, rung_units))
+    drawn, budget = pairs.unique_positions(*cell.draws), _budget(cell)
+    most_scanned = _pairs_between(cell, drawn, pairs.unique_positions(genuine.units, rung_units))
     if not (depth := _deepest_fitting(cell, orders, most_scanned)):
         return None
     floor = _pilot_floor(cell, depth)
     if known is not None:
-        impostors = known.between_identities(identity, identity)
+        impostors = known.drop_genuine(identity, identity)
         return _square(cell, np.arange(len(identity)), impostors, ladder, rungs, floor)
 
     # The loads of a trial at or under the floor are never asked of the graph.
     above = slice(genuine.count_above(floor))
-    tried = pairs.distinct(genuine.probes[above], genuine.references[above], rung_units)
-    nodes = pairs.distinct(drawn, tried)
+    tried = pairs.unique_positions(genuine.probes[above], genuine.references[above], rung_units)
+    nodes = pairs.unique_positions(drawn, tried)
     all_pairs, rung_pairs = (cell.population.shape_of(units).pairs() for units in (nodes, rung_units))
     spared = len(cell.draws) * cell.shape.pairs() if depth >= max(orders) else 0
     if all_pairs > _pairs_between(cell, drawn, tried) + spared + rung_pairs:
-        return TailGraph.of(pairs.scan_between(cell.units, drawn, tried, floor, budget, identity), len(identity))
+        return TailGraph.from_edges(
+            pairs.scan_between(cell.units, drawn, tried, floor, budget, identity), len(identity)
+        )
 
     sharing = ladder if 5 * rung_pairs >= all_pairs else None
     lowest = floor if sharing is None else min(floor, sharing.floors[rung])
@@ -101,7 +108,7 @@ def _square(
     if ladder is not None:
         for rung in rungs:
             ladder.adopt(rung, nodes, edges)
-    return TailGraph.of(edges.above(floor).renumbered(nodes).both_ways(), len(cell.population), square=True)
+    return TailGraph.from_edges(edges.above(floor).renumber(nodes).both_ways(), len(cell.population), square=True)
 
 
 def _budget(cell: Cell) -> int:

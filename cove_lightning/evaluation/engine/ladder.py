@@ -14,10 +14,10 @@ from cove_lightning.core.population import Population
 from cove_lightning.core.scoring import pairs
 from cove_lightning.core.scoring.calibration_set import kth_highest
 from cove_lightning.core.scoring.pairs import Edges
-from cove_lightning.core.trial_pairs import identity_pairs, partners
+from cove_lightning.core.trial_pairs import identity_pairs, partner_weights
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine import scored_trials as sampling
-from cove_lightning.evaluation.engine.scored_trials import Accepted, Trials
+from cove_lightning.evaluation.engine.scored_trials import Accepted, ScoredTrials
 from cove_lightning.evaluation.measurements import ROUNDING
 
 RUNG_EDGES = 1 << 20
@@ -25,12 +25,12 @@ LEAST_RUNG_EDGES = 1 << 15
 THINNED_SHARE = 1 / 8
 
 
-class ImpostorTrials(Trials):
+class ImpostorTrials(ScoredTrials):
     """One rung. Weights make its trials uniform over pairs of identities."""
 
     def __init__(self, population: Population, units: np.ndarray, eligible: np.ndarray, edges: Edges) -> None:
         super().__init__(population, units, eligible, edges)
-        self.kept_by_run = population.counts_among(units)
+        self.kept_by_run = population.count_by_run(units)
         kept, self._present = self.kept_by_run.ravel(), self.kept_by_run[self.members] > 0
         self.weights = 1 / (kept[population.run[self.probes]] * kept[population.run[self.references]])
 
@@ -59,7 +59,7 @@ class ImpostorTrials(Trials):
         end, total = self.count_above(threshold), max(self.identity_pairs(), 1)
         sides = (self.probe_identity[:end], self.reference_identity[:end])
         accepted = np.sum([np.bincount(side, self.weights[:end], len(self.kept_by_run)) for side in sides], axis=0)
-        expected = self.cumulative_far[end] * (partners(self._present) * self._present).sum(axis=1)
+        expected = self.cumulative_far[end] * (partner_weights(self._present) * self._present).sum(axis=1)
         return (accepted[self.members] - expected) * len(self.members) / total
 
 
@@ -68,7 +68,7 @@ class Ladder:
 
     def __init__(self, cell: Cell, identities: np.ndarray) -> None:
         self._cell, self._identities = cell, identities
-        self._units = cell.population.spread_over(identities, sampling.MOST_SAMPLES_EACH, sampling.MOST_UNITS)
+        self._units = cell.population.sample_evenly(identities, sampling.MOST_SAMPLES_EACH, sampling.MOST_UNITS)
         self._sizes = [len(self._units)]
         share = cell.share * (THINNED_SHARE if cell.is_thinned else 1)
         self._edges = min(RUNG_EDGES, max(int(RUNG_EDGES * share), LEAST_RUNG_EDGES))
@@ -99,12 +99,12 @@ class Ladder:
             self._keep(rung, self._pilot if rung == len(self._sizes) - 1 else self._scan(rung, self.floors[rung]))
         return self._trials[rung]
 
-    def reaching(self, far: float, threshold: float) -> ImpostorTrials:
+    def rung_for_threshold(self, far: float, threshold: float) -> ImpostorTrials:
         """The rung on which a FAR's rules measure this threshold."""
         rungs = (rung for rung in range(self.first_rung(far), len(self._sizes)) if self.floors[rung] <= threshold)
         return next(each for each in map(self.trials, rungs) if each.floor <= threshold)
 
-    def holding(self, far: float, level: float) -> ImpostorTrials:
+    def rung_for_level(self, far: float, level: float) -> ImpostorTrials:
         """The first of a FAR's rungs whose trials amount to more than `level`, or else the complete one."""
         for rung in range(self.first_rung(far), len(self._sizes)):
             impostors = self.trials(rung)
@@ -115,14 +115,14 @@ class Ladder:
     def oracle(self, far: float) -> float:
         """The lowest threshold whose FAR over all the identities is within COVE's level."""
         if far not in self._oracles:
-            impostors = self.holding(far, self._level(far))
+            impostors = self.rung_for_level(far, self._level(far))
             within = int(np.searchsorted(impostors.cumulative_far, self._level(far) * ROUNDING, side="right")) - 1
             self._oracles[far] = float(impostors.scores[within]) if within < len(impostors) else -np.inf
         return self._oracles[far]
 
     def oracle_is_sampled(self, far: float) -> bool:
         """Whether the oracle saw only a part of the trials."""
-        return self.holding(far, self._level(far)).sampled
+        return self.rung_for_level(far, self._level(far)).sampled
 
     def adopt(self, rung: int, units: np.ndarray, edges: Edges) -> None:
         """Take a rung from a scan over `units`, a superset of its own, if that scan went deep enough."""
@@ -130,8 +130,8 @@ class Ladder:
             position = np.full(len(self._cell.population), -1, dtype=np.int32)
             position[self.units(rung)] = np.arange(self._sizes[rung])
             position, edges = position[units], edges.above(self.floors[rung])
-            moved = edges.renumbered(position)
-            self._keep(rung, moved.where((moved.left >= 0) & (moved.right >= 0)).at_most(4 * self._edges))
+            moved = edges.renumber(position)
+            self._keep(rung, moved.select((moved.left >= 0) & (moved.right >= 0)).keep_top(4 * self._edges))
 
     def _level(self, far: float) -> float:
         return self._cell.level(self._cell.settings.cove(far))

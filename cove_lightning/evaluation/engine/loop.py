@@ -70,7 +70,7 @@ def run_draws(
                 own.add_genuine(index, genuine.rates(draw.accepted(rule, genuine, threshold)), tried)
             if ladder is None or (cell.is_thinned and index >= THINNED_DRAWS):
                 continue
-            impostors = ladder.reaching(rule.far, threshold)
+            impostors = ladder.rung_for_threshold(rule.far, threshold)
             by_rung[impostors][own] = accepted = draw.accepted(rule, impostors, threshold)
             if rule in tallies:
                 tallies[rule].add(impostors, accepted, draw.tried)

@@ -6,11 +6,11 @@ from dataclasses import astuple
 import numpy as np
 
 from cove_lightning.core.rules import Rule
-from cove_lightning.evaluation.grouping import MOST_CROSSINGS, Grouping
+from cove_lightning.evaluation.grouping import MOST_CROSS_CELLS, Grouping
 from cove_lightning.evaluation.measurements import Figures, Measurements, Rate, Reweighted, Sampling, Variation
 
 
-def pooled(grouping: Grouping, parts: Sequence[Measurements]) -> Measurements:
+def pool_cells(grouping: Grouping, parts: Sequence[Measurements]) -> Measurements:
     """`parts` follow `grouping.cells`. Where only the TAR was measured, they stop before the crossings."""
     rules = dict.fromkeys(rule for part in parts for rule in part.figures)
     fars = dict.fromkeys(far for part in parts for far in part.reweighted)
@@ -19,7 +19,7 @@ def pooled(grouping: Grouping, parts: Sequence[Measurements]) -> Measurements:
         cells={name: part.figures for name, part in zip(grouping.within, parts, strict=False)},
         sampling=Sampling(
             cells=sum(bool(part.sampling.genuine or part.sampling.impostors) for part in parts),
-            crossings=len(grouping.crossings) if grouping.sampled else None,
+            cross_cells=len(grouping.cross_cells) if grouping.sampled else None,
         ),
         tied=any(part.tied for part in parts),
         reweighted={
@@ -38,7 +38,9 @@ def _figures(grouping: Grouping, parts: Sequence[Measurements], rule: Rule) -> F
     across = [each.far.mean for index, each in zip(cells, figures, strict=True) if index >= len(grouping.within)]
     if grouping.sampled and len(means := [mean for mean in across if mean is not None]) > 1:
         share = grouping.weights[len(grouping.within) :].sum(axis=0).mean()
-        far = Rate(far.by_draw, float(np.hypot(far.shared_error, share * np.std(means, ddof=1) / MOST_CROSSINGS**0.5)))
+        far = Rate(
+            far.by_draw, float(np.hypot(far.shared_error, share * np.std(means, ddof=1) / MOST_CROSS_CELLS**0.5))
+        )
     sampled = grouping.sampled or any(each.sampled for each in figures)
     return Figures(_mean([each.tar for each in figures], tried), far, sampled, tried.sum(axis=0), _variation(figures))
 

@@ -26,10 +26,10 @@ def weights(population: Population) -> np.ndarray:
 
 def _weight(population: Population, index: int) -> np.ndarray:
     """Exponential weights, by identity key, so that every contender sees the same ones."""
-    return -np.log((hashing.salted(population.keys, "reweight", index) + 0.5) / 2.0**64)
+    return -np.log((hashing.derive_keys(population.keys, "reweight", index) + 0.5) / 2.0**64)
 
 
-def tars(done: DrawResults, rules: Sequence[Rule]) -> dict[float, Reweighted]:
+def reweight_tars(done: DrawResults, rules: Sequence[Rule]) -> dict[float, Reweighted]:
     """For each FAR that has a TAR, the genuine trials accepted under each reweighting."""
     cell, ladder = done.cell, done.ladder
     apart = not np.array_equal(cell.calibrating, cell.tried)
@@ -44,9 +44,9 @@ def tars(done: DrawResults, rules: Sequence[Rule]) -> dict[float, Reweighted]:
 
 def _reweighted(done: DrawResults, ladder: Ladder, far: float, thresholds: np.ndarray) -> Reweighted:
     genuine = done.genuine
-    impostors = ladder.reaching(far, thresholds.min())
+    impostors = ladder.rung_for_threshold(far, thresholds.min())
     places = impostors.cumulative_far[[impostors.count_above(threshold) for threshold in thresholds]]
-    impostors = ladder.holding(far, min(1, 2 * places.max()))
+    impostors = ladder.rung_for_level(far, min(1, 2 * places.max()))
     end = int(np.searchsorted(impostors.cumulative_far, 4 * places.max())) + 100
     passed = np.searchsorted(-genuine.scores, -np.r_[impostors.scores[: end + 1], impostors.floor])
     probes, references = impostors.probe_identity[:end], impostors.reference_identity[:end]

@@ -31,7 +31,7 @@ class Accepted:
         return mask
 
 
-class Trials:
+class ScoredTrials:
     """Pairs among some units, from the highest score down.
 
     Attributes:
@@ -79,18 +79,18 @@ class Trials:
         return float(np.sqrt(np.sum((influence - influence.mean()) ** 2 * self._left_out)) / len(influence))
 
 
-class GenuineTrials(Trials):
+class GenuineTrials(ScoredTrials):
     """A cell's genuine trials. They follow from the data and the seed, so no TAR depends on what else is asked for."""
 
     def __init__(self, cell: Cell) -> None:
         population = cell.population
-        eligible = trial_pairs.having_trials(population, cell.tried)
-        units = trial_pairs.sampled_units(population, eligible, MOST_SAMPLES_EACH, MOST_UNITS)
-        edges = trial_pairs.trials_among(population, cell.units, units)
+        eligible = trial_pairs.identities_with_trials(population, cell.tried)
+        units = trial_pairs.sample_units(population, eligible, MOST_SAMPLES_EACH, MOST_UNITS)
+        edges = trial_pairs.score_genuine_pairs(population, cell.units, units)
         # Sampling can leave an identity only pairs of one session.
         paired = np.isin(population.identity[units], population.identity[units[edges.left]])
         position = paired.cumsum() - 1
-        super().__init__(population, units[paired], eligible, edges.renumbered(position))
+        super().__init__(population, units[paired], eligible, edges.renumber(position))
 
         self._member = np.searchsorted(self.members, self.probe_identity)
         self.pair_counts = np.bincount(self._member, minlength=len(self.members))

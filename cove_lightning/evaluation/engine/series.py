@@ -64,7 +64,7 @@ class Series:
         return shared
 
 
-def sampling_of(genuine: GenuineTrials, series: Mapping[Rule, Series]) -> Sampling:
+def describe_sampling(genuine: GenuineTrials, series: Mapping[Rule, Series]) -> Sampling:
     """Which trials some finished series rest on."""
     used: dict[float, set[ImpostorTrials]] = defaultdict(set)
     for rule, each in series.items():

@@ -7,10 +7,10 @@ from cove_lightning.core.budgets import relative_error
 from cove_lightning.core.scoring import exact, pairs
 from cove_lightning.core.scoring.calibration_set import CalibrationSet
 from cove_lightning.core.scoring.scores import Score
-from cove_lightning.core.trial_pairs import partners
+from cove_lightning.core.trial_pairs import partner_weights
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine.ladder import ImpostorTrials, Ladder
-from cove_lightning.evaluation.engine.scored_trials import GenuineTrials, Trials
+from cove_lightning.evaluation.engine.scored_trials import GenuineTrials, ScoredTrials
 from cove_lightning.report.records import Diagnostics, LoadAcceptance, Lookalike, Pair, Tail
 
 LISTED = 10
@@ -27,7 +27,7 @@ def diagnose(cell: Cell, genuine: GenuineTrials, ladder: Ladder, fars: list[floa
     count, near_identical = _near_identical(cell, impostors.units)
     return Diagnostics(
         tails=[_tail(cell, genuine, ladder, far) for far in fars],
-        worst_pairs=named_trials(cell, impostors, slice(LISTED)),
+        worst_pairs=name_trials(cell, impostors, slice(LISTED)),
         near_identical_count=count,
         near_identical=near_identical,
         samples_searched=len(impostors.units),
@@ -37,7 +37,7 @@ def diagnose(cell: Cell, genuine: GenuineTrials, ladder: Ladder, fars: list[floa
 def _tail(cell: Cell, genuine: GenuineTrials, ladder: Ladder, far: float) -> Tail:
     """The impostors that the oracle accepts at a FAR."""
     threshold = ladder.oracle(far)
-    impostors = ladder.reaching(far, threshold)
+    impostors = ladder.rung_for_threshold(far, threshold)
     rates, zoo_index = unit_rates(impostors, threshold)
     order = np.argsort(-rates, kind="stable")
     worst = order[first_of_each(cell.population.identity[impostors.units[order]])[:LISTED]]
@@ -45,12 +45,12 @@ def _tail(cell: Cell, genuine: GenuineTrials, ladder: Ladder, far: float) -> Tai
     error = None if zoo_index is None else relative_error(level, cell.shape, zoo_index)
     return Tail(
         far=far,
-        oracle_threshold=float(cell.units.readable(np.array(threshold))) if np.isfinite(threshold) else None,
+        oracle_threshold=float(cell.units.to_user_scale(np.array(threshold))) if np.isfinite(threshold) else None,
         zoo_index=zoo_index,
         pairs=cell.shape.pairs(),
         effective_pairs=None if error is None else (1 - level) / (level * error**2),
         acceptance_by_load=_acceptance_by_load(cell, genuine, far, threshold),
-        hubs=[Lookalike(*cell.population.named(impostors.units[at]), float(rates[at])) for at in worst if rates[at]],
+        hubs=[Lookalike(*cell.population.names_of(impostors.units[at]), float(rates[at])) for at in worst if rates[at]],
     )
 
 
@@ -59,19 +59,19 @@ def first_of_each(keys: np.ndarray) -> np.ndarray:
     return np.sort(np.unique(keys, return_index=True)[1])
 
 
-def named_trials(cell: Cell, trials: Trials, chosen: np.ndarray | slice) -> list[Pair]:
+def name_trials(cell: Cell, trials: ScoredTrials, chosen: np.ndarray | slice) -> list[Pair]:
     """Some trials under the user's own names, with their scores on the scale that users know."""
-    return named_pairs(
-        cell, trials.probes[chosen], trials.references[chosen], cell.units.readable(trials.scores[chosen])
+    return name_pairs(
+        cell, trials.probes[chosen], trials.references[chosen], cell.units.to_user_scale(trials.scores[chosen])
     )
 
 
-def named_pairs(cell: Cell, first: np.ndarray, second: np.ndarray, scores: np.ndarray) -> list[Pair]:
+def name_pairs(cell: Cell, first: np.ndarray, second: np.ndarray, scores: np.ndarray) -> list[Pair]:
     """Pairs of units by name. Only diagnostics name a sample by its row: nothing else may depend on the rows' order."""
     population = cell.population
 
     def name(unit: int) -> tuple[str, str]:
-        identity, sample = population.named(unit)
+        identity, sample = population.names_of(unit)
         has_id = population.sample_ids[population.rows[unit]] is not None
         return identity, sample if has_id or cell.settings.diagnostics else ""
 
@@ -85,7 +85,7 @@ def unit_rates(impostors: ImpostorTrials, threshold: float) -> tuple[np.ndarray,
     """Each unit's impostor rate at a threshold, and the zoo index: their variance over their squared mean."""
     end, population, kept = impostors.count_above(threshold), impostors.population, impostors.kept_by_run.ravel()
     runs = population.run[impostors.units]
-    others = partners(impostors.kept_by_run > 0).ravel()[runs]
+    others = partner_weights(impostors.kept_by_run > 0).ravel()[runs]
     units = np.r_[impostors.probes[:end], impostors.references[:end]]
     against = population.run[np.r_[impostors.references[:end], impostors.probes[:end]]]
     meetings, hits = np.unique(units * len(kept) + against, return_counts=True)
@@ -129,5 +129,5 @@ def _near_identical(cell: Cell, units: np.ndarray) -> tuple[int, list[Pair]]:
     floor = float(int(NEAR_IDENTICAL * exact.scale(cell.population.vectors.shape[1]) ** 2))
     edges = pairs.scan(plain, floor=floor, budget=MOST_NEAR_IDENTICAL, identities=(identity, identity))
     count = len(edges) if edges.floor == floor else MOST_NEAR_IDENTICAL
-    edges = edges.where(np.lexsort((edges.right, edges.left, -edges.scores))[: 10 * LISTED])
-    return count, named_pairs(cell, units[edges.left], units[edges.right], plain.readable(edges.scores))
+    edges = edges.select(np.lexsort((edges.right, edges.left, -edges.scores))[: 10 * LISTED])
+    return count, name_pairs(cell, units[edges.left], units[edges.right], plain.to_user_scale(edges.scores))

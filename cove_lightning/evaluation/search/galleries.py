@@ -71,18 +71,18 @@ class Search:
         return self.settings.confidence is not None and self.settings.split == "random"
 
     def _draw(self, index: int) -> SearchDraw:
-        population, tickets = self.population, hashing.salted(self.population.keys, "gallery", index)
+        population, tickets = self.population, hashing.derive_keys(self.population.keys, "gallery", index)
         chosen = np.sort(
             self._with_reference[np.argpartition(tickets[self._with_reference], self.size - 1)[: self.size]]
         )
-        enrolled = population.units_of(chosen, tickets[chosen], references=True)
+        enrolled = population.pick_units(chosen, tickets[chosen], references=True)
         others = np.setdiff1d(self.tried, chosen, assume_unique=True)
         if self.settings.split != "random":
             chosen = self.calibrating
         elif self._spares_strangers:
-            halves = np.split(others[np.argsort(hashing.salted(tickets[others], "strangers"))], [len(others) // 2])
+            halves = np.split(others[np.argsort(hashing.derive_keys(tickets[others], "strangers"))], [len(others) // 2])
             chosen, others = map(np.sort, halves)
         elif not population.two_sided:
             return SearchDraw(enrolled, enrolled, others)
-        probes = population.units_of(chosen, hashing.salted(tickets[chosen], "probe"), references=False)
+        probes = population.pick_units(chosen, hashing.derive_keys(tickets[chosen], "probe"), references=False)
         return SearchDraw(enrolled, probes[probes >= 0], others)

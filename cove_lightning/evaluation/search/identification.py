@@ -48,16 +48,16 @@ def measure_search(
     if not (depths := {rule: each for rule, each in depths.items() if any(each)}):
         return {}
     most_counted = max(len(draw.calibrating[: rule.most_counted]) for draw in draws for rule in depths)
-    references = pairs.distinct(*(draw.enrolled for draw in draws))
+    references = pairs.unique_positions(*(draw.enrolled for draw in draws))
     probes, left_out = _probes(population, search.tried, len(references))
-    asked = pairs.distinct(probes, *(draw.calibrating[:most_counted] for draw in draws))
+    asked = pairs.unique_positions(probes, *(draw.calibrating[:most_counted] for draw in draws))
     # Draws differ in how deep they reach, the more so the smaller the order.
     floor = min(
         _floor(population, units, draw, {rule: 3 * max(each) // 2 + 10 for rule, each in depths.items()})
         for draw in draws[: graph.PILOT_DRAWS]
     )
     if tail is not None and tail.floor <= floor:
-        shared = TailGraph.of(tail.above(floor).both_ways(), len(units))
+        shared = TailGraph.from_edges(tail.above(floor).both_ways(), len(units))
     else:
         shared = _graph(units, references, asked, floor, graph.MOST_EDGE_BUDGET // 2)
 
@@ -97,7 +97,7 @@ def measure_search(
 def _probes(population: Population, identities: np.ndarray, references: int) -> tuple[np.ndarray, float]:
     """The units that are tried, and the share that is left out."""
     is_probe = np.ones(len(population), dtype=bool) if population.is_reference is None else ~population.is_reference
-    units = population.spread_over(identities, scored_trials.MOST_SAMPLES_EACH, len(population))
+    units = population.sample_evenly(identities, scored_trials.MOST_SAMPLES_EACH, len(population))
     units = units[is_probe[units]][: min(scored_trials.MOST_UNITS, max(LEAST_PROBES, MOST_PAIRS // references))]
     return np.sort(units), 1 - len(units) / max(int(population.run_counts[identities, 0].sum()), 1)
 
@@ -124,7 +124,7 @@ def _calibration_scores(population: Population, units: Units, draw: SearchDraw, 
 
 
 def _graph(units: Units, references: np.ndarray, probes: np.ndarray, floor: float, budget: int | None) -> TailGraph:
-    return TailGraph.of(pairs.scan_between(units, references, probes, floor, budget, None), len(units))
+    return TailGraph.from_edges(pairs.scan_between(units, references, probes, floor, budget, None), len(units))
 
 
 def _best(population: Population, draw: SearchDraw, scores: TailGraph) -> _Best:

@@ -15,7 +15,7 @@ from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.measurements import StandardMetrics
 from cove_lightning.evaluation.settings import PAIR_METRICS, Settings, rank_of
 from cove_lightning.evaluation.standard import curves
-from cove_lightning.evaluation.standard.curves import Tally, Unsettled, everything, read_off
+from cove_lightning.evaluation.standard.curves import NotCounted, Tally, curve_metrics, full_window
 from cove_lightning.evaluation.standard.ranks import Ranks
 from cove_lightning.report.records import MetricCounts
 
@@ -103,7 +103,7 @@ class _Layout:
         for rows, columns, block in pairs.score_blocks(queries, None if self.triangular else units[self.references]):
             if tail:
                 high = Edges(*blocks.entries_above(block, tail.floor), tail.floor)
-                tail.add(high.renumbered(self.queries[rows], self.references[columns]))
+                tail.add(high.renumber(self.queries[rows], self.references[columns]))
             down, across = identity[self.queries[rows]], identity[self.references[columns]]
             if down.min() <= across.max() and across.min() <= down.max():
                 block.masked_fill_(torch.as_tensor(down[:, None] == across, device=block.device), -torch.inf)
@@ -117,7 +117,7 @@ def _on_host(block: Tensor, tally: Tally) -> np.ndarray:
 
 def _tally(cell: Cell, layout: _Layout, genuine: np.ndarray, names: Collection[str]) -> Tally:
     if layout.impostor_pairs <= FEW_PAIRS:
-        return Tally(genuine, [everything(genuine.dtype)])
+        return Tally(genuine, [full_window(genuine.dtype)])
     pilot = curves.pilot_scores(cell, layout.queries, layout.references)
     fars = cell.settings.plain_fars(layout.impostor_pairs) if "tar" in names else ()
     weights = cell.settings.cost_weights if "min_dcf" in names else None
@@ -127,10 +127,10 @@ def _tally(cell: Cell, layout: _Layout, genuine: np.ndarray, names: Collection[s
 def _settled(
     tally: Tally, layout: _Layout, genuine: np.ndarray, settings: Settings, names: Collection[str]
 ) -> dict[str, float]:
-    with suppress(Unsettled):
-        return read_off(tally.curve(layout.impostor_pairs), settings, names)
+    with suppress(NotCounted):
+        return curve_metrics(tally.curve(layout.impostor_pairs), settings, names)
     # The pilot misled, so every score is counted.
-    tally = Tally(genuine, [everything(genuine.dtype)])
+    tally = Tally(genuine, [full_window(genuine.dtype)])
     for _, _, block in layout.impostor_blocks():
         tally.add(_on_host(block, tally))
-    return read_off(tally.curve(layout.impostor_pairs), settings, names)
+    return curve_metrics(tally.curve(layout.impostor_pairs), settings, names)

@@ -18,7 +18,7 @@ STANDARD_ERRORS = 6
 RELATIVE_MARGIN = 0.03
 
 
-class Unsettled(Exception):
+class NotCounted(Exception):
     """A figure lies in a part of the curve that was not counted."""
 
 
@@ -35,9 +35,9 @@ class Curve:
     gaps: np.ndarray
 
     @classmethod
-    def of(cls, genuine: np.ndarray, impostors: np.ndarray) -> "Curve":
+    def from_scores(cls, genuine: np.ndarray, impostors: np.ndarray) -> "Curve":
         """The whole curve of some scores."""
-        tally = Tally(np.sort(genuine), [everything(impostors.dtype)])
+        tally = Tally(np.sort(genuine), [full_window(impostors.dtype)])
         tally.add(impostors)
         return tally.curve(len(impostors))
 
@@ -46,7 +46,7 @@ class Curve:
         allowed = largest_count(far, int(self.false_accepts[-1]))
         last = int(np.searchsorted(self.false_accepts, allowed, side="right")) - 1
         if self.gaps[last]:
-            raise Unsettled
+            raise NotCounted
         return float(self.true_accepts[last] / self.true_accepts[-1])
 
     def eer(self) -> float:
@@ -55,7 +55,7 @@ class Curve:
         lead = fars - misses
         after = int(np.searchsorted(lead, 0))
         if self.gaps[after - 1]:
-            raise Unsettled
+            raise NotCounted
         return float(np.interp(0, lead[after - 1 : after + 1], fars[after - 1 : after + 1]))
 
     def min_dcf(self, weights: tuple[float, float]) -> float:
@@ -64,14 +64,14 @@ class Curve:
         least = float((weights[0] * misses + weights[1] * fars).min())
         # No threshold in a gap can do better than the FAR of its start with the misses of its end.
         if (weights[0] * misses[1:][self.gaps] + weights[1] * fars[:-1][self.gaps] < least).any():
-            raise Unsettled
+            raise NotCounted
         return least
 
     def _rates(self) -> tuple[np.ndarray, np.ndarray]:
         return self.false_accepts / self.false_accepts[-1], 1 - self.true_accepts / self.true_accepts[-1]
 
 
-def read_off(curve: Curve, settings: Settings, names: Collection[str]) -> dict[str, float]:
+def curve_metrics(curve: Curve, settings: Settings, names: Collection[str]) -> dict[str, float]:
     """Those of the named figures that a curve gives, by their keys in a report."""
     fars = settings.plain_fars(int(curve.false_accepts[-1])) if "tar" in names else ()
     values = {far_key(far): curve.tar(far) for far in fars}
@@ -79,7 +79,7 @@ def read_off(curve: Curve, settings: Settings, names: Collection[str]) -> dict[s
     return values | ({"min_dcf": curve.min_dcf(settings.cost_weights)} if "min_dcf" in names else {})
 
 
-def everything(dtype: np.dtype) -> Window:
+def full_window(dtype: np.dtype) -> Window:
     """The window that holds every score, but not the -inf that stands for no pair."""
     return float(np.finfo(dtype).min), float(np.finfo(dtype).max)
 
@@ -152,7 +152,7 @@ def pilot_scores(cell: Cell, queries: np.ndarray, references: np.ndarray) -> np.
     down, across = (np.resize(random.permutation(each), shape) for each in (queries, references))
     scores = []
     for rows, columns in zip(*(np.array_split(each, each.size // 2048 + 1) for each in (down, across)), strict=True):
-        block = cell.units[rows].against(cell.units[columns]).cpu().numpy()
+        block = cell.units[rows].score_matrix(cell.units[columns]).cpu().numpy()
         scores.append(block[identity[rows][:, :, None] != identity[columns][:, None, :]])
     return np.concatenate(scores)
 
@@ -161,10 +161,10 @@ def windows_for(
     genuine: np.ndarray, pilot: np.ndarray, fars: Sequence[float], eer: bool, weights: tuple[float, float] | None
 ) -> list[Window]:
     """Windows around some FARs, perhaps around the EER, and over every FAR at which the cost could be least."""
-    lowest, highest = everything(genuine.dtype)
+    lowest, highest = full_window(genuine.dtype)
     if not len(pilot):
         return [(lowest, highest)]
-    rough = Curve.of(genuine[:: len(genuine) // PILOT_PAIRS + 1], pilot)
+    rough = Curve.from_scores(genuine[:: len(genuine) // PILOT_PAIRS + 1], pilot)
     spans = [(far, far) for far in (*fars, *([rough.eer()] if eer else []))]
     if weights:
         spans.append((0, rough.min_dcf(weights) / weights[1]))

@@ -104,8 +104,8 @@ class Ranks:
 
 def _matches(population: Population, units: Units, queries: np.ndarray, references: np.ndarray) -> np.ndarray:
     """A row for each query: its matches' scores from the lowest up, and then infinities."""
-    own, parts = units[queries].widened(), np.array_split(references, len(references) // REFERENCES_AT_ONCE + 1)
-    scores = torch.cat([own.against(units[part]).cpu() for part in parts], dim=1).numpy()
+    own, parts = units[queries].to_float(), np.array_split(references, len(references) // REFERENCES_AT_ONCE + 1)
+    scores = torch.cat([own.score_matrix(units[part]).cpu() for part in parts], dim=1).numpy()
     other = (population.identity[queries, None] != population.identity[references]) | (queries[:, None] == references)
     for label in population.separators:
         other |= label[queries, None] == label[references]

@@ -14,10 +14,10 @@ from cove_lightning.core.rows import REFERENCE, Rows, require_same_width
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.scores import Score, make_score, needs_cohort
 from cove_lightning.core.warning_classes import InputWarning, warn
-from cove_lightning.evaluation.engine.explaining import Ranked, separation
+from cove_lightning.evaluation.engine.explaining import SortedScores, separation
 from cove_lightning.evaluation.measurements import Measurements
 from cove_lightning.evaluation.settings import PAIR_METRICS, Settings
-from cove_lightning.evaluation.standard.curves import Curve, read_off
+from cove_lightning.evaluation.standard.curves import Curve, curve_metrics
 from cove_lightning.report.records import ListedTrials
 
 VALUES_AT_ONCE = 1 << 20
@@ -42,7 +42,7 @@ class TrialList:
     cohort: Rows | None = None
 
     @classmethod
-    def of(
+    def from_arguments(
         cls,
         trials: Any,
         vectors: Tensor,
@@ -81,7 +81,7 @@ class TrialList:
         """Return the same list with its rows on another device."""
         return replace(self, vectors=self.vectors.to(device))
 
-    def own_score(self, settings: Settings) -> Score:
+    def build_score(self, settings: Settings) -> Score:
         """The score of a list without identities, from which no cohort can be held out."""
         if not needs_cohort(settings.score):
             return Score()
@@ -92,8 +92,8 @@ class TrialList:
             )
         require_same_width([self.vectors, self.cohort.vectors])
         population = build_population({"cohort": self.cohort.to(self.vectors.device)}, settings.seed).population
-        units = population.spread_over(population.of_role("cohort"), MAX_COHORT, MAX_COHORT)
-        return make_score(settings.score, population.sided(units)[0], top_k=settings.cohort_top_k)
+        units = population.sample_evenly(population.identities_in_role("cohort"), MAX_COHORT, MAX_COHORT)
+        return make_score(settings.score, population.vectors_and_sides(units)[0], top_k=settings.cohort_top_k)
 
 
 def _checked_rows(rows: np.ndarray, count: int) -> np.ndarray:
@@ -125,7 +125,7 @@ def _checked_folds(folds: Any, count: int) -> np.ndarray:
     return codes
 
 
-def measure_listed(trials: TrialList, score: Score, settings: Settings) -> Measurements:
+def measure_trial_list(trials: TrialList, score: Score, settings: Settings) -> Measurements:
     """A list's figures. Every trial counts as often as it is listed, whatever sides, sessions and identities say."""
     used = np.union1d(trials.probes, trials.references)
     score.require_directions(trials.vectors[used.tolist()], "embeddings", used.item)
@@ -133,9 +133,9 @@ def measure_listed(trials: TrialList, score: Score, settings: Settings) -> Measu
     step = max(VALUES_AT_ONCE // trials.vectors.shape[1], 1)
     parts = (slice(start, start + step) for start in range(0, len(same), step))
     scores = np.concatenate(
-        [units[trials.probes[part]].paired(units[trials.references[part]]).cpu().numpy() for part in parts]
+        [units[trials.probes[part]].score_pairs(units[trials.references[part]]).cpu().numpy() for part in parts]
     )
-    values = read_off(Curve.of(scores[same], scores[~same]), settings, PAIR_METRICS)
+    values = curve_metrics(Curve.from_scores(scores[same], scores[~same]), settings, PAIR_METRICS)
     by_fold = [] if trials.folds is None else _accuracies(scores.astype(np.float64), same, trials.folds)
     if by_fold:
         values["accuracy"] = float(np.mean(by_fold))
@@ -146,7 +146,9 @@ def measure_listed(trials: TrialList, score: Score, settings: Settings) -> Measu
         folds=len(by_fold),
         accuracy_error=float(np.std(by_fold, ddof=1) / len(by_fold) ** 0.5) if by_fold else None,
     )
-    histograms = separation(Ranked.evenly(scores[same]), [Ranked.evenly(scores[~same])], (), units.readable)
+    histograms = separation(
+        SortedScores.unweighted(scores[same]), [SortedScores.unweighted(scores[~same])], (), units.to_user_scale
+    )
     return Measurements(listed=listed, separation=histograms)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from cove_lightning.core.rules import rule_named
+from cove_lightning.core.rules import get_rule
 from cove_lightning.report.records import CellResult, Findings, GroupResult
 from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, far_text, number, rate_text
 
@@ -51,7 +51,7 @@ def in_full(report: Findings) -> Iterator[Block]:
     if report.cells:
         yield Text("Groups", "heading")
         yield Text("Each group is calibrated by itself. One that is too small for a FAR accepts nothing at it.")
-    ranked = [row for row in report.cells if rule_named(row.rule).ranks]
+    ranked = [row for row in report.cells if get_rule(row.rule).ranks]
     for far, own in _by_far(ranked, lambda row: row.identities).items():
         cells = [[row.group, row.rule, f"{row.identities:,}", *_cell_figures(row)] for row in own]
         header = ["group", "rule", "identities", "calibrating", "TAR", "level", "FAR within the group"]

@@ -1,6 +1,6 @@
 """The sentence that a report opens with, which must stay true when it is quoted alone."""
 
-from cove_lightning.core.rules import rule_named
+from cove_lightning.core.rules import get_rule
 from cove_lightning.report.figures import COVERAGE, SIGNIFICANCE, cove_rows, leading_row, promised_rows, ranking_rows
 from cove_lightning.report.records import Code, Findings, Result
 from cove_lightning.report.render.elements import MISSING, Block, TableBlock, Text, odds_text, rate_text
@@ -35,7 +35,7 @@ def lead(report: Findings) -> Text:
 
 def _with_a_tar(report: Findings, row: Result) -> str:
     settings = report.settings
-    who = "COVE" if rule_named(row.rule).is_default else f"COVE's rule {row.rule}"
+    who = "COVE" if get_rule(row.rule).is_default else f"COVE's rule {row.rule}"
     between = ""
     if settings.two_sided:
         between = f" between a probe and a {'template' if settings.template_size else 'reference'}"

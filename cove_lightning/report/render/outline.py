@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from cove_lightning.core.rules import rule_named
+from cove_lightning.core.rules import get_rule
 from cove_lightning.core.rules.compared import Oracle, Quantile
 from cove_lightning.report.figures import cove_rows, promised_rows
 from cove_lightning.report.records import Code, Findings, Result
@@ -209,7 +209,7 @@ def _figures(report: Findings) -> list[Block]:
     idle: dict[str, list[str]] = {}
     for row in report.results:
         label = [far_text(row.far), row.rule]
-        ranks = rule_named(row.rule).ranks
+        ranks = get_rule(row.rule).ranks
         if not row.reachable:
             rows += [[*label, "unreachable", *[MISSING] * 4]] if ranks else []
             continue
@@ -219,7 +219,7 @@ def _figures(report: Findings) -> list[Block]:
         tar = number(row.tar, ".4f")
         rows.append([*label, row.promise, tar, level, _over_level(row), number(row.share_over_far, ".0%")])
     capped = ", and for cove_capped a bound on it" if settings.confidence else ""
-    shown = {rule_named(row.rule) for row in report.results if row.reachable}
+    shown = {get_rule(row.rule) for row in report.results if row.reachable}
     compared = "".join(f" {text}" for rule, text in _COMPARED.items() if rule in shown)
     method = (
         f"{counts.samples:,} samples of {counts.identities:,} identities, {settings.score} score. A draw "

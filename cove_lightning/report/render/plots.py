@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from cove_lightning.core.budgets import Guarantee, Shape, least_passing
-from cove_lightning.core.rules import RULES, Cove, rule_named
+from cove_lightning.core.rules import RULES, Cove, get_rule
 from cove_lightning.report.figures import cove_rows
 from cove_lightning.report.records import Findings, Result
 from cove_lightning.report.render import headline, mistakes, score_plots
@@ -48,8 +48,8 @@ def _rules(report: Findings) -> dict[str, tuple[list[Result], dict[str, Any]]]:
             style = {
                 "color": colour,
                 "marker": marker,
-                "linestyle": "-" if rule_named(rule).valid else "--",
-                "linewidth": 2.5 if rule_named(rule).ranks else 1.2,
+                "linestyle": "-" if get_rule(rule).valid else "--",
+                "linewidth": 2.5 if get_rule(rule).ranks else 1.2,
                 "label": f"{rule} ({rows[0].promise})".replace("$", r"\$"),
             }
             rules[rule] = sorted(rows, key=lambda row: row.far), style
