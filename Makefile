@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long test-quick test-floors lint
+.PHONY: demo test test-long test-quick test-floors lint docs
 
 demo: .venv/installed
 	$(BIN)/cove evaluate
@@ -22,6 +22,11 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Every page is read afresh, since Sphinx reports a broken link only in a page that has changed.
+docs: .venv/installed
+	rm -rf build/docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/docs
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -85,16 +85,6 @@ def test_the_examples_run(page, blocks, users_files, hub, capsys):
                 assert main([command, *arguments]) in ((0, 1) if command == "verify" else (0,)), capsys.readouterr().err
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
-
-
 def keys_in(schema):
     return {key for each in schema["$defs"].values() for key in each.get("properties", ())}
 
