@@ -11,11 +11,12 @@ from cove_lightning.core.rules.best_score import SearchRule
 from cove_lightning.core.scoring import pairs, shift
 from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.evaluation.calibration_cells import Cell
-from cove_lightning.evaluation.engine import explaining, graph, pooling, reweighting, tails
+from cove_lightning.evaluation.engine import explaining, graph, reweighting
 from cove_lightning.evaluation.engine.ladder import Ladder
 from cove_lightning.evaluation.engine.loop import DrawResults, run_draws
 from cove_lightning.evaluation.engine.scored_trials import GenuineTrials
 from cove_lightning.evaluation.engine.series import describe_sampling
+from cove_lightning.evaluation.grouping import pool_cells
 from cove_lightning.evaluation.measurements import Measurements, SearchFigures, StandardMetrics
 from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.search.identification import measure_search
@@ -72,9 +73,7 @@ def _guaranteed(protocol: Protocol, tail: Edges | None, reweight: bool) -> Measu
         if grouping is None:
             found, done = measured_cell(protocol.whole, advance)
             return _explained(protocol, found, done)
-        return _explained(
-            protocol, pooling.pool_cells(grouping, [measured_cell(cell, advance)[0] for cell in cells]), None
-        )
+        return _explained(protocol, pool_cells(grouping, [measured_cell(cell, advance)[0] for cell in cells]), None)
 
 
 def measure_tar(protocol: Protocol, rules: Sequence[Rule]) -> Measurements:
@@ -86,7 +85,7 @@ def measure_tar(protocol: Protocol, rules: Sequence[Rule]) -> Measurements:
         figures = run_draws(cell, rules, measure_far=False).figures()
         nothing = not any(each.tar.mean for each in figures.values())
         parts.append(Measurements(figures=figures, tied=nothing and _tied(cell, rules)))
-    return pooling.pool_cells(protocol.grouping, parts) if protocol.grouping else parts[0]
+    return pool_cells(protocol.grouping, parts) if protocol.grouping else parts[0]
 
 
 def _searches(protocol: Protocol, tail: Edges | None, reweight: bool) -> dict[SearchRule, SearchFigures]:
@@ -113,11 +112,11 @@ def _explained(protocol: Protocol, measured: Measurements, done: DrawResults | N
         return measured
     ladder = done.ladder if done and done.ladder else Ladder(whole, whole.tried)
     if settings.diagnostics:
-        found = tails.diagnose(whole, genuine, ladder, fars)
+        found = explaining.diagnose(whole, genuine, ladder, fars)
         return replace(measured, diagnostics=found, zoo_indices={tail.far: tail.zoo_index for tail in found.tails})
     thresholds = {far: ladder.oracle(far) for far in fars}
     zoo_indices = {
-        far: tails.unit_rates(ladder.rung_for_threshold(far, bar), bar)[1] for far, bar in thresholds.items()
+        far: explaining.unit_rates(ladder.rung_for_threshold(far, bar), bar)[1] for far, bar in thresholds.items()
     }
     return replace(measured, zoo_indices=zoo_indices)
 

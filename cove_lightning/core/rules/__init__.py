@@ -1,8 +1,7 @@
 """Rules, which turn a guarantee and a calibration set into decisions. Free of NumPy, so that `--help` is quick."""
 
 from cove_lightning.core.rules import compared
-from cove_lightning.core.rules.capped import Capped
-from cove_lightning.core.rules.cove import Cove, Rule
+from cove_lightning.core.rules.cove import Capped, Cove, Rule
 
 RULES: dict[str, type[Rule]] = {
     rule.name: rule

@@ -1,10 +1,10 @@
-"""What every rule has, and COVE, which is the yardstick of them all."""
+"""The base class of the rules, COVE, and its capped form."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
-from math import comb
+from math import comb, isqrt
 from typing import TYPE_CHECKING, ClassVar
 
 from cove_lightning.core import budgets
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from cove_lightning.core.counts import Calibration, Experiment, TrialCounts
+CAPPED_MOMENTS = 64
 
 
 @dataclass(frozen=True)
@@ -163,3 +164,41 @@ class Cove(Rule):
             if near.any():
                 excess[near] -= counts.lightest_loads(trials[near])
         return trials[excess > 0]
+
+
+class Capped(Cove):
+    """Where a cap would not raise the budget, this is plain COVE. docs/proofs.md has the proof.
+
+    >>> rule = Capped(budgets.Guarantee(1e-3, confidence=0.95))
+    >>> rule.cap(Shape(800)), rule.budget(Shape(800))
+    (12, 148)
+    """
+
+    name, needs_confidence = "cove_capped", True
+    is_default = False
+
+    def cap(self, shape: Shape) -> int | None:
+        return _cap(self.far, shape) if self.budget(shape) > Cove(self.guarantee).budget(shape) else None
+
+    def _holds(self, budget: int, shape: Shape) -> bool:
+        assert self.guarantee.confidence is not None
+        each = _cap(self.far, shape) + 1
+        eligible = (budget + others * each + shape.pairs_between_trials(others + 1) for others in range(CAPPED_MOMENTS))
+        with_cap = budgets.rarely_exceeds(eligible, shape, self.far, self.guarantee.confidence)
+        return with_cap or super()._holds(budget, shape)
+
+    def find_rejected(self, calibration: Calibration, counts: TrialCounts) -> np.ndarray:
+        import numpy as np
+
+        outranked, cap = super().find_rejected(calibration, counts), self.cap(calibration.shape)
+        if cap is None:
+            return outranked
+        floor = self.threshold(calibration)
+        trials = counts.between(floor, np.inf)
+        return np.union1d(outranked, trials[counts.loads_above(trials, floor) > cap])
+
+
+@lru_cache(maxsize=1 << 12)
+def _cap(far: float, shape: Shape) -> int:
+    marginal = budgets.largest_count(far, shape.pairs(1))
+    return isqrt(marginal) // 2 - (-8 * marginal // max(shape.size, 1))

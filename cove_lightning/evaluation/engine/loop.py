@@ -11,8 +11,8 @@ from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine.draw import Draw
 from cove_lightning.evaluation.engine.graph import build_graph
-from cove_lightning.evaluation.engine.ladder import ImpostorTrials, Ladder
-from cove_lightning.evaluation.engine.scored_trials import Accepted, GenuineTrials
+from cove_lightning.evaluation.engine.ladder import Ladder
+from cove_lightning.evaluation.engine.scored_trials import Accepted, GenuineTrials, ImpostorTrials
 from cove_lightning.evaluation.engine.series import GroupTally, Series
 from cove_lightning.evaluation.engine.variation import variation
 from cove_lightning.evaluation.measurements import Figures

@@ -1,5 +1,6 @@
 """Trials in the order of their scores: what both kinds have in common, and the genuine ones."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +9,7 @@ import numpy as np
 from cove_lightning.core import hashing, trial_pairs
 from cove_lightning.core.population import Population
 from cove_lightning.core.scoring.pairs import Edges
+from cove_lightning.core.trial_pairs import identity_pairs, partner_weights
 from cove_lightning.evaluation.calibration_cells import Cell
 
 MOST_SAMPLES_EACH = 256
@@ -123,3 +125,41 @@ class GenuineTrials(ScoredTrials):
         if len(accepted.rejected):
             counts -= np.bincount(self._member[accepted.rejected], minlength=len(counts))
         return counts / self.pair_counts
+
+
+class ImpostorTrials(ScoredTrials):
+    """One rung. Weights make its trials uniform over pairs of identities."""
+
+    def __init__(self, population: Population, units: np.ndarray, eligible: np.ndarray, edges: Edges) -> None:
+        super().__init__(population, units, eligible, edges)
+        self.kept_by_run = population.count_by_run(units)
+        kept, self._present = self.kept_by_run.ravel(), self.kept_by_run[self.members] > 0
+        self.weights = 1 / (kept[population.run[self.probes]] * kept[population.run[self.references]])
+
+    def identity_pairs(self, weights: np.ndarray | None = None) -> float:
+        """The number of pairs of members, or their total weight from a weight or a mask for every identity."""
+        return identity_pairs(self._present if weights is None else self._present * weights[self.members, None])
+
+    @cached_property
+    def cumulative_far(self) -> np.ndarray:
+        """Entry i is the rung's FAR when its first i trials are accepted."""
+        return np.r_[0, np.cumsum(self.weights)] / max(self.identity_pairs(), 1)
+
+    def rates(self, tried: np.ndarray, accepted: Sequence[Accepted]) -> list[float]:
+        """A draw's FAR under each of several rules. It is NaN if the draw leaves the rung no pair to try."""
+        if not (total := self.identity_pairs(tried)):
+            return [np.nan] * len(accepted)
+        end = max(each.end for each in accepted)
+        weights = self.weights[:end] * self.open_between(0, end, tried)
+        return [
+            float((weights[: each.end] * each.mask() if len(each.rejected) else weights[: each.end]).sum()) / total
+            for each in accepted
+        ]
+
+    def influences(self, threshold: float) -> np.ndarray:
+        """How far each member pulls the FAR at a threshold, as its term in a mean over the members."""
+        end, total = self.count_above(threshold), max(self.identity_pairs(), 1)
+        sides = (self.probe_identity[:end], self.reference_identity[:end])
+        accepted = np.sum([np.bincount(side, self.weights[:end], len(self.kept_by_run)) for side in sides], axis=0)
+        expected = self.cumulative_far[end] * (partner_weights(self._present) * self._present).sum(axis=1)
+        return (accepted[self.members] - expected) * len(self.members) / total

@@ -8,8 +8,7 @@ import numpy as np
 from cove_lightning.core.labels import factorise
 from cove_lightning.core.rules import Rule
 from cove_lightning.evaluation.calibration_cells import Cell
-from cove_lightning.evaluation.engine.ladder import ImpostorTrials
-from cove_lightning.evaluation.engine.scored_trials import Accepted, GenuineTrials
+from cove_lightning.evaluation.engine.scored_trials import Accepted, GenuineTrials, ImpostorTrials
 from cove_lightning.evaluation.measurements import Figures, Rate, Sampling, Variation
 from cove_lightning.report.records import GroupResult
 

@@ -17,8 +17,7 @@ import numpy as np
 
 from cove_lightning.core.trial_pairs import identity_pairs
 from cove_lightning.evaluation.calibration_cells import Cell
-from cove_lightning.evaluation.engine.ladder import ImpostorTrials
-from cove_lightning.evaluation.engine.scored_trials import GenuineTrials
+from cove_lightning.evaluation.engine.scored_trials import GenuineTrials, ImpostorTrials
 from cove_lightning.evaluation.engine.series import Series
 from cove_lightning.evaluation.measurements import Variation
 
