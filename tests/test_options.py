@@ -33,7 +33,7 @@ def defaults(function):
             {"far": 1e-3, "rules": MISSING, "diagnostics": MISSING, "fpir": MISSING, "gallery_size": MISSING}
             | NO_STANDARD_METRICS,
         ),
-        (plan, Planning, {"confidence": 0.95}),
+        (plan, Planning, {}),
         (load_encoder, Model, {"encoder": MISSING}),
     ],
 )

@@ -14,7 +14,6 @@ import torch
 
 from cove_lightning.callbacks import batch_labels, epochs, loaders, monitors, outputs, remembering, schedule
 from cove_lightning.core import options, processes
-from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import Rows, has_identities
 from cove_lightning.core.rules import DEFAULT_RULES, RULES
 from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning, InputWarning, warn
@@ -130,7 +129,6 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._relabelled: set[int] = set()
         self._resumed, self._is_due = False, True
         self._schedule = schedule.Schedule(options.check_integer("every_n_epochs", every_n_epochs, 1))
-        self._first_batches = FirstBatches()
         self._pause = monitors.Pause()
         self._history = epochs.IdHistory()
         self._recorder: remembering.Recorder | None = None
@@ -242,7 +240,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         usable = isinstance(step, Mapping) and step.get("embeddings") is not None and has_identities(step)
         if step is not None and not usable:
             raise ValueError(self._unusable(trainer, step))
-        rows = None if step is None else scoring.rows_among(step, self._first_batches).to("cpu")
+        rows = None if step is None else scoring.rows_among(step).to("cpu")
         self._received[dataloader_idx].add(rows)
         if rows and batch_labels.as_text(batch_labels.labels_in(batch, has_class_names=True)) != rows.identities:
             self._relabelled.add(dataloader_idx)
@@ -338,8 +336,6 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         idle = self._idle_loaders(trainer, received)
         if trainer.sanity_checking:
             return
-        for warning in self._first_batches.take_warnings():
-            self._warn_once(f"COVECallback: {warning}", type(warning))
         seen = [received[index].gathered(loader) for index, (_, loader) in enumerate(loaders.named_loaders(trainer))]
         if recorder := _ours(trainer)[0]._recorder:
             recorder.gather()

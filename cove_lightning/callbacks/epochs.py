@@ -4,10 +4,8 @@ Draws choose among an identity's samples by their ids. Without any they go by a 
 change to the weights scrambles, so two epochs would differ by the luck of their draws.
 """
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import repeat
 from numbers import Integral
 from typing import Any
 
@@ -18,8 +16,8 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
-from cove_lightning.core import hashing, processes
-from cove_lightning.core.rows import Rows
+from cove_lightning.core import processes
+from cove_lightning.core.rows import Rows, ids_from_embeddings
 
 _MAY_REPEAT = (
     "It cannot be told whether processes repeat each other's samples, which would raise the TAR: the loader has no "
@@ -133,7 +131,7 @@ class LoaderRows:
         if self._is_one_data_set and all(share.positions for share in self.shares):
             return [position for share in self.shares for position in share.positions or ()]
         if self.is_shuffled:
-            return _places_along_a_line(rows)
+            return ids_from_embeddings([rows])
         # Processes are taken to have had the samples in turn, as most streams deal them out.
         arrivals = np.concatenate([np.arange(sum(map(len, share.batches))) for share in self.shares])
         return list(map(str, np.argsort(np.argsort(arrivals, kind="stable")).tolist()))
@@ -166,20 +164,6 @@ def _distinct(shares: list[ProcessRows]) -> list[ProcessRows]:
         )
 
     return [share for index, share in enumerate(shares) if not any(same(share, each) for each in shares[:index])]
-
-
-def _places_along_a_line(rows: Rows) -> list[str]:
-    """Each row's place among its identity's along a fixed direction, which a small change seldom alters."""
-    direction = hashing.generator("direction").integers(-(2**15), 2**15, rows.vectors.shape[1])
-    heights = np.einsum("ij,j->i", rows.vectors.cpu().numpy(), direction, dtype=np.int64).tolist()
-    runs = list(zip(rows.identities, rows.sides or repeat(""), strict=False))
-    keys = list(zip(heights, rows.sessions or repeat(""), strict=False))
-    seen: Counter[tuple[str, str]] = Counter()
-    places = [""] * len(rows)
-    for row in sorted(range(len(rows)), key=keys.__getitem__):
-        seen[runs[row]] += 1
-        places[row] = f"place {seen[runs[row]]}"
-    return places
 
 
 def is_stream(loader: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cove_lightning.core import hashing, packed_bits
+from cove_lightning.core import hashing
 from cove_lightning.core.labels import check_identities, factorise
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import REFERENCE, Rows, require_known_sides, require_same_width
@@ -24,7 +24,7 @@ class Intake:
         samples: How many distinct samples there were, before any were pooled into templates.
         unlike_repeats: How many dropped rows repeated a sample id with a clearly different embedding.
         copies: How many kept rows equal an earlier one of their identity, and are not known to be the same sample.
-        doubts: Warnings about the labels, which name some, and about the embeddings.
+        doubts: Warnings about the labels, which name some of them.
     """
 
     population: Population
@@ -40,8 +40,6 @@ def build_population(roles: Mapping[str, Rows], seed: int, template_size: int | 
     batches = list(roles.values())
     names, codes = factorise(_column(batches, "identities"))
     doubts = check_identities(names)
-    if any(batch.looks_packed for batch in batches):
-        doubts.append(packed_bits.ADVICE)
     keys = hashing.identity_keys(names, seed)
     by_key = np.argsort(keys)
     names, keys, identity = [names[index] for index in by_key], keys[by_key], np.argsort(by_key)[codes]

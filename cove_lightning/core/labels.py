@@ -191,22 +191,4 @@ def _numeric_faults(identities: Iterable[str]) -> list[tuple[str, str, bool]]:
         )
         # Beside 7.1 and 7.2, as in a code of diagnoses, 7.0 may well be another thing than 7.
         faults.append((twin[0], cause, len(round_ones) == len(decimals)))
-    return faults + _zeroed_ends(whole)
-
-
-def _zeroed_ends(whole: Iterable[str]) -> list[tuple[str, str, bool]]:
-    """A spreadsheet writes zeros from the 16th digit on. One id can end so by chance, but all of them cannot."""
-    long = {label: digits for label in whole if len(digits := label.lstrip("-0")) > _KEPT_DIGITS}
-    zeroed = {label: digits for label, digits in long.items() if not digits[_KEPT_DIGITS:].strip("0")}
-    by_chance = sum(0.1 ** (len(digits) - _KEPT_DIGITS) for digits in long.values())
-    if not zeroed or (len(zeroed) < len(long) and len(zeroed) < 5 + 3 * by_chance):
-        return []
-    zeros = sum(len(digits) - _KEPT_DIGITS for digits in zeroed.values())
-    # Ids that are round by design, such as whole seconds in nanoseconds, stop well short of the 15th digit.
-    cut_there = any(digits[_KEPT_DIGITS - 2 :].strip("0") for digits in zeroed.values())
-    cause = (
-        f"{min(zeroed)}, and {len(zeroed):,} of the {len(long):,} long ids have only zeros after their 15th digit, as "
-        "when a spreadsheet has rounded them, so different ones may have merged. Export the ids again from their "
-        "source, as text, or put a letter before ids that are right."
-    )
-    return [(min(zeroed), cause, len(zeroed) == len(long) and zeros >= 4 and cut_there)]
+    return faults

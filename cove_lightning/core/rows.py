@@ -1,15 +1,17 @@
 """Labelled rows: checked, quantised embeddings with their labels, in the caller's order."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core import devices, packed_bits
+from cove_lightning.core import devices, hashing
 from cove_lightning.core.labels import as_labels, kept_rows
 from cove_lightning.core.scoring import exact
 
@@ -35,18 +37,11 @@ class Rows:
     sides: list[str] | None = field(default=None, metadata={"header": "side"})
     sessions: list[str] | None = field(default=None, metadata={"header": "session"})
     ids_are_made: bool = False  # by this package, for rows that came without any
-    looks_packed: bool = False
 
     @classmethod
     def from_embeddings(cls, embeddings: Any, identities: Any, **labels: Any) -> "Rows":
-        """Check and convert what a user gave, and judge whether the embeddings look like packed bits."""
+        """Check and quantise a user's embeddings, and convert their labels to text."""
         matrix = exact.as_matrix(embeddings)
-        rows = cls.of_batch(matrix, identities, **labels)
-        return replace(rows, looks_packed=packed_bits.looks_packed(matrix, rows.identities))
-
-    @classmethod
-    def of_batch(cls, matrix: Tensor, identities: Any, **labels: Any) -> "Rows":
-        """Check and convert some rows, which may be too few to judge their values by."""
         given = {"identities": identities} | {name: each for name, each in labels.items() if each is not None}
         if isinstance(given.get("sides"), str):
             given["sides"] = [given["sides"]] * len(matrix)
@@ -179,6 +174,24 @@ def require_known_sides(sides: Iterable[str], name: str) -> None:
     """Refuse a side that is neither probe nor reference, among those of the rows that messages call `name`."""
     for side in sorted(set(sides)):
         check_side(side, name)
+
+
+def ids_from_embeddings(versions: Sequence[Rows]) -> list[str]:
+    """Make a sample id for each row from its embeddings, so that the ids do not depend on the order of the rows.
+
+    Args:
+        versions: The same samples in the same order, as one encoder or several embed them.
+    """
+    first = versions[0]
+    keys = np.sum([hashing.mix(hashing.row_keys(each.vectors.cpu().numpy())) for each in versions], axis=0)
+    if first.sessions:
+        keys += hashing.text_keys(first.sessions)
+    copies: Counter[tuple[str, int, str]] = Counter()
+    ids = []
+    for identity, key, side in zip(first.identities, keys.tolist(), first.sides or first.identities, strict=True):
+        copies[identity, key, side] += 1
+        ids.append(f"{key:016x}-{copies[identity, key, side]}")
+    return ids
 
 
 def require_same_width(matrices: Sequence[Tensor]) -> None:

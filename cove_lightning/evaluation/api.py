@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cove_lightning.core import devices, options, packed_bits
+from cove_lightning.core import devices, options
 from cove_lightning.core.provenance import provenance_of
 from cove_lightning.core.rules import DEFAULT_RULES
 from cove_lightning.core.scoring import exact
@@ -182,7 +182,6 @@ def data_of_call(arguments: Mapping[str, Any]) -> tuple[RowsByRole | None, Trial
     if idle := [name for name in ("calibration", "groups", "sides", "sessions") if arguments.get(name) is not None]:
         raise ValueError(f"`{idle[0]}` has no effect on a trial list without identities. Give those, or leave it out.")
     matrix = exact.as_matrix(arguments["embeddings"])
-    packed_bits.warn_if_packed(matrix)
     cohort = given_rows(arguments)[1]
     return None, TrialList.from_arguments(
         trials, exact.quantise(matrix), cohort=cohort, sample_ids=arguments.get("sample_ids")

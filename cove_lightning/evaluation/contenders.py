@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from scipy.special import ndtri
 
-from cove_lightning.core import devices, hashing, options
+from cove_lightning.core import devices, options
 from cove_lightning.core.encoder_match import description_of
 from cove_lightning.core.options import DEFAULT_COHORT_SHARE
+from cove_lightning.core.rows import ids_from_embeddings
 from cove_lightning.core.scoring.scores import needs_cohort
 from cove_lightning.deploy.arguments import common_encoder
 from cove_lightning.evaluation.api import (
@@ -222,14 +223,7 @@ def _with_common_ids(encoders: Mapping[str, RowsByRole]) -> dict[str, RowsByRole
         if first.sample_ids is not None or len(encoders) == 1:
             continue
         batches = {name: getattr(data, role) for name, data in encoders.items()}
-        keys = np.sum([hashing.mix(hashing.row_keys(each.vectors.cpu().numpy())) for each in batches.values()], axis=0)
-        if first.sessions:
-            keys += hashing.text_keys(first.sessions)
-        copies: dict[tuple[str, int, str], int] = {}
-        ids = []
-        for row in zip(first.identities, keys.tolist(), first.sides or first.identities, strict=True):
-            copies[row] = copies.get(row, 0) + 1
-            ids.append(f"{row[1]:016x}-{copies[row]}")
+        ids = ids_from_embeddings(list(batches.values()))
         for name, batch in batches.items():
             result[name] = replace(result[name], **{role: replace(batch, sample_ids=ids, ids_are_made=True)})
     return result

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cove_lightning.core import options
 from cove_lightning.core.budgets import Guarantee, Shape, relative_error
@@ -10,17 +10,9 @@ from cove_lightning.core.options import Options, copy_of, integer_check, option,
 from cove_lightning.core.rules import RULES, Cove, Rule
 from cove_lightning.core.rules.best_score import SEARCH_RULES, SearchRule, Strangers
 from cove_lightning.core.rules.compared import PAC_CONFIDENCE
-from cove_lightning.core.warning_classes import warn
 from cove_lightning.evaluation.settings import DEFAULT_FARS, Settings
 
 SMALLEST_FAR = 1e-15
-
-
-class _Default(float):
-    """A value that the caller did not give."""
-
-
-_DEFAULT_CONFIDENCE = _Default(PAC_CONFIDENCE)
 
 
 def _zoo_index(name: str, value: float) -> float:
@@ -79,7 +71,7 @@ def plan(
     *,
     far: float | Sequence[float] | None = None,
     num_calibration: int | None = None,
-    confidence: float = _DEFAULT_CONFIDENCE,
+    confidence: float | None = None,
     probe_in_calibration: bool = False,
     zoo_index: float | None = None,
     gallery_size: int | None = None,
@@ -92,7 +84,7 @@ def plan(
     Args:
         far: One FAR or several. By default 1e-1 to 1e-6.
         num_calibration: The calibration identities at hand, to learn which FARs are in reach.
-        confidence: The confidence of the second COVE row. If you give one, `cove_capped` gets a row too.
+        confidence: The confidence of the second COVE row, by default 0.95. Give one to add a row for `cove_capped`.
         probe_in_calibration: Plan for the variant alone. No other rule covers such a probe.
         zoo_index: From a report's diagnostics, to learn the spread between calibration sets.
         gallery_size: References that each query is checked against.
@@ -110,11 +102,7 @@ def plan(
         >>> [row.identities_needed for row in plan(far=1e-3)]
         [44, 146, 3998, 1998, 5990]
     """
-    planning = Planning.from_mapping(locals(), confidence=None if confidence is _DEFAULT_CONFIDENCE else confidence)
-    if planning.probe_in_calibration and planning.confidence:
-        warn("`confidence` has no effect here: `probe_in_calibration` holds only on average.")
-        planning = replace(planning, confidence=None)
-    return plan_rows(planning)
+    return plan_rows(Planning.from_mapping(locals()))
 
 
 def plan_rows(planning: Planning) -> list[PlanRow]:

@@ -12,7 +12,6 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from cove_lightning.core import options, processes
-from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import MERGED_AT_ONCE, Rows, ends_in_small_pieces, require_same_width
 from cove_lightning.core.rules import DEFAULT_RULES
 from cove_lightning.core.scoring import exact
@@ -80,7 +79,6 @@ class COVEFAR(Metric):
         self._rule = rule
         self._settings.check_calibration_pool(calibration is not None)
         self._calibration, self._cohort = given_rows(locals())
-        self._first_batches = FirstBatches()
         # Of the latest gather: how many rows each process had, and whether torch.distributed joined them.
         self._rows_by_process: list[int] = []
         self._by_torch = True
@@ -110,7 +108,7 @@ class COVEFAR(Metric):
         Raises:
             ValueError: If an argument has the wrong shape or type. Bad values are warned of by `compute()`.
         """
-        batch = scoring.rows_among(locals(), self._first_batches)
+        batch = scoring.rows_among(locals())
         if not len(batch):
             return
         require_same_width([*self.vectors[:1], batch.vectors])
@@ -214,7 +212,7 @@ class COVEFAR(Metric):
             return scoring.score(data, settings, self._rule, effort, device, has_ids=has_ids)
 
         outcome = processes.run_on_first(work, self.process_group) if sizes[1:] and self._by_torch else work()
-        warnings = [*self._first_batches.take_warnings(), *outcome.warnings]
+        warnings = outcome.warnings
         if warnings and not _is_in_a_sanity_check():
             for warning in warnings:
                 warn(f"COVEFAR: {warning}", type(warning))

@@ -10,7 +10,6 @@ import torch
 
 from cove_lightning.core import devices, hashing, options
 from cove_lightning.core.labels import as_labels
-from cove_lightning.core.packed_bits import FirstBatches
 from cove_lightning.core.rows import Rows, label_columns_in
 from cove_lightning.core.rules import RULES
 from cove_lightning.core.scoring import exact
@@ -80,7 +79,7 @@ def check_rule(name: str, settings: Settings) -> Settings:
     return replace(settings, rules=(*settings.rules, name))
 
 
-def rows_among(values: Mapping[str, Any], first: FirstBatches) -> Rows:
+def rows_among(values: Mapping[str, Any]) -> Rows:
     """A batch's rows. A missing or damaged label is kept, to be judged with the whole epoch's."""
     given = label_columns_in(values)
     lists = {name: each for name, each in given.items() if each is not None and not isinstance(each, str)}
@@ -91,9 +90,7 @@ def rows_among(values: Mapping[str, Any], first: FirstBatches) -> Rows:
         given[name] = [
             label if label.isascii() else label.encode(errors="backslashreplace").decode() for label in labels
         ]
-    rows = Rows.of_batch(matrix, **given)
-    first.add(matrix, rows.identities)
-    return rows
+    return Rows.from_embeddings(matrix, **given)
 
 
 def _without_spare_axes(embeddings: Any, identities: Any) -> Any:

@@ -54,13 +54,17 @@ def test_positions_are_the_ids(data):
     assert replace(callback.report, checkpoint=None) == by_position(*noisy())
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_a_small_change_barely_moves_the_tar(shuffle):
+def test_a_small_change_barely_moves_the_tar():
     (embeddings, identities), random = noisy(100), torch.Generator().manual_seed(0)
     nearby = [embeddings + 1e-3 * torch.randn(embeddings.shape, generator=random) for _ in range(4)]
-    tars = [logged(loader(each, identities, shuffle=shuffle, generator=random), draws=5)[KEY] for each in nearby]
+    tars = [logged(loader(each, identities), draws=5)[KEY] for each in nearby]
     by_content = [tar(each, identities, sample_ids=None, draws=5) for each in nearby]
     assert max(tars) - min(tars) < 0.005 < 0.02 < max(by_content) - min(by_content)
+
+
+def test_the_order_of_a_shuffled_loader_does_not_move_the_tar():
+    shuffled = [loader(*noisy(100), shuffle=True, generator=torch.Generator().manual_seed(seed)) for seed in (1, 2)]
+    assert logged(shuffled[0], draws=5) == logged(shuffled[1], draws=5)
 
 
 def test_no_sampler_is_run_again_and_no_random_number_is_drawn():

@@ -94,8 +94,6 @@ def test_a_label_that_names_nobody_is_named(label):
         (["1,11085E+11"], "rounded"),
         (["1E+12"], "rounded"),
         (["1.2345678901234568e+17"], "rounded"),
-        (["1234567890123450000", "12"], "15th digit"),
-        ([str(4123456789012340 + 10 * each) for each in range(9)], "15th digit"),
         (["7", "8", "7.0"], "split in two"),
         (["-3", "-3,00"], "split in two"),
     ],
@@ -109,9 +107,6 @@ def test_damaged_ids_are_refused(labels, message):
     ("labels", "message"),
     [
         (["250", "250.0", "250.1"], "split in two"),
-        ([f"{1700000000 + each}000000000" for each in range(9)], "15th digit"),
-        (["1234567890123450"], "15th digit"),
-        (["1234567890123456789", *(f"1234567890123{each}0000" for each in range(11, 30))], "19 of the 20"),
         (["Ann Lee", "ann  lee"], "'Ann Lee' and 'ann  lee'"),
         (["1001", "1 001", "1,001", "1.001E+03", "\uff11001"], "notation: 4"),
     ],

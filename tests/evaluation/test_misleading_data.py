@@ -92,8 +92,8 @@ def test_a_config_keeps_leading_zeros(kind):
 
 def computed(embeddings, identities, **options):
     metric = COVEFAR(**FEW, **options)
-    for row in range(len(embeddings)):
-        metric.update(embeddings[row : row + 1], identities[row : row + 1], sample_ids=[row])
+    for rows in np.array_split(np.arange(len(embeddings)), 4):
+        metric.update(embeddings[rows], identities[rows], sample_ids=rows)
     return metric.compute()
 
 

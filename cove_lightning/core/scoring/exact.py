@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import hashing, options, versions
+from cove_lightning.core.warning_classes import InputWarning, warn
 
 LONGEST = 4095
 CHUNK_VALUES = 1 << 17
@@ -25,6 +26,7 @@ FEW_ROWS = 16
 POOLED_AT_ONCE = 1 << 22
 LARGE_PRODUCT = 1 << 26
 SAME_SAMPLE_COSINE = 0.999
+BYTES_READ = 1 << 16
 
 
 def scale(width: int) -> float:
@@ -76,6 +78,8 @@ def as_matrix(embeddings: Any, name: str = "embeddings") -> Tensor:
 
 def quantise(embeddings: Tensor) -> Tensor:
     """Rows as int16 directions. A row without one (zero, infinite or NaN) becomes all zeros."""
+    if embeddings.dtype in (torch.uint8, torch.int8):
+        _warn_if_packed_bits(embeddings)
     count, width = embeddings.shape
     vectors = torch.empty((count, width), dtype=torch.int16, device=embeddings.device)
     step = max(1, CHUNK_VALUES * (64 if embeddings.is_cuda else 1) // width)
@@ -122,6 +126,22 @@ def require_directions(vectors: Tensor, name: str, describe: Callable[[int], obj
         raise ValueError(
             f"{name}: row {first} is NaN, infinite or zero{others}. Every embedding needs a direction: check the "
             "encoder and its precision."
+        )
+
+
+def _warn_if_packed_bits(embeddings: Tensor) -> None:
+    """Warn if bytes hold eight sign bits each. Both halves of such a byte vary alike, and those of a number do not."""
+    values = embeddings[: 1 + BYTES_READ // embeddings.shape[1]].cpu().numpy().astype(int).ravel()
+    # Clipped and sparse numbers pile up at zero and at the ends.
+    octets = values[~np.isin(values, (0, -128, 127, 255))] & 255
+    if len(octets) < 256 or len(np.unique(octets)) < 32:
+        return
+    high, low = (np.bincount(half, minlength=16) / len(octets) for half in (octets >> 4, octets & 15))
+    if np.abs(high - low).sum() < 0.4:
+        warn(
+            "The embeddings look like sign bits packed eight to a byte, but each byte is scored as one number. If they "
+            "are bits, unpack them first: `numpy.unpackbits(embeddings.astype('uint8'), axis=1) * 2.0 - 1`.",
+            InputWarning,
         )
 
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from cove_lightning.core import feedback, hashing, options, packed_bits
+from cove_lightning.core import feedback, hashing, options
 from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.rows import PROBE, REFERENCE, Rows, require_known_sides
@@ -404,8 +404,6 @@ class Gallery(Deployed):
         vectors = self._matrix(rows.vectors, argument).to(self._device)
         self._score.require_directions(vectors, argument, rows.describe)
         self._check_names(self._contents, set(rows.identities))
-        if rows.looks_packed:
-            warn(packed_bits.ADVICE, InputWarning)
         if self._cohort:
             require_other_rows(self._cohort.vectors, vectors, argument, rows.describe)
         return self._units(self._score.transform(vectors), enrolled=enrolled)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from cove_lightning.core import doubts, options, packed_bits
+from cove_lightning.core import doubts, options
 from cove_lightning.core.doubts import Doubt, Severity
 from cove_lightning.core.rows import require_same_width
 from cove_lightning.core.scoring import exact
@@ -74,7 +74,6 @@ def _holds_embeddings(given: Any) -> bool:
 
 def _sliced(given: Any, name: str) -> Iterator[_Slice]:
     matrix = exact.as_matrix(arguments.embeddings_in(given), name)
-    packed_bits.warn_if_packed(matrix)
     own = arguments.doubts_of(given) or [()] * len(matrix)
     for start in range(0, len(matrix), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core import options, packed_bits, roles
+from cove_lightning.core import options, roles
 from cove_lightning.core.intake import build_population
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import Rows, has_identities
@@ -48,7 +48,6 @@ def as_given(first: Any, references: Any) -> CalibrationUnits:
             "A Verifier's `calibration` is one embedding of each identity, with no labels. To have those picked from "
             "labelled samples, call Verifier.from_samples(embeddings, identities)."
         )
-    packed_bits.warn_if_packed(exact.as_matrix(first, "calibration"))
     probes = exact.quantise_checked(first, "calibration")
     if references is None:
         return CalibrationUnits(probes)
