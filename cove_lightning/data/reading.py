@@ -160,7 +160,7 @@ def _read_other(
         is_repository = isinstance(name, str) and name.count("/") == 1 and all(name.split("/")) and name[0] not in ".~"
         if is_repository and suffix not in (*table_files.SUFFIXES, *arrays.SUFFIXES):
             return _read_from_hub(str(name), path, choices)
-        raise (FileNotFoundError if embedded else ValueError)(
+        raise ValueError(
             f"{name} is not a file, a folder, a Hub data set's owner/name, or one of "
             f"{', '.join((GLYPHS, *BENCHMARKS))}.{_did_you_mean(path)}"
         )

@@ -34,7 +34,7 @@ def holds_arrays(path: Path, choices: Choices) -> bool:
     """Whether a file has its embeddings in one piece, and not as text."""
     if path.suffix.lower() == ".parquet" and path.is_file() and not (choices.input_column or choices.references):
         return any(name.lower() in vectors.COLUMNS for name in parquet.read_schema(path).names)
-    return path.suffix.lower() in SUFFIXES
+    return path.suffix.lower() in SUFFIXES and path.exists()
 
 
 def kind_of(path: Path) -> str:
@@ -47,8 +47,6 @@ def read_arrays(name: str, choices: Choices, naming: Naming) -> Source:
     path, labelled = Path(name).expanduser(), naming is Naming.IDENTITIES
     if name == HUB_MODEL:
         arrays: dict[str, Any] = dict(zip(("embeddings", "identities"), hub_model(), strict=True))
-    elif not path.exists():
-        raise FileNotFoundError(f"There is no file {name}.")
     elif path.is_file() and not path.stat().st_size:
         raise ValueError(f"{name} is empty: it has 0 bytes. Save or copy it again.")
     elif path.suffix.lower() in _LABELLED_APART:
