@@ -51,10 +51,13 @@ class Deployed:
         else:
             found = encoder_match.differences(recorded, description_of(encoder))
         if found:
+            # Only the description makes load_encoder build a model as release 0.1 did.
+            is_rebuilt = encoder_match.loading_of(recorded) == 1 and recorded.get("library") != "torch"
+            how = f", which load_encoder({noun}.encoder) loads" if is_rebuilt else ""
             raise ValueError(
                 f"This {noun} was calibrated with {self._encoder_name}, and cannot be used with "
                 f"{description_of(encoder).get('name') or 'this encoder'}: it has {'; '.join(found)}. Use the same "
-                "encoder, or calibrate again."
+                f"encoder{how}, or calibrate again."
             )
 
     @classmethod

@@ -83,8 +83,7 @@ class Encoder(LightningModule):
         self._precision = options.check_precision(precision)
         self._decoding = NEWEST_DECODING[self.modality]
         self._origin: dict[str, Any] = {"name": name or model.recipe.architecture, "local": False}
-        # Set where loading 1 builds this model otherwise. From a description and the backbone to the earlier one.
-        self._as_released: Callable[[Mapping[str, Any], Backbone], Backbone | None] | None = None
+        self._differs_from_loading_1 = False
         self.eval()
 
     @property
@@ -200,24 +199,6 @@ class Encoder(LightningModule):
         description: EncoderDescription = json.loads(json.dumps(self._origin | fields | extra | behaviour))
         return description
 
-    def _take_up_loading(self, recorded: Mapping[str, Any]) -> bool:
-        """Become what the same call gave under loading 1, if that is the recorded encoder."""
-        if self._as_released is None or encoder_match.loading_of(recorded) != 1:
-            return False
-        earlier = self._as_released(recorded, self.backbone)
-        if earlier is None or _differences(Encoder(earlier).description, recorded):
-            return False
-        self.backbone = earlier.to(self._weights_device, self.backbone.weights_dtype).train(self.training)
-        self._as_released = None
-        self._warn_of_faults()
-        return True
-
-    def _warn_of_faults(self) -> None:
-        warn(
-            "This encoder keeps the embedding with which the verifier was calibrated, so that its decisions stay the "
-            f"same. {' '.join(self.backbone.faults)} Calibrate again with a newly loaded encoder to mend that."
-        )
-
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
         """Write the model and its options to a folder that `load_encoder` reads back, and return the folder.
 
@@ -226,7 +207,7 @@ class Encoder(LightningModule):
         """
         chosen = {key: getattr(self.backbone.recipe, key) for key in OPTIONS} | record_of(self.backbone).entry()
         # A reader of format 1 would drop the prompts, or build the model by loading 1. One of format 2 knows no height.
-        newer = self.backbone.side_steps or self.backbone.recipe.own_code or self._as_released
+        newer = self.backbone.side_steps or self.backbone.recipe.own_code or self._differs_from_loading_1
         format_version = 3 if isinstance(chosen["image_size"], tuple) else 2 if newer else 1
         with folders.filling(folder, OPTIONS_FILE, unlisted=_MODEL_FILES) as draft:
             self.backbone.save(draft)
@@ -299,31 +280,25 @@ def embed_with_doubts(
 def differences_from(encoder: Encoder, recorded: Mapping[str, Any]) -> list[str]:
     """A phrase for each way in which an encoder differs from a recorded one, to follow "it has".
 
-    If only its loading or decoding differs, the encoder takes up the recorded one and warns. After a check that
+    If only its decoding differs, the encoder switches to the recorded decoding and warns. After a check that
     passes, the model is neither hashed nor run again until its weights or buffers are touched.
     """
     checked = _CHECKED.get(encoder)
     if checked is None or not checked[0].is_current(encoder.backbone):
         checked = Snapshot(encoder.backbone), encoder.description
-    if found := _differences(checked[1], recorded):
+    decoding = encoder_match.decoding_of(recorded)
+    if found := encoder_match.differences(recorded, {**checked[1], "decoding": decoding}):
         _CHECKED.pop(encoder, None)
-        if not encoder._take_up_loading(recorded):
-            return found
-    else:
-        _CHECKED[encoder] = checked
+        return found
+    _CHECKED[encoder] = checked
     if encoder.backbone.recipe.own_code and "fingerprint" not in recorded:
         warn(
             "The verifier does not record whether its encoder ran the repository's own code, as this one does. If "
             "it was calibrated without `trust_remote_code`, load its encoder from its description, without that.",
             GuaranteeWarning,
         )
-    _take_up_decoding(encoder, encoder_match.decoding_of(recorded))
+    _take_up_decoding(encoder, decoding)
     return []
-
-
-def _differences(description: Mapping[str, Any], recorded: Mapping[str, Any]) -> list[str]:
-    """The differences other than the decoding, which an encoder can take up."""
-    return encoder_match.differences(recorded, {**description, "decoding": encoder_match.decoding_of(recorded)})
 
 
 def _take_up_decoding(encoder: Encoder, decoding: int) -> None:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +89,8 @@ def load_encoder(
             {**name, "precision": lowered} if lowered else name,
             checkpoint=checkpoint,
             trust_remote_code=trust_remote_code,
-            if_moved="Load it by that name or from where it is, and pass it to the verifier's check_encoder.",
+            if_moved='Give its new path, as in load_encoder({**verifier.encoder, "name": path}), or load it by its new '
+            "name and pass it to the verifier's check_encoder.",
         )
     if name is None:
         raise ValueError("The encoder's name is None. A verifier records one only if it was calibrated with `encoder`.")
@@ -237,9 +237,11 @@ def _published(request: Request, checkpoint: Path | None) -> Encoder:
     for message in dict.fromkeys(request.warnings):
         warn(message)
     if encoder.backbone.faults:
-        encoder._warn_of_faults()
-    elif request.faults:
-        encoder._as_released = partial(_as_released, request, checkpoint, encoder.backbone.weights_hash())
+        warn(
+            "This encoder keeps the embedding with which the verifier was calibrated, so that its decisions stay the "
+            f"same. {' '.join(encoder.backbone.faults)} To correct that, calibrate again with a newly loaded encoder."
+        )
+    encoder._differs_from_loading_1 = bool(request.faults) and not encoder.backbone.faults
     return encoder
 
 
@@ -280,13 +282,3 @@ def _backbone(request: Request, checkpoint: Path | None) -> Backbone:
         remember(backbone, TrainingRecord.within(msgspec.json.decode(saved.read_text("utf-8-sig"))))
     backbone.faults = list(dict.fromkeys(request.faults)) if request.released else []
     return backbone
-
-
-def _as_released(
-    request: Request, checkpoint: Path | None, weights: str, recorded: Mapping[str, Any], current: Backbone
-) -> Backbone | None:
-    """What the same call gives under loading 1, unless the model has been trained since it was loaded."""
-    if current.weights_hash() != weights:
-        return None
-    with locks.reading(request.location), new_tensors_on(CPU):
-        return _backbone(replace(request, released=recorded, faults=[], warnings=[]), checkpoint)

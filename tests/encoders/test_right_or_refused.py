@@ -73,13 +73,12 @@ def test_siglip_2_is_given_lower_case_and_a_stored_verifier_is_not():
     assert len({EmbeddingCache("cache", each, each.description).folder for each in (old, encoder)}) == 2
     assert_kept(old.description, TEXTS, embed)
 
-    verifier, tuned = Verifier(torch.eye(16), encoder=recorded), load_encoder("model", modality="text")
-    with pytest.warns(UserWarning, match="trained on lower case"):
+    verifier = Verifier(torch.eye(16), encoder=recorded)
+    with pytest.raises(ValueError, match=r"load_encoder\(verifier\.encoder\)"):
         verifier.check_encoder(encoder)
-    assert_embeds(encoder, TEXTS, embed)
-    next(tuned.parameters()).data.add_(1)
-    with pytest.raises(ValueError, match="it has weights"):
-        verifier.check_encoder(tuned)
+    assert_embeds(encoder, TEXTS, lambda text: embed(text.lower()))
+    moved = shutil.move("model", "moved")
+    verifier.check_encoder(assert_kept({**verifier.encoder, "name": moved}, TEXTS, embed))
 
 
 @pytest.mark.parametrize("lost", ["modules.json", "1_Pooling/config.json", "sentence_bert_config.json"])
