@@ -1,11 +1,12 @@
 """The pairs that `cove verify` is asked about, from its arguments or from a table."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cove_lightning.cli import file_names
 from cove_lightning.cli.requests import Verifying
+from cove_lightning.data.suffixes import modality_of_file
 from cove_lightning.data.tables import table_files
 from cove_lightning.deploy.verifier.verifier import Verifier
 from cove_lightning.storage import files
@@ -74,7 +75,8 @@ def inputs_of(asked: AskedPairs, request: Verifying, modality: str, output: Path
     names, folder = [name for column in asked.samples for name in column], asked.folder
     if modality == "text" and not request.text_files:
         texts = [name.strip() for name in names]
-        file_names.require_texts(texts, folder)
+        for pair in (texts[row :: len(asked.samples[0])] for row in range(len(asked.samples[0]))):
+            _refuse_file_names(pair, folder)
         return texts
     paths = {name: folder / (tidy_path(name) if request.pairs else name) for name in dict.fromkeys(names)}
     if output:
@@ -90,6 +92,19 @@ def inputs_of(asked: AskedPairs, request: Verifying, modality: str, output: Path
     if faults:
         raise ValueError(table_files.summary("Unreadable samples", faults))
     return [contents[name] for name in names]
+
+
+def _refuse_file_names(pair: list[str], folder: Path) -> None:
+    """File names in one folder differ by a few letters, so a verifier of texts would accept them."""
+    paths = [text.strip("\"'").replace("\\", "/") for text in pair]
+    for text, path in zip(pair, paths, strict=True):
+        # A sentence may end with a file's name, so one with spaces counts only if its partners do too.
+        has_suffix = all(map(modality_of_file, paths if " " in path else [path]))
+        if has_suffix or os.path.isfile(folder / path) or os.path.isfile(path):  # noqa: PTH113 (Path raises on long texts)
+            raise ValueError(
+                f"{text!r:.200} names a file, but this verifier compares texts and would compare the name itself. To "
+                "compare what the files hold, set `text_files=True`. If the name is the text, put it in a file too."
+            )
 
 
 def _read_text(path: Path) -> str:

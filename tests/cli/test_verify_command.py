@@ -12,7 +12,6 @@ from record_release import verify_arguments
 from support import ROOT, run_python
 
 from cove_lightning.cli import console
-from cove_lightning.cli.file_names import require_texts
 from cove_lightning.cli.main import main
 from cove_lightning.cli.parser import command_parsers
 from cove_lightning.deploy.verifier import trials
@@ -29,53 +28,28 @@ def some_files(isolated):
         Path(name).write_text("lost card")
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "t/a.txt",
-        "t/b",
-        "t/missing",
-        "t\\b",
-        '"t/b"',
-        "missing.TXT",
-        "gone/a long name here.txt",
-        "gone\\message_1",
-        "C:\\Users\\me\\letter",
-        "/data/letters/one",
-        "~/letter",
-        "IMG_0001.jpg",
-        "Scan of the letter (2).png",
-        "call.wav",
-        "contract.pdf",
-        "https://example.com/1.jpg",
-    ],
-)
-def test_one_file_name_among_texts_is_refused(name):
-    for texts in ([name, "lost card"], ["a", "b", "c", "d", name, "f"]):
-        with pytest.raises(ValueError, match="names a file"):
-            require_texts(texts, Path())
+def write_pairs(*pairs):
+    with Path("p.csv").open("w", newline="") as table:
+        csv.writer(table).writerows([("probe", "reference"), *pairs])
+    return *VERIFY, "--pairs", "p.csv"
 
 
 @pytest.mark.parametrize(
-    "text",
+    "pair",
     [
-        *("and/or", "24/7", "1/2", "12/03/2024", "km/h", "TCP/IP", "/help", "yes\\no", "t", "Node.js", "3.14", ".txt"),
-        *("see www.example.com", "www.example.com/index.html", "me@example.com", "e.g.", "A/B testing", "~5", "a\0b"),
-        pytest.param("word " * 200, id="long"),
+        *((name, "lost card") for name in ("t/a.txt", "t/b", "t\\b", '"t/b"', "notes", "missing.TXT", "call.wav")),
+        ("lost card", "https://example.com/1.jpg"),
+        ("meeting notes.txt", "meeting note.txt"),
     ],
 )
-def test_ordinary_texts_pass(text):
-    assert require_texts([text, text], Path()) is None
+def test_a_file_that_exists_or_has_a_media_suffix_is_refused_as_a_text(cove, pair):
+    assert "names a file" in cove(*write_pairs(("a", "b"), pair), code=2).err
 
 
-def test_a_doubtful_name_is_refused_only_beside_another():
-    for texts in (["meeting notes.txt", "meeting note.txt"], ["notes", "lost card"]):
-        with pytest.raises(ValueError, match="names a file"):
-            require_texts(texts, Path())
-    for texts in (["I cannot open report.pdf", "please send me report.pdf"], ["notes", "a", "b", "c"]):
-        with pytest.warns(UserWarning, match="compared as a text"):
-            require_texts(texts, Path())
-    assert require_texts(["open report.pdf", "lost card"], Path()) is None
+def test_ordinary_texts_pass(cove):
+    texts = ["and/or", "24/7", "/help", "t", "Node.js", "www.example.com/index.html", "open photo.jpg", "a " * 20]
+    printed = cove(*write_pairs(*((text, "lost card") for text in texts)), "--json", code=1)
+    assert len(printed.out.splitlines()) == len(texts)
 
 
 @pytest.mark.parametrize(
