@@ -140,9 +140,13 @@ def test_calibration_identities_are_left_out_under_any_layout_and_seed(layout, r
 
     verifier = Verifier.from_samples(**given(own), identities=identities[own], far=0.05, seed=3, **options)
     verifier = Verifier.from_pretrained(verifier.save_pretrained("saved"))
+    alone = verifier.audit(**given(slice(480, None)), identities=identities[480:] + renamed)
+    if renamed and "templates" in layout:
+        with pytest.raises(ValueError, match="recognised only by name"):
+            verifier.audit(**given(slice(None)), identities=identities + renamed)
+        return
     with pytest.warns(UserWarning, match="^60 identities .* left out"):
         audit = verifier.audit(**given(slice(None)), identities=identities + renamed)
-    alone = verifier.audit(**given(slice(480, None)), identities=identities[480:] + renamed)
     assert (audit.identities, audit.tar, audit.measured_far) == pytest.approx((40, alone.tar, alone.measured_far))
 
 
@@ -158,8 +162,14 @@ def test_other_samples_of_calibration_identities_are_known_by_name_unless_names_
 def test_identities_that_are_only_numbered_alike_stay_in_though_their_groups_make_them_alike():
     own, new = in_groups(0), in_groups(1)
     verifier = Verifier.from_samples(**own, per_group=True, far=0.1)
-    with pytest.warns(UserWarning, match="600 identities have the names of calibration identities.* are kept"):
-        assert verifier.audit(**new | {"identities": own["identities"]}).identities == 600
+    assert verifier.audit(**new | {"identities": own["identities"]}).identities == 600
+
+
+def test_numbered_names_that_a_weak_encoder_cannot_confirm_are_warned_of():
+    centres, *noise = np.random.default_rng(0).normal(size=(3, 400, 16))
+    verifier = Verifier.from_samples(centres + noise[0], range(400), far=0.1)
+    with pytest.warns(UserWarning, match="400 identities have the names of calibration identities.* are kept"):
+        assert verifier.audit(centres + noise[1], range(400)).identities == 400
 
 
 def test_a_few_namesakes_and_those_of_the_cohort_are_left_out_however_weak_the_encoder():

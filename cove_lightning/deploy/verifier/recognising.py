@@ -13,10 +13,6 @@ from cove_lightning.core.warning_classes import InputWarning, warn
 
 IDENTICAL_COSINE = 0.9999
 COSINES_AT_ONCE = 1 << 21
-# A template is sought among the identities of so many of the samples nearest to it.
-TEMPLATE_NEIGHBOURS = 5
-# Labels of unrelated identities are suspected to be the verifier's own this rarely.
-COINCIDENCE = 1e-3
 
 
 def hashes_of(names: Iterable[str]) -> list[str]:
@@ -41,9 +37,15 @@ def own_identities(
     """
     kept = units if cohort is None else torch.cat([units, cohort.to(units.dtype)])
     found = set(samples.identity[is_among(samples.vectors, kept)].tolist())
-    if template_size is not None and template_size > 1:
-        found.update(_behind_templates(samples, kept, template_size))
-    found.update(_namesakes(samples, units, label_hashes, found))
+    named = _namesakes(samples, units, label_hashes, found)
+    # A template equals none of its samples, so the identities behind templates are known only by name.
+    if (template_size or 1) > 1 and (renamed := found.difference(named)):
+        raise ValueError(
+            f"The identity {samples.names[min(renamed)]!r} calibrated this verifier, which does not know it by that "
+            "name. Others may have too, and those in its templates can be recognised only by name. Leave all "
+            "calibration and cohort identities out of the audit."
+        )
+    found.update(named)
     if found:
         warn(
             f"{len(found):,} identities have a sample that is a calibration unit, or are otherwise known from "
@@ -53,30 +55,12 @@ def own_identities(
     return {samples.names[identity] for identity in found}
 
 
-def _behind_templates(samples: Population, units: Tensor, size: int) -> Iterator[int]:
-    """The identities of which some `size` samples pool into one of the units."""
-    from scipy.optimize import nnls  # slow to import
-
-    count = min(TEMPLATE_NEIGHBOURS, len(samples))
-    nearest = torch.cat([some.topk(count, dim=1).indices for some in _cosines(units, samples.vectors)])
-    ends = samples.counts.cumsum()
-    for unit, suspects in zip(units.cpu(), samples.identity[nearest.cpu().numpy()], strict=True):
-        for identity in np.unique(suspects[samples.counts[suspects] >= size]).tolist():
-            own = samples.vectors[ends[identity] - samples.counts[identity] : ends[identity]].cpu()
-            # A template is a sum with equal weights, so the samples that it came from get the largest ones.
-            weights = nnls(own.numpy().T.astype(np.float64), unit.numpy().astype(np.float64))[0]
-            pooled = exact.quantise(exact.pool_templates(own[np.argsort(weights)[-size:]][None]))
-            if is_among(pooled, unit[None]).item():
-                yield identity
-
-
 def _namesakes(samples: Population, units: Tensor, label_hashes: Sequence[str], known: set[int]) -> list[int]:
     """The identities that are named as the verifier's own are, unless that may be chance.
 
     Two sets that are each numbered from 0 share most names of the smaller one. Such names count only if one of them is
     `known` by a sample too, or if most of them lie nearest to the unit of their name.
     """
-    from scipy.special import gammaincc
 
     places = {each: place for place, each in enumerate(label_hashes)}
     place = np.array([places.get(each, -1) for each in hashes_of(samples.names)])
@@ -89,8 +73,7 @@ def _namesakes(samples: Population, units: Tensor, label_hashes: Sequence[str], 
     ranks = _ranks(firsts, units, place[with_unit])
     if 2 * np.count_nonzero(ranks == 1) > len(ranks):
         return shared
-    # Fisher's method: for unrelated identities, the sum of -log(rank / units) is no larger than a Gamma(n) variable.
-    if gammaincc(len(ranks), -np.log(ranks / len(units)).sum()) < COINCIDENCE:
+    if 2 * np.count_nonzero(10 * ranks <= len(units)) > len(ranks):  # a weak encoder still puts them near the top
         warn(
             f"{len(shared):,} identities have the names of calibration identities, and resemble those more than chance "
             "would have it. They are kept in the audit, since both sets may be numbered alike. If they are the same "
