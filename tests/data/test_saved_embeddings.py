@@ -113,18 +113,15 @@ def test_a_matrix_is_a_vector_if_it_has_one_row(capfd, name, form, rows):
     assert not capfd.readouterr().err
 
 
-@pytest.mark.parametrize("ark", ["new/lists/x.ark", "new/lists/arks/x.ark", "new/arks/x.ark"])
-@pytest.mark.parametrize("was", ["/gone/exp/arks/", "exp/arks/", "C:\\exp\\arks\\"])
-def test_an_scp_finds_the_arks_that_were_moved_with_it(ark, was):
+def test_the_paths_of_an_scp_start_from_its_own_folder_too():
     write_kaldi()
-    for folder in ("new/lists/arks", "new/arks"):
-        Path(folder).mkdir(parents=True)
-        Path(folder, "x.ark").write_bytes(Path("x.ark").read_bytes().replace(b"utt", b"not"))
-    Path("new/lists/x.scp").write_text(Path("x.scp").read_text().replace("x.ark", f"{was}x.ark"))
-    with pytest.raises(ValueError, match="there is no file"):
-        load_embeddings("new/lists/x.scp", labels="utt2spk")
-    Path("x.ark").replace(ark)
-    assert np.array_equal(load_embeddings("new/lists/x.scp", labels="utt2spk")["embeddings"], EMBEDDINGS)
+    Path("new").mkdir()
+    Path("x.scp").replace("new/x.scp")
+    Path("x.ark").replace("elsewhere.ark")
+    with pytest.raises(ValueError, match=r"there is no file x\.ark"):
+        load_embeddings("new/x.scp", labels="utt2spk")
+    Path("elsewhere.ark").replace("new/x.ark")
+    assert np.array_equal(load_embeddings("new/x.scp", labels="utt2spk")["embeddings"], EMBEDDINGS)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Kaldi's archives of vectors, the scp files that index them, and utt2spk."""
 
 import re
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -88,11 +88,11 @@ def _indexed(library: Any, path: Path, number: int, key: str, place: str) -> np.
         )
     name, _, offset = place.rpartition(":")
     name, offset = (name, offset) if offset.isdecimal() else (place, "0")
-    archive = _find_archive(path, name, key, int(offset))
+    archive = next(filter(Path.is_file, (Path(name), path.parent / name)), None)
     if archive is None:
         raise ValueError(
-            f"{path}, line {number}: there is no file {name}. Run from the folder that its paths start from, put the "
-            "ark file beside it, or give the ark file itself."
+            f"{path}, line {number}: there is no file {name}. Run from the folder that its paths start from, correct "
+            "its paths, or give the ark file itself."
         )
     kind = library.FloatMatrix if _MATRIX.match(_bytes_at(archive, int(offset), 16)) else library.FloatVector
     try:
@@ -100,23 +100,6 @@ def _indexed(library: Any, path: Path, number: int, key: str, place: str) -> np.
         return _as_vector(stored.numpy(), path, key)
     except (RuntimeError, UnicodeDecodeError):
         raise ValueError(f"{path}, line {number}: cannot read {place}: {_DAMAGED}.") from None
-
-
-def _find_archive(scp: Path, name: str, key: str, offset: int) -> Path | None:
-    """The file that a line of an scp names, where that says or else where it was moved with the scp."""
-    # Kaldi's paths start from where the recipe ran, which is seldom known.
-    for archive in (Path(name), scp.parent / name):
-        if archive.is_file():
-            return archive
-    parts = PureWindowsPath(name).parts  # which splits at either slash
-    label = f"{key} ".encode()
-    for start in range(len(parts)):
-        for folder in (scp.parent, scp.absolute().parent.parent) if parts[start + 1 :] else (scp.parent,):
-            archive = folder.joinpath(*parts[start:])
-            # Many arks share a name, so this one must have the utterance at that very place.
-            if archive.is_file() and _bytes_at(archive, max(offset - len(label), 0), len(label)) == label:
-                return archive
-    return None
 
 
 def _bytes_at(path: Path, offset: int, count: int) -> bytes:
