@@ -39,7 +39,7 @@ class Evaluating(Runs):
     details: bool = switch("also print the compared rules and the notes on the method, which the saved report has")
 
     @classmethod
-    def among(cls, values: Mapping[str, Any], **changes: Any) -> Self:
+    def from_mapping(cls, values: Mapping[str, Any], **changes: Any) -> Self:
         planned = tuple(_planned({**values, **changes}))
         return cls(output=values["output"], details=values["details"], planned=planned)
 
@@ -59,7 +59,7 @@ class Comparing(Runs):
     top_k: int | None = None
 
     @classmethod
-    def among(cls, values: Mapping[str, Any], **changes: Any) -> Self:
+    def from_mapping(cls, values: Mapping[str, Any], **changes: Any) -> Self:
         sources, encoders = values["data"] or [DEFAULT_DATA], values["encoder"] or [None]
         if sum(len(each) > 1 for each in (sources, encoders, values["runs"] or ())) > 1:
             raise ValueError("Vary one thing: the encoders, the files of embeddings, or a config's runs.")

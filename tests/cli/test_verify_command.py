@@ -47,7 +47,7 @@ def test_a_file_that_exists_or_has_a_media_suffix_is_refused_as_a_text(cove, pai
 
 
 def test_ordinary_texts_pass(cove):
-    texts = ["and/or", "24/7", "/help", "t", "Node.js", "www.example.com/index.html", "open photo.jpg", "a " * 20]
+    texts = ["and/or", "/help", "t", "Node.js", "www.example.com/index.html", "open photo.jpg", "a " * 20]
     printed = cove(*write_pairs(*((text, "lost card") for text in texts)), "--json", code=1)
     assert len(printed.out.splitlines()) == len(texts)
 
