@@ -49,22 +49,22 @@ class Doubt(StrEnum):
         "blank",
         Severity.EMPTY,
         "Inputs that reach the model blank or silent",
-        "They all embed alike. Mend them or leave them out.",
+        "They all embed alike. Fix them or leave them out.",
         "it is blank or silent",
         "is blank or silent",
     )
     MISSING = (
         "missing",
         Severity.EMPTY,
-        "Texts that are blank but for a mark of a missing value, such as nan or NULL",
-        "Equal marks pass for each other. Fill them in or leave them out.",
+        "Texts that hold only a missing-value marker, such as nan or NULL",
+        "Equal markers would match each other. Fill them in or leave them out.",
         "it is blank but for a mark of a missing value",
         "is blank but for a mark of a missing value",
     )
     HIDDEN = (
         "hidden",
         Severity.EMPTY,
-        "Images whose artwork vanishes into the background that their transparent parts are laid on",
+        "Transparent images whose artwork vanishes into the background colour",
         "Save them on a background that shows it.",
         "its artwork vanishes into the background",
         "has artwork that vanishes into the background",
@@ -93,7 +93,7 @@ class Doubt(StrEnum):
     DECODER = (
         "decoder",
         Severity.MILD,
-        "Clips whose codec is decoded slightly otherwise than when the verifier was calibrated",
+        "Clips whose codec is decoded slightly differently from when the verifier was calibrated",
         "Calibrate again with a newly loaded encoder.",
         "decoded slightly otherwise",
     )

@@ -57,7 +57,7 @@ class EncoderDescription(TypedDict, total=False):
 SIDE_PROMPTS = ("probe_prompt", "reference_prompt")
 OPTIONS = tuple(option.name for option in fields(EncoderOptions))
 IDENTITY = ("weights", "architecture", *OPTIONS, "preprocessing")
-# Raise this when a published model is built otherwise, and keep the earlier way for the verifiers that use it.
+# Raise this when a published model is built differently, and keep the earlier way for the verifiers that use it.
 NEWEST_LOADING = 2
 NEEDS_SIDES = (
     "The encoder has one prompt for probes and another for references, so every sample needs its side: without sides "
@@ -85,7 +85,7 @@ def differences(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> list[s
     ]
     if not found and "weights" in recorded and recorded["weights"] is None:
         found.append("weights that cannot be compared, since they were sharded over several processes")
-    # Any of those would change the fingerprint too, and says more.
+    # Each difference above changes the fingerprint too, so that is compared only where there is no other.
     comparable = not found and "fingerprint" in recorded and "fingerprint" in given
     if comparable and not same_fingerprint(recorded["fingerprint"], given["fingerprint"]):
         found.append("the same weights but another fingerprint, so its transform, config or buffers differ")

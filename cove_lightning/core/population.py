@@ -89,13 +89,13 @@ class Population:
         """For each identity, how many of its probes are also one of its references, or a part of its template."""
         if self.sample is None or self.is_reference is None:
             return np.zeros(len(self.names), dtype=np.int64)
-        twice = self._shared_with(self.sample, self.is_reference) & ~self.is_reference
+        twice = self._shares_label(self.sample, self.is_reference) & ~self.is_reference
         return np.bincount(self.identity[twice], minlength=len(self.names))
 
-    def _shared_with(self, label: np.ndarray, members: np.ndarray) -> np.ndarray:
+    def _shares_label(self, label: np.ndarray, members: np.ndarray) -> np.ndarray:
         """For each unit, whether some member of its identity has the same label."""
-        meetings = self.identity.astype(np.int64) * (label.max() + 2) + label
-        return np.isin(meetings, meetings[members])
+        identity_labels = self.identity.astype(np.int64) * (label.max() + 2) + label
+        return np.isin(identity_labels, identity_labels[members])
 
     def names_of(self, unit: int) -> tuple[str, str]:
         """A unit's identity, and its sample id or, without one, its row in the input."""
@@ -119,22 +119,24 @@ class Population:
         """How some units pair with each other."""
         return Shape(len(units), None if self.is_reference is None else int((~self.is_reference[units]).sum()))
 
-    def pick_calibration_units(self, identities: np.ndarray, tickets: np.ndarray | None = None) -> np.ndarray:
+    def pick_calibration_units(self, identities: np.ndarray, draw_keys: np.ndarray | None = None) -> np.ndarray:
         """A unit of each identity: its first, or the one that its ticket picks.
 
         With two sides, the first half of the identities are asked for a probe and the rest for a reference. One that
         lacks its side gives `NO_UNIT`. Taking its other side instead would bias the calibration.
         """
-        return self.pick_units(identities, tickets, references=np.arange(len(identities)) >= len(identities) // 2)
+        return self.pick_units(identities, draw_keys, references=np.arange(len(identities)) >= len(identities) // 2)
 
     def pick_units(
-        self, identities: np.ndarray, tickets: np.ndarray | None, references: np.ndarray | bool
+        self, identities: np.ndarray, draw_keys: np.ndarray | None, references: np.ndarray | bool
     ) -> np.ndarray:
         """Each identity's first unit of the side asked for, or the one that its ticket picks, or else `NO_UNIT`."""
         runs = 2 * identities + references if self.two_sided else identities
         counts = self.run_counts.ravel()[runs]
-        turns = 0 if tickets is None else (hashing.mix(tickets) % np.maximum(counts, 1).astype(np.uint64)).astype(int)
-        return np.where(counts > 0, self._run_starts[runs] + turns, NO_UNIT)
+        units = self._run_starts[runs]
+        if draw_keys is not None:
+            units = units + (hashing.mix(draw_keys) % np.maximum(counts, 1).astype(np.uint64)).astype(int)
+        return np.where(counts > 0, units, NO_UNIT)
 
     def representatives(self, identities: np.ndarray) -> np.ndarray:
         """The first unit of each identity that has what it is asked for."""
@@ -172,11 +174,12 @@ class Population:
         parts = np.flatnonzero(members).reshape(-1, size)
         if not len(parts):
             raise ValueError(
-                f"No identity has the {size:,} {'references' if self.two_sided else 'samples'} that a template takes. "
+                f"No identity has the {size:,} {'references' if self.two_sided else 'samples'} needed for a template. "
                 "Lower `template_size`."
             )
         probes = np.flatnonzero(~candidates if self.two_sided else ~members)
-        units, is_reference = np.r_[probes, parts[:, 0]], np.arange(len(probes) + len(parts)) >= len(probes)
+        units = np.r_[probes, parts[:, 0]]
+        is_reference = np.arange(len(units)) >= len(probes)
         order = np.lexsort((is_reference, self.identity[units]))
         result = self._with_units(units[order], is_reference[order])
         pooled = exact.quantise(exact.pool_templates(self.vectors[torch.from_numpy(parts)]))
@@ -185,7 +188,7 @@ class Population:
 
         def pooled_label(label: np.ndarray | None) -> np.ndarray | None:
             # A template has the sessions and samples of all its members, so a probe with any of them shares its label.
-            return None if label is None else np.where(self._shared_with(label, members), -1, label)[units[order]]
+            return None if label is None else np.where(self._shares_label(label, members), -1, label)[units[order]]
 
         return replace(result, session=pooled_label(self.session), sample=pooled_label(self.sample))
 

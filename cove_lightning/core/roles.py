@@ -44,7 +44,8 @@ def split_identities(
     for role, share in zip(shares, accumulate(shares.values()), strict=True):
         enough = int(np.searchsorted(rows_before, rows_before[start] + (least_rows or {}).get(role, 0)))
         end = min(max(round(len(order) * share), enough), len(order))
-        roles[role], start = set(order[start:end]), end
+        roles[role] = set(order[start:end])
+        start = end
     return roles
 
 

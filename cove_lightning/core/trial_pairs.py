@@ -33,9 +33,8 @@ def sample_units(population: Population, identities: np.ndarray, most_each: int,
         kept = np.minimum(counts, cap)
         return bool(kept.sum() > most or _pair_counts(kept).sum() > MOST_PAIRS)
 
-    return np.sort(
-        population.sample_evenly(identities, 2 + bisect_left(range(3, most_each + 1), True, key=too_many), most)
-    )
+    per_run = 2 + bisect_left(range(3, most_each + 1), True, key=too_many)
+    return np.sort(population.sample_evenly(identities, per_run, most))
 
 
 def score_genuine_pairs(population: Population, everyone: Units, units: np.ndarray) -> Edges:

@@ -97,16 +97,16 @@ class Cell:
         """The cell of some ascending units, under the same draws. A draw that misses a side of it accepts nothing."""
         population, present = self.population.subset(units, is_reference)
         unit_at, identity_at = _positions(units, len(self.population)), _positions(present, len(self.population.names))
-        draws = [_found(unit_at, each) for each in self.draws]
+        draws = [_renumber(unit_at, each) for each in self.draws]
         if is_reference is not None:
             draws = [each[np.argsort(is_reference[each], kind="stable")] for each in draws]
             draws = [each if population.shape_of(each).pairs() else each[:0] for each in draws]
         return replace(
             self,
             population=population,
-            calibrating=_found(identity_at, self.calibrating),
-            tried=_found(identity_at, self.tried),
-            drawn=[_found(identity_at, each) for each in self.drawn],
+            calibrating=_renumber(identity_at, self.calibrating),
+            tried=_renumber(identity_at, self.tried),
+            drawn=[_renumber(identity_at, each) for each in self.drawn],
             draws=draws,
             share=share,
             statistics_from=(self, units),
@@ -119,6 +119,6 @@ def _positions(members: np.ndarray, total: int) -> np.ndarray:
     return positions
 
 
-def _found(positions: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+def _renumber(positions: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     found = positions.take(wanted)
     return found[found != NO_UNIT]

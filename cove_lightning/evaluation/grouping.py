@@ -43,7 +43,7 @@ class Grouping:
 
         present = (population.run_counts[whole.tried] > 0).T
         with_probe, with_reference = (np.bincount(group[whole.tried], present[side]) for side in (0, -1))
-        picked, sampled = _crossings(with_probe, with_reference, whole)
+        picked, sampled = _cross_pairs(with_probe, with_reference, whole)
         share, sides = 1 / (len(names) + len(picked)), population.is_reference
 
         def between(first: int, second: int) -> Cell:
@@ -53,15 +53,11 @@ class Grouping:
             both = np.union1d(probes, references)
             return whole.subset(both, np.isin(both, references), share)
 
-        within = {name: units[index[name]] for name in sorted(names)}
-        return cls(
-            whole=whole,
-            within={
-                name: whole.subset(own, None if sides is None else sides[own], share) for name, own in within.items()
-            },
-            cross_cells=[(between(*pair), weight) for pair, weight in picked.items()],
-            sampled=sampled,
-        )
+        def within(own: np.ndarray) -> Cell:
+            return whole.subset(own, None if sides is None else sides[own], share)
+
+        group_cells = {name: within(units[index[name]]) for name in sorted(names)}
+        return cls(whole, group_cells, [(between(*pair), weight) for pair, weight in picked.items()], sampled)
 
     @property
     def cells(self) -> list[Cell]:
@@ -72,9 +68,8 @@ class Grouping:
     def weights(self) -> np.ndarray:
         """Each cell's share of the impostor trials, with a column for each draw."""
         within = np.array([cell.impostor_pairs for cell in self.within.values()])
-        across = np.array([weight * cell.impostor_pairs for cell, weight in self.cross_cells]).reshape(
-            -1, within.shape[1]
-        )
+        across = np.array([weight * cell.impostor_pairs for cell, weight in self.cross_cells])
+        across = across.reshape(-1, within.shape[1])
         across *= (self.whole.impostor_pairs - within.sum(axis=0)) / np.maximum(across.sum(axis=0), 1e-300)
         pairs = np.r_[within, across]
         return pairs / np.maximum(pairs.sum(axis=0), 1e-300)
@@ -93,7 +88,7 @@ class Grouping:
         return any(cell.reaches(rule) for cell in self.within.values())
 
 
-def _crossings(probes: np.ndarray, references: np.ndarray, whole: Cell) -> tuple[dict[tuple[int, int], float], bool]:
+def _cross_pairs(probes: np.ndarray, references: np.ndarray, whole: Cell) -> tuple[dict[tuple[int, int], float], bool]:
     """The pairs of groups to measure and their weights, from each group's identities on each side."""
     two_sided, rows, columns = whole.population.two_sided, np.flatnonzero(probes), np.flatnonzero(references)
     count = trial_pairs.identity_pairs(np.c_[probes, references][:, : 1 + two_sided] > 0)
@@ -174,8 +169,7 @@ def _pool_rates(rates: Sequence[Rate], weights: np.ndarray) -> Rate:
     by_draw = np.array([rate.by_draw for rate in rates])
     weights = weights * np.isfinite(by_draw)
     totals = weights.sum(axis=0)
-    means = np.divide(
-        (weights * np.nan_to_num(by_draw)).sum(axis=0), totals, out=np.full(len(totals), np.nan), where=totals > 0
-    )
+    sums = (weights * np.nan_to_num(by_draw)).sum(axis=0)
+    means = np.divide(sums, totals, out=np.full(len(totals), np.nan), where=totals > 0)
     shares = weights.sum(axis=1) / max(totals.sum(), 1e-300)
     return Rate(means, float(np.linalg.norm(shares * [rate.shared_error for rate in rates])))

@@ -34,7 +34,7 @@ class SearchRule:
         """What it promises about its FPIR, in a few words."""
         return "valid" if self.confidence is None else f"valid at {100 * self.confidence:g}%"
 
-    def rank(self, reaching: Any) -> Any:
+    def rank(self, at_least: Any) -> Any:
         """A probe's rank, from how many calibration scores reach its best. It takes a number or an array."""
         raise NotImplementedError
 
@@ -68,8 +68,8 @@ class Strangers(SearchRule):
     assumption = "Future strangers are sampled and captured like the calibration strangers."
     most_counted = None
 
-    def rank(self, reaching: Any) -> Any:
-        return reaching + 1
+    def rank(self, at_least: Any) -> Any:
+        return at_least + 1
 
     def budget(self, size: int) -> int:
         if self.confidence is None:
@@ -86,8 +86,8 @@ class GallerysOwn(SearchRule):
         "names."
     )
 
-    def rank(self, reaching: Any) -> Any:
-        return reaching + 2
+    def rank(self, at_least: Any) -> Any:
+        return at_least + 2
 
 
 class EnrolledProbes(SearchRule):
@@ -103,9 +103,9 @@ class EnrolledProbes(SearchRule):
         "have references like theirs."
     )
 
-    def rank(self, reaching: Any) -> Any:
+    def rank(self, at_least: Any) -> Any:
         # A float64 root is exact for squares this small.
-        return reaching + 1 + (1 + (8 * reaching + 1) ** 0.5 // 1) // 2
+        return at_least + 1 + (1 + (8 * at_least + 1) ** 0.5 // 1) // 2
 
 
 SEARCH_RULES: dict[str, type[SearchRule]] = {rule.name: rule for rule in (Strangers, GallerysOwn, EnrolledProbes)}

@@ -17,12 +17,10 @@ class Oracle(Rule):
     """The best threshold for COVE's level, chosen with the answers in hand."""
 
     name, promise, sees_trials = "oracle", "yardstick", True
+    reads_top_pairs = False
 
     def _budget(self, shape: Shape) -> int:
         return self.yardstick.budget(shape)
-
-    def depth(self, shape: Shape) -> int:
-        return 0
 
     def threshold(self, calibration: Experiment) -> float:
         return calibration.oracle(self.far)
@@ -41,12 +39,10 @@ class Disjoint(Rule):
     """A conformal threshold on pairs that share no identity."""
 
     name, valid = "disjoint", True
+    reads_top_pairs = False
 
     def _budget(self, shape: Shape) -> int:
         return largest_count(self.far, shape.disjoint_pairs + 1)
-
-    def depth(self, shape: Shape) -> int:
-        return 0
 
     def threshold(self, calibration: Calibration) -> float:
         return calibration.kth_disjoint(self.budget(calibration.shape))
@@ -92,9 +88,7 @@ class Bootstrap(Quantile):
     """A high percentile of the quantile over resamples of the identities."""
 
     name, promise = "bootstrap", "asymptotic"
-
-    def depth(self, shape: Shape) -> int:
-        return 0
+    reads_top_pairs = False
 
     def threshold(self, calibration: Experiment) -> float:
         return calibration.bootstrap(self.far) if self.reaches(calibration.shape) else float("inf")

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from cove_lightning.core.counts import Calibration, Experiment, TrialCounts
+
 CAPPED_MOMENTS = 64
 
 
@@ -35,11 +36,12 @@ class Rule:
     ranks: ClassVar[bool] = False
     is_default: ClassVar[bool] = False
     sees_trials: ClassVar[bool] = False
+    reads_top_pairs: ClassVar[bool] = True
     needs_confidence: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if self.needs_confidence and self.guarantee.confidence is None:
-            raise ValueError(f"The rule {self.name} keeps the FAR at a confidence. Set `confidence=0.95`, or another.")
+            raise ValueError(f"The rule {self.name} needs a confidence, such as `confidence=0.95`.")
 
     @property
     def far(self) -> float:
@@ -58,7 +60,7 @@ class Rule:
 
     def budget(self, shape: Shape) -> int:
         """The worst rank, among the pairs that it counts, that it accepts. Under 1 it accepts nothing."""
-        return _remembered_budget(self, shape)
+        return _cached_budget(self, shape)
 
     def _budget(self, shape: Shape) -> int:
         raise NotImplementedError
@@ -73,7 +75,7 @@ class Rule:
 
     def depth(self, shape: Shape) -> int:
         """How many of the highest calibration pairs it reads."""
-        return self.budget(shape)
+        return self.budget(shape) if self.reads_top_pairs else 0
 
     def threshold(self, calibration: Experiment) -> float:
         """The raw score at or under which it accepts nothing."""
@@ -85,7 +87,7 @@ class Rule:
 
 
 @lru_cache(maxsize=1 << 14)
-def _remembered_budget(rule: Rule, shape: Shape) -> int:
+def _cached_budget(rule: Rule, shape: Shape) -> int:
     return rule._budget(shape)
 
 
@@ -127,15 +129,15 @@ class Cove(Rule):
         marginal = budgets.largest_count(self.far, self.pairs(shape))
         if self.guarantee.confidence is None:
             return marginal
-        return budgets.largest_passing(lambda budget: self._holds(budget, shape), marginal)
+        return budgets.largest_passing(lambda budget: self._meets_confidence(budget, shape), marginal)
 
-    def _holds(self, budget: int, shape: Shape) -> bool:
+    def _meets_confidence(self, budget: int, shape: Shape) -> bool:
         confidence = self.guarantee.confidence
         eligible = budgets.eligible_pairs(budget, shape)
         return confidence is None or budgets.rarely_exceeds(eligible, shape, self.far, confidence)
 
     def reaches(self, shape: Shape) -> bool:
-        return 1 / self.pairs(shape) <= self.far and self._holds(1, shape)
+        return 1 / self.pairs(shape) <= self.far and self._meets_confidence(1, shape)
 
     def depth(self, shape: Shape) -> int:
         budget = self.budget(shape)
@@ -180,12 +182,12 @@ class Capped(Cove):
     def cap(self, shape: Shape) -> int | None:
         return _cap(self.far, shape) if self.budget(shape) > Cove(self.guarantee).budget(shape) else None
 
-    def _holds(self, budget: int, shape: Shape) -> bool:
+    def _meets_confidence(self, budget: int, shape: Shape) -> bool:
         assert self.guarantee.confidence is not None
-        each = _cap(self.far, shape) + 1
-        eligible = (budget + others * each + shape.pairs_between_trials(others + 1) for others in range(CAPPED_MOMENTS))
+        per_trial = _cap(self.far, shape) + 1
+        eligible = (budget + j * per_trial + shape.pairs_between_trials(j + 1) for j in range(CAPPED_MOMENTS))
         with_cap = budgets.rarely_exceeds(eligible, shape, self.far, self.guarantee.confidence)
-        return with_cap or super()._holds(budget, shape)
+        return with_cap or super()._meets_confidence(budget, shape)
 
     def find_rejected(self, calibration: Calibration, counts: TrialCounts) -> np.ndarray:
         import numpy as np

@@ -28,8 +28,8 @@ class _Screen:
     centre: Tensor
     columns: screening.Codes | None = None
     codes: dict[tuple[int, int], screening.Codes] = field(default_factory=dict)
-    resting: int = 0
-    next_rest: int = 0
+    blocks_to_skip: int = 0
+    next_skip: int = 0
 
     def codes_of(self, units: Units, place: tuple[int, int]) -> screening.Codes:
         if self.columns is not None and place[0] == COLUMNS:
@@ -47,15 +47,15 @@ class Scratch:
 
     def scores(self, left: Units, right: Units) -> Tensor:
         """`left.score_matrix(right)`, until this memory is used again."""
-        return left.score_matrix(right, self._room(len(left), len(right), left.vectors.device))
+        return left.score_matrix(right, self._view(len(left), len(right), left.vectors.device))
 
     def like(self, scores: Tensor) -> Tensor:
         """Room for a block of the same shape and layout."""
         if scores.is_contiguous():
-            return self._room(scores.shape[0], scores.shape[1], scores.device)
-        return self._room(scores.shape[1], scores.shape[0], scores.device).T
+            return self._view(scores.shape[0], scores.shape[1], scores.device)
+        return self._view(scores.shape[1], scores.shape[0], scores.device).T
 
-    def _room(self, rows: int, columns: int, device: torch.device) -> Tensor:
+    def _view(self, rows: int, columns: int, device: torch.device) -> Tensor:
         if self._values is None or len(self._values) < rows * columns:
             self._values = torch.empty(rows * columns, dtype=torch.float32, device=device)
         return self._values[: rows * columns].view(rows, columns)
@@ -88,14 +88,14 @@ class Block:
         """
         if (screen := self.screen) is None or np.min(floors) == -np.inf:
             return None
-        if screen.resting:
-            screen.resting -= 1
+        if screen.blocks_to_skip:
+            screen.blocks_to_skip -= 1
             return None
         left, right = map(screen.codes_of, (self.left, self.right), self.places)
         if (found := screening.candidates(left, right, floors)) is None:
-            screen.resting, screen.next_rest = screen.next_rest, 2 * screen.next_rest + 1
+            screen.blocks_to_skip, screen.next_skip = screen.next_skip, 2 * screen.next_skip + 1
             return None
-        screen.next_rest = 0
+        screen.next_skip = 0
         rows, columns = (each[found[0] < found[1]] for each in found) if self.diagonal else found
         return rows, columns, screening.rescore(self.left.vectors, self.right.vectors, rows, columns)
 
@@ -121,7 +121,7 @@ def blocks_of(rows: Units, columns: Units | None = None, codes: screening.Codes 
     others = rows if columns is None else columns
     triangular = columns is None and rows.is_reference is None
     memory = Scratch()
-    for down, across in _meetings(rows, others)[: 1 if columns is None else 2]:
+    for down, across in _sides_to_pair(rows, others)[: 1 if columns is None else 2]:
         screen = None
         if codes is not None:
             screen = _Screen(codes.centre, codes)
@@ -134,14 +134,14 @@ def blocks_of(rows: Units, columns: Units | None = None, codes: screening.Codes 
         # A screen has no floor until one block is scored in full. So where blocks are wide, that one is narrow.
         opening = max(size // min(widening, MOST_NARROWING), 1) if screen else wide
         for top in range(0, len(down), size):
-            band, first = _taken(rows, down[top : top + size]).to_float(), top if triangular else 0
+            band_rows = down[top : top + size]
+            band = _select(rows, band_rows).to_float()
+            first = top if triangular else 0
             for start, end in pairwise([first, *range(first + opening, len(across), wide), len(across)]):
                 if len(side := across[start:end]):
                     places = (ROWS, top), (ROWS if triangular else COLUMNS, start)
                     diagonal = triangular and start == top
-                    yield Block(
-                        down[top : top + size], side, band, _taken(others, side), diagonal, screen, places, memory
-                    )
+                    yield Block(band_rows, side, band, _select(others, side), diagonal, screen, places, memory)
             if screen:
                 screen.codes.pop((ROWS, top), None)
 
@@ -156,14 +156,14 @@ def _suits_screening(units: Units, count: int) -> bool:
     return count > 2 * BLOCK and plain and units.vectors.shape[1] >= LEAST_SCREENED_WIDTH and screening.is_worthwhile()
 
 
-def _meetings(rows: Units, columns: Units) -> list[tuple[np.ndarray, np.ndarray]]:
+def _sides_to_pair(rows: Units, columns: Units) -> list[tuple[np.ndarray, np.ndarray]]:
     down, across = np.arange(len(rows), dtype=np.int32), np.arange(len(columns), dtype=np.int32)
     if rows.is_reference is None or columns.is_reference is None:
         return [(down, across)]
     return [(down[rows.is_reference == side], across[columns.is_reference != side]) for side in (False, True)]
 
 
-def _taken(units: Units, ascending: np.ndarray) -> Units:
+def _select(units: Units, ascending: np.ndarray) -> Units:
     """A slice spares a copy."""
     first, last = int(ascending[0]), int(ascending[-1])
     return units[first : last + 1] if last - first + 1 == len(ascending) else units[ascending]
@@ -204,7 +204,9 @@ def entries_chosen(scores: Tensor, chosen: Tensor) -> tuple[np.ndarray, np.ndarr
     return rows, columns, scores.take(found).cpu().numpy()
 
 
-def count_above(scores: Tensor, bars: np.ndarray, *, or_equal: bool = False, room: Tensor | None = None) -> np.ndarray:
+def count_above(
+    scores: Tensor, cutoffs: np.ndarray, *, or_equal: bool = False, out: Tensor | None = None
+) -> np.ndarray:
     """How many scores in each row are above that row's bar, counted on their device.
 
     Args:
@@ -212,5 +214,5 @@ def count_above(scores: Tensor, bars: np.ndarray, *, or_equal: bool = False, roo
     """
     # Comparing into floats is several times faster than into booleans, which must be widened to be summed.
     compare = torch.ge if or_equal else torch.gt
-    passing = compare(scores, torch.from_numpy(bars).to(scores)[:, None], out=scores if room is None else room)
+    passing = compare(scores, torch.from_numpy(cutoffs).to(scores)[:, None], out=scores if out is None else out)
     return passing.sum(dim=1).cpu().numpy().astype(np.int32)

@@ -23,10 +23,10 @@ def pair_table(units: Units) -> Callable[[np.ndarray], np.ndarray]:
     """A function from raw scores to how many pairs of these units score at least as high as each."""
     # With more pairs than there are cosines, a count of each takes less memory than a list of all.
     counted = units.shape.pairs() > 2 * STEPS and units.score.is_cosine
-    return _Counted(units) if counted else _Sorted(units)
+    return _ScoreHistogram(units) if counted else _SortedScores(units)
 
 
-class _Sorted:
+class _SortedScores:
     def __init__(self, units: Units) -> None:
         self._scores = np.empty(units.shape.pairs(), np.float32 if units.score.is_cosine else np.float64)
         end = 0
@@ -35,19 +35,19 @@ class _Sorted:
             end += len(scores)
         self._scores.sort()
 
-    def __call__(self, bars: np.ndarray) -> np.ndarray:
-        return len(self._scores) - np.searchsorted(self._scores, bars.astype(self._scores.dtype))
+    def __call__(self, cutoffs: np.ndarray) -> np.ndarray:
+        return len(self._scores) - np.searchsorted(self._scores, cutoffs.astype(self._scores.dtype))
 
 
-class _Counted:
+class _ScoreHistogram:
     def __init__(self, units: Units) -> None:
-        self._reaching = np.zeros(2 * STEPS, dtype=np.int32)  # from the highest score down
+        self._at_least = np.zeros(2 * STEPS, dtype=np.int32)  # from the highest score down
         for scores in _all_scores(units):
-            np.add.at(self._reaching, STEPS - scores.astype(np.intp), np.int32(1))
-        np.cumsum(self._reaching, out=self._reaching, dtype=np.int32)
+            np.add.at(self._at_least, STEPS - scores.astype(np.intp), np.int32(1))
+        np.cumsum(self._at_least, out=self._at_least, dtype=np.int32)
 
-    def __call__(self, bars: np.ndarray) -> np.ndarray:
-        return self._reaching[STEPS - bars.astype(np.intp)].astype(np.int64)
+    def __call__(self, cutoffs: np.ndarray) -> np.ndarray:
+        return self._at_least[STEPS - cutoffs.astype(np.intp)].astype(np.int64)
 
 
 def _all_scores(units: Units) -> Iterator[np.ndarray]:
@@ -64,7 +64,7 @@ class CalibrationSet:
         self.shape = units.shape
         probes = self.shape.probes
         # What a trial's probe, and then its reference, is scored against.
-        self._facing = (self.units,) * 2 if probes is None else (self.units[probes:], self.units[:probes])
+        self._opposite = (self.units,) * 2 if probes is None else (self.units[probes:], self.units[:probes])
         self._highest = np.empty(0, dtype=np.float32)
         self._table: Callable[[np.ndarray], np.ndarray] | None = None
 
@@ -98,8 +98,8 @@ class CalibrationSet:
 
     def hub_load(self, probes: Units, references: Units, scores: np.ndarray) -> np.ndarray:
         """How many scores of the probe or the reference against calibration units reach the trial's own."""
-        bars = torch.as_tensor(scores[:, None], device=self.units.vectors.device)
-        return self.count(probes, references, lambda block: block >= bars)
+        cutoffs = torch.as_tensor(scores[:, None], device=self.units.vectors.device)
+        return self.count(probes, references, lambda block: block >= cutoffs)
 
     def load_bounds(self, everyone: Units, ends: np.ndarray, scores: np.ndarray, room: np.ndarray) -> np.ndarray:
         """A bound on each trial's hub load, which is tightened part by part only until it is within that trial's room.
@@ -108,12 +108,13 @@ class CalibrationSet:
             ends: Of shape `(2, trials)`, the positions of the probes and of the references in `everyone`.
         """
         bounds, memory = np.full(len(scores), self.shape.max_hub_load), blocks.Scratch()
-        for own, facing in zip(ends, self._facing, strict=True):
-            for start in range(0, len(facing), LOADS_AT_ONCE):
-                part, doubtful = facing[start : start + LOADS_AT_ONCE], np.flatnonzero(bounds > room)
-                for some in np.array_split(doubtful, len(doubtful) // TRIALS_AT_ONCE + 1):
-                    block = memory.scores(everyone[own.take(some)], part)
-                    bounds[some] -= len(part) - blocks.count_above(block, scores.take(some), or_equal=True)
+        for own, opposite in zip(ends, self._opposite, strict=True):
+            for start in range(0, len(opposite), LOADS_AT_ONCE):
+                part = opposite[start : start + LOADS_AT_ONCE]
+                doubtful = np.flatnonzero(bounds > room)
+                for chunk in np.array_split(doubtful, len(doubtful) // TRIALS_AT_ONCE + 1):
+                    block = memory.scores(everyone[own.take(chunk)], part)
+                    bounds[chunk] -= len(part) - blocks.count_above(block, scores.take(chunk), or_equal=True)
         return bounds
 
     def degrees(self, units: Units, floor: float) -> np.ndarray:
@@ -125,7 +126,7 @@ class CalibrationSet:
 
     def count(self, probes: Units, references: Units, counts: Callable[[Tensor], Tensor]) -> np.ndarray:
         """How many scores of each trial's probe or reference against calibration units pass a test."""
-        first, second = self._facing
+        first, second = self._opposite
         return (
             counts(torch.cat([probes.score_matrix(first), references.score_matrix(second)], dim=1))
             .sum(dim=1)
@@ -196,9 +197,9 @@ class DirectCounts:
         return self._sides if len(trials) == len(probes) else (probes[trials], references[trials])
 
 
-def count_at_least(ascending: np.ndarray, bars: np.ndarray) -> np.ndarray:
+def count_at_least(ascending: np.ndarray, cutoffs: np.ndarray) -> np.ndarray:
     """How many of some sorted scores are at least each bar."""
-    return len(ascending) - np.searchsorted(ascending, bars)
+    return len(ascending) - np.searchsorted(ascending, cutoffs)
 
 
 def kth_highest(ascending: np.ndarray, order: int) -> float:

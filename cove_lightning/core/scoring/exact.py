@@ -48,8 +48,8 @@ def as_matrix(embeddings: Any, name: str = "embeddings") -> Tensor:
         if isinstance(embeddings, list | tuple) and embeddings and isinstance(embeddings[0], Tensor):
             if len(shapes := {tuple(each.shape) for each in embeddings}) > 1:
                 raise ValueError(
-                    f"{name} is a list of tensors of unlike shapes, such as {min(shapes)} and {max(shapes)}. Give one "
-                    "row of one width in each; if these are batches, join them with torch.cat."
+                    f"{name} is a list of tensors of different shapes, such as {min(shapes)} and {max(shapes)}. Give "
+                    "one embedding in each, all of one width. If these are batches, join them with torch.cat."
                 )
             embeddings = torch.stack(list(embeddings))
         else:
@@ -57,8 +57,8 @@ def as_matrix(embeddings: Any, name: str = "embeddings") -> Tensor:
                 array = np.asarray(embeddings)
             except ValueError:
                 raise ValueError(
-                    f"{name} is a list whose items have unlike shapes. Give one row of one width in each; if these are "
-                    "batches, join them with numpy.concatenate."
+                    f"{name} is a list whose items differ in shape. Give one embedding in each, all of one width. If "
+                    "these are batches, join them with numpy.concatenate."
                 ) from None
             if array.dtype.kind not in "fiub":
                 hint = " Embed texts and files first." if array.dtype.kind == "U" else ""
@@ -124,7 +124,7 @@ def require_directions(vectors: Tensor, name: str, describe: Callable[[int], obj
         first = describe(int(blank[0]))
         others = f" ({len(blank):,} rows in all)" if len(blank) > 1 else ""
         raise ValueError(
-            f"{name}: row {first} is NaN, infinite or zero{others}. Every embedding needs a direction: check the "
+            f"{name}: row {first} is NaN, infinite or zero{others}. Such an embedding cannot be scored: check the "
             "encoder and its precision."
         )
 

@@ -77,23 +77,23 @@ def update_nearest(
     for references, owners, codes in parts:
         for block in blocks_of(probes, references, codes):
             floors = found.scores[block.rows, ranked - 1]
-            barred = None if own is None else own[block.rows]
+            excluded = None if own is None else own[block.rows]
             if (screened := block.screen_pairs(floors)) is None:
-                rows, keys, scores = _contenders(block, owners, floors, barred, ranked, places)
+                rows, keys, scores = _candidates(block, owners, floors, excluded, ranked, places)
             else:
                 rows, columns, scores = screened
                 keys = owners[block.columns[columns]]
             kept = scores >= floors[rows]
-            if barred is not None:
-                kept &= barred[rows] != keys
+            if excluded is not None:
+                kept &= excluded[rows] != keys
             if kept.any():
                 found.update(block.rows[rows[kept]], keys[kept], scores[kept])
         advance(len(references))
     return found
 
 
-def _contenders(
-    block: Block, owners: np.ndarray, floors: np.ndarray, barred: np.ndarray | None, ranked: int, most_tied: int
+def _candidates(
+    block: Block, owners: np.ndarray, floors: np.ndarray, excluded: np.ndarray | None, ranked: int, most_tied: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The row, key and score of all in a block that could be among a row's `ranked` best, and of a few that cannot.
 
@@ -106,12 +106,12 @@ def _contenders(
         return active, owners[:0], highest[:0]
     if len(active) < len(scores):
         scores = scores.index_select(0, torch.as_tensor(active, device=scores.device))
-    bars = highest if ranked == 1 and barred is None else floors
-    chosen = scores >= torch.from_numpy(bars[active, None]).to(scores)
+    cutoffs = highest if ranked == 1 and excluded is None else floors
+    chosen = scores >= torch.from_numpy(cutoffs[active, None]).to(scores)
     if count_chosen(chosen) > FEW_SCORES * len(floors):
         owners, scores = _best_of_each_identity(scores, owners)
-        if barred is not None:
-            scores.masked_fill_(torch.as_tensor(barred[active, None] == owners, device=scores.device), -torch.inf)
+        if excluded is not None:
+            scores.masked_fill_(torch.as_tensor(excluded[active, None] == owners, device=scores.device), -torch.inf)
         chosen = _highest_in_rows(scores, ranked, most_tied)
     rows, columns, values = entries_chosen(scores, chosen)
     return active[rows], owners[columns], values
@@ -150,13 +150,13 @@ def find_neighbours(
     for block in blocks_of(left, right):
         scores = block.scores()
         # In this order each unit meets the others by ascending position, so a later tie never displaces one.
-        _take_in(backward, block.columns, block.rows, scores, axis=0)
-        _take_in(forward, block.rows, block.columns, scores, axis=1)
+        _update_from_block(backward, block.columns, block.rows, scores, axis=0)
+        _update_from_block(forward, block.rows, block.columns, scores, axis=1)
         visit(block, scores)
     return forward, backward
 
 
-def _take_in(found: Nearest, own: np.ndarray, others: np.ndarray, block: Tensor, axis: int) -> None:
+def _update_from_block(found: Nearest, own: np.ndarray, others: np.ndarray, block: Tensor, axis: int) -> None:
     """Count the scores of a block that beat what is `found`. The `others` lie along `axis`."""
     active = np.flatnonzero(block.amax(dim=axis).cpu().numpy() > found.scores[own, -1])
     taken = block.index_select(1 - axis, torch.as_tensor(active, device=block.device))

@@ -1,10 +1,8 @@
 """Blocked passes over pairs of units, which keep only the high scores and never hold the whole matrix."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
 from cove_lightning.core.scoring.blocks import blocks_of
 from cove_lightning.core.scoring.scores import Units
@@ -80,11 +78,6 @@ class Collector:
         """Hand over all that are held, or as many as the budget allows."""
         edges = concatenate(self._parts, self.floor)
         return edges if self._budget is None else edges.keep_top(self._budget)
-
-
-def score_blocks(rows: Units, columns: Units | None = None) -> Iterator[tuple[np.ndarray, np.ndarray, Tensor]]:
-    """Every block's rows, columns and raw scores, for those who need them all."""
-    return ((block.rows, block.columns, block.scores()) for block in blocks_of(rows, columns))
 
 
 def scan(
@@ -168,15 +161,16 @@ def highest_scores(units: Units, count: int, guess: float = -np.inf) -> np.ndarr
     return scores[-count:]
 
 
-def count_at_least_by_owner(owners: np.ndarray, scores: np.ndarray, asked: np.ndarray, bars: np.ndarray) -> np.ndarray:
+def count_by_owner(owners: np.ndarray, scores: np.ndarray, asked: np.ndarray, cutoffs: np.ndarray) -> np.ndarray:
     """For each i, how many `scores` belong to the owner `asked[i]` and are at least `bars[i]`."""
     if scores.dtype == np.float32:  # cosines, which are integers already
         width = 1 << 26
         held = scores.astype(np.int64) + width // 2
-        wanted = np.ceil(bars.clip(-width // 2)).astype(np.int64) + width // 2
+        wanted = np.ceil(cutoffs.clip(-width // 2)).astype(np.int64) + width // 2
     else:
-        steps, wanted = np.unique(bars, return_inverse=True)
-        width, held = len(steps) + 1, np.searchsorted(steps, scores, side="right")
+        steps, wanted = np.unique(cutoffs, return_inverse=True)
+        width = len(steps) + 1
+        held = np.searchsorted(steps, scores, side="right")
         wanted = wanted + 1
     # One sorted integer key for each score turns every question into one binary search.
     keys = np.sort(owners.astype(np.int64) * width + held)

@@ -48,7 +48,7 @@ class Score:
         return vectors if self.whitening is None else self.whitening.apply(vectors)
 
     def units_from_transformed(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
-        """`units`, from vectors that `mapped` has given."""
+        """`units`, from vectors that `transform` has given."""
         return Units(self, vectors, vectors.new_empty((len(vectors), 0), dtype=torch.float64), is_reference)
 
     def lacks_direction(self, vectors: Tensor) -> np.ndarray:
@@ -175,15 +175,15 @@ def make_score(
         return Score()
     if cohort is None:
         raise ValueError(f"The {name} score needs a `cohort`: samples of identities outside calibration and trials.")
-    options.check_integer("The number of cohort units", len(cohort), options.MIN_COHORT, options.MAX_COHORT)
+    options.check_integer("The number of cohort samples", len(cohort), options.MIN_COHORT, options.MAX_COHORT)
     if name == Whitened.name:
         return Whitened(cohort, is_reference, whitening=stored or Whitening.fit(cohort))
     fewest, where = len(cohort), ""
     if is_reference is not None:
         fewest, where = min(int(is_reference.sum()), int((~is_reference).sum())), " on one side"
-        options.check_integer("The number of cohort units on each side", fewest, options.MIN_COHORT)
+        options.check_integer("The number of cohort samples on each side", fewest, options.MIN_COHORT)
     if top_k is not None and top_k > fewest:
-        raise ValueError(f"cohort_top_k is {top_k}, but the cohort has only {fewest} units{where}.")
+        raise ValueError(f"cohort_top_k is {top_k}, but the cohort has only {fewest} samples{where}.")
     return _SCORES[name](cohort, is_reference, top_k)
 
 

@@ -45,7 +45,8 @@ class Codes:
         """The codes of quantised rows. Every value on the way is an integer that float32 holds."""
         centre = centre_of(vectors) if centre is None else centre
         reach = torch.maximum(vectors.amax(dim=0) - centre, centre - vectors.amin(dim=0)).max()
-        step, codes = max(1, -(-int(reach) // 127)), vectors.new_empty(vectors.shape, dtype=torch.int8)
+        step = max(1, -(-int(reach) // 127))
+        codes = vectors.new_empty(vectors.shape, dtype=torch.int8)
         figures = np.empty((3, len(vectors)))
         for start in range(0, len(vectors), CODED_AT_ONCE):
             rows = slice(start, start + CODED_AT_ONCE)
@@ -71,16 +72,15 @@ def candidates(left: Codes, right: Codes, floors: np.ndarray | float) -> tuple[n
     unit, centre = left.step * right.step, right.centre
     bound = left.errors * right.lengths.max() + (left.lengths + left.errors) * right.errors.max()
     needed = floors - left.along + float(exact.paired_products(centre, centre)) - LENGTH_SAFETY * bound
-    bars = torch.from_numpy(np.floor(needed / unit).clip(-(2**31), 2**31 - 1).astype(np.int32))
-    block = torch._int_mm(left.codes, right.codes.T).add_(
-        torch.from_numpy(np.ceil(right.along / unit).astype(np.int32))
-    )
-    active = (block.amax(dim=1) >= bars).nonzero().flatten()
+    cutoffs = torch.from_numpy(np.floor(needed / unit).clip(-(2**31), 2**31 - 1).astype(np.int32))
+    block = torch._int_mm(left.codes, right.codes.T)
+    block += torch.from_numpy(np.ceil(right.along / unit).astype(np.int32))
+    active = (block.amax(dim=1) >= cutoffs).nonzero().flatten()
     if 2 * len(active) < len(block):
-        block, bars = block[active], bars[active]
+        block, cutoffs = block[active], cutoffs[active]
     else:
         active = torch.arange(len(block), device="cpu")
-    passing = (block >= bars[:, None]).numpy()
+    passing = (block >= cutoffs[:, None]).numpy()
     if RESCORING_COST * np.count_nonzero(passing) > len(left.codes) * len(right.codes):
         return None
     rows, columns = np.divmod(np.flatnonzero(passing).astype(np.int32), len(right.codes))

@@ -46,8 +46,8 @@ class Whitening:
             root = _inverse_root(rows.mul_(((trace or rows.shape[1]) / total) ** 0.5))
         else:
             warn(
-                "All of the cohort's embeddings are equal, so whitening only subtracts them. Give a cohort of many "
-                "identities, and check that the encoder has not collapsed.",
+                "All of the cohort's embeddings are equal, so whitening can only subtract their mean. Give a cohort "
+                "of many identities, and check that the encoder has not collapsed.",
                 InputWarning,
             )
             root = torch.eye(len(mean), dtype=torch.float64, device="cpu")

@@ -4,7 +4,7 @@ import numpy as np
 
 from cove_lightning.core import hashing
 from cove_lightning.core.budgets import Shape, largest_count
-from cove_lightning.core.scoring import pairs
+from cove_lightning.core.scoring import blocks, pairs
 from cove_lightning.core.scoring.scores import Units
 
 RESAMPLES = 200
@@ -21,9 +21,7 @@ def resampled_counts(shape: Shape, seed: int, draw: int) -> np.ndarray:
 def threshold(units: Units, far: float, counts: np.ndarray) -> float:
     """The 95th percentile of the resamples' `quantile` thresholds, each pair weighted by its two counts."""
     shape = units.shape
-    totals = (
-        np.full(len(counts), shape.pairs()) if shape.two_sided else (len(units) ** 2 - (counts**2).sum(axis=1)) // 2
-    )
+    totals = np.full(len(counts), shape.pairs()) if shape.two_sided else (shape.size**2 - (counts**2).sum(axis=1)) // 2
     orders = np.array([largest_count(far, int(total)) + 1 for total in totals])
     depth = 2 * int(orders.max()) + 50
     while True:
@@ -42,7 +40,7 @@ def threshold(units: Units, far: float, counts: np.ndarray) -> float:
             return percentile
         # Ties at the floor are left out of the edges, and may be too many to list.
         if len(edges) < depth // 2:
-            reached = _weight_reaching(units, edges.floor, counts) >= orders
+            reached = _weight_at_least(units, edges.floor, counts) >= orders
             found = np.maximum(found, np.where(reached, edges.floor, -np.inf)).tolist()
             percentile = float(np.quantile(found, BOOTSTRAP_QUANTILE, method="inverted_cdf"))
             if percentile > -np.inf:
@@ -50,10 +48,11 @@ def threshold(units: Units, far: float, counts: np.ndarray) -> float:
         depth *= 8
 
 
-def _weight_reaching(units: Units, bar: float, counts: np.ndarray) -> np.ndarray:
+def _weight_at_least(units: Units, cutoff: float, counts: np.ndarray) -> np.ndarray:
     """For each resample, the total weight of the pairs that score at least `bar`."""
     weights = counts.astype(np.float64)
     total = np.zeros(len(counts))
-    for rows, columns, scores in pairs.score_blocks(units):
-        total += (weights[:, rows] @ (scores >= bar).cpu().numpy() * weights[:, columns]).sum(axis=1)
+    for block in blocks.blocks_of(units):
+        passing = (block.scores() >= cutoff).cpu().numpy()
+        total += (weights[:, block.rows] @ passing * weights[:, block.columns]).sum(axis=1)
     return total

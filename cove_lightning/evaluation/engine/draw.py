@@ -99,7 +99,7 @@ class _GraphCounts:
 
     def between(self, floor: float, ceiling: float) -> np.ndarray:
         start, end = self._trials.count_above(ceiling), self._trials.count_above(floor)
-        return start + np.flatnonzero(self._trials.open_between(start, end, self._draw.tried))
+        return start + np.flatnonzero(self._trials.are_tried(start, end, self._draw.tried))
 
     def count_pairs_at_least(self, trials: np.ndarray) -> np.ndarray:
         return count_at_least(self._draw.highest, self._trials.scores[trials])
@@ -110,48 +110,50 @@ class _GraphCounts:
 
     def load_bounds(self, trials: np.ndarray, floor: float, room: np.ndarray) -> np.ndarray:
         if self._draw.degrees(floor) is None:
-            ends = np.stack([self._trials.probes.take(trials), self._trials.references.take(trials)])
-            # A trial is settled after half of its two rows of scores on average, and a unit takes one whole row.
-            if len(trials) < np.count_nonzero(self._marked(ends)):
-                return self._draw.calibration.load_bounds(
-                    self._draw.cell.units, ends, self._trials.scores[trials], room
-                )
+            ends = self._ends(trials)
+            # Bounding a trial costs about one row of scores, and so does counting a unit. Take whichever are fewer.
+            if len(trials) < np.count_nonzero(self._mask_of(ends)):
+                scores = self._trials.scores[trials]
+                return self._draw.calibration.load_bounds(self._draw.cell.units, ends, scores, room)
         return self.loads_above(trials, floor)
 
     def loads_above(self, trials: np.ndarray, floor: float) -> np.ndarray:
-        probes, references = self._trials.probes.take(trials), self._trials.references.take(trials)
+        ends = self._ends(trials)
         if (degrees := self._draw.degrees(floor)) is None:
             degrees = np.zeros(len(self._draw.cell.population), dtype=np.int64)
-            units = np.flatnonzero(self._marked(np.r_[probes, references]))
+            units = np.flatnonzero(self._mask_of(ends))
             degrees[units] = self._draw.calibration.degrees(self._draw.cell.units[units], floor)
-        return degrees.take(probes) + degrees.take(references)
+        return degrees.take(ends[0]) + degrees.take(ends[1])
 
     def hub_loads(self, trials: np.ndarray, floor: float) -> np.ndarray:
-        asked = np.r_[self._trials.probes.take(trials), self._trials.references.take(trials)]
-        bars, wanted = np.tile(self._trials.scores.take(trials), 2), self._marked(asked)
-        from_graph, loads = self._draw.neighbours_above(floor), np.zeros(len(asked), dtype=np.int64)
-        for owners, scores in [from_graph] if from_graph else self._scanned(wanted, floor):
-            useful = np.flatnonzero(wanted.take(owners) & (scores >= bars.min()))
-            loads += pairs.count_at_least_by_owner(owners.take(useful), scores.take(useful), asked, bars)
+        asked = self._ends(trials).ravel()
+        cutoffs = np.tile(self._trials.scores.take(trials), 2)
+        wanted = self._mask_of(asked)
+        loads = np.zeros(len(asked), dtype=np.int64)
+        from_graph = self._draw.neighbours_above(floor)
+        for owners, scores in [from_graph] if from_graph else self._scan_neighbours(wanted, floor):
+            useful = np.flatnonzero(wanted.take(owners) & (scores >= cutoffs.min()))
+            loads += pairs.count_by_owner(owners.take(useful), scores.take(useful), asked, cutoffs)
         return loads.reshape(2, -1).sum(axis=0)
 
     def lightest_loads(self, trials: np.ndarray) -> np.ndarray:
         units, lightest = self._draw.cell.units, self._draw.calibration.lightest_load
-        parts = np.array_split(trials, -(-len(trials) // UNITS_AT_ONCE))
-        return np.concatenate(
-            [lightest(units[self._trials.probes[some]], units[self._trials.references[some]]) for some in parts]
-        )
+        chunks = np.array_split(self._ends(trials), -(-len(trials) // UNITS_AT_ONCE), axis=1)
+        return np.concatenate([lightest(units[probes], units[references]) for probes, references in chunks])
 
-    def _marked(self, units: np.ndarray) -> np.ndarray:
+    def _ends(self, trials: np.ndarray) -> np.ndarray:
+        return np.stack([self._trials.probes.take(trials), self._trials.references.take(trials)])
+
+    def _mask_of(self, units: np.ndarray) -> np.ndarray:
         marks = np.zeros(len(self._draw.cell.population), dtype=bool)
         marks[units] = True
         return marks
 
-    def _scanned(self, wanted: np.ndarray, floor: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _scan_neighbours(self, wanted: np.ndarray, floor: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """What the graph lacks for the units of a mask, in parts."""
         units, draw = np.flatnonzero(wanted), self._draw
         step = max(UNITS_AT_ONCE, PAIRS_AT_ONCE // max(draw.shape.size, 1))
         for start in range(0, len(units), step):
-            some = units[start : start + step]
-            edges = pairs.scan(draw.cell.units[some], draw.calibration.units, floor=floor)
-            yield some.take(edges.left), edges.scores
+            chunk = units[start : start + step]
+            edges = pairs.scan(draw.cell.units[chunk], draw.calibration.units, floor=floor)
+            yield chunk.take(edges.left), edges.scores

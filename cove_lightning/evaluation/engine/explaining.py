@@ -18,7 +18,6 @@ from cove_lightning.evaluation.engine.scored_trials import GenuineTrials, Impost
 from cove_lightning.evaluation.measurements import ROUNDING
 from cove_lightning.report.records import Diagnostics, LoadAcceptance, Lookalike, Mistakes, Pair, Separation, Tail
 
-LISTED_MISTAKES = 5
 PILOT_UNITS = 400
 # How many trials are read at either end, which keeps the cost the same for data of any size.
 MOST_READ = 20_000
@@ -27,8 +26,7 @@ ZOO_FAR = 1e-2
 MOST_OVERLAP = 0.05
 BINS = 40
 CURVE_FARS = (0.9, 0.7, 0.3, *(float(f"{digit}e-{power}") for power in range(1, 8) for digit in (5, 2, 1)))
-LISTED = 10
-NEAR_IDENTICAL = 0.999
+LISTED_MISTAKES, LISTED_DIAGNOSTICS = 5, 10
 MOST_NEAR_IDENTICAL = 100_000
 LOAD_DRAWS = 50
 LOAD_TRIALS = 1000
@@ -46,9 +44,9 @@ class SortedScores(NamedTuple):
         """Scores in any order that all weigh the same."""
         return cls(np.sort(scores.astype(np.float64))[::-1], np.arange(len(scores) + 1) / len(scores))
 
-    def share_above(self, bars: np.ndarray) -> np.ndarray:
+    def share_above(self, cutoffs: np.ndarray) -> np.ndarray:
         """The share that is strictly over each bar."""
-        return self.shares[len(self.scores) - np.searchsorted(self.scores[::-1], bars, side="right")]
+        return self.shares[len(self.scores) - np.searchsorted(self.scores[::-1], cutoffs, side="right")]
 
 
 def explain(
@@ -67,10 +65,10 @@ def explain(
     curves = [SortedScores(rung.scores, rung.cumulative_far) for rung in rungs]
     lowest = np.arange(len(genuine))[: -MOST_READ - 1 : -1]
     return separation(ranked, curves, fars, cell.units.to_user_scale), Mistakes(
-        false_accepts=_listed(cell, impostors, np.arange(min(len(impostors), MOST_READ))),
-        missed_matches=_listed(cell, genuine, lowest),
-        near_identical=_listed(cell, impostors, _near_identical_trials(cell, impostors)),
-        misfiled=_misfiled(cell, genuine, ranked, impostors, curves[-1]),
+        false_accepts=_list_pairs(cell, impostors, np.arange(min(len(impostors), MOST_READ))),
+        missed_matches=_list_pairs(cell, genuine, lowest),
+        near_identical=_list_pairs(cell, impostors, _near_identical_trials(cell, impostors)),
+        misfiled=_find_misfiled(cell, genuine, ranked, impostors, curves[-1]),
         zoo_index=unit_rates(impostors, impostors.scores[end])[1],
         samples_searched=len(impostors.units),
     )
@@ -83,7 +81,7 @@ def _pilot(cell: Cell) -> ImpostorTrials:
     return ImpostorTrials(cell.population, units, cell.tried, edges)
 
 
-def _listed(cell: Cell, trials: ScoredTrials, order: np.ndarray) -> list[Pair]:
+def _list_pairs(cell: Cell, trials: ScoredTrials, order: np.ndarray) -> list[Pair]:
     """The first few of some trials, with no identity or pair of identities twice."""
     first, second = trials.probe_identity[order], trials.reference_identity[order]
     keys = np.minimum(first, second) * len(cell.population.names) + np.maximum(first, second)
@@ -93,10 +91,10 @@ def _listed(cell: Cell, trials: ScoredTrials, order: np.ndarray) -> list[Pair]:
 def _near_identical_trials(cell: Cell, impostors: ImpostorTrials) -> np.ndarray:
     plain, closest = Score().units(cell.population.vectors), slice(CLOSEST_CHECKED)
     cosines = plain[impostors.probes[closest]].score_pairs(plain[impostors.references[closest]])
-    return np.flatnonzero(plain.to_user_scale(cosines.cpu().numpy()) > NEAR_IDENTICAL)
+    return np.flatnonzero(plain.to_user_scale(cosines.cpu().numpy()) > exact.SAME_SAMPLE_COSINE)
 
 
-def _misfiled(
+def _find_misfiled(
     cell: Cell, genuine: GenuineTrials, ranked: SortedScores, impostors: ImpostorTrials, every: SortedScores
 ) -> list[Pair]:
     """Samples that fit another identity and not their own, each with its closest sample there.
@@ -104,14 +102,14 @@ def _misfiled(
     Two samples of the other outscore the median genuine pair, and all its own pairs are in the lowest quarter.
     """
     median, low = genuine.scores.take(np.searchsorted(ranked.shares, [0.5, 0.75]), mode="clip")
-    doubted = np.zeros(len(cell.population), dtype=bool)
+    suspect = np.zeros(len(cell.population), dtype=bool)
     # Where true matches often score like impostors, such samples are the encoder's fault and not the labels'.
-    doubted[genuine.units] = every.share_above(low) <= MOST_OVERLAP
+    suspect[genuine.units] = every.share_above(low) <= MOST_OVERLAP
     for side in (genuine.probes, genuine.references):
-        doubted[side[: genuine.count_above(low)]] = False
+        suspect[side[: genuine.count_above(low)]] = False
     end = min(impostors.count_above(max(median, impostors.floor)), MOST_READ)
     ends = np.c_[impostors.probes[:end], impostors.references[:end]]
-    at = np.flatnonzero(doubted[ends.ravel()])
+    at = np.flatnonzero(suspect[ends.ravel()])
     sample, other = ends.ravel()[at], ends[:, ::-1].ravel()[at]
     keys = sample.astype(np.int64) * len(cell.population.names) + cell.population.identity[other]
     _, first, counts = np.unique(keys, return_index=True, return_counts=True)
@@ -137,18 +135,18 @@ def separation(
         # A FAR that is under a single pair's share cannot be read.
         if 0 < within < len(holding.scores):
             points[far] = holding.scores[within]
-    bars = np.minimum.accumulate(list(points.values()))
+    cutoffs = np.minimum.accumulate(list(points.values()))
     return Separation(
-        span=(_short(readable(low)), _short(readable(high))),
-        genuine=[_short(share) for share in -np.diff(genuine.share_above(edges))],
-        impostors=[_short(share) for share in -np.diff(whole.share_above(edges))],
+        span=(_rounded(readable(low)), _rounded(readable(high))),
+        genuine=[_rounded(share) for share in -np.diff(genuine.share_above(edges))],
+        impostors=[_rounded(share) for share in -np.diff(whole.share_above(edges))],
         fars=list(points),
-        tars=[round(float(tar), 5) for tar in genuine.share_above(bars)],
-        thresholds=[_short(bar) for bar in readable(bars)],
+        tars=[round(float(tar), 5) for tar in genuine.share_above(cutoffs)],
+        thresholds=[_rounded(cutoff) for cutoff in readable(cutoffs)],
     )
 
 
-def _short(value: np.ndarray) -> float:
+def _rounded(value: np.ndarray) -> float:
     return float(f"{value:.4g}") + 0.0  # the sum turns -0.0 into 0.0
 
 
@@ -158,7 +156,7 @@ def diagnose(cell: Cell, genuine: GenuineTrials, ladder: Ladder, fars: list[floa
     count, near_identical = _scan_near_identical(cell, impostors.units)
     return Diagnostics(
         tails=[_tail(cell, genuine, ladder, far) for far in fars],
-        worst_pairs=name_trials(cell, impostors, slice(LISTED)),
+        worst_pairs=name_trials(cell, impostors, slice(LISTED_DIAGNOSTICS)),
         near_identical_count=count,
         near_identical=near_identical,
         samples_searched=len(impostors.units),
@@ -171,7 +169,7 @@ def _tail(cell: Cell, genuine: GenuineTrials, ladder: Ladder, far: float) -> Tai
     impostors = ladder.rung_for_threshold(far, threshold)
     rates, zoo_index = unit_rates(impostors, threshold)
     order = np.argsort(-rates, kind="stable")
-    worst = order[first_of_each(cell.population.identity[impostors.units[order]])[:LISTED]]
+    worst = order[first_of_each(cell.population.identity[impostors.units[order]])[:LISTED_DIAGNOSTICS]]
     level = cell.level(cell.settings.cove(far))
     error = None if zoo_index is None else relative_error(level, cell.shape, zoo_index)
     return Tail(
@@ -192,9 +190,8 @@ def first_of_each(keys: np.ndarray) -> np.ndarray:
 
 def name_trials(cell: Cell, trials: ScoredTrials, chosen: np.ndarray | slice) -> list[Pair]:
     """Some trials under the user's own names, with their scores on the scale that users know."""
-    return name_pairs(
-        cell, trials.probes[chosen], trials.references[chosen], cell.units.to_user_scale(trials.scores[chosen])
-    )
+    scores = cell.units.to_user_scale(trials.scores[chosen])
+    return name_pairs(cell, trials.probes[chosen], trials.references[chosen], scores)
 
 
 def name_pairs(cell: Cell, first: np.ndarray, second: np.ndarray, scores: np.ndarray) -> list[Pair]:
@@ -214,13 +211,14 @@ def name_pairs(cell: Cell, first: np.ndarray, second: np.ndarray, scores: np.nda
 
 def unit_rates(impostors: ImpostorTrials, threshold: float) -> tuple[np.ndarray, float | None]:
     """Each unit's impostor rate at a threshold, and the zoo index: their variance over their squared mean."""
-    end, population, kept = impostors.count_above(threshold), impostors.population, impostors.kept_by_run.ravel()
+    end = impostors.count_above(threshold)
+    population, kept = impostors.population, impostors.kept_by_run.ravel()
     runs = population.run[impostors.units]
     others = partner_weights(impostors.kept_by_run > 0).ravel()[runs]
     units = np.r_[impostors.probes[:end], impostors.references[:end]]
     against = population.run[np.r_[impostors.references[:end], impostors.probes[:end]]]
-    meetings, hits = np.unique(units * len(kept) + against, return_counts=True)
-    unit, run = np.divmod(meetings, len(kept))
+    unit_runs, hits = np.unique(units * len(kept) + against, return_counts=True)
+    unit, run = np.divmod(unit_runs, len(kept))
     shares = hits / kept[run]
     sums, squares = (np.bincount(unit, each, len(population))[impostors.units] for each in (shares, shares**2))
     rates = sums / np.maximum(others, 1)
@@ -257,8 +255,8 @@ def _scan_near_identical(cell: Cell, units: np.ndarray) -> tuple[int, list[Pair]
     """How many impostor pairs are near-identical by cosine, whatever the score, and the closest of them."""
     plain = Score().units(cell.population.vectors)[units]
     identity = cell.population.identity[units]
-    floor = float(int(NEAR_IDENTICAL * exact.scale(cell.population.vectors.shape[1]) ** 2))
+    floor = float(int(exact.SAME_SAMPLE_COSINE * exact.scale(cell.population.vectors.shape[1]) ** 2))
     edges = pairs.scan(plain, floor=floor, budget=MOST_NEAR_IDENTICAL, identities=(identity, identity))
     count = len(edges) if edges.floor == floor else MOST_NEAR_IDENTICAL
-    edges = edges.select(np.lexsort((edges.right, edges.left, -edges.scores))[: 10 * LISTED])
+    edges = edges.select(np.lexsort((edges.right, edges.left, -edges.scores))[: 10 * LISTED_DIAGNOSTICS])
     return count, name_pairs(cell, units[edges.left], units[edges.right], plain.to_user_scale(edges.scores))

@@ -56,7 +56,7 @@ def tail_collector(cell: Cell, orders: Sequence[int]) -> Collector | None:
     if not (depth := _deepest_fitting(cell, orders, all_pairs)):
         return None
     of_the_ladder = 3 * RUNG_EDGES * cell.shape.pairs() // (2 * all_pairs)
-    return Collector(_pilot_floor(cell, max(depth, of_the_ladder)), _budget(cell))
+    return Collector(_pilot_floor(cell, max(depth, of_the_ladder)), _edge_budget(cell))
 
 
 def build_graph(
@@ -74,14 +74,14 @@ def build_graph(
     """
     identity, rung = cell.population.identity, min(rungs, default=0)
     rung_units = np.empty(0, dtype=np.int64) if ladder is None else ladder.units(rung)
-    drawn, budget = pairs.unique_positions(*cell.draws), _budget(cell)
+    drawn, budget = pairs.unique_positions(*cell.draws), _edge_budget(cell)
     most_scanned = _pairs_between(cell, drawn, pairs.unique_positions(genuine.units, rung_units))
     if not (depth := _deepest_fitting(cell, orders, most_scanned)):
         return None
     floor = _pilot_floor(cell, depth)
     if known is not None:
         impostors = known.drop_genuine(identity, identity)
-        return _square(cell, np.arange(len(identity)), impostors, ladder, rungs, floor)
+        return _square_graph(cell, np.arange(len(identity)), impostors, ladder, rungs, floor)
 
     # The loads of a trial at or under the floor are never asked of the graph.
     above = slice(genuine.count_above(floor))
@@ -98,20 +98,20 @@ def build_graph(
     lowest = floor if sharing is None else min(floor, sharing.floors[rung])
     units = cell.units if len(nodes) == len(identity) else cell.units[nodes]
     edges = pairs.scan(units, floor=lowest, budget=budget, identities=(identity[nodes], identity[nodes]))
-    return _square(cell, nodes, edges, sharing, rungs, floor)
+    return _square_graph(cell, nodes, edges, sharing, rungs, floor)
 
 
-def _square(
+def _square_graph(
     cell: Cell, nodes: np.ndarray, edges: Edges, ladder: Ladder | None, rungs: Sequence[int], floor: float
 ) -> TailGraph:
     """The graph of the impostor pairs among some units above a floor. The ladder takes the rungs that they hold."""
     if ladder is not None:
         for rung in rungs:
-            ladder.adopt(rung, nodes, edges)
+            ladder.reuse_scan(rung, nodes, edges)
     return TailGraph.from_edges(edges.above(floor).renumber(nodes).both_ways(), len(cell.population), square=True)
 
 
-def _budget(cell: Cell) -> int:
+def _edge_budget(cell: Cell) -> int:
     return min(max(LEAST_EDGE_BUDGET, EDGE_BUDGET_PER_SAMPLE * len(cell.population)), MOST_EDGE_BUDGET)
 
 
@@ -121,7 +121,7 @@ def _deepest_fitting(cell: Cell, orders: Sequence[int], scanned: int) -> int:
         return 0
     # Draws differ in how deep they reach, the more so the smaller the order.
     depths = [order + order // 2 + 10 for order in orders]
-    return max((each for each in depths if scanned * min(1, each / calibration_pairs) <= _budget(cell)), default=0)
+    return max((each for each in depths if scanned * min(1, each / calibration_pairs) <= _edge_budget(cell)), default=0)
 
 
 def _pilot_floor(cell: Cell, depth: int) -> float:

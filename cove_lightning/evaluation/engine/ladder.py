@@ -84,13 +84,12 @@ class Ladder:
         """Whether the oracle saw only a part of the trials."""
         return self.rung_for_level(far, self._level(far)).sampled
 
-    def adopt(self, rung: int, units: np.ndarray, edges: Edges) -> None:
+    def reuse_scan(self, rung: int, units: np.ndarray, edges: Edges) -> None:
         """Take a rung from a scan over `units`, a superset of its own, if that scan went deep enough."""
         if edges.floor <= self.floors[rung] and rung not in self._trials:
             position = np.full(len(self._cell.population), -1, dtype=np.int32)
             position[self.units(rung)] = np.arange(self._sizes[rung])
-            position, edges = position[units], edges.above(self.floors[rung])
-            moved = edges.renumber(position)
+            moved = edges.above(self.floors[rung]).renumber(position[units])
             self._keep(rung, moved.select((moved.left >= 0) & (moved.right >= 0)).keep_top(4 * self._edges))
 
     def _level(self, far: float) -> float:

@@ -57,7 +57,7 @@ def run_draws(
     tallies = {rule: GroupTally(cell) for rule in tally}
     rungs = sorted({ladder.first_rung(rule.far) for rule in rules}) if ladder else []
     graph = build_graph(cell, cell.depths(rules), genuine, ladder, rungs, known)
-    lowest = np.inf  # of the deepest calibration scores so far, over which the next draw's most often lies
+    lowest = np.inf  # the lowest calibration score that a draw has read so far: a good guess for the next draw
     for index, shape in enumerate(cell.shapes):
         deepest = max(rule.depth(shape) for rule in rules)
         draw = Draw(cell, index, graph, ladder, deepest, lowest if lowest < np.inf else -np.inf)

@@ -36,13 +36,13 @@ def reweight_tars(done: DrawResults, rules: Sequence[Rule]) -> dict[float, Rewei
     if ladder is None or (apart and identity_pairs(cell.population.run_counts[cell.calibrating] > 0)):
         ladder = Ladder(cell, cell.calibrating)
     return {
-        rule.far: _reweighted(done, ladder, rule.far, done.series[rule].thresholds)
+        rule.far: _reweight_one_far(done, ladder, rule.far, done.series[rule].thresholds)
         for rule in rules
         if np.isfinite(done.series[rule].tar).any()
     }
 
 
-def _reweighted(done: DrawResults, ladder: Ladder, far: float, thresholds: np.ndarray) -> Reweighted:
+def _reweight_one_far(done: DrawResults, ladder: Ladder, far: float, thresholds: np.ndarray) -> Reweighted:
     genuine = done.genuine
     impostors = ladder.rung_for_threshold(far, thresholds.min())
     places = impostors.cumulative_far[[impostors.count_above(threshold) for threshold in thresholds]]
@@ -54,8 +54,8 @@ def _reweighted(done: DrawResults, ladder: Ladder, far: float, thresholds: np.nd
     for index in range(RESAMPLES):
         weight = _weight(done.cell.population, index)
         tail = np.cumsum(impostors.weights[:end] * weight[probes] * weight[references])
-        bars = np.searchsorted(tail, places * impostors.identity_pairs(weight), side="right")
+        positions = np.searchsorted(tail, places * impostors.identity_pairs(weight), side="right")
         so_far = np.r_[0, np.cumsum(genuine.weights * weight[genuine.probe_identity])]
-        accepted[index] = np.mean(so_far[passed[bars]] * (thresholds < np.inf))
+        accepted[index] = np.mean(so_far[passed[positions]] * (thresholds < np.inf))
         tried[index] = weight[genuine.members].sum()
     return Reweighted(accepted, tried)

@@ -54,6 +54,7 @@ class ScoredTrials:
         self._ascending = -self.scores
         run = np.cumsum(np.diff(self.scores, prepend=self.scores[:1]) != 0)
         low, high = np.minimum(edges.left, edges.right)[order], np.maximum(edges.left, edges.right)[order]
+        # One integer of (tie run, lower unit, higher unit) sorts far faster than three columns.
         bits = len(units).bit_length()
         keys = np.sort((run << bits | low) << bits | high)
         mask = (1 << bits) - 1
@@ -70,7 +71,7 @@ class ScoredTrials:
         """How many trials score strictly above a threshold, which must not be under the floor."""
         return int(np.searchsorted(self._ascending, -threshold))
 
-    def open_between(self, start: int, end: int, tried: np.ndarray) -> np.ndarray:
+    def are_tried(self, start: int, end: int, tried: np.ndarray) -> np.ndarray:
         """Which trials of a range have both identities among those tried in a draw."""
         return tried.take(self.probe_identity[start:end]) & tried.take(self.reference_identity[start:end])
 
@@ -133,7 +134,8 @@ class ImpostorTrials(ScoredTrials):
     def __init__(self, population: Population, units: np.ndarray, eligible: np.ndarray, edges: Edges) -> None:
         super().__init__(population, units, eligible, edges)
         self.kept_by_run = population.count_by_run(units)
-        kept, self._present = self.kept_by_run.ravel(), self.kept_by_run[self.members] > 0
+        self._present = self.kept_by_run[self.members] > 0
+        kept = self.kept_by_run.ravel()
         self.weights = 1 / (kept[population.run[self.probes]] * kept[population.run[self.references]])
 
     def identity_pairs(self, weights: np.ndarray | None = None) -> float:
@@ -150,11 +152,9 @@ class ImpostorTrials(ScoredTrials):
         if not (total := self.identity_pairs(tried)):
             return [np.nan] * len(accepted)
         end = max(each.end for each in accepted)
-        weights = self.weights[:end] * self.open_between(0, end, tried)
-        return [
-            float((weights[: each.end] * each.mask() if len(each.rejected) else weights[: each.end]).sum()) / total
-            for each in accepted
-        ]
+        weights = self.weights[:end] * self.are_tried(0, end, tried)
+        kept = (weights[: each.end] * each.mask() if len(each.rejected) else weights[: each.end] for each in accepted)
+        return [float(each.sum()) / total for each in kept]
 
     def influences(self, threshold: float) -> np.ndarray:
         """How far each member pulls the FAR at a threshold, as its term in a mean over the members."""

@@ -51,15 +51,11 @@ class Series:
 
     def _shared_far_error(self) -> float:
         """Nested rungs err together, so their errors add."""
-        shared = 0.0
+        shared, measured = 0.0, sum(map(len, self.rungs.values()))
         for impostors, draws in self.rungs.items():
             if impostors.sampled:
                 typical = np.sort(self.thresholds[draws])[(len(draws) - 1) // 2]
-                shared += (
-                    len(draws)
-                    / sum(map(len, self.rungs.values()))
-                    * impostors.sampling_error(impostors.influences(typical))
-                )
+                shared += len(draws) / measured * impostors.sampling_error(impostors.influences(typical))
         return shared
 
 
@@ -92,7 +88,7 @@ class GroupTally:
 
     def add(self, impostors: ImpostorTrials, accepted: Accepted, tried: np.ndarray) -> None:
         """Count one draw."""
-        taken = np.flatnonzero(accepted.mask() & impostors.open_between(0, accepted.end, tried))
+        taken = np.flatnonzero(accepted.mask() & impostors.are_tried(0, accepted.end, tried))
         weights, groups = impostors.weights[taken], len(self._names)
         first, second = self._group[impostors.probe_identity[taken]], self._group[impostors.reference_identity[taken]]
         # With one side, either end of a pair may be its probe.

@@ -34,14 +34,14 @@ def variation(cell: Cell, series: Series) -> Variation | None:
     rates = series.member_tar_sums[seen] / series.member_draws[seen]
     own = np.zeros(len(cell.population.names))
     own[series.genuine.members[seen]] = (rates - rates.mean()) / np.sqrt(count * max(count - 1, 1))
-    added, through_bar = _through_the_bar(cell, series, own) if series.rungs else (0.0, 0.0)
+    added, through_threshold = _threshold_variance(cell, series, own) if series.rungs else (0.0, 0.0)
     # Where a few look-alikes make most of the variance, it is known no better than from so few identities.
-    squares = (own + through_bar) ** 2
+    squares = (own + through_threshold) ** 2
     freedom = float(squares.sum() ** 2 / np.sum(squares**2)) if squares.any() else count - 1
     return Variation(float(np.sqrt(max(np.sum(own**2) + added, 0))), count, max(freedom, LEAST_FREEDOM))
 
 
-def _through_the_bar(cell: Cell, series: Series, own: np.ndarray) -> tuple[float, np.ndarray | float]:
+def _threshold_variance(cell: Cell, series: Series, own: np.ndarray) -> tuple[float, np.ndarray | float]:
     """What the bar adds to the variance, its covariance with each identity's `own` pull included; and its pulls."""
     impostors = max(series.rungs, key=lambda rung: len(series.rungs[rung]))
     counts = np.array([impostors.count_above(max(each, impostors.floor)) for each in series.thresholds])
@@ -49,20 +49,20 @@ def _through_the_bar(cell: Cell, series: Series, own: np.ndarray) -> tuple[float
     if not places.any():
         return 0.0, 0.0
     end = int(np.clip(np.searchsorted(impostors.cumulative_far, places.mean()), 1, counts.max()))  # a mean is rounded
-    bar = float(np.nextafter(impostors.scores[end - 1], -np.inf))
-    far = impostors.cumulative_far[impostors.count_above(bar)]
-    pulls = impostors.influences(bar) / (len(impostors.members) * far)
+    threshold = float(np.nextafter(impostors.scores[end - 1], -np.inf))
+    far = impostors.cumulative_far[impostors.count_above(threshold)]
+    influences = impostors.influences(threshold) / (len(impostors.members) * far)
     # The rung may hold fewer identities than calibrate, or others.
     ratio = len(impostors.members) / max(len(cell.calibrating), 1)
-    relative, shared = ratio * np.sum(pulls**2), np.sum(pulls * own[impostors.members])
+    relative, shared = ratio * np.sum(influences**2), np.sum(influences * own[impostors.members])
     if cell.settings.split != "random":
         pool = identity_pairs(cell.population.run_counts[cell.calibrating] > 0)
         # The luck of single pairs grows with the square of that ratio.
         relative, shared = relative + max(1 / max(pool, 1) - ratio / impostors.identity_pairs(), 0) / far, 0
     span = float(np.clip(np.sqrt(relative), LEAST_SPAN, MOST_SPAN))
     slope = _slope(series.genuine, impostors, places, span)
-    through_bar = np.bincount(impostors.members, -slope * ratio**0.5 * pulls, len(own))
-    return float(slope**2 * relative - 2 * slope * shared), through_bar
+    through_threshold = np.bincount(impostors.members, -slope * ratio**0.5 * influences, len(own))
+    return float(slope**2 * relative - 2 * slope * shared), through_threshold
 
 
 def _slope(genuine: GenuineTrials, impostors: ImpostorTrials, places: np.ndarray, span: float) -> float:
@@ -70,6 +70,6 @@ def _slope(genuine: GenuineTrials, impostors: ImpostorTrials, places: np.ndarray
     reached = places[places > 0]
     ends = np.minimum(reached * np.exp([[-span], [span]]), impostors.cumulative_far[-1])
     after = np.searchsorted(impostors.cumulative_far, ends, side="right") - 1
-    bars = np.where(after < len(impostors), impostors.scores.take(after, mode="clip"), impostors.floor)
-    low, high = genuine.cumulative_tar[len(genuine) - np.searchsorted(genuine.scores[::-1], bars, side="right")]
+    thresholds = np.where(after < len(impostors), impostors.scores.take(after, mode="clip"), impostors.floor)
+    low, high = genuine.cumulative_tar[len(genuine) - np.searchsorted(genuine.scores[::-1], thresholds, side="right")]
     return float(np.sum((high - low) / np.log(ends[1] / ends[0])) / len(places))

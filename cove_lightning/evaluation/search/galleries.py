@@ -36,7 +36,7 @@ class Search:
     tried: np.ndarray
 
     def __post_init__(self) -> None:
-        most = min(len(self._with_reference), len(self.tried) - (2 if self._spares_strangers else 1))
+        most = min(len(self._with_reference), len(self.tried) - (2 if self._holds_out_strangers else 1))
         if not 1 <= self.size <= most:
             advice = f"Set `gallery_size={most}` or less." if most > 0 else "Add identities."
             raise ValueError(
@@ -52,8 +52,8 @@ class Search:
 
     def rule(self, fpir: float) -> SearchRule:
         """The rule that a gallery would take."""
-        if self._spares_strangers or self.settings.split != "random":
-            strangers = (len(self.tried) - self.size) // 2 if self._spares_strangers else len(self.calibrating)
+        if self._holds_out_strangers or self.settings.split != "random":
+            strangers = (len(self.tried) - self.size) // 2 if self._holds_out_strangers else len(self.calibrating)
             return choose_search_rule(fpir, self.settings.confidence, strangers=strangers)
         return choose_search_rule(fpir, probed=self.size, sole_samples=not self.population.two_sided)
 
@@ -67,22 +67,21 @@ class Search:
         return self.tried[self.population.run_counts[self.tried, -1] > 0]
 
     @property
-    def _spares_strangers(self) -> bool:
+    def _holds_out_strangers(self) -> bool:
         return self.settings.confidence is not None and self.settings.split == "random"
 
     def _draw(self, index: int) -> SearchDraw:
-        population, tickets = self.population, hashing.derive_keys(self.population.keys, "gallery", index)
-        chosen = np.sort(
-            self._with_reference[np.argpartition(tickets[self._with_reference], self.size - 1)[: self.size]]
-        )
-        enrolled = population.pick_units(chosen, tickets[chosen], references=True)
+        population, eligible = self.population, self._with_reference
+        keys = hashing.derive_keys(population.keys, "gallery", index)
+        chosen = np.sort(eligible[np.argpartition(keys[eligible], self.size - 1)[: self.size]])
+        enrolled = population.pick_units(chosen, keys[chosen], references=True)
         others = np.setdiff1d(self.tried, chosen, assume_unique=True)
         if self.settings.split != "random":
             chosen = self.calibrating
-        elif self._spares_strangers:
-            halves = np.split(others[np.argsort(hashing.derive_keys(tickets[others], "strangers"))], [len(others) // 2])
+        elif self._holds_out_strangers:
+            halves = np.split(others[np.argsort(hashing.derive_keys(keys[others], "strangers"))], [len(others) // 2])
             chosen, others = map(np.sort, halves)
         elif not population.two_sided:
             return SearchDraw(enrolled, enrolled, others)
-        probes = population.pick_units(chosen, hashing.derive_keys(tickets[chosen], "probe"), references=False)
+        probes = population.pick_units(chosen, hashing.derive_keys(keys[chosen], "probe"), references=False)
         return SearchDraw(enrolled, probes[probes >= 0], others)

@@ -8,7 +8,7 @@ import torch
 
 from cove_lightning.core.population import Population
 from cove_lightning.core.rules.best_score import SearchRule
-from cove_lightning.core.scoring import pairs
+from cove_lightning.core.scoring import blocks, pairs
 from cove_lightning.core.scoring.calibration_set import kth_highest
 from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.core.scoring.scores import Units
@@ -23,7 +23,7 @@ LEAST_PROBES = 20_000
 
 
 @dataclass(frozen=True)
-class _Best:
+class _BestScores:
     """For every unit as a probe in one draw: its best score against other identities, and against its own.
 
     Scores at or under the graph's floor are -inf, and so is one's own where another identity beats it.
@@ -49,38 +49,39 @@ def measure_search(
         return {}
     most_counted = max(len(draw.calibrating[: rule.most_counted]) for draw in draws for rule in depths)
     references = pairs.unique_positions(*(draw.enrolled for draw in draws))
-    probes, left_out = _probes(population, search.tried, len(references))
+    probes, left_out = _sample_probes(population, search.tried, len(references))
     asked = pairs.unique_positions(probes, *(draw.calibrating[:most_counted] for draw in draws))
     # Draws differ in how deep they reach, the more so the smaller the order.
     floor = min(
-        _floor(population, units, draw, {rule: 3 * max(each) // 2 + 10 for rule, each in depths.items()})
+        _find_floor(population, units, draw, {rule: 3 * max(each) // 2 + 10 for rule, each in depths.items()})
         for draw in draws[: graph.PILOT_DRAWS]
     )
     if tail is not None and tail.floor <= floor:
         shared = TailGraph.from_edges(tail.above(floor).both_ways(), len(units))
     else:
-        shared = _graph(units, references, asked, floor, graph.MOST_EDGE_BUDGET // 2)
+        shared = _scan(units, references, asked, floor, graph.MOST_EDGE_BUDGET // 2)
 
     rates = {rule: np.full((3, len(draws)), np.nan) for rule in depths}
     weights = reweighting.weights(population) if reweight else None
     reweighted: dict[SearchRule, list[np.ndarray]] = {rule: [] for rule in depths}
     for index, draw in enumerate(draws):
-        best, orders = _best(population, draw, shared), {rule: each[index] for rule, each in depths.items()}
-        floor = shared.floor
+        orders = {rule: each[index] for rule, each in depths.items()}
+        best, floor = _best_scores(population, draw, shared), shared.floor
+        # Where the shared graph is too shallow for this draw's thresholds, the draw gets a deeper one of its own.
         is_short = min(_threshold(best, draw, rule, order) for rule, order in orders.items()) < max(floor, -1e300)
-        if is_short and (floor == -np.inf or _floor(population, units, draw, orders) != floor):
-            floor = _floor(population, units, draw, {rule: 2 * order + 10 for rule, order in orders.items()})
-            best = _best(population, draw, _graph(units, draw.enrolled, asked, floor, None))
-        known, strangers = _trials(population, draw, probes)
+        if is_short and (floor == -np.inf or _find_floor(population, units, draw, orders) != floor):
+            floor = _find_floor(population, units, draw, {rule: 2 * order + 10 for rule, order in orders.items()})
+            best = _best_scores(population, draw, _scan(units, draw.enrolled, asked, floor, None))
+        mated, strangers = _split_probes(population, draw, probes)
         for rule, order in orders.items():
             threshold = max(_threshold(best, draw, rule, order), floor)  # it is the floor itself where scores tie
-            right = best.own[known] > threshold
-            wrong = (best.other[known] > threshold) & ~right
-            outcomes = ((known, right), (strangers, best.other[strangers] > threshold), (known, wrong))
+            right = best.own[mated] > threshold
+            wrong = (best.other[mated] > threshold) & ~right
+            outcomes = ((mated, right), (strangers, best.other[strangers] > threshold), (mated, wrong))
             rates[rule][:, index] = [_mean_over_identities(population, *each) for each in outcomes]
-            if weights is not None and len(known):
+            if weights is not None and len(mated):
                 calibrating = draw.calibrating[: rule.most_counted]
-                reweighted[rule].append(_reweighted_dir(population, weights, best, calibrating, order, known))
+                reweighted[rule].append(_reweighted_dir(population, weights, best, calibrating, order, mated))
         advance(1)
 
     def rate(by_draw: np.ndarray) -> Rate:
@@ -94,7 +95,7 @@ def measure_search(
     }
 
 
-def _probes(population: Population, identities: np.ndarray, references: int) -> tuple[np.ndarray, float]:
+def _sample_probes(population: Population, identities: np.ndarray, references: int) -> tuple[np.ndarray, float]:
     """The units that are tried, and the share that is left out."""
     is_probe = np.ones(len(population), dtype=bool) if population.is_reference is None else ~population.is_reference
     units = population.sample_evenly(identities, scored_trials.MOST_SAMPLES_EACH, len(population))
@@ -102,7 +103,7 @@ def _probes(population: Population, identities: np.ndarray, references: int) -> 
     return np.sort(units), 1 - len(units) / max(int(population.run_counts[identities, 0].sum()), 1)
 
 
-def _floor(population: Population, units: Units, draw: SearchDraw, orders: dict[SearchRule, int]) -> float:
+def _find_floor(population: Population, units: Units, draw: SearchDraw, orders: dict[SearchRule, int]) -> float:
     """A score strictly under each rule's calibration score of some order, or the highest if it ties down to there."""
     calibrating = max((draw.calibrating[: rule.most_counted] for rule in orders), key=len)
     scores = _calibration_scores(population, units, draw, calibrating)
@@ -116,18 +117,19 @@ def _calibration_scores(population: Population, units: Units, draw: SearchDraw, 
     """Each calibrating unit's best score against the other enrolled identities, found directly."""
     best = np.full(len(calibrating), -np.inf)
     own, owners = population.identity[calibrating], population.identity[draw.enrolled]
-    for rows, columns, block in pairs.score_blocks(units[calibrating], units[draw.enrolled]):
-        _, down, across = np.intersect1d(own[rows], owners[columns], assume_unique=True, return_indices=True)
-        block[torch.from_numpy(down), torch.from_numpy(across)] = -torch.inf
-        best[rows] = np.maximum(best[rows], block.amax(dim=1).cpu().numpy())
+    for block in blocks.blocks_of(units[calibrating], units[draw.enrolled]):
+        rows, scores = block.rows, block.scores()
+        _, down, across = np.intersect1d(own[rows], owners[block.columns], assume_unique=True, return_indices=True)
+        scores[torch.from_numpy(down), torch.from_numpy(across)] = -torch.inf
+        best[rows] = np.maximum(best[rows], scores.amax(dim=1).cpu().numpy())
     return best
 
 
-def _graph(units: Units, references: np.ndarray, probes: np.ndarray, floor: float, budget: int | None) -> TailGraph:
+def _scan(units: Units, references: np.ndarray, probes: np.ndarray, floor: float, budget: int | None) -> TailGraph:
     return TailGraph.from_edges(pairs.scan_between(units, references, probes, floor, budget, None), len(units))
 
 
-def _best(population: Population, draw: SearchDraw, scores: TailGraph) -> _Best:
+def _best_scores(population: Population, draw: SearchDraw, scores: TailGraph) -> _BestScores:
     rows = scores.matrix[draw.enrolled].tocoo()
     probes, enrolled, values = rows.col, population.identity[draw.enrolled[rows.row]], rows.data.astype(np.float64)
     other, own = np.full((2, len(population)), -np.inf)
@@ -135,23 +137,24 @@ def _best(population: Population, draw: SearchDraw, scores: TailGraph) -> _Best:
     own[probes[genuine]] = values[genuine]
     np.maximum.at(other, probes[~genuine], values[~genuine])
     # Identities are numbered by key, and a tie goes to the lower one.
-    own[probes[(values > own[probes]) | ((values == own[probes]) & (enrolled < population.identity[probes]))]] = -np.inf
-    return _Best(other, own)
+    wins_tie = (values == own[probes]) & (enrolled < population.identity[probes])
+    own[probes[(values > own[probes]) | wins_tie]] = -np.inf
+    return _BestScores(other, own)
 
 
-def _threshold(best: _Best, draw: SearchDraw, rule: SearchRule, order: int) -> float:
+def _threshold(best: _BestScores, draw: SearchDraw, rule: SearchRule, order: int) -> float:
     return kth_highest(np.sort(best.other[draw.calibrating[: rule.most_counted]]), order)
 
 
-def _trials(population: Population, draw: SearchDraw, probes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _split_probes(population: Population, draw: SearchDraw, probes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The probes of enrolled identities, less the enrolled sample and its session, and those of strangers."""
     reference = np.full(len(population.names), -1)
     reference[population.identity[draw.enrolled]] = draw.enrolled
     own = reference[population.identity[probes]]
-    known = (own >= 0) & (own != probes)
+    mated = (own >= 0) & (own != probes)
     for label in population.separators:
-        known &= label[own] != label[probes]
-    return probes[known], probes[np.isin(population.identity[probes], draw.strangers)]
+        mated &= label[own] != label[probes]
+    return probes[mated], probes[np.isin(population.identity[probes], draw.strangers)]
 
 
 def _shares(population: Population, probes: np.ndarray) -> np.ndarray:
@@ -165,7 +168,12 @@ def _mean_over_identities(population: Population, probes: np.ndarray, outcomes: 
 
 
 def _reweighted_dir(
-    population: Population, weights: np.ndarray, best: _Best, calibrating: np.ndarray, order: int, known: np.ndarray
+    population: Population,
+    weights: np.ndarray,
+    best: _BestScores,
+    calibrating: np.ndarray,
+    order: int,
+    mated: np.ndarray,
 ) -> np.ndarray:
     """The DIR under each reweighting of the identities. The threshold keeps its place among the calibration scores."""
     if not order:
@@ -175,5 +183,5 @@ def _reweighted_dir(
     places = (mass < mass[:, -1:] * (order - 0.5) / len(ranked)).sum(axis=1)
     # Scores under the graph's floor are unknown, and the lowest that is known stands in for them.
     thresholds = best.other[ranked[np.minimum(places, max(np.isfinite(best.other[ranked]).sum() - 1, 0))]]
-    own = weights[:, population.identity[known]] * _shares(population, known).astype(np.float32)
-    return (own * (best.own[known] > thresholds[:, None])).sum(axis=1) / own.sum(axis=1)
+    own = weights[:, population.identity[mated]] * _shares(population, mated).astype(np.float32)
+    return (own * (best.own[mated] > thresholds[:, None])).sum(axis=1) / own.sum(axis=1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import hashing
-from cove_lightning.core.scoring import blocks, pairs
+from cove_lightning.core.scoring import blocks
 from cove_lightning.core.scoring.pairs import Collector, Edges
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.measurements import StandardMetrics
@@ -40,13 +40,12 @@ def measure_standard(
     if not layout.impostor_pairs:
         return None, None
     ranks = Ranks(cell.population, cell.units, layout.queries, layout.references)
-    if not len(ranks.bars):
+    if not len(ranks.match_scores):
         return None, None
     tail = tail if layout.triangular else None
     # Where every sample is a query, each pair is a match of both its samples.
-    genuine, tally = np.sort(ranks.bars)[:: 1 + layout.triangular].copy(), None
-    if set(names) & set(PAIR_METRICS):
-        tally = _tally(cell, layout, genuine, names)
+    genuine = np.sort(ranks.match_scores)[:: 1 + layout.triangular].copy()
+    tally = _make_tally(cell, layout, genuine, names) if set(names) & set(PAIR_METRICS) else None
     deep = "map" in names or "map_at_r" in names
     is_ranked = deep or any(map(rank_of, names))
     done = 0
@@ -60,7 +59,7 @@ def measure_standard(
         before, done = done, min(done + block.numel(), layout.pairs)
         advance(STEPS * done // layout.pairs - STEPS * before // layout.pairs)
 
-    values = _settled(tally, layout, genuine, settings, names) if tally else {}
+    values = _read_metrics(tally, layout, genuine, settings, names) if tally else {}
     values |= {name: ranks.share_within(rank) for name in names if (rank := rank_of(name))}
     values |= {"map": ranks.mean_average_precision()} if "map" in names else {}
     values |= {"map_at_r": ranks.map_at_r()} if "map_at_r" in names else {}
@@ -100,7 +99,8 @@ class _Layout:
         """Positions among the queries and among the references, and their scores. Within an identity those are -inf."""
         units, identity = replace(self._cell.units, is_reference=None), self._cell.population.identity
         queries = units if len(self.queries) == len(units) else units[self.queries]
-        for rows, columns, block in pairs.score_blocks(queries, None if self.triangular else units[self.references]):
+        for each in blocks.blocks_of(queries, None if self.triangular else units[self.references]):
+            rows, columns, block = each.rows, each.columns, each.scores()
             if tail:
                 high = Edges(*blocks.entries_above(block, tail.floor), tail.floor)
                 tail.add(high.renumber(self.queries[rows], self.references[columns]))
@@ -115,7 +115,7 @@ def _on_host(block: Tensor, tally: Tally) -> np.ndarray:
     return (block if block.is_cpu else block[block >= tally.lowest].cpu()).numpy()
 
 
-def _tally(cell: Cell, layout: _Layout, genuine: np.ndarray, names: Collection[str]) -> Tally:
+def _make_tally(cell: Cell, layout: _Layout, genuine: np.ndarray, names: Collection[str]) -> Tally:
     if layout.impostor_pairs <= FEW_PAIRS:
         return Tally(genuine, [full_window(genuine.dtype)])
     pilot = curves.pilot_scores(cell, layout.queries, layout.references)
@@ -124,7 +124,7 @@ def _tally(cell: Cell, layout: _Layout, genuine: np.ndarray, names: Collection[s
     return Tally(genuine, curves.windows_for(genuine, pilot, fars, "eer" in names, weights))
 
 
-def _settled(
+def _read_metrics(
     tally: Tally, layout: _Layout, genuine: np.ndarray, settings: Settings, names: Collection[str]
 ) -> dict[str, float]:
     with suppress(NotCounted):

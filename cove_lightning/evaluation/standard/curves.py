@@ -112,15 +112,15 @@ class Tally:
             if count < len(scores) // self.SPARSE:  # the higher windows need no others
                 scores = scores.take(np.flatnonzero(over))
             if sum(map(len, self._held[index])) > self.HELD:
-                self._settle(index)
+                self._flush(index)
 
     def curve(self, impostor_count: int) -> Curve:
         """The curve, once all the impostors are added."""
         false_accepts, true_accepts, gaps = [np.zeros(1, dtype=np.int64)], [np.zeros(1, dtype=np.int64)], []
         for index, steps in enumerate(self._steps):
-            self._settle(index)
+            self._flush(index)
             false_accepts.append(self._counts[index][::-1].ravel())
-            true_accepts.append(_over_and_reaching(self._genuine, steps)[::-1].ravel())
+            true_accepts.append(_count_above_and_at_least(self._genuine, steps)[::-1].ravel())
             gaps.append(np.arange(2 * len(steps)) == 0)
         false, true = np.concatenate([*false_accepts, [impostor_count]]), np.r_[*true_accepts, len(self._genuine)]
         # Where only one count moves, the curve is straight, and so nothing is missing.
@@ -131,15 +131,15 @@ class Tally:
         steps = np.concatenate([ends[:1], self._genuine[start:end], ends[1:]])
         return steps[np.r_[True, steps[1:] != steps[:-1]]]
 
-    def _settle(self, index: int) -> None:
+    def _flush(self, index: int) -> None:
         if self._held[index]:
             scores = np.concatenate(self._held[index])
             self._held[index].clear()
             scores.sort()
-            self._counts[index] += _over_and_reaching(scores, self._steps[index])
+            self._counts[index] += _count_above_and_at_least(scores, self._steps[index])
 
 
-def _over_and_reaching(ascending: np.ndarray, steps: np.ndarray) -> np.ndarray:
+def _count_above_and_at_least(ascending: np.ndarray, steps: np.ndarray) -> np.ndarray:
     return len(ascending) - np.c_[np.searchsorted(ascending, steps, "right"), np.searchsorted(ascending, steps)]
 
 

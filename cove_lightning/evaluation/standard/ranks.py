@@ -11,7 +11,7 @@ from cove_lightning.core.scoring.scores import Units
 QUERIES_AT_ONCE = 128
 REFERENCES_AT_ONCE = 8192
 VALUES_AT_ONCE = 1 << 22
-# Sorting a query's scores takes about as long as comparing them with this many bars.
+# Sorting a query's scores takes about as long as comparing them with this many cutoffs.
 SORT_COST = 10
 # Copying out one row in so many costs as much as comparing them all.
 FEW_ROWS = 8
@@ -27,17 +27,17 @@ class Ranks:
     def __init__(self, population: Population, units: Units, queries: np.ndarray, references: np.ndarray) -> None:
         """Queries and references are ascending units, which puts each identity's together."""
         step = int(np.clip(VALUES_AT_ONCE // len(references), 1, QUERIES_AT_ONCE))
-        owners, bars, sizes = population.identity[references], [], []
+        owners, scores, sizes = population.identity[references], [], []
         for start in range(0, len(queries), step):
             part = queries[start : start + step]
             own = population.identity[part]
             near = references[np.searchsorted(owners, own[0]) : np.searchsorted(owners, own[-1], side="right")]
-            matches = _matches(population, units, part, near[np.isin(population.identity[near], own)])
-            bars.append(matches[matches < np.inf])
+            matches = _match_scores(population, units, part, near[np.isin(population.identity[near], own)])
+            scores.append(matches[matches < np.inf])
             sizes.append((matches < np.inf).sum(axis=1))
-        self.bars, self._sizes = np.concatenate(bars), np.concatenate(sizes)
+        self.match_scores, self._sizes = np.concatenate(scores), np.concatenate(sizes)
         self._starts = self._sizes.cumsum() - self._sizes
-        self._reaching = np.zeros(len(self.bars), dtype=np.int32)
+        self._impostors_ahead = np.zeros(len(self.match_scores), dtype=np.int32)
         self._memory = blocks.Scratch()
 
     @property
@@ -50,59 +50,60 @@ class Ranks:
         best, starts = impostors.amax(dim=1).cpu().numpy(), self._starts[queries]
         if not deep:
             tops = starts + self._sizes[queries] - 1
-            rows = np.flatnonzero((tops >= starts) & (best >= self.bars[tops]))
+            rows = np.flatnonzero((tops >= starts) & (best >= self.match_scores[tops]))
             self._count(impostors, rows, tops[rows])
             return
-        at_stake = _count_up_to(self.bars, starts, self._sizes[queries], best, "right")
-        # Each query's lowest bars are compared with the whole block, and the queries that have more are sorted.
+        outscored = _search_runs(self.match_scores, starts, self._sizes[queries], best, "right")
+        # Each query's lowest matches are compared with the whole block. Queries with more matches are sorted instead.
         choices = np.arange(SORT_COST + 1)
-        layers = int(np.argmin(choices + SORT_COST * (at_stake > choices[:, None]).mean(axis=1)))
+        layers = int(np.argmin(choices + SORT_COST * (outscored > choices[:, None]).mean(axis=1)))
         for layer in range(layers):
-            rows = np.flatnonzero(at_stake > layer)
+            rows = np.flatnonzero(outscored > layer)
             self._count(impostors, rows, starts[rows] + layer)
-        if len(rest := np.flatnonzero(at_stake > layers)):
-            scores, counts = _rows(impostors, rest).cpu().numpy(), at_stake[rest] - layers
+        if len(rest := np.flatnonzero(outscored > layers)):
+            scores, counts = _rows(impostors, rest).cpu().numpy(), outscored[rest] - layers
             scores.sort(axis=1)
             row, places = np.repeat(np.arange(len(rest)), counts), _ranges(starts[rest] + layers, counts)
             width = scores.shape[1]
-            under = _count_up_to(scores.ravel(), row * width, np.full(len(row), width), self.bars[places], "left")
-            self._reaching[places] += width - under
+            cutoffs = self.match_scores[places]
+            under = _search_runs(scores.ravel(), row * width, np.full(len(row), width), cutoffs, "left")
+            self._impostors_ahead[places] += width - under
 
     def _count(self, impostors: Tensor, rows: np.ndarray, places: np.ndarray) -> None:
         """Count the scores in each of some rows that reach the bar at its place."""
         if FEW_ROWS * len(rows) < len(impostors):
-            self._reaching[places] += blocks.count_above(_rows(impostors, rows), self.bars[places], or_equal=True)
-            return
-        bars = np.full(len(impostors), np.inf, dtype=self.bars.dtype)
-        bars[rows] = self.bars[places]
-        counts = blocks.count_above(impostors, bars, or_equal=True, room=self._memory.like(impostors))
-        self._reaching[places] += counts[rows]
+            counts = blocks.count_above(_rows(impostors, rows), self.match_scores[places], or_equal=True)
+        else:
+            cutoffs = np.full(len(impostors), np.inf, dtype=self.match_scores.dtype)
+            cutoffs[rows] = self.match_scores[places]
+            counts = blocks.count_above(impostors, cutoffs, or_equal=True, out=self._memory.like(impostors))[rows]
+        self._impostors_ahead[places] += counts
 
     def share_within(self, rank: int) -> float:
         """The share of queries with a match among their first so many references. A tie counts against."""
         asked = self.answerable
-        return float(np.mean(self._reaching[self._starts[asked] + self._sizes[asked] - 1] < rank))
+        return float(np.mean(self._impostors_ahead[self._starts[asked] + self._sizes[asked] - 1] < rank))
 
     def map_at_r(self) -> float:
         """The mean over queries with R matches of the precision at each match among the first R references, over R."""
         query = np.repeat(np.arange(len(self._sizes), dtype=np.int32), self._sizes)
-        found = (self._starts + self._sizes)[query] - np.arange(len(self.bars))
-        ranks, matches = found + self._reaching, self._sizes[query]
+        found = (self._starts + self._sizes)[query] - np.arange(len(self.match_scores))
+        ranks, matches = found + self._impostors_ahead, self._sizes[query]
         return float(np.sum(found / ranks / matches, where=ranks <= matches) / len(self.answerable))
 
     def mean_average_precision(self) -> float:
         """The mean over queries of the precision at each match. Equal scores all take their last rank."""
         means = []
-        for asked in np.array_split(self.answerable, -(-len(self.bars) // VALUES_AT_ONCE)):
+        for asked in np.array_split(self.answerable, -(-len(self.match_scores) // VALUES_AT_ONCE)):
             starts, sizes = self._starts[asked], self._sizes[asked]
             places, query = _ranges(starts, sizes), np.repeat(np.arange(len(asked)), sizes)
-            new = (places == starts[query]) | (self.bars[places] != self.bars[places - 1])
+            new = (places == starts[query]) | (self.match_scores[places] != self.match_scores[places - 1])
             found = (starts + sizes)[query] - np.maximum.accumulate(places * new)
-            means.append(np.bincount(query, found / (found + self._reaching[places]), len(asked)) / sizes)
+            means.append(np.bincount(query, found / (found + self._impostors_ahead[places]), len(asked)) / sizes)
         return float(np.concatenate(means).mean())
 
 
-def _matches(population: Population, units: Units, queries: np.ndarray, references: np.ndarray) -> np.ndarray:
+def _match_scores(population: Population, units: Units, queries: np.ndarray, references: np.ndarray) -> np.ndarray:
     """A row for each query: its matches' scores from the lowest up, and then infinities."""
     own, parts = units[queries].to_float(), np.array_split(references, len(references) // REFERENCES_AT_ONCE + 1)
     scores = torch.cat([own.score_matrix(units[part]).cpu() for part in parts], dim=1).numpy()
@@ -117,12 +118,14 @@ def _ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
 
 
-def _count_up_to(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, bars: np.ndarray, side: str) -> np.ndarray:
+def _search_runs(
+    values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, cutoffs: np.ndarray, side: str
+) -> np.ndarray:
     """`searchsorted` for each bar, in its own ascending run of `values`."""
-    count, passes = np.zeros(len(bars), dtype=np.int64), np.less_equal if side == "right" else np.less
+    count, passes = np.zeros(len(cutoffs), dtype=np.int64), np.less_equal if side == "right" else np.less
     for bit in reversed(range(int(sizes.max()).bit_length())):
         further = count + (1 << bit)
-        count += ((further <= sizes) & passes(values.take(starts + further - 1, mode="clip"), bars)) << bit
+        count += ((further <= sizes) & passes(values.take(starts + further - 1, mode="clip"), cutoffs)) << bit
     return count
 
 

@@ -54,7 +54,7 @@ class TrialList:
         if not isinstance(trials, tuple | list) or len(trials) not in (3, 4):
             found = f"{len(trials):,} parts" if isinstance(trials, tuple | list) else type(trials).__name__
             raise ValueError(
-                "`trials` must be a tuple of the probes' rows, the references' rows, whether each pair is the same, "
+                "`trials` must be a tuple of the probes' rows, the references' rows, whether each pair is a match, "
                 f"and optionally each pair's fold; found {found}."
             )
         columns = [np.asarray(each.cpu() if isinstance(each, Tensor) else each) for each in trials[:3]]
@@ -155,11 +155,13 @@ def measure_trial_list(trials: TrialList, score: Score, settings: Settings) -> M
 def _accuracies(scores: np.ndarray, same: np.ndarray, folds: np.ndarray) -> list[float]:
     """Each fold's accuracy at the threshold that is best on the others: the lowest such, midway between two scores."""
     order = np.argsort(scores)
-    scores, same, folds, found = scores[order], same[order], folds[order], []
+    scores, same, folds = scores[order], same[order], folds[order]
+    found = []
     for fold in np.unique(folds):
         own, others = folds == fold, scores[folds != fold]
         gains = np.r_[0, np.cumsum(np.where(same[~own], -1, 1))]
         cuts = np.flatnonzero(np.r_[True, np.diff(others) > 0, True])
         thresholds = np.r_[-np.inf, (others[1:] + others[:-1]) / 2, np.inf]
-        found.append(float(np.mean((scores[own] > thresholds[cuts[gains[cuts].argmax()]]) == same[own])))
+        best = thresholds[cuts[gains[cuts].argmax()]]
+        found.append(float(np.mean((scores[own] > best) == same[own])))
     return sorted(found)  # so that the folds' names and order change no sum
