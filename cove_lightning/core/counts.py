@@ -1,4 +1,4 @@
-"""What a rule may ask before it decides. The verifier answers from products, and the engine from its graph."""
+"""The counts from which a rule decides. The verifier computes them directly, and the engine from its graph."""
 
 from typing import Protocol
 
@@ -8,49 +8,53 @@ from cove_lightning.core.budgets import Shape
 
 
 class Calibration(Protocol):
-    """One calibration set. All scores are raw."""
+    """One calibration set. All scores are raw, as `Score` defines that."""
 
     @property
     def shape(self) -> Shape:
-        """Its size."""
+        """The size of the set."""
 
     def kth(self, order: int) -> float:
-        """The `order`-th highest score of its pairs."""
+        """Return the `order`-th highest score among the calibration pairs."""
 
     def kth_disjoint(self, order: int) -> float:
-        """The same among the pairs of a random matching."""
+        """Return the `order`-th highest score among random calibration pairs that share no sample."""
 
 
 class Experiment(Calibration, Protocol):
-    """A calibration set in an evaluation, where more is known than in deployment."""
+    """A calibration set in an evaluation, which also knows the labels of the trials."""
 
     def bootstrap(self, far: float) -> float:
-        """The 95th percentile of the `quantile` threshold over resamples of the identities."""
+        """Return the 95th percentile of the `quantile` threshold over resamples of the identities."""
 
     def oracle(self, far: float) -> float:
-        """The lowest threshold that keeps all the impostor trials within COVE's level."""
+        """Return the lowest threshold whose FAR over all the impostor trials is within COVE's level."""
 
 
 class TrialCounts(Protocol):
-    """Some trials against one calibration set. `trials` are positions among them, all scoring above `floor`."""
+    """Counts for a batch of trials against one calibration set.
+
+    A trial's *hub load* is the number of scores between its two samples and the calibration samples that are at least
+    its own score. The argument `trials` holds positions in the batch, of trials that score above `floor`.
+    """
 
     def between(self, floor: float, ceiling: float) -> np.ndarray:
-        """The trials that score above `floor` and at most `ceiling`."""
+        """Return the positions of the trials that score above `floor` and at most `ceiling`."""
 
     def count_pairs_at_least(self, trials: np.ndarray) -> np.ndarray:
-        """How many calibration pairs score at least as high as each trial."""
+        """Count the calibration pairs that score at least as high as each trial."""
 
     def max_hub_load(self, floor: float) -> int:
-        """A cheap upper bound on the hub load of any trial above `floor`."""
+        """Return a cheap upper bound on the hub load of any trial above `floor`."""
 
     def load_bounds(self, trials: np.ndarray, floor: float, room: np.ndarray) -> np.ndarray | int:
-        """A bound on the hub load of each of some trials. It need be no tighter than the `room` that each has."""
+        """Return an upper bound on each trial's hub load. A bound within the trial's `room` is tight enough."""
 
     def hub_loads(self, trials: np.ndarray, floor: float) -> np.ndarray:
-        """How many scores of each trial's units against calibration units reach its own."""
+        """Return each trial's hub load."""
 
     def loads_above(self, trials: np.ndarray, floor: float) -> np.ndarray:
-        """How many of those scores are strictly above `floor`."""
+        """Count the scores above `floor` between each trial's two samples and the calibration samples."""
 
     def lightest_loads(self, trials: np.ndarray) -> np.ndarray:
-        """The fewest pairs reaching each trial's score that any one calibration unit takes part in."""
+        """Return, for each trial, the fewest pairs at or above its score that any calibration sample is in."""

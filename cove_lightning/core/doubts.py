@@ -1,4 +1,4 @@
-"""Signs that an embedding may not stand for its input, so that different inputs could be accepted as one."""
+"""Signs that an embedding may not represent its input, so that different inputs could be accepted as one."""
 
 from collections.abc import Collection, Sequence
 from enum import Enum, StrEnum, auto
@@ -9,22 +9,22 @@ _MOST_NAMED = 3
 
 
 class Severity(Enum):
-    """How much of its input a doubted embedding has lost."""
+    """How much of an input its embedding has lost."""
 
-    MILD = auto()  # it still stands for most of the input
-    SEVERE = auto()  # unlike inputs can share it, which a pair shows and a search cannot
+    MILD = auto()  # it still represents most of the input
+    SEVERE = auto()  # different inputs can share it; a verifier can see that in a pair, but a search cannot
     EMPTY = auto()  # nothing of the input is left
 
 
 class Doubt(StrEnum):
-    """A doubt about one input. Caches and saved embeddings store the values, so those must stay as they are.
+    """A reason to distrust one input's embedding. Caches and saved embeddings store the values: never change them.
 
     Attributes:
-        severity: How much is lost. Verifying rejects only what is empty, and searching takes only what is mild.
+        severity: A verifier rejects `EMPTY` inputs, and a search takes only `MILD` ones.
         inputs: What a warning calls the inputs that have this doubt.
         advice: What the warning says to change.
-        in_search: A search's reason. That of a mild doubt follows "the input was".
-        in_pair: For an empty input, the reason for rejecting its pair, which follows "the probe" or "the reference".
+        in_search: The reason that a search gives. For a mild doubt it follows "the input was".
+        in_pair: The reason for rejecting a pair with an empty input. It follows "the probe" or "the reference".
     """
 
     severity: Severity
@@ -141,7 +141,7 @@ class Doubt(StrEnum):
 
 
 def warning_messages(names: Sequence[object], doubts: Sequence[Collection[str]]) -> list[str]:
-    """One warning for each doubt that some of the inputs have, with their number and the first few names."""
+    """Return one message for each kind of doubt among the inputs, with their number and first few names."""
     found = []
     doubted = [(name, own) for name, own in zip(names, doubts, strict=True) if own]
     for doubt in Doubt:
@@ -152,6 +152,6 @@ def warning_messages(names: Sequence[object], doubts: Sequence[Collection[str]])
 
 
 def warn_about(names: Sequence[object], doubts: Sequence[Collection[str]]) -> None:
-    """Give an `InputWarning` for each doubt that some of the named inputs have, however often it was given before."""
+    """Give an `InputWarning` for each kind of doubt among the inputs, even if it was given before."""
     for message in warning_messages(names, doubts):
         warn(message, InputWarning, every_time=True)

@@ -1,4 +1,4 @@
-"""An encoder's options and description, whether two descriptions are of one encoder, and its fingerprint."""
+"""An encoder's description and fingerprint, and the check that two descriptions are of the same encoder."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -47,7 +47,7 @@ class EncoderDescription(TypedDict, total=False):
     precision: str
     weights: str | None  # their hash, or None where they were sharded
     own_code: bool
-    similarity: str  # what the model's makers score by, such as dot, where that ranks otherwise than the cosine
+    similarity: str  # the score that the model was made for, such as dot, if it ranks differently from the cosine
     loading: int
     decoding: int
     fingerprint: dict[str, Any]
@@ -69,7 +69,7 @@ _STEPS = 500
 
 
 def description_of(encoder: Any) -> dict[str, Any]:
-    """The description of an `Encoder`, or a copy of one that is given as it is."""
+    """Return a copy of an `Encoder`'s description, given the encoder or the description."""
     description = getattr(encoder, "description", encoder)
     if not isinstance(description, Mapping):
         raise ValueError(f"encoder must be an Encoder or its description, found {type(encoder).__name__}.")
@@ -77,7 +77,7 @@ def description_of(encoder: Any) -> dict[str, Any]:
 
 
 def differences(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
-    """A phrase for each way in which `given` embeds otherwise, to follow "it has". Empty for the same encoder."""
+    """List how the `given` encoder differs from the `recorded` one, as phrases that follow "it has"."""
     found = [
         f"{key} {given.get(key)!s:.200}, not {recorded.get(key)!s:.200}"
         for key in IDENTITY
@@ -95,7 +95,7 @@ def differences(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> list[s
 
 
 def require_same(recorded: Mapping[str, Any] | None, given: Mapping[str, Any] | None, name: object) -> None:
-    """Refuse embeddings, which messages call `name`, that another encoder made, where both encoders are known."""
+    """Refuse the embeddings called `name` if their encoder, `given`, is known to differ from `recorded`."""
     if recorded and given and (found := differences(recorded, given)):
         raise ValueError(
             f"{name} was embedded with {given.get('name')}, and cannot be scored against embeddings of "
@@ -104,22 +104,22 @@ def require_same(recorded: Mapping[str, Any] | None, given: Mapping[str, Any] | 
 
 
 def decoding_of(description: Mapping[str, Any]) -> Any:
-    """The version of the steps from a file to a model's input."""
+    """Return the version of the steps that turn a file into the model's input."""
     return description.get("decoding", 1)
 
 
 def loading_of(description: Mapping[str, Any]) -> Any:
-    """The version of the steps from a repository's files to a model."""
+    """Return the version of the steps that turn a repository's files into a model."""
     return description.get("loading", 1)
 
 
 def has_two_prompts(description: Mapping[str, Any] | None) -> bool:
-    """Whether an encoder embeds probes otherwise than references."""
+    """Return whether an encoder has separate prompts for probes and references."""
     return any((description or {}).get(key) is not None for key in SIDE_PROMPTS)
 
 
 def sketch(embedding: np.ndarray) -> str | None:
-    """A vector in a few whole numbers: its width, the log of its length, and its direction along fixed axes.
+    """Summarise an embedding in a few integers: its width, its log length, and its direction along fixed axes.
 
     The root mean square of the change along the axes estimates how far the unit vector moved.
     """
@@ -133,12 +133,12 @@ def sketch(embedding: np.ndarray) -> str | None:
 
 
 def fixed_bytes(purpose: str, count: int) -> np.ndarray:
-    """Bytes that look random, and that no release of any library can change."""
+    """Return pseudo-random bytes that no release of any library can change."""
     return np.frombuffer(shake_128(purpose.encode()).digest(count), dtype=np.uint8)
 
 
 def same_fingerprint(recorded: Any, given: Any) -> bool:
-    """Whether two fingerprints agree within the noise of the less exact one. A malformed one agrees with none."""
+    """Return whether two fingerprints agree within the larger of their tolerances. A malformed one never does."""
     try:
         tolerance = max(recorded["tolerance"], given["tolerance"])
         pairs = zip(recorded["sketches"], given["sketches"], strict=True)

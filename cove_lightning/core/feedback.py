@@ -1,4 +1,4 @@
-"""How long work tells of its progress. Nobody listens, unless a command has said that it does."""
+"""Progress and status messages of long work. They are dropped unless a command installs a listener."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,14 +8,14 @@ Advance = Callable[[int], None]
 
 
 class Feedback:
-    """A listener that ignores everything. The commands have one that prints."""
+    """A listener that ignores everything. The commands use a subclass that prints."""
 
     def say(self, message: str) -> None:
-        """Take note of something that is not a result."""
+        """Receive a status message."""
 
     @contextmanager
     def progress(self, label: str, total: int) -> Iterator[Advance]:
-        """Yield a function that counts finished work."""
+        """Start a progress bar, and yield the function that advances it."""
         yield lambda count: None
 
 
@@ -25,7 +25,7 @@ _listener = ContextVar("listener", default=_SILENT)
 
 @contextmanager
 def use_listener(listener: Feedback) -> Iterator[None]:
-    """Let a listener hear all that this thread does inside the block."""
+    """Send this thread's progress and status messages to `listener` inside the block."""
     token = _listener.set(listener)
     try:
         yield
@@ -34,10 +34,10 @@ def use_listener(listener: Feedback) -> Iterator[None]:
 
 
 def say(message: str) -> None:
-    """Tell of something that is not a result."""
+    """Send a status message to the listener."""
     _listener.get().say(message)
 
 
 def progress(label: str, total: int) -> AbstractContextManager[Advance]:
-    """A block whose value is a function that counts finished work, out of `total`."""
+    """Return a context manager whose value is the function that advances a progress bar of `total` steps."""
     return _listener.get().progress(label, total)

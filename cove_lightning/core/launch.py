@@ -1,18 +1,18 @@
-"""Which process of a launch speaks and writes. Free of torch, so that a command knows before it loads any."""
+"""Which process of a distributed launch prints and writes. A command asks this before it imports torch."""
 
 import os
 import sys
 
 
 def is_first_rank() -> bool:
-    """Whether this is the one process that writes: a lone one, or the first of a launch of several."""
+    """Return whether this process is the only one, or the first of a distributed launch."""
     if has_joined_others():
         return bool(sys.modules["torch.distributed"].get_rank() == 0)
     return not later_rank_variables()
 
 
 def has_joined_others() -> bool:
-    """Whether this process is in a process group of several. It does not import torch to find out."""
+    """Return whether this process is in a process group with others, without importing torch."""
     distributed = sys.modules.get("torch.distributed")
     return bool(
         distributed and distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
@@ -20,9 +20,9 @@ def has_joined_others() -> bool:
 
 
 def later_rank_variables() -> list[str]:
-    """The environment variables by which a launcher says that this process is not its first.
+    """List the environment variables which say that this process is not the first of its launch.
 
-    Anyone's shell may have a RANK, so one counts only beside a number of processes that has room for it.
+    A stray RANK may be set in any shell, so a rank counts only if it is under the number of processes set beside it.
     """
     sizes = dict.fromkeys(("RANK", "LOCAL_RANK", "NODE_RANK"), "WORLD_SIZE") | {"SLURM_PROCID": "SLURM_NTASKS"}
     names = [name for name, size in sizes.items() if 0 < _number(name) < _number(size)]

@@ -1,4 +1,4 @@
-"""Samples by identity, in a seeded order that makes every later choice independent of how the rows arrived."""
+"""Samples grouped by identity, in a seeded order that makes every later choice independent of the rows' order."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,17 +16,18 @@ NO_UNIT = -1
 
 @dataclass(frozen=True, kw_only=True)
 class Population:
-    """Units in runs. A run is an identity's samples or, with two sides, its samples of one side, probes first.
+    """All the samples of an evaluation or a calibration, sorted by identity. `intake.build_population` makes one.
 
-    Identities, and the units of each run, are in hashed order. So the first few of either are a uniform choice.
-    `intake.build_population` makes one.
+    A *unit* is one embedded sample or template, and arguments named `units` are positions in the population. A *run*
+    is the consecutive units of one identity or, with two sides, of one side of it, probes first. Identities, and the
+    units of each run, are in hashed order, so the first few of either are a uniform random choice.
 
     Attributes:
-        names, keys, role, groups: For each identity its label, its hash, the role that it came under, and its group.
-        vectors, identity, rows: For each unit its row of integers, its identity, and its row among all those given.
-        is_reference, session: For each unit its side and its session, where those are known.
-        sample: For each unit a code that a probe shares with a reference made from the same sample, if any does.
-        sample_ids, row_in_role: For each row given.
+        names, keys, role, groups: Each identity's label, hash, role (such as "cohort") and group.
+        vectors, identity, rows: Each unit's quantised embedding, identity, and row in the input.
+        is_reference, session: Each unit's side and session, where those are known.
+        sample: For each unit, a code that is equal for a probe and a reference made from the same sample.
+        sample_ids, row_in_role: Each input row's sample id, and its position among the rows of its role.
     """
 
     names: list[str]
@@ -47,27 +48,27 @@ class Population:
 
     @property
     def two_sided(self) -> bool:
-        """Whether probes and references are unlike."""
+        """Whether probes and references are different kinds of sample."""
         return self.is_reference is not None
 
     @cached_property
     def run(self) -> np.ndarray:
-        """Each unit's run."""
+        """The index of each unit's run."""
         return self.identity if self.is_reference is None else 2 * self.identity + self.is_reference
 
     def count_by_run(self, units: np.ndarray | slice) -> np.ndarray:
-        """How many of some units are in each run, with a row for each identity and a column for each side."""
+        """Count the given units in each run, with a row for each identity and a column for each side."""
         sides = 1 + self.two_sided
         return np.bincount(self.run[units], minlength=len(self.names) * sides).reshape(-1, sides)
 
     @cached_property
     def run_counts(self) -> np.ndarray:
-        """How many units are in each run, with a row for each identity and a column for each side."""
+        """The size of each run, with a row for each identity and a column for each side."""
         return self.count_by_run(slice(None))
 
     @cached_property
     def counts(self) -> np.ndarray:
-        """How many units each identity has."""
+        """The number of units of each identity."""
         return self.run_counts.sum(axis=1)
 
     @cached_property
@@ -76,7 +77,7 @@ class Population:
 
     @cached_property
     def place_in_run(self) -> np.ndarray:
-        """Each unit's place in its run."""
+        """Each unit's position within its run."""
         return np.arange(len(self)) - self._run_starts[self.run]
 
     @property
@@ -93,44 +94,44 @@ class Population:
         return np.bincount(self.identity[twice], minlength=len(self.names))
 
     def _shares_label(self, label: np.ndarray, members: np.ndarray) -> np.ndarray:
-        """For each unit, whether some member of its identity has the same label."""
+        """Return, for each unit, whether one of its identity's `members` has the same label."""
         identity_labels = self.identity.astype(np.int64) * (label.max() + 2) + label
         return np.isin(identity_labels, identity_labels[members])
 
     def names_of(self, unit: int) -> tuple[str, str]:
-        """A unit's identity, and its sample id or, without one, its row in the input."""
+        """Return a unit's identity name, and its sample id or else its row in the input."""
         row = self.rows[unit]
         sample_id = self.sample_ids[row]
         return self.names[self.identity[unit]], f"row {self.row_in_role[row]}" if sample_id is None else sample_id
 
     def identities_in_role(self, role: str) -> np.ndarray:
-        """The identities whose rows came under a role."""
+        """Return the identities whose rows were given for a role."""
         return np.flatnonzero(self.role == role)
 
     def vectors_and_sides(self, units: np.ndarray) -> tuple[Tensor, np.ndarray | None]:
-        """The vectors of some units, and their sides if there are two."""
+        """Return the vectors of the given units, and their `is_reference` if there are two sides."""
         return self.vectors[torch.from_numpy(units)], None if self.is_reference is None else self.is_reference[units]
 
     def probes_first(self, units: np.ndarray) -> np.ndarray:
-        """Some units with the probes before the references, and otherwise in the order given."""
+        """Return the given units, stably sorted so that probes come before references."""
         return units if self.is_reference is None else units[np.argsort(self.is_reference[units], kind="stable")]
 
     def shape_of(self, units: np.ndarray) -> Shape:
-        """How some units pair with each other."""
+        """Return the shape of the calibration set that the given units would make."""
         return Shape(len(units), None if self.is_reference is None else int((~self.is_reference[units]).sum()))
 
     def pick_calibration_units(self, identities: np.ndarray, draw_keys: np.ndarray | None = None) -> np.ndarray:
-        """A unit of each identity: its first, or the one that its ticket picks.
+        """Pick one unit of each identity, as `pick_units` does.
 
-        With two sides, the first half of the identities are asked for a probe and the rest for a reference. One that
-        lacks its side gives `NO_UNIT`. Taking its other side instead would bias the calibration.
+        With two sides, the first half of the identities give a probe and the rest a reference. An identity without that
+        side gets `NO_UNIT`, since taking its other side would bias the calibration.
         """
         return self.pick_units(identities, draw_keys, references=np.arange(len(identities)) >= len(identities) // 2)
 
     def pick_units(
         self, identities: np.ndarray, draw_keys: np.ndarray | None, references: np.ndarray | bool
     ) -> np.ndarray:
-        """Each identity's first unit of the side asked for, or the one that its ticket picks, or else `NO_UNIT`."""
+        """Pick each identity's first unit of the wanted side, or a random one by `draw_keys`; or else `NO_UNIT`."""
         runs = 2 * identities + references if self.two_sided else identities
         counts = self.run_counts.ravel()[runs]
         units = self._run_starts[runs]
@@ -139,12 +140,12 @@ class Population:
         return np.where(counts > 0, units, NO_UNIT)
 
     def representatives(self, identities: np.ndarray) -> np.ndarray:
-        """The first unit of each identity that has what it is asked for."""
+        """Return the first calibration unit of each identity, and skip identities that lack their side."""
         units = self.pick_calibration_units(identities)
         return units[units != NO_UNIT]
 
     def sample_evenly(self, identities: np.ndarray, most_each: int, most: int) -> np.ndarray:
-        """Units of some identities, one of each run in turn, so that every prefix is spread evenly over them."""
+        """Return units of the identities, one from each run in turn, so that any prefix covers them evenly."""
         chosen = np.zeros(len(self.names), dtype=bool)
         chosen[identities] = True
         units = np.flatnonzero(chosen[self.identity] & (self.place_in_run < most_each))
@@ -155,7 +156,7 @@ class Population:
         return units[:most]
 
     def subset(self, units: np.ndarray, is_reference: np.ndarray | None) -> tuple["Population", np.ndarray]:
-        """Some units in ascending order, with these sides; and which identity here each identity of the part is."""
+        """Return the population of the given ascending units and sides, and its identities' indices in this one."""
         present, identity = np.unique(self.identity[units], return_inverse=True)
         part = replace(
             self._with_units(units, is_reference),
@@ -168,7 +169,7 @@ class Population:
         return part, present
 
     def with_templates(self, size: int) -> "Population":
-        """Each identity's first `size` references pooled into its only one. With one side, the rest are its probes."""
+        """Pool each identity's first `size` references into a template. With one side, its other units are probes."""
         candidates = self.is_reference if self.is_reference is not None else np.ones(len(self), dtype=bool)
         members = candidates & (self.place_in_run < size) & (self.run_counts.ravel()[self.run] >= size)
         parts = np.flatnonzero(members).reshape(-1, size)

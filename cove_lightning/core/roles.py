@@ -1,4 +1,4 @@
-"""The one splitter of identities into roles, such as cohort, calibration and held back."""
+"""Splitting identities into roles, such as cohort, calibration and held back. No other module does this."""
 
 import math
 from collections import Counter
@@ -11,12 +11,12 @@ from cove_lightning.core import hashing
 
 
 def split_keys(names: list[str], seed: int) -> np.ndarray:
-    """The tickets by which data is cut into parts before it is evaluated or calibrated."""
+    """Return the sort keys by which identities are split into parts before an evaluation or a calibration."""
     return hashing.derive_keys(hashing.text_keys(names), "parts", int(seed))
 
 
 def cohort_keys(names: list[str], seed: int) -> np.ndarray:
-    """The tickets by which an evaluation holds out its cohort, unrelated to how its data was cut before."""
+    """Return the sort keys by which an evaluation holds out its cohort, independent of any earlier split."""
     return hashing.derive_keys(hashing.identity_keys(names, seed), "cohort")
 
 
@@ -28,11 +28,12 @@ def split_identities(
     sort_keys: Callable[[list[str], int], np.ndarray] = split_keys,
     least_rows: Mapping[str, int] | None = None,
 ) -> dict[str, set[str]]:
-    """The identities of each role, from each row's identity or each identity's count. Row order plays no part.
+    """Return the identities of each role. Row order plays no part.
 
     Args:
+        identities: Each row's identity, or each identity's number of rows.
         shares: Each role's share of the identities.
-        least_rows: For some roles, the rows that they need. Such a role grows at the cost of the next.
+        least_rows: The fewest rows that a role needs. Such a role takes identities from the next one.
     """
     if not math.isclose(sum(shares.values()), 1) or min(shares.values()) <= 0:
         raise ValueError(f"The shares must be positive and add up to 1, found {dict(shares)}.")
@@ -50,7 +51,7 @@ def split_identities(
 
 
 def rows_by_role(identities: Sequence[str], shares: Mapping[str, float], seed: int) -> dict[str, list[int]]:
-    """The rows of each role, none of which may be empty."""
+    """Split the identities into roles and return each role's rows. Refuse a role that would be empty."""
     rows = {}
     for role, members in split_identities(identities, shares, seed).items():
         if not members:

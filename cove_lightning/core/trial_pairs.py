@@ -1,4 +1,4 @@
-"""Which pairs of samples are genuine trials, and how much the impostor pairs of each identity weigh."""
+"""Which pairs of samples are genuine trials, and the weight of each identity's impostor pairs."""
 
 from bisect import bisect_left
 
@@ -14,7 +14,7 @@ UNITS_AT_ONCE = 2048
 
 
 def identities_with_trials(population: Population, identities: np.ndarray) -> np.ndarray:
-    """Those of some identities that have a pair of two samples which crosses any sides and sessions."""
+    """Return the given identities that have a genuine trial: two samples, across sides and sessions if known."""
     counts = population.run_counts[identities]
     found = _pair_counts(counts) > population.listed_twice[identities]
     if population.session is not None:
@@ -25,7 +25,7 @@ def identities_with_trials(population: Population, identities: np.ndarray) -> np
 
 
 def sample_units(population: Population, identities: np.ndarray, most_each: int, most: int) -> np.ndarray:
-    """As many units of each identity as keep the trials within their budgets, in ascending order."""
+    """Return ascending units, as many of each identity as `most_each`, `most` and `MOST_PAIRS` allow."""
     identities = identities[: most // 2]
     counts = population.run_counts[identities]
 
@@ -38,7 +38,7 @@ def sample_units(population: Population, identities: np.ndarray, most_each: int,
 
 
 def score_genuine_pairs(population: Population, everyone: Units, units: np.ndarray) -> Edges:
-    """The genuine trials among some ascending units, by their positions. Identities of one size share products."""
+    """Score the genuine trials among ascending `units`, and return them by position in `units`."""
     _, starts, sizes = np.unique(population.identity[units], return_index=True, return_counts=True)
     left, right, scores = [np.empty(0, dtype=int)], [np.empty(0, dtype=int)], [np.empty(0, dtype=np.float32)]
     for size in np.unique(sizes):
@@ -58,12 +58,12 @@ def score_genuine_pairs(population: Population, everyone: Units, units: np.ndarr
 
 
 def _pair_counts(counts: np.ndarray) -> np.ndarray:
-    """From the sizes of each identity's runs to its pairs."""
+    """Return each identity's number of pairs, from the sizes of its runs."""
     return counts.prod(axis=1) if counts.shape[1] == 2 else counts[:, 0] * (counts[:, 0] - 1) // 2
 
 
 def partner_weights(present: np.ndarray) -> np.ndarray:
-    """For each run, the total weight of the other identities' runs that it pairs with.
+    """Return, for each run, the total weight of the other identities' runs that it pairs with.
 
     Args:
         present: A weight or a mask, with a row for each identity and a column for each side.
@@ -73,6 +73,6 @@ def partner_weights(present: np.ndarray) -> np.ndarray:
 
 
 def identity_pairs(present: np.ndarray) -> float:
-    """The total weight of the impostor pairs. With two sides, two identities can meet either way round."""
+    """Return the total weight of the pairs of identities. With two sides, each pair counts in both orders."""
     first, last = present[:, 0].astype(np.float64), present[:, -1].astype(np.float64)
     return float(first.sum() * last.sum() - first @ last) / (1 if present.shape[1] == 2 else 2)

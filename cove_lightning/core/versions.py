@@ -5,12 +5,12 @@ from importlib import import_module
 
 
 def matmul_is_lowered(cuda: bool) -> bool:
-    """Whether torch may round the inputs of a float32 product."""
+    """Return whether torch may round the inputs of a float32 product."""
     return matmul_precision(cuda) not in ("none", "ieee")
 
 
 def matmul_precision(cuda: bool) -> str:
-    """How far torch may round the inputs of a float32 product: to `tf32` or `bf16`, or else `ieee` or `none`."""
+    """Return the precision of float32 products: `tf32` or `bf16` if lowered, and else `ieee` or `none`."""
     import torch
 
     backend = torch.backends.cuda if cuda else torch.backends.mkldnn
@@ -20,7 +20,7 @@ def matmul_precision(cuda: bool) -> str:
 
 
 def hub_connection_errors() -> tuple[type[Exception], ...]:
-    """What the Hub's client raises when it gets no answer. It has used three HTTP libraries."""
+    """Return the errors that the Hub's client raises on no answer. It has used three HTTP libraries."""
     errors: list[type[Exception]] = []
     for library, names in (
         ("httpx2", "TransportError"),
@@ -33,19 +33,19 @@ def hub_connection_errors() -> tuple[type[Exception], ...]:
 
 
 def is_absent_from_hub(error: BaseException) -> bool:
-    """Whether the Hub answered that it has no such file, which is not the same as getting no answer."""
+    """Return whether the Hub answered that it has no such file, as opposed to not answering."""
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     return isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
 
 
 def is_missing_vocabulary(error: TypeError) -> bool:
-    """Without a tokenizer's files, transformers 5 makes an empty one, and transformers 4 takes None for a path."""
+    """Return whether this is the error that transformers 4 raises when a tokenizer's files are missing."""
     return "NoneType" in str(error) or str(error) == "not a string"
 
 
 def hide_loading_bars() -> None:
-    """transformers 5 shows a bar while it loads weights, which takes a moment. Downloads keep theirs."""
+    """Hide the progress bar that transformers 5 shows while it loads weights. Downloads keep theirs."""
     import transformers
 
     if hasattr(transformers.logging, "set_tqdm_hook"):

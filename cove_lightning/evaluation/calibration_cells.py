@@ -1,4 +1,4 @@
-"""Cells: the parts of an evaluation that are each calibrated alone. Without `per_group`, the whole is the only one."""
+"""The part of an evaluation that is calibrated by itself, and its draws."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,14 +18,16 @@ from cove_lightning.evaluation.settings import Settings
 
 @dataclass(frozen=True, kw_only=True)
 class Cell:
-    """Some units, with the calibration sets that are drawn from them.
+    """A *cell* is data that is calibrated by itself: all of it or, under `per_group`, a group or a pair of groups.
+
+    A *draw* is one random calibration set. Its trials are the pairs among the identities that it leaves out.
 
     Attributes:
         calibrating, tried: The identities that may calibrate and be tried. They are the same under the random split.
         drawn: For each draw, the identities that it takes out of the trials.
         draws: For each draw, its calibration units: probes first, and otherwise in random order.
-        share: The part of the engine's memory and time that it may take.
-        is_thinned: Whether its FAR is measured on far fewer impostor trials, and in only a few draws.
+        share: The share of the engine's memory and time that the cell may take.
+        is_thinned: Whether the FAR is measured on far fewer impostor trials, and in only a few draws.
     """
 
     settings: Settings
@@ -41,7 +43,7 @@ class Cell:
 
     @cached_property
     def units(self) -> Units:
-        """Every unit, ready to be scored. A part keeps the cohort statistics that it has in the whole."""
+        """Every unit, ready to be scored. A subset keeps the cohort statistics that it has in the whole."""
         if self.statistics_from is None:
             return self.score.units(self.population.vectors, self.population.is_reference)
         whole, units = self.statistics_from
@@ -58,27 +60,27 @@ class Cell:
 
     @cached_property
     def shape(self) -> Shape:
-        """The shape of a typical draw."""
+        """The shape of the median draw."""
         return sorted(self.shapes, key=lambda shape: shape.pairs(1))[(len(self.shapes) - 1) // 2]
 
     def level(self, rule: Cove) -> float:
-        """A rule's mean level over the draws."""
+        """Return a rule's mean level over the draws."""
         return sum(rule.level(shape) * (count / len(self.shapes)) for shape, count in self._shape_counts.items())
 
     def budget(self, rule: Rule) -> int:
-        """A rule's median budget over the draws."""
+        """Return a rule's median budget over the draws."""
         return median_low(rule.budget(shape) for shape in self.shapes)
 
     def depths(self, rules: Sequence[Rule]) -> list[int]:
-        """For each of some rules that reads calibration pairs, the most that it reads in any draw."""
+        """Return the most calibration pairs that each rule reads in any draw, and skip rules that read none."""
         return [depth for rule in rules if (depth := max(map(rule.depth, self._shape_counts))) > 0]
 
     def reaches(self, rule: Rule) -> bool:
-        """Whether a rule can accept anything in some draw."""
+        """Return whether a rule can accept anything in at least one draw."""
         return any(map(rule.reaches, self._shape_counts))
 
     def tried_in(self, draw: int) -> np.ndarray:
-        """For each identity, whether a draw's trials use it."""
+        """Return a mask of the identities that a draw's trials use."""
         tried = self._may_be_tried.copy()
         tried[self.drawn[draw]] = False
         return tried
@@ -89,12 +91,12 @@ class Cell:
 
     @cached_property
     def impostor_pairs(self) -> np.ndarray:
-        """For each draw, how many pairs of identities its impostor trials stand for."""
+        """For each draw, the number of pairs of identities that can make an impostor trial."""
         present = self.population.run_counts > 0
         return np.array([trial_pairs.identity_pairs(present[self.tried_in(draw)]) for draw in range(len(self.draws))])
 
     def subset(self, units: np.ndarray, is_reference: np.ndarray | None, share: float) -> "Cell":
-        """The cell of some ascending units, under the same draws. A draw that misses a side of it accepts nothing."""
+        """Return the cell of the given ascending units, under the same draws. A draw that lacks a side is emptied."""
         population, present = self.population.subset(units, is_reference)
         unit_at, identity_at = _positions(units, len(self.population)), _positions(present, len(self.population.names))
         draws = [_renumber(unit_at, each) for each in self.draws]

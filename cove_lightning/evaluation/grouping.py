@@ -18,11 +18,11 @@ MOST_CROSS_CELLS = 12
 
 @dataclass(frozen=True)
 class Grouping:
-    """A cell for each group that has identities to try, and cells between two groups.
+    """A cell for each group that has identities to try, and cells for the trials between two groups.
 
     Attributes:
-        cross_cells: Each with how many times it counts.
-        sampled: Whether the crossings are a sample, each picked in proportion to its impostor pairs.
+        cross_cells: The cells between two groups, each with its sampling weight.
+        sampled: Whether the cross cells are a sample, each picked in proportion to its impostor pairs.
     """
 
     whole: Cell
@@ -32,7 +32,7 @@ class Grouping:
 
     @classmethod
     def from_cell(cls, whole: Cell) -> "Grouping":
-        """The cells of the groups that a population records."""
+        """Split the cell of all the data by its population's groups."""
         population, groups = whole.population, whole.population.groups or []
         names = hashing.shuffle((str(groups[each]) for each in whole.tried), "cells", whole.settings.seed)
         index = {name: position for position, name in enumerate(names)}
@@ -61,7 +61,7 @@ class Grouping:
 
     @property
     def cells(self) -> list[Cell]:
-        """The cells within groups, and then the crossings."""
+        """The cells within groups, and then the cross cells."""
         return [*self.within.values(), *(cell for cell, _ in self.cross_cells)]
 
     @cached_property
@@ -75,21 +75,21 @@ class Grouping:
         return pairs / np.maximum(pairs.sum(axis=0), 1e-300)
 
     def level(self, rule: Cove) -> float:
-        """A rule's mean level over the impostor trials and the draws."""
+        """Return a rule's mean level over the impostor trials and the draws."""
         levels = [[rule.level(shape) for shape in cell.shapes] for cell in self.cells]
         return min(float((self.weights * levels).sum() / max(self.weights.sum(), 1e-300)), rule.far)
 
     def budget(self, rule: Rule) -> int:
-        """A rule's median budget over the groups."""
+        """Return a rule's median budget over the groups."""
         return median_low(cell.budget(rule) for cell in self.within.values())
 
     def reaches(self, rule: Rule) -> bool:
-        """Whether a rule can accept a genuine trial of some group in some draw."""
+        """Return whether a rule can accept a genuine trial in at least one group and draw."""
         return any(cell.reaches(rule) for cell in self.within.values())
 
 
 def _cross_pairs(probes: np.ndarray, references: np.ndarray, whole: Cell) -> tuple[dict[tuple[int, int], float], bool]:
-    """The pairs of groups to measure and their weights, from each group's identities on each side."""
+    """Pick and weight the pairs of groups to measure, from each group's identities on each side. Say if sampled."""
     two_sided, rows, columns = whole.population.two_sided, np.flatnonzero(probes), np.flatnonzero(references)
     count = trial_pairs.identity_pairs(np.c_[probes, references][:, : 1 + two_sided] > 0)
     if count <= MOST_CROSS_CELLS:
@@ -105,7 +105,7 @@ def _cross_pairs(probes: np.ndarray, references: np.ndarray, whole: Cell) -> tup
 
 
 def pool_cells(grouping: Grouping, parts: Sequence[Measurements]) -> Measurements:
-    """`parts` follow `grouping.cells`. Where only the TAR was measured, they stop before the crossings."""
+    """Pool the measurements of `grouping.cells`. Where only the TAR was measured, `parts` lacks the cross cells."""
     rules = dict.fromkeys(rule for part in parts for rule in part.figures)
     fars = dict.fromkeys(far for part in parts for far in part.reweighted)
     return Measurements(
@@ -142,7 +142,7 @@ def _pool_figures(grouping: Grouping, parts: Sequence[Measurements], rule: Rule)
 
 
 def _pool_variation(figures: Sequence[Figures]) -> Variation | None:
-    """The pooled TAR's variation: that within the groups, and that of how many identities each happens to have.
+    """Return the pooled TAR's variation: that within the groups, plus that of the groups' sizes.
 
     Group g has the TAR t_g with the error e_g, and the share w_g of all n identities. With t = sum w_g t_g:
 
@@ -162,7 +162,7 @@ def _pool_variation(figures: Sequence[Figures]) -> Variation | None:
 
 
 def _pool_rates(rates: Sequence[Rate], weights: np.ndarray) -> Rate:
-    """The weighted mean in each draw. A cell that had no trial in a draw has no say in it.
+    """Return the weighted mean of the cells' rates in each draw, without the cells that had no trial in it.
 
     Cells are sampled apart, so their shared errors e_c, at overall shares w_c, add up to sqrt(sum (w_c e_c)^2).
     """

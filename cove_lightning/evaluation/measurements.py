@@ -15,10 +15,10 @@ ROUNDING = 1 + 1e-9
 
 @dataclass(frozen=True)
 class Rate:
-    """A rate in each draw. A draw that leaves no trial to make has NaN, whatever the scores.
+    """A rate in each draw. A draw with no trial has NaN, whatever the scores.
 
     Attributes:
-        shared_error: From sampling that all draws share, so that more draws do not shrink it.
+        shared_error: The standard error from sampling that all draws share, which more draws do not shrink.
     """
 
     by_draw: np.ndarray
@@ -41,7 +41,7 @@ class Rate:
         return None if spread is None else float(np.hypot(spread / self._count**0.5, self.shared_error))
 
     def share_over(self, bound: float) -> float | None:
-        """The share of draws that exceed a bound."""
+        """Return the share of draws whose rate exceeds `bound`."""
         return float(np.mean(self.by_draw[np.isfinite(self.by_draw)] > bound * ROUNDING)) if self._count else None
 
     @property
@@ -51,11 +51,11 @@ class Rate:
 
 @dataclass(frozen=True)
 class Variation:
-    """The standard error that a mean TAR has from which identities the data holds.
+    """The standard error of a mean TAR that comes from which identities the data happens to hold.
 
     Attributes:
-        identities: How many it is a mean over.
-        freedom: The degrees of freedom of that error.
+        identities: The number of identities that the TAR is a mean over.
+        freedom: The degrees of freedom of the error.
     """
 
     error: float
@@ -65,11 +65,11 @@ class Variation:
 
 @dataclass(frozen=True)
 class Figures:
-    """One rule at one FAR.
+    """The TAR and FAR of one rule at one target FAR.
 
     Attributes:
         sampled: Whether any figure rests on a sample of the trials.
-        identities_tried: For each draw, the identities that its TAR is a mean over.
+        identities_tried: For each draw, the number of identities that its TAR is a mean over.
     """
 
     tar: Rate
@@ -81,7 +81,7 @@ class Figures:
 
 @dataclass(frozen=True)
 class SearchFigures:
-    """One search rule at one FPIR. `reweighted` is the DIR under each reweighting, if that was asked for."""
+    """The rates of one search rule at one FPIR. `reweighted` is the DIR under each reweighting, if asked for."""
 
     dir: Rate
     fpir: Rate
@@ -92,13 +92,13 @@ class SearchFigures:
 
 @dataclass(frozen=True)
 class Sampling:
-    """Which trials stood in for all of them.
+    """How the trials were sampled, where there were too many to score.
 
     Attributes:
-        genuine: The samples, the identities and the most samples of one identity, if any were left out.
-        impostors: For each FAR that was measured on a part, the sizes of those parts in samples.
-        cells, cross_cells: Under `per_group`, how many cells had their trials sampled; and how many cells between two
-            groups were measured, if not all were.
+        genuine: The numbers of samples and identities kept, and the most samples of one identity, if any were left out.
+        impostors: For each FAR that was measured on subsets of the samples, the sizes of those subsets.
+        cells: Under `per_group`, the number of cells whose trials were sampled.
+        cross_cells: The number of cells between two groups that were measured, if not all were.
     """
 
     genuine: tuple[int, int, int] | None = None
@@ -130,7 +130,7 @@ class StandardMetrics:
 
 @dataclass(frozen=True, kw_only=True)
 class Measurements:
-    """The outcome of one protocol.
+    """Everything that the engine measured for one protocol.
 
     Attributes:
         figures: The TAR and FAR of each rule that could be run.
@@ -160,5 +160,5 @@ class Measurements:
     listed: ListedTrials | None = None
 
     def tar(self, rule: Rule) -> float | None:
-        """A rule's mean TAR, or None where there is none."""
+        """Return a rule's mean TAR, or None if it has none."""
         return self.figures[rule].tar.mean if rule in self.figures else None

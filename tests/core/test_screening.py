@@ -104,5 +104,5 @@ def test_counting_each_cosine_gives_the_ranks_of_a_list():
     embeddings = tied(0, 40)[0]
     dots = brute_force.score_matrix(embeddings)
     bars, among = np.unique(dots).astype(np.float32), dots[np.triu_indices(len(dots), 1)]
-    table = calibration_set._Counted(Score().units(exact.quantise(torch.tensor(embeddings))))
+    table = calibration_set._ScoreHistogram(Score().units(exact.quantise(torch.tensor(embeddings))))
     assert table(bars).tolist() == [(among >= bar).sum() for bar in bars]

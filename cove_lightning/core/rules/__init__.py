@@ -23,5 +23,5 @@ DEFAULT_RULES = (Cove.name, compared.Oracle.name, compared.Quantile.name)
 
 
 def get_rule(name: str) -> type[Rule]:
-    """The rule of a stored row. One from a later release is shown as a rule with no promise."""
+    """Return the rule of a stored name. An unknown name, from a later release, gives a rule with no promise."""
     return RULES.get(name, Rule)

@@ -1,7 +1,7 @@
-"""The rules of a search. Each is a plain threshold on a probe's best score, set by n calibration scores.
+"""The rules of a 1:N search. Each is a threshold on a probe's best score, set by n calibration scores.
 
-A calibration score is one probe-like sample's best against the gallery without its own identity. The rules differ in
-whose samples those are. docs/proofs.md has the proofs.
+A calibration score is one sample's best score against the gallery without its own identity. The rules differ in
+which samples those are. docs/proofs.md has the proofs.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ LEAST_COUNTED = 10_000
 
 @dataclass(frozen=True)
 class SearchRule:
-    """A rule, held to one FPIR.
+    """A rule that keeps a search's false-positive identification rate within `fpir`.
 
     Attributes:
         calibrates_on: Whose samples give the calibration scores.
@@ -31,38 +31,38 @@ class SearchRule:
 
     @property
     def promise(self) -> str:
-        """What it promises about its FPIR, in a few words."""
+        """What the rule promises about its FPIR, in a few words."""
         return "valid" if self.confidence is None else f"valid at {100 * self.confidence:g}%"
 
     def rank(self, at_least: Any) -> Any:
-        """A probe's rank, from how many calibration scores reach its best. It takes a number or an array."""
+        """Return a probe's rank, given how many calibration scores are at least its best. It takes arrays too."""
         raise NotImplementedError
 
     def budget(self, size: int) -> int:
-        """The worst rank that is a match, with `size` calibration scores."""
+        """Return the worst rank that counts as a match, with `size` calibration scores."""
         return largest_count(self.fpir, size + 1)
 
     def depth(self, size: int) -> int:
-        """A match must beat the calibration score of this order. Zero means that the FPIR is unreachable."""
+        """Return k such that a match must beat the k-th highest calibration score, or 0 if nothing can match."""
         budget = self.budget(size)
         return largest_passing(lambda order: self.rank(order - 1) <= budget, budget)
 
     def level(self, size: int) -> float:
-        """The most that the FPIR is on average."""
+        """Return the bound on the mean FPIR, with `size` calibration scores."""
         return self.budget(size) / (size + 1) if self.depth(size) else 0.0
 
     def identities_needed(self, depth: int = 1) -> int:
-        """The fewest calibration scores with which anything is matched or, given a `depth`, that set the threshold."""
+        """Return the fewest calibration scores that give at least this `depth`. At 1, a match is possible."""
         return least_passing(lambda size: self.depth(size) >= depth)
 
     @property
     def most_counted(self) -> int | None:
-        """How many identities, of lowest hash, give a score. A limit keeps the cost linear in the gallery's size."""
+        """The most identities that give a calibration score. This keeps the cost linear in the gallery's size."""
         return max(LEAST_COUNTED, ceil(20 / self.fpir))
 
 
 class Strangers(SearchRule):
-    """Given the gallery, the best scores of strangers are exchangeable."""
+    """Calibrates on identities that are not enrolled. Given the gallery, their best scores are exchangeable."""
 
     name, calibrates_on = "strangers", "identities that are not enrolled"
     assumption = "Future strangers are sampled and captured like the calibration strangers."
@@ -78,7 +78,7 @@ class Strangers(SearchRule):
 
 
 class GallerysOwn(SearchRule):
-    """Each identity has one sample, and that calibrates. A stranger can be the nearest of one more than itself."""
+    """Calibrates on the gallery itself, which holds one sample of each identity. This costs one more rank."""
 
     name, calibrates_on = "gallery", "enrolled identities"
     assumption = (
@@ -91,7 +91,7 @@ class GallerysOwn(SearchRule):
 
 
 class EnrolledProbes(SearchRule):
-    """One sample of each enrolled identity calibrates, in any other case.
+    """Calibrates on one sample of each enrolled identity, where neither of the other rules applies.
 
     >>> [EnrolledProbes(budget / 10_000).depth(9_999) for budget in (2, 4, 8, 10, 80, 1000)]
     [1, 2, 5, 6, 68, 956]
@@ -114,11 +114,11 @@ SEARCH_RULES: dict[str, type[SearchRule]] = {rule.name: rule for rule in (Strang
 def choose_search_rule(
     fpir: float, confidence: float | None = None, *, strangers: int = 0, probed: int = 0, sole_samples: bool = False
 ) -> SearchRule:
-    """The rule of a gallery. The choice depends on counts alone, and never pools strangers with the enrolled.
+    """Choose a gallery's rule from counts alone. No rule mixes strangers with enrolled identities.
 
     Args:
-        strangers, probed: How many identities have a sample to calibrate on, outside the gallery and in it.
-        sole_samples: Whether those samples are the gallery itself, which holds one of each identity.
+        strangers, probed: The numbers of identities with a calibration sample, outside the gallery and in it.
+        sole_samples: Whether the calibration samples are the gallery itself, which holds one of each identity.
     """
     if sole_samples:
         return GallerysOwn(fpir)

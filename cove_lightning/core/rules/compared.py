@@ -14,7 +14,7 @@ PAC_CONFIDENCE = 0.95
 
 
 class Oracle(Rule):
-    """The best threshold for COVE's level, chosen with the answers in hand."""
+    """The best threshold for COVE's level, chosen from the labels of the trials."""
 
     name, promise, sees_trials = "oracle", "yardstick", True
     reads_top_pairs = False

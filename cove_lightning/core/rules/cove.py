@@ -20,13 +20,14 @@ CAPPED_MOMENTS = 64
 
 @dataclass(frozen=True)
 class Rule:
-    """A rule, held to one guarantee. It accepts the trials above its `threshold`, less those that it has `rejected`.
+    """A way to decide trials under a guarantee: accept those above `threshold`, except what `find_rejected` returns.
 
     Attributes:
-        valid: Whether its promise is proved.
-        ranks: Whether it ranks each trial, and so has a level of its own.
-        is_default: Whether it is the rule that every evaluation runs, and that reports lead with.
+        valid: Whether the rule's promise is proved.
+        ranks: Whether it ranks each trial, as COVE does, and so has a level of its own.
+        is_default: Whether it is plain COVE, which every evaluation runs and reports lead with.
         sees_trials: Whether its threshold comes from the trials themselves.
+        reads_top_pairs: Whether its threshold is one of the highest calibration pairs.
     """
 
     guarantee: Guarantee
@@ -50,39 +51,39 @@ class Rule:
 
     @property
     def promise(self) -> str:
-        """What it promises about its FAR, in a few words."""
+        """What the rule promises about its FAR, in a few words."""
         return "valid" if self.valid else "none"
 
     @property
     def yardstick(self) -> Cove:
-        """The rule whose level this one's FAR is held against. Where that accepts nothing, this one is not run."""
+        """The COVE rule whose level this rule's FAR is compared with. If that accepts nothing, this is not run."""
         return Cove(self.guarantee)
 
     def budget(self, shape: Shape) -> int:
-        """The worst rank, among the pairs that it counts, that it accepts. Under 1 it accepts nothing."""
+        """Return the *budget*: the worst rank among the counted pairs that is accepted. Under 1, nothing is."""
         return _cached_budget(self, shape)
 
     def _budget(self, shape: Shape) -> int:
         raise NotImplementedError
 
     def identities_needed(self, two_sided: bool = False) -> int:
-        """The fewest calibration identities with which it accepts anything."""
+        """Return the fewest calibration identities with which the rule accepts anything."""
         return least_passing(lambda size: self.reaches(Shape.balanced(size, two_sided)))
 
     def reaches(self, shape: Shape) -> bool:
-        """Whether it can accept anything."""
+        """Return whether the rule can accept anything with a calibration set of this shape."""
         return self.budget(shape) >= 1
 
     def depth(self, shape: Shape) -> int:
-        """How many of the highest calibration pairs it reads."""
+        """Return how many of the highest calibration pairs the rule reads."""
         return self.budget(shape) if self.reads_top_pairs else 0
 
     def threshold(self, calibration: Experiment) -> float:
-        """The raw score at or under which it accepts nothing."""
+        """Return the raw score at or under which the rule accepts nothing."""
         return calibration.kth(self.depth(calibration.shape))
 
     def find_rejected(self, calibration: Experiment, counts: TrialCounts) -> np.ndarray | None:
-        """The trials above the threshold that it rejects all the same, in order, or None if it is a plain threshold."""
+        """Return the sorted positions of the trials rejected above the threshold, or None for a plain threshold."""
         return None
 
 
@@ -114,15 +115,15 @@ class Cove(Rule):
         return self
 
     def pairs(self, shape: Shape) -> int:
-        """The number of pairs among which a trial is ranked."""
+        """Return the number of pairs among which a trial is ranked."""
         return comb(shape.size + 1, 2) if self.guarantee.probe_in_calibration else shape.pairs(1)
 
     def level(self, shape: Shape) -> float:
-        """The FAR that the budget gives on average."""
+        """Return the *level*: the budget over the number of pairs, which bounds the mean FAR."""
         return self.budget(shape) / self.pairs(shape)
 
     def cap(self, shape: Shape) -> int | None:
-        """The most scores with calibration units that a trial's two may have above the threshold, if it has a limit."""
+        """Return the most scores above the threshold that a trial may have with calibration samples, if limited."""
         return None
 
     def _budget(self, shape: Shape) -> int:
@@ -169,9 +170,11 @@ class Cove(Rule):
 
 
 class Capped(Cove):
-    """Where a cap would not raise the budget, this is plain COVE. docs/proofs.md has the proof.
+    """COVE that also rejects trials of high hub load, which allows a larger budget under a confidence.
 
-    >>> rule = Capped(budgets.Guarantee(1e-3, confidence=0.95))
+    Where a cap would not raise the budget, this is plain COVE. docs/proofs.md has the proof.
+
+    >>> rule = Capped(Guarantee(1e-3, confidence=0.95))
     >>> rule.cap(Shape(800)), rule.budget(Shape(800))
     (12, 148)
     """

@@ -27,10 +27,10 @@ KEPT_IN_GROUPS = Fraction(9, 10)
 
 @dataclass(frozen=True)
 class DiscoveryRule:
-    """A false discovery rate (FDR) to keep among some `proposals`, of which so many are `reviewed`.
+    """Keeps the false discovery rate within `fdr` among `proposals` pairs, of which `reviewed` have answers.
 
     Attributes:
-        of_groups: Whether the proposals are the pairs within groups, so that the cut must leave some room.
+        of_groups: Whether the proposals are the pairs within groups, so that a cut must pass with a margin.
     """
 
     fdr: float
@@ -63,7 +63,7 @@ class DiscoveryRule:
         return 0
 
     def passes(self, wrong: int, unreviewed: int | Fraction) -> bool:
-        """Whether so many unreviewed pairs may be listed, from a cut that has so many wrong answers before it."""
+        """Return whether `unreviewed` pairs may be listed from a cut that has `wrong` wrong answers before it."""
         allowed_on_average = _decimal(self.fdr) * unreviewed * (self.reviewed + 1)
         if self.confidence is None and (1 + wrong) * self._unreviewed > allowed_on_average:
             return False
@@ -71,7 +71,7 @@ class DiscoveryRule:
 
     @property
     def is_in_reach(self) -> bool:
-        """Whether every proposal would pass if every answer said right."""
+        """Whether every proposal would pass if every reviewed pair were a match."""
         return not self._unreviewed or self._passes_with_room(0, self._unreviewed)
 
     def answers_needed(self) -> int:
@@ -108,7 +108,7 @@ class DiscoveryRule:
         return most
 
     def _hides_at_most(self, wrong: int, shares: int, unreviewed: int | Fraction) -> bool:
-        """Whether u(wrong, risk / shares) <= q U. It is if one more wrong pair than q U would seldom go unseen."""
+        """Return whether u(wrong, risk / shares) <= q U: whether more than q U wrong pairs would rarely be missed."""
         share = _decimal(self.fdr) * (2 if self.confidence is None else 1)
         risk = (1 - _decimal(self.confidence or DEFAULT_CONFIDENCE)) / shares
         hidden = math.floor(share * unreviewed) + 1
@@ -125,5 +125,5 @@ class DiscoveryRule:
 
 
 def _decimal(share: float) -> Fraction:
-    """The number as it was written, so that 0.05 allows exactly 1 in 20."""
+    """Return the number as it was written in decimal, so that 0.05 allows exactly 1 in 20."""
     return Fraction(repr(share))

@@ -1,4 +1,4 @@
-"""The one blocked product, which the engine, the verifier and the gallery share."""
+"""Scoring many pairs one block at a time. The engine, the verifier and the gallery all use this."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,16 +14,16 @@ from cove_lightning.core.scoring.scores import Units
 BLOCK = 1024
 CUDA_WIDENING = 2  # a block then takes 16 MB, which a card that is full of a training run can still spare
 ROWS, COLUMNS = 0, 1
-MOST_WIDENING = 32  # for few rows, wider blocks spare Python's overhead
+MOST_WIDENING = 32  # for few rows, wider blocks save Python's overhead
 MOST_NARROWING = 8
 FOLDS, LEAST_FOLDED = 16, 1 << 14
-# Under these, making the codes costs more than they save.
+# Under these sizes, making the codes costs more than they save.
 LEAST_SCREENED_SIDE, LEAST_SCREENED_WIDTH = 256, 96
 
 
 @dataclass
 class _Screen:
-    """The codes of a pass, by the first position of each tile. Where the bound is too loose, it rests ever longer."""
+    """The int8 codes of one pass, by tile. Each time screening fails to help, it skips about twice as many blocks."""
 
     centre: Tensor
     columns: screening.Codes | None = None
@@ -40,17 +40,17 @@ class _Screen:
 
 
 class Scratch:
-    """Memory that one block after another is written to. Mapping it afresh takes as long as a narrow product."""
+    """A buffer that successive blocks reuse, since allocating one takes as long as a narrow product."""
 
     def __init__(self) -> None:
         self._values: Tensor | None = None
 
     def scores(self, left: Units, right: Units) -> Tensor:
-        """`left.score_matrix(right)`, until this memory is used again."""
+        """Return `left.score_matrix(right)`, valid until the buffer is used again."""
         return left.score_matrix(right, self._view(len(left), len(right), left.vectors.device))
 
     def like(self, scores: Tensor) -> Tensor:
-        """Room for a block of the same shape and layout."""
+        """Return a view of the buffer with the shape and layout of `scores`."""
         if scores.is_contiguous():
             return self._view(scores.shape[0], scores.shape[1], scores.device)
         return self._view(scores.shape[1], scores.shape[0], scores.device).T
@@ -63,7 +63,7 @@ class Scratch:
 
 @dataclass(frozen=True)
 class Block:
-    """Some units against others, at the positions `rows` and `columns`. On the diagonal, each pair counts once."""
+    """One tile of a score matrix, at the positions `rows` and `columns`. A `diagonal` tile counts each pair once."""
 
     rows: np.ndarray
     columns: np.ndarray
@@ -75,16 +75,16 @@ class Block:
     memory: Scratch
 
     def scores(self) -> Tensor:
-        """All its raw scores, with -inf for what does not count. The next block's may overwrite them."""
+        """Return the raw scores, with -inf for pairs that do not count. The next block may overwrite them."""
         scores = self.memory.scores(self.left, self.right)
         if self.diagonal:
             scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).tril_(), -torch.inf)
         return scores
 
     def screen_pairs(self, floors: np.ndarray | float) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-        """The row, column and raw score of every pair that reaches its row's floor, and of a few that do not.
+        """Return the row, column and raw score of every pair at or above its row's floor, and of a few others.
 
-        It is None where `scores` is the faster way.
+        Return None where `scores` is faster.
         """
         if (screen := self.screen) is None or np.min(floors) == -np.inf:
             return None
@@ -100,7 +100,7 @@ class Block:
         return rows, columns, screening.rescore(self.left.vectors, self.right.vectors, rows, columns)
 
     def above(self, floor: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The positions and raw scores of the pairs that score strictly above a floor."""
+        """Return the positions and raw scores of the pairs that score strictly above `floor`."""
         if (screened := self.screen_pairs(floor)) is not None:
             rows, columns, scores = (each[screened[2] > floor] for each in screened)
         else:
@@ -112,10 +112,10 @@ class Block:
 
 
 def blocks_of(rows: Units, columns: Units | None = None, codes: screening.Codes | None = None) -> Iterator[Block]:
-    """Every pair of a row and a column or, without `columns`, of two rows. With sides, only unlike ones meet.
+    """Yield blocks over all pairs of a row and a column, or else of two rows. With sides, probes meet references.
 
     Args:
-        codes: From `codes_for(columns)`, kept by a caller that scans those columns often.
+        codes: The result of `codes_for(columns)`, kept by a caller that scans those columns often.
     """
     size = BLOCK * (CUDA_WIDENING if rows.vectors.is_cuda else 1)
     others = rows if columns is None else columns
@@ -147,7 +147,7 @@ def blocks_of(rows: Units, columns: Units | None = None, codes: screening.Codes 
 
 
 def codes_for(units: Units) -> screening.Codes | None:
-    """The codes of units without sides, if screening them would help."""
+    """Return the int8 codes of units without sides, or None if screening them would not help."""
     return screening.Codes.encode(units.vectors) if _suits_screening(units, len(units)) else None
 
 
@@ -164,13 +164,13 @@ def _sides_to_pair(rows: Units, columns: Units) -> list[tuple[np.ndarray, np.nda
 
 
 def _select(units: Units, ascending: np.ndarray) -> Units:
-    """A slice spares a copy."""
+    """Return the units at ascending positions, without a copy if the positions are consecutive."""
     first, last = int(ascending[0]), int(ascending[-1])
     return units[first : last + 1] if last - first + 1 == len(ascending) else units[ascending]
 
 
 def entries_above(scores: Tensor, floor: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The row, column and value of each score strictly above a floor. No others leave their device."""
+    """Return the row, column and value of each score strictly above `floor`. Only those leave the device."""
     found, values = _flat_entries_above(scores.flatten(), floor)
     rows, columns = np.divmod(found.astype(np.int32), scores.shape[1])
     return rows, columns, values
@@ -193,12 +193,12 @@ def _flat_entries_above(flat: Tensor, floor: float) -> tuple[np.ndarray, np.ndar
 
 
 def count_chosen(chosen: Tensor) -> int:
-    """How many entries of a mask are set."""
+    """Count the true entries of a mask."""
     return int(np.count_nonzero(chosen.numpy()) if chosen.is_cpu else chosen.count_nonzero())
 
 
 def entries_chosen(scores: Tensor, chosen: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The row, column and value of each score that a mask picks. No others leave their device."""
+    """Return the row, column and value of each score that a mask picks. Only those leave the device."""
     found = torch.from_numpy(np.flatnonzero(chosen.numpy())) if chosen.is_cpu else chosen.flatten().nonzero().flatten()
     rows, columns = np.divmod(found.cpu().numpy(), scores.shape[1])
     return rows, columns, scores.take(found).cpu().numpy()
@@ -207,11 +207,7 @@ def entries_chosen(scores: Tensor, chosen: Tensor) -> tuple[np.ndarray, np.ndarr
 def count_above(
     scores: Tensor, cutoffs: np.ndarray, *, or_equal: bool = False, out: Tensor | None = None
 ) -> np.ndarray:
-    """How many scores in each row are above that row's bar, counted on their device.
-
-    Args:
-        room: Memory of the same shape to work in. Without it, the scores are overwritten.
-    """
+    """Count each row's scores above that row's cutoff. This overwrites `out` or, without it, `scores`."""
     # Comparing into floats is several times faster than into booleans, which must be widened to be summed.
     compare = torch.ge if or_equal else torch.gt
     passing = compare(scores, torch.from_numpy(cutoffs).to(scores)[:, None], out=scores if out is None else out)

@@ -1,4 +1,4 @@
-"""One calibration set, and the counts of trials against it, computed directly from products."""
+"""One calibration set, and the counts of trials against it, computed directly from dot products."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -12,15 +12,15 @@ from cove_lightning.core.scoring import blocks, pairs
 from cove_lightning.core.scoring.blocks import blocks_of
 from cove_lightning.core.scoring.scores import Units
 
-# A raw cosine is an integer strictly between these and their negative.
+# A raw cosine is an integer strictly between -STEPS and STEPS.
 STEPS = 1 << 24
 LOADS_AT_ONCE, TRIALS_AT_ONCE = 512, 2048
-# Threads that start together would each build a table of the same pairs. A lock of each set's own would not pickle.
+# Threads that start together would each build a table of the same pairs. A lock on the instance would not pickle.
 _BUILDING = threading.Lock()
 
 
 def pair_table(units: Units) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from raw scores to how many pairs of these units score at least as high as each."""
+    """Return a function that counts the pairs of `units` that score at least as high as each given raw score."""
     # With more pairs than there are cosines, a count of each takes less memory than a list of all.
     counted = units.shape.pairs() > 2 * STEPS and units.score.is_cosine
     return _ScoreHistogram(units) if counted else _SortedScores(units)
@@ -57,7 +57,7 @@ def _all_scores(units: Units) -> Iterator[np.ndarray]:
 
 
 class CalibrationSet:
-    """One unit from each of m identities, probes first. Methods take a bounded number of trials."""
+    """One unit from each of m identities, probes first. Callers pass its methods one batch of trials at a time."""
 
     def __init__(self, units: Units) -> None:
         self.units = units.to_float()
@@ -69,7 +69,7 @@ class CalibrationSet:
         self._table: Callable[[np.ndarray], np.ndarray] | None = None
 
     def highest(self, count: int, guess: float = -np.inf) -> np.ndarray:
-        """At least the `count` highest pair scores, or all there are, in ascending order, faster if over a `guess`."""
+        """Return at least the `count` highest pair scores, ascending. A `guess` just under them saves time."""
         wanted = min(count, self.shape.pairs())
         if len(self._highest) < wanted:
             with _BUILDING:
@@ -78,18 +78,18 @@ class CalibrationSet:
         return self._highest
 
     def count_pairs_at_least(self, scores: np.ndarray) -> np.ndarray:
-        """How many of all its pairs score at least as high as each of some raw scores."""
+        """Count the calibration pairs that score at least as high as each raw score."""
         if self._table is None:
             with _BUILDING:
                 self._table = self._table or pair_table(self.units)
         return self._table(scores)
 
     def kth(self, order: int) -> float:
-        """The `order`-th highest pair score."""
+        """Return the `order`-th highest pair score."""
         return kth_highest(self.highest(order), order)
 
     def kth_disjoint(self, order: int) -> float:
-        """The `order`-th highest score of pairs that share no unit: a random matching, if the order is random."""
+        """Return the `order`-th highest score of pairs that share no unit. They are random if the units' order is."""
         count = self.shape.disjoint_pairs
         second = count if self.shape.probes is None else self.shape.probes
         return kth_highest(
@@ -97,12 +97,12 @@ class CalibrationSet:
         )
 
     def hub_load(self, probes: Units, references: Units, scores: np.ndarray) -> np.ndarray:
-        """How many scores of the probe or the reference against calibration units reach the trial's own."""
+        """Count the scores between each trial's two units and calibration units that are at least its own score."""
         cutoffs = torch.as_tensor(scores[:, None], device=self.units.vectors.device)
         return self.count(probes, references, lambda block: block >= cutoffs)
 
     def load_bounds(self, everyone: Units, ends: np.ndarray, scores: np.ndarray, room: np.ndarray) -> np.ndarray:
-        """A bound on each trial's hub load, which is tightened part by part only until it is within that trial's room.
+        """Return an upper bound on each trial's hub load, tightened only until it is within the trial's `room`.
 
         Args:
             ends: Of shape `(2, trials)`, the positions of the probes and of the references in `everyone`.
@@ -118,14 +118,14 @@ class CalibrationSet:
         return bounds
 
     def degrees(self, units: Units, floor: float) -> np.ndarray:
-        """How many scores above a floor each of some units has with the calibration units that it faces."""
+        """Count each unit's scores above `floor` with the calibration units that it pairs with."""
         counts = np.zeros(len(units), dtype=np.int64)
         for block in blocks.blocks_of(units, self.units):
             counts[block.rows] += blocks.count_above(block.scores(), np.array([floor]))
         return counts
 
     def count(self, probes: Units, references: Units, counts: Callable[[Tensor], Tensor]) -> np.ndarray:
-        """How many scores of each trial's probe or reference against calibration units pass a test."""
+        """Count the scores between each trial's two units and calibration units that pass the test `counts`."""
         first, second = self._opposite
         return (
             counts(torch.cat([probes.score_matrix(first), references.score_matrix(second)], dim=1))
@@ -135,12 +135,12 @@ class CalibrationSet:
         )
 
     def rank(self, probes: Units, references: Units) -> np.ndarray:
-        """Each trial's place among all the pairs that it makes with this set."""
+        """Return each trial's rank among all the pairs that it makes with the calibration set."""
         scores = probes.score_pairs(references).cpu().numpy()
         return 1 + self.count_pairs_at_least(scores) + self.hub_load(probes, references, scores)
 
     def accepts(self, probes: Units, references: Units, rule: Cove) -> np.ndarray:
-        """For each trial, whether a rule accepts it."""
+        """Return whether the rule accepts each trial."""
         counts = DirectCounts(self, probes, references)
         accepted = counts.scores > rule.threshold(self)
         if accepted.any():
@@ -148,7 +148,7 @@ class CalibrationSet:
         return accepted
 
     def lightest_load(self, probes: Units, references: Units) -> np.ndarray:
-        """The fewest pairs reaching a trial's score that any one calibration unit takes part in."""
+        """Return, for each trial, the fewest pairs at or above its score that any calibration unit is in."""
         scores, size = probes.score_pairs(references).cpu().numpy(), self.shape.size
         lightest = np.full(len(scores), size + 1)
         for start in range(0, size, blocks.BLOCK):
@@ -164,7 +164,7 @@ class CalibrationSet:
 
 
 class DirectCounts:
-    """`TrialCounts`, each computed when it is asked for."""
+    """Implements `TrialCounts` by computing each count from dot products when it is asked for."""
 
     def __init__(self, calibration: CalibrationSet, probes: Units, references: Units) -> None:
         self._calibration, self._sides = calibration, (probes, references)
@@ -198,12 +198,12 @@ class DirectCounts:
 
 
 def count_at_least(ascending: np.ndarray, cutoffs: np.ndarray) -> np.ndarray:
-    """How many of some sorted scores are at least each bar."""
+    """Count the sorted scores that are at least each cutoff."""
     return len(ascending) - np.searchsorted(ascending, cutoffs)
 
 
 def kth_highest(ascending: np.ndarray, order: int) -> float:
-    """The `order`-th highest score. Nothing is above order zero, and everything is above an order past the end."""
+    """Return the `order`-th highest of sorted scores: inf for an order under 1, and -inf for one past the end."""
     if order < 1:
         return np.inf
     return float(ascending[-order]) if order <= len(ascending) else -np.inf

@@ -30,18 +30,18 @@ BYTES_READ = 1 << 16
 
 
 def scale(width: int) -> float:
-    """The length of a row before rounding, which can add up to sqrt(width) / 2."""
+    """Return the length that a row is scaled to before rounding, which can add up to sqrt(width) / 2 to it."""
     return LONGEST - math.sqrt(width) / 2
 
 
 def rounding_margin(width: int) -> float:
-    """The most by which a pair's score can differ from its cosine computed in float32."""
+    """Return the most by which a pair's score can differ from its cosine computed in float32."""
     relative = math.sqrt(width) / 2 / scale(width)
     return 2 * relative + relative**2 + (2 * width + 8) * 2.0**-24
 
 
 def as_matrix(embeddings: Any, name: str = "embeddings") -> Tensor:
-    """A tensor, array or nested list as a real `(samples, width)` tensor, without a copy where possible."""
+    """Convert a tensor, array or nested list to a real `(samples, width)` tensor, without a copy where possible."""
     if isinstance(embeddings, Mapping):
         raise ValueError(f'{name} is a mapping. Give its "embeddings", or unpack it as in evaluate(**saved).')
     if not isinstance(embeddings, Tensor):
@@ -77,7 +77,7 @@ def as_matrix(embeddings: Any, name: str = "embeddings") -> Tensor:
 
 
 def quantise(embeddings: Tensor) -> Tensor:
-    """Rows as int16 directions. A row without one (zero, infinite or NaN) becomes all zeros."""
+    """Scale rows to one length and round them to int16. A row that is zero, infinite or NaN becomes all zeros."""
     if embeddings.dtype in (torch.uint8, torch.int8):
         _warn_if_packed_bits(embeddings)
     count, width = embeddings.shape
@@ -96,7 +96,7 @@ def quantise(embeddings: Tensor) -> Tensor:
 
 
 def _ordered_sum(values: Tensor) -> Tensor:
-    """Row sums by folding halves together in place: `Tensor.sum` picks its order by batch and device."""
+    """Sum each row in a fixed order, in place. The order of `Tensor.sum` depends on the batch and the device."""
     width = values.shape[1]
     # The same memory and the same sums, but each of NumPy's steps starts several times sooner.
     folded: Any = values.numpy() if values.is_cpu and len(values) <= FEW_ROWS else values
@@ -108,17 +108,17 @@ def _ordered_sum(values: Tensor) -> Tensor:
 
 
 def are_zero(vectors: Tensor) -> np.ndarray:
-    """Which quantised rows have no direction."""
+    """Return which quantised rows are all zeros, and so cannot be scored."""
     return ~np.asarray(vectors.numpy().any(axis=1) if vectors.is_cpu else vectors.any(dim=1).cpu())
 
 
 def are_among(vectors: Tensor, others: Tensor) -> np.ndarray:
-    """Which quantised rows equal one of some others."""
+    """Return which quantised rows equal a row of `others`."""
     return np.isin(hashing.row_keys(vectors.cpu().numpy()), hashing.row_keys(others.cpu().numpy()))
 
 
 def require_directions(vectors: Tensor, name: str, describe: Callable[[int], object] = str) -> None:
-    """Refuse quantised rows that have no direction. `describe` turns a row here into what the user knows it as."""
+    """Refuse quantised rows that are all zeros. `describe` names a row for the message."""
     blank = np.flatnonzero(are_zero(vectors))
     if len(blank):
         first = describe(int(blank[0]))
@@ -146,14 +146,14 @@ def _warn_if_packed_bits(embeddings: Tensor) -> None:
 
 
 def quantise_checked(embeddings: Any, name: str) -> Tensor:
-    """The quantised rows of the argument `name`, each of which must have a direction."""
+    """Quantise the embeddings of the argument `name`, and refuse any that is zero, infinite or NaN."""
     vectors = quantise(as_matrix(embeddings, name))
     require_directions(vectors, name)
     return vectors
 
 
 def products(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """Exact float32 dot products of quantised rows: `(..., n, d)` and `(..., k, d)` give `(..., n, k)`.
+    """Return exact float32 dot products of quantised rows: `(..., n, d)` and `(..., k, d)` give `(..., n, k)`.
 
     Args:
         out: Memory of that shape, which the result may use.
@@ -184,42 +184,42 @@ def _has_fast_onednn() -> bool:
 
 @cache
 def _onednn_wins() -> bool:
-    """On AMD processors oneDNN can be twice as fast as the kernels that `matmul` picks, and on Intel's it is slower."""
+    """Time oneDNN against `matmul`. It can be twice as fast on AMD processors, and is slower on Intel's."""
     rows = torch.ones(512, 512, dtype=torch.float32, device="cpu")
     return time_ratio(lambda: _by_onednn(rows, rows), lambda: rows @ rows.T) < 0.85
 
 
 def time_ratio(first: Callable[[], object], second: Callable[[], object]) -> float:
-    """The time of one kernel over that of another, each at its best of a few turns."""
+    """Return the running time of `first` over that of `second`, each at its best of five runs."""
     seconds = [[timeit(work, number=1) for work in (first, second)] for _ in range(5)]
     return float(np.divide(*np.min(seconds, axis=0)))
 
 
 def nearly_equal(vectors: Tensor, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """For each pair of quantised rows, whether they are as close as two embeddings of one sample."""
+    """Return whether each pair of quantised rows is as close as two embeddings of one sample."""
     dots = paired_products(vectors[torch.from_numpy(first)], vectors[torch.from_numpy(second)])
     return (dots >= SAME_SAMPLE_COSINE * scale(vectors.shape[1]) ** 2).cpu().numpy()
 
 
 def paired_products(left: Tensor, right: Tensor) -> Tensor:
-    """Exact float32 dot products, row by row."""
+    """Return the exact float32 dot product of each row of `left` with the same row of `right`."""
     return (left.float() * right.float()).sum(dim=-1)
 
 
 def pool_templates(vectors: Tensor) -> Tensor:
-    """Templates: from quantised `(templates, samples, width)` to the float32 means of unit-length embeddings.
+    """Average quantised `(templates, samples, width)` into float32 means of unit-length embeddings.
 
     The sums are of integers, so the order of the samples changes nothing.
     """
     _, size, width = vectors.shape
     parts = vectors.split(max(1, POOLED_AT_ONCE // (size * width)))
-    # A GPU would multiply by the reciprocal of a plain number, and round otherwise than a CPU.
+    # A GPU would multiply by the reciprocal of a plain number, and round differently from a CPU.
     length = torch.tensor([size * scale(width)], dtype=torch.float64, device=vectors.device)
     return torch.cat([(part.sum(dim=1, dtype=torch.float64) / length).float() for part in parts])
 
 
 def unit_vectors(vectors: Tensor) -> np.ndarray:
-    """Float32 rows of length 1 that are quantised to these very rows again.
+    """Return float32 rows of length 1 that `quantise` turns back into exactly `vectors`.
 
     Scaling alone could carry a large value past the next half. So every value moves outwards, or inwards, by one and
     the same step, which need not pass a half because the rows that were rounded had the right length.

@@ -13,12 +13,12 @@ from cove_lightning.core.scoring.scores import Units
 from cove_lightning.core.scoring.screening import Codes
 
 NOBODY = np.iinfo(np.uint64).max
-# Up to so many scores of a block for each probe, sorting them costs less than taking each identity's best first.
+# Up to this many scores of a block for each probe, sorting them costs less than taking each identity's best first.
 FEW_SCORES = 8
 
 
 class References(NamedTuple):
-    """Some enrolled samples, each one's identity's key, and perhaps their kept codes."""
+    """Enrolled samples, the key of each one's identity, and their screening codes if those are kept."""
 
     units: Units
     owners: np.ndarray
@@ -27,21 +27,21 @@ class References(NamedTuple):
 
 @dataclass(frozen=True)
 class Nearest:
-    """For each probe, its best identities' keys and raw scores. Ties go to the lower key, and gaps are `NOBODY`."""
+    """The keys and raw scores of each probe's best identities. Ties go to the lower key, and gaps are `NOBODY`."""
 
     owners: np.ndarray
     scores: np.ndarray
 
     @classmethod
     def empty(cls, probes: int, count: int = 1) -> "Nearest":
-        """What is known before any reference is seen."""
+        """Return the state before any reference is scored."""
         return cls(np.full((probes, count), NOBODY, dtype=np.uint64), np.full((probes, count), -np.inf))
 
     def __getitem__(self, probes: np.ndarray) -> "Nearest":
         return Nearest(self.owners[probes], self.scores[probes])
 
     def update(self, probes: np.ndarray, owners: np.ndarray, scores: np.ndarray) -> None:
-        """Count some further scores, each of a probe against one identity's sample."""
+        """Merge in new scores, each of one probe against one sample of the identity in `owners`."""
         touched, count = np.unique(probes), self.owners.shape[1]
         probes = np.concatenate([touched.repeat(count), probes])
         owners = np.concatenate([self.owners[touched].ravel(), owners])
@@ -64,13 +64,13 @@ def update_nearest(
     own: np.ndarray | None = None,
     advance: Callable[[int], None] = lambda count: None,
 ) -> Nearest:
-    """Add some references to what is `found`, in place. A score against an identity is the best against its samples.
+    """Score the probes against `parts`, and update `found` in place. An identity's score is its samples' best.
 
     Args:
         ranked: How many of the places in `found` must be right, by default all. A later place is right only where it
             ties with the last of these, which shows a tie at no further cost.
         own: For each probe, the identity to leave out.
-        advance: Counts the references that are done.
+        advance: Called with the number of references in each finished part.
     """
     places = found.owners.shape[1]
     ranked = ranked or places
@@ -95,7 +95,7 @@ def update_nearest(
 def _candidates(
     block: Block, owners: np.ndarray, floors: np.ndarray, excluded: np.ndarray | None, ranked: int, most_tied: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The row, key and score of all in a block that could be among a row's `ranked` best, and of a few that cannot.
+    """Return the row, key and score of each pair that could be among its row's `ranked` best, and of a few others.
 
     Only what is returned leaves the device.
     """
@@ -118,14 +118,14 @@ def _candidates(
 
 
 def _best_of_each_identity(scores: Tensor, owners: np.ndarray) -> tuple[np.ndarray, Tensor]:
-    """The columns' owners in ascending order, and each row's best score against each of them."""
+    """Return the columns' distinct owners, ascending, and each row's best score against each owner."""
     keys, identity = np.unique(owners, return_inverse=True)
     places = torch.as_tensor(identity, device=scores.device).expand(len(scores), -1)
     return keys, scores.new_full((len(scores), len(keys)), -torch.inf).scatter_reduce_(1, places, scores, "amax")
 
 
 def _highest_in_rows(scores: Tensor, count: int, most_tied: int) -> Tensor:
-    """A mask of each row's `count` highest scores, and of at least the first `most_tied` that tie with the last."""
+    """Return a mask of each row's `count` highest scores, and of at least `most_tied` that tie with the last."""
     least = scores.amax(dim=1, keepdim=True) if count == 1 else scores.topk(min(count, scores.shape[1])).values[:, -1:]
     chosen = scores >= least
     if count_chosen(chosen) > 2 * most_tied * len(scores):
@@ -137,13 +137,13 @@ def _highest_in_rows(scores: Tensor, count: int, most_tied: int) -> Tensor:
 def find_neighbours(
     left: Units, right: Units | None, count: int, visit: Callable[[Block, Tensor], None]
 ) -> tuple[Nearest, Nearest]:
-    """Each left unit's `count` nearest right ones, and each right unit's two nearest left ones, all by position.
+    """Return each left unit's `count` nearest right units, and each right unit's two nearest left units.
 
-    Ties go to the lower position.
+    Neighbours are positions, and ties go to the lower position.
 
     Args:
         right: If it is None, the left units are searched among themselves, and both results are the same.
-        visit: Is shown each block with its scores.
+        visit: Called with each block and its scores.
     """
     forward = Nearest.empty(len(left), count)
     backward = forward if right is None else Nearest.empty(len(right), 2)
@@ -157,7 +157,7 @@ def find_neighbours(
 
 
 def _update_from_block(found: Nearest, own: np.ndarray, others: np.ndarray, block: Tensor, axis: int) -> None:
-    """Count the scores of a block that beat what is `found`. The `others` lie along `axis`."""
+    """Merge in a block's scores that beat those in `found`. The `others` lie along `axis`."""
     active = np.flatnonzero(block.amax(dim=axis).cpu().numpy() > found.scores[own, -1])
     taken = block.index_select(1 - axis, torch.as_tensor(active, device=block.device))
     scores, units = taken.movedim(axis, 1).contiguous().cpu().numpy(), own[active]
@@ -173,7 +173,7 @@ def _update_from_block(found: Nearest, own: np.ndarray, others: np.ndarray, bloc
 
 
 def _insert(found: Nearest, units: np.ndarray, others: np.ndarray, scores: np.ndarray) -> None:
-    """Put one new neighbour in the place of the last of each of some units, after any that it ties with."""
+    """Replace each unit's last neighbour with a new one, and sort it in after any that it ties with."""
     found.owners[units, -1], found.scores[units, -1] = others, scores
     order = np.argsort(-found.scores[units], axis=1, kind="stable")
     for column in (found.owners, found.scores):

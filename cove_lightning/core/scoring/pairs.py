@@ -10,7 +10,7 @@ from cove_lightning.core.scoring.scores import Units
 
 @dataclass(frozen=True)
 class Edges:
-    """Every pair that scores strictly above `floor`, as the positions of its two units."""
+    """Every pair that scores strictly above `floor`, as its raw score and the positions of its two units."""
 
     left: np.ndarray
     right: np.ndarray
@@ -21,36 +21,36 @@ class Edges:
         return len(self.scores)
 
     def select(self, keep: np.ndarray) -> "Edges":
-        """The edges that a mask or an index picks."""
+        """Return the edges that a mask or an index picks."""
         places = np.flatnonzero(keep) if keep.dtype == bool else keep
         return Edges(self.left.take(places), self.right.take(places), self.scores.take(places), self.floor)
 
     def drop_genuine(self, of_left: np.ndarray, of_right: np.ndarray) -> "Edges":
-        """These edges without the genuine pairs, given the identity of each unit on either side."""
+        """Return the impostor edges, given the identities of the left and the right units."""
         return self.select(of_left.take(self.left) != of_right.take(self.right))
 
     def renumber(self, positions: np.ndarray, of_right: np.ndarray | None = None) -> "Edges":
-        """These edges, with each unit at a new position. The right side may have positions of its own."""
+        """Return the edges with each unit i at `positions[i]`. `of_right` gives the right units their own."""
         left, right = (each.astype(np.int32) for each in (positions, positions if of_right is None else of_right))
         return Edges(left.take(self.left), right.take(self.right), self.scores, self.floor)
 
     def flip(self) -> "Edges":
-        """These edges, from right to left."""
+        """Return the edges with left and right swapped."""
         return Edges(self.right, self.left, self.scores, self.floor)
 
     def both_ways(self) -> "Edges":
-        """These edges, and each again from right to left."""
+        """Return each edge twice, once in each direction."""
         return concatenate([self, self.flip()], self.floor)
 
     def above(self, floor: float) -> "Edges":
-        """These edges, with a floor at least this high."""
+        """Return the edges with their floor raised to `floor`, if that is higher."""
         if floor <= self.floor:
             return self
         kept = self.select(self.scores > floor)
         return Edges(kept.left, kept.right, kept.scores, floor)
 
     def keep_top(self, count: int) -> "Edges":
-        """These edges, with the lowest floor that leaves no more than `count`. Ties stay together."""
+        """Return at most the `count` highest edges, with the floor raised to match. Ties stay or go together."""
         if len(self) <= count:
             return self
         cut = len(self) - count - 1
@@ -58,7 +58,7 @@ class Edges:
 
 
 class Collector:
-    """Gathers the edges of a pass. Its `floor` rises whenever they are well over the budget."""
+    """Gathers the edges of a pass, and raises its `floor` whenever it holds well over `budget` of them."""
 
     def __init__(self, floor: float, budget: int | None) -> None:
         self.floor, self._budget = floor, budget
@@ -67,7 +67,7 @@ class Collector:
         self._held = 0
 
     def add(self, part: Edges) -> None:
-        """Keep some edges, which are all that their block has above the floor."""
+        """Add all the edges that one block has above the floor."""
         self._parts.append(part)
         self._held += len(part)
         if self._budget is not None and self._held > 1.25 * self._budget:
@@ -75,7 +75,7 @@ class Collector:
             self._parts, self.floor, self._held = [kept], kept.floor, len(kept)
 
     def edges(self) -> Edges:
-        """Hand over all that are held, or as many as the budget allows."""
+        """Return the highest edges that the budget allows, and empty the collector."""
         edges = concatenate(self._parts, self.floor)
         return edges if self._budget is None else edges.keep_top(self._budget)
 
@@ -88,7 +88,7 @@ def scan(
     budget: int | None = None,
     identities: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> Edges:
-    """The pairs above `floor`, which rises if more than `budget` pass it. The block size never changes the set.
+    """Return the pairs above `floor`, raised if more than `budget` pass it. The block size changes nothing.
 
     Args:
         rows: One side of each pair, or both sides if `columns` is left out.
@@ -107,9 +107,9 @@ def scan(
 def scan_between(
     units: Units, rows: np.ndarray, columns: np.ndarray, floor: float, budget: int | None, identity: np.ndarray | None
 ) -> Edges:
-    """`scan` of two ascending sets of positions in `units`, in which no pair is scored twice where the sets overlap.
+    """`scan` two ascending sets of positions in `units`, without scoring any pair of their overlap twice.
 
-    A unit is never paired with itself, and a pair of the overlap stands both ways. Edges are by position in `units`.
+    No unit is paired with itself, and a pair within the overlap appears both ways. Edges are by position in `units`.
     """
     shared = np.intersect1d(rows, columns, assume_unique=True)
     only_rows, only_columns = (np.setdiff1d(each, shared, assume_unique=True) for each in (rows, columns))
@@ -127,12 +127,12 @@ def scan_between(
 
 
 def unique_positions(*positions: np.ndarray) -> np.ndarray:
-    """The positions of units that occur in some arrays, in ascending order. `np.unique` is many times slower."""
+    """Return the distinct positions in the arrays, ascending. `np.unique` is many times slower."""
     return np.flatnonzero(np.bincount(np.concatenate(positions)))
 
 
 def concatenate(parts: list[Edges], floor: float) -> Edges:
-    """The edges of some parts with one floor. The list is emptied."""
+    """Join edges that share one floor, and empty the list `parts`."""
     columns = zip(*((part.left, part.right, part.scores) for part in parts), strict=True)
     left, right, scores = (np.concatenate(column) for column in columns)
     parts.clear()  # frees the pieces before the caller makes another copy
@@ -140,7 +140,7 @@ def concatenate(parts: list[Edges], floor: float) -> Edges:
 
 
 def highest_scores(units: Units, count: int, guess: float = -np.inf) -> np.ndarray:
-    """The `count` highest raw scores among pairs of `units`, or all of them, in ascending order.
+    """Return the `count` highest raw scores among pairs of `units`, or all of them, in ascending order.
 
     Args:
         guess: A raw score that probably lies under them all. It saves time if so, and changes no result.
@@ -162,7 +162,7 @@ def highest_scores(units: Units, count: int, guess: float = -np.inf) -> np.ndarr
 
 
 def count_by_owner(owners: np.ndarray, scores: np.ndarray, asked: np.ndarray, cutoffs: np.ndarray) -> np.ndarray:
-    """For each i, how many `scores` belong to the owner `asked[i]` and are at least `bars[i]`."""
+    """Count, for each i, the `scores` that belong to the owner `asked[i]` and are at least `cutoffs[i]`."""
     if scores.dtype == np.float32:  # cosines, which are integers already
         width = 1 << 26
         held = scores.astype(np.int64) + width // 2

@@ -1,4 +1,4 @@
-"""Symmetric scores. Each is an exact dot product, of rows that a cohort may whiten or adjust by a few statistics."""
+"""Symmetric scores. Each is an exact dot product, which a cohort of other identities may whiten or adjust."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ COHORT_BLOCK_VALUES = 1 << 21
 
 
 class Score:
-    """The cosine score, and the base of the others. Raw scores are in steps of the integer dot product.
+    """The cosine score, and the base of the others. A *raw* score is on the scale of the integer dot product.
 
     Attributes:
-        is_cosine: Whether a raw score is the plain dot product of two units, so that screening serves it.
-        whitening: The map from quantised rows to units, if they are not the same.
+        is_cosine: Whether a raw score is the plain dot product of two units, so that screening applies.
+        whitening: The transform of quantised rows before they are scored, if there is one.
     """
 
     name = "cosine"
@@ -40,24 +40,24 @@ class Score:
         self.whitening = whitening
 
     def units(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
-        """Quantised rows, ready to be scored, with each one's side if there are two."""
+        """Prepare quantised rows for scoring, with each row's side if there are two."""
         return self.units_from_transformed(self.transform(vectors), is_reference)
 
     def transform(self, vectors: Tensor) -> Tensor:
-        """The vectors of the units of some quantised rows."""
+        """Whiten quantised rows if the score does so, and otherwise return them unchanged."""
         return vectors if self.whitening is None else self.whitening.apply(vectors)
 
     def units_from_transformed(self, vectors: Tensor, is_reference: np.ndarray | None = None) -> "Units":
-        """`units`, from vectors that `transform` has given."""
+        """Prepare rows for scoring that have already been through `transform`."""
         return Units(self, vectors, vectors.new_empty((len(vectors), 0), dtype=torch.float64), is_reference)
 
     def lacks_direction(self, vectors: Tensor) -> np.ndarray:
-        """Which quantised rows cannot be scored: those that are all zeros, before or after they are mapped."""
+        """Return which quantised rows cannot be scored: those that are all zeros, before or after whitening."""
         lacking = exact.are_zero(vectors)
         return lacking if self.whitening is None else lacking | exact.are_zero(vectors - self.whitening.mean.short())
 
     def require_directions(self, vectors: Tensor, name: str, describe: Callable[[int], object] = str) -> None:
-        """Refuse quantised rows that cannot be scored. `describe` turns a row into what the user knows it as."""
+        """Refuse quantised rows that cannot be scored. `describe` names a row for the message."""
         exact.require_directions(vectors, name, describe)
         if self.whitening is not None and len(rows := np.flatnonzero(self.lacks_direction(vectors))):
             raise ValueError(
@@ -66,22 +66,22 @@ class Score:
             )
 
     def adjust(self, dots: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        """Raw scores from dot products and their units' statistics, which lie along the last axis."""
+        """Turn dot products into raw scores, given their units' statistics along the last axis."""
         return dots
 
     def divisor(self, width: int) -> float:
-        """What a raw score is divided by before users see it."""
+        """Return what a raw score is divided by before users see it."""
         return exact.scale(width) ** 2
 
 
 class Whitened(Score):
-    """The cosine of two rows after `Whitening`. Two sides share one map."""
+    """The cosine of two rows after `Whitening`. Probes and references share one transform."""
 
     name = "whitened"
 
 
 class CohortScore(Score):
-    """A score that describes each unit by its dot products with the cohort, or with the cohort's other side."""
+    """A score adjusted by statistics of each unit's dot products with the cohort, or with its opposite side."""
 
     cohort: Tensor
     is_cosine = False
@@ -103,7 +103,7 @@ class CohortScore(Score):
         return torch.cat([self.describe(exact.products(block, cohort)) for block in blocks])
 
     def describe(self, dots: Tensor) -> Tensor:
-        """Float64 statistics, a row for each unit, that do not depend on the batch or the cohort's order."""
+        """Return a row of float64 statistics for each unit, independent of the batch and the cohort's order."""
         raise NotImplementedError
 
 
@@ -134,7 +134,7 @@ class SNorm(CohortScore):
         steps, count = dots.long(), dots.shape[1]
         centre = steps.sum(dim=1) // count
         steps -= centre[:, None]
-        # A GPU would multiply by the reciprocal of a plain number, and round otherwise than a CPU.
+        # A GPU would multiply by the reciprocal of a plain number, and round differently from a CPU.
         counts = torch.full_like(centre, count, dtype=torch.float64)
         offset = steps.sum(dim=1).double() / counts
         variance = steps.mul_(steps).sum(dim=1).double() / counts - offset * offset
@@ -153,7 +153,7 @@ _SCORES = {score.name: score for score in (Score, CSLS, SNorm, Whitened)}
 
 
 def needs_cohort(name: str) -> bool:
-    """Whether the named score is computed against a cohort."""
+    """Return whether the named score is computed against a cohort."""
     return name != Score.name
 
 
@@ -165,10 +165,10 @@ def make_score(
     top_k: int | None = None,
     stored: Whitening | None = None,
 ) -> Score:
-    """The named score, with its quantised cohort if it needs one, and that cohort's sides if there are two.
+    """Build the named score, from a quantised cohort and its sides where the score needs them.
 
     Args:
-        stored: For the whitened score, the map that was fitted on this cohort before.
+        stored: For the whitened score, the transform that was fitted on this cohort before.
     """
     top_k = options.check_cohort_top_k(options.check_choice("score", name, _SCORES), top_k)
     if not needs_cohort(name):
@@ -189,7 +189,7 @@ def make_score(
 
 @dataclass(frozen=True)
 class Units:
-    """Quantised samples with the statistics that their score needs. A scan pairs only those of unlike sides."""
+    """Quantised samples or templates, with the statistics that their score needs and, if there are two, their sides."""
 
     score: Score
     vectors: Tensor
@@ -209,25 +209,25 @@ class Units:
 
     @property
     def shape(self) -> Shape:
-        """How they pair with each other."""
+        """The shape of the calibration set that these units would make."""
         return Shape(len(self), None if self.is_reference is None else int((~self.is_reference).sum()))
 
     def to_float(self) -> "Units":
-        """The same units in float32, to spare a conversion each time they are scored."""
+        """Return the units in float32, which saves a conversion each time they are scored."""
         return Units(self.score, self.vectors.float(), self.statistics, self.is_reference)
 
     def score_matrix(self, other: "Units", out: Tensor | None = None) -> Tensor:
-        """Raw scores of every unit here with every unit there, perhaps in the float32 memory of `out`."""
+        """Return the raw score of every unit with every unit of `other`. It may use the float32 memory `out`."""
         dots = exact.products(self.vectors, other.vectors, out)
         if self.score.is_cosine:
             return dots
         return self.score.adjust(dots, self.statistics.unsqueeze(-2), other.statistics.unsqueeze(-3))
 
     def score_pairs(self, other: "Units") -> Tensor:
-        """Raw scores, row by row."""
+        """Return the raw score of each unit with the unit at the same position in `other`."""
         return self.score.adjust(exact.paired_products(self.vectors, other.vectors), self.statistics, other.statistics)
 
     def to_user_scale(self, raw: np.ndarray) -> np.ndarray:
-        """Raw scores on the scale that users know. Rounding can lift a cosine a hair over 1, which is not shown."""
+        """Convert raw scores to the scale that users see. A cosine that rounding lifts over 1 is clipped."""
         scores = np.asarray(raw, dtype=np.float64) / self.score.divisor(self.vectors.shape[-1])
         return scores.clip(-1, 1) if self.score.is_cosine else scores

@@ -16,7 +16,7 @@ from torch import Tensor
 from cove_lightning.core.scoring import exact
 
 CENTRE_SAMPLES = 1024
-CODED_AT_ONCE = 256  # so few stay in the processor's cache
+CODED_AT_ONCE = 256  # few enough to stay in the processor's cache
 # Rescoring one pair takes as long as this many pairs of a plain product.
 RESCORING_COST = 12
 FEW_PAIRS = 64
@@ -26,11 +26,11 @@ LENGTH_SAFETY = 1.001
 
 @dataclass(frozen=True)
 class Codes:
-    """Some units in int8, with one step for all.
+    """Quantised rows rounded again to int8, with one step size for all.
 
     Attributes:
-        along: Each unit's product with the centre.
-        lengths, errors: Each one's distance from the centre, and from what its code stands for.
+        along: Each row's dot product with the centre.
+        lengths, errors: Each row's distance from the centre, and from the vector that its code stands for.
     """
 
     codes: Tensor
@@ -42,7 +42,7 @@ class Codes:
 
     @classmethod
     def encode(cls, vectors: Tensor, centre: Tensor | None = None) -> "Codes":
-        """The codes of quantised rows. Every value on the way is an integer that float32 holds."""
+        """Encode quantised rows. Every intermediate value is an integer that float32 holds exactly."""
         centre = centre_of(vectors) if centre is None else centre
         reach = torch.maximum(vectors.amax(dim=0) - centre, centre - vectors.amin(dim=0)).max()
         step = max(1, -(-int(reach) // 127))
@@ -62,13 +62,13 @@ class Codes:
 
 
 def centre_of(vectors: Tensor) -> Tensor:
-    """Real embeddings share a large common direction, which would use up the codes' range. It is taken out first."""
+    """Estimate the rows' mean. Real embeddings share a large common direction, which would use up int8's range."""
     # Truncating keeps it shorter than a unit, so that products with it are exact.
     return vectors[:: max(1, len(vectors) // CENTRE_SAMPLES)].float().mean(dim=0).trunc_()
 
 
 def candidates(left: Codes, right: Codes, floors: np.ndarray | float) -> tuple[np.ndarray, np.ndarray] | None:
-    """The rows and columns of all pairs that could reach their row's floor, or None if they are too many to help."""
+    """Return the rows and columns of the pairs that could reach their row's floor, or None if there are too many."""
     unit, centre = left.step * right.step, right.centre
     bound = left.errors * right.lengths.max() + (left.lengths + left.errors) * right.errors.max()
     needed = floors - left.along + float(exact.paired_products(centre, centre)) - LENGTH_SAFETY * bound
@@ -88,7 +88,7 @@ def candidates(left: Codes, right: Codes, floors: np.ndarray | float) -> tuple[n
 
 
 def rescore(left: Tensor, right: Tensor, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """The exact products of some pairs of quantised rows, given in order of row and then of column."""
+    """Return the exact dot products of the pairs at `rows` and `columns`, which are sorted by row and then column."""
     if len(rows) < max(FEW_PAIRS, len(right) // 4):  # gathering them costs less than widening every row
         return exact.paired_products(left[torch.from_numpy(rows)], right[torch.from_numpy(columns)]).numpy()
     starts, places = np.searchsorted(rows, np.arange(len(left) + 1)), columns.astype(np.int64)
@@ -106,7 +106,7 @@ def rescore(left: Tensor, right: Tensor, rows: np.ndarray, columns: np.ndarray) 
 
 
 def _is_exact() -> bool:
-    """Some int8 kernels saturate, and torch's is private, so it is tried on the values that strain it most."""
+    """Test torch's int8 product on extreme values, since it is private and on certain processors it saturates."""
     random = torch.Generator().manual_seed(0)
     codes = (254 * torch.randint(0, 2, (64, 256), generator=random) - 127).to(torch.int8)
     rows, columns = np.divmod(np.arange(64 * 64), 64)
@@ -122,7 +122,7 @@ def _is_exact() -> bool:
 
 @cache
 def is_worthwhile() -> bool:
-    """Whether this processor multiplies int8 exactly, and much faster than float32. Without VNNI it does not."""
+    """Return whether this processor multiplies int8 exactly, and much faster than float32. That takes VNNI."""
     if not _is_exact():
         return False
     codes = torch.ones(512, 512, dtype=torch.int8, device="cpu")

@@ -14,7 +14,7 @@ MOST_IDENTITIES = 5000
 
 
 def deployment_p_value(calibration: Units, vectors: Tensor, is_reference: np.ndarray | None, seed: int) -> float:
-    """The p-value of some new units, with their sides, against a calibration set whose probes come first."""
+    """Return the shift test's p-value for new quantised rows against calibration units, whose probes come first."""
     step = -(-len(calibration) // MOST_IDENTITIES)
     own = calibration[:MOST_IDENTITIES] if is_reference is None else calibration[::step]
     sides = None if is_reference is None else np.r_[own.is_reference, is_reference]
@@ -23,7 +23,7 @@ def deployment_p_value(calibration: Units, vectors: Tensor, is_reference: np.nda
 
 
 def shift_p_value(pooled: Units, calibration_size: int, seed: int) -> float:
-    """The p-value for one unit of each identity, the calibration ones first. Each part needs a pair of its own."""
+    """Return the p-value for one unit of each identity, calibration first. Each part must have at least one pair."""
     calibration_pairs, deployed_pairs = pooled[:calibration_size].shape.pairs(), pooled[calibration_size:].shape.pairs()
     # A run of ties that straddles a depth is left out whole, so the labels play no part in picking the pairs.
     edges = pairs.scan(pooled, budget=max(DEPTHS))

@@ -1,4 +1,4 @@
-"""The map of the whitened score, which evens out the directions in which a cohort's embeddings vary.
+"""The transform of the whitened score, which evens out the directions in which a cohort's embeddings vary.
 
 With mu the cohort's mean and C its covariance, scaled so that the eigenvalues have mean 1:
 
@@ -32,7 +32,7 @@ class Whitening:
 
     @classmethod
     def fit(cls, cohort: Tensor, trace: int | None = None) -> "Whitening":
-        """The map of some quantised rows, on their device. Their order changes nothing.
+        """Fit the transform to quantised rows, and put it on their device. Their order changes nothing.
 
         Args:
             trace: What the eigenvalues of C add up to, by default the width. A lower one whitens less.
@@ -55,15 +55,15 @@ class Whitening:
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Whitening | None":
-        """The map among some stored tensors, if there is one. Another machine might fit a last digit otherwise."""
+        """Read the transform from stored tensors, if it is there. Refitting could change a last digit."""
         return cls(tensors[MEAN].double(), tensors[MATRIX].double()) if MATRIX in tensors else None
 
     def tensors(self) -> dict[str, Tensor]:
-        """What to store."""
+        """Return the tensors to store."""
         return {MEAN: self.mean.int(), MATRIX: self.matrix.int()}
 
     def apply(self, vectors: Tensor) -> Tensor:
-        """The whitened units of quantised rows. One that equals the mean becomes all zeros."""
+        """Whiten quantised rows, and quantise them again. A row that equals the mean becomes all zeros."""
         units = torch.empty_like(vectors, dtype=torch.int16)
         for start in range(0, len(vectors), ROWS_AT_ONCE):
             rows = slice(start, start + ROWS_AT_ONCE)
@@ -72,7 +72,7 @@ class Whitening:
 
 
 def require_width(width: int) -> None:
-    """Refuse embeddings whose map would take too much time and memory."""
+    """Refuse embeddings so wide that whitening would take too much time and memory."""
     if width > options.MAX_WHITENED_WIDTH:
         raise ValueError(
             f"The whitened score takes a width of at most {options.MAX_WHITENED_WIDTH:,}, and these embeddings have "
@@ -81,7 +81,7 @@ def require_width(width: int) -> None:
 
 
 def _inverse_root(rows: Tensor) -> Tensor:
-    """(I + 2 C)^(-1/2) for C = X'X, from the eigenvectors of X'X or of XX', whichever is smaller."""
+    """Return (I + 2 C)^(-1/2) for C = X'X, from the eigenvectors of X'X or of XX', whichever is smaller."""
     count, width = rows.shape
     if count >= width:
         values, axes = torch.linalg.eigh(rows.T @ rows)

@@ -12,14 +12,14 @@ BOOTSTRAP_QUANTILE = 0.95
 
 
 def resampled_counts(shape: Shape, seed: int, draw: int) -> np.ndarray:
-    """How often each calibration identity comes up in each resample. Each side is resampled by itself."""
+    """Return how often each calibration identity occurs in each resample. Each side is resampled by itself."""
     random = hashing.generator("bootstrap", seed, draw)
     sizes = [shape.size] if shape.probes is None else [shape.probes, shape.size - shape.probes]
     return np.hstack([random.multinomial(size, np.full(size, 1 / size), RESAMPLES) for size in sizes])
 
 
 def threshold(units: Units, far: float, counts: np.ndarray) -> float:
-    """The 95th percentile of the resamples' `quantile` thresholds, each pair weighted by its two counts."""
+    """Return the 95th percentile of the resamples' `quantile` thresholds. A pair weighs its two counts' product."""
     shape = units.shape
     totals = np.full(len(counts), shape.pairs()) if shape.two_sided else (shape.size**2 - (counts**2).sum(axis=1)) // 2
     orders = np.array([largest_count(far, int(total)) + 1 for total in totals])
@@ -49,7 +49,7 @@ def threshold(units: Units, far: float, counts: np.ndarray) -> float:
 
 
 def _weight_at_least(units: Units, cutoff: float, counts: np.ndarray) -> np.ndarray:
-    """For each resample, the total weight of the pairs that score at least `bar`."""
+    """Return, for each resample, the total weight of the pairs that score at least `cutoff`."""
     weights = counts.astype(np.float64)
     total = np.zeros(len(counts))
     for block in blocks.blocks_of(units):

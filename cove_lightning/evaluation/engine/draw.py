@@ -19,18 +19,18 @@ PAIRS_AT_ONCE = 1 << 24
 
 
 class Draw:
-    """An `Experiment`. It answers from the graph where that reaches deep enough, and from products where it does not.
+    """One draw as an `Experiment`. It reads scores from the graph, and computes those that the graph lacks.
 
     Attributes:
         units: The calibration units.
-        tried: For each identity, whether this draw's trials use it.
-        highest: The highest calibration pairs, in ascending order.
+        tried: A mask of the identities that this draw's trials use.
+        highest: The highest scores of calibration pairs, in ascending order.
     """
 
     def __init__(
         self, cell: Cell, index: int, graph: TailGraph | None, ladder: Ladder | None, deepest: int, guess: float
     ) -> None:
-        """No order past `deepest` will be asked for, and its score probably lies above `guess`."""
+        """Find the `deepest` highest calibration pairs, which probably all score above `guess`."""
         self.cell, self.index, self._ladder = cell, index, ladder
         self.units, self.shape = cell.draws[index], cell.shapes[index]
         self.tried = cell.tried_in(index)
@@ -43,14 +43,14 @@ class Draw:
             if graph.square:
                 calibrates = np.zeros(len(cell.population), dtype=bool)
                 calibrates[self.units] = True
-                highest = np.sort(scores[calibrates.take(owners)])[::2]  # each pair stands twice
+                highest = np.sort(scores[calibrates.take(owners)])[::2]  # each pair appears twice
         if len(highest) < min(deepest, self.shape.pairs()):
             highest = self.calibration.highest(deepest, guess)
         self.highest = highest.astype(np.float64)
 
     @cached_property
     def calibration(self) -> CalibrationSet:
-        """The draw's units, for computing directly."""
+        """The draw's calibration set, for what the graph cannot answer."""
         return CalibrationSet(self.cell.units[self.units])
 
     def kth(self, order: int) -> float:
@@ -68,13 +68,13 @@ class Draw:
         return self._ladder.oracle(far)
 
     def accepted(self, rule: Rule, trials: ScoredTrials, threshold: float) -> Accepted:
-        """What a rule with this threshold accepts, among the trials whose identities this draw tries."""
+        """Return the trials that a rule with this threshold accepts. It is right only for identities in `tried`."""
         end = trials.count_above(threshold)
         rejected = rule.find_rejected(self, _GraphCounts(self, trials)) if end else None
         return Accepted(end, NOTHING if rejected is None else rejected)
 
     def neighbours_above(self, floor: float) -> tuple[np.ndarray, np.ndarray] | None:
-        """The scores with calibration units above a floor, and their other units. None if the graph lacks some."""
+        """Return the other unit and score of each calibration unit's edges above `floor`, if the graph has all."""
         if floor not in self._neighbours:
             lower = [each for each in self._neighbours if each < floor]
             if not lower:
@@ -85,14 +85,14 @@ class Draw:
         return self._neighbours[floor]
 
     def degrees(self, floor: float) -> np.ndarray | None:
-        """How many scores above a floor each unit has with calibration units. None if the graph lacks some."""
+        """Count each unit's scores above `floor` with calibration units, if the graph has them all."""
         if floor not in self._degrees and (neighbours := self.neighbours_above(floor)):
             self._degrees[floor] = np.bincount(neighbours[0], minlength=len(self.cell.population))
         return self._degrees.get(floor)
 
 
 class _GraphCounts:
-    """`TrialCounts` of sorted trials in a draw, for one rule and so for one floor."""
+    """Implements `TrialCounts` for sorted trials in one draw, under one rule and so with one floor."""
 
     def __init__(self, draw: Draw, trials: ScoredTrials) -> None:
         self._draw, self._trials = draw, trials
@@ -150,7 +150,7 @@ class _GraphCounts:
         return marks
 
     def _scan_neighbours(self, wanted: np.ndarray, floor: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """What the graph lacks for the units of a mask, in parts."""
+        """Yield in chunks the unit and score of each edge above `floor` from a `wanted` unit to a calibration one."""
         units, draw = np.flatnonzero(wanted), self._draw
         step = max(UNITS_AT_ONCE, PAIRS_AT_ONCE // max(draw.shape.size, 1))
         for start in range(0, len(units), step):

@@ -34,25 +34,25 @@ HEAVY_LOAD = 3
 
 
 class SortedScores(NamedTuple):
-    """Scores from the highest down. Entry i of `shares` is the share of all such trials that the first i are."""
+    """Scores from the highest down. `shares[i]` is the weighted share of all trials in the first i."""
 
     scores: np.ndarray
     shares: np.ndarray
 
     @classmethod
     def unweighted(cls, scores: np.ndarray) -> "SortedScores":
-        """Scores in any order that all weigh the same."""
+        """Sort scores that all have the same weight."""
         return cls(np.sort(scores.astype(np.float64))[::-1], np.arange(len(scores) + 1) / len(scores))
 
     def share_above(self, cutoffs: np.ndarray) -> np.ndarray:
-        """The share that is strictly over each bar."""
+        """Return the share of the trials that score strictly above each cutoff."""
         return self.shares[len(self.scores) - np.searchsorted(self.scores[::-1], cutoffs, side="right")]
 
 
 def explain(
     cell: Cell, genuine: GenuineTrials, done: DrawResults | None, fars: Sequence[float]
 ) -> tuple[Separation | None, Mistakes | None]:
-    """The scores of both kinds of trial and the worst pairs, or neither if the cell lacks a kind."""
+    """Return the score distributions and the worst pairs, or two Nones without both genuine and impostor trials."""
     used = dict.fromkeys(rung for each in done.series.values() for rung in each.rungs) if done else {}
     rungs = sorted(used, key=lambda rung: -len(rung.units))
     if not rungs or rungs[-1].floor > -np.inf:
@@ -82,7 +82,7 @@ def _pilot(cell: Cell) -> ImpostorTrials:
 
 
 def _list_pairs(cell: Cell, trials: ScoredTrials, order: np.ndarray) -> list[Pair]:
-    """The first few of some trials, with no identity or pair of identities twice."""
+    """Name the first few trials in `order`, with no identity or pair of identities twice."""
     first, second = trials.probe_identity[order], trials.reference_identity[order]
     keys = np.minimum(first, second) * len(cell.population.names) + np.maximum(first, second)
     return name_trials(cell, trials, order[first_of_each(keys)[:LISTED_MISTAKES]])
@@ -97,9 +97,10 @@ def _near_identical_trials(cell: Cell, impostors: ImpostorTrials) -> np.ndarray:
 def _find_misfiled(
     cell: Cell, genuine: GenuineTrials, ranked: SortedScores, impostors: ImpostorTrials, every: SortedScores
 ) -> list[Pair]:
-    """Samples that fit another identity and not their own, each with its closest sample there.
+    """Find samples that seem to belong to another identity, each paired with its closest sample there.
 
-    Two samples of the other outscore the median genuine pair, and all its own pairs are in the lowest quarter.
+    Such a sample beats the median genuine score with two samples of the other identity, and all its own genuine pairs
+    are in the lowest quarter.
     """
     median, low = genuine.scores.take(np.searchsorted(ranked.shares, [0.5, 0.75]), mode="clip")
     suspect = np.zeros(len(cell.population), dtype=bool)
@@ -124,7 +125,10 @@ def separation(
     fars: Sequence[float],
     readable: Callable[[np.ndarray], np.ndarray],
 ) -> Separation:
-    """`impostors` run from the far tail of many samples to every score of a few. The curve includes `fars`."""
+    """Return the histograms of both kinds of score, and an ROC curve that includes `fars`.
+
+    `impostors` run from the top scores of many samples to all the scores of a few.
+    """
     whole = impostors[-1]
     low, high = min(genuine.scores[-1], whole.scores[-1]), max(genuine.scores[0], whole.scores[0])
     edges = np.r_[-np.inf, np.linspace(low, high, BINS + 1)[1:-1], np.inf]
@@ -151,7 +155,7 @@ def _rounded(value: np.ndarray) -> float:
 
 
 def diagnose(cell: Cell, genuine: GenuineTrials, ladder: Ladder, fars: list[float]) -> Diagnostics:
-    """The tail at each FAR, and the pairs to look at among the samples of the largest rung."""
+    """Describe the impostor tail at each FAR, and list the worst pairs among the samples of the largest rung."""
     impostors = ladder.trials(0)
     count, near_identical = _scan_near_identical(cell, impostors.units)
     return Diagnostics(
@@ -164,7 +168,7 @@ def diagnose(cell: Cell, genuine: GenuineTrials, ladder: Ladder, fars: list[floa
 
 
 def _tail(cell: Cell, genuine: GenuineTrials, ladder: Ladder, far: float) -> Tail:
-    """The impostors that the oracle accepts at a FAR."""
+    """Describe the impostor trials that the oracle accepts at a FAR."""
     threshold = ladder.oracle(far)
     impostors = ladder.rung_for_threshold(far, threshold)
     rates, zoo_index = unit_rates(impostors, threshold)
@@ -184,18 +188,18 @@ def _tail(cell: Cell, genuine: GenuineTrials, ladder: Ladder, far: float) -> Tai
 
 
 def first_of_each(keys: np.ndarray) -> np.ndarray:
-    """The position at which each key first stands, in ascending order."""
+    """Return the position of each key's first occurrence, in ascending order."""
     return np.sort(np.unique(keys, return_index=True)[1])
 
 
 def name_trials(cell: Cell, trials: ScoredTrials, chosen: np.ndarray | slice) -> list[Pair]:
-    """Some trials under the user's own names, with their scores on the scale that users know."""
+    """Return the chosen trials with the user's names, and with scores on the user's scale."""
     scores = cell.units.to_user_scale(trials.scores[chosen])
     return name_pairs(cell, trials.probes[chosen], trials.references[chosen], scores)
 
 
 def name_pairs(cell: Cell, first: np.ndarray, second: np.ndarray, scores: np.ndarray) -> list[Pair]:
-    """Pairs of units by name. Only diagnostics name a sample by its row: nothing else may depend on the rows' order."""
+    """Return pairs of units by name. Only diagnostics may name a row number, which depends on the rows' order."""
     population = cell.population
 
     def name(unit: int) -> tuple[str, str]:
@@ -210,7 +214,7 @@ def name_pairs(cell: Cell, first: np.ndarray, second: np.ndarray, scores: np.nda
 
 
 def unit_rates(impostors: ImpostorTrials, threshold: float) -> tuple[np.ndarray, float | None]:
-    """Each unit's impostor rate at a threshold, and the zoo index: their variance over their squared mean."""
+    """Return each unit's impostor accept rate, and the zoo index: the rates' variance over their squared mean."""
     end = impostors.count_above(threshold)
     population, kept = impostors.population, impostors.kept_by_run.ravel()
     runs = population.run[impostors.units]
@@ -230,7 +234,7 @@ def unit_rates(impostors: ImpostorTrials, threshold: float) -> tuple[np.ndarray,
 
 
 def _acceptance_by_load(cell: Cell, genuine: GenuineTrials, far: float, threshold: float) -> list[LoadAcceptance]:
-    """Of the genuine trials that the oracle accepts, the share that COVE accepts too, by hub load."""
+    """Return, by hub load, the share of the genuine trials accepted by the oracle that COVE accepts too."""
     end, random = genuine.count_above(threshold), hashing.generator("hub load", cell.settings.seed)
     met, taken = np.zeros((2, HEAVY_LOAD + 1))
     for draw, units in enumerate(cell.draws[:LOAD_DRAWS]):
@@ -252,7 +256,7 @@ def _acceptance_by_load(cell: Cell, genuine: GenuineTrials, far: float, threshol
 
 
 def _scan_near_identical(cell: Cell, units: np.ndarray) -> tuple[int, list[Pair]]:
-    """How many impostor pairs are near-identical by cosine, whatever the score, and the closest of them."""
+    """Count the impostor pairs whose plain cosine is nearly 1, and list the closest of them."""
     plain = Score().units(cell.population.vectors)[units]
     identity = cell.population.identity[units]
     floor = float(int(exact.SAME_SAMPLE_COSINE * exact.scale(cell.population.vectors.shape[1]) ** 2))

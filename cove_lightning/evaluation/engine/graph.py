@@ -1,6 +1,6 @@
-"""The far tail of the scores as one sparse graph, from which every draw reads its calibration pairs and hub loads.
+"""The highest scores as one sparse graph, from which every draw reads its calibration pairs and hub loads.
 
-The graph only saves time. A draw that it does not reach deep enough for is computed directly, with the same result.
+The graph only saves time. A draw that needs lower scores computes them directly, with the same result.
 """
 
 from collections.abc import Sequence
@@ -25,9 +25,9 @@ FEW_EDGES = 20_000
 
 @dataclass(frozen=True)
 class TailGraph:
-    """For every unit that ever calibrates, its scores above `floor` with the units of the trials that lie above that.
+    """The scores above `floor` between each unit that calibrates in any draw and the units of trials above it.
 
-    If `square`, its scores with the other calibrating units are there too.
+    A `square` graph also has the scores among the calibrating units.
     """
 
     matrix: csr_array
@@ -36,11 +36,11 @@ class TailGraph:
 
     @classmethod
     def from_edges(cls, edges: Edges, size: int, *, square: bool = False) -> "TailGraph":
-        """The graph of some edges among `size` units, each from a unit that calibrates."""
+        """Build the graph of edges among `size` units. The left unit of each edge is one that calibrates."""
         return cls(_rows_of(edges, size), edges.floor, square)
 
     def neighbours(self, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The other unit and the score of every edge of some units. Slicing the matrix costs more than a small draw."""
+        """Return the other unit and the score of every edge of `units`. A few are gathered without slicing."""
         starts = self.matrix.indptr.take(units)
         sizes = self.matrix.indptr.take(units + 1) - starts
         if sizes.sum() > FEW_EDGES:
@@ -51,7 +51,7 @@ class TailGraph:
 
 
 def tail_collector(cell: Cell, orders: Sequence[int]) -> Collector | None:
-    """What gathers the edges of the graph and of the ladder in a pass over all pairs, or None if no graph would fit."""
+    """Return a collector for the graph's and the ladder's edges in a pass over all pairs, if a graph would fit."""
     all_pairs = cell.population.shape_of(np.flatnonzero(np.isin(cell.population.identity, cell.tried))).pairs()
     if not (depth := _deepest_fitting(cell, orders, all_pairs)):
         return None
@@ -67,10 +67,10 @@ def build_graph(
     rungs: Sequence[int],
     known: Edges | None,
 ) -> TailGraph | None:
-    """A graph that holds as deep an order of calibration pairs as fits in memory, or None if none fits.
+    """Build a graph that holds the deepest of the `orders` of calibration pairs that fits in memory, if any fits.
 
-    The ladder's `rungs` need much the same products, so their trials may be collected in the same pass. No pass is
-    made if the edges of `tail_collector` are `known`.
+    The ladder's `rungs` need much the same products, so the same pass may collect their trials. No pass is made if the
+    edges of `tail_collector` are given as `known`.
     """
     identity, rung = cell.population.identity, min(rungs, default=0)
     rung_units = np.empty(0, dtype=np.int64) if ladder is None else ladder.units(rung)
@@ -104,7 +104,7 @@ def build_graph(
 def _square_graph(
     cell: Cell, nodes: np.ndarray, edges: Edges, ladder: Ladder | None, rungs: Sequence[int], floor: float
 ) -> TailGraph:
-    """The graph of the impostor pairs among some units above a floor. The ladder takes the rungs that they hold."""
+    """Build the square graph of the impostor edges among `nodes`, and let the ladder reuse the edges."""
     if ladder is not None:
         for rung in rungs:
             ladder.reuse_scan(rung, nodes, edges)
@@ -116,7 +116,7 @@ def _edge_budget(cell: Cell) -> int:
 
 
 def _deepest_fitting(cell: Cell, orders: Sequence[int], scanned: int) -> int:
-    """The deepest order of calibration pairs whose edges among so many `scanned` pairs fit the budget, or 0."""
+    """Return the deepest order, plus a margin, whose edges among `scanned` pairs fit the edge budget; or else 0."""
     if not (calibration_pairs := cell.shape.pairs()):
         return 0
     # Draws differ in how deep they reach, the more so the smaller the order.
@@ -129,13 +129,13 @@ def _pilot_floor(cell: Cell, depth: int) -> float:
 
 
 def _pairs_between(cell: Cell, rows: np.ndarray, columns: np.ndarray) -> int:
-    """About how many pairs `pairs.scan_between` scores."""
+    """Estimate how many pairs `pairs.scan_between` scores."""
     shared = len(np.intersect1d(rows, columns, assume_unique=True))
     return (len(rows) * len(columns) - shared**2 // 2) // (1 + cell.population.two_sided)
 
 
 def _rows_of(edges: Edges, size: int) -> csr_array:
-    """The edges by their left unit. With a column for each edge, SciPy neither sorts rows nor looks for repeats."""
+    """Index the edges by their left unit. With a column for each edge, SciPy neither sorts nor looks for repeats."""
     by_edge = csc_array((edges.scores, edges.left, np.arange(len(edges) + 1, dtype=np.int32)), shape=(size, len(edges)))
     rows = by_edge.tocsr()
     return csr_array((rows.data, edges.right.take(rows.indices), rows.indptr), shape=(size, size))

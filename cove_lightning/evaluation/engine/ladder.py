@@ -1,8 +1,4 @@
-"""The impostor trials of an evaluation, as a ladder whose rungs are nested sets of samples.
-
-Each rung keeps about the same number of its highest pairs. The largest sees the far tail of all the samples, and the
-smallest sees every score of a few. A threshold is measured on the largest rung that reaches down to it.
-"""
+"""The impostor trials of an evaluation, which are too many to keep, as nested samples of them."""
 
 from math import isqrt
 
@@ -22,7 +18,11 @@ THINNED_SHARE = 1 / 8
 
 
 class Ladder:
-    """The rungs over some identities, of which 0 is the largest. Each is scanned when it is first needed."""
+    """A *rung* is a subset of the samples, with about `RUNG_EDGES` of its highest impostor pairs.
+
+    Rungs are nested. Rung 0 has the top scores of the most samples, and the last has every score of a few. A threshold
+    is measured on the largest rung whose scores reach down to it. Each rung is scanned when it is first needed.
+    """
 
     def __init__(self, cell: Cell, identities: np.ndarray) -> None:
         self._cell, self._identities = cell, identities
@@ -45,27 +45,27 @@ class Ladder:
         self.floors = [*(kth_highest(ascending, order) for order in orders), -np.inf]
 
     def units(self, rung: int) -> np.ndarray:
-        """The units of a rung."""
+        """Return the units of a rung."""
         return self._units[: self._sizes[rung]]
 
     def first_rung(self, far: float) -> int:
-        """The largest rung worth scanning for a FAR: its tail holds the FAR twice over."""
+        """Return the largest rung worth scanning for a FAR: its kept pairs amount to at least twice the FAR."""
         last = len(self._sizes) - 1
         return next((rung for rung in range(last) if self._depths[rung] >= 2 * far), last)
 
     def trials(self, rung: int) -> ImpostorTrials:
-        """The trials of a rung."""
+        """Return the trials of a rung."""
         if rung not in self._trials:
             self._keep(rung, self._pilot if rung == len(self._sizes) - 1 else self._scan(rung, self.floors[rung]))
         return self._trials[rung]
 
     def rung_for_threshold(self, far: float, threshold: float) -> ImpostorTrials:
-        """The rung on which a FAR's rules measure this threshold."""
+        """Return the trials of the largest rung for `far` whose scores reach down to `threshold`."""
         rungs = (rung for rung in range(self.first_rung(far), len(self._sizes)) if self.floors[rung] <= threshold)
         return next(each for each in map(self.trials, rungs) if each.floor <= threshold)
 
     def rung_for_level(self, far: float, level: float) -> ImpostorTrials:
-        """The first of a FAR's rungs whose trials amount to more than `level`, or else the complete one."""
+        """Return the trials of the largest rung for `far` that amount to more than `level`, or else the last's."""
         for rung in range(self.first_rung(far), len(self._sizes)):
             impostors = self.trials(rung)
             if impostors.cumulative_far[-1] > level * ROUNDING:
@@ -73,7 +73,7 @@ class Ladder:
         return impostors
 
     def oracle(self, far: float) -> float:
-        """The lowest threshold whose FAR over all the identities is within COVE's level."""
+        """Return the lowest threshold whose FAR over all the identities is within COVE's level."""
         if far not in self._oracles:
             impostors = self.rung_for_level(far, self._level(far))
             within = int(np.searchsorted(impostors.cumulative_far, self._level(far) * ROUNDING, side="right")) - 1
@@ -81,11 +81,11 @@ class Ladder:
         return self._oracles[far]
 
     def oracle_is_sampled(self, far: float) -> bool:
-        """Whether the oracle saw only a part of the trials."""
+        """Return whether the oracle's threshold rests on a sample of the trials."""
         return self.rung_for_level(far, self._level(far)).sampled
 
     def reuse_scan(self, rung: int, units: np.ndarray, edges: Edges) -> None:
-        """Take a rung from a scan over `units`, a superset of its own, if that scan went deep enough."""
+        """Take a rung's trials from a scan over `units`, a superset of its own, if that scan went deep enough."""
         if edges.floor <= self.floors[rung] and rung not in self._trials:
             position = np.full(len(self._cell.population), -1, dtype=np.int32)
             position[self.units(rung)] = np.arange(self._sizes[rung])

@@ -22,7 +22,7 @@ THINNED_DRAWS = 8
 
 @dataclass(frozen=True)
 class DrawResults:
-    """A cell's trials, and what each rule made of them. There is no ladder where no FAR was measured."""
+    """A cell's trials, and each rule's results on them. `ladder` is None where no FAR was measured."""
 
     cell: Cell
     genuine: GenuineTrials
@@ -31,7 +31,7 @@ class DrawResults:
     tallies: dict[Rule, GroupTally]
 
     def figures(self, *, with_variation: bool = False) -> dict[Rule, Figures]:
-        """Each rule's finished figures, perhaps with the variation of the TAR of those that rank."""
+        """Return each rule's figures. `with_variation` adds the TAR's variation for the rules that rank."""
         return {
             rule: each.figures(
                 threshold_sampled=bool(rule.sees_trials and self.ladder and self.ladder.oracle_is_sampled(rule.far)),
@@ -50,7 +50,7 @@ def run_draws(
     known: Edges | None = None,
     advance: Callable[[int], None] = lambda count: None,
 ) -> DrawResults:
-    """Run some rules on every draw. Those in `tally` are counted by group too. `known` is as in `build_graph`."""
+    """Run the rules on every draw, and count those in `tally` by group too. `known` is as in `build_graph`."""
     genuine = GenuineTrials(cell)
     ladder = Ladder(cell, cell.tried) if measure_far and cell.impostor_pairs.any() else None
     series = {rule: Series(len(cell.draws), genuine) for rule in rules if ladder or not rule.sees_trials}

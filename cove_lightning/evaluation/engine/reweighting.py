@@ -1,7 +1,7 @@
-"""How the TAR moves when identities are reweighted, both as genuine trials and as the tail that sets the bar.
+"""A bootstrap of the TAR, which reweights identities in the genuine trials and in the impostor tail alike.
 
-Each draw keeps its place in the impostor tail, and the reweighted tail gives the score at that place. Hub loads are
-left out here: they shift the TAR, but hardly its variation.
+Each draw's threshold keeps its FAR, and the reweighted tail gives the score at that FAR. Hub loads are left out here:
+they shift the TAR, but hardly its variation.
 """
 
 from collections.abc import Sequence
@@ -20,17 +20,17 @@ RESAMPLES = 200
 
 
 def weights(population: Population) -> np.ndarray:
-    """Every reweighting, with a column for each identity."""
+    """Return the weights, with a row for each reweighting and a column for each identity."""
     return np.array([_weight(population, index) for index in range(RESAMPLES)], dtype=np.float32)
 
 
 def _weight(population: Population, index: int) -> np.ndarray:
-    """Exponential weights, by identity key, so that every contender sees the same ones."""
+    """Return exponential weights derived from the identities' keys, so that compared encoders get the same ones."""
     return -np.log((hashing.derive_keys(population.keys, "reweight", index) + 0.5) / 2.0**64)
 
 
 def reweight_tars(done: DrawResults, rules: Sequence[Rule]) -> dict[float, Reweighted]:
-    """For each FAR that has a TAR, the genuine trials accepted under each reweighting."""
+    """Return, for each FAR that has a TAR, the weight of the genuine trials accepted under each reweighting."""
     cell, ladder = done.cell, done.ladder
     apart = not np.array_equal(cell.calibrating, cell.tried)
     if ladder is None or (apart and identity_pairs(cell.population.run_counts[cell.calibrating] > 0)):

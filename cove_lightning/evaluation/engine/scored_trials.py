@@ -1,4 +1,4 @@
-"""Trials in the order of their scores: what both kinds have in common, and the genuine ones."""
+"""Genuine and impostor trials, sorted by score."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,24 +21,24 @@ NOTHING = np.empty(0, dtype=np.int64)
 
 @dataclass(frozen=True)
 class Accepted:
-    """The trials that a rule accepts in a draw: the first `end`, less those at the sorted positions `rejected`."""
+    """The trials that a rule accepts in a draw: the first `end`, except those at the sorted positions `rejected`."""
 
     end: int
     rejected: np.ndarray
 
     def mask(self) -> np.ndarray:
-        """Which of the first `end` trials are accepted."""
+        """Return which of the first `end` trials are accepted."""
         mask = np.ones(self.end, dtype=bool)
         mask[self.rejected] = False
         return mask
 
 
 class ScoredTrials:
-    """Pairs among some units, from the highest score down.
+    """Pairs of units, from the highest score down.
 
     Attributes:
-        members, kept: The identities that the units belong to, and how many units each has here.
-        sampled: Whether any sample of the identities that could take part is left out.
+        members, kept: The identities that the units belong to, and the number of units of each.
+        sampled: Whether any sample of the eligible identities is left out.
     """
 
     def __init__(self, population: Population, units: np.ndarray, eligible: np.ndarray, edges: Edges) -> None:
@@ -68,22 +68,22 @@ class ScoredTrials:
         return len(self.scores)
 
     def count_above(self, threshold: float) -> int:
-        """How many trials score strictly above a threshold, which must not be under the floor."""
+        """Count the trials that score strictly above a threshold, which must not be under the floor."""
         return int(np.searchsorted(self._ascending, -threshold))
 
     def are_tried(self, start: int, end: int, tried: np.ndarray) -> np.ndarray:
-        """Which trials of a range have both identities among those tried in a draw."""
+        """Return which trials from `start` to `end` have both their identities in the mask `tried`."""
         return tried.take(self.probe_identity[start:end]) & tried.take(self.reference_identity[start:end])
 
     def sampling_error(self, influence: np.ndarray) -> float:
-        """The standard error that leaving samples out gives a mean over identities, from each member's term."""
+        """Return the standard error that leaving out samples adds to a mean over members, from each one's term."""
         if not self.sampled or len(influence) < 2:
             return 0.0
         return float(np.sqrt(np.sum((influence - influence.mean()) ** 2 * self._left_out)) / len(influence))
 
 
 class GenuineTrials(ScoredTrials):
-    """A cell's genuine trials. They follow from the data and the seed, so no TAR depends on what else is asked for."""
+    """A cell's genuine trials. They depend only on the data and the seed, so no other option changes a TAR."""
 
     def __init__(self, cell: Cell) -> None:
         population = cell.population
@@ -104,7 +104,7 @@ class GenuineTrials(ScoredTrials):
 
     @cached_property
     def weights(self) -> np.ndarray:
-        """Each trial's share of its identity."""
+        """Each trial's weight. The weights of one identity add up to 1."""
         return 1 / self.pair_counts[self._member]
 
     @cached_property
@@ -118,7 +118,7 @@ class GenuineTrials(ScoredTrials):
         return float(self.weights[contents[self.probes] == contents[self.references]].sum() / max(len(self.members), 1))
 
     def rates(self, accepted: Accepted) -> np.ndarray:
-        """Each member's TAR."""
+        """Return each member's TAR."""
         if accepted.end < SEARCH_COST * len(self.members):
             counts = np.bincount(self._member[: accepted.end], minlength=len(self.members))
         else:
@@ -129,7 +129,7 @@ class GenuineTrials(ScoredTrials):
 
 
 class ImpostorTrials(ScoredTrials):
-    """One rung. Weights make its trials uniform over pairs of identities."""
+    """The impostor trials of one rung of a `Ladder`, weighted so that every pair of identities counts equally."""
 
     def __init__(self, population: Population, units: np.ndarray, eligible: np.ndarray, edges: Edges) -> None:
         super().__init__(population, units, eligible, edges)
@@ -139,7 +139,7 @@ class ImpostorTrials(ScoredTrials):
         self.weights = 1 / (kept[population.run[self.probes]] * kept[population.run[self.references]])
 
     def identity_pairs(self, weights: np.ndarray | None = None) -> float:
-        """The number of pairs of members, or their total weight from a weight or a mask for every identity."""
+        """Return the number of pairs of members, or their total weight given a weight or mask for every identity."""
         return identity_pairs(self._present if weights is None else self._present * weights[self.members, None])
 
     @cached_property
@@ -148,7 +148,7 @@ class ImpostorTrials(ScoredTrials):
         return np.r_[0, np.cumsum(self.weights)] / max(self.identity_pairs(), 1)
 
     def rates(self, tried: np.ndarray, accepted: Sequence[Accepted]) -> list[float]:
-        """A draw's FAR under each of several rules. It is NaN if the draw leaves the rung no pair to try."""
+        """Return a draw's FAR under each rule's `accepted`, or NaN if the draw tries no pair of this rung."""
         if not (total := self.identity_pairs(tried)):
             return [np.nan] * len(accepted)
         end = max(each.end for each in accepted)
@@ -157,7 +157,7 @@ class ImpostorTrials(ScoredTrials):
         return [float(each.sum()) / total for each in kept]
 
     def influences(self, threshold: float) -> np.ndarray:
-        """How far each member pulls the FAR at a threshold, as its term in a mean over the members."""
+        """Return each member's influence on the FAR at a threshold, as its term in a mean over the members."""
         end, total = self.count_above(threshold), max(self.identity_pairs(), 1)
         sides = (self.probe_identity[:end], self.reference_identity[:end])
         accepted = np.sum([np.bincount(side, self.weights[:end], len(self.kept_by_run)) for side in sides], axis=0)

@@ -14,7 +14,7 @@ from cove_lightning.report.records import GroupResult
 
 
 class Series:
-    """One rule's threshold, TAR and FAR in each draw. A draw that leaves no trial to make keeps its NaN."""
+    """One rule's threshold, TAR and FAR in each draw. A draw with no trial has NaN."""
 
     def __init__(self, draws: int, genuine: GenuineTrials) -> None:
         self.genuine = genuine
@@ -25,7 +25,7 @@ class Series:
         self.rungs: dict[ImpostorTrials, list[int]] = defaultdict(list)  # the draws that each one measured
 
     def add_genuine(self, draw: int, member_rates: np.ndarray, tried: np.ndarray) -> None:
-        """Record a draw's TAR, from those of the identities that it tried."""
+        """Record a draw's TAR, the mean of `member_rates` over the members that it `tried`."""
         self.identities_tried[draw] = count = np.count_nonzero(tried)
         if count:
             self.tar[draw] = member_rates[tried].mean()
@@ -38,7 +38,7 @@ class Series:
         self.rungs[impostors].append(draw)
 
     def figures(self, *, threshold_sampled: bool, variation: Variation | None) -> Figures:
-        """The finished figures."""
+        """Return the figures, once all the draws are recorded."""
         sampled = threshold_sampled or any(trials.sampled for trials in (self.genuine, *self.rungs))
         tar, far = Rate(self.tar, self._shared_tar_error()), Rate(self.far, self._shared_far_error())
         return Figures(tar, far, sampled, self.identities_tried, variation)
@@ -50,7 +50,7 @@ class Series:
         return self.genuine.sampling_error(rates)
 
     def _shared_far_error(self) -> float:
-        """Nested rungs err together, so their errors add."""
+        """Return the FAR's sampling error. The rungs are nested, so their errors are correlated and add up."""
         shared, measured = 0.0, sum(map(len, self.rungs.values()))
         for impostors, draws in self.rungs.items():
             if impostors.sampled:
@@ -60,7 +60,7 @@ class Series:
 
 
 def describe_sampling(genuine: GenuineTrials, series: Mapping[Rule, Series]) -> Sampling:
-    """Which trials some finished series rest on."""
+    """Describe how the trials behind the finished series were sampled."""
     used: dict[float, set[ImpostorTrials]] = defaultdict(set)
     for rule, each in series.items():
         used[rule.far].update(each.rungs)
@@ -87,7 +87,7 @@ class GroupTally:
         self._accepted, self._tried, self._accepted_within, self._tried_within = np.zeros((4, len(self._names)))
 
     def add(self, impostors: ImpostorTrials, accepted: Accepted, tried: np.ndarray) -> None:
-        """Count one draw."""
+        """Count one draw's impostor trials."""
         taken = np.flatnonzero(accepted.mask() & impostors.are_tried(0, accepted.end, tried))
         weights, groups = impostors.weights[taken], len(self._names)
         first, second = self._group[impostors.probe_identity[taken]], self._group[impostors.reference_identity[taken]]
@@ -103,7 +103,7 @@ class GroupTally:
         self._tried_within += probes * references - both
 
     def results(self, far: float, series: Series) -> list[GroupResult]:
-        """One row for each group, by name."""
+        """Return one row for each group, sorted by name."""
         group, count = self._group[series.genuine.members], len(self._names)
         tar_sums, tar_counts = (
             np.bincount(group, each, count) for each in (series.member_tar_sums, series.member_draws)

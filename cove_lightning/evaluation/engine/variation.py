@@ -1,15 +1,15 @@
 """How far a TAR would move with other identities, to first order.
 
-An identity pulls the TAR in two ways: by its own genuine trials, and by its impostor pairs, which set the bar. This is
-the variation that `reweighting` resamples, at the cost of one pass over the tail instead of hundreds.
+An identity affects the TAR through its genuine trials, and through its impostor pairs, which set the threshold.
+`reweighting` resamples the same variation, but takes hundreds of passes over the tail where this takes one.
 
-It is the delta method. With t_i the TAR of identity i among n, and f_i its pull on the log of the FAR at the bar:
+It is the delta method. With t_i the TAR of identity i among n, and f_i its influence on the log FAR at the threshold:
 
     own_i = (t_i - mean t) / sqrt(n (n - 1))
     variance = sum own_i^2 + s^2 r sum f_i^2 - 2 s sum own_i f_i
 
 s is the slope of the TAR in the log FAR, and r the identities that f is measured on over those that calibrate. Where a
-split keeps the two apart, the last term is zero, and the luck of the pool's single pairs is added to r sum f_i^2. With
+split keeps the two apart, the last term is zero, and the noise of the pool's single pairs is added to r sum f_i^2. With
 p_i = own_i - s sqrt(r) f_i, the degrees of freedom are (sum p_i^2)^2 / sum p_i^4.
 """
 
@@ -27,7 +27,7 @@ LEAST_FREEDOM = 2.0
 
 
 def variation(cell: Cell, series: Series) -> Variation | None:
-    """The standard error that the choice of identities gives one rule's mean TAR, or None without a TAR."""
+    """Return the standard error that the choice of identities gives one rule's mean TAR, or None without a TAR."""
     seen = series.member_draws > 0
     if not (count := int(seen.sum())):
         return None
@@ -42,7 +42,7 @@ def variation(cell: Cell, series: Series) -> Variation | None:
 
 
 def _threshold_variance(cell: Cell, series: Series, own: np.ndarray) -> tuple[float, np.ndarray | float]:
-    """What the bar adds to the variance, its covariance with each identity's `own` pull included; and its pulls."""
+    """Return the variance that the threshold adds, with its covariance with `own`, and each identity's term in it."""
     impostors = max(series.rungs, key=lambda rung: len(series.rungs[rung]))
     counts = np.array([impostors.count_above(max(each, impostors.floor)) for each in series.thresholds])
     places = impostors.cumulative_far[counts]
@@ -66,7 +66,7 @@ def _threshold_variance(cell: Cell, series: Series, own: np.ndarray) -> tuple[fl
 
 
 def _slope(genuine: GenuineTrials, impostors: ImpostorTrials, places: np.ndarray, span: float) -> float:
-    """The mean gain in TAR for a unit of log FAR, around the draws' places. One that accepts nothing gains nothing."""
+    """Return the mean slope of the TAR in the log FAR at the draws' FARs, `places`. It is 0 at a FAR of 0."""
     reached = places[places > 0]
     ends = np.minimum(reached * np.exp([[-span], [span]]), impostors.cumulative_far[-1])
     after = np.searchsorted(impostors.cumulative_far, ends, side="right") - 1

@@ -13,7 +13,7 @@ from cove_lightning.evaluation.settings import Settings
 
 @dataclass(frozen=True)
 class SearchDraw:
-    """One gallery.
+    """One random gallery, with its calibration samples and its strangers.
 
     Attributes:
         enrolled: One reference of each enrolled identity.
@@ -28,7 +28,7 @@ class SearchDraw:
 
 @dataclass(frozen=True)
 class Search:
-    """What a `Gallery` would do with some identities. Where a split keeps others to calibrate, those are strangers."""
+    """The galleries of a simulated `Gallery`. Identities that a split sets aside to calibrate are strangers."""
 
     settings: Settings
     population: Population
@@ -47,11 +47,11 @@ class Search:
 
     @property
     def size(self) -> int:
-        """How many identities each draw enrols."""
+        """The number of identities that each draw enrols."""
         return self.settings.gallery_size or min(len(self.tried) // 2, len(self._with_reference))
 
     def rule(self, fpir: float) -> SearchRule:
-        """The rule that a gallery would take."""
+        """Return the rule that a `Gallery` would choose."""
         if self._holds_out_strangers or self.settings.split != "random":
             strangers = (len(self.tried) - self.size) // 2 if self._holds_out_strangers else len(self.calibrating)
             return choose_search_rule(fpir, self.settings.confidence, strangers=strangers)
@@ -59,7 +59,7 @@ class Search:
 
     @cached_property
     def draws(self) -> list[SearchDraw]:
-        """Every draw."""
+        """The gallery of each draw."""
         return [self._draw(index) for index in range(self.settings.draws)]
 
     @cached_property

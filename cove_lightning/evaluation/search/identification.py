@@ -24,9 +24,9 @@ LEAST_PROBES = 20_000
 
 @dataclass(frozen=True)
 class _BestScores:
-    """For every unit as a probe in one draw: its best score against other identities, and against its own.
+    """Each unit's best score as a probe in one draw: against other identities, and against its own.
 
-    Scores at or under the graph's floor are -inf, and so is one's own where another identity beats it.
+    A score at or under the graph's floor is -inf, and so is `own` where another identity beats it.
     """
 
     other: np.ndarray
@@ -42,7 +42,7 @@ def measure_search(
     reweight: bool,
     advance: Callable[[int], None],
 ) -> dict[SearchRule, SearchFigures]:
-    """The figures of each rule that some draw reaches. A deep enough `tail` of all the pairs spares the scan."""
+    """Return the figures of each rule that any draw reaches. A deep enough `tail` of all pairs saves the scan."""
     population, draws = search.population, search.draws
     depths = {rule: [rule.depth(len(draw.calibrating[: rule.most_counted])) for draw in draws] for rule in rules}
     if not (depths := {rule: each for rule, each in depths.items() if any(each)}):
@@ -96,7 +96,7 @@ def measure_search(
 
 
 def _sample_probes(population: Population, identities: np.ndarray, references: int) -> tuple[np.ndarray, float]:
-    """The units that are tried, and the share that is left out."""
+    """Return the units to use as probes, and the share that is left out."""
     is_probe = np.ones(len(population), dtype=bool) if population.is_reference is None else ~population.is_reference
     units = population.sample_evenly(identities, scored_trials.MOST_SAMPLES_EACH, len(population))
     units = units[is_probe[units]][: min(scored_trials.MOST_UNITS, max(LEAST_PROBES, MOST_PAIRS // references))]
@@ -104,7 +104,7 @@ def _sample_probes(population: Population, identities: np.ndarray, references: i
 
 
 def _find_floor(population: Population, units: Units, draw: SearchDraw, orders: dict[SearchRule, int]) -> float:
-    """A score strictly under each rule's calibration score of some order, or the highest if it ties down to there."""
+    """Return a score just under each rule's calibration score of its order, or the top score if ties reach there."""
     calibrating = max((draw.calibrating[: rule.most_counted] for rule in orders), key=len)
     scores = _calibration_scores(population, units, draw, calibrating)
     lowest = min(kth_highest(np.sort(scores[: rule.most_counted]), order) for rule, order in orders.items())
@@ -114,7 +114,7 @@ def _find_floor(population: Population, units: Units, draw: SearchDraw, orders: 
 
 
 def _calibration_scores(population: Population, units: Units, draw: SearchDraw, calibrating: np.ndarray) -> np.ndarray:
-    """Each calibrating unit's best score against the other enrolled identities, found directly."""
+    """Compute each calibrating unit's best score against the other enrolled identities."""
     best = np.full(len(calibrating), -np.inf)
     own, owners = population.identity[calibrating], population.identity[draw.enrolled]
     for block in blocks.blocks_of(units[calibrating], units[draw.enrolled]):
@@ -147,7 +147,7 @@ def _threshold(best: _BestScores, draw: SearchDraw, rule: SearchRule, order: int
 
 
 def _split_probes(population: Population, draw: SearchDraw, probes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The probes of enrolled identities, less the enrolled sample and its session, and those of strangers."""
+    """Return the mated probes, without the enrolled sample and its session, and the strangers' probes."""
     reference = np.full(len(population.names), -1)
     reference[population.identity[draw.enrolled]] = draw.enrolled
     own = reference[population.identity[probes]]
@@ -158,7 +158,7 @@ def _split_probes(population: Population, draw: SearchDraw, probes: np.ndarray) 
 
 
 def _shares(population: Population, probes: np.ndarray) -> np.ndarray:
-    """Each probe's share of its identity."""
+    """Return each probe's weight. The weights of one identity add up to 1."""
     identity = population.identity.take(probes)
     return 1 / np.bincount(identity).take(identity)
 
@@ -175,7 +175,7 @@ def _reweighted_dir(
     order: int,
     mated: np.ndarray,
 ) -> np.ndarray:
-    """The DIR under each reweighting of the identities. The threshold keeps its place among the calibration scores."""
+    """Return the DIR under each reweighting of the identities. The threshold stays at the same quantile."""
     if not order:
         return np.zeros(len(weights))
     ranked = calibrating[np.argsort(-best.other[calibrating], kind="stable")]

@@ -30,11 +30,11 @@ CMC_RANKS = (*range(1, 11), 15, 20, 30, 50, 100)
 def measure_standard(
     cell: Cell, names: Collection[str], advance: Callable[[int], None], tail: Collector | None = None
 ) -> tuple[StandardMetrics | None, Edges | None]:
-    """The named figures, or None without both kinds of pair; and the edges of `tail`, if it met every pair.
+    """Return the named metrics, if there are both kinds of pair, and the edges of `tail`, if it saw every pair.
 
     Args:
         advance: Counts up to `STEPS`.
-        tail: Gathers the high pairs among the tried units on the way, so that others need no pass of their own.
+        tail: Gathers the highest pairs of the tried units on the way, so that the draws need no pass of their own.
     """
     layout, settings = _Layout(cell), cell.settings
     if not layout.impostor_pairs:
@@ -96,7 +96,7 @@ class _Layout:
         self.impostor_pairs //= 1 + self.triangular
 
     def impostor_blocks(self, tail: Collector | None = None) -> Iterator[tuple[np.ndarray, np.ndarray, Tensor]]:
-        """Positions among the queries and among the references, and their scores. Within an identity those are -inf."""
+        """Yield each block's positions among the queries and references, and its scores. Genuine pairs get -inf."""
         units, identity = replace(self._cell.units, is_reference=None), self._cell.population.identity
         queries = units if len(self.queries) == len(units) else units[self.queries]
         for each in blocks.blocks_of(queries, None if self.triangular else units[self.references]):
@@ -111,7 +111,7 @@ class _Layout:
 
 
 def _on_host(block: Tensor, tally: Tally) -> np.ndarray:
-    """At least those scores of a block that a tally counts. A GPU sends no others."""
+    """Return a block's scores as an array. From a GPU, copy only those that the tally counts."""
     return (block if block.is_cpu else block[block >= tally.lowest].cpu()).numpy()
 
 

@@ -1,4 +1,4 @@
-"""The figures that a field reads off its ROC curve. They count every pair once, and carry no guarantee."""
+"""The usual metrics of an ROC curve. They count every pair once, and carry no guarantee."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ RELATIVE_MARGIN = 0.03
 
 
 class NotCounted(Exception):
-    """A figure lies in a part of the curve that was not counted."""
+    """A metric lies in a part of the curve that was not counted."""
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class Curve:
 
     @classmethod
     def from_scores(cls, genuine: np.ndarray, impostors: np.ndarray) -> "Curve":
-        """The whole curve of some scores."""
+        """Return the whole curve of the given scores."""
         tally = Tally(np.sort(genuine), [full_window(impostors.dtype)])
         tally.add(impostors)
         return tally.curve(len(impostors))
 
     def tar(self, far: float) -> float:
-        """The highest TAR of any threshold whose FAR is at most `far`."""
+        """Return the highest TAR of any threshold whose FAR is at most `far`."""
         allowed = largest_count(far, int(self.false_accepts[-1]))
         last = int(np.searchsorted(self.false_accepts, allowed, side="right")) - 1
         if self.gaps[last]:
@@ -50,7 +50,7 @@ class Curve:
         return float(self.true_accepts[last] / self.true_accepts[-1])
 
     def eer(self) -> float:
-        """Where the two error rates are equal, on the straight line between the points on either side."""
+        """Return the equal error rate, interpolated between the points on either side of it."""
         fars, misses = self._rates()
         lead = fars - misses
         after = int(np.searchsorted(lead, 0))
@@ -59,7 +59,7 @@ class Curve:
         return float(np.interp(0, lead[after - 1 : after + 1], fars[after - 1 : after + 1]))
 
     def min_dcf(self, weights: tuple[float, float]) -> float:
-        """The least cost of any threshold, from the weights of the miss rate and of the FAR."""
+        """Return the lowest detection cost of any threshold, given the weights of the miss rate and of the FAR."""
         fars, misses = self._rates()
         least = float((weights[0] * misses + weights[1] * fars).min())
         # No threshold in a gap can do better than the FAR of its start with the misses of its end.
@@ -72,7 +72,7 @@ class Curve:
 
 
 def curve_metrics(curve: Curve, settings: Settings, names: Collection[str]) -> dict[str, float]:
-    """Those of the named figures that a curve gives, by their keys in a report."""
+    """Return those of the named metrics that an ROC curve gives, by their keys in a report."""
     fars = settings.plain_fars(int(curve.false_accepts[-1])) if "tar" in names else ()
     values = {far_key(far): curve.tar(far) for far in fars}
     values |= {"eer": curve.eer()} if "eer" in names else {}
@@ -80,20 +80,20 @@ def curve_metrics(curve: Curve, settings: Settings, names: Collection[str]) -> d
 
 
 def full_window(dtype: np.dtype) -> Window:
-    """The window that holds every score, but not the -inf that stands for no pair."""
+    """Return the window that holds every score, but not the -inf that stands for no pair."""
     return float(np.finfo(dtype).min), float(np.finfo(dtype).max)
 
 
 class Tally:
-    """Counts impostor scores against the genuine ones, and keeps none for long.
+    """Builds an ROC curve from batches of impostor scores, without keeping them.
 
-    Only the scores within the windows are sorted. The others take two comparisons for each window.
+    The curve is exact within the *windows*, which are ranges of scores. Only the scores within them are sorted.
     """
 
     HELD, SPARSE = 1 << 22, 32
 
     def __init__(self, ascending_genuine: np.ndarray, windows: Sequence[Window]) -> None:
-        """The windows include their ends, do not overlap, and come from the highest down."""
+        """`windows` include their ends, do not overlap, and come from the highest down."""
         self._genuine, self._windows = ascending_genuine, windows
         self.lowest = min((low for low, _ in windows), default=np.inf)
         self._steps = [self._steps_in(np.array(window, dtype=ascending_genuine.dtype)) for window in windows]
@@ -102,7 +102,7 @@ class Tally:
         self._held: list[list[np.ndarray]] = [[] for _ in windows]
 
     def add(self, impostors: np.ndarray) -> None:
-        """Count some more scores."""
+        """Count a batch of impostor scores."""
         scores = impostors.ravel()
         for index, (low, high) in reversed(list(enumerate(self._windows))):
             over = scores > high
@@ -115,7 +115,7 @@ class Tally:
                 self._flush(index)
 
     def curve(self, impostor_count: int) -> Curve:
-        """The curve, once all the impostors are added."""
+        """Return the curve, once all the impostor scores are added."""
         false_accepts, true_accepts, gaps = [np.zeros(1, dtype=np.int64)], [np.zeros(1, dtype=np.int64)], []
         for index, steps in enumerate(self._steps):
             self._flush(index)
@@ -144,7 +144,7 @@ def _count_above_and_at_least(ascending: np.ndarray, steps: np.ndarray) -> np.nd
 
 
 def pilot_scores(cell: Cell, queries: np.ndarray, references: np.ndarray) -> np.ndarray:
-    """Impostor scores in which every sample takes an equal part, so that a few look-alikes cannot skew them."""
+    """Sample impostor scores with every sample used equally often, so that a few look-alikes cannot skew them."""
     random, identity = hashing.generator("pilot", cell.settings.seed), cell.population.identity
     longer = max(len(queries), len(references))
     side = max(PILOT_PAIRS // longer, LEAST_SIDE)
@@ -160,7 +160,7 @@ def pilot_scores(cell: Cell, queries: np.ndarray, references: np.ndarray) -> np.
 def windows_for(
     genuine: np.ndarray, pilot: np.ndarray, fars: Sequence[float], eer: bool, weights: tuple[float, float] | None
 ) -> list[Window]:
-    """Windows around some FARs, perhaps around the EER, and over every FAR at which the cost could be least."""
+    """Return windows around `fars`, around the EER if `eer`, and with `weights` wherever the cost could be least."""
     lowest, highest = full_window(genuine.dtype)
     if not len(pilot):
         return [(lowest, highest)]

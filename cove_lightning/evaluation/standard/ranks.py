@@ -18,10 +18,10 @@ FEW_ROWS = 8
 
 
 class Ranks:
-    """The scores of some queries' matches, and how many impostors reach each.
+    """The scores of each query's matches, and the number of impostors that score at least as high as each.
 
     Attributes:
-        bars: The scores of each query's matches in turn, from the lowest up.
+        match_scores: The first query's match scores from the lowest up, then the second's, and so on.
     """
 
     def __init__(self, population: Population, units: Units, queries: np.ndarray, references: np.ndarray) -> None:
@@ -46,7 +46,7 @@ class Ranks:
         return np.flatnonzero(self._sizes)
 
     def add(self, queries: np.ndarray, impostors: Tensor, *, deep: bool) -> None:
-        """Count a row of scores for each of some queries. Unless it is `deep`, only against each one's best match."""
+        """Count a row of impostor scores for each query: against all its matches if `deep`, or else its best."""
         best, starts = impostors.amax(dim=1).cpu().numpy(), self._starts[queries]
         if not deep:
             tops = starts + self._sizes[queries] - 1
@@ -70,7 +70,7 @@ class Ranks:
             self._impostors_ahead[places] += width - under
 
     def _count(self, impostors: Tensor, rows: np.ndarray, places: np.ndarray) -> None:
-        """Count the scores in each of some rows that reach the bar at its place."""
+        """Count the scores in each of `rows` that are at least the match score at the same entry of `places`."""
         if FEW_ROWS * len(rows) < len(impostors):
             counts = blocks.count_above(_rows(impostors, rows), self.match_scores[places], or_equal=True)
         else:
@@ -80,19 +80,19 @@ class Ranks:
         self._impostors_ahead[places] += counts
 
     def share_within(self, rank: int) -> float:
-        """The share of queries with a match among their first so many references. A tie counts against."""
+        """Return the share of queries with a match among their top `rank` references. Impostors win ties."""
         asked = self.answerable
         return float(np.mean(self._impostors_ahead[self._starts[asked] + self._sizes[asked] - 1] < rank))
 
     def map_at_r(self) -> float:
-        """The mean over queries with R matches of the precision at each match among the first R references, over R."""
+        """Return MAP@R: for a query with R matches, the precisions at its matches in the top R, summed, over R."""
         query = np.repeat(np.arange(len(self._sizes), dtype=np.int32), self._sizes)
         found = (self._starts + self._sizes)[query] - np.arange(len(self.match_scores))
         ranks, matches = found + self._impostors_ahead, self._sizes[query]
         return float(np.sum(found / ranks / matches, where=ranks <= matches) / len(self.answerable))
 
     def mean_average_precision(self) -> float:
-        """The mean over queries of the precision at each match. Equal scores all take their last rank."""
+        """Return the mean over queries of the mean precision at each match. Equal scores all take their last rank."""
         means = []
         for asked in np.array_split(self.answerable, -(-len(self.match_scores) // VALUES_AT_ONCE)):
             starts, sizes = self._starts[asked], self._sizes[asked]
@@ -104,7 +104,7 @@ class Ranks:
 
 
 def _match_scores(population: Population, units: Units, queries: np.ndarray, references: np.ndarray) -> np.ndarray:
-    """A row for each query: its matches' scores from the lowest up, and then infinities."""
+    """Return a row for each query: its matches' scores from the lowest up, padded with infinity."""
     own, parts = units[queries].to_float(), np.array_split(references, len(references) // REFERENCES_AT_ONCE + 1)
     scores = torch.cat([own.score_matrix(units[part]).cpu() for part in parts], dim=1).numpy()
     other = (population.identity[queries, None] != population.identity[references]) | (queries[:, None] == references)
@@ -121,7 +121,7 @@ def _ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 def _search_runs(
     values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, cutoffs: np.ndarray, side: str
 ) -> np.ndarray:
-    """`searchsorted` for each bar, in its own ascending run of `values`."""
+    """Do `searchsorted` for each cutoff, within its own ascending run of `values`."""
     count, passes = np.zeros(len(cutoffs), dtype=np.int64), np.less_equal if side == "right" else np.less
     for bit in reversed(range(int(sizes.max()).bit_length())):
         further = count + (1 << bit)

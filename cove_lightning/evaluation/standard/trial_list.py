@@ -25,7 +25,7 @@ VALUES_AT_ONCE = 1 << 20
 
 @dataclass(frozen=True)
 class TrialList:
-    """Checked trials with the quantised rows that they pair. Leaving out or reordering other rows does not touch it.
+    """Checked trials, with their own quantised rows, so that dropping or reordering rows elsewhere changes nothing.
 
     Attributes:
         probes, references, same, folds: For each trial its two rows, whether they match, and its fold from 0.
@@ -50,7 +50,7 @@ class TrialList:
         cohort: Rows | None = None,
         sample_ids: Any = None,
     ) -> "TrialList":
-        """Check the `trials` of `evaluate` against the `vectors` and `sides` of some `Rows`."""
+        """Check the `trials` argument of `evaluate` against the rows that it refers to."""
         if not isinstance(trials, tuple | list) or len(trials) not in (3, 4):
             found = f"{len(trials):,} parts" if isinstance(trials, tuple | list) else type(trials).__name__
             raise ValueError(
@@ -82,7 +82,7 @@ class TrialList:
         return replace(self, vectors=self.vectors.to(device))
 
     def build_score(self, settings: Settings) -> Score:
-        """The score of a list without identities, from which no cohort can be held out."""
+        """Build the score of a list without identities, from which no cohort can be held out."""
         if not needs_cohort(settings.score):
             return Score()
         if self.cohort is None:
@@ -126,7 +126,7 @@ def _checked_folds(folds: Any, count: int) -> np.ndarray:
 
 
 def measure_trial_list(trials: TrialList, score: Score, settings: Settings) -> Measurements:
-    """A list's figures. Every trial counts as often as it is listed, whatever sides, sessions and identities say."""
+    """Measure a trial list. Every trial counts as often as it is listed, whatever its labels elsewhere say."""
     used = np.union1d(trials.probes, trials.references)
     score.require_directions(trials.vectors[used.tolist()], "embeddings", used.item)
     units, same = score.units(trials.vectors, trials.is_reference), trials.same
@@ -153,7 +153,7 @@ def measure_trial_list(trials: TrialList, score: Score, settings: Settings) -> M
 
 
 def _accuracies(scores: np.ndarray, same: np.ndarray, folds: np.ndarray) -> list[float]:
-    """Each fold's accuracy at the threshold that is best on the others: the lowest such, midway between two scores."""
+    """Return each fold's accuracy at the lowest threshold, midway between two scores, that is best on the others."""
     order = np.argsort(scores)
     scores, same, folds = scores[order], same[order], folds[order]
     found = []
