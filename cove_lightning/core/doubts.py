@@ -56,7 +56,7 @@ class Doubt(StrEnum):
     MISSING = (
         "missing",
         Severity.EMPTY,
-        "Texts that hold only a missing-value marker, such as nan or NULL",
+        "Texts that hold only a marker of a missing value, such as nan or NULL",
         "Equal markers would match each other. Fill them in or leave them out.",
         "it is blank but for a mark of a missing value",
         "is blank but for a mark of a missing value",

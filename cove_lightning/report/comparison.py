@@ -1,4 +1,4 @@
-"""`Comparison`: the outcome of `compare`, or a ranking of reports that were made apart."""
+"""`Comparison`: the outcome of `compare`, or a ranking of reports that were made separately."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -24,20 +24,26 @@ FILE = "comparison.json"
 FEW_IDENTITIES = 100
 _BEST = "best"
 _TAR_CAPTION = (
-    "Each TAR with its own 95% interval for new identities. All were tried on the same identities, so a gap can be "
-    "clear even where these overlap: the table says which are."
+    "Each TAR with its own 95% interval for new identities. All were tested on the same identities, so a gap can be "
+    "clear even where these overlap: the table says which gaps are."
 )
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Comparison(terminal.Printable):
-    """Reports on the same draws, by name, and every pair's difference at each FAR.
+    """The reports of several contenders, such as encoders or scores, and the differences between them.
+
+    `compare` returns one, `Comparison.of_reports` builds one from saved reports, and `Comparison.load` reads one.
 
     Attributes:
-        coverage: The share of data sets on which each interval, taken alone, is meant to hold the true difference.
-        gate: With a `baseline`, whether every other contender keeps up with it.
-        paired: Whether the contenders were run together. Otherwise the intervals are wider than they need be.
-        left_out: Among reports that were made apart, why some could not be compared.
+        format_version: The version of the stored format.
+        coverage: The confidence level of each interval, taken alone.
+        differences: The difference in TAR between every two contenders at each FAR, with its interval.
+        search_differences: The difference in DIR between every two contenders at each FPIR, with its interval.
+        gate: Whether every contender keeps up with the baseline, or None if no `baseline` was given.
+        paired: Whether the contenders were run on the same draws. Otherwise the intervals are usually wider.
+        left_out: The reason why each report that `of_reports` left out could not be compared, by name.
+        reports: Each contender's report, by name.
     """
 
     format_version: int = 1
@@ -53,15 +59,18 @@ class Comparison(terminal.Printable):
     def of_reports(
         cls, reports: Mapping[str, Any] | Sequence[Any], *, name: str = sharing.DEFAULT_NAME
     ) -> "Comparison":
-        """Rank the largest set of reports that agree on their data and protocol. `left_out` says why others are not.
+        """Rank reports that were made separately.
 
         Args:
             reports: Folders, checkpoints or Hub repositories; or a mapping from names to those or to `Report`s.
-            name: The name that they were pushed under. A saved report needs none, and a checkpoint that has none such
-                gives the one that picked it.
+            name: The name that the reports were pushed under. A saved report needs none. A checkpoint with no report
+                of that name gives the report by which it was picked.
+
+        Returns:
+            A comparison of the largest set of reports with the same data and protocol. `left_out` names the others.
 
         Raises:
-            ValueError: If no two of them can be compared.
+            ValueError: If no two of the reports can be compared.
         """
         sources = reports if isinstance(reports, Mapping) else {os.fspath(each): each for each in as_list(reports)}
         loaded, left_out = {}, {}
@@ -86,18 +95,39 @@ class Comparison(terminal.Printable):
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Comparison":
-        """Read the comparison that was saved in a folder. It raises `ValueError` if that is damaged or too new."""
+        """Read a saved comparison.
+
+        Args:
+            folder: The folder that `save` wrote.
+
+        Raises:
+            ValueError: If the comparison is damaged, or its format is too new.
+        """
         path = Path(folder).expanduser() / FILE
         with locks.reading(path.parent):
             stored = files.from_json(path.read_bytes(), cls, FORMAT_VERSION, path)
         return replace(stored, reports={name: migrated(report) for name, report in stored.reports.items()})
 
     def ranking(self, far: float) -> list[str]:
-        """The contenders' names, from the highest TAR at a FAR down. It raises `ValueError` for a FAR not compared."""
+        """Return the contenders' names, from the highest TAR down.
+
+        Args:
+            far: The FAR at which to rank them.
+
+        Raises:
+            ValueError: If that FAR was not compared.
+        """
         return sorted(self.reports, key=lambda name: -(self.reports[name].result(far).tar or 0))
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write comparison.json, which holds every report, comparison.md, .html, .csv and a plot; return the folder."""
+        """Write the comparison as JSON, which holds every report, and as Markdown, HTML, CSV and a plot.
+
+        Args:
+            folder: The folder to write to. It is created if it does not exist.
+
+        Returns:
+            The folder.
+        """
         layout = Layout(COMPARISON)
         return folders.save(
             folder, with_list(COMPARISON.listing, files_of_comparison(self)), layout.earlier, layout.unsure
@@ -113,10 +143,25 @@ class Comparison(terminal.Printable):
         dry_run: bool = False,
         token: str | None = None,
     ) -> remote.Push:
-        """Put the ranking on a repository's card as a leaderboard, with the comparison's files beside it.
+        """Put the ranking on a repository's card as a leaderboard, with the comparison's files, in one commit.
 
-        It takes the arguments of `Report.push_to_hub`, and sends no more of each report than that does. A contender
-        that is named by a local path goes by the last part of it.
+        No embeddings, previews, identity or group names, or local paths are sent. A contender that is named by a
+        local path is shown by the path's last part.
+
+        Args:
+            repo_id: `owner/name`. The repository is created if it does not exist.
+            name: What the card calls data that has no public name. A push replaces the leaderboard of the same name,
+                with a warning if that came from other data.
+            private: Whether a new repository is private. An existing one stays as it is.
+            create_pr: Open a pull request instead of committing.
+            dry_run: Read the repository and return the files, sending nothing.
+            token: The Hub token. By default, that of `hf auth login` or `HF_TOKEN`.
+
+        Returns:
+            The `files` that were sent, and the `url` of the commit or pull request.
+
+        Raises:
+            OSError: If the Hub refuses or cannot be reached.
         """
         from cove_lightning.hub import card, client
 
@@ -140,7 +185,7 @@ class Comparison(terminal.Printable):
         return client.push(repo_id, contents, edit, inspect={place + FILE: inspect}, message=message, **how)
 
     def _public(self) -> "Comparison":
-        """A copy with nothing that names the user's identities or files."""
+        """Return a copy with nothing that names the user's identities or files."""
         names = {name: sharing.without_folders(name) for name in self.reports}
         if len(set(names.values())) < len(names):
             names = {name: f"{number}. {short}" for number, (name, short) in enumerate(names.items(), 1)}
@@ -175,12 +220,12 @@ class Comparison(terminal.Printable):
             f"All share the same {first.settings.draws:,} draws, each a calibration set of {size}. Each interval "
             "counts the draws and the sampling of identities, and is not widened for the other comparisons."
             if self.paired
-            else f"The reports were made apart, on the same labels and with calibration sets of {size}. Each interval "
-            "treats their errors as independent, and is most often wider than one comparison of them all would give."
+            else f"The reports were made separately, on the same labels and with calibration sets of {size}. Each "
+            "interval treats their errors as independent, so it is usually wider than in one comparison of them all."
         )
         method = (
             f"The TAR is the share of true matches that COVE accepts, and the FAR that of impostor pairs. {how} A gap "
-            "is clear if its interval leaves out zero. Identities that choose an encoder must not calibrate its "
+            "is clear if its interval excludes zero. Identities that choose an encoder must not calibrate its "
             "verifier."
         )
         if first.counts.trial_identities < FEW_IDENTITIES:
@@ -200,9 +245,9 @@ class Comparison(terminal.Printable):
         ]
 
     def _answer(self) -> list[Block]:
-        """Who leads, and for whom these identities are no fair test."""
-        flattered = [
-            Text(f"These identities picked the checkpoint of {name}, so its figures may flatter it.")
+        """Return the opening blocks: who leads, and for which contenders these identities are not a fair test."""
+        picked = [
+            Text(f"These identities picked the checkpoint of {name}, so its figures may be optimistic.")
             for name, report in self.reports.items()
             if report.picked_checkpoint
         ]
@@ -210,9 +255,9 @@ class Comparison(terminal.Printable):
             Text(f"For {name}: {text}", "warning") for name, report in self.reports.items() for text in report.warnings
         ]
         unchecked = [] if self.paired else gaps.without_inputs(self.reports)
-        note = f"Only their labels were checked for {', '.join(unchecked)}, which record no hash of their inputs."
+        note = f"Only the labels were checked for {', '.join(unchecked)}: their reports have no hash of the inputs."
         notes = [Text(note, "note")] if unchecked else []
-        return [Text(self._lead(next(iter(self.reports.values()))), "lead"), *warnings, *flattered, *notes]
+        return [Text(self._lead(next(iter(self.reports.values()))), "lead"), *warnings, *picked, *notes]
 
     def _lead(self, first: Report) -> str:
         row = leading_row(first.results)
@@ -232,13 +277,13 @@ class Comparison(terminal.Printable):
             for name, report in self.reports.items()
             if headline.ran_over(report, report.result(far))
         ]
-        over = f" On the identities tried it ran over that rate, at {' and '.join(measured)}." if measured else ""
+        over = f" On the test identities it exceeded that rate, at {' and '.join(measured)}." if measured else ""
         if self._mark("FAR", far, best) != _BEST:
-            ending = "No winner is named, since that rate is not kept for the leader."
+            ending = "No winner is named: the leader exceeded that rate, or these identities trained or chose it."
         return f"{accepts}{over} {ending}"
 
     def _mark(self, asked: str, rate: float, name: str) -> str:
-        """What a table calls the contender with the highest figure at a FAR or an FPIR."""
+        """Return the table's label for the leader at a FAR or an FPIR: "best", or why it is not called that."""
         report = self.reports[name]
         if asked == "FAR":
             ran_over = headline.ran_over(report, report.result(rate))
@@ -255,7 +300,7 @@ class Comparison(terminal.Printable):
         rates: Mapping[float, Mapping[str, float | None]],
         differences: Sequence[Difference | SearchDifference],
     ) -> TableBlock:
-        """The contenders at each FAR or FPIR, from the best down."""
+        """Return the table of the contenders at each FAR or FPIR, from the best down."""
         gaps = {astuple(each)[:3]: each for each in differences}  # by the rate, the better and the worse
         rows = []
         for at, own in rates.items():
@@ -287,7 +332,7 @@ def _gate_blocks(gate: Gate, coverage: float) -> list[Block]:
     verdict = {
         True: f"The gate is passed: no contender's interval reaches below {bar}.",
         False: f"The gate is failed: some contender's interval reaches below {bar}.",
-        None: "The gate cannot be judged: each FAR must be in reach and be kept, and an interval takes two draws.",
+        None: "The gate cannot be judged: every FAR must be reachable and not exceeded, with at least two draws.",
     }[gate.passed]
     rows = [
         [
@@ -302,7 +347,7 @@ def _gate_blocks(gate: Gate, coverage: float) -> list[Block]:
     return [
         Text(verdict, "lead"),
         TableBlock(["FAR", "name", "gain in TAR", f"{coverage:.0%} interval", "passes"], rows, labels=2),
-        Text("The gate's identities choose the encoder, and so must not calibrate it.", "note"),
+        Text("The gate chooses the encoder by these identities, so they must not calibrate its verifier.", "note"),
     ]
 
 
@@ -313,7 +358,7 @@ def _gap(each: Difference | SearchDifference) -> tuple[str, str, str]:
 
 
 def files_of_comparison(comparison: Comparison) -> dict[str, bytes]:
-    """A comparison's own files by name, without the list of them."""
+    """Return the contents of a comparison's files by name, without the file that lists them."""
     from cove_lightning.report.render import plots
 
     reports = comparison.reports

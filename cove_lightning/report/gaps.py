@@ -13,7 +13,7 @@ from cove_lightning.report.records import Findings
 
 @dataclass(frozen=True)
 class Difference:
-    """How much higher one TAR is than another, and the interval's ends. With one draw there is no interval."""
+    """How much higher the TAR of `better` is than that of `worse`. With one draw, `low` and `high` are None."""
 
     far: float
     better: str
@@ -25,7 +25,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class SearchDifference:
-    """How much higher one DIR is than another at an FPIR, and the interval's ends. With one draw there is none."""
+    """How much higher the DIR of `better` is than that of `worse`. With one draw, `low` and `high` are None."""
 
     fpir: float
     better: str
@@ -37,7 +37,7 @@ class SearchDifference:
 
 @dataclass(frozen=True)
 class GateCheck:
-    """One contender's TAR minus the baseline's at one FAR, and the paired interval. What is not known is None."""
+    """One contender's TAR minus the baseline's at one FAR, and its paired interval. What is not known is None."""
 
     name: str
     far: float
@@ -49,11 +49,16 @@ class GateCheck:
 
 @dataclass(frozen=True)
 class Gate:
-    """Whether no contender's TAR can be more than `max_drop` under the baseline's, at any FAR. It is true if so.
+    """Whether every contender keeps up with a baseline. `bool(gate)` is true only if the gate is passed.
 
     Attributes:
-        passed: None if that cannot be told, because a FAR is unreachable, a difference has no interval, or a contender
-            measured significantly more than the FAR, which buys it true matches.
+        baseline: The name of the contender that the others are held to.
+        max_drop: The most TAR that a contender may lose against the baseline.
+        passed: Whether, at every FAR, each contender's interval rules out a larger loss. It is None if that cannot be
+            judged: a FAR is unreachable, a difference has no interval, or a contender measured significantly more than
+            the FAR, which inflates its TAR.
+        checks: For each contender and FAR, its `name`, `far`, `difference` from the baseline's TAR, the interval's
+            `low` and `high` ends, and whether it `passed`.
     """
 
     baseline: str
@@ -74,7 +79,16 @@ class Gate:
         drop: float,
         over_far: Collection[str],
     ) -> "Gate":
-        """The gate of some contenders at the FARs that were asked for. Those in `over_far` cannot pass it."""
+        """Judge the contenders against the baseline.
+
+        Args:
+            differences: The differences in TAR between every two contenders.
+            names: The names of all the contenders.
+            fars: The FARs that were asked for.
+            baseline: The baseline's name.
+            drop: The most TAR that a contender may lose.
+            over_far: The contenders that measured significantly more than a FAR. They cannot pass.
+        """
         gains = {(each.better, each.worse, each.far): (each.difference, each.low, each.high) for each in differences}
         for (better, worse, far), (gain, low, high) in list(gains.items()):
             gains[worse, better, far] = (-gain, high and -high, low and -low)
@@ -89,9 +103,9 @@ class Gate:
 
 
 def allowed_drop(baseline: str | None, max_drop: object, names: Collection[str]) -> float:
-    """`max_drop` as a number, once it and the baseline are checked against the contenders' names."""
+    """Check `baseline` and `max_drop` against the contenders' names, and return `max_drop` as a number."""
     if baseline is None and max_drop is not None:
-        raise ValueError("`max_drop` is the TAR that a contender may lose against a `baseline`. Name that too.")
+        raise ValueError("`max_drop` is the TAR that a contender may lose against a `baseline`. Give `baseline` too.")
     if baseline is not None and baseline not in names:
         raise ValueError(f"`baseline` is {baseline!r}, but the contenders are {', '.join(map(repr, names))}.")
     if max_drop is None:
@@ -108,7 +122,7 @@ def reasons_to_leave_out(reports: Mapping[str, Findings]) -> dict[str, str]:
         if not cove_rows(report.results):
             reasons[name] = "it has no TAR at a guaranteed FAR"
         elif report.fingerprint is None:
-            reasons[name] = "it is of a release that recorded no fingerprint, so evaluate it again"
+            reasons[name] = "the release that made it recorded no fingerprint of its data, so evaluate it again"
     usable = {name: reports[name] for name in sorted(reports) if name not in reasons}
     # A report that records no inputs agrees with any, so those that record theirs lead, and win ties.
     leaders = sorted(usable, key=lambda name: _inputs_hash(usable[name]) is None)
@@ -124,20 +138,20 @@ def without_inputs(reports: Mapping[str, Findings]) -> list[str]:
 
 
 def _objections(reports: Mapping[str, Findings], leader: str, far: float) -> dict[str, str]:
-    """Why each report cannot be ranked beside a leader at one FAR."""
+    """Return why each report cannot be ranked with the report `leader` at one FAR, for those that cannot."""
     reasons = {}
     for name, report in reports.items():
         if report.fingerprint != reports[leader].fingerprint:
-            reasons[name] = f"beside {leader}, it has {' and '.join(_unlike(report, reports[leader]))}"
+            reasons[name] = f"compared with {leader}, it has {' and '.join(_mismatches(report, reports[leader]))}"
         elif _inputs_hash(report) not in (None, _inputs_hash(reports[leader])):
-            reasons[name] = f"beside {leader}, it has other inputs under the same labels"
+            reasons[name] = f"compared with {leader}, it has other inputs under the same labels"
         elif far not in {row.far for row in cove_rows(report.results)}:
             reasons[name] = "it has none of the FARs that the others share"
     return reasons
 
 
 def unpaired_differences(reports: Mapping[str, Findings]) -> Iterator[Difference]:
-    """The gaps at each FAR that all have. Reports keep no figures by identity, so their errors count as independent."""
+    """Yield the differences at each shared FAR. Reports keep no TAR by identity, so errors count as independent."""
     rows = {name: {row.far: row for row in cove_rows(report.results)} for name, report in reports.items()}
     for far in sorted(set.intersection(*map(set, rows.values())), reverse=True):
         tars = {name: own[far].tar or 0.0 for name, own in rows.items()}
@@ -152,12 +166,12 @@ def unpaired_differences(reports: Mapping[str, Findings]) -> Iterator[Difference
 
 
 def _inputs_hash(report: Findings) -> str | None:
-    """The hash of the images, clips or texts, where that was recorded. That of a file of embeddings is not one."""
+    """Return the hash of the images, clips or texts, if it was recorded. That of an embeddings file does not count."""
     data = report.data or {}
     return data.get("sha256") if "modality" in data else None
 
 
-def _unlike(report: Findings, leader: Findings) -> Iterator[str]:
+def _mismatches(report: Findings, leader: Findings) -> Iterator[str]:
     assert report.fingerprint
     assert leader.fingerprint
     if report.fingerprint.labels != leader.fingerprint.labels:
@@ -167,4 +181,4 @@ def _unlike(report: Findings, leader: Findings) -> Iterator[str]:
         f"{key} {value}, not {theirs[key]}" for key, value in report.settings.protocol.items() if value != theirs[key]
     ]
     if report.fingerprint.protocol != leader.fingerprint.protocol:
-        yield f"another protocol ({'; '.join(settings) or 'of another release'})"
+        yield f"another protocol ({'; '.join(settings) or 'that of another release'})"

@@ -31,19 +31,19 @@ class KeptReport:
     weights: Mapping[str, str]
 
     def was_logged_as(self, key: str) -> bool:
-        """Whether a logged key is one of this report's. Callbacks without a name differ in their FARs alone."""
+        """Return whether a logged key is one of this report's. Callbacks without a name differ only in their FARs."""
         parts = _LOGGED_KEY.fullmatch(key)
         fars = self.callback.removesuffix("]").rpartition(":")[2].split(",")
         return parts is not None and parts[1] == self.prefix and parts[2] in (None, *fars)
 
 
 def weights_at(step: int) -> str:
-    """What a report of a training run calls the weights that it scored."""
+    """Return what a report made during training calls the weights that it scored."""
     return f"weights at step {step}"
 
 
 def is_checkpoint(source: str | os.PathLike[str]) -> bool:
-    """Whether the source of a report is a checkpoint on this machine, by its name."""
+    """Return whether the name of a report's source is that of a local checkpoint."""
     path = Path(source).expanduser()
     return path.suffix in SUFFIXES and not path.is_dir() and not folders.is_url(source)
 
@@ -83,7 +83,7 @@ def report_in(checkpoint: Mapping[str, Any], path: Path, name: str | None, *, or
 
 
 def is_of_its_weights(checkpoint: Mapping[str, Any], report: KeptReport, scored: str | None) -> bool:
-    """Whether a report is of the weights that its checkpoint holds. `scored` is what the report calls its weights."""
+    """Return whether a report describes its checkpoint's weights. `scored` is the report's name for its weights."""
     from cove_lightning.overlap.weights import hash_of  # it brings torch
 
     stored, step = checkpoint.get("state_dict", {}), checkpoint.get("global_step", 0)
@@ -95,7 +95,7 @@ def is_of_its_weights(checkpoint: Mapping[str, Any], report: KeptReport, scored:
 
 
 def _monitors_that_saved(callbacks: Mapping[Any, Any], path: Path) -> list[str]:
-    """The keys of ours that are monitored by whichever `ModelCheckpoint` may have written a file."""
+    """Return the COVE keys that are monitored by the `ModelCheckpoint`s that may have written `path`."""
     savers = [state for state in callbacks.values() if isinstance(state, Mapping) and "best_model_path" in state]
 
     def likeness(saver: Mapping[str, Any]) -> int:

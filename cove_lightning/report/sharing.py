@@ -1,4 +1,4 @@
-"""What of a report goes to the Hub, and where."""
+"""Pushing reports to the Hub, without anything that names the user's identities or files."""
 
 import json
 import re
@@ -21,11 +21,11 @@ from cove_lightning.storage import files
 
 AnyReport = TypeVar("AnyReport", bound=Findings)
 DEFAULT_NAME = "default"
-_DOUBTED_DATA = "Some labels or inputs are in doubt. The report's owner has the details, which name them."
+_DOUBTED_DATA = "Some labels or inputs look suspect. The details name them, so only the report's owner has those."
 
 
 def folder(name: str) -> str:
-    """Where the report of this name lies in a repository."""
+    """Return the folder of the report of this name in a repository."""
     if not re.fullmatch(r"[A-Za-z0-9_]+([.-][A-Za-z0-9_]+)*", name):
         raise ValueError(
             f"A report's name takes letters, digits, underscores, and single dots or hyphens; found {name!r}."
@@ -34,7 +34,7 @@ def folder(name: str) -> str:
 
 
 def public(report: AnyReport) -> AnyReport:
-    """The report with its figures, and with nothing that names or shows the user's identities or files."""
+    """Return the report with its figures, and with nothing that names or shows the user's identities or files."""
     groups = dict.fromkeys([row.group for row in report.groups] + [row.group for row in report.cells])
     numbered = {group: f"group {index}" for index, group in enumerate(groups, 1)}
     if diagnostics := report.diagnostics:
@@ -103,7 +103,7 @@ def push(
 
 
 def without_folders(name: str) -> str:
-    """A contender's name, in which each path but a Hub repository's is cut to its last part."""
+    """Return a contender's name with each local path cut to its last part."""
 
     def short(part: str) -> str:
         is_repository = remote.REPOSITORY.fullmatch(part.split(", ")[0]) and not Path(part.split(", ")[0]).exists()
@@ -114,13 +114,13 @@ def without_folders(name: str) -> str:
 
 
 def data_name(report: Findings, name: str) -> str:
-    """What a card calls the data: its public name, the name of the push, or both."""
+    """Return what a card calls the data: its public name, the name of the push, or both."""
     own, pushed_as = (report.data or {}).get("name"), None if name == DEFAULT_NAME else name
     return f"{own} ({pushed_as})" if own and pushed_as not in (None, own) else own or pushed_as or "an unnamed set"
 
 
 def warn_of_other_data(report: Findings, name: str, repo_id: str, replaced: bytes) -> None:
-    """Warn if the JSON of a report or a comparison that is about to be replaced is of other data than this report."""
+    """Warn if the JSON that a push replaces, of a report or a comparison, came from other data than `report`."""
     try:
         earlier = json.loads(replaced)
         earlier = next(iter(earlier.get("reports", {}).values()), earlier)
@@ -134,13 +134,13 @@ def warn_of_other_data(report: Findings, name: str, repo_id: str, replaced: byte
         is_same = same_name and sizes == (report.counts.samples, report.counts.identities)
     if not is_same:
         warn(
-            f"This push replaces the results called {name} in {repo_id}, which are of other data: {sizes[0]:,} samples "
-            f"of {sizes[1]:,} identities. To keep both, give each its own `name`."
+            f"This push replaces the results called {name} in {repo_id}, which are from other data: {sizes[0]:,} "
+            f"samples of {sizes[1]:,} identities. To keep both, give each its own `name`."
         )
 
 
 def _index_result(report: Findings, name: str) -> dict[str, Any] | None:
-    """The entry of `model-index`, whose types of metric and data set together differ wherever the fingerprints do."""
+    """Return the card's `model-index` entry. Each data set and protocol gets its own entry."""
     settings, data = report.settings, report.data or {}
     mark = short_hash(report.fingerprint or (settings.protocol, report.counts))[:8]
     # The Hub links a data set by its type, so there the mark goes on the metric.

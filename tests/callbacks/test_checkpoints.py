@@ -228,7 +228,7 @@ def test_the_gate_takes_a_checkpoint_and_refuses_the_identities_that_trained_it(
         5,
     )
     assert "must not calibrate it" in " ".join(cove(*gate, "--data", "fresh.csv", "--max-drop", 0.1).out.split())
-    assert "may flatter" in " ".join(cove(*gate, "--data", "validation.csv", "--max-drop", 0.1).out.split())
+    assert "may be optimistic" in " ".join(cove(*gate, "--data", "validation.csv", "--max-drop", 0.1).out.split())
     assert "30 trained the encoder" in cove(*gate, "--data", "train.csv", code=2).err
     cove(*gate, "--data", "train.csv", "--max-drop", 0.1, "--no-check-overlap")
     assert "leave --checkpoint out" in cove(*gate, "--checkpoint", "best.ckpt", code=2).err

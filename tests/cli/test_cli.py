@@ -37,7 +37,9 @@ def test_a_second_run_ignores_the_first_ones_plots_and_the_report_tells_of_the_d
         printed = cove("evaluate", *photos, "--output", "photos/out", "--draws", 2).out
         assert Report.load("photos/out").counts.identities == 30
         assert "more than one identity: 1." in printed
-    assert "from one group" in cove("evaluate", *photos[2:], "--data", "shop", "--identity-depth", 2, "--draws", 2).out
+    assert (
+        "within one group" in cove("evaluate", *photos[2:], "--data", "shop", "--identity-depth", 2, "--draws", 2).out
+    )
 
 
 @pytest.mark.download

@@ -65,7 +65,7 @@ def test_unpacked_embeddings_bring_their_encoder_and_doubts(saved):
 def test_doubts_that_embedding_told_are_not_told_again():
     rows = [f"thing {number} {colour},{number}" for number in range(30) for colour in ("red", "blue")]
     Path("rows.csv").write_text("\n".join(["text,identity", "NULL,0", *rows]))
-    with pytest.warns(InputWarning, match="a mark of a missing value") as caught:
+    with pytest.warns(InputWarning, match="a marker of a missing value") as caught:
         saved = load_embeddings("rows.csv", encoder=load_encoder("trigrams"))
     report = evaluate(**saved, far=0.1)
     Verifier.from_samples(saved)
@@ -82,4 +82,4 @@ def test_python_and_the_command_record_the_same_inputs(cove):
         for name in ("ours", "other")
     }
     left_out = Comparison.of_reports(reports | {"command": "command"}).left_out
-    assert left_out == {"other": "beside command, it has other inputs under the same labels"}
+    assert left_out == {"other": "compared with command, it has other inputs under the same labels"}

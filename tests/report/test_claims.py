@@ -34,9 +34,9 @@ def test_a_rate_that_ran_over_is_told_even_where_that_may_be_chance():
             replace(report, results=results, searches=[replace(report.searches[0], measured_fpir=times / 10)])
         )
 
-    for words in ("it ran over that, at 7.5%", "but here ran over, at 15.0%", "measured 1.50 times that"):
+    for words in ("it exceeded that, at 7.5%", "but exceeded that, at 15.0%", "measured 1.50 times that"):
         assert words in measuring(1.5)
-    assert "ran over" not in measuring(1)
+    assert "exceeded" not in measuring(1)
     assert "guaranteed on average" not in text_of(replace(report, warnings=["Some."], warning_codes=["overlap"]))
 
 
@@ -99,7 +99,7 @@ def test_a_ranking_is_of_the_largest_set_that_agrees_in_any_order(hub):
     for order in permutations(reports):
         ranking = Comparison.of_reports({name: reports[name] for name in order})
         assert set(ranking.left_out) == {"easy", "other FAR"}
-    assert "Only their labels were checked for unknown," in text_of(ranking)
+    assert "Only the labels were checked for unknown:" in text_of(ranking)
     hub.add("me/bare", {"README.md": b""})
     assert "cannot be read" in Comparison.of_reports(reports | {"bare": "me/bare"}).left_out["bare"]
 

@@ -111,8 +111,8 @@ def test_a_push_over_the_results_of_other_data_says_so(hub):
     stored = Path(ROOT / "tests/stored/releases/0.1.0/report.json")
     hub.add("me/model", {"cove/default/report.json": stored.read_bytes()})
     Report.load(stored).push_to_hub("me/model")
-    with pytest.warns(COVEWarning, match="of other data"):
+    with pytest.warns(COVEWarning, match="from other data"):
         evaluate(EMBEDDINGS, IDENTITIES, **QUICK).push_to_hub("me/model")
     evaluate(CONTENDERS["cut"], IDENTITIES, **QUICK, score="csls").push_to_hub("me/model")
-    with pytest.warns(COVEWarning, match="of other data: 360 samples of 120 identities"):
+    with pytest.warns(COVEWarning, match="from other data: 360 samples of 120 identities"):
         evaluate(EMBEDDINGS, IDENTITIES + 1, **QUICK).push_to_hub("me/model", dry_run=True)

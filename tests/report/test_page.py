@@ -44,7 +44,7 @@ def page(report):
         (("sides",), {}, "between a probe and a reference at"),
         ((), {"template_size": 2}, "between a probe and a template at"),
         ((), {"fpir": 0.2}, "single pairs (not a search)"),
-        (("groups",), {"split": "group"}, "like those that calibrate."),
+        (("groups",), {"split": "group"}, "like the calibration identities."),
     ],
 )
 def test_the_first_sentence_names_what_changes_the_promise(columns, options, words):
@@ -120,7 +120,7 @@ def test_terms_come_late_and_are_explained_where_they_first_stand():
         "level": "level is COVE's",
         "zoo index": ("zoo index, which is 0", "zoo index is 0"),
     }
-    for term, explanation in (explanations | {"oracle": "oracle is a", "hub load": "hub load is how"}).items():
+    for term, explanation in (explanations | {"oracle": "oracle is the", "hub load": "hub load is the"}).items():
         first = re.search(rf"\b{term}s?\b(?! 0 /)", text).start()
         assert text[first:].startswith(explanation)
 

@@ -94,7 +94,7 @@ def test_it_leads_with_the_answer_and_its_guarantee():
         "10, a rate that is guaranteed with 90% confidence for new identities like these."
     )
     assert all(
-        words in text for words in ("at least 90% of calibration sets", "unreachable", "says nothing of deployment")
+        words in text for words in ("at least 90% of calibration sets", "unreachable", "says nothing about deployment")
     )
 
 

@@ -15,26 +15,26 @@ GOOD_TAR = 0.95
 WORTHWHILE_GAIN = 0.02
 WIDE_INTERVAL = 0.05
 HIGH_ZOO_INDEX = 1.0
-_UNDER_SHIFT = "Calibrate on identities like those that you will meet. Until then no rate is promised for them."
+_UNDER_SHIFT = "Calibrate on identities like those in deployment. Until then, no rate is promised for those."
 _CHOSEN = "Then calibrate on identities that played no part in this choice."
 
 
 def advice_blocks(report: Findings) -> list[Block]:
-    """Each step that this run gives a reason for."""
+    """Return the section of advice, with each step that this report's figures support."""
     if not report.results:
         return []
     row = leading_row(report.results)
     steps = [
-        *_shift(report),
-        *_labels(report),
-        *_score(report, row),
-        *(_tar(report, row) if row else ()),
-        *_reach(report),
+        *_shift_advice(report),
+        *_label_advice(report),
+        *_score_advice(report, row),
+        *(_tar_advice(report, row) if row else ()),
+        *_reach_advice(report),
     ]
     return [Text("What would help", "heading"), *(Text(step, "item") for step in steps)] if steps else []
 
 
-def _shift(report: Findings) -> Iterator[str]:
+def _shift_advice(report: Findings) -> Iterator[str]:
     excesses = [
         ((row.measured_far or 0) / row.far, f"a FAR of {odds_text(row.far)}")
         for row in cove_rows(report.results)
@@ -47,26 +47,26 @@ def _shift(report: Findings) -> Iterator[str]:
     ]
     if excesses:
         times, asked = max(excesses)
-        yield f"{_UNDER_SHIFT} Asked for {asked}, the identities tried here measured {times:.2f} times that."
+        yield f"{_UNDER_SHIFT} Asked for {asked}, the test identities measured {times:.2f} times that."
     elif headline.is_shifted(report):
         yield _UNDER_SHIFT
 
 
-def _labels(report: Findings) -> Iterator[str]:
+def _label_advice(report: Findings) -> Iterator[str]:
     found = report.mistakes
     near_identical = (found and found.near_identical) or (
         report.diagnostics and report.diagnostics.near_identical_count
     )
     if near_identical or (report.data or {}).get("shared_inputs"):
         yield (
-            "Check the labels. Some near-identical samples stand under different identities. If those are one "
+            "Check the labels. Some near-identical samples are labelled as different identities. If those are one "
             "identity, merge them: such pairs outscore true matches, and so lower the TAR at strict FARs."
         )
     elif found and found.misfiled:
         yield "Check the likely label errors: samples that fit another identity better than their own."
 
 
-def _score(report: Findings, row: Result | None) -> Iterator[str]:
+def _score_advice(report: Findings, row: Result | None) -> Iterator[str]:
     if trial := report.score_trial:
         measured = (
             f"In a small separate run at a FAR of {odds_text(trial.far)}, whitened accepted "
@@ -75,18 +75,18 @@ def _score(report: Findings, row: Result | None) -> Iterator[str]:
         if trial.whitened - trial.cosine >= WORTHWHILE_GAIN:
             yield f"Use the whitened score (--score whitened), which needs no training. {measured} {_CHOSEN}"
         else:
-            yield f"The cosine score (--score cosine) will do. {measured}"
+            yield f"The cosine score (--score cosine) is good enough. {measured}"
         return
     zoo_index = (report.mistakes.zoo_index if report.mistakes else None) or 0
     if row and zoo_index >= HIGH_ZOO_INDEX and report.settings.score == "cosine" and (row.tar or 0) < GOOD_TAR:
         yield (
-            f"Try another score. Some samples resemble many identities: the zoo index, which is 0 where all samples "
-            f"attract false accepts alike, is {zoo_index:.1f}. Other scores discount such samples, and compare (cove "
-            f"compare --score cosine whitened csls) shows whether they gain. {_CHOSEN}"
+            f"Try another score. Some samples resemble many identities: the zoo index, which is 0 when all samples "
+            f"cause false accepts equally, is {zoo_index:.1f}. Other scores discount such samples, and compare (cove "
+            f"compare --score cosine whitened csls) shows whether they help. {_CHOSEN}"
         )
 
 
-def _tar(report: Findings, row: Result) -> Iterator[str]:
+def _tar_advice(report: Findings, row: Result) -> Iterator[str]:
     at = f"at a FAR of {odds_text(row.far)}"
     curve, settings = report.separation, report.settings
     reached = max(each.tar or 0 for each in promised_rows(report.results) if each.far == row.far)
@@ -96,23 +96,23 @@ def _tar(report: Findings, row: Result) -> Iterator[str]:
         best = f"Even the best single threshold for this data accepts only about {ceiling:.0%} of true matches"
         if reached >= ceiling:
             best = "The best single threshold for this data accepts no more true matches than COVE"
-        yield f"Try another encoder, or fine-tune this one. {best} {at}, because the two kinds of score overlap."
-    # Under a shift, the gap to the best threshold is not for want of identities.
+        yield f"Try another encoder, or fine-tune this one. {best} {at}, because genuine and impostor scores overlap."
+    # Under a shift, the gap to the best threshold is not caused by too few identities.
     if ceiling is not None and ceiling - reached >= WORTHWHILE_GAIN and settings.split == "random":
         gap = f"COVE accepts {share_text(reached)} {at}, and the best single threshold about {ceiling:.0%}"
         if settings.per_group:
-            yield f"Add identities to small groups, or merge groups. {gap}, though that keeps no FAR within a group."
+            yield f"Add identities to small groups, or merge groups. {gap}, but it bounds no FAR within a group."
         else:
-            more = " A confidence costs matches too, and less with more identities." if settings.confidence else ""
+            more = " A confidence lowers the TAR too, but less with more identities." if settings.confidence else ""
             yield f"Calibrate on more identities, with num_calibration (--num-calibration) or more data. {gap}.{more}"
     if row.tar_low is not None and row.tar_high is not None and row.tar_high - row.tar_low > WIDE_INTERVAL:
         yield (
-            f"Evaluate on more identities for a surer figure. The TAR {at} is only known to lie from "
+            f"Evaluate on more identities for a more precise TAR. The TAR {at} is only known to lie from "
             f"{headline.interval_text(row)}, and four times as many identities would about halve that range."
         )
 
 
-def _reach(report: Findings) -> Iterator[str]:
+def _reach_advice(report: Findings) -> Iterator[str]:
     settings = report.settings
     rows = ranking_rows(report.results)
     reached = {row.far for row in rows if row.reachable}

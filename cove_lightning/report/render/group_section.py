@@ -15,7 +15,7 @@ def _worst(report: Findings) -> str:
     rates = ", ".join(f"{rate_text(rows[0].within_far or 0)} at {far_text(far)}" for far, rows in pooled.items())
     name = max(report.groups, key=lambda row: (row.within_far or 0) / row.far).group
     return (
-        f"For impostors from one group the FAR is up to {rates}. The worst group is {name}. To keep the FAR within "
+        f"For impostors within one group the FAR is up to {rates}. The worst group is {name}. To keep the FAR within "
         "each group, at some cost in TAR, set per_group (--per-group)."
     )
 

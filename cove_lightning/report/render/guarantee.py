@@ -12,8 +12,8 @@ CONDITIONS = [
         "Deployment identities are sampled and captured like calibration identities. Under a shift the FAR can be "
         "several times the one promised.",
         "Calibration identities are not enrolled, and did not train or choose the encoder.",
-        "Impostors come by chance, one pair at a time. Spoofing and chosen look-alikes are not covered. A search "
-        "through a gallery needs its own guarantee, on the share of strangers that get a match (the FPIR).",
+        "Impostors are random, and come one pair at a time. Spoofing and chosen look-alikes are not covered. A "
+        "search through a gallery needs its own guarantee, on the share of strangers that get a match (the FPIR).",
         "The method's paper tested objects, birds, cars, garments and landmarks, not faces, voices or text. Consent "
         "and fairness in verifying people lie outside the guarantee.",
     )
@@ -37,12 +37,12 @@ def promise(
         return Text(f"{opening}, for at least {100 * confidence:g}% of calibration sets.{each}")
     probe = ", even if the probe's identity is in calibration" if probe_in_calibration else ""
     return Text(
-        f"{opening}, on average over calibration sets{probe}. Of single sets, 4 or 5 in 10 run over that average."
+        f"{opening}, on average over calibration sets{probe}. Of single sets, 4 or 5 in 10 exceed that average."
     )
 
 
 def layout(*, two_sided: bool, template_size: int | None, across_sessions: bool = False) -> list[Text]:
-    """What a trial is, where that is not any two samples."""
+    """Return the sentences that say what a trial is, unless it is any two samples."""
     sentences = []
     if template_size:
         sentences.append(
@@ -50,10 +50,10 @@ def layout(*, two_sided: bool, template_size: int | None, across_sessions: bool 
             "its templates in the same way."
         )
     elif two_sided:
-        sentences.append("Each trial pairs a probe with a reference. Nothing is promised for two samples of one side.")
+        sentences.append("Each trial pairs a probe with a reference. Two probes or two references are not covered.")
     if across_sessions:
         sentences.append(
-            "A genuine trial crosses sessions. The FAR is over all impostors, and may be higher within one session."
+            "True matches span two sessions. The FAR is over all impostors, and may be higher within a session."
         )
     return [Text(" ".join(sentences))] if sentences else []
 
@@ -81,7 +81,7 @@ def search_promise(rule: SearchRule) -> list[Text]:
         rule.assumption,
         "The enrolled and calibration identities did not train or choose the encoder.",
         *([] if isinstance(rule, Strangers) else [unsearched]),
-        "Strangers come by chance. An enrolled probe's match to the wrong identity is not covered, and is common with "
+        "Strangers are random. An enrolled probe's match to the wrong identity is not covered, and is common with "
         "a weak encoder. An evaluation at this FPIR measures it.",
     )
     opening = f"A stranger gets a match at a rate of {rule.fpir:g} at most, {sense}, on these conditions:"

@@ -10,23 +10,23 @@ ROUGH_BUDGET = 20
 
 
 def is_shifted(report: Findings) -> bool:
-    """Whether the identities that were tried are clearly unlike those that calibrate."""
+    """Return whether the test identities clearly differ from the calibration identities."""
     p_value = report.shift_p_value
     return (p_value is not None and p_value <= SIGNIFICANCE) or Code.OVER_LEVEL in report.warning_codes
 
 
 def is_promised(report: Findings) -> bool:
-    """Whether nothing speaks against the guarantee for the identities that were tried."""
+    """Return whether the guarantee applies to the test identities: no shift and no overlap with training was found."""
     return not is_shifted(report) and Code.OVERLAP not in report.warning_codes
 
 
 def ran_over(report: Findings, row: Result) -> bool:
-    """Whether identities that were kept apart from calibration measured a higher FAR than was asked for."""
+    """Return whether a split with separate test identities measured a higher FAR than was asked for."""
     return report.settings.split != "random" and (row.measured_far or 0) > row.far
 
 
 def lead(report: Findings) -> Text:
-    """At this FAR this share of true matches is accepted, and whether that is promised."""
+    """Return the opening sentence: the TAR at one FAR, and whether that FAR is promised."""
     if (row := leading_row(report.results)) is None:
         return Text(_without_a_tar(report), "lead")
     copies = f" Of the true matches, {share_text(report.copy_share)} are exact copies." if report.copy_share else ""
@@ -46,28 +46,28 @@ def _with_a_tar(report: Findings, row: Result) -> str:
         return f"{unpromised}: some of these identities trained or chose the encoder."
     if is_shifted(report):
         measured = "" if row.measured_far is None else f", and on them it measured {measured_text(row.measured_far)}"
-        return f"{unpromised}: the identities tried are unlike those that calibrate{measured}."
+        return f"{unpromised}: the test identities differ from the calibration identities{measured}."
     promised = f"{accepts} at a false-accept rate of at most {far}, a rate that is {_promise(report)}."
     if ran_over(report, row):
-        return f"{promised} On the identities tried it ran over that, at {measured_text(row.measured_far or 0)}."
+        return f"{promised} On the test identities it exceeded that, at {measured_text(row.measured_far or 0)}."
     return promised
 
 
 def sense(report: Findings) -> str:
-    """In what sense a rate is kept."""
+    """Return the words for how a rate is guaranteed: on average, or with a confidence."""
     confidence = report.settings.confidence
     return "on average" if confidence is None else f"with {100 * confidence:g}% confidence"
 
 
 def only_if(report: Findings) -> str:
-    """The proviso of identities that nobody has told apart."""
+    """Return the proviso for identities that were chained together from labelled pairs, or an empty string."""
     chained = (report.data or {}).get("assumed_distinct")
     return ", but only if the identities chained together from labelled pairs are all distinct" if chained else ""
 
 
 def _promise(report: Findings) -> str:
     where = " within each group, taken alone," if report.settings.per_group else ""
-    like = "these" if report.settings.split == "random" else "those that calibrate"
+    like = "these" if report.settings.split == "random" else "the calibration identities"
     pairs = "single pairs (not a search) of " if report.searches else ""
     return f"guaranteed {sense(report)}{where} for {pairs}new identities like {like}{only_if(report)}"
 
@@ -87,14 +87,14 @@ def _without_a_tar(report: Findings) -> str:
             "identities behind them are not known."
         )
     if any(row.reachable for row in rows):
-        return "No true match was left to try, so the share that is accepted is not known."
+        return "No true match was left to test, so the share that is accepted is not known."
     row = min(rows, key=lambda row: row.identities_needed)
     needs = f"{odds_text(row.far)} needs {row.identities_needed:,} identities to calibrate on"
     has = f"this run set aside {settings.num_calibration:,} of its {report.counts.identities:,}"
     if settings.per_group:
-        has = "no group has so many"
+        has = "no group has that many"
     elif row.identities_needed <= settings.num_calibration:
-        has = "too few of those set aside have the probe or the reference that they are asked for"
+        has = "too few of those set aside have a sample of the side, probe or reference, that they must give"
     return f"No false-accept rate that was asked for can be promised on this data: {needs}, and {has}."
 
 
@@ -139,7 +139,7 @@ def at_a_glance(report: Findings) -> list[Block]:
         if report.counts.trial_identities < FEW_IDENTITIES:
             text += f" With fewer than {FEW_IDENTITIES} identities it is rough."
         elif few := [row.far for row in rows if row.budget < ROUGH_BUDGET]:
-            text += f" At {odds_text(max(few))} and stricter, few pairs set the bar, and it may be a little too narrow."
+            text += f" At {odds_text(max(few))} and stricter it rests on few impostor pairs, and may be a bit narrow."
     if by_rule:
         text += " The rule cove_capped keeps the same promise as cove, most often with more matches."
     return [Text(text), TableBlock(list(columns), list(zip(*columns.values(), strict=True)), labels=1 + by_rule)]

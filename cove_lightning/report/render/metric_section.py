@@ -11,16 +11,16 @@ LISTED = "The listed trials, with no guarantee"
 _NAMES = {"eer": "EER", "min_dcf": "minDCF", "map": "mAP", "map_at_r": "MAP@R", "accuracy": "accuracy"}
 _MEANINGS = {
     "eer": "equal error rate: the rate where misses and false accepts are equally common",
-    "min_dcf": "the least cost of errors, where 1 is that of deciding blindly (target prior {target_prior:g}, miss "
-    "cost {miss_cost:g}, false-accept cost {false_accept_cost:g})",
+    "min_dcf": "the least cost of errors, where 1 is that of ignoring the scores (target prior {target_prior:g}, "
+    "miss cost {miss_cost:g}, false-accept cost {false_accept_cost:g})",
     "rank1": "queries whose highest-scoring reference is a true match",
     "map": "mean average precision: 100% if every query's true matches all rank first",
     "map_at_r": "the same within the first R references of a query that has R true matches",
     "accuracy": "right decisions in each fold, at the best threshold of the other folds",
 }
-_RECALL = "queries with a true match among so many of their highest-scoring references, or Recall@k"
+_RECALL = "queries with a true match among their k highest-scoring references, or Recall@k"
 CMC = Picture("report-cmc.png", "The CMC curve: the share of queries with a true match among their first k references.")
-_PLAIN_TAR = "true matches accepted by the best threshold that keeps this false-accept rate on these very pairs"
+_PLAIN_TAR = "true matches accepted by the best threshold that keeps this false-accept rate on these same pairs"
 
 
 def name_of(key: str) -> str:
@@ -68,7 +68,7 @@ def _all_pairs_note(counts: MetricCounts, values: Mapping[str, float]) -> str:
     if any(key.startswith(("rank", "map")) for key in values):
         ranked = f", and rank {counts.references:,} references for each of {counts.queries:,} queries"
     return (
-        f"These describe this data, and promise nothing of other data. They count {counts.genuine_pairs:,} true "
+        f"These describe this data, and promise nothing about other data. They count {counts.genuine_pairs:,} true "
         f"matches and {counts.impostor_pairs:,} pairs of different identities{ranked}. {part}"
     )
 

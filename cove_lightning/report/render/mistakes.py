@@ -75,12 +75,12 @@ def mistake_blocks(report: Findings, rows: int) -> Iterator[Block]:
         if pairs := full.near_identical:
             yield _pair_table(report, pairs[:rows], "cosine", ("one sample", "the other"))
     elif pairs := quick.near_identical:
-        yield Text("These samples are near-identical (cosine over 0.999), but stand under different identities.")
+        yield Text("These samples are near-identical (cosine over 0.999), but are labelled as different identities.")
         yield _pair_table(report, pairs[:rows], score)
     if pairs := quick.misfiled:
         yield Text(
-            "Each of these samples scores low with all of its own identity, and high with several samples of another. "
-            "Either its label is wrong, or the encoder misreads it."
+            "Each of these samples scores low against every other sample of its identity, and high against several "
+            "samples of another. Either its label is wrong, or the encoder misreads it."
         )
         yield _pair_table(report, pairs[:rows], score, ("the sample", "its closest in the other identity"))
 
@@ -93,14 +93,14 @@ def left_out(report: Findings) -> Iterator[Block]:
             yield Text("The worst pairs are left out of this copy, because they name samples.", "note")
         return
     if not report.diagnostics:
-        none = ". No label error stood out, though few can where the scores overlap much"
+        none = ". No label error stood out, though errors are hard to see where the scores overlap a lot"
         none = "" if quick.near_identical or quick.misfiled else none
         unnamed = not quick.false_accepts[0].samples[0]
         rows = " It also gives the row of each sample above, since these have no ids." if unnamed else ""
         yield Text(
             f"The impostor pairs come from {quick.samples_searched:,} samples{none}. The option diagnostics "
             "(--diagnostics) adds a full count of near-identical pairs, and the samples that resemble many identities, "
-            f"wherever a FAR is in reach.{rows}",
+            f"if any FAR is reachable.{rows}",
             "note",
         )
     if not report.previews:
@@ -117,7 +117,7 @@ def diagnostics_blocks(report: Findings, *, brief: bool) -> Iterator[Block]:
     yield Text("Look-alikes", "heading")
     yield Text(
         "A look-alike scores highly against many identities. The zoo index is 0 when there are none; as it grows, the "
-        "calibration pairs are worth fewer independent ones, and single calibration sets stray further."
+        "calibration pairs are worth fewer independent ones, and the FAR varies more between calibration sets."
     )
     rows = []
     for tail in found.tails:
@@ -126,8 +126,8 @@ def diagnostics_blocks(report: Findings, *, brief: bool) -> Iterator[Block]:
         rows.append([far_text(tail.far), *figures, " / ".join(by_load.get(load, MISSING) for load in range(4))])
     yield TableBlock(["FAR", "zoo index", "pairs", "effective pairs", "kept at hub load 0 / 1 / 2 / 3+"], rows)
     yield Text(
-        "A pair's hub load is how many scores between its two samples and the calibration set reach its own. Kept: of "
-        "the true matches that the oracle accepts, the share that COVE accepts too.",
+        "A pair's hub load is the number of scores between its two samples and the calibration set that are at least "
+        "its own score. Kept: of the true matches that the oracle accepts, the share that COVE accepts too.",
         "note",
     )
 
@@ -135,6 +135,6 @@ def diagnostics_blocks(report: Findings, *, brief: bool) -> Iterator[Block]:
     tail = min(found.tails, key=lambda tail: max(tail.far / 1e-3, 1e-3 / tail.far))
     if tail.hubs:
         worst = [(_sample_cell(report, each.identity, each.sample), f"{each.rate:.2%}") for each in tail.hubs[:shown]]
-        yield TableBlock(["worst look-alikes", f"impostors passed at FAR {far_text(tail.far)}"], worst)
+        yield TableBlock(["worst look-alikes", f"impostors accepted at FAR {far_text(tail.far)}"], worst)
     if brief:
         yield from mistake_blocks(report, shown)

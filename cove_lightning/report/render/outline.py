@@ -17,36 +17,37 @@ from cove_lightning.report.render.search_section import search_blocks
 PICTURES = [
     Picture("tar.png", "The TAR of each rule. Dashed lines are rules with no valid promise, or the oracle."),
     Picture(
-        "far.png", "Measured FAR over COVE's level, with two standard errors. A valid rule keeps to the FAR asked."
+        "far.png",
+        "Measured FAR over COVE's level, with two standard errors. A valid rule stays within the FAR asked for.",
     ),
     Picture("spread.png", "COVE in each draw: one dot for each calibration set."),
 ]
 _SHIFTED = "calibration and trials use different {}, so the measured FAR shows the shift between them"
 _SPLITS = {
-    "random": "the measured FAR estimates the level by construction, so it checks the arithmetic and says nothing of "
-    "deployment",
+    "random": "the measured FAR estimates the level by construction, so it checks the arithmetic and says nothing "
+    "about deployment",
     "fixed": _SHIFTED.format("pools"),
     "group": _SHIFTED.format("groups"),
 }
 _COMPARED = {
-    Oracle: "The oracle is a threshold that has seen the answers.",
+    Oracle: "The oracle is the best threshold, chosen from the labels of the test pairs.",
     Quantile: "The rule quantile is common practice, and promises nothing.",
 }
 _SAMPLES: dict[str | None, str] = {"image": "images", "text": "texts", "audio": "audio clips"}
 _PICKED = {
-    True: "These identities picked the checkpoint, so the figures may flatter it.",
+    True: "These identities picked the checkpoint, so the figures may be optimistic.",
     False: "By their labels, these identities did not pick the checkpoint.",
 }
 _ASSUMED_DISTINCT = (
-    "The identities were chained together from labelled pairs, and some that no row tells apart may be the same. The "
+    "The identities were chained together from labelled pairs, so two that no row tells apart may be the same. The "
     "FAR is guaranteed only if they are all distinct."
 )
 _DATA_NOTES = {
     "ignored": "Samples left out by their label: {}.",
-    "unmatched": "Rows that no match names, each taken for an identity of its own: {}.",
+    "unmatched": "Rows in no listed match, each treated as its own identity: {}.",
     "cut": "Samples longer than the encoder reads, and so cut: {}.",
     "skipped": "Unreadable samples skipped: {}.",
-    "shared_inputs": "Inputs that stand under more than one identity: {}. Diagnostics (--diagnostics) show them.",
+    "shared_inputs": "Inputs labelled with more than one identity: {}. Diagnostics (--diagnostics) show them.",
     "contradictions": "Pairs labelled different but joined by a chain of matches: {}.",
     "nested": "Every identity's folder holds only further folders. If those are the identities, raise the identity "
     "depth.",
@@ -107,11 +108,11 @@ def card_blocks(report: Findings, data_name: str) -> list[Block]:
     sentences = [f"The data is {data_name}: {counts.samples:,} {_SAMPLES.get(modality, 'samples')}{whose}."]
     if promised_rows(report.results):
         sentences += [
-            f"Pairs get the {settings.score} score, and {settings.num_calibration:,} identities calibrate.",
+            f"The evaluation uses the {settings.score} score and {settings.num_calibration:,} calibration identities.",
             "To keep the promise, calibrate on identities like your own that neither trained nor chose this model.",
         ]
     else:
-        sentences.append(f"Pairs get the {settings.score} score.")
+        sentences.append(f"The evaluation uses the {settings.score} score.")
     sentences += [_PICKED[report.picked_checkpoint]] if report.picked_checkpoint is not None else []
     sentences += _other_similarity(report)
     sentences += ["The full report has warnings."] if report.warnings or report.data_warnings else []
@@ -161,7 +162,7 @@ def _cautions(report: Findings) -> list[Block]:
 
 
 def _other_similarity(report: Findings) -> list[str]:
-    """A sentence if the model's makers score it otherwise than by the directions of its embeddings."""
+    """Return a sentence if the model was made for another score than the cosine."""
     if (declared := (report.encoder or {}).get("similarity")) is None:
         return []
     name = "dot product" if declared == "dot" else f"{declared} distance"
@@ -193,7 +194,7 @@ def _conditions(report: Findings) -> list[Block]:
 
 
 def _states_the_promise(report: Findings) -> bool:
-    """Identities like those that trained the encoder get no promise at all."""
+    """Return whether the page states the guarantee. It does not if these identities trained the encoder."""
     return bool(promised_rows(report.results)) and Code.OVERLAP not in report.warning_codes
 
 
@@ -223,7 +224,7 @@ def _figures(report: Findings) -> list[Block]:
     compared = "".join(f" {text}" for rule, text in _COMPARED.items() if rule in shown)
     method = (
         f"{counts.samples:,} samples of {counts.identities:,} identities, {settings.score} score. A draw "
-        f"picks one calibration set of m = {settings.num_calibration:,} identities and tries it on the others. "
+        f"picks one calibration set of m = {settings.num_calibration:,} identities and tests it on the others. "
         f"Figures are means of {settings.draws:,} draws. The level is COVE's exact mean FAR{capped}.{compared}"
     )
     notes = [
@@ -236,7 +237,7 @@ def _figures(report: Findings) -> list[Block]:
         for rule, needs in idle.items()
     ]
     if report.shift_p_value is not None:
-        notes.append(f"Shift test: p = {report.shift_p_value:.3f}. A large p certifies nothing.")
+        notes.append(f"Shift test: p = {report.shift_p_value:.3f}. A large p does not prove that there is no shift.")
     header = ["FAR", "rule", "promise", "TAR", "level", "measured FAR / level", "draws over FAR"]
     return [
         Text(method),

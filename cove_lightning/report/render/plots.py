@@ -134,7 +134,7 @@ def draw_search(axes: Axes, report: Findings) -> None:
     _far_axis(axes, fpirs, min(fpirs))
     axes.set_ylim(bottom=0)
     axes.set(xlabel="FPIR: strangers that may get a match", ylabel="DIR")
-    _finish(axes, "Enrolled probes that get their own identity")
+    _finish(axes, "Enrolled probes identified correctly")
 
 
 def draw_cmc(axes: Axes, report: Findings) -> None:

@@ -56,7 +56,7 @@ def det_line(axes: Axes, separation: Separation | None, **style: Any) -> None:
 
 
 def _spaced(rates: tuple[float, ...], gap: float) -> list[float]:
-    """Those of some ordered rates that lie at least `gap` apart on the normal-deviate scale."""
+    """Return those of the ordered rates that lie at least `gap` apart on the normal-deviate scale."""
     kept = [rates[0]]
     for rate in rates[1:]:
         if abs(ndtri(rate) - ndtri(kept[-1])) >= gap:
@@ -78,6 +78,6 @@ def det_axes(axes: Axes) -> None:
 
 
 def lighten(axes: Axes) -> None:
-    """Give some axes a faint grid and an open frame."""
+    """Give the axes a faint grid and an open frame."""
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

@@ -17,7 +17,7 @@ from cove_lightning.report.render.elements import (
     rate_text,
 )
 
-PICTURE = Picture("search.png", "The share of enrolled probes that get their own identity, at each guaranteed FPIR.")
+PICTURE = Picture("search.png", "The share of enrolled probes that are identified correctly, at each guaranteed FPIR.")
 
 
 def search_blocks(report: Findings, *, brief: bool) -> Iterator[Block]:
@@ -28,8 +28,8 @@ def search_blocks(report: Findings, *, brief: bool) -> Iterator[Block]:
     if found := [row for row in rows if row.dir is not None]:
         best = max(found, key=lambda row: row.fpir)
         yield Text(
-            f"With {best.gallery_size:,} identities enrolled, {headline.share_text(best.dir)} of their probes get "
-            "their own identity (the DIR). The share of strangers that get a match (the FPIR) is "
+            f"With {best.gallery_size:,} identities enrolled, {headline.share_text(best.dir)} of their probes are "
+            "identified correctly (the DIR). The share of strangers that get a match (the FPIR) is "
             f"{_promise(report, best)}."
         )
     header = ["FPIR", "promise", "DIR", "wrong identity", "level", "measured FPIR"]
@@ -53,13 +53,13 @@ def _promise(report: Findings, row: SearchResult) -> str:
         return f"meant to be at most {rate}, but is not promised here: it measured {measured}"
     if ran_over(report, row):
         return (
-            f"promised to be at most {rate} for strangers like those that calibrate, but here ran over, at {measured}"
+            f"promised to be at most {rate} for strangers like those in calibration, but exceeded that, at {measured}"
         )
     return f"at most {rate}, guaranteed {headline.sense(report)}{headline.only_if(report)}"
 
 
 def ran_over(report: Findings, row: SearchResult) -> bool:
-    """Whether strangers that were kept apart from calibration measured a higher FPIR than was asked for."""
+    """Return whether a split with separate strangers measured a higher FPIR than was asked for."""
     return report.settings.split != "random" and (row.measured_fpir or 0) > row.fpir
 
 
