@@ -72,13 +72,16 @@ def load_encoder(
         ValueError: If the model cannot be found, is not supported, would embed otherwise than its makers intend, or
             is not the one that was recorded.
     """
-    arguments = locals()
-    choices = {key: arguments[key] for key in (*OPTIONS, "preprocessing")}
-    if modality is not None:
-        options.check_choice("modality", modality, options.MODALITIES)
-    choices["image_size"] = _checked_size(image_size)
-    if crop not in (None, 1):
-        choices["crop"] = options.check_share("crop", crop)
+    choices: dict[str, Any] = {
+        "modality": None if modality is None else options.check_choice("modality", modality, options.MODALITIES),
+        "pooling": pooling,
+        "image_size": _checked_size(image_size),
+        "crop": crop if crop in (None, 1) else options.check_share("crop", crop),
+        "prompt": prompt,
+        "probe_prompt": probe_prompt,
+        "reference_prompt": reference_prompt,
+        "preprocessing": preprocessing,
+    }
     precision = options.check_precision(precision)
     lowered = None if precision == "32-true" else precision
     given = [key for key, value in (choices | {"revision": revision}).items() if value is not None]

@@ -18,10 +18,10 @@ from cove_lightning.core.rows import HEADERS
 from cove_lightning.core.scoring import exact
 from cove_lightning.data import copies
 from cove_lightning.data.choices import Choices, Naming
-from cove_lightning.data.embeddings import label_files
+from cove_lightning.data.embeddings import kaldi
 from cove_lightning.data.source import Source
 from cove_lightning.data.synthetic import hub_model
-from cove_lightning.data.tables import label_columns, parquet, table_files, vectors
+from cove_lightning.data.tables import label_columns, parquet, table_files, text_tables, vectors
 from cove_lightning.data.tables.headers import column_key
 from cove_lightning.storage.npz import COUNTED_IDS, DOUBTS, ENCODER
 
@@ -50,7 +50,7 @@ def read_arrays(name: str, choices: Choices, naming: Naming) -> Source:
     elif path.is_file() and not path.stat().st_size:
         raise ValueError(f"{name} is empty: it has 0 bytes. Save or copy it again.")
     elif path.suffix.lower() in _LABELLED_APART:
-        arrays = label_files.read_with_labels(path, choices, labelled=labelled)
+        arrays = read_with_labels(path, choices, labelled=labelled)
     else:
         arrays = _arrays(path, choices, labelled)
     if 0 in (shape := tuple(getattr(arrays["embeddings"], "shape", ()))):
@@ -102,7 +102,9 @@ def _arrays(path: Path, choices: Choices, labelled: bool) -> dict[str, Any]:
             if not zipfile.is_zipfile(path):
                 raise ValueError("it is cut short, or is not an npz file")
             with np.load(path, allow_pickle=False) as stored:
-                arrays = {role: stored[name] for role, name in chosen(stored.files).items()}
+                names = chosen(stored.files)
+                with _advising_strings():
+                    arrays = {role: stored[name] for role, name in names.items()}
                 arrays |= {name: stored[name] for name in (COUNTED_IDS, DOUBTS, ENCODER) if name in stored}
             if ENCODER in arrays:
                 arrays[ENCODER] = msgspec.json.decode(str(arrays[ENCODER]), type=dict)
@@ -129,8 +131,7 @@ def _named_in_errors(path: Path) -> Iterator[None]:
         zipfile.BadZipFile,
         safetensors.SafetensorError,
     ) as error:
-        hint = " Save labels as strings, with `.astype(str)`." if "Object arrays" in str(error) else ""
-        raise ValueError(f"Cannot read {path}: {str(error).rstrip('.')}.{hint}") from None
+        raise ValueError(f"Cannot read {path}: {str(error).rstrip('.')}.") from None
 
 
 def _parquet_columns(table: Any, names: dict[str, str]) -> dict[str, Any]:
@@ -144,3 +145,68 @@ def _parquet_columns(table: Any, names: dict[str, str]) -> dict[str, Any]:
         raise ValueError("each row's embedding must be a list of numbers, all of one length")
     matrix = pyarrow.compute.list_flatten(column).to_numpy().reshape(len(column), -1)
     return {"embeddings": matrix} | {role: table[name].to_pylist() for role, name in names.items()}
+
+
+def read_with_labels(path: Path, choices: Choices, *, labelled: bool) -> dict[str, Any]:
+    """`embeddings`, and the labels that are known. Identities must be, if `labelled`."""
+    labels = None if choices.labels is None else Path(choices.labels).expanduser()
+    if labels is not None and (labels.is_dir() or not labels.exists()):
+        raise ValueError(f"`labels` is {choices.labels}, but must be a file that exists.")
+    is_array, beside = path.suffix.lower() == ".npy", path.with_name(kaldi.SPEAKERS)
+    labels = labels or (beside if not is_array and beside.is_file() else None)
+    if labels is None and labelled:
+        raise ValueError(
+            f"{path} has no identities. Give {'a label for each row' if is_array else 'its utt2spk'} as `labels`. "
+            "If it is a calibration pool or a cohort, first make it an npz file with its labels, by cove embed."
+        )
+    if is_array:
+        embeddings = _array(path)
+        return {"embeddings": embeddings} | (_row_labels(labels, len(embeddings), choices) if labels else {})
+    keys, embeddings = kaldi.read_vectors(path, choices.encoding)
+    speakers = {"identities": kaldi.read_speakers(labels, keys, choices.encoding)} if labels else {}
+    return {"embeddings": embeddings, "sample_ids": keys, **speakers}
+
+
+def _array(path: Path) -> np.ndarray:
+    with _named_in_errors(path), _advising_strings(), path.open("rb") as stream:
+        return np.atleast_1d(np.lib.format.read_array(stream, allow_pickle=False))
+
+
+@contextmanager
+def _advising_strings() -> Iterator[None]:
+    """NumPy raises a plain ValueError both for damage and for an array that it would have to unpickle."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{error}. If it holds Python objects, save them with `.astype(str)`") from None
+
+
+def _row_labels(path: Path, count: int, choices: Choices) -> dict[str, Any]:
+    suffix, hint = path.suffix.lower(), ""
+    named = any(map(choices.column_of, choices.label_columns))
+    column = table_files.identity_column(path, choices)
+    if suffix == ".npy":
+        labels: dict[str, Any] = {"identities": _array(path)}
+    elif named or column or (suffix in table_files.SUFFIXES and suffix != ".txt"):
+        needed, keep = [column or choices.identity_column], choices.label_column_names
+        table = table_files.read_table(path, needed, "`identity_column`", choices.encoding, keep=keep)
+        table.warn_of_unused(choices)
+        labels = table.labels(choices)
+    else:
+        labels = {"identities": _lines(path, choices.encoding)}
+        hint = " If it has a header, name its column as `identity_column`."
+    if (length := len(labels["identities"])) != count:
+        raise ValueError(f"Found {count:,} embeddings, but {path} has {length:,} labels. Give one for each row.{hint}")
+    return labels
+
+
+def _lines(path: Path, encoding: str) -> list[str]:
+    lines = text.split("\n") if (text := "\n".join(text_tables.plain_lines(path, encoding)).strip()) else []
+    # Whole lines of "utterance speaker" would all differ, and pass for as many identities.
+    last = [line.replace(",", " ").replace(";", " ").split()[1:][-1:] for line in lines]
+    if lines and all(last) and len(set(lines)) == len(lines) >= 2 * len({word for (word,) in last}):
+        raise ValueError(
+            f"The lines of {path}, such as {lines[0]!r:.60}, seem to have several columns. Keep only the labels, or "
+            "save it as a CSV file with the header identity."
+        )
+    return lines

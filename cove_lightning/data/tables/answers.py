@@ -1,7 +1,7 @@
 """The answers to a review, from the table that a person filled in or from one that knows every match."""
 
+import codecs
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import StrEnum
@@ -16,6 +16,7 @@ from cove_lightning.data.tables import table_files
 from cove_lightning.data.tables.listings import plain_word
 from cove_lightning.data.tables.match_tables import Catalogue, read_matches
 from cove_lightning.data.tables.table_files import BINARY_SUFFIXES, Table, first_column, is_table, read_table
+from cove_lightning.storage import folders
 
 PAIR, ANSWER = "pair", "answer"
 _LABEL = re.compile(rb"job-[0-9a-f]{8}-\d", re.IGNORECASE)
@@ -77,11 +78,11 @@ def holds_answers(path: Path) -> bool:
 
 
 def _two_columns(path: Path, encoding: str) -> Table:
-    # Both columns are ASCII, so they read alike in whichever code page a spreadsheet saved the others.
-    is_left_open = encoding == Choices.encoding and path.suffix.lower() not in BINARY_SUFFIXES
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* is marked as UTF-8")
-        return read_table(path, (PAIR, ANSWER), "those headers", "latin-1" if is_left_open else encoding, keep=())
+    if folders.content_of(path).startswith(codecs.BOM_UTF8):  # as the review page saves it, whatever `encoding` says
+        encoding = Choices.encoding
+    elif encoding == Choices.encoding and path.suffix.lower() not in BINARY_SUFFIXES:
+        encoding = "latin-1"  # both columns are ASCII, so they read alike in any code page
+    return read_table(path, (PAIR, ANSWER), "those headers", encoding, keep=())
 
 
 def true_groups(path: Path, catalogues: Sequence[Catalogue], choices: Choices) -> np.ndarray:

@@ -1,6 +1,7 @@
 """timm's image models."""
 
 import re
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +99,7 @@ def _create(request: Request, arguments: dict[str, Any]) -> Any:
     try:
         return timm.create_model(name, pretrained=True, **arguments)
     except RuntimeError as error:
-        if "state_dict" not in str(error):
+        if all(frame.name != "load_state_dict" for frame in traceback.extract_tb(error.__traceback__)):
             raise
         raise ValueError(f"The weights of {request.location} do not fit its config.json: {error!s:.300}") from error
 
