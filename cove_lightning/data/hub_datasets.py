@@ -12,15 +12,11 @@ from zipfile import BadZipFile
 import datasets
 import pyarrow
 from datasets.exceptions import DatasetGenerationError, DatasetNotFoundError
-from huggingface_hub import HfApi, hf_hub_download, metadata_load
+from huggingface_hub import HfApi, constants, hf_hub_download, metadata_load
 from huggingface_hub.errors import (
-    GatedRepoError,
-    HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
     OfflineModeIsEnabled,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
 )
 
 from cove_lightning.core import versions
@@ -31,52 +27,33 @@ from cove_lightning.data.hub_cache import NotFetchedError
 from cove_lightning.data.source import Source
 from cove_lightning.data.tables import file_parts, label_columns, parquet, vectors
 from cove_lightning.data.tables.headers import column_key
-from cove_lightning.hub.remote import outage_behind
+from cove_lightning.hub.remote import GATED, outage_behind, refusal_behind
 
 _UNREACHABLE: tuple[type[Exception], ...] = (OfflineModeIsEnabled, *versions.hub_connection_errors())
-_NOT_FETCHED: tuple[type[Exception], ...] = (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, *_UNREACHABLE)
+_NOT_FETCHED: tuple[type[Exception], ...] = (HFValidationError, LocalEntryNotFoundError, *_UNREACHABLE)
 _DAMAGE = (DatasetGenerationError, pyarrow.ArrowInvalid, BadZipFile, BadGzipFile)
 _DOWNLOADS_AT_ONCE = 8
 
 
 @contextmanager
 def explained(repository: str) -> Iterator[None]:
-    """Turn the Hub's refusals into what to do about them."""
+    """Turn a failure to fetch a data set into a `NotFetchedError` that says what to do."""
     try:
         yield
     except Exception as error:
+        page = f"{constants.ENDPOINT}/datasets/{repository}"
+        cause: str | None
         if outage := outage_behind(error):
-            raise NotFetchedError(f"{repository} could not be fetched: {outage}. Try again later.") from error
+            cause = f"{outage}. Try again later"
         # `datasets` drops the cause of this one. It is asked only for what the Hub has just shown to exist.
-        if isinstance(error, DatasetNotFoundError):
-            raise NotFetchedError(_gated(repository)) from error
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, HfHubHTTPError):
-            cause = cause.__cause__
-        if cause is None and not isinstance(error, _NOT_FETCHED):
+        elif isinstance(error, DatasetNotFoundError):
+            cause = GATED.format(page)
+        elif not (cause := refusal_behind(error, page)) and not isinstance(error, _NOT_FETCHED):
             raise
-        raise NotFetchedError(_refusal(repository, cause)) from error
-
-
-def _gated(repository: str) -> str:
-    return (
-        f"{repository} is gated. Accept its terms at https://huggingface.co/datasets/{repository}, then "
-        "log in with `hf auth login`."
-    )
-
-
-def _refusal(repository: str, error: HfHubHTTPError | None) -> str:
-    if isinstance(error, GatedRepoError):
-        return _gated(repository)
-    if isinstance(error, RevisionNotFoundError):
-        return f"The data set {repository} has no such branch, tag or commit on the Hub. Check `data_revision`."
-    if error is None or isinstance(error, RepositoryNotFoundError):
-        return (
-            f"{repository} is not a file or folder, and no such data set could be fetched from the Hub. "
-            "Check the name, the revision and the connection; for a private data set, run `hf auth login`."
-        )
-    reason = error.server_message or "It gave no reason."
-    return f"The Hub refused the data set {repository} (HTTP {error.response.status_code}): {reason}"
+        raise NotFetchedError(
+            f"{repository} is not a file or folder, and could not be fetched from the Hub: "
+            f"{cause or 'check the name and the connection'}."
+        ) from error
 
 
 def read_hub_dataset(repository: str, choices: Choices) -> Source:

@@ -18,7 +18,7 @@ from huggingface_hub.errors import (
 )
 
 from cove_lightning.hub.fetching import similar_path
-from cove_lightning.hub.remote import outage_behind
+from cove_lightning.hub.remote import answer_behind, outage_behind, refusal_behind
 from cove_lightning.storage import files
 
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -70,7 +70,7 @@ class Repository:
                 return None
             if cause := self._cause(error):
                 raise ValueError(
-                    f"{self._if_meant_as_folder}{name} of {self.location} could not be fetched: {cause}"
+                    f"{self._if_meant_as_folder}{name} of {self.location} could not be fetched: {cause}."
                 ) from error
             if self.commit is None:
                 raise self.not_found() from error
@@ -122,20 +122,12 @@ class Repository:
         return f"{no_folder(self.location)} " if looks_local and self.commit is None else ""
 
     def _cause(self, error: Exception) -> str | None:
-        """Why the Hub did not serve a file that may exist, and what to do. The client wraps some of its answers."""
-        for answer in (error, error.__cause__):
-            if isinstance(answer, GatedRepoError):
-                return (
-                    f"the model is gated. Accept its terms or ask for access at {constants.ENDPOINT}/{self.location}, "
-                    "and run `hf auth login` with that account."
-                )
-        if outage := outage_behind(error) or self.outage:
-            return f"{outage}. Try again later."
-        for answer in (error, error.__cause__):
-            if _status(answer) in (402, 403):
-                reason = getattr(answer, "server_message", None) or "Check that your account and token may read it."
-                return f"the Hub refused (HTTP {_status(answer)}). {reason:.300}"
-        return None
+        """Why the Hub did not serve a file that may exist, and what to do."""
+        is_gated = isinstance(answer_behind(error), GatedRepoError)
+        if not is_gated and (outage := outage_behind(error) or self.outage):
+            return f"{outage}. Try again later"
+        page = f"{constants.ENDPOINT}/{self.location}"
+        return refusal_behind(error, page) if is_gated or _status(error) == 403 else None
 
     @property
     def _cache(self) -> Path:
@@ -175,7 +167,7 @@ class Repository:
         if isinstance(error, RepositoryNotFoundError | RevisionNotFoundError | HFValidationError):
             return False
         # Mirrors of the Hub answer with a bare 404, and the cache remembers the Hub's own.
-        return 404 in (_status(error), _status(error.__cause__)) or (
+        return _status(error) == 404 or (
             self.commit is not None and try_to_load_from_cache(self.location, name, revision=self.commit) is not None
         )
 
@@ -186,8 +178,8 @@ def no_folder(name: str) -> str:
     return f"There is no folder {name}." + (f" Did you mean {similar}?" if similar else "")
 
 
-def _status(error: BaseException | None) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
+def _status(error: BaseException) -> int | None:
+    return answer.response.status_code if (answer := answer_behind(error)) else None
 
 
 def _likely_size(name: str) -> tuple[bool, ...]:

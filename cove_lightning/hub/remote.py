@@ -9,6 +9,7 @@ from cove_lightning.overlap.record import ENTRIES
 
 CARD = "README.md"
 REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+GATED = "it is gated. Accept its terms or ask for access on {}, and then run `hf auth login` with that account"
 _LONGEST_REASON = 500
 _PAGE = "a web page came in place of the Hub's answer"
 _PAGE_CAUSES = "as from a proxy, a network's login or an outage"
@@ -63,27 +64,36 @@ def outage_behind(error: BaseException | None) -> str | None:
     return None
 
 
-def refusal_behind(error: BaseException | None) -> str | None:
-    """A clause that says why the Hub refused, and the way on; or None if no answer of the Hub led to an error."""
-    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+def answer_behind(error: BaseException | None) -> Any:
+    """The Hub's HTTP error that led to an error, or None. The client and `datasets` wrap it in errors of their own."""
+    from huggingface_hub.errors import HfHubHTTPError
 
     while error is not None and not isinstance(error, HfHubHTTPError):
         error = error.__cause__ or error.__context__
-    if error is None or error.response is None:
+    return None if error is None or error.response is None else error
+
+
+def refusal_behind(error: BaseException, page: str = "its page") -> str | None:
+    """A clause that says why the Hub refused and what to do, or None if no answer of the Hub led to the error."""
+    from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+
+    if (answer := answer_behind(error)) is None:
         return None
-    status = error.response.status_code
-    if isinstance(error, GatedRepoError):
-        return f"it is gated (HTTP {status}). Ask for access on its page, and then run `hf auth login`"
+    status = answer.response.status_code
+    if isinstance(answer, GatedRepoError):
+        return GATED.format(page)
+    if isinstance(answer, RevisionNotFoundError):
+        return "the repository has no such branch, tag or commit. Check the revision"
     # To someone who is not logged in, the Hub answers 401 for a repository that does not exist.
-    if status == 404 or (status == 401 and error.response.request.method != "POST"):
+    if status == 404 or (status == 401 and answer.response.request.method != "POST"):
         return (
             f"there is no such repository or file, or it is private (HTTP {status}). Check the name and the revision; "
             "for a private one, or if your token has expired, run `hf auth login`"
         )
     if status == 401:
         return "the Hub did not accept the token (HTTP 401). Run `hf auth login`, or set HF_TOKEN"
-    hint = ". Check that the token may do this there" if status == 403 else ""
-    return f"the Hub refused (HTTP {status}){_in_its_words(error) or hint}"
+    hint = ". Check that your account and token have permission" if status == 403 else ""
+    return f"the Hub refused (HTTP {status}){_in_its_words(answer) or hint}"
 
 
 def _in_its_words(error: BaseException) -> str:

@@ -188,7 +188,7 @@ def test_any_hub_data_set_fetches_one_split(hub):
     assert not any("train-" in path for path in hub.paths("GET"))
     with pytest.raises(ValueError, match=r"no column identity\. Its columns are image, sku"):
         load_data("me/products", data_split="test")
-    with pytest.raises(ValueError, match="no such data set"):
+    with pytest.raises(ValueError, match="no such repository"):
         load_data("me/absent")
 
 

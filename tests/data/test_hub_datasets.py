@@ -127,5 +127,5 @@ def test_a_gated_data_set_shows_its_files_and_refuses_them(hub, monkeypatch):
 
     monkeypatch.setattr("hub_server.Handler.on_resolve", refuse)
     hub.add("me/rows", {"README.md": b"Rows", "data/test-0.parquet": parquet(identity=["a"])})
-    with pytest.raises(ValueError, match=r"me/rows is gated\. Accept its terms"):
+    with pytest.raises(ValueError, match=r"me/rows .* is gated\. Accept its terms"):
         load_data("me/rows")

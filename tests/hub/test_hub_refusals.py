@@ -84,7 +84,7 @@ def test_the_hubs_own_reason_is_told(hub, gallery, monkeypatch, status, reason):
 def test_a_gate_and_a_mistyped_folder_are_named(hub, gallery):
     hub.add("them/gated", {}, gated=True)
     for call in (Gallery.from_pretrained, gallery.push_to_hub):
-        with pytest.raises(OSError, match=r"it is gated.*Ask for access"):
+        with pytest.raises(OSError, match=r"it is gated.*ask for access"):
             call("them/gated")
     Path("saved/people").mkdir(parents=True)
     hub.refusal = 401, "Invalid username or password."  # as the Hub answers someone who is not logged in
