@@ -4,9 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cove_lightning.core import encoder_match
+from cove_lightning.core.doubts import Doubt, Severity
 from cove_lightning.core.provenance import provenance_of, recorded_encoder
 from cove_lightning.core.rows import PROBE, REFERENCE, Rows, normalise_sides
 from cove_lightning.overlap.record import without_hashes
+
+_REASONS: dict[str, str] = {doubt: "" if doubt.severity is Severity.MILD else doubt.in_search for doubt in Doubt}
 
 
 def rows_of(embeddings: Any, **labels: Any) -> Rows:
@@ -65,3 +68,18 @@ def require_prompt(given: Any, side: str) -> None:
             f"Some of these {side}s were embedded under the prompt of {other}s. Embed the {side}s by themselves, "
             f'with cove embed --side {side} or load_embeddings(..., side="{side}").'
         )
+
+
+def why_unusable(doubts: Sequence[str], lacks_direction: bool = False) -> str:
+    """Why a row cannot be searched or matched, or the empty string. A doubt that is no `Doubt` is its own reason."""
+    reasons = "; ".join(filter(None, (_REASONS.get(doubt, doubt) for doubt in doubts)))
+    return reasons or ("its embedding is missing, zero or not finite" if lacks_direction else "")
+
+
+def embed_readable(encoder: Any, inputs: Any, batch_size: int, side: str) -> tuple[Any, Any]:
+    """`embed_with_doubts` for the readable inputs, without the doubts that depend on the other inputs of the call."""
+    from cove_lightning.encoders.encoder import embed_with_doubts  # it imports Lightning
+
+    embeddings, batch = embed_with_doubts(encoder, inputs, batch_size, side, skip=True)
+    batch.doubts = [sorted(set(each) - {Doubt.SHARED, Doubt.NOT_FINITE}) for each in batch.doubts]
+    return embeddings, batch

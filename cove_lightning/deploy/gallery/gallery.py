@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cove_lightning.core import feedback, hashing, options
 from cove_lightning.core.budgets import Guarantee
+from cove_lightning.core.doubts import warn_about
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.rows import PROBE, REFERENCE, Rows, require_known_sides
 from cove_lightning.core.scoring import exact
@@ -28,11 +29,12 @@ from cove_lightning.deploy.gallery import calibration as calibrating
 from cove_lightning.deploy.gallery import stored
 from cove_lightning.deploy.gallery.calibration import CalibrationScores
 from cove_lightning.deploy.gallery.contents import Contents
-from cove_lightning.deploy.gallery.results import Found, Probes, ThresholdPair, embedded
+from cove_lightning.deploy.gallery.results import Found, Probes, ThresholdPair
 from cove_lightning.deploy.gallery.roster import Part, Roster
 from cove_lightning.deploy.gallery.stored import GALLERY, GalleryManifest
 from cove_lightning.deploy.gallery.versions_seen import VersionsSeen
 from cove_lightning.deploy.saved_units import version_in
+from cove_lightning.encoders.inputs.decoded import require_list
 from cove_lightning.overlap.answer import Overlap
 from cove_lightning.overlap.record import look_up
 from cove_lightning.report.render import guarantee
@@ -383,9 +385,11 @@ class Gallery(Deployed):
 
         if encoder is not None:
             self._check_embedder(encoder)
-            matrix, found, places = embedded(encoder, given, batch_size)
-            vectors = quantised(matrix if places else np.empty((0, self.width)))
-            return Probes.vetted(vectors, self._score, found, places, len(given))
+            require_list(given, "probes")
+            matrix, batch = arguments.embed_readable(encoder, given, batch_size, PROBE)
+            warn_about(batch.names, batch.doubts)
+            vectors = quantised(matrix if batch.rows else np.empty((0, self.width)))
+            return Probes.vetted(vectors, self._score, batch.doubts, batch.rows, len(given))
         doubts = arguments.doubts_of(given)
         if not isinstance(given, Mapping) and not any(doubts):
             vectors = quantised(given)

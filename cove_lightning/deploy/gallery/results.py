@@ -2,26 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cove_lightning.core import doubts
-from cove_lightning.core.doubts import Doubt, Severity
-from cove_lightning.core.rows import PROBE
+from cove_lightning.core.doubts import Doubt
 from cove_lightning.core.scoring.nearest import Nearest
 from cove_lightning.core.scoring.scores import Score
+from cove_lightning.deploy.arguments import why_unusable
 from cove_lightning.deploy.gallery.contents import Contents
 
 UNREADABLE = "not searched: it is empty or cannot be read"
-NO_DIRECTION = "not searched: its embedding is missing, zero or not finite"
 OUT_OF_REACH = "the gallery's FPIR is unreachable"
 TOO_FAR = "too many strangers score as high"
 TIED = "another identity has the same score"
-_MILD: dict[str, str] = {doubt: doubt.in_search for doubt in Doubt if doubt.severity is Severity.MILD}
-_GRAVE: dict[str, str] = {doubt: doubt.in_search for doubt in Doubt if doubt not in _MILD}
+_IN_SEARCH: dict[str, str] = {doubt: doubt.in_search for doubt in Doubt}
 
 
 class Candidate(NamedTuple):
@@ -74,15 +71,13 @@ class Probes:
     ) -> "Probes":
         """Of `count` probes, those at `places` could be read, and have these vectors and doubts."""
         notes, usable = [UNREADABLE] * count, []
-        for row, (place, has_direction) in enumerate(zip(places, ~score.lacks_direction(vectors), strict=True)):
+        for row, (place, lacks_direction) in enumerate(zip(places, score.lacks_direction(vectors), strict=True)):
             own = found[row] if found else ()
-            if grave := [_GRAVE.get(doubt, f"it is flagged as {doubt}") for doubt in own if doubt not in _MILD]:
-                notes[place] = f"not searched: {'; '.join(grave)}"
-            elif has_direction:
-                notes[place] = "; ".join(f"the input was {_MILD[doubt]}" for doubt in own)
-                usable.append(row)
+            if reason := why_unusable(own, lacks_direction):
+                notes[place] = f"not searched: {reason}"
             else:
-                notes[place] = NO_DIRECTION
+                notes[place] = "; ".join(f"the input was {_IN_SEARCH[doubt]}" for doubt in own)
+                usable.append(row)
         return cls(vectors if len(usable) == len(vectors) else vectors[usable], [places[row] for row in usable], notes)
 
     def answered(self, contents: Contents, best: Nearest, top_k: int) -> Found:
@@ -106,17 +101,3 @@ class Probes:
             verdict = (TIED if tied[place] else "") if matched else no_match
             reasons[place] = "; ".join(filter(None, (verdict, reasons[place])))
         return Found(matches, torch.from_numpy(scores), torch.from_numpy(p_values), candidates, tied.tolist(), reasons)
-
-
-def embedded(encoder: Any, inputs: Any, batch_size: int) -> tuple[Tensor, list[list[Doubt]], list[int]]:
-    """The embeddings, the doubts and the places of those raw inputs that can be read."""
-    from cove_lightning.encoders.encoder import embed_with_doubts
-    from cove_lightning.encoders.inputs.decoded import require_list
-
-    require_list(inputs, "probes")
-    embeddings, known = embed_with_doubts(encoder, inputs, batch_size, PROBE, skip=True)
-    # A probe's answer must not depend on the others of its call.
-    passed_over = {Doubt.SHARED, Doubt.NOT_FINITE}
-    own = [sorted(set(each) - passed_over) for each in known.doubts]
-    doubts.warn_about(known.names, own)
-    return embeddings, own, known.rows

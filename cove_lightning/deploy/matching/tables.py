@@ -9,15 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from cove_lightning.core import doubts, options
-from cove_lightning.core.doubts import Doubt, Severity
 from cove_lightning.core.rows import require_same_width
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.deploy import arguments
 from cove_lightning.encoders.inputs.decoded import require_list
 
-NO_DIRECTION = "its embedding is missing, zero or not finite"
-_REASONS: dict[str, str] = {doubt: "" if doubt.severity is Severity.MILD else doubt.in_search for doubt in Doubt}
 _ROWS_AT_ONCE = 1024
 # Some rows' embeddings, their places in the table, and the doubts about each.
 _Slice = tuple[Tensor, Sequence[int], Sequence[Sequence[str]]]
@@ -82,28 +79,21 @@ def _sliced(given: Any, name: str) -> Iterator[_Slice]:
 
 def _embedded(inputs: Any, side: str, encoder: Any, rows_in_all: int, unreadable: dict[int, str]) -> Iterator[_Slice]:
     """Embed a slice at a time, so that the floats of a whole table are never held. It fills in `unreadable`."""
-    from cove_lightning.encoders.encoder import embed_with_doubts
 
     remaining = iter(inputs)
     doubted: dict[str, Sequence[str]] = {}
     for start in range(0, len(inputs), _ROWS_AT_ONCE):
-        embeddings, known = embed_with_doubts(encoder, list(islice(remaining, _ROWS_AT_ONCE)), 32, side, skip=True)
+        embeddings, known = arguments.embed_readable(encoder, list(islice(remaining, _ROWS_AT_ONCE)), 32, side)
         unreadable |= {start + row: reason for row, reason in known.unreadable.items()}
         if not known.rows:
             continue
         most = options.MAX_MATCHED_VALUES // embeddings.shape[1]
         options.check_integer(f"At a width of {embeddings.shape[1]:,}, the number of rows in all", rows_in_all, 1, most)
         rows = [start + row for row in known.rows]
-        # Whether a row is usable must not depend on the others of its slice.
-        own = [sorted(set(each) - {Doubt.SHARED, Doubt.NOT_FINITE}) for each in known.doubts]
-        doubted |= {f"row {row}": each for row, each in zip(rows, own, strict=True) if each and not _grave(each)}
-        yield exact.as_matrix(embeddings), rows, own
+        own = zip(rows, known.doubts, strict=True)
+        doubted |= {f"row {row}": each for row, each in own if each and not arguments.why_unusable(each)}
+        yield exact.as_matrix(embeddings), rows, known.doubts
     doubts.warn_about(list(doubted), list(doubted.values()))
-
-
-def _grave(own: Sequence[str]) -> str:
-    """Why these doubts keep a row out, or the empty text. A doubt that is no `Doubt` is its own reason."""
-    return "; ".join(filter(None, (_REASONS.get(doubt, doubt) for doubt in own)))
 
 
 def _quantised(slices: Iterator[_Slice], name: str, count: int, left_out: dict[int, str]) -> UsableRows:
@@ -114,7 +104,7 @@ def _quantised(slices: Iterator[_Slice], name: str, count: int, left_out: dict[i
         if vectors is None:
             vectors = quantised.new_empty((count, quantised.shape[1]))
         for row, own, is_zero in zip(rows, own_doubts, exact.are_zero(quantised), strict=True):
-            if reason := _grave(own) or (NO_DIRECTION if is_zero else ""):
+            if reason := arguments.why_unusable(own, is_zero):
                 left_out[row] = reason
         kept = [place for place, row in enumerate(rows) if row not in left_out]
         vectors[len(usable) : len(usable) + len(kept)] = quantised[kept]
