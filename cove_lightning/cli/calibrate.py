@@ -107,7 +107,8 @@ def _describe(verifier: Verifier, options: Calibrating) -> list[Block]:
         guarantee.promise(verifier.num_calibration, options.confidence, per_group=options.per_group),
         Text(LEVEL if verifier.groups else f"{LEVEL} {FIXED_THRESHOLD}", "note"),
         *guarantee.layout(two_sided=verifier.two_sided, template_size=verifier.template_size),
-        *_cautions(verifier, held),
+        *([] if verifier.overlap is None else [Text(str(verifier.overlap))]),
+        Text(f"Calibration and cohort identities must not be enrolled. {held}"),
     ]
 
 
@@ -131,11 +132,6 @@ def _worst_group(verifier: Verifier, loaded: dict[str, Any], options: Calibratin
                 rate = f"{rate_text(worst.within_far)} where the FAR is {far_text(worst.far)}"
                 return [Text(f"The worst group is {worst.group}: its own impostors pass at {rate}. {PER_GROUP}")]
     return [Text(f"The identities are too few to find the worst group. {PER_GROUP}")]
-
-
-def _cautions(verifier: Verifier, held: str) -> list[Text]:
-    overlap = [] if verifier.overlap is None else [Text(str(verifier.overlap))]
-    return [*overlap, Text(f"Calibration and cohort identities must not be enrolled. {held}")]
 
 
 def _by_far(verifier: Verifier, by_far: list[list[Reach]], gallery: int | None) -> TableBlock:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from hashlib import file_digest, sha256
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self
 
@@ -58,7 +58,7 @@ class KeptTable:
         given = source.columns or labels | ({"text": texts} if has_texts else {})
         columns = {name: ["" if is_missing(cell) else str(cell) for cell in cells] for name, cells in given.items()}
         has_id_column = column_key(id_column) == "id" and "id" in map(column_key, columns)
-        return cls(str(path), _digest(path), ids, texts, columns, has_id_column)
+        return cls(str(path), files.sha256_of(path), ids, texts, columns, has_id_column)
 
     def cells(self, rows: Sequence[int], prefix: str = "") -> Columns:
         """The ids and the own columns of some rows, under headers that start with `prefix`."""
@@ -98,7 +98,7 @@ class KeptRows:
         if kept.job != fixed.sha256 or [len(table.ids) for table in kept.tables] != fixed.rows:
             raise ValueError(f"{path} is of another job. Restore it, or start a new job.")
         for table in kept.tables:
-            if _digest(Path(table.path)) not in (None, table.sha256):
+            if files.sha256_of(Path(table.path)) not in (None, table.sha256):
                 warn(
                     f"{table.path} has changed since the pairs were proposed. The lists hold its old rows.",
                     InputWarning,
@@ -198,10 +198,3 @@ def _yes_or_no(holds: bool) -> str:
 
 def _csv(columns: Columns) -> bytes:
     return pages.to_csv(list(columns), zip(*columns.values(), strict=True))
-
-
-def _digest(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    with path.open("rb") as stream:
-        return file_digest(stream, "sha256").hexdigest()

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -25,11 +25,6 @@ IDENTITY_PER_ROW = (
     "Or set `identity_per_row=True` to take each row or file as an identity of its own. That assumes that no two are "
     "of one identity: a duplicate passes for a very close impostor, and a few of them can end all matching."
 )
-
-
-def without_caching(options: Preparation) -> Preparation:
-    """The same options for probes, which may be read from the cache but are never added to it."""
-    return replace(options, machine=replace(options.machine, add_to_cache=False))
 
 
 def fill_caches(

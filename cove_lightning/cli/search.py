@@ -27,7 +27,8 @@ def run(options: Searching) -> int:
     output, folder = Path(options.output).expanduser(), Path(options.gallery).expanduser()
     files.require_file(output, [folder / name for name in GALLERY.files_in(folder)])
     gallery = Gallery.from_pretrained(options.gallery)
-    preparation = preparing.without_caching(replace(options.preparation, skip_unreadable=True))
+    machine = replace(options.preparation.machine, add_to_cache=False)  # probes must leave no trace in the cache
+    preparation = replace(options.preparation, skip_unreadable=True, machine=machine)
     source = open_source(options.data, preparation.reading, Naming.PROBES)
     files.require_file(output, _inputs(source, preparation.reading.labels))
     table_output.require_replaceable(output)

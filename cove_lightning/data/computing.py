@@ -23,7 +23,7 @@ from cove_lightning.encoders.embedding import fill_cache
 from cove_lightning.encoders.encoder import Encoder, embed_with_doubts, of_side
 from cove_lightning.encoders.inputs.decoded import CHANGED
 from cove_lightning.encoders.machine import Machine
-from cove_lightning.encoders.preprocessor import cannot_read, count_cut, require_fit
+from cove_lightning.encoders.preprocessor import cannot_read, require_fit
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _without_cache(source: Source, samples: Any, encoder: Encoder, skip: bool) -
     _tell_of_unreadable(source, known.unreadable, skip)
     hashes = list(schema.content_hashes(samples))
     source = replace(source, unreadable=known.unreadable)
-    return _embedded(source, {row: str(hashes[row]) for row in known.rows}, [embeddings], known.doubts, cut=0)
+    return _embedded(source, {row: str(hashes[row]) for row in known.rows}, [embeddings], known.doubts)
 
 
 def _under_prompt(source: Source, encoder: Encoder, side: str, machine: Machine) -> _Prompted:
@@ -116,24 +116,22 @@ def _fill(
 def _from_cache(source: Source, samples: Any, parts: list[_Prompted], hashes: list[str | None]) -> Source:
     """The readable rows of a source with their embeddings and doubts."""
     readable: dict[int, str] = {}
-    matrices, doubts, cut = [], [], 0
+    matrices = []
+    doubts: list[Any] = []
     for part in parts:
         known, preprocessor = part.cache.hashes(), part.encoder.preprocessor
         own = {row: str(hashes[row]) for row in part.rows if hashes[row] in known}
         if not own:
             continue
         inputs = (each for batch in samples.select(list(own)).iter(256) for each in batch[part.encoder.modality])
-        if part.encoder.modality == "text":
-            # An earlier release may have cached a text without a doubt that it has now.
-            own_doubts: list[Any] = [sorted(preprocessor.read(text, "a text").doubts) for text in inputs]
-            cut += sum(Doubt.CUT in each for each in own_doubts)
+        if part.encoder.modality == "text" or preprocessor.heard:
+            # An earlier release may have cached an input that is cut, without that doubt.
+            doubts += [sorted(preprocessor.read(each, "a cached input").doubts) for each in inputs]
         else:
-            own_doubts = part.cache.doubts(list(own.values()))
-            cut += count_cut(preprocessor, inputs)
+            doubts += part.cache.doubts(list(own.values()))
         matrices.append(part.cache.read(list(own.values())))
-        doubts += own_doubts
         readable |= own
-    found, encoder = _embedded(source, readable, matrices, doubts, cut), parts[0].encoder
+    found, encoder = _embedded(source, readable, matrices, doubts), parts[0].encoder
     # Two records may well have one text, so equal texts stay apart.
     if encoder.modality == "text" or not {"identities", "sample_ids"} <= set(found.labels):
         return found
@@ -151,7 +149,7 @@ def _contents(found: Source, hashes: list[str], encoder: Encoder) -> list[Hashab
     return contents
 
 
-def _embedded(source: Source, readable: dict[int, str], matrices: list[Tensor], doubts: list[Any], cut: int) -> Source:
+def _embedded(source: Source, readable: dict[int, str], matrices: list[Tensor], doubts: list[Any]) -> Source:
     """The rows that have a hash in `readable`, whose order the embeddings and doubts follow, and their counts."""
     if not readable:
         raise ValueError(f"No sample of {source.name} could be read.")
@@ -163,7 +161,7 @@ def _embedded(source: Source, readable: dict[int, str], matrices: list[Tensor], 
         "sha256": sha256(repr(sorted(owned)).encode()).hexdigest(),
         "skipped": len(source) - len(found),
         "shared_inputs": sum(each > 1 for each in Counter(digest for _, digest in set(owned)).values()),
-        "cut": cut,
+        "cut": sum(Doubt.CUT in each for each in doubts),
     }
     return replace(
         found,

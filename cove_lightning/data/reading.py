@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import repeat
 from pathlib import Path
@@ -121,16 +120,12 @@ def selected(source: Source, choices: Choices) -> Source:
     if not source.is_embedded:
         _check_labels(source, choices)
     if choices.limits:
-        ids = source.labels.get("sample_ids")
-        keys = hashing.text_keys(ids) if ids else hashing.row_keys(_quantised(source))
-        sides = source.labels.get("sides")
-        most = choices.max_identities, choices.max_per_identity
-        source = source.take(_limited_rows(source.labels["identities"], keys, *most, choices.seed, sides))
+        if ids := source.labels.get("sample_ids"):
+            keys = hashing.text_keys(ids)
+        else:
+            keys = hashing.row_keys(exact.quantise(exact.as_matrix(source.embeddings)).numpy())
+        source = source.take(_limited_rows(source, keys, choices))
     return replace(source, description=source.description | choices.limits)
-
-
-def _quantised(source: Source) -> Any:
-    return exact.quantise(exact.as_matrix(source.embeddings)).numpy()
 
 
 def _is_labelled_table(path: Path, choices: Choices) -> bool:
@@ -244,18 +239,12 @@ def _check_labels(source: Source, choices: Choices) -> None:
         )
 
 
-def _limited_rows(
-    identities: Sequence[str],
-    sample_keys: np.ndarray,
-    most_identities: int | None,
-    most_each: int | None,
-    seed: int,
-    sides: Sequence[str] | None = None,
-) -> list[int]:
+def _limited_rows(source: Source, sample_keys: np.ndarray, choices: Choices) -> list[int]:
     """The rows of a quick first look, counted within each side. A larger limit keeps all that a smaller one kept."""
-    most_each = most_each or len(identities)
-    kept = set(hashing.shuffle(identities, "limit", seed)[:most_identities])
-    runs = list(zip(identities, sides or repeat(None), strict=False))
+    identities, seed = source.labels["identities"], choices.seed
+    most_each = choices.max_per_identity or len(identities)
+    kept = set(hashing.shuffle(identities, "limit", seed)[: choices.max_identities])
+    runs = list(zip(identities, source.labels.get("sides") or repeat(None), strict=False))
     taken: Counter[tuple[str, str | None]] = Counter()
     rows = []
     for row in np.argsort(

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from hashlib import file_digest, sha256
+from hashlib import sha256
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from cove_lightning.core import options
 from cove_lightning.core.labels import as_labels
+from cove_lightning.storage import files
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -125,7 +126,9 @@ def content_hashes(dataset: "Dataset") -> Iterator[str | None]:
         for item in batch[modality]:
             try:
                 content = item.encode() if modality == "text" else item["bytes"]
-                yield sha256(content).hexdigest()[:32] if content or modality == "text" else _hash_of(item["path"])
+                is_held = content or modality == "text"
+                digest = sha256(content).hexdigest() if is_held else files.sha256_of(Path(item["path"]))
+                yield digest and digest[:32]
             except (OSError, AttributeError, TypeError):
                 yield None
 
@@ -139,13 +142,6 @@ def _hash_of_array(clip: Mapping[str, Any] | None) -> str | None:
         return None
     header = f"{clip['sampling_rate']} {samples.dtype} {samples.shape}"
     return sha256(header.encode() + samples.tobytes()).hexdigest()[:32]
-
-
-def _hash_of(name: str) -> str | None:
-    if not Path(name).is_file():
-        return None
-    with Path(name).open("rb") as stream:
-        return file_digest(stream, "sha256").hexdigest()[:32]
 
 
 def ids_from_content(identities: Iterable[str], hashes: Iterable[str | None]) -> list[str]:

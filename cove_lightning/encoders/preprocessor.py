@@ -233,19 +233,6 @@ def cannot_read(name: object, reason: str) -> str:
     return f"Cannot read {name}: {reason}."
 
 
-def count_cut(preprocessor: Preprocessor, sources: Iterable[Any]) -> int:
-    """How many of the texts or clips the model cuts. It runs no model, so it also serves for cached embeddings."""
-    if preprocessor.steps.check_tokens is None and preprocessor.heard is None:
-        return 0
-    count = 0
-    for source in sources:
-        try:
-            count += Doubt.CUT in preprocessor.read(source, "an input").doubts
-        except ValueError:
-            continue  # what cannot be read is not embedded at all
-    return count
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     """torch's CPU allocator raises a plain RuntimeError, and image codecs say it in their own words."""
     wordings = ("allocate memory", "out of memory", "memory allocation", "bad_alloc")

@@ -1,5 +1,6 @@
 """Atomic writes of single files, and versioned JSON."""
 
+import hashlib
 import os
 import re
 import stat
@@ -106,3 +107,11 @@ def require_folder(folder: Path) -> None:
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ValueError(f"Cannot write to {folder}: {existing} is not a folder that you may write in.")
+
+
+def sha256_of(path: Path) -> str | None:
+    """The hash of a file's content, or None if it is not a file."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

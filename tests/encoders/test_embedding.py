@@ -19,7 +19,7 @@ from cove_lightning import Encoder, IdentityDataModule, load_encoder
 from cove_lightning.data.module import Collator
 from cove_lightning.encoders.encoder import embed_with_doubts
 from cove_lightning.encoders.inputs import images as image_decoding
-from cove_lightning.encoders.preprocessor import UnreadableError, count_cut
+from cove_lightning.encoders.preprocessor import UnreadableError
 
 pytestmark = pytest.mark.filterwarnings("error:(Inputs|Texts|Images|Clips) :UserWarning")
 
@@ -96,10 +96,10 @@ def test_texts_that_the_model_cannot_tell_apart_are_flagged(text_encoder):
     assert f"share one embedding: 2 ({quoted})" in found
 
 
-def test_cut_texts_are_counted_to_the_token(text_encoder):
-    texts = ["a " * 61, "a " * 62, "a " * 63, None, ""]
-    assert count_cut(text_encoder.preprocessor, texts) == 1
-    assert count_cut(load_encoder(text_encoder.description["name"], prompt="q ").preprocessor, texts) == 2
+def test_texts_are_cut_to_the_token(text_encoder):
+    texts = ["a " * 61, "b " * 62, "c " * 63]
+    assert "length limit: 1 " in said(text_encoder, texts)
+    assert "length limit: 2 " in said(load_encoder(text_encoder.description["name"], prompt="q "), texts)
 
 
 def test_workers_get_no_weights(text_encoder):
@@ -134,10 +134,9 @@ def test_whisper_hears_past_30_seconds_and_decoding_1_counts_its_cut():
     encoder, first = load_encoder("model"), noise(40)
     second = first | {"array": np.concatenate([first["array"][: 30 * 16_000], np.zeros(10 * 16_000)])}
     assert not torch.equal(*encoder.embed([first, second]))
-    assert count_cut(encoder.preprocessor, [first]) == 0
     with pytest.warns(UserWarning, match="decoding 1"):
         old = load_encoder(small.as_released(encoder))
-    assert count_cut(old.preprocessor, [first, noise(30)]) == 1
+    assert "length limit: 1 " in said(old, [first, noise(30)])
     assert "share one embedding: 2" in said(old, [first, second])
 
 

@@ -72,8 +72,7 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     """An image model, or the image tower of a CLIP-like one."""
     model_type = config["model_type"]
     pooling = request.pooling_among(*POOLINGS.get(model_type, ANY_POOLING))
-    if request.crop is not None:
-        raise ValueError(f"crop is for timm models. {request.location} keeps its image processor's own.")
+    request.leave_out("crop", because="keeps its image processor's own, and only timm models take one")
     # MAE hides most patches even in evaluation mode.
     model = base.load_model(request, pooling, POOLINGS, **({"mask_ratio": 0.0} if model_type == "vit_mae" else {}))
     processor = base.pretrained(transformers.AutoImageProcessor, request)
