@@ -14,8 +14,7 @@ import torch
 from measuring import KERNELS, announce, bare_product, in_own_process, side_by_side, table
 
 from cove_lightning import Matching, load_data, load_encoder
-from cove_lightning.deploy.matching.deciding import listed_proposals
-from cove_lightning.deploy.matching.matching import commitment_of
+from cove_lightning.deploy.matching.matching import commitment_of, listed_proposals
 from cove_lightning.encoders.families.trigrams import WIDTH
 
 REVIEWS, FDR = 300, 0.05

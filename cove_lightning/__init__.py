@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from cove_lightning.deploy.matching.matching import MatchList as MatchList
     from cove_lightning.deploy.verifier.auditing import Audit as Audit
     from cove_lightning.deploy.verifier.cells import Reach as Reach
-    from cove_lightning.deploy.verifier.evidence import Evidence as Evidence
     from cove_lightning.deploy.verifier.promise import Promise as Promise
+    from cove_lightning.deploy.verifier.trials import Evidence as Evidence
     from cove_lightning.deploy.verifier.verifier import Verifier as Verifier
     from cove_lightning.encoders.encoder import Encoder as Encoder
     from cove_lightning.encoders.loading import load_encoder as load_encoder
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from cove_lightning.evaluation.planning import plan as plan
     from cove_lightning.hub.remote import Push as Push
     from cove_lightning.metrics.metric import COVEFAR as COVEFAR
-    from cove_lightning.overlap.answer import Overlap as Overlap
+    from cove_lightning.overlap.record import Overlap as Overlap
     from cove_lightning.report.comparison import Comparison as Comparison
     from cove_lightning.report.gaps import Gate as Gate
     from cove_lightning.report.records import Result as Result
@@ -70,10 +70,10 @@ _HOMES = {
     "Candidate": "deploy.gallery.results",
     "Comparison": "report.comparison",
     "Embeddings": "data.loaded",
-    "Evidence": "deploy.verifier.evidence",
+    "Evidence": "deploy.verifier.trials",
     "Found": "deploy.gallery.results",
     "Gate": "report.gaps",
-    "Overlap": "overlap.answer",
+    "Overlap": "overlap.record",
     "MatchList": "deploy.matching.matching",
     "PlanRow": "evaluation.planning",
     "Promise": "deploy.verifier.promise",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cove_lightning.cli import console, preparing
-from cove_lightning.cli.rehearsal import rehearse
+from cove_lightning.cli.preparing import rehearse
 from cove_lightning.cli.requests import Calibrating
 from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.scoring.scores import Whitened

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from cove_lightning.cli import console, preparing
-from cove_lightning.cli.rehearsal import rehearse
+from cove_lightning.cli.preparing import rehearse
 from cove_lightning.cli.requests import Enrolling
 from cove_lightning.core import feedback
 from cove_lightning.core.labels import tidy_label
@@ -23,8 +23,7 @@ from cove_lightning.data.source import Source
 from cove_lightning.data.tables import table_files
 from cove_lightning.deploy.gallery.calibration import shortfall
 from cove_lightning.deploy.gallery.gallery import Gallery
-from cove_lightning.deploy.gallery.stored import GALLERY
-from cove_lightning.deploy.gallery.versions_seen import holds_gallery
+from cove_lightning.deploy.gallery.stored import GALLERY, holds_gallery
 from cove_lightning.report.render import guarantee
 from cove_lightning.report.render.elements import Block, TableBlock, Text, rate_text
 from cove_lightning.storage import folders

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cove_lightning.cli import console, match_files, match_page, preparing
+from cove_lightning.cli import console, match_files, preparing
 from cove_lightning.cli.match_files import JOB_FILES, RESULT_FILES, KeptRows, KeptTable
 from cove_lightning.cli.requests import MatchJob, Model, Preparation
 from cove_lightning.core import feedback
@@ -154,7 +154,9 @@ def _decide(options: MatchJob, output: Path) -> None:
     kept = KeptRows.load(output, fixed)
     truth = _true_groups(options, kept.tables) if options.matches else None
     if truth:
-        answers = [Answer.SAME if each else Answer.DIFFERENT for each in match_page.are_true(truth, matching.to_review)]
+        answers = [
+            Answer.SAME if each else Answer.DIFFERENT for each in match_files.are_true(truth, matching.to_review)
+        ]
     else:
         given = Path(str(options.answers))
         if (output / given).is_file() and not given.expanduser().exists():
@@ -163,9 +165,9 @@ def _decide(options: MatchJob, output: Path) -> None:
         answers = read_answers(path, kept.labels(len(fixed.sample)), options.preparation.reading.encoding)
     right = np.array([each == Answer.SAME for each in answers])
     found = matching.decide(right)
-    summary = match_page.summary(fixed, kept, found, right, truth)
+    summary = match_files.summary(fixed, kept, found, right, truth)
     contents = match_files.result_tables(fixed, kept, found, answers)
-    contents |= match_page.page_files(summary, fixed, kept, found, right)
+    contents |= match_files.page_files(summary, fixed, kept, found, right)
     folders.save(output, with_list(RESULT_LISTING, contents), lambda place: listed(place, RESULT_LISTING))
     console.show(summary)
     console.say(f"Saved {', '.join(name for name in RESULT_FILES if name in contents)} in {output}.")

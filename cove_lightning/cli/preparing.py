@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from cove_lightning.cli.requests import DEFAULT_DATA, RECORDED, Model, Preparati
 from cove_lightning.core import feedback, versions
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.data.loaded import Embeddings
-from cove_lightning.data.source import Source
+from cove_lightning.data.source import STAND_IN_WIDTH, Source
 from cove_lightning.deploy.deployed import Deployed
 
 DEFAULT_DATA_SIZE = 112
@@ -113,3 +113,19 @@ def named_encoder(source: Source, model: Model) -> Any:
     feedback.say(f"Encoder: {name}.")
     versions.hide_loading_bars()
     return load_encoder(name, modality=modality, **settings)
+
+
+def rehearse(work: Callable[..., object], sources: Mapping[str, Source], stored: Deployed | None = None) -> None:
+    """Call `work` with stand-ins for the embeddings of each role, unless all are embedded already.
+
+    Args:
+        stored: The verifier or gallery for whose encoder's embeddings they must pass.
+    """
+    encoder, width = (None, STAND_IN_WIDTH) if stored is None else (stored.encoder, stored.width)
+    if all(source.is_embedded for source in sources.values()) or (stored is not None and encoder is None):
+        return
+    stand_ins = {
+        role: Embeddings(replace(source.with_stand_ins(width), encoder=encoder)) for role, source in sources.items()
+    }
+    with silently():
+        work(**stand_ins)

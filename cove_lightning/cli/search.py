@@ -6,7 +6,7 @@ from math import isnan
 from pathlib import Path
 from typing import Any
 
-from cove_lightning.cli import console, preparing, table_output
+from cove_lightning.cli import console, preparing
 from cove_lightning.cli.requests import Searching
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.core.rows import HEADERS, PROBE
@@ -19,7 +19,7 @@ from cove_lightning.deploy.gallery.gallery import Gallery
 from cove_lightning.deploy.gallery.results import UNREADABLE
 from cove_lightning.deploy.gallery.stored import GALLERY
 from cove_lightning.report.render import guarantee, pages
-from cove_lightning.storage import files
+from cove_lightning.storage import files, reports
 
 
 def run(options: Searching) -> int:
@@ -31,7 +31,7 @@ def run(options: Searching) -> int:
     preparation = replace(options.preparation, skip_unreadable=True, machine=machine)
     source = open_source(options.data, preparation.reading, Naming.PROBES)
     files.require_file(output, _inputs(source, preparation.reading.labels))
-    table_output.require_replaceable(output)
+    reports.require_replaceable(output)
     loaders = preparing.fill_caches({"probes": source}, preparation, gallery, probes=PROBE)
     if not is_first_rank():
         return 0
@@ -39,7 +39,7 @@ def run(options: Searching) -> int:
     ours = _matches(gallery, source, loaders["probes"](), options.top_k)
     labels = {HEADERS[name]: each for name, each in source.labels.items() if name != "sample_ids"}
     columns = pages.with_columns(ours, source.columns or labels)
-    table_output.write_table(output, pages.to_csv(list(columns), zip(*columns.values(), strict=True)))
+    reports.write_table(output, pages.to_csv(list(columns), zip(*columns.values(), strict=True)))
     # The table itself may be going to standard output.
     rule = SEARCH_RULES[gallery.calibrated_on](gallery.fpir, gallery.confidence)
     console.say("\n- ".join(each.text for each in guarantee.search_promise(rule)))

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cove_lightning.cli import console, preparing, table_output
+from cove_lightning.cli import console, preparing
 from cove_lightning.cli.requests import Verifying
-from cove_lightning.data.suffixes import modality_of_file
+from cove_lightning.data.schema import modality_of_file
 from cove_lightning.data.tables import table_files
 from cove_lightning.deploy import threshold
 from cove_lightning.deploy.verifier.promise import VERIFIER
 from cove_lightning.deploy.verifier.verifier import Verifier
 from cove_lightning.report.render import guarantee, pages
 from cove_lightning.report.render.elements import TableBlock, count_text, rate_text
-from cove_lightning.storage import files
+from cove_lightning.storage import files, reports
 
 ACCEPTED, REJECTED, CALIBRATION_UNIT = 0, 1, 3
 PAGE_ROWS = 2000
@@ -82,7 +82,7 @@ def _decide(verifier: Verifier, request: Verifying, output: Path | None) -> dict
         raise ValueError(shortfalls[0])
     inputs = inputs_of(asked, request, str((verifier.encoder or {}).get("modality")), output)
     if output:
-        table_output.require_replaceable(output)
+        reports.require_replaceable(output)
     count = len(asked.samples[0])
     references = [inputs[row::count] for row in range(count, 2 * count)] if verifier.template_size else inputs[count:]
     encoder = preparing.recorded_encoder(verifier.encoder, request)
@@ -131,7 +131,7 @@ def _print_threshold(verifier: Verifier, request: Verifying) -> int:
 def _print_decisions(columns: Mapping[str, list[Any]], output: Path | None, *, as_json: bool) -> None:
     rows = list(zip(*columns.values(), strict=True))
     if output:
-        table_output.write_table(output, pages.to_csv(list(columns), rows))
+        reports.write_table(output, pages.to_csv(list(columns), rows))
         console.say(f"Accepted {columns['decision'].count('accept'):,} of {len(rows):,} pairs. Saved {output}.")
     if as_json:
         sys.stdout.writelines(json.dumps(dict(zip(columns, row, strict=True)), default=str) + "\n" for row in rows)

@@ -14,8 +14,8 @@ from torch import Tensor
 from cove_lightning.core import feedback
 from cove_lightning.core.doubts import Doubt
 from cove_lightning.core.launch import is_first_rank
-from cove_lightning.data import copies, schema
-from cove_lightning.data.source import Source
+from cove_lightning.data import schema
+from cove_lightning.data.source import Source, counted_once
 from cove_lightning.data.tables import table_files
 from cove_lightning.encoders import alike
 from cove_lightning.encoders.cache import EmbeddingCache
@@ -135,7 +135,7 @@ def _from_cache(source: Source, samples: Any, parts: list[_Prompted], hashes: li
     # Two records may well have one text, so equal texts stay apart.
     if encoder.modality == "text" or not {"identities", "sample_ids"} <= set(found.labels):
         return found
-    return copies.counted_once(found, _contents(found, [readable[row] for row in sorted(readable)], encoder))
+    return counted_once(found, _contents(found, [readable[row] for row in sorted(readable)], encoder))
 
 
 def _contents(found: Source, hashes: list[str], encoder: Encoder) -> list[Hashable]:

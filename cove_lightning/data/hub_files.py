@@ -20,7 +20,7 @@ from datasets.data_files import SPLIT_KEYWORDS
 
 from cove_lightning.data import schema
 from cove_lightning.data.choices import Choices
-from cove_lightning.data.suffixes import modality_of_file
+from cove_lightning.data.schema import modality_of_file
 from cove_lightning.data.tables import table_files
 
 # What `datasets` calls its readers of these.

@@ -11,8 +11,8 @@ from cove_lightning.core import options
 from cove_lightning.core.labels import tidy_label
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import schema
+from cove_lightning.data.schema import modality_of_file
 from cove_lightning.data.source import Source
-from cove_lightning.data.suffixes import modality_of_file
 
 _Parts = tuple[str, ...]
 

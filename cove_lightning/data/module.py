@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 
 from cove_lightning.core import options
 from cove_lightning.core.rows import HEADERS
-from cove_lightning.data import copies, reading, schema
+from cove_lightning.data import reading, schema
 from cove_lightning.data.choices import Choices
-from cove_lightning.data.source import Source
+from cove_lightning.data.source import Source, count_copies, counted_ids
 from cove_lightning.data.tables import file_parts
 from cove_lightning.encoders.preprocessor import Collator, require_fit
 
@@ -131,8 +131,8 @@ def _prepared(source: Source, *, training: bool) -> Source:
     has_transform = given.format["type"] == "custom"
     if not training and modality != "text":
         identities, own = (schema.column(dataset, name, allow_missing=True) for name in ("identity", "sample_id"))
-        counted = copies.counted_ids(identities, own, _contents(dataset, has_transform))
-        if count := copies.count_copies(identities, own, counted):
+        counted = counted_ids(identities, own, _contents(dataset, has_transform))
+        if count := count_copies(identities, own, counted):
             dataset = dataset.remove_columns("sample_id").add_column("sample_id", counted)
             description = description and description | {"copies": count}
     dataset = _with_transform_of(given, dataset) if has_transform else schema.undecoded(dataset)

@@ -1,4 +1,4 @@
-"""The one schema of all data sets of samples."""
+"""The one schema of all data sets of samples, and which files hold samples."""
 
 import os
 from collections import Counter
@@ -15,6 +15,13 @@ from cove_lightning.storage import files
 
 if TYPE_CHECKING:
     from datasets import Dataset
+# Formats that may not decode are listed too, so that they are named as unreadable and not passed over.
+_SUFFIXES = {
+    "image": "jpg jpeg jfif png webp bmp gif tif tiff pgm ppm pbm pnm jp2 avif heic heif",
+    "audio": "wav flac ogg oga opus mp3 aif aiff au m4a aac wma sph",
+    "text": "txt md",
+}
+_MODALITY_OF_SUFFIX = {f".{suffix}": modality for modality, listed in _SUFFIXES.items() for suffix in listed.split()}
 
 
 def modality_of(dataset: "Dataset") -> str:
@@ -168,3 +175,8 @@ def with_sample_ids(dataset: "Dataset") -> "Dataset":
         for row, item in zip(rows, undecoded(dataset).select(rows)[:][modality], strict=True):
             ids[row] = (item or {}).get("path") or ids[row]
     return dataset.add_column("sample_id", ids)
+
+
+def modality_of_file(name: str) -> str | None:
+    """What a file holds, by its suffix."""
+    return _MODALITY_OF_SUFFIX.get(name[name.rfind(".") :].lower())

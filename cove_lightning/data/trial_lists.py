@@ -12,8 +12,8 @@ import numpy as np
 from cove_lightning.core.labels import factorise, tidy_label
 from cove_lightning.data import reading
 from cove_lightning.data.choices import Choices, Naming
+from cove_lightning.data.schema import modality_of_file
 from cove_lightning.data.source import Source
-from cove_lightning.data.suffixes import modality_of_file
 from cove_lightning.data.tables import text_tables
 from cove_lightning.data.tables.table_files import tidy_path
 

@@ -15,7 +15,7 @@ from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 from cove_lightning.deploy.saved_units import Format, version_in
 from cove_lightning.hub import card, remote
-from cove_lightning.overlap.answer import Overlap
+from cove_lightning.overlap.record import Overlap
 from cove_lightning.report.render import guarantee, pages
 from cove_lightning.report.render.elements import Block, Text
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cove_lightning.overlap.answer import Overlap
-from cove_lightning.overlap.record import look_up, without_hashes
+from cove_lightning.overlap.record import Overlap, look_up, without_hashes
 from cove_lightning.report.records import Code
 from cove_lightning.report.report import Report
 

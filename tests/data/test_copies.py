@@ -14,7 +14,7 @@ from PIL import Image
 from torchvision.transforms.functional import to_tensor
 
 from cove_lightning import COVECallback, Encoder, IdentityDataModule, Report, evaluate, load_data, load_embeddings
-from cove_lightning.data.copies import counted_ids
+from cove_lightning.data.source import counted_ids
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 FAR = 0.1

@@ -10,7 +10,7 @@ from support import noisy
 from cove_lightning import Matching, load_encoder
 from cove_lightning.core import options
 from cove_lightning.core.scoring import blocks
-from cove_lightning.deploy.matching import parts
+from cove_lightning.deploy.matching import joins
 from cove_lightning.deploy.matching.matching import commitment_of
 
 
@@ -136,8 +136,8 @@ def test_parts_blocks_and_row_order_change_nothing(monkeypatch):
     expected = Matching(rows, score="cosine", min_score=0.7).proposals
     assert as_set(expected) == pairs_within(identities.repeat(5))
     assert as_set(np.sort(199 - Matching(rows[::-1], score="cosine", min_score=0.7).proposals)) == as_set(expected)
-    monkeypatch.setattr(parts, "LARGEST_PART", 16)
-    monkeypatch.setattr(parts, "MOST_STRONG_LINKS", 890)
+    monkeypatch.setattr(joins, "LARGEST_PART", 16)
+    monkeypatch.setattr(joins, "MOST_STRONG_LINKS", 890)
     monkeypatch.setattr(blocks, "BLOCK", 32)
     assert as_set(Matching(rows, score="cosine", min_score=0.7).proposals) == as_set(expected)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cove_lightning.data.suffixes import modality_of_file
+from cove_lightning.data.schema import modality_of_file
 
 _DEVKIT = "ILSVRC2012_devkit_t12"
 

@@ -16,10 +16,9 @@ import safetensors
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.rows import HEADERS
 from cove_lightning.core.scoring import exact
-from cove_lightning.data import copies
 from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.embeddings import kaldi
-from cove_lightning.data.source import Source
+from cove_lightning.data.source import Source, counted_once
 from cove_lightning.data.synthetic import hub_model
 from cove_lightning.data.tables import label_columns, parquet, table_files, text_tables, vectors
 from cove_lightning.data.tables.headers import column_key
@@ -70,7 +69,7 @@ def read_arrays(name: str, choices: Choices, naming: Naming) -> Source:
     doubts = [each.split() for each in as_labels(arrays[DOUBTS], DOUBTS, count)] if DOUBTS in arrays else ()
     source = replace(source, labels=labels, ids=ids, names=ids or [f"row {row}" for row in range(count)], doubts=doubts)
     if COUNTED_IDS in arrays and ids and "identities" in labels and naming is not Naming.PROBES:
-        return copies.counted_once(replace(source, name=name), as_labels(arrays[COUNTED_IDS], COUNTED_IDS, count))
+        return counted_once(replace(source, name=name), as_labels(arrays[COUNTED_IDS], COUNTED_IDS, count))
     return source
 
 

@@ -14,8 +14,8 @@ from cove_lightning.core.rows import HEADERS
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import schema
 from cove_lightning.data.choices import Choices, Naming
+from cove_lightning.data.schema import modality_of_file
 from cove_lightning.data.source import Source
-from cove_lightning.data.suffixes import modality_of_file
 from cove_lightning.data.tables import file_parts, table_files, vectors
 from cove_lightning.data.tables.headers import column_key
 from cove_lightning.data.tables.table_files import (

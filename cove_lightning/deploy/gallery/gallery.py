@@ -31,12 +31,10 @@ from cove_lightning.deploy.gallery.calibration import CalibrationScores
 from cove_lightning.deploy.gallery.contents import Contents
 from cove_lightning.deploy.gallery.results import Found, Probes, ThresholdPair
 from cove_lightning.deploy.gallery.roster import Part, Roster
-from cove_lightning.deploy.gallery.stored import GALLERY, GalleryManifest
-from cove_lightning.deploy.gallery.versions_seen import VersionsSeen
+from cove_lightning.deploy.gallery.stored import GALLERY, GalleryManifest, VersionsSeen
 from cove_lightning.deploy.saved_units import version_in
 from cove_lightning.encoders.inputs.decoded import require_list
-from cove_lightning.overlap.answer import Overlap
-from cove_lightning.overlap.record import look_up
+from cove_lightning.overlap.record import Overlap, look_up
 from cove_lightning.report.render import guarantee
 from cove_lightning.report.render.elements import Block
 from cove_lightning.storage import locks

@@ -12,7 +12,7 @@ from cove_lightning.core.scoring.nearest import NOBODY, Nearest, find_neighbours
 from cove_lightning.core.scoring.scores import Score, Units, Whitened
 from cove_lightning.core.scoring.whitening import Whitening
 from cove_lightning.deploy.matching import joins
-from cove_lightning.deploy.matching.parts import Links
+from cove_lightning.deploy.matching.joins import Links
 
 SCORES = (Whitened.name, Score.name)
 CANDIDATES = 3

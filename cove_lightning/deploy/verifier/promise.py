@@ -7,7 +7,7 @@ from cove_lightning.core.budgets import Guarantee
 from cove_lightning.core.rules import RANKING_RULES, Capped, Cove
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 from cove_lightning.deploy.saved_units import Format, Manifest
-from cove_lightning.overlap.answer import Overlap
+from cove_lightning.overlap.record import Overlap
 
 
 @dataclass(frozen=True)

@@ -22,13 +22,12 @@ from cove_lightning.deploy import arguments, saved_units, threshold
 from cove_lightning.deploy.cohort import Cohort, require_other_rows, score_with, tensors_of
 from cove_lightning.deploy.deployed import Deployed
 from cove_lightning.deploy.footprint import MANY_ROWS, Footprint
-from cove_lightning.deploy.verifier import auditing, choosing, evidence, recognising
+from cove_lightning.deploy.verifier import auditing, choosing, recognising
 from cove_lightning.deploy.verifier.cells import IDLE_GROUPS, Cells, Reach
 from cove_lightning.deploy.verifier.choosing import CalibrationUnits
 from cove_lightning.deploy.verifier.promise import VERIFIER, Promise, VerifierManifest, rule_asked
-from cove_lightning.deploy.verifier.trials import Trials, objections_to
-from cove_lightning.overlap.answer import Overlap
-from cove_lightning.overlap.record import look_up
+from cove_lightning.deploy.verifier.trials import Evidence, Trials, gather_evidence, objections_to
+from cove_lightning.overlap.record import Overlap, look_up
 from cove_lightning.report.render import guarantee, pages
 from cove_lightning.report.render.elements import Block
 
@@ -234,7 +233,7 @@ class Verifier(Deployed):
         groups: Any = None,
         encoder: Any = None,
         batch_size: int = 32,
-    ) -> evidence.Evidence:
+    ) -> Evidence:
         """Each pair's score, rank, p-value and hub load; and, with a FAR given or stored, its decision and why.
 
         It takes the arguments of `verify`, and decides as that does.
@@ -245,7 +244,7 @@ class Verifier(Deployed):
         trials = self._trials(probes, references, groups, encoder, batch_size)
         if chosen:
             self._cells.warn_of_unreachable(chosen, [pair for pair, _ in trials.by_cell])
-        return evidence.gather(self._cells, trials, chosen)
+        return gather_evidence(self._cells, trials, chosen)
 
     def rank(self, probes: Any, references: Any, *, groups: Any = None) -> Tensor:
         """For embeddings of shape `(pairs, width)`, each pair's place among all that it makes with calibration."""

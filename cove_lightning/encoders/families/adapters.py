@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 from cove_lightning.encoders.backbone import Backbone, describe_tokenizer
-from cove_lightning.encoders.families import unused, vetting
+from cove_lightning.encoders.families import vetting
 from cove_lightning.encoders.repository import Repository
 from cove_lightning.encoders.request import Request
 
@@ -101,7 +101,7 @@ def _merge(request: Request, model: Any, folder: Path, *, full_names: bool) -> N
                 f"The {kind} adapter {request.location} does not fit its base model: {error!s:.300} {merge_it}"
             ) from error
     spare = [name.removeprefix(_WRAPPER).removeprefix(inner) for name in outcome.unexpected_keys]
-    unused.check(request, spare, chosen=False, task_heads=_TASK_HEADS)
+    vetting.check_unused_weights(request, spare, chosen=False, task_heads=_TASK_HEADS)
     if lacking := [name for name in outcome.missing_keys if "default" in name.split(".")]:
         if kind in _PARTLY_STORED:
             raise ValueError(

@@ -1,23 +1,131 @@
-"""ONNX files of image and speaker models, run by ONNX Runtime on the CPU."""
+"""ONNX files of image and speaker models, run on the CPU with the preprocessing that the user states."""
 
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from hashlib import file_digest, sha256
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
-from cove_lightning.encoders.families import onnx_inputs
 from cove_lightning.encoders.request import Request
 
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 _REARRANGING = ("Identity", "Cast", "Transpose", "Reshape")
 # A shift or a divisor of at least this is meant for pixels of 0 to 255.
 _OF_BYTES = 16
+_EXAMPLES = (
+    'For ArcFace it is `preprocessing="mean=127.5,std=127.5,channels=rgb"`, with mean=0,std=1 if the model scales its '
+    "own pixels, and for WeSpeaker "
+    '`preprocessing="features=fbank,window=hamming"`.'
+)
+_Kind = TypeVar("_Kind")
+_Colour = float | tuple[float, float, float]
+_Rate = Annotated[int, msgspec.Meta(ge=1000, le=768_000)]
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """An image, stretched to `size` as OpenCV's `resize` does. `mean` and `std` are in the order of `channels`."""
+
+    mean: _Colour
+    std: _Colour
+    channels: Literal["rgb", "bgr"]
+    layout: Literal["nchw", "nhwc"]
+    size: tuple[int, int]
+
+    def __post_init__(self) -> None:
+        if not (np.isfinite([*np.ravel(self.mean), *np.ravel(self.std)]).all() and np.min(self.std) >= 1):
+            raise ValueError("mean and std are for pixels of 0 to 255, so multiply those for 0 to 1 by 255")
+
+    def __call__(self, image: Any) -> Tensor:
+        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].float()
+        pixels = torch.nn.functional.interpolate(pixels, self.size, mode="bilinear")[0].round()
+        pixels = pixels.flip(0) if self.channels == "bgr" else pixels
+        return (pixels - torch.tensor(self.mean).view(-1, 1, 1)) / torch.tensor(self.std).view(-1, 1, 1)
+
+
+@dataclass(frozen=True)
+class Waveform:
+    """A clip's samples, between -1 and 1 before they are multiplied by `scale`."""
+
+    features: Literal["waveform"]
+    rate: _Rate = 16_000
+    scale: float = 1.0
+
+    def __call__(self, clip: np.ndarray) -> Tensor:
+        return torch.tensor(clip) * self.scale
+
+
+@dataclass(frozen=True)
+class Filterbanks:
+    """Kaldi's log mel filterbanks, of 25 ms in every 10 ms and without dither."""
+
+    features: Literal["fbank"]
+    window: Literal["hamming", "povey", "hanning"]
+    bins: Annotated[int, msgspec.Meta(ge=3, le=512)]
+    rate: _Rate = 16_000
+    scale: float = 32_768.0
+    subtract_mean: bool = True
+
+    def __call__(self, clip: np.ndarray) -> Tensor:
+        import kaldi_native_fbank
+
+        settings = kaldi_native_fbank.FbankOptions()
+        settings.frame_opts.samp_freq, settings.frame_opts.window_type = self.rate, self.window
+        settings.frame_opts.dither, settings.mel_opts.num_bins = 0, self.bins
+        bank = kaldi_native_fbank.OnlineFbank(settings)
+        bank.accept_waveform(self.rate, (clip * self.scale).tolist())
+        bank.input_finished()
+        frames = torch.from_numpy(np.stack([bank.get_frame(frame) for frame in range(bank.num_frames_ready)]))
+        return frames - frames.mean(dim=0) if self.subtract_mean else frames
+
+
+def stated(
+    given: str | Mapping[str, Any] | None, shape: Sequence[int | None], image_size: tuple[int, int] | None
+) -> Pixels | Waveform | Filterbanks:
+    """The preprocessing from the user's words, and from what the shape of the model's input leaves no doubt of."""
+    if not given:
+        raise ValueError(f"An ONNX file does not say how its inputs are prepared, so state that. {_EXAMPLES}")
+    values = dict(given) if isinstance(given, Mapping) else _parsed(given)
+    if values.get("features") == "waveform":
+        return _checked(Waveform, values)
+    if "features" in values:
+        return _checked(Filterbanks, {"bins": shape[-1]} | values)
+    if len(shape) != 4:
+        raise ValueError(f"The model's input has {len(shape)} axes, and a batch of images has 4. {_EXAMPLES}")
+    layout = values.get("layout") or {(True, False): "nchw", (False, True): "nhwc"}.get((shape[1] == 3, shape[3] == 3))
+    size = image_size or tuple(shape[1:3] if layout == "nhwc" else shape[2:])
+    if layout and None in size and "size" not in values:
+        raise ValueError("The model takes images of any size, so give the one that it was trained on as `image_size`.")
+    return _checked(Pixels, {"layout": layout, "size": size} | values)
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    """From `name=value` pairs, between commas or spaces. A word without a name is one more value of the last name."""
+    values: dict[str, list[str]] = {}
+    name = ""
+    for word in text.lower().replace(",", " ").split():
+        if "=" in word:
+            name, word = word.split("=", 1)
+        values.setdefault(name or word, []).append(word)
+    return {name: words[0] if len(words) == 1 else words for name, words in values.items()}
+
+
+def _checked(kind: type[_Kind], values: dict[str, Any]) -> _Kind:
+    known = list(kind.__annotations__)
+    try:
+        if extra := [name for name in values if name not in known]:
+            raise ValueError(f"{extra[0]} is not one of {', '.join(known)}")
+        return msgspec.convert({name: each for name, each in values.items() if each is not None}, kind, strict=False)
+    except (msgspec.ValidationError, ValueError) as error:
+        reason = str(error).replace("`", "").replace("$.", "")
+        raise ValueError(f"`preprocessing` cannot be used: {reason}. {_EXAMPLES}") from None
 
 
 class _Graph(nn.Module):
@@ -101,17 +209,17 @@ def load(request: Request, name: str) -> Backbone:
     outputs = [each.name for each in graph.session.get_outputs()]
     if len(outputs) > 1 and request.pooling is None:
         raise ValueError(f"{name} has the outputs {', '.join(outputs)}. Name the embedding as `pooling`.")
-    transform = onnx_inputs.stated(request.preprocessing, graph.shape, request.height_and_width)
-    if isinstance(transform, onnx_inputs.Filterbanks):
+    transform = stated(request.preprocessing, graph.shape, request.height_and_width)
+    if isinstance(transform, Filterbanks):
         request.require("kaldi_native_fbank", "onnx", "kaldi-native-fbank")
-    if isinstance(transform, onnx_inputs.Pixels):
+    if isinstance(transform, Pixels):
         _require_one_scaling(request, name, path, inputs[0].name, transform)
     rate = getattr(transform, "rate", 16_000)
     recipe = Recipe(
         library="onnxruntime",
         library_version=onnxruntime.__version__,  # its builds are packages of different names
         architecture="onnx",
-        modality=request.modality_among("image" if isinstance(transform, onnx_inputs.Pixels) else "audio"),
+        modality=request.modality_among("image" if isinstance(transform, Pixels) else "audio"),
         pooling=request.pooling_among(*outputs),
         preprocessing=asdict(transform),
         sampling_rate=rate,
@@ -122,7 +230,7 @@ def load(request: Request, name: str) -> Backbone:
     return backbone
 
 
-def _require_one_scaling(request: Request, name: str, path: Path, entry: str, stated: onnx_inputs.Pixels) -> None:
+def _require_one_scaling(request: Request, name: str, path: Path, entry: str, stated: Pixels) -> None:
     """Refuse to centre or scale pixels for a model that does so itself, as those converted from MXNet do."""
     shifts, divides = _own_scaling(path, entry)
     is_divided = np.max(stated.std) >= _OF_BYTES

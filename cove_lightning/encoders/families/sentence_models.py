@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, describe_tokenizer, stack_by_shape
-from cove_lightning.encoders.families import transformers_base, transformers_texts, unused, vetting
+from cove_lightning.encoders.families import transformers_base, transformers_texts, vetting
 from cove_lightning.encoders.inputs.texts import TokenCheck
 from cove_lightning.encoders.request import Request, steps_for
 
@@ -121,7 +121,7 @@ def _check_transformers(request: Request, model: Any) -> None:
     for name, layer in model.named_children():
         if (inner := getattr(layer, "auto_model", None)) is None:
             continue
-        spare = unused.foreign_to(inner, unused.stored_names(request.repository, folders.get(name, "")))
+        spare = vetting.foreign_to(inner, vetting.stored_names(request.repository, folders.get(name, "")))
         # The makers' own list of modules leaves such a head out too.
         transformers_base.check_unused(request, inner, spare, chosen=True)
         trained = [each.any() for weight, each in inner.named_parameters() if "lora_B" in weight]

@@ -12,7 +12,7 @@ import yaml
 from torch import Tensor, nn
 
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, clips_at_once, stack_by_shape
-from cove_lightning.encoders.families import unused
+from cove_lightning.encoders.families import vetting
 from cove_lightning.encoders.request import Request
 
 _CONFIG = "hyperparams.yaml"
@@ -116,7 +116,9 @@ def _load_weights(request: Request, model: nn.ModuleDict, pretrainer: Any) -> di
     for name, module in pretrainer.loadables.items():
         file = PurePosixPath(str(pretrainer.paths.get(name, f"{name}.ckpt"))).name
         if id(module) not in stages:
-            unused.check(request, [name] * _has_weights(module), chosen=False, task_heads=_AFTER_THE_EMBEDDING)
+            vetting.check_unused_weights(
+                request, [name] * _has_weights(module), chosen=False, task_heads=_AFTER_THE_EMBEDDING
+            )
             continue
         if not (path := request.repository.find(file)):
             raise ValueError(f"{request.location} has no {file}, which its {_CONFIG} names. Copy the whole model.")

@@ -9,7 +9,7 @@ import timm
 from torch import Tensor
 
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, channels_last, pool_tokens, stack_by_shape
-from cove_lightning.encoders.families import unused
+from cove_lightning.encoders.families import vetting
 from cove_lightning.encoders.request import Request
 
 
@@ -62,8 +62,8 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     if pooling == "cls" and getattr(model, "cls_token", None) is None:
         raise ValueError(f"{request.location} has no class token. Choose the pooling pooled, mean or max.")
     if not request.timm_name:
-        spare = unused.foreign_to(model, unused.stored_names(request.repository))
-        unused.check(request, spare, chosen=request.pooling is not None, task_heads=("AuxLogits",))
+        spare = vetting.foreign_to(model, vetting.stored_names(request.repository))
+        vetting.check_unused_weights(request, spare, chosen=request.pooling is not None, task_heads=("AuxLogits",))
 
     data = timm.data.resolve_model_data_config(model)
     if request.height_and_width:

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from cove_lightning.encoders.backbone import Backbone, Recipe
-from cove_lightning.encoders.families import unused
+from cove_lightning.encoders.families import vetting
 from cove_lightning.encoders.request import Request
 
 # Used only to mask inputs in pretraining, so checkpoints often leave them out.
@@ -82,7 +82,7 @@ def load_model(request: Request, pooling: str, known_types: Collection[str], kin
         )
     chosen = request.pooling is not None and config["model_type"] in known_types
     check_unused(request, model, loading["unexpected_keys"], chosen=chosen)
-    unused.check_other_files(request, chosen=chosen)
+    vetting.check_other_files(request, chosen=chosen)
     return model
 
 
@@ -95,7 +95,9 @@ def check_unused(request: Request, model: Any, names: Collection[str], *, chosen
                 heads |= {name.split(".")[0] for name in task(deepcopy(model.config)).state_dict()}
     prefix = model.base_model_prefix
     heads -= {prefix, *dict(model.named_children())}
-    unused.check(request, [name.removeprefix(f"{prefix}.") for name in names], chosen=chosen, task_heads=heads)
+    vetting.check_unused_weights(
+        request, [name.removeprefix(f"{prefix}.") for name in names], chosen=chosen, task_heads=heads
+    )
 
 
 def recipe(model: Any, *processors: Any, **fields: Any) -> Recipe:
