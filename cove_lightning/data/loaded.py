@@ -22,7 +22,10 @@ class Embeddings(dict[str, Any]):
     """Embeddings and their labels, under the names of `evaluate`'s arguments. `load_embeddings` makes them.
 
     Unpack it into `evaluate`, or give it whole to a `Verifier` or a `Gallery`, in the place of embeddings. Either way
-    they check its encoder and heed its doubts. A slice or a copy of the matrix has neither.
+    they check its `encoder` and act on its `doubts`. A slice or a copy of the matrix has neither.
+
+    Args:
+        source: What a reader returned. Call `load_embeddings`, and not this constructor.
 
     Attributes:
         encoder: The description of the encoder that made them, if that is known.
@@ -50,7 +53,11 @@ class Embeddings(dict[str, Any]):
         return _with_columns, (self._source, dict(self))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the npz file that `cove embed` would, with the labels, doubts and encoder, and return its path."""
+        """Write the embeddings, labels, doubts and encoder description as `cove embed` does, and return the path.
+
+        Args:
+            path: The file to write, which ends in `.npz`.
+        """
         path = require_npz(path)
         matrix = exact.as_matrix(self["embeddings"]).cpu()
         matrix = matrix if matrix.element_size() > 2 else matrix.float()  # NumPy has no bfloat16
@@ -72,17 +79,17 @@ class Embeddings(dict[str, Any]):
         unmatched_are_strangers: bool = False,
         encoding: str = Choices.encoding,
     ) -> "Embeddings":
-        """These probes with the identities that a table of matches gives them, as a gallery's `calibration`.
+        """Label these probes with identities from a table of matches, for use as a gallery's `calibration`.
 
         Args:
-            enrolled: What the gallery enrols. Both need ids, so read tables with `labelled=False`.
-            matches: A table with an id of each in every row. Its matches must be a random part of all.
+            enrolled: The embeddings that the gallery enrols. Both need ids, so read tables with `labelled=False`.
+            matches: A table whose rows pair a probe's id with an enrolled id. It must be a random part of all matches.
             match_columns: Its column of these probes' ids, that of the enrolled ids, and perhaps one of labels.
             unmatched_are_strangers: Keep the probes that no match names, since they are known not to be enrolled.
-            encoding: That of the table.
+            encoding: The text encoding of the table.
 
         Returns:
-            The probes that may calibrate. One that matches join to several enrolled identities is left out.
+            The probes that may calibrate. A probe that is linked to several enrolled identities is left out.
         """
         from cove_lightning.data.tables.match_tables import matched_probes
 
@@ -111,8 +118,8 @@ def load_embeddings(
         side: Embed all the samples as `probe` or as `reference`, where the encoder has a prompt for each.
         trials: The file of a trial list. Only the identities that it names are kept.
         skip_unreadable: Leave out samples that cannot be read, and do not stop.
-        choices: `labels`, `identity_column`, `ignore_identities` and the others of docs/data.md. With `encoder`, also
-            `cache_dir`, `batch_size`, `num_workers` and `accelerator`.
+        **choices: How to read the source, such as `labels`, `identity_column` and `ignore_identities`. docs/data.md
+            lists them all. With `encoder`, also `cache_dir`, `batch_size`, `num_workers` and `accelerator`.
 
     Returns:
         A dictionary for `evaluate(**saved)`, with `embeddings` of shape `(samples, width)`, and those of `identities`,

@@ -30,7 +30,9 @@ class IdentityDataModule(LightningDataModule):
         train: Data of other identities, for `fit`.
         test: Other data for `test`, which otherwise uses `data`.
         encoder: Whose preprocessing to use. By default the Trainer's module, or the `Encoder` that it holds.
-        data_options: The options of `load_data`.
+        batch_size: The number of samples in a batch.
+        num_workers: The number of processes that decode samples for each loader.
+        data_options: The keyword arguments of `load_data`, for data that is given by name.
     """
 
     def __init__(
@@ -65,14 +67,17 @@ class IdentityDataModule(LightningDataModule):
         return set() if source is None else set(schema.column(source.dataset, "identity", allow_missing=True))
 
     def train_dataloader(self) -> DataLoader:
+        """Return a shuffled loader of `train`."""
         if self._given["train"] is None:
             raise ValueError("Fitting needs data of its own identities: give it as `train`.")
         return self._loader(self._given["train"], "train")
 
     def val_dataloader(self) -> Any:
+        """Return the loader of `data`, or a dict of loaders if `data` is a mapping."""
         return self._loaders("data")
 
     def test_dataloader(self) -> Any:
+        """Return the loader, or the dict of loaders, of `test` or else of `data`."""
         return self._loaders(self._test_role)
 
     @property

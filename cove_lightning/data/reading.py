@@ -32,7 +32,8 @@ def load_data(source: str | os.PathLike[str], **choices: Any) -> "datasets.Datas
 
     Args:
         source: A benchmark's name, `glyphs`, a folder of identities, a table, or a Hub data set.
-        choices: `identity_depth`, `identity_column`, `pair_columns`, `max_identities` and the others of docs/data.md.
+        **choices: How to read the source, such as `identity_depth`, `identity_column`, `pair_columns` and
+            `max_identities`. docs/data.md lists them all.
 
     Returns:
         A data set with one of `image`, `audio` and `text`, then `identity` and `sample_id`, and those of `group`,

@@ -21,10 +21,10 @@ from cove_lightning.report.render.elements import Block, Text
 
 
 class Deployed:
-    """Quantised units under one score, which later embeddings must fit.
+    """The base of `Verifier` and `Gallery`: stored embeddings under one score, which later embeddings must fit.
 
     Attributes:
-        encoder: The description of the encoder that made the units, if that is known.
+        encoder: The description of the encoder that made the embeddings, or None if that is not known.
         width: The number of values in an embedding.
         score: The name of the score.
     """
@@ -40,11 +40,18 @@ class Deployed:
         raise NotImplementedError
 
     def check_encoder(self, encoder: Any) -> None:
-        """Raise a ValueError unless an `Encoder`, or its description, embeds as the one that calibrated did."""
+        """Check that an encoder gives the same embeddings as the encoder that was recorded at calibration.
+
+        Args:
+            encoder: An `Encoder`, or its `description`.
+
+        Raises:
+            ValueError: If the two encoders differ, or none was recorded.
+        """
         noun, recorded = self._format.noun, self.encoder
         if recorded is None:
             raise ValueError(f"This {noun} records no encoder. Calibrate it with `encoder=` to have it checked.")
-        if hasattr(encoder, "backbone"):  # an `Encoder`, which can take up the recorded way of decoding
+        if hasattr(encoder, "backbone"):  # an `Encoder`, which can switch to the recorded decoding
             from cove_lightning.encoders.encoder import differences_from
 
             found = differences_from(encoder, recorded)
@@ -69,20 +76,20 @@ class Deployed:
         token: str | None = None,
         device: str | torch.device = "cpu",
     ) -> Self:
-        """Load what `save_pretrained` or `push_to_hub` wrote. It decides exactly as it did then.
+        """Load a verifier or gallery that `save_pretrained` or `push_to_hub` wrote. Its decisions are unchanged.
 
         Args:
             source: A folder, or the `owner/name` of a Hub repository.
             revision: A branch, tag or commit of that repository.
-            token: By default, that of `hf auth login` or `HF_TOKEN`.
-            device: Where its products run. For an Apple GPU, which has no float64, they run on the CPU.
+            token: A Hub token. By default it is that of `hf auth login` or `HF_TOKEN`.
+            device: Where scores are computed. For an Apple GPU, which has no float64, that is the CPU.
 
         Raises:
             ValueError: If its files were damaged or edited, or are of a later release. Also if the Hub cannot say
                 whether a cached copy is the latest, unless `revision` or offline mode asks for that copy.
 
         Warns:
-            GuaranteeWarning: If some of its identities are known to have trained the encoder, as 0.3 allowed.
+            GuaranteeWarning: If any of its identities is known to have trained the encoder, as release 0.3 allowed.
         """
         manifest, tensors = cls._format.load(source, revision, token)
         loaded = cls.__new__(cls)
@@ -106,17 +113,17 @@ class Deployed:
         dry_run: bool = False,
         token: str | None = None,
     ) -> remote.Push:
-        """Upload it to a model repository, with a section of the card that says what it promises.
+        """Upload the verifier or gallery to a model repository, and add its guarantee to the model card.
 
         That sends its embeddings, from which inputs can be partly recovered. A gallery also sends every name, and a
-        verifier only those of its groups. An encoder that lies on your disk goes without its name.
+        verifier only those of its groups. A local encoder's path is not sent.
 
         Args:
             repo_id: `owner/name`. It is created if it does not exist.
             private: Make a new repository private, and refuse one that is public.
             create_pr: Open a pull request instead of committing.
             dry_run: Read the repository and return the files, sending nothing.
-            token: By default, that of `hf auth login` or `HF_TOKEN`.
+            token: A Hub token. By default it is that of `hf auth login` or `HF_TOKEN`.
 
         Returns:
             The files, and the URL of the commit or the pull request.

@@ -101,7 +101,7 @@ class Encoder(LightningModule):
         return super()._apply(*args, **kwargs)
 
     def preprocess(self, samples: Sequence[Any], *, side: str | None = None) -> Any:
-        """Decode and transform samples into one batch for `forward`, with the warnings of `embed` about each input.
+        """Decode and transform samples into one batch for `forward`, and warn of blank or cut inputs.
 
         Args:
             samples: A list or a column of paths, bytes, `PIL` images or texts.
@@ -116,7 +116,11 @@ class Encoder(LightningModule):
         return batch.inputs
 
     def forward(self, inputs: Any) -> Tensor:
-        """Embeddings of shape `(batch, width)`, with gradients, from what `preprocess` gives."""
+        """Return embeddings of shape `(batch, width)`, with gradients.
+
+        Args:
+            inputs: A batch, as `preprocess` returns it.
+        """
         if isinstance(inputs, list) and isinstance(inputs[0], Mapping) and "rows" in inputs[0]:
             order = torch.cat([part["rows"] for part in inputs]).argsort()
             return torch.cat([self._embed_part(part) for part in inputs])[order]
@@ -154,14 +158,20 @@ class Encoder(LightningModule):
             Float32 embeddings of shape `(samples, width)`, on the device of the weights.
 
         Raises:
-            ValueError: If the samples are a whole table, a mapping or a set, or there are none, or some cannot be read.
+            ValueError: If the samples are a whole table, a mapping or a set, or there are none, or any is unreadable.
         """
         embeddings, known = embed_with_doubts(self, samples, batch_size, side)
         warn_about(known.names, known.doubts)
         return embeddings
 
     def validation_step(self, batch: Mapping[str, Any], batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, Any]:
-        """The mapping that `COVECallback` reads, from a batch of `IdentityDataModule`."""
+        """Return the mapping that `COVECallback` reads: the batch's labels, and `embeddings`. `test_step` is the same.
+
+        Args:
+            batch: A batch of `IdentityDataModule`, with `inputs` and the labels.
+            batch_idx: Given by Lightning, and not used.
+            dataloader_idx: Given by Lightning, and not used.
+        """
         labels = {key: value for key, value in batch.items() if key != "inputs"}
         return labels | {"embeddings": torch.empty(0, 1) if batch["inputs"] is None else self(batch["inputs"])}
 
@@ -201,6 +211,9 @@ class Encoder(LightningModule):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
         """Write the model and its options to a folder that `load_encoder` reads back, and return the folder.
+
+        Args:
+            folder: Where to write. It is created if it does not exist.
 
         Raises:
             ValueError: For your own module or an ONNX file, which cannot be rebuilt from a folder.

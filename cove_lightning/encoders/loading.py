@@ -62,7 +62,7 @@ def load_encoder(
         preprocessing: For an ONNX file, how its inputs are prepared, such as `mean=127.5,std=127.5,channels=rgb`.
         checkpoint: A Lightning checkpoint or a state dict, whose keys must all fit. It is read as weights only.
         revision: A branch, tag or commit. The commit that it resolves to is recorded.
-        precision: `32-true`, `bf16-mixed` or `16-mixed`. Under the first, a description or a function keeps its own.
+        precision: `32-true`, `bf16-mixed` or `16-mixed`. Under `32-true`, a description or function keeps its own.
         trust_remote_code: Allow the repository's own code to run.
 
     Returns:

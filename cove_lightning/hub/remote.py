@@ -17,7 +17,12 @@ _PAGE_CAUSES = "as from a proxy, a network's login or an outage"
 
 @dataclass(frozen=True)
 class Push:
-    """The files of a push, by their path in the repository, and its commit or pull request. A dry run has no `url`."""
+    """What `push_to_hub` returns.
+
+    Attributes:
+        url: The URL of the commit or the pull request, or None after a dry run.
+        files: The content of each file, by its path in the repository.
+    """
 
     url: str | None
     files: dict[str, bytes] = field(repr=False)

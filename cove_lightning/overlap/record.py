@@ -28,9 +28,9 @@ _NO_RECORD = "the encoder has no record of the identities that trained it"
 
 @dataclass(frozen=True)
 class Overlap:
-    """Whether some identities trained an encoder: some did, none did, or it was not checked.
+    """Whether any of a set of identities trained an encoder. The answer is yes, no, or not checked.
 
-    It is true only if some did. As text, it gives the answer in plain words.
+    It is true only for yes. `str` gives the answer in a sentence.
 
     Attributes:
         checked: The number of identities that were looked up, by their labels.

@@ -43,29 +43,32 @@ NEAR_IDENTICAL = 0.999
 
 
 class Gallery(Deployed):
-    """Open-set identification (1:N): finds each probe's identity, and gives a stranger a match at a guaranteed rate.
+    """Open-set identification (1:N): finds each probe's identity, and matches strangers at a guaranteed rate.
 
-    That rate is the FPIR. A match of an enrolled probe to the wrong identity is not covered by it.
+    That rate is the false-positive identification rate (FPIR). It does not cover a probe of an enrolled identity that
+    is matched to the wrong one.
 
-    Threads may share a gallery. Its changes take turns, and every other call sees it before a change or after it.
+    Threads may share a gallery. Changes run one at a time, and other calls never see half of a change.
 
     Args:
-        embeddings: The enrolled samples, of shape `(samples, width)`. Products run on their device. It may be what
-            `load_embeddings` returns, whose identities or else sample ids are the names, and whose probes are refused.
-        identities: An integer or string for each row. Results give them as text.
+        embeddings: The samples to enrol, of shape `(samples, width)`. Scores are computed on their device. It may be
+            what `load_embeddings` returns, whose identities or else sample ids are the names; rows marked as probes are
+            refused.
+        identities: An integer or string for each row. Results give them as strings.
         fpir: The share of strangers that may get a match.
-        calibration: `(embeddings, identities)` captured like future probes, of strangers or of enrolled identities.
-            It may be a mapping with those keys; if that has `sides`, only its probes calibrate. Without it the
-            gallery calibrates on itself, which assumes that probes are like its own samples.
-        confidence: Keep the FPIR for this one calibration with this probability. It needs strangers.
+        calibration: `(embeddings, identities)` captured like future probes, of strangers or of enrolled identities. It
+            may be a mapping with those keys; if that has `sides`, only its probes calibrate. Without it the gallery
+            calibrates on itself, which assumes that probes are like its own samples.
+        confidence: Keep the FPIR for this one calibration with this probability. It needs strangers as `calibration`.
         score: `cosine`, `whitened`, `csls` or `snorm`.
-        cohort: For all but the first, samples of identities that are neither enrolled nor calibrate: embeddings,
-            `(embeddings, identities)`, or a mapping with those keys. One that holds such a row is refused.
+        cohort: For every score but the cosine, samples of identities that are neither enrolled nor calibrate:
+            embeddings of shape `(samples, width)`, `(embeddings, identities)`, or a mapping with those keys. A cohort
+            that holds an enrolled or calibration row is refused.
         cohort_top_k: For `snorm`, use only each sample's k highest cohort scores.
         encoder: The `Encoder` that made the embeddings, or its `description`, to be recorded and checked.
         seed: Picks the sample of each identity that calibrates.
-        check_overlap: Refuse, now and at each `add`, identities that are recorded as having trained the encoder.
-            Switch it off where they only share their labels with those.
+        check_overlap: Refuse, now and at each `add`, identities that are recorded as having trained the encoder. Switch
+            it off if they only share their labels with the training identities.
 
     Example:
         >>> import torch
@@ -112,20 +115,20 @@ class Gallery(Deployed):
         self._add(rows, is_checked=True, unsearched=True)
 
     def search(self, probes: Any, *, top_k: int = 1, encoder: Any = None, batch_size: int = 32) -> Found:
-        """Find each probe's match or None. If the FPIR is unreachable, a warning says so and nothing is matched.
+        """Find each probe's identity, or None. If the FPIR is unreachable, a warning says so and nothing is matched.
 
         Args:
             probes: Embeddings of shape `(probes, width)`, what `load_embeddings` returns or, with `encoder`, a list of
-                paths, images or texts. Of the last two kinds, one that is blank or unreadable is not searched.
+                paths, images or texts. A probe whose input is known to be blank or unreadable is not searched.
             top_k: How many of the nearest identities to list as candidates.
-            encoder: The `Encoder` that enrolled, which is checked.
-            batch_size: How many inputs it takes at once.
+            encoder: For raw inputs, the `Encoder` that embedded the gallery, which is checked.
+            batch_size: How many inputs the encoder takes at once.
 
         Returns:
-            The matches, scores, p-values, candidates and reasons. Its tensors are on the probes' device.
+            The matches, scores, p-values, candidates and reasons. The tensors are on the probes' device.
 
         Raises:
-            ValueError: If the embeddings record another encoder, or record none and look like another's.
+            ValueError: If the embeddings record another encoder, or record none and look like another encoder's.
         """
         count = options.check_integer("top_k", top_k, 1, options.MAX_CANDIDATES)
         is_checked = self._check_origin(probes) if encoder is None else self.encoder is not None
@@ -154,22 +157,23 @@ class Gallery(Deployed):
         encoder: Any = None,
         batch_size: int = 32,
     ) -> None:
-        """Enrol new identities, or more samples of enrolled ones. A stranger who is enrolled stops being one.
+        """Enrol new identities, or more samples of enrolled ones. A stranger who is enrolled stops being a stranger.
 
         Enrolling only probes that found no match hides close pairs. So unless it calibrates on strangers, a gallery
-        takes new identities up to a tenth of its base. The base is those that it was built with, those added while
-        its FPIR was unreachable, and those added as `unsearched`.
+        takes new identities up to a tenth of its base. The base is the identities that it was built with, those added
+        while its FPIR was unreachable, and those added as `unsearched`.
 
         Args:
-            embeddings: As in the constructor or, with `encoder`, a list of paths, images or texts.
-            identities: An integer or string for each.
-            unsearched: Your word that no search of this gallery decided who is enrolled.
-            encoder: The `Encoder` that enrolled the others, which is checked.
-            batch_size: How many inputs it takes at once.
+            embeddings: Of shape `(samples, width)`, what `load_embeddings` returns or, with `encoder`, a list of paths,
+                images or texts.
+            identities: An integer or string for each row.
+            unsearched: Declare that no search of this gallery decided who is enrolled.
+            encoder: For raw inputs, the `Encoder` that embedded the gallery, which is checked.
+            batch_size: How many inputs the encoder takes at once.
 
         Raises:
-            ValueError: If a new gallery would refuse these rows beside all that is here, if they look like another
-                encoder's, or if they are over that tenth. Nothing is changed then.
+            ValueError: If a new gallery would refuse these rows together with the enrolled ones, if they look like
+                another encoder's, or if they exceed that tenth. The gallery is then unchanged.
         """
         if encoder is not None:
             self._check_embedder(encoder)
@@ -178,26 +182,30 @@ class Gallery(Deployed):
         self._add(_rows_to_enrol(embeddings, identities), is_checked=is_checked, unsearched=unsearched)
 
     def unused_names(self, names: Sequence[str]) -> list[str]:
-        """Names for new identities: these or, if any is enrolled, calibrates or is in the cohort, all with a number.
+        """Return names for new identities that no enrolled, calibration or cohort identity has.
 
         Args:
-            names: Such as the rows' places in a file, which an earlier file may have had too.
+            names: The names that you want, such as the rows' places in a file. If any is taken, all get a number.
         """
         taken = {*self._contents.names, *((self._cohort and self._cohort.identities) or ())}
         numbered = ([f"{name} ({turn})" if turn > 1 else name for name in names] for turn in counting(1))
         return next(each for each in numbered if taken.isdisjoint(each))
 
     def remove(self, identities: Any) -> None:
-        """Forget one identity or several, with their calibration samples."""
+        """Remove identities, with their calibration samples.
+
+        Args:
+            identities: One name, or several.
+        """
         with self._changing:
             self._change_to(self._contents.without(self._contents.keys_of_known(_names(identities), "removed")))
 
     def merge(self, identities: Any, *, into: int | str | None = None) -> None:
-        """Put the samples of some identities, which are one under several names, under a single name.
+        """Merge names that stand for one identity, and keep all their samples.
 
         Args:
             identities: Names that are enrolled, or that calibrate as strangers.
-            into: The name that stays, by default the first. It may be a new one.
+            into: The name to keep, by default the first. It may be a new name.
         """
         names = _names(identities)
         kept = names[:1] if into is None else as_labels([into], "into")
@@ -211,9 +219,9 @@ class Gallery(Deployed):
             self._change_to(merged)
 
     def cosine_threshold(self) -> float:
-        """For a vector database: a best cosine strictly above this is a match. Ask again after each change.
+        """Return a threshold for a vector database: a best cosine strictly above it is a match.
 
-        It warns if the threshold rests on so few calibration scores that it is a matter of luck.
+        Ask again after each change. It warns if the threshold depends on so few scores that it is a matter of luck.
 
         Raises:
             ValueError: If the FPIR is unreachable, or the score is not the cosine.
@@ -230,7 +238,7 @@ class Gallery(Deployed):
         return threshold.as_cosine(calibrated.threshold, self.width)
 
     def threshold_pairs(self) -> list[ThresholdPair]:
-        """The highest calibration scores, the last of which a match must beat. Look here for names to `merge`."""
+        """Return the highest calibration scores. A match must beat the last. Look here for names to `merge`."""
         contents = self._contents
         samples, best = contents.calibrated.samples, contents.calibrated.best
         order = np.argsort(-best.scores[:, 0], kind="stable")[: contents.calibrated.depth]
@@ -261,12 +269,12 @@ class Gallery(Deployed):
 
     @property
     def num_calibration(self) -> int:
-        """How many identities calibrate it."""
+        """The number of identities that calibrate the gallery."""
         return len(self._contents.calibrated.samples)
 
     @property
     def level(self) -> float:
-        """The most that its FPIR is on average. It is 0 while `fpir` is unreachable."""
+        """An upper bound on the mean FPIR. It is 0 while `fpir` is unreachable."""
         calibrated = self._contents.calibrated
         return calibrated.rule.level(len(calibrated.samples))
 
@@ -274,6 +282,7 @@ class Gallery(Deployed):
         """Write the gallery into a folder, whole or not at all, and return the folder.
 
         Args:
+            folder: Where to write. It is created if it does not exist.
             replace: Write over whatever gallery the folder holds.
 
         Raises:
@@ -294,7 +303,10 @@ class Gallery(Deployed):
     @classmethod
     @contextmanager
     def editing(cls, folder: str | os.PathLike[str]) -> Iterator[Self]:
-        """Load a saved gallery, and save it if the block ends well. Edits of other threads and processes wait.
+        """Load a saved gallery for a `with` block, and save it unless the block raises. Other edits wait meanwhile.
+
+        Args:
+            folder: The folder of the saved gallery.
 
         Raises:
             RuntimeError: If this thread is editing the folder already, in an outer block or another asyncio task.
@@ -363,7 +375,7 @@ class Gallery(Deployed):
         return partial(self._versions.require_in_repository, repo_id) if repo_id in self._versions.by_place else None
 
     def _footprint(self, contents: Contents) -> footprint.Footprint:
-        """It is made again only when the gallery has doubled or halved, so that one `add` stays cheap."""
+        """Return the test for another encoder. To keep `add` cheap, it is remade only when the size doubles or halves."""
         size = len(contents.enrolled.keys).bit_length()
         if (found := self._footprint_by_size.get(size)) is None:
             found = footprint.Footprint(contents.one_of_each(footprint.KNOWN_UNITS))
@@ -398,7 +410,7 @@ class Gallery(Deployed):
         return Probes.vetted(vectors, self._score, doubts, range(len(vectors)), len(vectors))
 
     def _units(self, mapped: Tensor, *, enrolled: bool) -> Units:
-        """A cohort with sides describes each by its other side. Sides then play no further part."""
+        """Return the units of rows. Sides matter only for which side of the cohort describes a row."""
         return replace(self._score.units_from_transformed(mapped, np.full(len(mapped), enrolled)), is_reference=None)
 
     def _admitted(self, rows: Rows, argument: str, *, enrolled: bool) -> Units:

@@ -22,14 +22,25 @@ _IN_SEARCH: dict[str, str] = {doubt: doubt.in_search for doubt in Doubt}
 
 
 class Candidate(NamedTuple):
-    """An enrolled identity, and a probe's best score against its samples."""
+    """One of the enrolled identities that are nearest to a probe.
+
+    Attributes:
+        identity: Its name.
+        score: The probe's best score against its samples.
+    """
 
     identity: str
     score: float
 
 
 class ThresholdPair(NamedTuple):
-    """A calibration sample's identity, the other identity that it scores highest against, and that score."""
+    """One of the calibration scores that set a gallery's threshold.
+
+    Attributes:
+        identity: The identity of the calibration sample.
+        nearest: The other enrolled identity that it scores highest against.
+        score: That score.
+    """
 
     identity: str
     nearest: str
@@ -43,9 +54,9 @@ class Found:
     Attributes:
         identities: The match, or None where there is none.
         scores: The best score against the gallery, whether or not it is a match. NaN if it was not searched.
-        p_values: The least FPIR at which the best candidate would be a match on average, or NaN likewise.
+        p_values: The lowest mean FPIR at which the best candidate would be a match. NaN if it was not searched.
         candidates: The nearest identities, best first. Only a match carries the guarantee.
-        tied: Whether another identity has the same best score, so that the one which is named was picked by lot.
+        tied: Whether another identity has the same best score, so that the match was picked at random.
         reasons: Why there is no match, or a doubt about one, such as a text that was cut. Otherwise the empty text.
     """
 

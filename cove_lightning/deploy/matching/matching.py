@@ -60,13 +60,13 @@ class Matching:
         fdr: The share of the listed pairs that may be wrong, among those that nobody reviewed. It is kept on average,
             and twice it is kept with 95% confidence.
         confidence: Keep the FDR itself for this one list, with this probability.
-        score: `whitened`, fitted on the rows themselves, or `cosine`. By default it is the first, up to a width of
+        score: `whitened`, fitted on the rows themselves, or `cosine`. By default, `whitened` up to a width of
             4,096. Fewer than ten distinct rows always get the cosine.
         min_score: The least score of a proposed pair or, in one table, the least mean score between two groups that
             are joined. By default it is 0.4, or lower while every proposal is still reviewed, and two tables also
             propose all the rows that are each other's nearest.
         review_size: How many pairs a person will answer for, at most. If there are fewer proposals, all are reviewed.
-        seed: Picks those pairs.
+        seed: Picks the pairs to review.
         encoder: An `Encoder` for raw inputs.
 
     Raises:
@@ -139,22 +139,22 @@ class Matching:
 
     @property
     def fdr(self) -> float:
-        """The FDR that is kept. Like all that is fixed before the review, it cannot be changed."""
+        """The false discovery rate that is kept. It is fixed before the review, and cannot be changed."""
         return self._fixed.fdr
 
     @property
     def confidence(self) -> float | None:
-        """The probability with which the FDR is kept, or None under the default promise."""
+        """The probability with which the FDR is kept, or None if it is kept on average."""
         return self._fixed.confidence
 
     @property
     def score(self) -> str | None:
-        """The score that the pairs were proposed by. A job of release 0.3 does not record it."""
+        """The name of the score that proposed the pairs. A job saved by release 0.3 has None."""
         return self._fixed.score or None
 
     @property
     def min_score(self) -> float | None:
-        """The floor of the proposals, as given or as the default came out. A job of release 0.3 has none."""
+        """The lowest score that is proposed, as given or as chosen by default. A job saved by release 0.3 has None."""
         return self._fixed.floor if isinstance(self._fixed.floor, float) else None
 
     @property
@@ -168,7 +168,7 @@ class Matching:
         return self.proposals[self._fixed.places]
 
     def decide(self, answers: Any) -> MatchList:
-        """List the matches.
+        """List the matches, from the answers of the review.
 
         Args:
             answers: For each pair of `to_review`, True or 1 if it is a match. Give False or 0 where you are unsure.
@@ -196,6 +196,9 @@ class Matching:
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
         """Write matching.json into a folder, and return the folder. It holds row numbers and scores, and no inputs.
 
+        Args:
+            folder: Where to write. It is created if it does not exist.
+
         Raises:
             FileExistsError: If the folder holds another matching, whose answers would then be lost.
         """
@@ -208,7 +211,14 @@ class Matching:
 
     @classmethod
     def from_pretrained(cls, folder: str | os.PathLike[str]) -> Self:
-        """Load what `save_pretrained` or `cove match` wrote. It raises `ValueError` if that was edited."""
+        """Load a matching that `save_pretrained` or `cove match` wrote.
+
+        Args:
+            folder: The folder that holds matching.json.
+
+        Raises:
+            ValueError: If that file was edited.
+        """
         loaded = cls.__new__(cls)
         loaded._fixed = Commitment.load(folder)
         return loaded

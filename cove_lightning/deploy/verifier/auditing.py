@@ -43,14 +43,20 @@ class ExceededCell:
 
 @dataclass(frozen=True, kw_only=True)
 class Audit:
-    """What a verifier did on new identities, each of which counts alike.
+    """What `Verifier.audit` returns: a verifier's error rates on new identities, each of which has equal weight.
 
     Attributes:
-        far, confidence, rule: What it was asked to keep.
-        measured_far_interval, tar_interval: Approximate 95% intervals for the population behind these identities.
-        tar: None if no identity has a genuine trial.
-        sampled: Whether some samples were left out, to bound the time.
+        far: The false-accept rate (FAR) that the verifier was to keep.
+        confidence: The probability of keeping it, or None if it is kept on average.
+        rule: `cove` or `cove_capped`.
+        identities: The number of identities that were audited.
+        measured_far: The share of impostor trials that were accepted.
+        measured_far_interval: An approximate 95% interval for the FAR of the population behind these identities.
+        tar: The share of genuine trials that were accepted, or None if no identity has a genuine trial.
+        tar_interval: An approximate 95% interval for the TAR, or None if `tar` is None.
+        sampled: Whether any samples were left out, to bound the time.
         exceeded_cells: If it was calibrated `per_group`, the groups and pairs of groups that fail, the worst first.
+            Each has `groups`, `measured_far` and `measured_far_interval`.
     """
 
     far: float
@@ -66,7 +72,7 @@ class Audit:
 
     @property
     def exceeded(self) -> bool:
-        """Whether the whole interval of the measured FAR, or of that in any cell, lies over the FAR to be kept."""
+        """Whether the whole interval of the measured FAR lies above `far`, overall or for any pair of groups."""
         return self.measured_far_interval[0] > self.far or bool(self.exceeded_cells)
 
     @property

@@ -21,14 +21,16 @@ GroupPair = tuple[str, str] | None
 
 @dataclass(frozen=True)
 class Reach:
-    """What `Verifier.reach` returns: how far its calibration identities go towards one promise.
+    """What `Verifier.reach` returns: whether there are enough calibration identities for a false-accept rate (FAR).
 
     Attributes:
-        far, confidence, rule: The promise.
-        num_calibration: The identities that calibrate such trials.
-        level: The most that the FAR is on average. It is 0 if the FAR is unreachable.
-        identities_needed: The fewest with which anything is accepted.
-        shortfall: Why nothing is accepted, or the empty text.
+        far: The FAR that was asked for.
+        confidence: The probability of keeping it, or None if it is kept on average.
+        rule: `cove` or `cove_capped`.
+        num_calibration: The number of identities that calibrate these trials.
+        level: An upper bound on the mean FAR. It is 0 if the FAR is unreachable.
+        identities_needed: The fewest calibration identities with which anything is accepted.
+        shortfall: Why nothing is accepted, or the empty string.
     """
 
     far: float

@@ -12,30 +12,36 @@ from cove_lightning.overlap.record import Overlap
 
 @dataclass(frozen=True)
 class Promise:
-    """What a verifier keeps where a call says nothing else: a FAR, a confidence or both, and the rule."""
+    """The guarantee that a verifier remembers, and keeps unless a call asks for another.
+
+    Attributes:
+        far: The false-accept rate (FAR) to keep, or None if each call must give one.
+        confidence: The probability that this calibration set keeps the FAR, or None if it is kept on average.
+        rule: `cove` or `cove_capped`.
+    """
 
     far: float | None
     confidence: float | None
     rule: str
 
-    @classmethod
-    def of(cls, far: float | None, confidence: float | None, rule: str | None) -> "Promise | None":
-        """The promise that some options make, if they make one."""
-        checked = _rule(rule, Guarantee(0.5 if far is None else far, confidence))  # any FAR checks the other two
-        if far is None and confidence is None:
-            return None
-        return cls(None if far is None else checked.far, checked.guarantee.confidence, checked.name)
-
     def __str__(self) -> str:
         at = "on average" if self.confidence is None else f"at confidence {self.confidence:g}"
         return f"the FAR that you ask for, {at}" if self.far is None else f"FAR {self.far:g} {at}"
 
-    def follows_from(self, asked: Guarantee) -> bool:
+    def _follows_from(self, asked: Guarantee) -> bool:
         """Whether decisions that keep a guarantee keep this promise too."""
         return asked.far <= (self.far or 1) and (asked.confidence or 0) >= (self.confidence or 0)
 
 
-def rule_asked(
+def make_promise(far: float | None, confidence: float | None, rule: str | None) -> Promise | None:
+    """Check these options and return their promise, or None if there is neither a FAR nor a confidence."""
+    checked = _rule(rule, Guarantee(0.5 if far is None else far, confidence))  # any FAR checks the other two
+    if far is None and confidence is None:
+        return None
+    return Promise(None if far is None else checked.far, checked.guarantee.confidence, checked.name)
+
+
+def rule_for_call(
     stored: Promise | None, far: float | None, confidence: float | None, rule: str | None, probe_in_calibration: bool
 ) -> Cove:
     """The rule of a call. Whatever the call does not give stays as it is stored."""
@@ -52,7 +58,7 @@ def rule_asked(
         confidence = stored.confidence if confidence is None else confidence
         rule = rule or stored.rule
     asked = _rule(rule, Guarantee(far, confidence, probe_in_calibration))
-    if stored is not None and not stored.follows_from(asked.guarantee):
+    if stored is not None and not stored._follows_from(asked.guarantee):
         given = Promise(asked.far, asked.guarantee.confidence, asked.name)
         warn(
             f"This verifier promises {stored}, and was asked for {given}, which is weaker. Leave `far` and "
@@ -70,14 +76,12 @@ def _rule(name: str | None, guarantee: Guarantee) -> Cove:
 
 @dataclass(frozen=True, kw_only=True)
 class VerifierManifest(Manifest):
-    """A verifier that uses a field which changes decisions, as all here do but the last two, is format 2.
-
-    Under the whitened score it is format 3, and with a promise that has no FAR it is format 4.
+    """The content of verifier.json. Its format is the oldest whose readers know every field that changes decisions.
 
     Attributes:
-        probes, cohort_probes: With two sides, how many of the units, and of the cohort's, are probes. They come first.
-        groups: Each unit's group, if the groups are calibrated apart.
-        label_hashes: By these an audit knows the calibration identities. They are never pushed.
+        probes, cohort_probes: With two sides, how many calibration and cohort rows are probes. Those come first.
+        groups: The group of each calibration row, if each group is calibrated separately.
+        label_hashes: Hashes of the calibration identities' names, by which an audit knows them. They are never pushed.
         overlap: Whether those identities trained the encoder, if they were looked up.
     """
 

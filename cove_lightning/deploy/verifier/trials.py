@@ -135,18 +135,18 @@ def require_pairs(probes: Sized, references: Sized) -> None:
 
 @dataclass(frozen=True)
 class Evidence:
-    """What `Verifier.explain` returns. Each field has one entry for each trial.
+    """What `Verifier.explain` returns. Each field has one entry for each pair.
 
     Attributes:
-        score: The pair's score. For the default score that is its cosine.
-        rank: Its place among all pairs of the calibration units and its own two. Ties count against it.
-        p_value: The least FAR at which it is accepted on average.
-        hub_load: How many scores of the probe or the reference against calibration units reach the trial's own.
-        identical: Whether the probe or the reference is a calibration unit, which the guarantee does not cover.
-        accepted: The decision, or None unless a FAR was given or stored.
-        over_cap: Whether `cove_capped` rejects the trial although its rank is good enough, because its samples
-            resemble too many calibration units. It is None where `accepted` is.
-        reasons: Why the pair is rejected whatever its p-value, such as a blank input. It is the empty text where the
+        score: The pair's score, by default its cosine.
+        rank: Its rank among all pairs of the calibration samples and its own two. Ties count against it.
+        p_value: The lowest FAR, kept on average, at which it is accepted.
+        hub_load: How often the probe or the reference scores at least as high against a calibration sample.
+        identical: Whether the probe or the reference is a calibration sample, which the guarantee does not cover.
+        accepted: The decision, or None unless a FAR was given or remembered.
+        over_cap: Whether `cove_capped` rejects the pair although its rank is good enough, because its samples resemble
+            too many calibration samples. It is None if `accepted` is.
+        reasons: Why the pair is rejected whatever its p-value, such as a blank input. It is the empty string if the
             p-value decides.
     """
 

@@ -25,7 +25,7 @@ from cove_lightning.deploy.footprint import MANY_ROWS, Footprint
 from cove_lightning.deploy.verifier import auditing, choosing, recognising
 from cove_lightning.deploy.verifier.cells import IDLE_GROUPS, Cells, Reach
 from cove_lightning.deploy.verifier.choosing import CalibrationUnits
-from cove_lightning.deploy.verifier.promise import VERIFIER, Promise, VerifierManifest, rule_asked
+from cove_lightning.deploy.verifier.promise import VERIFIER, Promise, VerifierManifest, make_promise, rule_for_call
 from cove_lightning.deploy.verifier.trials import Evidence, Trials, gather_evidence, objections_to
 from cove_lightning.overlap.record import Overlap, look_up
 from cove_lightning.report.render import guarantee, pages
@@ -36,27 +36,29 @@ class Verifier(Deployed):
     """Decides whether two samples share an identity, at a guaranteed false-accept rate (FAR).
 
     Probes and references pair row by row, and results are tensors on the probes' device. Calibration identities must
-    not be enrolled, nor be those that trained the encoder.
+    not be enrolled, and must not have trained the encoder.
 
     Args:
-        calibration: Of shape `(m, width)`, one embedding from each of m distinct identities. Products run on its
+        calibration: Of shape `(m, width)`, one embedding from each of m distinct identities. Scores are computed on its
             device. `from_samples` picks them for you.
-        references: Where probes and references are unlike, one reference from each of some further identities.
-            `calibration` then holds the probes.
+        references: Where probes and references are captured differently, one reference from each of n further
+            identities, of shape `(n, width)`. `calibration` then holds the probes.
         score: `cosine`, `whitened`, `csls` or `snorm`.
-        cohort: For all but the first, samples of identities in neither calibration nor trials: embeddings,
-            `(embeddings, identities)`, or a mapping with those keys. With two sides, the mapping needs `sides` too.
-            One that holds a row of calibration is refused.
-        cohort_top_k: For `snorm`, use only each unit's k highest cohort scores.
-        far: A FAR to remember, which `verify` keeps when it is given none.
-        confidence: Remember to keep it for this one calibration set with this probability.
-        rule: That promise's rule, `cove` or `cove_capped`. Under a confidence the second is the default.
+        cohort: For every score but the cosine, samples of identities in neither calibration nor trials: embeddings of
+            shape `(samples, width)`, `(embeddings, identities)`, or a mapping with those keys. With two sides, the
+            mapping needs `sides` too. A cohort that holds a calibration row is refused.
+        cohort_top_k: For `snorm`, use only each sample's k highest cohort scores.
+        far: A false-accept rate to remember, which `verify` keeps when it is given none.
+        confidence: Remember to keep the FAR for this one calibration set with this probability, not only on average.
+        rule: The rule to remember, `cove` or `cove_capped`. With a confidence the default is `cove_capped`.
         encoder: The `Encoder` that made the embeddings, or its `description`, to be recorded and checked.
 
     Attributes:
         promise: The remembered `far`, `confidence` and `rule`, or None.
-        num_calibration, two_sided, template_size, groups: How it was calibrated. `groups` is empty unless that was
-            done for each group.
+        num_calibration: The number of calibration identities.
+        two_sided: Whether it was calibrated on probes and references separately.
+        template_size: How many samples make a reference, or None without templates.
+        groups: The names of its groups. It is empty unless it was calibrated `per_group`.
 
     Example:
         >>> import torch
@@ -85,7 +87,7 @@ class Verifier(Deployed):
         if others := Cohort.given(cohort, 0):
             require_other_rows(others.vectors, units.vectors, "calibration")
         self.encoder = arguments.common_encoder(encoder, calibration=calibration, references=references, cohort=cohort)
-        self._adopt(units, others, score, cohort_top_k, None, Promise.of(far, confidence, rule))
+        self._adopt(units, others, score, cohort_top_k, None, make_promise(far, confidence, rule))
 
     @classmethod
     def from_samples(
@@ -111,22 +113,31 @@ class Verifier(Deployed):
         encoder: Any = None,
         check_overlap: bool = True,
     ) -> Self:
-        """Calibrate on one sample of each identity, chosen uniformly by the seed and whatever the row order.
-
-        `score`, `cohort_top_k`, `far`, `confidence`, `rule` and `encoder` are as in the constructor.
+        """Calibrate on one sample of each identity, chosen uniformly by the seed, whatever the order of the rows.
 
         Args:
             embeddings: Of shape `(samples, width)`; or what `load_embeddings` returns, which brings its own labels.
-            identities, sample_ids, sides, groups: A label for each row. With sides, half of the identities are asked
-                for a probe and half for a reference.
-            sessions: Taken so that `**saved` works. Calibration pairs no two samples of one identity, and needs none.
+            identities: An integer or string for each row.
+            seed: Picks the samples, and the identities of each role.
+            sample_ids: An id for each row. Rows of one identity that share an id count once.
+            sides: `probe` or `reference` for each row. Half of the identities then give a probe, and half a reference.
+            sessions: Ignored, since calibration never pairs two samples of one identity. It lets `**saved` work.
             template_size: Make each reference the mean of this many samples.
-            per_group: Calibrate each pair of groups by itself, so that the FAR holds within each.
+            groups: A group for each row, for `per_group`.
+            per_group: Calibrate each pair of groups separately, so that the FAR holds within each.
             ignore_identities: Labels that name nobody, such as -1. Their rows are left out.
             hold_back: A share of the identities to leave out, which may then be enrolled or tried. `roles` names them.
-            cohort: Its samples, or the share of these identities to take, which is 0.2 if the score needs one.
+            score: `cosine`, `whitened`, `csls` or `snorm`.
+            cohort: For every score but the cosine, samples of other identities, as embeddings or `(embeddings,
+                identities)`; or the share of these identities to take, by default 0.2.
+            cohort_top_k: For `snorm`, use only each sample's k highest cohort scores.
+            far: A false-accept rate to remember, which `verify` keeps when it is given none.
+            confidence: Remember to keep the FAR for this one calibration set with this probability, not only on
+                average.
+            rule: The rule to remember, `cove` or `cove_capped`. With a confidence the default is `cove_capped`.
+            encoder: The `Encoder` that made the embeddings, or its `description`, to be recorded and checked.
             check_overlap: Refuse calibration identities that are recorded as having trained the encoder. Switch it off
-                where they only share their labels with those.
+                if they only share their labels with the training identities.
         """
         given = {
             "embeddings": arguments.rows_of(
@@ -153,7 +164,7 @@ class Verifier(Deployed):
         overlap = look_up(verifier.encoder, parts["calibration"].identities) if check_overlap else None
         if overlap:
             raise ValueError(str(overlap))
-        promise = Promise.of(far, confidence, rule)
+        promise = make_promise(far, confidence, rule)
         units, others = choosing.from_roles(parts, seed, template_size, bool(per_group))
         others = others or Cohort.given(cohort, seed)
         if others and options.holds_rows(cohort):  # labelled rows may have been pooled into templates since
@@ -189,29 +200,27 @@ class Verifier(Deployed):
         encoder: Any = None,
         batch_size: int = 32,
     ) -> Tensor:
-        """Decide some pairs. For embeddings and a FAR without a confidence this is `p_value <= far`, only faster.
+        """Accept or reject each pair. For embeddings and no confidence, this is `p_value <= far`, only faster.
 
         Args:
-            probes, references: Embeddings of shape `(pairs, width)`, what `load_embeddings` returns or, with
-                `encoder`, lists of paths, images or texts. A raw reference of a verifier with templates is a list of
-                its samples.
-            far: The FAR to keep, by default the remembered one. If it is unreachable, a `GuaranteeWarning` says so and
-                nothing is accepted.
-            confidence: Keep it for this one calibration set with this probability, not only on average. By default
-                it is the remembered one.
-            probe_in_calibration: Keep it even if the probe's identity is in calibration.
-            rule: `cove` or, under a confidence, `cove_capped`, which most often accepts more. By default it is the one
-                that is remembered with a confidence, or else `cove_capped` wherever that applies.
+            probes: Embeddings of shape `(pairs, width)`, what `load_embeddings` returns or, with `encoder`, a list of
+                paths, images or texts.
+            references: Each probe's reference, in the same form. With templates, a raw reference is a list of samples.
+            far: The false-accept rate to keep, by default the remembered one. If it is unreachable, a
+                `GuaranteeWarning` says so and nothing is accepted.
+            confidence: Keep the FAR for this one calibration set with this probability. By default, the remembered one.
+            probe_in_calibration: Keep the FAR even if the probe's identity is a calibration identity.
+            rule: `cove` or `cove_capped`. With a confidence, the default is the remembered rule or else `cove_capped`.
             groups: If it was calibrated `per_group`, a pair: the groups of the probes, and those of the references.
-            encoder: The `Encoder` that calibrated it, which is checked. A pair is then rejected if an input is blank,
-                or if its two differ and get one embedding.
+            encoder: For raw inputs, the `Encoder` that calibrated it, which is checked. A pair is then rejected if an
+                input is blank, or if its inputs differ but get the same embedding.
             batch_size: How many inputs the encoder takes at once.
 
         Returns:
-            Of shape `(pairs,)`, whether each is accepted.
+            Of shape `(pairs,)`, whether each pair is accepted.
 
         Raises:
-            ValueError: If the embeddings record another encoder, or record none and look like another's.
+            ValueError: If the embeddings record another encoder, or record none and look like another encoder's.
         """
         chosen = self._rule(far, confidence, rule, probe_in_calibration)
         trials = self._trials(probes, references, groups, encoder, batch_size)
@@ -234,9 +243,20 @@ class Verifier(Deployed):
         encoder: Any = None,
         batch_size: int = 32,
     ) -> Evidence:
-        """Each pair's score, rank, p-value and hub load; and, with a FAR given or stored, its decision and why.
+        """Return each pair's score, rank, p-value and hub load and, given a FAR, the decision of `verify` and why.
 
-        It takes the arguments of `verify`, and decides as that does.
+        Args:
+            probes: Embeddings of shape `(pairs, width)`, what `load_embeddings` returns or, with `encoder`, a list of
+                paths, images or texts.
+            references: Each probe's reference, in the same form. With templates, a raw reference is a list of samples.
+            far: The false-accept rate to keep, by default the remembered one. Without any, no decision is made.
+            confidence: Keep the FAR for this one calibration set with this probability. By default, the remembered one.
+            probe_in_calibration: Keep the FAR even if the probe's identity is a calibration identity.
+            rule: `cove` or `cove_capped`. With a confidence, the default is the remembered rule or else `cove_capped`.
+            groups: If it was calibrated `per_group`, a pair: the groups of the probes, and those of the references.
+            encoder: For raw inputs, the `Encoder` that calibrated it, which is checked. A pair is then rejected if an
+                input is blank, or if its inputs differ but get the same embedding.
+            batch_size: How many inputs the encoder takes at once.
         """
         remembered = self.promise and self.promise.far
         deciding = probe_in_calibration or any(each is not None for each in (remembered, far, confidence, rule))
@@ -247,11 +267,23 @@ class Verifier(Deployed):
         return gather_evidence(self._cells, trials, chosen)
 
     def rank(self, probes: Any, references: Any, *, groups: Any = None) -> Tensor:
-        """For embeddings of shape `(pairs, width)`, each pair's place among all that it makes with calibration."""
+        """Return each pair's rank by score among all pairs of its two samples and the calibration set. The best is 1.
+
+        Args:
+            probes: Embeddings of shape `(pairs, width)`.
+            references: Each probe's reference, of the same shape.
+            groups: If it was calibrated `per_group`, a pair: the groups of the probes, and those of the references.
+        """
         return self._ranks(probes, references, groups)[0]
 
     def p_value(self, probes: Any, references: Any, *, groups: Any = None) -> Tensor:
-        """For embeddings of shape `(pairs, width)`, the least FAR at which each pair is accepted, in float64."""
+        """Return the lowest FAR at which each pair is accepted, in float64.
+
+        Args:
+            probes: Embeddings of shape `(pairs, width)`.
+            references: Each probe's reference, of the same shape.
+            groups: If it was calibrated `per_group`, a pair: the groups of the probes, and those of the references.
+        """
         ranks, among = self._ranks(probes, references, groups)
         return ranks.double() / among
 
@@ -264,16 +296,20 @@ class Verifier(Deployed):
         rule: str | None = None,
         groups: Sequence[int | str] | None = None,
     ) -> Reach:
-        """Whether it has enough identities for a promise, given as in `verify`, and the level that it then keeps.
+        """Return whether there are enough calibration identities for a FAR, and the FAR that is then kept on average.
 
         Args:
+            far: The false-accept rate to keep, by default the remembered one.
+            confidence: Keep the FAR for this one calibration set with this probability. By default, the remembered one.
+            probe_in_calibration: Keep the FAR even if the probe's identity is a calibration identity.
+            rule: `cove` or `cove_capped`. With a confidence, the default is the remembered rule or else `cove_capped`.
             groups: If it was calibrated `per_group`, the probe's group and the reference's.
         """
         ((pair, _),) = self._cells.split(groups, 1)
         return self._cells.reach(self._rule(far, confidence, rule, probe_in_calibration), pair)
 
     def template(self, samples: Any) -> Tensor:
-        """References pooled as in calibration, of shape `(templates, width)`.
+        """Average samples into references as calibration did, of shape `(templates, width)`.
 
         Args:
             samples: The `template_size` embeddings of one identity, or `(templates, template_size, width)` for several.
@@ -306,16 +342,22 @@ class Verifier(Deployed):
         rule: str | None = None,
         seed: int = 0,
     ) -> auditing.Audit:
-        """The FAR and TAR that this verifier has on new, labelled identities, with 95% intervals.
+        """Measure this verifier's FAR and TAR on new, labelled identities, with 95% intervals.
 
-        Identities of calibration or of the cohort are left out, with a warning. If the verifier was calibrated
-        `per_group`, each group and pair of groups is judged too.
+        Calibration and cohort identities are left out, with a warning. If the verifier was calibrated `per_group`, each
+        group and each pair of groups is judged too.
 
         Args:
-            embeddings: Single samples of shape `(samples, width)`, since templates are pooled here; or what
+            embeddings: Single samples of shape `(samples, width)`, since templates are made here; or what
                 `load_embeddings` returns, which brings its own labels.
-            identities, sample_ids, sides, sessions, groups: A label for each row, as in `evaluate`.
-            far, confidence, rule: The promise to judge. What is not given stays as remembered.
+            identities: An integer or string for each row.
+            sample_ids: An id for each row. Rows of one identity that share an id count once.
+            sides: `probe` or `reference` for each row, if calibration had sides.
+            sessions: A camera or recording for each row. Two samples of one session make no genuine trial.
+            groups: A group for each row, if it was calibrated `per_group`.
+            far: The false-accept rate to keep, by default the remembered one.
+            confidence: Keep the FAR for this one calibration set with this probability. By default, the remembered one.
+            rule: `cove` or `cove_capped`. With a confidence, the default is the remembered rule or else `cove_capped`.
             seed: Picks the templates, and the samples where there are too many.
         """
         chosen = self._rule(far, confidence, rule)
@@ -346,26 +388,34 @@ class Verifier(Deployed):
     def cosine_threshold(
         self, *, far: float | None = None, confidence: float | None = None, groups: Sequence[int | str] | None = None
     ) -> float:
-        """A fixed threshold for a vector database: accepting cosines strictly above it keeps the FAR.
+        """Return a fixed threshold for a vector database: accepting cosines strictly above it keeps the FAR.
 
-        It warns if the threshold rests on so few calibration pairs that it is a matter of luck.
+        It warns if the threshold depends on so few calibration pairs that it is a matter of luck.
 
         Args:
-            far, confidence: The promise to keep. What is not given stays as remembered.
-            groups: If it was calibrated `per_group`, the probe's group and the reference's. Each pair has its own.
+            far: The false-accept rate to keep, by default the remembered one.
+            confidence: Keep the FAR for this one calibration set with this probability. By default, the remembered one.
+            groups: If it was calibrated `per_group`, the probe's group and the reference's. Each pair of groups has its
+                own threshold.
 
         Raises:
-            ValueError: With the number of identities needed, if there are too few. It is far more than COVE's.
-                And always under the whitened score, whose map no threshold can stand in for.
+            ValueError: If there are too few calibration identities, since a threshold needs far more than `verify`. And
+                always under the whitened score, which no cosine threshold can replace.
         """
         ((pair, _),) = self._cells.split(groups, 1)
         return threshold.cosine_threshold(self._cells.set_of(pair).units, self._rule(far, confidence, None).guarantee)
 
     def shift_test(self, embeddings: Any, identities: Any = None, *, sides: Any = None, seed: int = 0) -> float:
-        """Test some new identities, given as in `audit`, for heavier impostor tails than those of calibration.
+        """Test whether new identities have more high impostor scores than the calibration identities.
+
+        Args:
+            embeddings: Of shape `(samples, width)`; or what `load_embeddings` returns, which brings its own labels.
+            identities: An integer or string for each row.
+            sides: `probe` or `reference` for each row, if calibration had sides.
+            seed: Picks one sample of each identity, and the test's permutations.
 
         Returns:
-            A p-value, which is small if they have them. A large one certifies nothing.
+            A p-value, which is small if they have. A large one does not show that the guarantee holds.
         """
         if self.groups:
             raise ValueError(
@@ -387,6 +437,7 @@ class Verifier(Deployed):
         """Write the verifier into a folder, whole or not at all, and return the folder.
 
         Args:
+            folder: Where to write. It is created if it does not exist.
             with_roles: Also write identities.csv, with the role and identity of each sample that `from_samples` had.
         """
         contents = VERIFIER.pack(*self._stored())
@@ -464,7 +515,7 @@ class Verifier(Deployed):
         if variant and (self.groups or self.two_sided):
             other = "per_group" if self.groups else "template_size" if self.template_size else "sides"
             raise ValueError(options.no_proof("probe_in_calibration", other))
-        return rule_asked(self.promise, far, confidence, rule, variant)
+        return rule_for_call(self.promise, far, confidence, rule, variant)
 
     def _trials(self, probes: Any, references: Any, groups: Any, encoder: Any, batch_size: int) -> Trials:
         if encoder is None:
@@ -481,7 +532,7 @@ class Verifier(Deployed):
         return Trials(left, right, groups, self._cells, "cpu", inputs.objections())
 
     def _trials_of_embeddings(self, probes: Any, references: Any, groups: Any, *, deciding: bool) -> Trials:
-        """Foreign pairs that score low get a true rank. A `deciding` call refuses them too, or it would reject all."""
+        """Check pairs of embeddings. When `deciding`, another encoder's are refused even if they all score low."""
         are_checked = [self._check_origin(probes), self._check_origin(references)]
         arguments.require_prompt(probes, PROBE)
         arguments.require_prompt(references, REFERENCE)
@@ -500,7 +551,7 @@ class Verifier(Deployed):
         return Footprint(self._calibration.vectors, has_groups=bool(self.groups))
 
     def _ranks(self, probes: Any, references: Any, groups: Any) -> Tensor:
-        """Each trial's rank, and in a second row among how many pairs."""
+        """Return two rows: each trial's rank, and the number of pairs that it was ranked among."""
         trials = self._trials_of_embeddings(probes, references, groups, deciding=False)
         found = np.empty((2, len(trials)), dtype=np.int64)
         for pair, in_cell in trials.by_cell:
