@@ -69,7 +69,7 @@ class KeptTable:
         return cls(str(path), files.sha256_of(path), ids, texts, columns, has_id_column)
 
     def cells(self, rows: Sequence[int], prefix: str = "") -> Columns:
-        """The ids and the own columns of some rows, under headers that start with `prefix`."""
+        """Return the ids and the user's columns for these rows, under headers that start with `prefix`."""
         ours = {"id": self.ids}
         if self.has_id_column:
             ours = {} if self.ids in self.columns.values() else {"row": self.ids}
@@ -114,7 +114,7 @@ class KeptRows:
         return kept
 
     def pair_columns(self, pairs: np.ndarray) -> Columns:
-        """The ids and the own columns of both rows of some pairs."""
+        """Return the ids and the user's columns for both rows of each pair."""
         prefixes = ("probe_", "reference_") if self.tables[1:] else ("first_", "second_")
         return self.tables[0].cells(pairs[:, 0].tolist(), prefixes[0]) | self.tables[-1].cells(
             pairs[:, 1].tolist(), prefixes[1]
@@ -156,7 +156,7 @@ def result_tables(fixed: Commitment, kept: KeptRows, found: MatchList, answers: 
 
 
 def _shown(table: KeptTable, source: Source, rows: list[int]) -> list[dict[str, Any]]:
-    """Some rows as the page shows them."""
+    """Return these rows as the review page shows them."""
     media, columns = previews.media_of(source, sorted(set(rows))), table.cells(rows)
     if not table.has_id_column and table.ids in table.columns.values():
         del columns["id"]  # the user's own column of ids is shown

@@ -30,11 +30,11 @@ IDENTITY_PER_ROW = (
 def fill_caches(
     sources: Mapping[str, Source], options: Preparation, stored: Deployed | None = None, **sides: str | None
 ) -> dict[str, Callable[[], Source]]:
-    """Embed what the cache lacks, on every rank. Returns a function for each role, by which the first loads it.
+    """Embed what the cache lacks, on every rank. Return, by role, a function that loads the embedded source.
 
     Args:
         stored: The verifier or gallery whose encoder must be used.
-        sides: For some roles, the side of all their samples.
+        sides: By role, the side of all its samples, where that is known.
     """
     loaders: dict[str, Callable[[], Source]] = {role: partial(copy, source) for role, source in sources.items()}
     raw = {role: source for role, source in sources.items() if not source.is_embedded}
@@ -86,7 +86,7 @@ def recorded_encoder(description: Mapping[str, Any] | None, named: Model | Verif
 
 
 def chosen_options(model: Model) -> list[str]:
-    """Those of the options that a recorded encoder decides which were given all the same."""
+    """Return the options that were given although a recorded encoder fixes them."""
     return [name for name in RECORDED if getattr(model, name) != getattr(Model, name)]
 
 

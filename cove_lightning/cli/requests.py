@@ -121,7 +121,7 @@ class Run(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Calibrating(Options):
-    """The making of a verifier."""
+    """The options of `cove calibrate`."""
 
     data: str | None = copy_of(Run, "data", _SOURCES)
     output: str = option("cove-verifier", "the folder to write to")
@@ -147,7 +147,7 @@ class Calibrating(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Verifying(Options):
-    """Some pairs to decide with a saved verifier."""
+    """The options of `cove verify`."""
 
     samples: tuple[str, ...] | None = option(
         None,
@@ -188,7 +188,7 @@ RECORDED = tuple(each.name for each in fields(Model) if each.name not in ("encod
 
 @dataclass(frozen=True, kw_only=True)
 class Auditing(Options):
-    """New, labelled data on which to measure a saved verifier."""
+    """The options of `cove audit`."""
 
     verifier: str = copy_of(Verifying, "verifier")
     data: str = copy_of(Calibrating, "data", required=True)
@@ -210,7 +210,7 @@ _OF_IDENTITIES = ("identity_column", "identity_depth", "ignore_identities", "pap
 
 @dataclass(frozen=True, kw_only=True)
 class Enrolling(Options):
-    """The making of a gallery, or a change to a saved one."""
+    """The options of `cove enroll`, which makes a gallery or changes a saved one."""
 
     data: str | None = option(None, "what to enrol: a folder, a table with identities or ids, or saved embeddings")
     output: str = option("cove-gallery", "the gallery's folder")
@@ -242,7 +242,7 @@ class Enrolling(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Searching(Options):
-    """Some probes to look up in a saved gallery."""
+    """The options of `cove search`."""
 
     gallery: str = copy_of(Verifying, "verifier")
     data: str = option(None, "the probes: a folder, a table or saved embeddings", required=True)
@@ -279,7 +279,7 @@ class MatchJob(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Exporting(Options):
-    """Some data to save as embeddings."""
+    """The options of `cove embed`."""
 
     data: str = copy_of(Calibrating, "data", required=True)
     output: str = option("cove-embeddings.npz", "the npz file to write")

@@ -154,7 +154,7 @@ def _print_decisions(columns: Mapping[str, list[Any]], output: Path | None, *, a
 
 @dataclass(frozen=True)
 class AskedPairs:
-    """Some pairs as they were written.
+    """The pairs to decide, as the user wrote them.
 
     Attributes:
         samples: A column of probes, and then one of references or one for each sample of a template.

@@ -127,7 +127,7 @@ class Choices(Options):
 
     @property
     def limits(self) -> dict[str, int]:
-        """Those limits for a quick look that are set."""
+        """The values of `max_identities` and `max_per_identity`, where they are set."""
         limits = {"max_identities": self.max_identities, "max_per_identity": self.max_per_identity}
         return {name: value for name, value in limits.items() if value is not None}
 

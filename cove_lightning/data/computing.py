@@ -99,7 +99,7 @@ def _under_prompt(source: Source, encoder: Encoder, side: str, machine: Machine)
 def _fill(
     source: Source, samples: Any, parts: list[_Prompted], machine: Machine, skip: bool
 ) -> tuple[list[str | None], dict[int, str]]:
-    """Hash the samples and embed those that are not cached. Returns the hashes, and why some rows cannot be read."""
+    """Embed the samples that are not cached. Return each sample's hash, and why each unreadable row failed."""
     hashes = list(schema.content_hashes(samples))
     absent = "it is missing, or is not UTF-8 text" if "text" in samples.features else "the file is missing or locked"
     reasons = {row: absent for row, digest in enumerate(hashes) if digest is None}

@@ -32,7 +32,7 @@ _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 
 
 def are_unpacked(names: Sequence[str]) -> bool:
-    """Whether some files are images or clips and their listings, and so need no help from `datasets`."""
+    """Whether all the files are images, clips or their listings, and so need no help from `datasets`."""
     return all(_is_media(name) or PurePosixPath(name).name in _LISTINGS for name in names)
 
 

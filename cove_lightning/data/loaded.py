@@ -175,7 +175,7 @@ def require_npz(path: str | os.PathLike[str]) -> Path:
 
 
 def some_rows(saved: Mapping[str, Any], rows: Sequence[int]) -> dict[str, Any]:
-    """Some rows of embeddings and their labels. `Embeddings` keep their doubts and the record of their encoder."""
+    """Select rows of embeddings and their labels. `Embeddings` keep their doubts and their encoder's description."""
     columns = {name: taken(each if hasattr(each, "ndim") else list(each), rows) for name, each in saved.items()}
     if not isinstance(saved, Embeddings):
         return columns

@@ -165,7 +165,7 @@ def _with_transform_of(given: Any, dataset: Any) -> Any:
 
 
 def _transformed(transform: Callable[[Any], Any], rows: Mapping[str, Any]) -> dict[str, Any]:
-    """Some rows after a transform, with the labels that it left out."""
+    """Apply a transform to rows, and put back the labels that it left out."""
     changed = transform(dict(rows))
     for modality in set(options.MODALITIES).intersection(rows):
         is_input = not any(isinstance(each, torch.Tensor | np.ndarray) for each in changed.get(modality, ()))

@@ -16,7 +16,7 @@ PREVIEW_CHARACTERS = 200
 
 
 def previews(source: Source, named: set[tuple[str, str]]) -> dict[str, dict[str, str]]:
-    """The `previews` field of a report, for some samples by identity and id."""
+    """Return the `previews` field of a report, for the samples that are `named` by identity and id."""
     labels = list(zip(source.labels["identities"], source.counted_labels["sample_ids"], strict=True))
     is_reference = [side == REFERENCE for side in source.labels.get("sides", [None] * len(source))]
     places = sorted((place for place, label in enumerate(labels) if label in named), key=is_reference.__getitem__)
@@ -33,7 +33,7 @@ def previews(source: Source, named: set[tuple[str, str]]) -> dict[str, dict[str,
 
 
 def media_of(source: Source, rows: Sequence[int]) -> dict[int, str]:
-    """For a person to judge some rows by, each one's picture or the start of its clip as a data URL."""
+    """Return each row's picture, or the start of its clip, as a data URL for the review page."""
     if source.dataset is None or "text" in source.dataset.column_names:
         return {}
     found = {}

@@ -136,7 +136,7 @@ def _is_labelled_table(path: Path, choices: Choices) -> bool:
 def _read_other(
     name: str | os.PathLike[str], path: Path, choices: Choices, naming: Naming, embedded: bool | None
 ) -> Source:
-    """All but a file of arrays. Some readers bring `datasets` or matplotlib, and are imported only for their turn."""
+    """Read any source but a file of arrays. Readers that need `datasets` or matplotlib are imported on use."""
     # A name wins over a folder, so that a command means the same in every directory.
     if name == GLYPHS:
         from cove_lightning.data.glyphs import read_glyphs

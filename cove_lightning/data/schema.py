@@ -73,7 +73,7 @@ def make_dataset(
 
 
 def from_files(modality: str, paths: Iterable[str | PurePath]) -> list[str | None]:
-    """The input column for some files: their paths, or for text their content, which is None where unreadable."""
+    """Return the input column for files: their paths or, for texts, their content (None if unreadable)."""
     if modality == "text":
         return [_read_text(Path(path)) for path in paths]
     names = list(map(str, paths))

@@ -1,4 +1,4 @@
-"""`Source`: the rows of some data, as samples or as embeddings, with all that is known of them."""
+"""`Source`: the rows of a data set, as samples or as embeddings, with their labels and origin."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -27,7 +27,7 @@ class Source:
         labels: The identities and other labels that it has, named as the arguments of `evaluate`.
         names: For each row, what leads the user to it: its id or path, or else its place in the file.
         ids: For each row, what a table of matches or a trial list calls it, if anything does.
-        counted_ids: If some images or clips are copies of each other, sample ids under which those count once.
+        counted_ids: Sample ids in which copies of an image or clip share one id. It is empty without copies.
         columns, files: For a table of probes, the user's own columns and the files that it lists.
         embeddings, encoder, doubts: Once it is embedded, the matrix, the encoder's description and each row's doubts.
         has_warned: Whether the doubts have been given as warnings.
@@ -68,7 +68,7 @@ class Source:
         return self.labels | ({"sample_ids": list(self.counted_ids)} if self.counted_ids else {})
 
     def take(self, rows: Sequence[int]) -> "Source":
-        """Some of its rows, given in ascending order."""
+        """Return a source with only these rows, which are given in ascending order."""
         if len(rows) == len(self):
             return self
         by_row = ("names", "ids", "counted_ids", "doubts", "embeddings")
@@ -81,20 +81,20 @@ class Source:
         )
 
     def with_labels(self, **labels: Sequence[str]) -> "Source":
-        """The same rows with other or further labels."""
+        """Return a copy with these columns of labels added or replaced."""
         return replace(self, labels=self.labels | {name: list(column) for name, column in labels.items()})
 
     def with_identity_per_row(self) -> "Source":
-        """The same rows, each as an identity unlike any of another source. Rows that share an id stay one."""
+        """Return a copy in which each row is an identity, named after this source. Rows that share an id stay one."""
         return self.with_labels(identities=[f"{name} in {Path(self.name).name}" for name in self.ids or self.names])
 
     def without_references(self) -> "Source":
-        """Its probes, or all its rows if it has no sides."""
+        """Return only the probes, or all the rows if there are no sides."""
         sides = self.labels.get("sides")
         return self.take([row for row in range(len(self)) if not sides or sides[row] != REFERENCE])
 
     def embedded_as(self, readable: "Source") -> "Source":
-        """All its rows, with the embeddings of its `readable` part. The others get zeros, and the cause as a doubt."""
+        """Return all rows with the embeddings of the `readable` ones. Others get zeros, and the cause as a doubt."""
         if len(readable) == len(self):
             return readable
         embeddings = readable.embeddings.new_zeros((len(self), readable.embeddings.shape[1]))
@@ -105,13 +105,13 @@ class Source:
         return replace(self, embeddings=embeddings, encoder=readable.encoder, doubts=own)
 
     def with_stand_ins(self, width: int = STAND_IN_WIDTH) -> "Source":
-        """Its labels on made-up embeddings, so that what those alone decide is refused before any long work."""
+        """Return a copy with made-up embeddings, so that faults in the labels show before any long work."""
         made_up = hashing.generator("stand-ins", self.name).random((len(self), width), dtype=np.float32) + 1
         return replace(self, embeddings=made_up, encoder=None, doubts=())
 
 
 def taken(column: Any, rows: Sequence[int]) -> Any:
-    """Some rows of a matrix or of a list. A column that is None or empty stays so."""
+    """Select rows of a matrix or a list. A column that is None or empty is returned as it is."""
     if isinstance(column, np.ndarray | Tensor):
         return column[list(rows)]
     return [column[row] for row in rows] if column is not None and len(column) else column

@@ -40,7 +40,7 @@ def doubts_of(given: Any) -> Sequence[Sequence[str]]:
 
 
 def common_encoder(encoder: Any, *, check_overlap: bool = True, **given: Any) -> dict[str, Any] | None:
-    """The description of `encoder`, or else the one that some arguments record. All that are known must agree.
+    """Return the description of `encoder`, or else the one that the arguments record. All must agree.
 
     Args:
         check_overlap: Keep the hashes of the identities that trained the encoder.

@@ -59,7 +59,7 @@ class Cohort:
     def stored_in(
         cls, tensors: Mapping[str, Tensor], probes: int | None, identities: frozenset[str] | None = frozenset()
     ) -> "Cohort | None":
-        """The cohort among some stored tensors, if their score has one."""
+        """Return the cohort among the stored tensors, or None if their score has none."""
         return (
             cls(tensors["cohort"], probes, identities, Whitening.from_tensors(tensors)) if "cohort" in tensors else None
         )
@@ -90,7 +90,7 @@ class Cohort:
 
 
 def require_other_rows(cohort: Tensor, scored: Tensor, name: str, describe: Callable[[int], object] = str) -> None:
-    """Refuse a cohort that holds some of the quantised rows of the argument `name`, under whatever names."""
+    """Refuse a cohort that holds any quantised row of the argument `name`, whatever its label."""
     if len(shared := np.flatnonzero(exact.are_among(scored, cohort))):
         raise ValueError(
             f"{len(shared):,} rows of {name} are in the cohort too, such as row {describe(int(shared[0]))}. That voids "

@@ -60,13 +60,13 @@ class Footprint:
         self._neighbour_cosine = max(LEAST_NEIGHBOUR_COSINE, float(np.quantile(cosines.max(axis=1), 0.1)))
 
     def foreign_samples(self, samples: Tensor, every_unit: Iterable[Tensor], fewest: int = 1) -> bool:
-        """Whether most of some embeddings are novel and the `fewest` are distinct, or they are an unusual crowd."""
+        """Whether most embeddings are novel and at least `fewest` are distinct, or they are unusually close."""
         if self._is_idle or self._limit == np.inf:
             return False
         return self._are_novel(_tested(samples), every_unit, fewest) or self.is_crowd(samples)
 
     def foreign_side(self, side: Tensor, every_unit: Iterable[Tensor]) -> bool:
-        """Whether the probes or the references of some pairs are many novel rows."""
+        """Whether one side of the pairs has many distinct rows, most of them novel."""
         return not self._is_idle and len(side) >= MANY_ROWS and self._are_novel(_tested(side), every_unit, MANY_ROWS)
 
     def foreign_pairs(self, probes: Tensor, references: Tensor, every_unit: Iterable[Tensor]) -> bool:
@@ -124,7 +124,7 @@ def _tested(matrix: Tensor) -> np.ndarray:
 
 
 def _unit_length(rows: np.ndarray) -> np.ndarray:
-    """In float64, without the rows that have no direction."""
+    """Return the rows at unit length in float64, without those that are zero or not finite."""
     lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
     usable = (lengths > 0) & (lengths < np.inf)
     return np.asarray(rows[usable] / lengths[usable, None])

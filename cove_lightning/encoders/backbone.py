@@ -92,7 +92,7 @@ class Backbone(nn.Module):
         weights.remember(self, vars(self).pop("_record", TrainingRecord()))
 
     def of_side(self, side: str) -> "Backbone":
-        """The same weights, with one side's prompt for every text."""
+        """Return a view that shares the weights, and puts one side's prompt before every text."""
         view, prompt = copy(self), getattr(self.recipe, f"{side}_prompt")
         view.steps, view.side_steps = self.side_steps[side], {}
         view.recipe = replace(self.recipe, prompt=prompt or None, probe_prompt=None, reference_prompt=None)

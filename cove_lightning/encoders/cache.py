@@ -94,7 +94,7 @@ class EmbeddingCache:
         files.write_files(self.make_folder(), {f"{checksum}.safetensors": content})
 
     def add_doubts(self, hashes: Sequence[str], doubts: Sequence[Collection[str]]) -> None:
-        """Keep the doubts of some inputs, for runs that do not decode them. Call it before `add`."""
+        """Store the doubts about these inputs, for runs that do not decode them. Call it before `add`."""
         if doubted := {digest: sorted(own) for digest, own in zip(hashes, doubts, strict=True) if own}:
             content = json.dumps(doubted).encode()
             files.write_files(self.make_folder(), {f"{_short_hash(content)}.flags": content})

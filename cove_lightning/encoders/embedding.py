@@ -155,7 +155,7 @@ class _Stopping(Callback):
 def fill_cache(
     cache: EmbeddingCache, encoder: Encoder, samples: Any, known: Sequence[tuple[str, str | None]], machine: Machine
 ) -> dict[str, str]:
-    """Embed the samples that have a hash and are not cached. Returns, by hash, why some could not be read.
+    """Embed the samples that have a hash and are not cached. Return why each unreadable one failed, by hash.
 
     Args:
         samples: A data set of undecoded inputs.

@@ -101,7 +101,7 @@ def fixed_inputs(recipe: Recipe) -> Iterator[Any]:
 
 
 def _buffers_hash(backbone: Backbone) -> str:
-    """Of the integers and booleans in a model's state, which the hash of its weights leaves out."""
+    """Return a hash of the integers and booleans in a model's state, which the hash of its weights leaves out."""
     digests = sorted(
         sha256(each.cpu().long().contiguous().numpy().tobytes()).digest()
         for name, each in backbone.state_dict().items()

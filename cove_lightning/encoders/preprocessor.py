@@ -32,7 +32,7 @@ _MOST_TRIAL_ASPECT = 8
 
 
 class UnreadableError(ValueError):
-    """Some inputs cannot be decoded, or the transform refuses them.
+    """One or more inputs cannot be decoded, or the transform refuses them.
 
     Attributes:
         lines: A message for each of them, which names it.

@@ -90,7 +90,7 @@ class Request(EncoderOptions):
             )
 
     def mends(self, fault: str) -> bool:
-        """Note a fault of loading 1, and say whether to correct it. The correction must show in the recipe."""
+        """Record a fault of loading 1, and return whether to correct it. The correction must show in the recipe."""
         self.faults.append(fault)
         return self.released is None
 
@@ -130,7 +130,7 @@ class Request(EncoderOptions):
             raise ValueError(f"Leave `{given[0]}` out: {self.location} {because}.")
 
     def prompts(self, text_of: Callable[[str | None], str | None] = lambda asked: asked) -> dict[str, Any]:
-        """The recipe's `prompt`, or else those of both sides if they differ. A side without one has the empty text.
+        """The recipe's `prompt`, or else those of both sides if they differ. A side without one has the empty string.
 
         Args:
             text_of: Looks up a model's own prompts by name, and its default one by None.

@@ -108,7 +108,7 @@ def push(
     Args:
         edit_card: From the present card and the repository's URL to the new card.
         replaces: A pattern for files of an earlier push, which are deleted unless they are sent again.
-        inspect: For some paths, a function that is shown the file which this push is about to replace.
+        inspect: By path, a function that checks the file which this push is about to replace.
         confidential: The files are not for everyone, so `private` also refuses a repository that is public already.
     """
     api = HfApi(token=token)

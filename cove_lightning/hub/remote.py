@@ -102,6 +102,6 @@ def refusal_behind(error: BaseException, page: str = "its page") -> str | None:
 
 
 def _in_its_words(error: BaseException) -> str:
-    """The Hub's own reason, to follow a clause, or the empty text. It is one line, whatever the server sent."""
+    """The Hub's own reason, to follow a clause, or the empty string. It is one line, whatever the server sent."""
     words = " ".join(str(getattr(error, "server_message", None) or "").split())
     return f', and it says "{words[:_LONGEST_REASON].rstrip(".")}"' if words else ""

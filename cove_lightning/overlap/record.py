@@ -75,7 +75,7 @@ class Overlap:
 
 
 class Gap(StrEnum):
-    """Why a record may lack some training identities. Such a record can show an overlap, but never rule one out."""
+    """Why a record may lack training identities. Such a record can show an overlap, but never rule one out."""
 
     UNLABELLED = "unlabelled"
     OTHER_PROCESSES = "other_processes"
@@ -90,7 +90,7 @@ _REASONS: dict[str, str] = {
 
 
 class Counting(IntEnum):
-    """Whether some labels count from 0 or 1, as those of a split that is numbered by itself do."""
+    """Whether a set of labels counts from 0 or 1, as those of a separately numbered split do."""
 
     NO = 0
     MAYBE = 1  # they could be a random part of such labels
@@ -130,7 +130,7 @@ class HashedLabels:
 
 @dataclass(frozen=True)
 class TrainingRecord:
-    """What is known of the runs that trained some weights. It is false if nothing is."""
+    """The hashed identities of the runs that trained a set of weights. It is false if nothing is known."""
 
     parts: tuple[HashedLabels, ...] = ()
     gaps: tuple[str, ...] = ()
@@ -186,7 +186,7 @@ class TrainingRecord:
         return {ENTRY: msgspec.to_builtins(self)} if self else {}
 
     def overlap(self, identities: Iterable[str]) -> Overlap:
-        """Look up some identities by their labels."""
+        """Look up identities by their labels."""
         labels = set(identities)
         by_kind = _by_kind(labels) if self.parts else {}
         trained, reasons = self._count(TRAINED, by_kind)
@@ -202,7 +202,7 @@ class TrainingRecord:
         )
 
     def _count(self, role: str, by_kind: Mapping[str, list[str]]) -> tuple[int | None, list[str]]:
-        """Count the labels that had a role, or None if nobody had it. Also say why some hashes could not be used."""
+        """Count the labels that had a role, or None if nobody had it. Also return why any hashes were unusable."""
         parts = [part for part in self.parts if part.role == role]
         found: set[str] = set()
         reasons = []
@@ -223,7 +223,7 @@ class TrainingRecord:
 
 
 def look_up(description: Mapping[str, Any] | None, identities: Iterable[str]) -> Overlap:
-    """Look up some identities in the training record of a described encoder."""
+    """Look up identities in the training record of an encoder's description."""
     overlap = TrainingRecord.within(description).overlap(identities)
     return overlap if description else replace(overlap, reason="the encoder of these embeddings is not known")
 

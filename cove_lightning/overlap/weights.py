@@ -98,7 +98,7 @@ def _after_loading(module: nn.Module, _: Any) -> None:
 
 
 def _valid_histories(module: nn.Module) -> dict[nn.Module, _History]:
-    """The histories that still describe their layers. A reset can miss some layers, so most values must stay."""
+    """Return the histories that still describe their layers, or none if most weights have changed, as in a reset."""
     known = {layer: weight for layer, weight in _layers(module) if layer in _HISTORIES}
     kept = [layer for layer, weight in known.items() if _HISTORIES[layer].describes(weight)]
     if 2 * sum(known[layer].numel() for layer in kept) < sum(weight.numel() for weight in known.values()):

@@ -48,7 +48,7 @@ def write_file(path: Path, content: bytes) -> None:
 
 
 def require_file(path: Path, inputs: Iterable[str | os.PathLike[str] | None] = ()) -> None:
-    """Refuse, before any long work, a place where `write_file` cannot write, or would replace one of some `inputs`."""
+    """Refuse, before any long work, a place where `write_file` cannot write, or would replace one of the `inputs`."""
     for each in map(Path.expanduser, map(Path, filter(None, inputs))) if path.is_file() else ():
         if each.is_file() and path.samefile(each):
             raise ValueError(f"`output` would overwrite {each}, which is one of the inputs. Choose another file.")

@@ -41,7 +41,7 @@ class CalibrationScores:
 
     @property
     def shortfall(self) -> str:
-        """Why nothing is matched, or the empty text."""
+        """Why nothing is matched, or the empty string."""
         return shortfall(self.rule, len(self.samples))
 
     def p_values(self, scores: np.ndarray) -> np.ndarray:
@@ -50,7 +50,7 @@ class CalibrationScores:
 
 
 def require_strangers(confidence: float | None, calibrating: Iterable[str], enrolled: Iterable[str]) -> None:
-    """Refuse a confidence unless some of the calibrating identities are not enrolled."""
+    """Refuse a confidence unless at least one calibration identity is not enrolled."""
     if confidence is not None and not set(calibrating) - set(enrolled):
         raise ValueError(
             "A gallery's `confidence` is proved only for strangers. Give identities that are not enrolled as "
@@ -111,7 +111,7 @@ def scored(
 
 
 def shortfall(rule: SearchRule, size: int) -> str:
-    """Why a rule matches nothing with `size` calibration scores, or the empty text if it does match."""
+    """Why a rule matches nothing with `size` calibration scores, or the empty string if it does match."""
     if rule.depth(size):
         return ""
     at = "" if rule.confidence is None else f" at confidence {rule.confidence:g}"

@@ -53,7 +53,7 @@ class Contents:
         return [name for roster in self._rosters for name in roster.names]
 
     def one_of_each(self, most: int) -> Tensor:
-        """One unit of each of some identities, of which up to half give a calibration sample."""
+        """Return one sample each for `most` enrolled identities, and for half as many calibration identities."""
         references = self.enrolled.lowest(most)
         if self.given is None:
             return references.units.vectors
@@ -66,7 +66,7 @@ class Contents:
         return (part.units.vectors for roster in self._rosters for part in roster.parts)
 
     def label_doubts(self, newcomers: Collection[str], others: Collection[str]) -> list[str]:
-        """`check_identities` of some new names, beside those that are here and some `others`.
+        """Run `check_identities` on new names, together with the gallery's names and the `others`.
 
         Only names that may be other spellings of the new ones are looked at, so that one `add` stays cheap.
         """
@@ -94,7 +94,7 @@ class Contents:
         return keys
 
     def with_samples(self, units: Units, names: Sequence[str]) -> "Contents":
-        """These contents with some more enrolled samples, given each one's name."""
+        """Return the contents with these samples enrolled, each under its name."""
         added = Part.of(units, hashing.identity_keys(names, self.seed))
         return self._recalibrated(self.enrolled.with_samples(added, names), self.given, [added])
 
@@ -104,7 +104,7 @@ class Contents:
         return bool(self.calibrated.depth) and not isinstance(self.calibrated.rule, Strangers)
 
     def with_searched(self, names: Collection[str]) -> "Contents":
-        """These contents, of whose identities a search may have picked some more, if the FPIR survives that.
+        """Return the contents with these names marked as picked by a search, or refuse if that would break the FPIR.
 
         Enrolling only probes that found no match hides close pairs from every calibration but that on strangers.
         """
@@ -132,12 +132,12 @@ class Contents:
             )
 
     def without(self, keys: np.ndarray) -> "Contents":
-        """These contents less some identities and their calibration samples."""
+        """Return the contents without these identities and their calibration samples."""
         rest = self._recalibrated(self.enrolled.without(keys), self.given and self.given.without(keys))
         return replace(rest, searched=self.searched - self._enrolled_among(keys))
 
     def merged(self, keys: np.ndarray, name: str) -> "Contents":
-        """These contents with all the samples of some identities, and of the one called `name`, under that name."""
+        """Return the contents with all the samples of these identities moved to the identity `name`."""
         key = hashing.identity_keys([name], self.seed)
         keys = np.r_[keys, key]
         rest = self.without(keys)

@@ -441,7 +441,7 @@ class Gallery(Deployed):
         return roster
 
     def _add(self, rows: Rows, *, is_checked: bool, unsearched: bool) -> None:
-        """Enrol some rows, which are tested for another encoder unless their record of it `is_checked`."""
+        """Enrol rows. Unless their encoder `is_checked` already, test whether they look like another encoder's."""
         with self._changing:
             before = self._contents
             _require_room(before.enrolled.samples + len(rows))

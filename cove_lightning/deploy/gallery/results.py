@@ -57,7 +57,7 @@ class Found:
         p_values: The lowest mean FPIR at which the best candidate would be a match. NaN if it was not searched.
         candidates: The nearest identities, best first. Only a match carries the guarantee.
         tied: Whether another identity has the same best score, so that the match was picked at random.
-        reasons: Why there is no match, or a doubt about one, such as a text that was cut. Otherwise the empty text.
+        reasons: Why there is no match, or a doubt about one, such as a text that was cut. Otherwise the empty string.
     """
 
     identities: list[str | None]
@@ -80,7 +80,7 @@ class Probes:
     def vetted(
         cls, vectors: Tensor, score: Score, found: Sequence[Sequence[str]], places: Sequence[int], count: int
     ) -> "Probes":
-        """Of `count` probes, those at `places` could be read, and have these vectors and doubts."""
+        """Keep the probes that can be searched. Of `count` probes, `vectors` and `found` describe those at `places`."""
         notes, usable = [UNREADABLE] * count, []
         for row, (place, lacks_direction) in enumerate(zip(places, score.lacks_direction(vectors), strict=True)):
             own = found[row] if found else ()

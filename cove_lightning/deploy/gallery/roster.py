@@ -22,7 +22,7 @@ FEW_PROBES, MOST_WIDENED_VALUES = 8, 1 << 23
 
 @dataclass(frozen=True)
 class Part:
-    """Some samples, each with its identity's key and a ticket by which one sample of an identity is picked."""
+    """A block of samples, each with its identity's key and a hash by which one sample of an identity is picked."""
 
     units: Units
     owners: np.ndarray
@@ -52,12 +52,12 @@ class Part:
 
     @cached_property
     def searchable(self) -> References:
-        """With codes, which take half as much memory again. So they are kept only once the gallery is searched."""
+        """The samples with their int8 codes, which take 50% more memory and so are made at the first search."""
         return References(self.units, self.owners, codes_for(self.units))
 
     @cached_property
     def widened(self) -> References:
-        """In float32, which takes twice as much memory again."""
+        """The samples as a float32 copy, which takes twice their memory."""
         return References(self.units.to_float(), self.owners)
 
     def one_of_each(self) -> "Part":
@@ -96,7 +96,7 @@ class Roster:
         return (part.widened if is_small and probes <= FEW_PROBES else part.searchable for part in self.parts)
 
     def has(self, keys: np.ndarray) -> np.ndarray:
-        """Which of some keys are here."""
+        """Return whether each key is in the roster."""
         return np.searchsorted(self.keys, keys, side="right") > np.searchsorted(self.keys, keys)
 
     def names_of(self, keys: np.ndarray) -> np.ndarray:
@@ -104,7 +104,7 @@ class Roster:
         return self.names[np.searchsorted(self.keys, keys)]
 
     def with_samples(self, added: Part, names: Sequence[str]) -> "Roster":
-        """This roster and some more samples, given each one's name."""
+        """Return the roster with these samples added, each under its name."""
         keys, first = np.unique(added.owners, return_index=True)
         is_new = ~self.has(keys)
         places = np.searchsorted(self.keys, keys[is_new])
@@ -120,18 +120,18 @@ class Roster:
         )
 
     def without(self, keys: np.ndarray) -> "Roster":
-        """This roster less some identities."""
+        """Return the roster without these identities."""
         kept = ~np.isin(self.keys, keys)
         gone = (np.isin(part.owners, keys) for part in self.parts)
         parts = [part[np.flatnonzero(~own)] if own.any() else part for part, own in zip(self.parts, gone, strict=True)]
         return Roster(_tidied(parts), self.keys[kept], self.names[kept], self.kin[kept])
 
     def samples_of(self, keys: np.ndarray) -> Units:
-        """All the samples of some identities."""
+        """Return all the samples of these identities."""
         return Part.joined([part[np.flatnonzero(np.isin(part.owners, keys))] for part in self.parts]).units
 
     def with_one_of_each(self, added: Part, names: Sequence[str]) -> "Roster":
-        """This roster and, of some more samples, only the one that each identity would calibrate with."""
+        """Return the roster with one added sample of each identity: the one that would calibrate."""
         chosen = added.one_of_each()
         first = np.unique(added.owners, return_index=True)[1]
         return self.with_samples(chosen, [names[row] for row in first])

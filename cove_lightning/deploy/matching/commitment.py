@@ -30,7 +30,7 @@ class Commitment:
         sample: The places among the proposals of those to review, in the order in which they are shown.
         candidates, candidate_scores: A list for each rank, with the nearest row of that rank for each row of the
             first table, or -1 for one that is left out.
-        left_out: For each table, why some rows are never proposed, by row.
+        left_out: For each table, the rows that are never proposed, each with the reason.
         score, floor: The score's name, and the least score that is proposed.
         next_score: The highest score that the floor kept out, if it kept any out.
         join_ends: For one table, the number of proposals up to the end of each join.
@@ -78,7 +78,7 @@ class Commitment:
         return label_components(pairs[:, 0], pairs[:, 1] + offset, sum(self.rows))
 
     def sealed(self) -> "Commitment":
-        """The same, with the checksum of all its other fields."""
+        """Return a copy whose `sha256` is the checksum of all the other fields."""
         return replace(self, sha256=sha256(replace(self, sha256="").to_json()).hexdigest())
 
     def to_json(self) -> bytes:

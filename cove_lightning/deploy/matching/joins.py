@@ -106,7 +106,7 @@ class Tree:
 
     @classmethod
     def of(cls, units: Units, copies: np.ndarray, parts: Sequence[np.ndarray]) -> "Tree":
-        """Cluster each part of some units, each of which stands for so many equal rows."""
+        """Cluster the units within each part. `copies` is the number of equal rows that each unit stands for."""
         children = [[-1, -1]] * len(units)
         scores = [1.0] * len(units)
         for part in parts:
@@ -141,7 +141,7 @@ class Tree:
         return kept[np.argsort(-merits[kept], kind="stable")], capped_at
 
     def pairs_of(self, joins: np.ndarray, rows_of_unit: Sequence[np.ndarray]) -> np.ndarray:
-        """Return the pairs of rows that some joins propose, in their order, each with its lower row first."""
+        """Return the pairs of rows that these joins propose, in their order, each with its lower row first."""
         groups = dict(enumerate(rows_of_unit))
         found = [np.empty((0, 2), dtype=np.int64)]
         for join in joins.tolist():

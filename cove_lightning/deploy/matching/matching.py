@@ -35,7 +35,7 @@ class MatchList:
         cut: How many of the best proposals passed. It is 0 if none did.
         promise: What is promised and what is not, in one sentence.
         advice: What a new job should change, if nothing passed or matches seem to lie beyond the proposals.
-            Otherwise the empty text.
+            Otherwise the empty string.
     """
 
     pairs: np.ndarray
@@ -272,7 +272,7 @@ def listed_proposals(fixed: Commitment, right: np.ndarray) -> tuple[np.ndarray, 
 
 
 def _without_weaker_rows(pairs: np.ndarray, scores: np.ndarray, wrong: np.ndarray) -> np.ndarray:
-    """Which pairs within some groups remain once each `wrong` pair has lost its row of lower mean score."""
+    """Return which pairs remain once each `wrong` pair has lost its row of lower mean score."""
     # Two rows of one group are in equally many pairs, so their sums compare as their means do.
     sums = np.bincount(pairs.ravel(), scores.repeat(2))
     is_out = np.zeros(len(sums), dtype=bool)

@@ -34,7 +34,7 @@ class Floor:
         return DEFAULT if self.min_score is None else self.min_score
 
     def among(self, scores: np.ndarray, pairs: np.ndarray) -> float:
-        """Return the floor for some candidates, each of which would propose so many `pairs`."""
+        """Return the floor, given each candidate's score and the number of `pairs` that it would propose."""
         if self.min_score is not None:
             return self.min_score
         order = np.argsort(-scores)
@@ -88,7 +88,7 @@ def _fitted(name: str | None, tables: Sequence[Tensor], keys: Sequence[np.ndarra
 
 
 def _units_in_place(vectors: Tensor, rows: np.ndarray, score: Score) -> Units:
-    """The units of some rows, in the table's own memory. A copy would double what a large matching takes."""
+    """Return the units of these rows, in the table's own memory. A copy would double a large matching's memory."""
     for columns in vectors.split(_COLUMNS_AT_ONCE, dim=1):
         columns[: len(rows)] = columns[torch.from_numpy(rows)]
     for part in vectors[: len(rows)].split(_ROWS_AT_ONCE):

@@ -36,7 +36,7 @@ def summary_of(fixed: Commitment) -> list[str]:
 
 
 def shortfall_of(rule: DiscoveryRule) -> str:
-    """Return why not even perfect answers would list an unreviewed pair, or the empty text."""
+    """Return why not even perfect answers would list an unreviewed pair, or the empty string."""
     if rule.is_in_reach:
         return ""
     return (
@@ -64,7 +64,7 @@ def promise_of(fixed: Commitment, listed: int, confirmed: int) -> str:
 
 
 def advice_of(fixed: Commitment, right: np.ndarray, cut: int) -> str:
-    """Return what a new job should change, or the empty text.
+    """Return what a new job should change, or the empty string.
 
     It never advises another review of the same proposals, since trying until one passes would break the promise.
     """

@@ -58,7 +58,7 @@ def accepted_pairs(
 def decided(
     calibration: CalibrationSet, rule: Cove, everyone: Units, probes: np.ndarray, references: np.ndarray
 ) -> np.ndarray:
-    """A rule's decision on each of some pairs of one cell, given as positions in `everyone`."""
+    """Return the rule's decision on each pair of one cell. The pairs are positions in `everyone`."""
     decisions = np.empty(len(probes), dtype=bool)
     for start in range(0, len(probes), TRIALS_AT_ONCE):
         some = slice(start, start + TRIALS_AT_ONCE)
@@ -67,7 +67,7 @@ def decided(
 
 
 def _by_side(everyone: Units, units: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Those of some units that can be probes, and those that can be references, each by ascending group."""
+    """Return the units that can be probes, and those that can be references, each sorted by group."""
     units = units[np.argsort(groups[units], kind="stable")]
     sides = everyone.is_reference
     return (units, units) if sides is None else (units[~sides[units]], units[sides[units]])
@@ -148,14 +148,14 @@ class _Band:
 
 
 class _Tally:
-    """Those of some scores that are above their floors, each in a numbered run. The three arrays broadcast."""
+    """The scores that are above their floors, each in a numbered run. The three arrays broadcast."""
 
     def __init__(self, runs: np.ndarray, scores: np.ndarray, floors: np.ndarray) -> None:
         above = scores > floors
         self._keys = np.sort(_keys(np.broadcast_to(runs, scores.shape)[above], scores[above]))
 
     def reaching(self, runs: np.ndarray, bars: np.ndarray | float) -> np.ndarray:
-        """How many scores in each of some runs are at least its bar."""
+        """Count, for each run, the scores that are at least its bar."""
         return np.searchsorted(self._keys, _keys(runs, np.inf)) - np.searchsorted(self._keys, _keys(runs, bars))
 
 

@@ -77,7 +77,7 @@ class Audit:
 
     @property
     def advice(self) -> str:
-        """Where the FAR is exceeded and what to do about it, or the empty text."""
+        """Where the FAR is exceeded and what to do about it, or the empty string."""
         if not self.exceeded:
             return ""
         cells = self.exceeded_cells
@@ -96,7 +96,7 @@ class Audit:
 
 
 def audit(cells: Cells, rule: Cove, population: Population, identities: np.ndarray) -> Audit:
-    """Try the pairs among some identities of a population."""
+    """Decide the pairs among these identities of a population, and return the error rates."""
     everyone = cells.whole.units.score.units(population.vectors, population.is_reference)
     most = min(MOST_SAMPLES, isqrt(int(2 * NEAR_TRIALS / rule.far)) * (1 + population.two_sided))
     # The interval rests on the number of identities, so each keeps a sample of each side where there is room.
@@ -120,7 +120,7 @@ def audit(cells: Cells, rule: Cove, population: Population, identities: np.ndarr
 
 
 class _FalseAccepts:
-    """The weight of the accepted impostor pairs among some units, under each of their two identities and by cell."""
+    """The weight of the accepted impostor pairs, summed by cell and under each of their two identities."""
 
     def __init__(self, cells: Cells, rule: Cove, population: Population, everyone: Units, units: np.ndarray) -> None:
         kept = population.count_by_run(units)

@@ -98,7 +98,7 @@ class Cells:
         return Reach(rule.far, rule.guarantee.confidence, rule.name, shape.size, level, needed, shortfall)
 
     def warn_of_unreachable(self, rule: Cove, pairs: Iterable[GroupPair]) -> None:
-        """Warn if a rule accepts nothing in some of these cells."""
+        """Warn of each of these pairs of groups for which the rule accepts nothing."""
         short = [pair for pair in pairs if not rule.budget(self.set_of(pair).shape)]
         if short:
             reasons = " ".join(self.reach(rule, pair).shortfall for pair in short[:LISTED_CELLS])

@@ -115,7 +115,7 @@ def from_roles(
 
 
 def population_of(parts: Mapping[str, Rows], seed: int, template_size: int | None) -> Population:
-    """The population of some roles, with a warning for each doubt about their labels."""
+    """Return the population of the rows of all roles, with a warning for each doubt about their labels."""
     intake = build_population(parts, options.check_integer("seed", seed, 0), template_size)
     for warning in intake.doubts:
         warn(warning, InputWarning)

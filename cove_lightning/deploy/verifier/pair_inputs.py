@@ -1,4 +1,4 @@
-"""The raw inputs of some pairs: embedded once for each side, with the pairs that the encoder cannot decide."""
+"""Embeds the raw inputs of pairs, each only once, and finds the pairs that the encoder cannot decide."""
 
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -76,7 +76,7 @@ class PairInputs:
         self.embeddings = torch.cat(self._matrices)
 
     def objections(self) -> list[str]:
-        """For each pair, why its score says nothing of its inputs, or else the empty text."""
+        """For each pair, why its score says nothing of its inputs, or else the empty string."""
         found: list[str] = []
         for rows, probes in zip(
             self.rows.split(PAIRS_AT_ONCE), self._like_references.split(PAIRS_AT_ONCE), strict=True
@@ -96,7 +96,7 @@ class PairInputs:
         return ""
 
     def _embed(self, columns: Sequence[Sequence[Any]], side: str | None) -> Tensor:
-        """Embed the distinct samples of some columns, and return their rows with a column for each."""
+        """Embed the distinct samples of the columns. Return each sample's row of `embeddings`, by pair and column."""
         distinct = {_key(sample): sample for column in columns for sample in column}
         rows = {key: row for row, key in enumerate(distinct, len(self._faults))}
         given, modality = list(distinct.values()), self._encoder.modality

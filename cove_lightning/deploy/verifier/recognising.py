@@ -1,4 +1,4 @@
-"""Which of some labelled samples are of a verifier's own identities, and so say nothing of new ones."""
+"""Finds a verifier's own identities among the samples of an audit, since they say nothing about new identities."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -21,7 +21,7 @@ def hashes_of(names: Iterable[str]) -> list[str]:
 
 
 def is_among(vectors: Tensor, units: Tensor) -> np.ndarray:
-    """Which quantised rows are identical to one of some `units`."""
+    """Return whether each quantised row is identical to one of the `units`."""
     return torch.cat([(some > IDENTICAL_COSINE).any(dim=1) for some in _cosines(vectors, units)]).cpu().numpy()
 
 
@@ -94,7 +94,7 @@ def _ranks(rows: Tensor, units: Tensor, own: np.ndarray) -> np.ndarray:
 
 
 def _cosines(rows: Tensor, columns: Tensor) -> Iterator[Tensor]:
-    """The cosines of quantised rows with some others, a few rows at a time."""
+    """Yield the cosines between quantised rows and columns, a few rows at a time."""
     columns = columns.float()
     lengths = exact.paired_products(columns, columns)
     for some in rows.split(max(1, COSINES_AT_ONCE // len(columns))):

@@ -28,7 +28,7 @@ class Trials:
     Args:
         probes, references: Matrices, or what gives their rows when it is indexed.
         device: Where the answers go.
-        objections: Why each pair must be rejected whatever its score, or else the empty text.
+        objections: Why each pair must be rejected whatever its score, or else the empty string.
     """
 
     def __init__(
@@ -50,21 +50,21 @@ class Trials:
         return accepted & ~np.array(list(map(bool, self.objections))) if self.objections else accepted
 
     def accepted(self, calibration: CalibrationSet, rule: Cove, rows: np.ndarray) -> np.ndarray:
-        """A rule's decisions on some rows, all of one cell."""
+        """Return the rule's decisions on these rows, which are all of one cell."""
         accepted = np.zeros(len(rows), dtype=bool)
         for some, left, right in self.chunks(self._not_ruled_out(rows, rule.threshold(calibration))):
             accepted[np.searchsorted(rows, some)] = calibration.accepts(left, right, rule)
         return accepted
 
     def chunks(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Units, Units]]:
-        """Some rows in parts, each with its probes and references."""
+        """Yield these rows in chunks, each with its probes and references."""
         step = max(1, CHUNK_VALUES // max(self._width, len(self._calibration)))
         for start in range(0, len(rows), step):
             some = rows[start : start + step]
             yield some, self._units(self._probes, "probes", some), self._units(self._references, "references", some)
 
     def _not_ruled_out(self, rows: np.ndarray, bar: float) -> np.ndarray:
-        """Those rows that a plain float32 cosine cannot put under a raw score, and those of extreme or no length."""
+        """Drop the rows whose float32 cosine is clearly under the raw score `bar`. Rows of extreme length stay."""
         if needs_cohort(self._calibration.score.name) or len(rows) < 2:
             return rows
         least = bar / exact.scale(self._width) ** 2 - exact.rounding_margin(self._width)
@@ -86,7 +86,7 @@ class Trials:
 
     @staticmethod
     def _index(ascending: np.ndarray) -> slice | Tensor:
-        """A slice spares a copy."""
+        """Return an index for ascending rows. It is a slice where possible, which spares a copy."""
         first, last = int(ascending[0]), int(ascending[-1])
         return slice(first, last + 1) if last - first + 1 == len(ascending) else torch.from_numpy(ascending)
 
@@ -161,7 +161,7 @@ class Evidence:
 
 
 def gather_evidence(cells: Cells, trials: Trials, rule: Cove | None) -> Evidence:
-    """The evidence on some trials, and a rule's decisions if one is given."""
+    """Return the evidence on the trials, with the rule's decisions if there is a rule."""
     scores, p_values = np.empty((2, len(trials)))
     ranks, loads = np.empty((2, len(trials)), dtype=np.int64)
     identical, accepted, over_cap = np.zeros((3, len(trials)), dtype=bool)

@@ -104,7 +104,7 @@ def _family(name: str) -> Any:
 
 
 def _wholly_trained(load: Callable[[], Backbone], request: Request) -> Backbone:
-    """Libraries fill in missing weights at random, some silently. Those are the ones that differ between two loads."""
+    """Load a model, and refuse it if a library filled in weights at random. Those differ between two loads."""
     with PrivateRandomness() as private:
         state, backbone = private.generator.get_state(), load()
         # The global generator shows any draw that the private one could not take over.

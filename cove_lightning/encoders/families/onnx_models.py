@@ -148,7 +148,7 @@ class _Graph(nn.Module):
 
     @property
     def shape(self) -> list[int | None]:
-        """Of the input, with None where any length will do."""
+        """The shape of the input, with None where any length will do."""
         return [each if isinstance(each, int) and each > 0 else None for each in self.session.get_inputs()[0].shape]
 
     def forward(self, inputs: Tensor, output: str) -> Tensor:
@@ -268,7 +268,7 @@ def _own_scaling(path: Path, entry: str) -> tuple[bool, bool]:
 
 
 def _digest(request: Request, name: str, path: Path) -> str:
-    """Of the file and of those that hold its weights, which this also fetches."""
+    """Return a hash of the ONNX file and of the files that hold its weights, which this also fetches."""
     import onnx
 
     weights = onnx.load(path, load_external_data=False).graph.initializer

@@ -123,7 +123,7 @@ def _pooling(request: Request, architecture: str, tag: str, config: dict[str, An
 
 
 def _architecture(request: Request, stored: str, tag: str, config: dict[str, Any]) -> str:
-    """timm builds some CLIP weights with GELU, though they were trained with QuickGELU, and has a twin that fits."""
+    """Return the architecture to build. For CLIP weights that were trained with QuickGELU, that is timm's twin."""
     twin = stored.replace("_clip_", "_clip_quickgelu_")
     # A model that was tuned from those weights was tuned with GELU.
     if twin == stored or not _has_published_head(f"{twin}.{tag}", config.get("num_classes")):

@@ -54,7 +54,7 @@ def without_loading_notices() -> Iterator[None]:
 
 
 def load_model(request: Request, pooling: str, known_types: Collection[str], kind: Any = None, **arguments: Any) -> Any:
-    """The model in float32, refused if its checkpoint lacks a weight that this pooling uses, or has some to spare."""
+    """Load the model in float32. Refuse a checkpoint that lacks a weight for this pooling, or has unused weights."""
     kind, config = kind or transformers.AutoModel, request.repository.settings("config.json")
     own_classes = [name for name in config.get("auto_map") or () if name.startswith("AutoModel")]
     if own_classes and kind.__name__ not in own_classes:
