@@ -15,7 +15,7 @@ from cove_lightning.core import feedback
 from cove_lightning.core.doubts import Doubt
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.data import schema
-from cove_lightning.data.source import Source, counted_once
+from cove_lightning.data.source import Source, with_copies_counted_once
 from cove_lightning.data.tables import table_files
 from cove_lightning.encoders import alike
 from cove_lightning.encoders.cache import EmbeddingCache
@@ -124,7 +124,7 @@ def _from_cache(source: Source, samples: Any, parts: list[_Prompted], hashes: li
         if not own:
             continue
         inputs = (each for batch in samples.select(list(own)).iter(256) for each in batch[part.encoder.modality])
-        if part.encoder.modality == "text" or preprocessor.heard:
+        if part.encoder.modality == "text" or preprocessor.cut_after:
             # An earlier release may have cached an input that is cut, without that doubt.
             doubts += [sorted(preprocessor.read(each, "a cached input").doubts) for each in inputs]
         else:
@@ -135,7 +135,7 @@ def _from_cache(source: Source, samples: Any, parts: list[_Prompted], hashes: li
     # Two records may well have one text, so equal texts stay apart.
     if encoder.modality == "text" or not {"identities", "sample_ids"} <= set(found.labels):
         return found
-    return counted_once(found, _contents(found, [readable[row] for row in sorted(readable)], encoder))
+    return with_copies_counted_once(found, _contents(found, [readable[row] for row in sorted(readable)], encoder))
 
 
 def _contents(found: Source, hashes: list[str], encoder: Encoder) -> list[Hashable]:

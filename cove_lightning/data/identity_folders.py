@@ -65,12 +65,12 @@ def read_folder(root: Path, depth: int, modality: str | None, session_depth: int
         reason = _reason_against(parts, kind, modality, depth)
         (left_out[reason] if reason else chosen).append(parts)
     told = [
-        message.format(f"{len(left_out[reason]):,}, such as {schema.shown('/'.join(left_out[reason][0]))}")
+        message.format(f"{len(left_out[reason]):,}, such as {schema.display_name('/'.join(left_out[reason][0]))}")
         for reason, message in _REASONS.items()
         if message and reason in left_out
     ]
     if not chosen:
-        expected = "/".join([schema.shown(root), *["<group>"] * (depth - 1), *["<identity>"][:depth], "<file>"])
+        expected = "/".join([schema.display_name(root), *["<group>"] * (depth - 1), *["<identity>"][:depth], "<file>"])
         wanted = modality if counts else "image, audio or text"
         raise ValueError(" ".join([f"Found no {wanted} files laid out as {expected}.", *told]))
     for message in told:
@@ -104,7 +104,7 @@ def _sessions(files: Sequence[_Parts], depth: int) -> list[str]:
     if shallow := [parts for parts in files if len(parts) <= depth]:
         raise ValueError(
             f"Samples in no session's folder, {depth} levels down: {len(shallow):,}, such as "
-            f"{schema.shown('/'.join(shallow[0]))}. Move them into one, or change `session_depth`."
+            f"{schema.display_name('/'.join(shallow[0]))}. Move them into one, or change `session_depth`."
         )
     return ["/".join(map(tidy_label, parts[:depth])) for parts in files]
 
@@ -139,7 +139,8 @@ def _walk(folder: Path, parts: _Parts, above: frozenset[Path], left_out: dict[st
             entries = sorted(listing, key=lambda entry: entry.name)
     except OSError as error:
         raise ValueError(
-            f"Cannot list the folder {schema.shown(folder)}: {error.strerror}. Make it readable, or move it away."
+            f"Cannot list the folder {schema.display_name(folder)}: {error.strerror}. Make it readable, or move it "
+            "away."
         ) from None
     names = {entry.name for entry in entries}
     if real in above or (parts and any(own <= names for own in _OWN_OUTPUT)):

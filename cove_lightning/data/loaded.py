@@ -13,7 +13,7 @@ from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import reading
 from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.schema import modality_of
-from cove_lightning.data.source import Source, taken
+from cove_lightning.data.source import Source, take_rows
 from cove_lightning.encoders.machine import Machine
 from cove_lightning.storage import files, npz
 
@@ -174,9 +174,9 @@ def require_npz(path: str | os.PathLike[str]) -> Path:
     return path
 
 
-def some_rows(saved: Mapping[str, Any], rows: Sequence[int]) -> dict[str, Any]:
+def select_rows(saved: Mapping[str, Any], rows: Sequence[int]) -> dict[str, Any]:
     """Select rows of embeddings and their labels. `Embeddings` keep their doubts and their encoder's description."""
-    columns = {name: taken(each if hasattr(each, "ndim") else list(each), rows) for name, each in saved.items()}
+    columns = {name: take_rows(each if hasattr(each, "ndim") else list(each), rows) for name, each in saved.items()}
     if not isinstance(saved, Embeddings):
         return columns
     source = saved._source.take(rows)

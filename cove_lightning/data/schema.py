@@ -78,7 +78,7 @@ def from_files(modality: str, paths: Iterable[str | PurePath]) -> list[str | Non
         return [_read_text(Path(path)) for path in paths]
     names = list(map(str, paths))
     if odd := next((name for name in names if not is_utf8(name)), None):
-        raise ValueError(f"The path {shown(odd)} is not UTF-8. Rename the file or folder.")
+        raise ValueError(f"The path {display_name(odd)} is not UTF-8. Rename the file or folder.")
     return list(names)
 
 
@@ -87,7 +87,7 @@ def is_utf8(name: str) -> bool:
     return name.isascii() or not any("\ud800" <= character <= "\udfff" for character in name)
 
 
-def shown(path: str | PurePath) -> str:
+def display_name(path: str | PurePath) -> str:
     """A path for a message: on one line, and with the bytes that are not UTF-8 escaped."""
     text = os.fsencode(path).decode(errors="backslashreplace")
     return text if text.isprintable() else repr(text)

@@ -75,9 +75,9 @@ class Source:
         return replace(
             self,
             dataset=None if self.dataset is None else self.dataset.select(rows),
-            labels={name: taken(column, rows) for name, column in self.labels.items()},
-            origins=taken(self.origins or range(len(self)), rows),
-            **{name: taken(getattr(self, name), rows) for name in by_row},
+            labels={name: take_rows(column, rows) for name, column in self.labels.items()},
+            origins=take_rows(self.origins or range(len(self)), rows),
+            **{name: take_rows(getattr(self, name), rows) for name in by_row},
         )
 
     def with_labels(self, **labels: Sequence[str]) -> "Source":
@@ -110,7 +110,7 @@ class Source:
         return replace(self, embeddings=made_up, encoder=None, doubts=())
 
 
-def taken(column: Any, rows: Sequence[int]) -> Any:
+def take_rows(column: Any, rows: Sequence[int]) -> Any:
     """Select rows of a matrix or a list. A column that is None or empty is returned as it is."""
     if isinstance(column, np.ndarray | Tensor):
         return column[list(rows)]
@@ -145,7 +145,7 @@ def count_copies(identities: Sequence[str], sample_ids: Sequence[str], counted: 
     return len(set(zip(identities, sample_ids, counted, strict=True))) - len(set(zip(identities, counted, strict=True)))
 
 
-def counted_once(source: Source, contents: Sequence[Hashable]) -> Source:
+def with_copies_counted_once(source: Source, contents: Sequence[Hashable]) -> Source:
     """A source with identities and sample ids, with the `counted_ids` and the number of its copies if it has any."""
     identities, sample_ids = source.labels["identities"], source.labels["sample_ids"]
     counted = counted_ids(identities, sample_ids, contents)

@@ -6,7 +6,7 @@ from typing import Any
 from cove_lightning.core import roles
 from cove_lightning.core.labels import as_labels
 from cove_lightning.core.rows import HEADERS
-from cove_lightning.data.loaded import some_rows
+from cove_lightning.data.loaded import select_rows
 
 
 def split_by_identity(data: Any, shares: Mapping[str, float], *, identities: Any = "identity", seed: int = 0) -> Any:
@@ -62,4 +62,4 @@ def _split_saved(saved: Mapping[str, Any], shares: Mapping[str, float], identiti
     if "trials" in saved:
         raise ValueError("A trial list names rows of the whole. Read the embeddings without `trials` to cut them.")
     labels = as_labels(identities, "identities", len(saved["embeddings"]))
-    return {name: some_rows(saved, rows) for name, rows in roles.rows_by_role(labels, shares, seed).items()}
+    return {name: select_rows(saved, rows) for name, rows in roles.rows_by_role(labels, shares, seed).items()}

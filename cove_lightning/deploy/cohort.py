@@ -35,18 +35,18 @@ class Cohort:
     whitening: Whitening | None = None
 
     @classmethod
-    def given(cls, cohort: Any, seed: int) -> "Cohort | None":
+    def from_argument(cls, cohort: Any, seed: int) -> "Cohort | None":
         """The argument `cohort`: embeddings alone, `(embeddings, identities)`, or a mapping with a step's keys."""
         if cohort is None:
             return None
         if isinstance(cohort, float):
             raise ValueError(f"Here `cohort` must be samples of other identities, and not a share. Found {cohort!r}.")
         rows = rows_of_pool("cohort", cohort, needs_identities=False)
-        found = cls.among(build_population({"cohort": rows}, seed).population)
+        found = cls.from_population(build_population({"cohort": rows}, seed).population)
         return found if has_identities(cohort) else found and replace(found, identities=frozenset())
 
     @classmethod
-    def among(cls, population: Population) -> "Cohort | None":
+    def from_population(cls, population: Population) -> "Cohort | None":
         """Units spread over those identities of a population that came as its cohort, if any did."""
         members = population.identities_in_role("cohort")
         if not len(members):

@@ -195,7 +195,7 @@ class Deployed:
         self.check_encoder(recorded)
         return True
 
-    def _foreign(self, name: str) -> ValueError:
+    def _other_encoder_error(self, name: str) -> ValueError:
         """The error for embeddings that record no encoder, and lie where the units do not."""
         noun = self._format.noun
         proof = " If that encoder did make them, give the inputs with `encoder`, or what load_embeddings returns."

@@ -132,7 +132,7 @@ def load_recorded(
     checkpoint = checkpoint or _recorded_checkpoint(recorded, name)
     choices["preprocessing"] = recorded.get("preprocessing") if recorded.get("library") == "onnxruntime" else None
     choices["recorded"] = recorded
-    choices["released"] = recorded if encoder_match.loading_of(recorded) == 1 else None
+    choices["loading_1_record"] = recorded if encoder_match.loading_of(recorded) == 1 else None
     # A Trainer has precisions that an encoder lacks.
     precision = recorded.get("precision") if recorded.get("precision") in options.PRECISIONS else None
     commit = recorded.get("commit") if name == recorded.get("name") else None
@@ -221,10 +221,10 @@ def _published(request: Request, checkpoint: Path | None) -> Encoder:
             raise ValueError("An ONNX file holds its own weights. Leave `checkpoint` out.")
         encoder = Encoder(onnx_models.load(request, request.onnx_file))
     else:
-        request.leave_out("preprocessing", because="has its own, and only an ONNX file does not")
+        request.refuse_options("preprocessing", because="has its own, and only an ONNX file does not")
         request = _with_saved_options(request)
         if request.keeps_whole_image:
-            request.leave_out("crop", because="is given whole images when `image_size` has a height and a width")
+            request.refuse_options("crop", because="is given whole images when `image_size` has a height and a width")
         with _refusing_size(request):
             encoder = Encoder(_backbone(request, checkpoint))
     if request.keeps_whole_image:
@@ -283,5 +283,5 @@ def _backbone(request: Request, checkpoint: Path | None) -> Backbone:
         checkpoints.load_into([Encoder(backbone), backbone.model], checkpoint)
     elif not request.timm_name and (saved := request.repository.find(OPTIONS_FILE)):
         remember(backbone, TrainingRecord.within(msgspec.json.decode(saved.read_text("utf-8-sig"))))
-    backbone.faults = list(dict.fromkeys(request.faults)) if request.released else []
+    backbone.faults = list(dict.fromkeys(request.faults)) if request.loading_1_record else []
     return backbone

@@ -76,7 +76,7 @@ class Preprocessor:
 
     Args:
         window: A clip with more samples than this is embedded in windows.
-        heard: A clip with more samples than this is cut by the model.
+        cut_after: A clip with more samples than this is cut by the model.
         sides: The steps of each side, where their prompts differ.
     """
 
@@ -84,7 +84,7 @@ class Preprocessor:
     steps: Steps
     is_image: bool = False
     window: int | None = None
-    heard: int | None = None
+    cut_after: int | None = None
     sides: dict[str, "Preprocessor"] = field(default_factory=dict)
     _crops_by_shape: dict[tuple[int, int], bool] = field(default_factory=dict)
 
@@ -105,9 +105,9 @@ class Preprocessor:
         decode = partial(decode_clip, rate=recipe.sampling_rate, shortest=recipe.shortest_clip, decoding=decoding)
         # The embedding of a user's own module may be one that cannot be averaged over windows.
         if decoding == 1 or recipe.is_own:
-            return cls(decode, steps, heard=_samples_heard(recipe))
+            return cls(decode, steps, cut_after=_most_samples(recipe))
         window = WINDOW_SECONDS * recipe.sampling_rate
-        return cls(decode, steps, window=min(window, _samples_heard(recipe) or window))
+        return cls(decode, steps, window=min(window, _most_samples(recipe) or window))
 
     def read(self, source: Any, name: object) -> Decoded:
         """One decoded input, or a ValueError that names it."""
@@ -118,7 +118,7 @@ class Preprocessor:
                 raise MemoryError(f"Memory ran out while reading {name}. Free some, or use fewer workers.") from error
             reason = getattr(error, "strerror", None) or str(error).rstrip(".")
             raise UnreadableError.of([cannot_read(name, reason)], reason) from error
-        if self.heard and len(decoded.value) > self.heard:
+        if self.cut_after and len(decoded.value) > self.cut_after:
             decoded.doubts.append(Doubt.CUT)
         return decoded
 
@@ -255,7 +255,7 @@ def naming(names: Sequence[object]) -> Iterator[None]:
         raise
 
 
-def _samples_heard(recipe: Recipe) -> int | None:
+def _most_samples(recipe: Recipe) -> int | None:
     seconds = recipe.preprocessing.get("max_seconds")
     return seconds and seconds * recipe.sampling_rate
 

@@ -26,7 +26,7 @@ class Request(EncoderOptions):
         timm_name: Set where timm's own registry describes the model, and the repository only holds its weights.
         adapter: The repository of a PEFT adapter for this model, whose tokenizer or processor goes before its own.
         recorded: The description that the model is restored from, if it is.
-        released: A description with loading 1. The model is then built as release 0.1 built it, faults included.
+        loading_1_record: A description with loading 1. The model is then built as release 0.1 built it, faults included.
         saved_size: The `image_size` with which an encoder was saved to these files.
         faults: What loading 1 gets wrong for this model.
         warnings: What to tell the caller once the model is loaded.
@@ -39,7 +39,7 @@ class Request(EncoderOptions):
     trust_remote_code: bool = False
     adapter: Repository | None = None
     recorded: Mapping[str, Any] | None = None
-    released: Mapping[str, Any] | None = None
+    loading_1_record: Mapping[str, Any] | None = None
     saved_size: int | tuple[int, int] | None = None
     faults: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -89,22 +89,22 @@ class Request(EncoderOptions):
                 f"{asked[0]} by {asked[1]}. Choose another size, such as `image_size=({height}, {width})`."
             )
 
-    def mends(self, fault: str) -> bool:
+    def applies_correction(self, fault: str) -> bool:
         """Record a fault of loading 1, and return whether to correct it. The correction must show in the recipe."""
         self.faults.append(fault)
-        return self.released is None
+        return self.loading_1_record is None
 
     def refuse(self, fault: str, advice: str) -> None:
         """Refuse a model that loading 1 embeds wrongly, unless a stored verifier needs just that."""
-        if self.mends(fault):
+        if self.applies_correction(fault):
             raise ValueError(f"{fault} {advice}")
 
-    def require(self, module: str, extra: str, packages: str) -> None:
+    def require_library(self, module: str, extra: str, packages: str) -> None:
         """Refuse a model whose library is not installed."""
         if find_spec(module) is None:
             raise ValueError(f"{self.location} needs the {extra} extra: run `pip install {packages}`.")
 
-    def pooling_among(self, *offered: str) -> str:
+    def choose_pooling(self, *offered: str) -> str:
         """The pooling asked for, by default the first offered."""
         if self.pooling not in (None, *offered):
             raise ValueError(
@@ -112,7 +112,7 @@ class Request(EncoderOptions):
             )
         return self.pooling or offered[0]
 
-    def modality_among(self, *offered: str) -> str:
+    def choose_modality(self, *offered: str) -> str:
         """The modality asked for, by default the first offered. Options that it has no use for are refused."""
         modality = self.modality or offered[0]
         if modality not in offered:
@@ -124,7 +124,7 @@ class Request(EncoderOptions):
                 raise ValueError(f"{option} is for {owner} encoders, and {self.location} embeds {modality}.")
         return modality
 
-    def leave_out(self, *options: str, because: str) -> None:
+    def refuse_options(self, *options: str, because: str) -> None:
         """Refuse options that would have no effect."""
         if given := [option for option in options if getattr(self, option) is not None]:
             raise ValueError(f"Leave `{given[0]}` out: {self.location} {because}.")

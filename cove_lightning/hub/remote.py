@@ -59,7 +59,7 @@ def outage_behind(error: BaseException | None) -> str | None:
             if status in (402, 429):  # commits and downloads have allowances too, which only the Hub's words name
                 limit = "the Hub's rate limit" if status == 429 else "an allowance on the Hub"
                 hint = ", which is higher after `hf auth login`" if status == 429 else ""
-                return f"{limit} was reached (HTTP {status}){_in_its_words(error) or hint}"
+                return f"{limit} was reached (HTTP {status}){_quoted_reason(error) or hint}"
             # The Hub gives its own refusals a code. A mirror says with a plain page that it lacks something.
             is_refusal = "X-Error-Code" in response.headers or status in (401, 404)
             if "html" in response.headers.get("Content-Type", "") and not is_refusal:
@@ -98,10 +98,10 @@ def refusal_behind(error: BaseException, page: str = "its page") -> str | None:
     if status == 401:
         return "the Hub did not accept the token (HTTP 401). Run `hf auth login`, or set HF_TOKEN"
     hint = ". Check that your account and token have permission" if status == 403 else ""
-    return f"the Hub refused (HTTP {status}){_in_its_words(answer) or hint}"
+    return f"the Hub refused (HTTP {status}){_quoted_reason(answer) or hint}"
 
 
-def _in_its_words(error: BaseException) -> str:
+def _quoted_reason(error: BaseException) -> str:
     """The Hub's own reason, to follow a clause, or the empty string. It is one line, whatever the server sent."""
     words = " ".join(str(getattr(error, "server_message", None) or "").split())
     return f', and it says "{words[:_LONGEST_REASON].rstrip(".")}"' if words else ""

@@ -30,7 +30,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:This encoder is switched from de
 def released(name, library="transformers", **options):
     """The description that release 0.1 gave for this call."""
     with pytest.warns(UserWarning, match=KEPT):
-        return small.as_released(loading._load(name, None, None, None, released={"library": library}, **options))
+        return small.as_released(
+            loading._load(name, None, None, None, loading_1_record={"library": library}, **options)
+        )
 
 
 def assert_kept(recorded, samples, embed_one):

@@ -18,7 +18,7 @@ from cove_lightning.core.rows import HEADERS
 from cove_lightning.core.scoring import exact
 from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.embeddings import kaldi
-from cove_lightning.data.source import Source, counted_once
+from cove_lightning.data.source import Source, with_copies_counted_once
 from cove_lightning.data.synthetic import hub_model
 from cove_lightning.data.tables import label_columns, parquet, table_files, text_tables, vectors
 from cove_lightning.data.tables.headers import column_key
@@ -69,7 +69,7 @@ def read_arrays(name: str, choices: Choices, naming: Naming) -> Source:
     doubts = [each.split() for each in as_labels(arrays[DOUBTS], DOUBTS, count)] if DOUBTS in arrays else ()
     source = replace(source, labels=labels, ids=ids, names=ids or [f"row {row}" for row in range(count)], doubts=doubts)
     if COUNTED_IDS in arrays and ids and "identities" in labels and naming is not Naming.PROBES:
-        return counted_once(replace(source, name=name), as_labels(arrays[COUNTED_IDS], COUNTED_IDS, count))
+        return with_copies_counted_once(replace(source, name=name), as_labels(arrays[COUNTED_IDS], COUNTED_IDS, count))
     return source
 
 

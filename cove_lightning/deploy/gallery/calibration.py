@@ -72,7 +72,9 @@ def probes_in(calibration: Any) -> Rows:
     return rows[[row for row, side in enumerate(rows.sides) if side == PROBE]]
 
 
-def choose(enrolled: Roster, given: Roster | None, fpir: float, confidence: float | None) -> tuple[SearchRule, Part]:
+def choose_rule_and_samples(
+    enrolled: Roster, given: Roster | None, fpir: float, confidence: float | None
+) -> tuple[SearchRule, Part]:
     """The rule of a gallery, and the samples that it calibrates on."""
     if given is None:
         identities = len(enrolled.keys)
@@ -85,7 +87,7 @@ def choose(enrolled: Roster, given: Roster | None, fpir: float, confidence: floa
     return rule, samples[others if isinstance(rule, Strangers) else known[: rule.most_counted]]
 
 
-def scored(
+def score_samples(
     rule: SearchRule,
     samples: Part,
     enrolled: Roster,
@@ -96,7 +98,9 @@ def scored(
     best, known = Nearest.empty(len(samples)), np.zeros(len(samples), dtype=bool)
     if before is not None and len(before.samples):
         old = np.searchsorted(before.samples.owners, samples.owners).clip(max=len(before.samples) - 1)
-        known = (before.samples.owners[old] == samples.owners) & (before.samples.tickets[old] == samples.tickets)
+        known = (before.samples.owners[old] == samples.owners) & (
+            before.samples.sample_keys[old] == samples.sample_keys
+        )
         known &= enrolled.has(before.best.owners[old, 0])
         best.owners[known], best.scores[known] = before.best.owners[old[known]], before.best.scores[old[known]]
     for rows, parts in ((np.flatnonzero(known), added), (np.flatnonzero(~known), enrolled.parts)):

@@ -40,7 +40,10 @@ class Contents:
         """Contents in which nobody is enrolled yet."""
         nobody = Roster.empty(like)
         return cls(
-            nobody, given, calibration.scored(*calibration.choose(nobody, given, fpir, confidence), nobody), seed
+            nobody,
+            given,
+            calibration.score_samples(*calibration.choose_rule_and_samples(nobody, given, fpir, confidence), nobody),
+            seed,
         )
 
     @property
@@ -155,6 +158,6 @@ class Contents:
 
     def _recalibrated(self, enrolled: Roster, given: Roster | None, added: Sequence[Part] = ()) -> "Contents":
         promised = self.calibrated.rule
-        rule, samples = calibration.choose(enrolled, given, promised.fpir, promised.confidence)
-        calibrated = calibration.scored(rule, samples, enrolled, self.calibrated, added)
+        rule, samples = calibration.choose_rule_and_samples(enrolled, given, promised.fpir, promised.confidence)
+        calibrated = calibration.score_samples(rule, samples, enrolled, self.calibrated, added)
         return replace(self, enrolled=enrolled, given=given, calibrated=calibrated)

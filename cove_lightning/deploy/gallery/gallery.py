@@ -100,7 +100,7 @@ class Gallery(Deployed):
         self.encoder = arguments.common_encoder(
             encoder, check_overlap=check_overlap, embeddings=embeddings, calibration=calibration, cohort=cohort
         )
-        self._configure(rows.vectors, fpir, confidence, score, Cohort.given(cohort, seed), cohort_top_k)
+        self._configure(rows.vectors, fpir, confidence, score, Cohort.from_argument(cohort, seed), cohort_top_k)
         calibrating.require_strangers(self.confidence, given.identities if given else (), rows.identities)
         if given is None and self._score.cohort_is_reference is not None:
             raise ValueError("The cohort has two sides, so probes are unlike the gallery. Give some as `calibration`.")
@@ -108,7 +108,7 @@ class Gallery(Deployed):
         like = self._units(rows.vectors[:0], enrolled=True)
         self._contents = Contents.empty(like, None, self.fpir, None, seed)
         if given is not None:
-            probes = self._admitted(given, "calibration", enrolled=False)
+            probes = self._checked_units(given, "calibration", enrolled=False)
             part = Part.of(probes, hashing.identity_keys(given.identities, seed))
             roster = Roster.empty(probes).with_one_of_each(part, given.identities)
             self._contents = Contents.empty(like, roster, self.fpir, self.confidence, seed)
@@ -140,11 +140,11 @@ class Gallery(Deployed):
         units = self._units(self._score.transform(asked.vectors), enrolled=False)
         is_tested = not is_checked and len(units) >= footprint.MANY_ROWS
         if is_tested and self._footprint(contents).foreign_probes(units.vectors, contents.every_unit()):
-            raise self._foreign("probes")
+            raise self._other_encoder_error("probes")
         parts = contents.enrolled.references_for(len(units))
         with feedback.progress("Searching", contents.enrolled.samples) as advance:
             best = update_nearest(units, parts, Nearest.empty(len(units), max(count, 2)), ranked=count, advance=advance)
-        found = asked.answered(contents, best, count)
+        found = asked.results(contents, best, count)
         device = probes.device if isinstance(probes, Tensor) and not probes.is_mps else "cpu"
         return replace(found, scores=found.scores.to(device), p_values=found.p_values.to(device))
 
@@ -364,7 +364,7 @@ class Gallery(Deployed):
         given = None
         if saved.calibration is not None:
             given = self._roster([tensors["calibration"]], saved.calibration, saved.seed, enrolled=False)
-        chosen = calibrating.choose(enrolled, given, self.fpir, self.confidence)
+        chosen = calibrating.choose_rule_and_samples(enrolled, given, self.fpir, self.confidence)
         calibrated = CalibrationScores(*chosen, saved.best())
         self._contents = Contents(enrolled, given, calibrated, saved.seed, frozenset(saved.searched))
 
@@ -399,7 +399,7 @@ class Gallery(Deployed):
             matrix, batch = arguments.embed_readable(encoder, given, batch_size, PROBE)
             warn_about(batch.names, batch.doubts)
             vectors = quantised(matrix if batch.rows else np.empty((0, self.width)))
-            return Probes.vetted(vectors, self._score, batch.doubts, batch.rows, len(given))
+            return Probes.searchable(vectors, self._score, batch.doubts, batch.rows, len(given))
         doubts = arguments.doubts_of(given)
         if not isinstance(given, Mapping) and not any(doubts):
             vectors = quantised(given)
@@ -407,13 +407,13 @@ class Gallery(Deployed):
             return Probes(vectors, range(len(vectors)), [""] * len(vectors))
         arguments.require_prompt(given, PROBE)
         vectors = quantised(arguments.embeddings_in(given))
-        return Probes.vetted(vectors, self._score, doubts, range(len(vectors)), len(vectors))
+        return Probes.searchable(vectors, self._score, doubts, range(len(vectors)), len(vectors))
 
     def _units(self, mapped: Tensor, *, enrolled: bool) -> Units:
         """Return the units of rows. Sides matter only for which side of the cohort describes a row."""
         return replace(self._score.units_from_transformed(mapped, np.full(len(mapped), enrolled)), is_reference=None)
 
-    def _admitted(self, rows: Rows, argument: str, *, enrolled: bool) -> Units:
+    def _checked_units(self, rows: Rows, argument: str, *, enrolled: bool) -> Units:
         """The units of new rows, which have passed every check against all that is here."""
         vectors = self._matrix(rows.vectors, argument).to(self._device)
         self._score.require_directions(vectors, argument, rows.describe)
@@ -445,12 +445,12 @@ class Gallery(Deployed):
         with self._changing:
             before = self._contents
             _require_room(before.enrolled.samples + len(rows))
-            units = self._admitted(rows, "embeddings", enrolled=True)
+            units = self._checked_units(rows, "embeddings", enrolled=True)
             keys, firsts = np.unique(hashing.identity_keys(rows.identities, before.seed), return_index=True)
             if not is_checked:
                 known, tested = self._footprint(before), units[np.sort(firsts)].vectors
                 if known.foreign_samples(tested, before.every_unit()) or known.is_crowd(tested):
-                    raise self._foreign("embeddings")
+                    raise self._other_encoder_error("embeddings")
             after = before.with_samples(units, rows.identities)
             if not unsearched and before.calibrated.depth:  # while nothing is matched, a search picks nobody
                 after = after.with_searched([rows.identities[row] for row in firsts[~before.enrolled.has(keys)]])

@@ -77,7 +77,7 @@ class Probes:
     notes: list[str]
 
     @classmethod
-    def vetted(
+    def searchable(
         cls, vectors: Tensor, score: Score, found: Sequence[Sequence[str]], places: Sequence[int], count: int
     ) -> "Probes":
         """Keep the probes that can be searched. Of `count` probes, `vectors` and `found` describe those at `places`."""
@@ -91,7 +91,7 @@ class Probes:
                 usable.append(row)
         return cls(vectors if len(usable) == len(vectors) else vectors[usable], [places[row] for row in usable], notes)
 
-    def answered(self, contents: Contents, best: Nearest, top_k: int) -> Found:
+    def results(self, contents: Contents, best: Nearest, top_k: int) -> Found:
         """The results, from each searched probe's best identities. Those have a second place, which shows a tie."""
         enrolled, calibrated, count = contents.enrolled, contents.calibrated, len(self.notes)
         first, second = best.scores[:, 0], best.scores[:, 1]

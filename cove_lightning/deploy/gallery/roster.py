@@ -26,11 +26,11 @@ class Part:
 
     units: Units
     owners: np.ndarray
-    tickets: np.ndarray
+    sample_keys: np.ndarray
 
     @classmethod
     def of(cls, units: Units, owners: np.ndarray) -> "Part":
-        """Tickets follow from the content, so the order in which samples were added plays no part."""
+        """Sample keys follow from the content, so the order in which samples were added plays no part."""
         return cls(units, owners, hashing.mix(hashing.mix(hashing.row_keys(units.vectors.cpu().numpy())) ^ owners))
 
     @classmethod
@@ -41,14 +41,14 @@ class Part:
             parts[0].units, vectors=vectors, statistics=torch.cat([each.units.statistics for each in parts])
         )
         return cls(
-            units, np.concatenate([each.owners for each in parts]), np.concatenate([each.tickets for each in parts])
+            units, np.concatenate([each.owners for each in parts]), np.concatenate([each.sample_keys for each in parts])
         )
 
     def __len__(self) -> int:
         return len(self.owners)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Part":
-        return Part(self.units[rows], self.owners[rows], self.tickets[rows])
+        return Part(self.units[rows], self.owners[rows], self.sample_keys[rows])
 
     @cached_property
     def searchable(self) -> References:
@@ -61,8 +61,8 @@ class Part:
         return References(self.units.to_float(), self.owners)
 
     def one_of_each(self) -> "Part":
-        """Each identity's sample of lowest ticket, by ascending key."""
-        order = np.lexsort((self.tickets, self.owners))
+        """Each identity's sample of lowest sample key, by ascending key."""
+        order = np.lexsort((self.sample_keys, self.owners))
         return self[order[np.unique(self.owners[order], return_index=True)[1]]]
 
 

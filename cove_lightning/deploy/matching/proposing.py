@@ -168,6 +168,6 @@ def _scores_of(units: Units, pairs: np.ndarray) -> np.ndarray:
     scores = np.ones(len(pairs))
     unequal = np.flatnonzero(pairs[:, 0] != pairs[:, 1])
     for start in range(0, len(unequal), _ROWS_AT_ONCE):
-        some = unequal[start : start + _ROWS_AT_ONCE]
-        scores[some] = units.to_user_scale(units[pairs[some, 0]].score_pairs(units[pairs[some, 1]]).cpu().numpy())
+        chunk = unequal[start : start + _ROWS_AT_ONCE]
+        scores[chunk] = units.to_user_scale(units[pairs[chunk, 0]].score_pairs(units[pairs[chunk, 1]]).cpu().numpy())
     return scores

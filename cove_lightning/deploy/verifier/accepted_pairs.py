@@ -61,8 +61,8 @@ def decided(
     """Return the rule's decision on each pair of one cell. The pairs are positions in `everyone`."""
     decisions = np.empty(len(probes), dtype=bool)
     for start in range(0, len(probes), TRIALS_AT_ONCE):
-        some = slice(start, start + TRIALS_AT_ONCE)
-        decisions[some] = calibration.accepts(everyone[probes[some]], everyone[references[some]], rule)
+        chunk = slice(start, start + TRIALS_AT_ONCE)
+        decisions[chunk] = calibration.accepts(everyone[probes[chunk]], everyone[references[chunk]], rule)
     return decisions
 
 
@@ -133,10 +133,12 @@ class _Band:
         reference_loads = _Tally(np.arange(len(references))[:, None], against_own, floors[:, None])
         step = max(1, SCORES_AT_ONCE // max(len(references), len(self._facing)))
         for start in range(0, len(probes), step):
-            some = probes[start : start + step]
-            runs = np.arange(len(some))[:, None] * group_count + self._facing_groups
-            probe_loads = _Tally(runs, some.score_matrix(self._facing).cpu().numpy(), self._floors[self._facing_groups])
-            every_score = some.score_matrix(references).cpu().numpy()
+            chunk = probes[start : start + step]
+            runs = np.arange(len(chunk))[:, None] * group_count + self._facing_groups
+            probe_loads = _Tally(
+                runs, chunk.score_matrix(self._facing).cpu().numpy(), self._floors[self._facing_groups]
+            )
+            every_score = chunk.score_matrix(references).cpu().numpy()
             rows, columns = np.nonzero(every_score > floors)
             scores, cell = every_score[rows, columns], groups[columns]
             run = rows * group_count + cell

@@ -41,7 +41,7 @@ class CalibrationUnits:
         return None if self.probes is None else np.arange(len(self.vectors)) >= self.probes
 
 
-def as_given(first: Any, references: Any) -> CalibrationUnits:
+def units_from_embeddings(first: Any, references: Any) -> CalibrationUnits:
     """Units that the caller has chosen."""
     if isinstance(first, Mapping) or (has_identities(first) and getattr(first[0], "ndim", 1) == 2):
         raise ValueError(
@@ -59,7 +59,7 @@ def as_given(first: Any, references: Any) -> CalibrationUnits:
     return CalibrationUnits(torch.cat([probes, others.to(probes.device)]), len(probes))
 
 
-def cast(rows: Rows, cohort: Any, score: str, hold_back: float | None, seed: int) -> dict[str, Rows]:
+def assign_roles(rows: Rows, cohort: Any, score: str, hold_back: float | None, seed: int) -> dict[str, Rows]:
     """The rows of each role: those held back, those of a cohort that is a share, and those of calibration.
 
     Args:
@@ -111,7 +111,7 @@ def from_roles(
     chosen = CalibrationUnits(
         population.vectors_and_sides(units)[0], shape.probes, groups, recognising.hashes_of(names)
     )
-    return chosen, Cohort.among(population)
+    return chosen, Cohort.from_population(population)
 
 
 def population_of(parts: Mapping[str, Rows], seed: int, template_size: int | None) -> Population:

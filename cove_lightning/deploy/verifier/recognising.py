@@ -22,7 +22,7 @@ def hashes_of(names: Iterable[str]) -> list[str]:
 
 def is_among(vectors: Tensor, units: Tensor) -> np.ndarray:
     """Return whether each quantised row is identical to one of the `units`."""
-    return torch.cat([(some > IDENTICAL_COSINE).any(dim=1) for some in _cosines(vectors, units)]).cpu().numpy()
+    return torch.cat([(chunk > IDENTICAL_COSINE).any(dim=1) for chunk in _cosines(vectors, units)]).cpu().numpy()
 
 
 def own_identities(
@@ -37,7 +37,7 @@ def own_identities(
     """
     kept = units if cohort is None else torch.cat([units, cohort.to(units.dtype)])
     found = set(samples.identity[is_among(samples.vectors, kept)].tolist())
-    named = _namesakes(samples, units, label_hashes, found)
+    named = _known_by_name(samples, units, label_hashes, found)
     # A template equals none of its samples, so the identities behind templates are known only by name.
     if (template_size or 1) > 1 and (renamed := found.difference(named)):
         raise ValueError(
@@ -55,7 +55,7 @@ def own_identities(
     return {samples.names[identity] for identity in found}
 
 
-def _namesakes(samples: Population, units: Tensor, label_hashes: Sequence[str], known: set[int]) -> list[int]:
+def _known_by_name(samples: Population, units: Tensor, label_hashes: Sequence[str], known: set[int]) -> list[int]:
     """The identities that are named as the verifier's own are, unless that may be chance.
 
     Two sets that are each numbered from 0 share most names of the smaller one. Such names count only if one of them is
@@ -87,9 +87,9 @@ def _ranks(rows: Tensor, units: Tensor, own: np.ndarray) -> np.ndarray:
     """For each quantised row, the place of its `own` unit among all units, from the nearest."""
     ranks, done = np.empty(len(rows), dtype=np.int64), 0
     for cosines in _cosines(rows, units):
-        some = slice(done, done + len(cosines))
-        bars = cosines.gather(1, torch.as_tensor(own[some], device=units.device)[:, None])
-        ranks[some], done = (cosines >= bars).sum(dim=1).cpu().numpy(), some.stop
+        chunk = slice(done, done + len(cosines))
+        bars = cosines.gather(1, torch.as_tensor(own[chunk], device=units.device)[:, None])
+        ranks[chunk], done = (cosines >= bars).sum(dim=1).cpu().numpy(), chunk.stop
     return ranks
 
 
@@ -97,5 +97,5 @@ def _cosines(rows: Tensor, columns: Tensor) -> Iterator[Tensor]:
     """Yield the cosines between quantised rows and columns, a few rows at a time."""
     columns = columns.float()
     lengths = exact.paired_products(columns, columns)
-    for some in rows.split(max(1, COSINES_AT_ONCE // len(columns))):
-        yield exact.products(some, columns) / (exact.paired_products(some, some).double()[:, None] * lengths).sqrt()
+    for chunk in rows.split(max(1, COSINES_AT_ONCE // len(columns))):
+        yield exact.products(chunk, columns) / (exact.paired_products(chunk, chunk).double()[:, None] * lengths).sqrt()

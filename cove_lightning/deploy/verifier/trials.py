@@ -45,23 +45,23 @@ class Trials:
     def __len__(self) -> int:
         return len(self._probes)
 
-    def without_objected(self, accepted: np.ndarray) -> np.ndarray:
+    def without_rejected(self, accepted: np.ndarray) -> np.ndarray:
         """A decision for each row, less the pairs that an objection rejects."""
         return accepted & ~np.array(list(map(bool, self.objections))) if self.objections else accepted
 
     def accepted(self, calibration: CalibrationSet, rule: Cove, rows: np.ndarray) -> np.ndarray:
         """Return the rule's decisions on these rows, which are all of one cell."""
         accepted = np.zeros(len(rows), dtype=bool)
-        for some, left, right in self.chunks(self._not_ruled_out(rows, rule.threshold(calibration))):
-            accepted[np.searchsorted(rows, some)] = calibration.accepts(left, right, rule)
+        for chunk, left, right in self.chunks(self._not_ruled_out(rows, rule.threshold(calibration))):
+            accepted[np.searchsorted(rows, chunk)] = calibration.accepts(left, right, rule)
         return accepted
 
     def chunks(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Units, Units]]:
         """Yield these rows in chunks, each with its probes and references."""
         step = max(1, CHUNK_VALUES // max(self._width, len(self._calibration)))
         for start in range(0, len(rows), step):
-            some = rows[start : start + step]
-            yield some, self._units(self._probes, "probes", some), self._units(self._references, "references", some)
+            chunk = rows[start : start + step]
+            yield chunk, self._units(self._probes, "probes", chunk), self._units(self._references, "references", chunk)
 
     def _not_ruled_out(self, rows: np.ndarray, bar: float) -> np.ndarray:
         """Drop the rows whose float32 cosine is clearly under the raw score `bar`. Rows of extreme length stay."""
@@ -70,14 +70,14 @@ class Trials:
         least = bar / exact.scale(self._width) ** 2 - exact.rounding_margin(self._width)
         step, found = max(1, CHUNK_VALUES // self._width), []
         for start in range(0, len(rows), step):
-            some = rows[start : start + step]
-            taken = self._index(some)
+            chunk = rows[start : start + step]
+            taken = self._index(chunk)
             left = self._probes[taken].float()
             right = self._references[taken].to(left.device).float()
             lengths = np.array([torch.linalg.vector_norm(side, dim=1).cpu().numpy() for side in (left, right)])
             usable = ((lengths > 1e-12) & (lengths < 1e12)).all(axis=0)
             dots = exact.paired_products(left, right).cpu().numpy()
-            found.append(some[~usable | (dots >= least * lengths.prod(axis=0, where=usable))])
+            found.append(chunk[~usable | (dots >= least * lengths.prod(axis=0, where=usable))])
         return np.concatenate(found)
 
     def answer(self, values: np.ndarray) -> Tensor:
@@ -97,7 +97,7 @@ class Trials:
         return self._calibration.score.units(vectors, side).to_float()
 
 
-def objections_to(probes: Tensor, references: Tensor, doubts: Sequence[Sequence[Sequence[str]]]) -> list[str]:
+def rejection_reasons(probes: Tensor, references: Tensor, doubts: Sequence[Sequence[Sequence[str]]]) -> list[str]:
     """For each pair of embeddings, why its score says nothing of its inputs. It is empty if no row is in doubt.
 
     Args:
@@ -181,5 +181,5 @@ def gather_evidence(cells: Cells, trials: Trials, rule: Cove | None) -> Evidence
     reasons = [objection or OVER_CAP * over for objection, over in zip(objections, over_cap.tolist(), strict=True)]
     figures = {"score": scores, "rank": ranks, "p_value": p_values, "hub_load": loads, "identical": identical}
     if rule is not None:
-        figures |= {"accepted": trials.without_objected(accepted), "over_cap": over_cap}
+        figures |= {"accepted": trials.without_rejected(accepted), "over_cap": over_cap}
     return Evidence(**{name: trials.answer(each) for name, each in figures.items()}, reasons=reasons)

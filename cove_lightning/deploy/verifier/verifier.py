@@ -26,7 +26,7 @@ from cove_lightning.deploy.verifier import auditing, choosing, recognising
 from cove_lightning.deploy.verifier.cells import IDLE_GROUPS, Cells, Reach
 from cove_lightning.deploy.verifier.choosing import CalibrationUnits
 from cove_lightning.deploy.verifier.promise import VERIFIER, Promise, VerifierManifest, make_promise, rule_for_call
-from cove_lightning.deploy.verifier.trials import Evidence, Trials, gather_evidence, objections_to
+from cove_lightning.deploy.verifier.trials import Evidence, Trials, gather_evidence, rejection_reasons
 from cove_lightning.overlap.record import Overlap, look_up
 from cove_lightning.report.render import guarantee, pages
 from cove_lightning.report.render.elements import Block
@@ -83,11 +83,11 @@ class Verifier(Deployed):
         rule: str | None = None,
         encoder: Any = None,
     ) -> None:
-        units = choosing.as_given(calibration, references)
-        if others := Cohort.given(cohort, 0):
+        units = choosing.units_from_embeddings(calibration, references)
+        if others := Cohort.from_argument(cohort, 0):
             require_other_rows(others.vectors, units.vectors, "calibration")
         self.encoder = arguments.common_encoder(encoder, calibration=calibration, references=references, cohort=cohort)
-        self._adopt(units, others, score, cohort_top_k, None, make_promise(far, confidence, rule))
+        self._set_up(units, others, score, cohort_top_k, None, make_promise(far, confidence, rule))
 
     @classmethod
     def from_samples(
@@ -160,16 +160,16 @@ class Verifier(Deployed):
             warn(message, InputWarning)
         given = {role: rows.without_identities(ignored) for role, rows in given.items()}
         rows = given.pop("embeddings")
-        parts = choosing.cast(rows, cohort, score, hold_back, options.check_integer("seed", seed, 0)) | given
+        parts = choosing.assign_roles(rows, cohort, score, hold_back, options.check_integer("seed", seed, 0)) | given
         overlap = look_up(verifier.encoder, parts["calibration"].identities) if check_overlap else None
         if overlap:
             raise ValueError(str(overlap))
         promise = make_promise(far, confidence, rule)
         units, others = choosing.from_roles(parts, seed, template_size, bool(per_group))
-        others = others or Cohort.given(cohort, seed)
+        others = others or Cohort.from_argument(cohort, seed)
         if others and options.holds_rows(cohort):  # labelled rows may have been pooled into templates since
             require_other_rows(given.get("cohort", others).vectors, rows.vectors, "embeddings", rows.describe)
-        verifier._adopt(units, others, score, cohort_top_k, template_size, promise)
+        verifier._set_up(units, others, score, cohort_top_k, template_size, promise)
         verifier._samples_by_role = {role: (rows.identities, rows.sample_ids or []) for role, rows in parts.items()}
         verifier._overlap = overlap
         return verifier
@@ -228,7 +228,7 @@ class Verifier(Deployed):
         accepted = np.zeros(len(trials), dtype=bool)
         for pair, in_cell in trials.by_cell:
             accepted[in_cell] = trials.accepted(self._cells.set_of(pair), chosen, in_cell)
-        return trials.answer(trials.without_objected(accepted))
+        return trials.answer(trials.without_rejected(accepted))
 
     def explain(
         self,
@@ -374,7 +374,7 @@ class Verifier(Deployed):
             groups=groups,
         )
         if not is_checked and self._footprint.foreign_samples(samples.vectors, [self._calibration.vectors]):
-            raise self._foreign("embeddings")
+            raise self._other_encoder_error("embeddings")
         own, cohort = self._calibration, self._cells.whole.units.score.cohort
         known = recognising.own_identities(samples, own.vectors, cohort, own.label_hashes, self.template_size)
         present = sorted(set(filter(None, samples.groups or ())))
@@ -456,7 +456,7 @@ class Verifier(Deployed):
         promise = f", promise={str(self.promise)!r}" if self.promise else ""
         return f"Verifier(num_calibration={self.num_calibration}, width={self.width}, score={self.score!r}{promise})"
 
-    def _adopt(
+    def _set_up(
         self,
         units: CalibrationUnits,
         cohort: Cohort | None,
@@ -487,7 +487,7 @@ class Verifier(Deployed):
         self.encoder = saved.encoder
         units = CalibrationUnits(tensors["calibration"], saved.probes, saved.groups, saved.label_hashes)
         cohort = Cohort.stored_in(tensors, saved.cohort_probes)
-        self._adopt(units, cohort, saved.score, saved.cohort_top_k, saved.template_size, saved.promise)
+        self._set_up(units, cohort, saved.score, saved.cohort_top_k, saved.template_size, saved.promise)
         self._overlap = saved.overlap
 
     def _stored(self) -> tuple[VerifierManifest, dict[str, Tensor]]:
@@ -526,7 +526,7 @@ class Verifier(Deployed):
         inputs = PairInputs(encoder, probes, references, self.template_size, batch_size)
         matrix = self._matrix(inputs.embeddings, "inputs")
         if self.encoder is None and self._footprint.foreign_samples(matrix, [self._calibration.vectors], MANY_ROWS):
-            raise self._foreign("inputs' embeddings")
+            raise self._other_encoder_error("inputs' embeddings")
         left = Gathered(matrix, inputs.rows[:, :1])
         right = Gathered(matrix, inputs.rows[:, 1:], self.template if self.template_size else left.pool)
         return Trials(left, right, groups, self._cells, "cpu", inputs.objections())
@@ -542,9 +542,9 @@ class Verifier(Deployed):
             known, units = self._footprint, [self._calibration.vectors]
             is_lost = deciding and any(known.foreign_side(side, units) for side in (left, right))
             if is_lost or known.foreign_pairs(left, right, units):
-                raise self._foreign("probes or references")
+                raise self._other_encoder_error("probes or references")
         doubts = [arguments.doubts_of(probes), arguments.doubts_of(references)]
-        return Trials(left, right, groups, self._cells, left.device, objections_to(left, right, doubts))
+        return Trials(left, right, groups, self._cells, left.device, rejection_reasons(left, right, doubts))
 
     @cached_property
     def _footprint(self) -> Footprint:

@@ -38,9 +38,9 @@ class _WithoutHead(nn.Module):
 def load(request: Request, load_base: Callable[[Request], Backbone]) -> Backbone:
     """The model that an `adapter_config.json` names, or that lies beside it, with the adapter merged in."""
     adapter = request.repository
-    if request.released:
-        return _as_released(request, load_base)
-    request.require("peft", "peft", "peft")
+    if request.loading_1_record:
+        return _under_loading_1(request, load_base)
+    request.require_library("peft", "peft", "peft")
     if not (weights := adapter.first("adapter_model.safetensors", "adapter_model.bin")):
         raise ValueError(f"{request.location} has an adapter_config.json, but no adapter_model.safetensors.")
     vetting.fetch_settings(request, [], is_text=False)
@@ -133,13 +133,13 @@ def _base(request: Request) -> Iterator[Repository]:
         yield Repository.open(folder)
 
 
-def _as_released(request: Request, load_base: Callable[[Request], Backbone]) -> Backbone:
+def _under_loading_1(request: Request, load_base: Callable[[Request], Backbone]) -> Backbone:
     """Loading 1 leaves the adapter to transformers, which applies it only if PEFT happens to be installed."""
     with _base(request) as base:
         backbone = load_base(replace(request, repository=base))
-    if backbone.weights_hash() != (request.released or {}).get("weights"):
+    if backbone.weights_hash() != (request.loading_1_record or {}).get("weights"):
         return load_base(request)
-    request.mends(f"The adapter in {request.location} is not applied.")
+    request.applies_correction(f"The adapter in {request.location} is not applied.")
     return backbone
 
 

@@ -22,9 +22,9 @@ def build(request: Request) -> Backbone:
     """The model of a request, with every weight trained."""
     repository = request.repository
     if request.timm_name:
-        return _wholly_trained(partial(_family("timm_models").load, request, {}), request)
+        return _without_random_weights(partial(_family("timm_models").load, request, {}), request)
     if repository.find("adapter_config.json") and not repository.find("modules.json"):
-        return _wholly_trained(partial(_family("adapters").load, request, _without_adapter), request)
+        return _without_random_weights(partial(_family("adapters").load, request, _without_adapter), request)
     return _without_adapter(request)
 
 
@@ -33,13 +33,13 @@ def _without_adapter(request: Request) -> Backbone:
     config, modules = repository.settings("config.json"), repository.settings("modules.json", list)
     if not all(isinstance(module, dict) for module in modules):
         raise ValueError(f"modules.json in {request.location} is damaged. Save or download the model again.")
-    if modules and (request.released or {}).get("library") == "transformers":
-        request.mends(f"The modules.json of {request.location}, which says how it pools, is passed over.")
+    if modules and (request.loading_1_record or {}).get("library") == "transformers":
+        request.applies_correction(f"The modules.json of {request.location}, which says how it pools, is passed over.")
     elif modules:
         vetting.fetch_settings(request, modules, is_text=True)
-        return _wholly_trained(partial(_family("sentence_models").load, request, config), request)
+        return _without_random_weights(partial(_family("sentence_models").load, request, config), request)
     if "architecture" in config and not (request.modality == "text" and repository.find("open_clip_config.json")):
-        return _wholly_trained(partial(_family("timm_models").load, request, config), request)
+        return _without_random_weights(partial(_family("timm_models").load, request, config), request)
     if strict := _strict_family(request, config):
         with PrivateRandomness():
             return strict(request, config)
@@ -51,7 +51,7 @@ def _without_adapter(request: Request) -> Backbone:
 def _strict_family(request: Request, config: dict[str, Any]) -> Load | None:
     """The families that refuse a checkpoint which does not fit, and so need no second load."""
     repository = request.repository
-    if request.released:
+    if request.loading_1_record:
         return None
     # Many CLIP repositories serve both libraries, and transformers needs no extra.
     stock = config.get("model_type") in ("clip", "siglip") and not config.get("auto_map")
@@ -77,11 +77,11 @@ def _transformers_model(request: Request, config: dict[str, Any], modules: list[
             f"types are {known}. Give `modality` and `pooling` to choose an output yourself, or wrap your own module "
             "in `Encoder`."
         )
-    modality = request.modality_among(*offered or families)
+    modality = request.choose_modality(*offered or families)
     # A two-tower model has only its projection to give, whatever a modules.json would say.
     vetting.fetch_settings(request, modules, is_text=modality == "text" and "image" not in offered)
     own_code = vetting.require_trust(request)
-    backbone = _wholly_trained(partial(families[modality].load, request, config), request)
+    backbone = _without_random_weights(partial(families[modality].load, request, config), request)
     backbone.recipe = replace(backbone.recipe, own_code=own_code)
     return backbone
 
@@ -103,7 +103,7 @@ def _family(name: str) -> Any:
     return import_module(f"{__package__}.{name}")
 
 
-def _wholly_trained(load: Callable[[], Backbone], request: Request) -> Backbone:
+def _without_random_weights(load: Callable[[], Backbone], request: Request) -> Backbone:
     """Load a model, and refuse it if a library filled in weights at random. Those differ between two loads."""
     with PrivateRandomness() as private:
         state, backbone = private.generator.get_state(), load()

@@ -86,7 +86,7 @@ class Filterbanks:
         return frames - frames.mean(dim=0) if self.subtract_mean else frames
 
 
-def stated(
+def parse_preprocessing(
     given: str | Mapping[str, Any] | None, shape: Sequence[int | None], image_size: tuple[int, int] | None
 ) -> Pixels | Waveform | Filterbanks:
     """The preprocessing from the user's words, and from what the shape of the model's input leaves no doubt of."""
@@ -192,10 +192,10 @@ class OnnxBackbone(Backbone):
 def load(request: Request, name: str) -> Backbone:
     """The model in one file of a repository."""
     for module in ("onnxruntime", "onnx"):
-        request.require(module, "onnx", "onnxruntime onnx kaldi-native-fbank")
+        request.require_library(module, "onnx", "onnxruntime onnx kaldi-native-fbank")
     import onnxruntime
 
-    request.leave_out("crop", because="is given whole images")
+    request.refuse_options("crop", because="is given whole images")
     if not (path := request.repository.find(name)):
         raise ValueError(f"{request.location} has no file {name}.")
     graph = _Graph(path)
@@ -209,9 +209,9 @@ def load(request: Request, name: str) -> Backbone:
     outputs = [each.name for each in graph.session.get_outputs()]
     if len(outputs) > 1 and request.pooling is None:
         raise ValueError(f"{name} has the outputs {', '.join(outputs)}. Name the embedding as `pooling`.")
-    transform = stated(request.preprocessing, graph.shape, request.height_and_width)
+    transform = parse_preprocessing(request.preprocessing, graph.shape, request.height_and_width)
     if isinstance(transform, Filterbanks):
-        request.require("kaldi_native_fbank", "onnx", "kaldi-native-fbank")
+        request.require_library("kaldi_native_fbank", "onnx", "kaldi-native-fbank")
     if isinstance(transform, Pixels):
         _require_one_scaling(request, name, path, inputs[0].name, transform)
     rate = getattr(transform, "rate", 16_000)
@@ -219,8 +219,8 @@ def load(request: Request, name: str) -> Backbone:
         library="onnxruntime",
         library_version=onnxruntime.__version__,  # its builds are packages of different names
         architecture="onnx",
-        modality=request.modality_among("image" if isinstance(transform, Pixels) else "audio"),
-        pooling=request.pooling_among(*outputs),
+        modality=request.choose_modality("image" if isinstance(transform, Pixels) else "audio"),
+        pooling=request.choose_pooling(*outputs),
         preprocessing=asdict(transform),
         sampling_rate=rate,
         shortest_clip=rate // 10,

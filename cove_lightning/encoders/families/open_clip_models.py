@@ -54,9 +54,9 @@ class OpenClipBackbone(Backbone):
 
 def load(request: Request, config: dict[str, Any]) -> Backbone:
     """The model that an `open_clip_config.json` describes."""
-    modality, pooling = request.modality_among("image", "text"), request.pooling_among("projection")
-    request.leave_out("crop", because="keeps open_clip's own crop")
-    request.require("open_clip", "open-clip", "open_clip_torch")
+    modality, pooling = request.choose_modality("image", "text"), request.choose_pooling("projection")
+    request.refuse_options("crop", because="keeps open_clip's own crop")
+    request.require_library("open_clip", "open-clip", "open_clip_torch")
     import open_clip
 
     repository = request.repository

@@ -27,7 +27,7 @@ class SentenceBackbone(Backbone):
 
 def load(request: Request, config: dict[str, Any]) -> Backbone:
     """The model that a `modules.json` describes."""
-    request.require("sentence_transformers", "text", "sentence-transformers")
+    request.require_library("sentence_transformers", "text", "sentence-transformers")
     own_code = _vet(request)
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Pooling
@@ -41,15 +41,15 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
             model_kwargs={"dtype": torch.float32},
         )
     # Models that put an image among the tokens of a text need more than its pixels.
-    modality = request.modality_among("text", *["image"] * (model.supports("image") and not _reads_tokens(model[0])))
-    request.leave_out(
+    modality = request.choose_modality("text", *["image"] * (model.supports("image") and not _reads_tokens(model[0])))
+    request.refuse_options(
         "image_size", "crop", because="keeps its image processor's own. To embed whole images, make them square"
     )
     pooling = own = None
     for index, layer in enumerate(model):
         if isinstance(layer, Pooling):
             own = layer.pooling_mode if isinstance(layer.pooling_mode, str) else "+".join(layer.pooling_mode)
-            pooling = request.pooling_among(*dict.fromkeys((own, "mean", "cls", "max", "lasttoken")))
+            pooling = request.choose_pooling(*dict.fromkeys((own, "mean", "cls", "max", "lasttoken")))
             if pooling != own:
                 model[index] = Pooling(**layer.get_config_dict() | {"pooling_mode": pooling})
     if pooling is None and request.pooling:
@@ -111,7 +111,7 @@ def _vet(request: Request) -> bool:
             "Choose a dense embedding model.",
         )
     if repository.find("adapter_config.json"):
-        request.require("peft", "peft", "peft")
+        request.require_library("peft", "peft", "peft")
     return any([vetting.require_trust(request, module.get("path", "")) for module in modules])  # noqa: C419
 
 

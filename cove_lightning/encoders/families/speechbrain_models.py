@@ -63,8 +63,8 @@ class SpeechBrainBackbone(Backbone):
 
 def load(request: Request, config: dict[str, Any]) -> Backbone:
     """The model that a `hyperparams.yaml` describes."""
-    modality, pooling = request.modality_among("audio"), request.pooling_among("embedding")
-    request.require("speechbrain", "speechbrain", "speechbrain")
+    modality, pooling = request.choose_modality("audio"), request.choose_pooling("embedding")
+    request.require_library("speechbrain", "speechbrain", "speechbrain")
     config_file = request.repository.find(_CONFIG)
     assert config_file is not None
     text = config_file.read_text(encoding="utf-8")

@@ -37,7 +37,7 @@ class TimmBackbone(Backbone):
 
 def load(request: Request, config: dict[str, Any]) -> Backbone:
     """The model that a timm `config.json` describes, or else timm's own registry."""
-    modality = request.modality_among("image")
+    modality = request.choose_modality("image")
     if request.timm_name:
         known = timm.get_pretrained_cfg(request.timm_name)
         config = {
@@ -115,11 +115,11 @@ def _pooling(request: Request, architecture: str, tag: str, config: dict[str, An
     offered = dict.fromkeys((own, "pooled", "cls", "mean", "max"))
     overlooked = own == "cls" or (own == "projection" and ("clip" not in name or "ft_" in tag))
     # A description names its pooling even where that was the default.
-    by_default = request.pooling is None or (request.released and request.pooling == "pooled")
+    by_default = request.pooling is None or (request.loading_1_record and request.pooling == "pooled")
     fault = f"The makers of {request.location} embed with the pooling {own}, and not with pooled."
-    if overlooked and by_default and not request.mends(fault):
+    if overlooked and by_default and not request.applies_correction(fault):
         return "pooled"
-    return request.pooling_among(*offered)
+    return request.choose_pooling(*offered)
 
 
 def _architecture(request: Request, stored: str, tag: str, config: dict[str, Any]) -> str:
@@ -132,7 +132,7 @@ def _architecture(request: Request, stored: str, tag: str, config: dict[str, Any
     if tag == "openai" and request.pooling == "pooled":
         request.warnings.append(f"{fault} That is how the paper ran them. The timm name {twin}.{tag} matches them.")
         return stored
-    return twin if request.mends(fault) else stored
+    return twin if request.applies_correction(fault) else stored
 
 
 def _has_published_head(name: str, outputs: int | None) -> bool:

@@ -52,7 +52,7 @@ class AudioBackbone(base.TransformersBackbone):
 def load(request: Request, config: dict[str, Any]) -> Backbone:
     """A speech model, with its speaker head if it has one."""
     speaker = any(name.endswith("ForXVector") for name in config.get("architectures") or ())
-    pooling = request.pooling_among(*(["xvector"] if speaker else []), *ANY_POOLING)
+    pooling = request.choose_pooling(*(["xvector"] if speaker else []), *ANY_POOLING)
     kind = transformers.AutoModelForAudioXVector if pooling == "xvector" else None
     model = base.load_model(request, pooling, POOLINGS, kind)
     extractor = base.pretrained(transformers.AutoFeatureExtractor, request)

@@ -71,8 +71,8 @@ class ImageBackbone(base.TransformersBackbone):
 def load(request: Request, config: dict[str, Any]) -> Backbone:
     """An image model, or the image tower of a CLIP-like one."""
     model_type = config["model_type"]
-    pooling = request.pooling_among(*POOLINGS.get(model_type, ANY_POOLING))
-    request.leave_out("crop", because="keeps its image processor's own, and only timm models take one")
+    pooling = request.choose_pooling(*POOLINGS.get(model_type, ANY_POOLING))
+    request.refuse_options("crop", because="keeps its image processor's own, and only timm models take one")
     # MAE hides most patches even in evaluation mode.
     model = base.load_model(request, pooling, POOLINGS, **({"mask_ratio": 0.0} if model_type == "vit_mae" else {}))
     processor = base.pretrained(transformers.AutoImageProcessor, request)
@@ -113,7 +113,9 @@ def _leading_tokens(request: Request, model: Any, pixels: _Pixels, pooling: str,
     with torch.no_grad():
         states = tower(pixel_values=pixels(Image.new("RGB", (64, 64)))[None]).last_hidden_state
     # A convolutional network gives a map, from which nothing is cut.
-    if states.ndim == 4 or not request.mends(f"The {pooling} of {request.location} is not over exactly its patches."):
+    if states.ndim == 4 or not request.applies_correction(
+        f"The {pooling} of {request.location} is not over exactly its patches."
+    ):
         return assumed
     preprocessing["leading_tokens"] = class_tokens + others
     return class_tokens + others

@@ -57,7 +57,7 @@ class TextBackbone(base.TransformersBackbone):
 def load(request: Request, config: dict[str, Any]) -> Backbone:
     """A text model, or the text tower of a CLIP-like one."""
     model_type = config["model_type"]
-    pooling = request.pooling_among(*POOLINGS.get(model_type, ANY_POOLING))
+    pooling = request.choose_pooling(*POOLINGS.get(model_type, ANY_POOLING))
     vetting.check_kind_of_text_model(request, config)
     kind = transformers.AutoModelForTextEncoding if model_type in _T5 else None
     model = base.load_model(request, pooling, POOLINGS, kind)
@@ -91,7 +91,9 @@ def most_tokens(request: Request, model: Any, stated: int) -> int:
         return stated
     room = table.num_embeddings - table.padding_idx - 1
     return (
-        room if room < stated and request.mends(f"{request.location} fails on texts of {room + 1} tokens.") else stated
+        room
+        if room < stated and request.applies_correction(f"{request.location} fails on texts of {room + 1} tokens.")
+        else stated
     )
 
 
@@ -128,4 +130,4 @@ def _misses_lower_case(request: Request, tokenizer: Any) -> bool:
     cased = tokenizer("Zebra")["input_ids"] != tokenizer("zebra")["input_ids"]
     if not cased or not tokenizer.init_kwargs.get("do_lower_case", True):
         return False
-    return request.mends(f"{request.location} was trained on lower case, and is given capitals.")
+    return request.applies_correction(f"{request.location} was trained on lower case, and is given capitals.")

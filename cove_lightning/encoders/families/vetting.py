@@ -81,7 +81,7 @@ def check_kind_of_text_model(request: Request, config: dict[str, Any]) -> None:
     elif architecture.endswith("ForMaskedLM") and "splade" in _name_and_tags(request).lower():
         kind = "a SPLADE model, whose embedding is sparse"
     if kind:
-        leave_head_out(request, f"{request.location} is {kind}.", chosen=request.pooling is not None)
+        refuse_unused_head(request, f"{request.location} is {kind}.", chosen=request.pooling is not None)
 
 
 def _name_and_tags(request: Request) -> str:
@@ -106,12 +106,12 @@ def check_unused_weights(
     if any(map(_ADAPTER.search, spare)):
         request.refuse(fault, "Merge the adapter into the model, or save it with PEFT's save_pretrained.")
     else:
-        leave_head_out(request, fault, chosen=chosen)
+        refuse_unused_head(request, fault, chosen=chosen)
 
 
-def leave_head_out(request: Request, fault: str, *, chosen: bool) -> None:
+def refuse_unused_head(request: Request, fault: str, *, chosen: bool) -> None:
     """Refuse a model whose makers use another output than ours, or warn if the user chose ours."""
-    if chosen and request.released is None:
+    if chosen and request.loading_1_record is None:
         request.warnings.append(f"{fault} So these may not be the embeddings that its makers intend.")
     else:
         request.refuse(fault, "Choose another model, or build this one in a function and name that as `encoder`.")
@@ -122,7 +122,7 @@ def check_other_files(request: Request, *, chosen: bool) -> None:
     for name in request.repository.listed(_WEIGHTS_FILE):
         if not _ORDINARY_FILE.fullmatch(name):
             fault = f"{request.location} has trained weights in {name}, which would go unused."
-            leave_head_out(request, fault, chosen=chosen or not _HEAD_FILE.search(name))
+            refuse_unused_head(request, fault, chosen=chosen or not _HEAD_FILE.search(name))
 
 
 def stored_names(repository: Repository, folder: str = "") -> list[str]:
