@@ -7,15 +7,16 @@ from functools import partial
 from measuring import announce, embeddings_for, side_by_side, table
 
 from cove_lightning import evaluate, load_encoder
+from cove_lightning.evaluation.inputs import read_inputs
 from cove_lightning.evaluation.measuring import measure
-from cove_lightning.evaluation.protocol import Protocol, RowsByRole
+from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.settings import Settings
 
 TEXTS = 100_000
 
 
 def without_advice(embeddings, identities, **settings):
-    rows = RowsByRole.of_call({"embeddings": embeddings, "identities": identities})
+    rows = read_inputs(Settings(), embeddings, identities).rows
     return measure(Protocol(rows, Settings(**settings)))
 
 

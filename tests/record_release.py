@@ -1,4 +1,4 @@
-"""Records what a release promises: its interface, examples and figures, and one file of every format that it writes.
+"""Records what a release promises: its examples, logged keys and figures, and one file of every format that it writes.
 
 At each release run `python tests/record_release.py`, and commit the new folder in tests/stored/releases. The
 test_promises files hold all later code to every such folder, so a folder is never recorded again or edited.
@@ -8,7 +8,6 @@ Only public names are used, so that the same functions can describe a release an
 
 import contextlib
 import csv
-import inspect
 import io
 import json
 import re
@@ -20,20 +19,16 @@ from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 
-import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
-from hub_server import HubServer
-from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch import LightningModule
 from modules import Passthrough, loader, trainer
 from small_models import TEXTS, images, save_bert, save_timm, save_vit
 from support import ROOT, write_photos
-from torchmetrics import Metric
 
 import cove_lightning as cove
 from cove_lightning.cli.main import main
-from cove_lightning.cli.parser import command_parsers
 
 RELEASES = Path(__file__).resolve().parent / "stored" / "releases"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,20 +38,6 @@ ROWS_IN_METRIC = 250
 CACHE_LIBRARIES = ("transformers", "tokenizers")
 VERIFY_FAR = 0.05
 SIDES = ("probe", "reference")
-# No signature shows these. Add each new one, with its default.
-DATA_OPTIONS = {
-    **dict.fromkeys(("modality", "input_column", "group_column", "pair_columns", "pool", "archive")),
-    **dict.fromkeys(("data_config", "data_split", "data_revision", "max_identities", "max_per_identity")),
-    **dict.fromkeys(("side_column", "session_column", "session_depth", "ignore_identities", "labels")),
-    **dict.fromkeys(("references", "matches", "match_columns", "reference_encoding")),
-    "id_column": ("id",),
-    "identity_depth": 1,
-    "identity_column": "identity",
-    "encoding": "utf-8-sig",
-    "paper_identities": False,
-    "check_counts": True,
-    "seed": 0,
-}
 # The callback's options, and how its loaders are arranged.
 LAYOUTS = {
     "one loader": ({}, lambda first, second: first),
@@ -148,78 +129,6 @@ def gated_comparison(rows):
 
 
 COMPARISONS = {"": comparison, "sides": two_sided_comparison, "gate": gated_comparison}
-
-
-def public_objects(rows):
-    """One object of each kind that a user can hold."""
-    report, compared = full_report(rows), comparison(rows)
-    vectors, tail = rows["embeddings"], report.diagnostics.tails[0]
-    verifier = cove.Verifier.from_samples(vectors, rows["identities"])
-    first, second = halves(rows)
-    promising = cove.Verifier.from_samples(first["embeddings"], first["identities"], far=0.1)
-    gallery = cove.Gallery(vectors, rows["identities"], fpir=0.1)
-    found, sided = gallery.search(vectors[:1]), two_sided_report(rows)
-    return {
-        "Gallery": gallery,
-        "Gallery.search()": found,
-        "Gallery.search().candidates[][]": found.candidates[0][0],
-        "Gallery.threshold_pairs()[]": gallery.threshold_pairs()[0],
-        "Verifier.promise": promising.promise,
-        "Verifier.audit()": promising.audit(second["embeddings"], second["identities"]),
-        "Comparison.search_differences[]": two_sided_comparison(rows).search_differences[0],
-        "Report.cells[]": grouped_report(rows).cells[0],
-        "Report.searches[]": sided.searches[0],
-        "Report.metric_counts": sided.metric_counts,
-        "Report.trials": sided.trials,
-        "Report.separation": sided.separation,
-        "Report.mistakes": sided.mistakes,
-        "COVEFAR": cove.COVEFAR(),
-        "COVECallback": cove.COVECallback(),
-        "Encoder": cove.Encoder(torch.nn.Identity(), transform=torch.as_tensor),
-        "IdentityDataModule": cove.IdentityDataModule("photos"),
-        "Verifier": verifier,
-        "Evidence": verifier.explain(vectors[:1], vectors[1:2]),
-        "Push": verifier.push_to_hub("owner/name", dry_run=True),
-        "PlanRow": cove.plan(far=0.1)[0],
-        "Comparison": compared,
-        "Difference": compared.differences[0],
-        "Report": report,
-        "Report.settings": report.settings,
-        "Report.counts": report.counts,
-        "Report.results[]": report.results[0],
-        "Report.groups[]": report.groups[0],
-        "Report.diagnostics": report.diagnostics,
-        "Report.diagnostics.worst_pairs[]": report.diagnostics.worst_pairs[0],
-        "Report.diagnostics.near_identical[]": report.diagnostics.near_identical[0],
-        "Report.diagnostics.tails[]": tail,
-        "Report.diagnostics.tails[].hubs[]": tail.hubs[0],
-        "Report.diagnostics.tails[].acceptance_by_load[]": tail.acceptance_by_load[0],
-    }
-
-
-def signature(function):
-    """The parameters in order, each with its kind and any default."""
-    if isinstance(function, type) and issubclass(function, Warning):  # built-in constructors show none
-        return {}
-    return {
-        name: {"kind": each.kind.name.lower()}
-        | ({} if each.default is each.empty else {"default": plain(each.default)})
-        for name, each in inspect.signature(function).parameters.items()
-    }
-
-
-def flags(parser):
-    """Each flag by its key, which is also its name in a config file."""
-    return {
-        action.dest: {
-            "names": action.option_strings,
-            "values": 1 if action.nargs is None else action.nargs,
-            "default": plain(action.default),
-            "choices": action.choices and list(action.choices),
-            "required": action.required or action.dest in getattr(parser, "required_args", ()),
-        }
-        for action in parser._actions
-    }
 
 
 def logged(rows, layout):
@@ -361,27 +270,8 @@ def _record_rows():
     return read_rows(Path())
 
 
-def _members(instance):
-    """The public methods and attributes that the package gives an object, apart from those of its libraries."""
-
-    class Bare(Metric):
-        update = compute = len
-
-    inherited = {name for base in (Bare(), LightningModule(), LightningDataModule()) for name in vars(base)}
-    ours = [kind for kind in type(instance).__mro__ if kind.__module__.startswith("cove_lightning")]
-    names = {name for kind in ours for name in vars(kind)} | (set(getattr(instance, "__dict__", ())) - inherited)
-    found = {name: getattr(instance, name) for name in sorted(names) if not name.startswith("_")}
-    methods = {name: signature(each) for name, each in found.items() if inspect.isroutine(each)}
-    return {"attributes": [name for name in found if name not in methods], "methods": methods}
-
-
 def _record_interface(rows):
-    options = {name: each["default"] for name, each in signature(cove.evaluate).items() if "default" in each}
     interface = {
-        "names": {name: signature(getattr(cove, name)) for name in cove.__all__},
-        "objects": {name: _members(each) for name, each in public_objects(rows).items()},
-        "keyword_options": {"load_data": DATA_OPTIONS, "sweep": options, "compare": options},
-        "commands": {name: flags(parser) for name, parser in command_parsers().items()},
         "verify_columns": list(read_json(Path("text", "decisions.json"))[0]),
         "callback": {layout: logged(rows, layout) for layout in LAYOUTS},
     }
@@ -621,11 +511,8 @@ def _record_matchings():
 def record(target):
     if target.exists():
         sys.exit(f"{target} exists. A release is recorded once.")
-    with tempfile.TemporaryDirectory() as temporary, HubServer() as hub, pytest.MonkeyPatch.context() as patch:
+    with tempfile.TemporaryDirectory() as temporary, pytest.MonkeyPatch.context() as patch:
         scratch = Path(temporary).resolve()
-        # A dry run of a push reads its repository.
-        patch.setattr(huggingface_hub.constants, "ENDPOINT", hub.url)
-        patch.setenv("HF_TOKEN", hub.token)
         (scratch / "release").mkdir()
         patch.chdir(scratch / "release")
         rows = _record_rows()

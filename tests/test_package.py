@@ -116,6 +116,12 @@ def test_what_reads_measurements_cannot_start_a_scan(reader):
     assert not [name for name in imported_by(PACKAGE / "evaluation" / f"{reader}.py") if name.startswith(scanning)]
 
 
+def test_the_evaluation_imports_nothing_that_draws_a_page():
+    names = {name for path in PACKAGE.glob("evaluation/**/*.py") for name in imported_by(path)}
+    assert "report.report.Report" in names
+    assert not [name for name in names if name.startswith("report.render")]
+
+
 def recognises_a_rule(source):
     """Whether some source compares with a rule's name, spelled out or read from its class."""
     classes = {rule.__name__ for rule in RULES.values()}

@@ -3,7 +3,7 @@
 import os
 import pkgutil
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,8 +16,10 @@ from cove_lightning.callbacks import batch_labels, epochs, loaders, monitors, ou
 from cove_lightning.core import options, processes
 from cove_lightning.core.rows import Rows, has_identities
 from cove_lightning.core.rules import DEFAULT_RULES, RULES
-from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning, InputWarning, warn
-from cove_lightning.evaluation.protocol import RowsByRole, given_rows
+from cove_lightning.core.warning_classes import COVEWarning, warn, warn_all
+from cove_lightning.evaluation.inputs import Inputs
+from cove_lightning.evaluation.protocol import RowsByRole, cohort_rows
+from cove_lightning.evaluation.reporting import Effort
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.hub import remote
 from cove_lightning.metrics import scoring
@@ -25,7 +27,6 @@ from cove_lightning.overlap import hash_keys, weights
 from cove_lightning.overlap.record import VALIDATED, TrainingRecord
 from cove_lightning.report import sharing
 from cove_lightning.report.figures import far_key
-from cove_lightning.report.overlap import with_overlap
 from cove_lightning.report.report import Report, parse_report
 from cove_lightning.storage import files
 
@@ -109,13 +110,13 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         check_overlap: bool = True,
     ) -> None:
         split = split or ("random" if calibration_loader is None else "fixed")
-        self._settings = scoring.check_rule(rule, Settings.from_arguments(locals(), far=options.as_list(far)))
+        self._settings = scoring.with_rule(Settings.from_arguments(locals(), far=options.as_list(far)), rule)
         self._rule = rule
         if (self._settings.split == "fixed") != (calibration_loader is not None):
             raise ValueError(
                 "The fixed split and `calibration_loader` go together. Name that loader, and leave `split` out."
             )
-        _, self._cohort = given_rows(locals())
+        self._cohort = cohort_rows(cohort)
         self._name = loaders.key_part(name) if name else None
         self._extract = None if extract is None else _function(extract)
         self._roles = loaders.LoaderRoles(calibration_loader, probe_loader, reference_loader)
@@ -220,8 +221,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self.on_train_epoch_end(trainer, pl_module)
-        if warning := self._schedule.warning():
-            warn(f"COVECallback: {warning}")
+        self._warn_once(self._schedule.final_warnings())
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(trainer, "val")
@@ -240,7 +240,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         usable = isinstance(step, Mapping) and step.get("embeddings") is not None and has_identities(step)
         if step is not None and not usable:
             raise ValueError(self._unusable(trainer, step))
-        rows = None if step is None else scoring.rows_among(step).to("cpu")
+        rows = None if step is None else scoring.batch_rows(step).to("cpu")
         self._received[dataloader_idx].add(rows)
         if rows and batch_labels.as_text(batch_labels.labels_in(batch, has_class_names=True)) != rows.identities:
             self._relabelled.add(dataloader_idx)
@@ -257,7 +257,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         return "_".join(part for part in (stage, self._name, loader and loaders.key_part(loader)) if part)
 
     def _keys(self, prefix: str) -> list[str]:
-        return [f"{prefix}_{name}" for name in scoring.figures(self._settings)]
+        return [f"{prefix}_{name}" for name in scoring.monitor_modes(self._settings)]
 
     def _layout(self, trainer: Any, stage: str) -> list[tuple[str, loaders.ScoredSet]]:
         """Each data set that is scored, with the start of its keys."""
@@ -269,19 +269,19 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
     def _check_modes(self, trainer: Any) -> None:
         """Refuse a monitor that would keep the worst epoch."""
-        figures = scoring.figures(self._settings)
+        figures = scoring.monitor_modes(self._settings)
         prefixes = [prefix for prefix, _ in self._layout(trainer, "val")]
         modes = {f"{prefix}_{name}": mode for prefix in prefixes for name, mode in figures.items()}
         for fault in monitors.wrong_modes(trainer, modes):
             if not monitors.is_debugging(trainer):
                 raise ValueError(fault)
-            self._warn_once(f"COVECallback: {fault}", COVEWarning)
+            self._warn_once([COVEWarning(fault)])
 
-    def _warn_once(self, message: str, category: type[COVEWarning]) -> None:
-        """Most faults of the data are there in every epoch, and Python forgets what it has shown."""
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message, category)
+    def _warn_once(self, found: Iterable[COVEWarning], prefix: str = "COVECallback: ") -> None:
+        """Give the warnings that this run has not given yet. Most faults of the data are there in every epoch."""
+        new = [each for each in found if f"{prefix}{each}" not in self._warned]
+        self._warned.update(f"{prefix}{each}" for each in new)
+        warn_all(new, prefix)
 
     def _start(self, trainer: Any, stage: str) -> None:
         self._received.clear()
@@ -348,7 +348,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             outcome = processes.run_on_first(partial(self._score, trainer, module, prefix, scored, seen))
             if trainer.state.fn == "fit" and not self._has_scored and not monitors.is_debugging(trainer):
                 monitors.require_in_reach(trainer, prefix, outcome)
-            for name, value in outcome.values(self._settings).items():
+            for name, value in outcome.figures.items():
                 # The value is the same on every rank, and a maximum, unlike a mean, leaves it so to the bit.
                 figure = torch.tensor(value, dtype=torch.float32, device=module.device)
                 module.log(
@@ -360,8 +360,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
                     batch_size=1,
                     add_dataloader_idx=False,
                 )
-            for warning in outcome.warnings:
-                self._warn_once(f"COVECallback ({prefix}): {warning}", type(warning))
+            self._warn_once(outcome.warnings, f"COVECallback ({prefix}): ")
             self.reports.pop(prefix, None)
             if outcome.report is not None:
                 fresh[prefix] = self.reports[prefix] = outcome.report
@@ -372,40 +371,27 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def _score(
         self, trainer: Any, module: Any, prefix: str, scored: loaders.ScoredSet, seen: Sequence[epochs.LoaderRows]
     ) -> scoring.Outcome:
-        doubts: dict[str, type[COVEWarning]] = {}
+        """Score one data set of the epoch. Only the first process runs this."""
+        try:
+            rows = {index: seen[index].rows(scored.sides.get(index)) for index in scored.loaders}
+            main = Rows.concatenate([rows[index] for index in scored.sides])
+        except ValueError as error:
+            return scoring.failed_epoch(error, self._settings)
+        calibration = None if scored.calibration is None else rows[scored.calibration]
+        if self._save_embeddings and not trainer.fast_dev_run:
+            outputs.save_embeddings({prefix: main, f"{prefix}.calibration": calibration}, trainer, module)
 
-        def rows_of(name: str, sides: Mapping[int, str | None]) -> Rows:
-            parts = []
-            for index, side in sides.items():
-                parts.append(seen[index].rows(side))
-                doubts.update(dict.fromkeys(seen[index].warnings, InputWarning))
-                if trainer.state.fn == "fit":
-                    doubts.update(dict.fromkeys(self._history.warnings(index, seen[index], parts[-1]), COVEWarning))
-            rows = Rows.concatenate(parts) if parts[1:] else parts[0]
-            if self._save_embeddings and not trainer.fast_dev_run:
-                outputs.save_embeddings(name, rows, trainer, module)
-            return rows
-
-        def data() -> RowsByRole:
-            pool = scored.calibration
-            calibration = None if pool is None else rows_of(f"{prefix}.calibration", {pool: None})
-            return RowsByRole(rows_of(prefix, scored.sides), calibration, self._cohort)
-
-        has_ids = all(seen[index].has_ids for index in scored.sides)
-        effort = scoring.Effort.EPOCH if trainer.state.fn == "fit" else scoring.Effort.FULL
-        outcome = scoring.score(data, self._settings, self._rule, effort, module.device, has_ids=has_ids)
-        warnings = [*(category(message) for message, category in doubts.items()), *outcome.warnings]
-        if outcome.report is None:
-            return replace(outcome, warnings=warnings)
-        loader = loaders.named_loaders(trainer)[next(iter(scored.sides))][1]
-        report = outputs.with_provenance(outcome.report, trainer, module, loader)
+        origin = outputs.describe_origin(trainer, module, loaders.named_loaders(trainer)[scored.loaders[0]][1])
         if self._check_overlap and (record := weights.record_of(module)):
-            overlap = record.overlap(self._names_scored(trainer, scored, seen))
-            report = with_overlap(report, overlap)
-            warnings += [GuaranteeWarning(str(overlap))] if overlap else []
-        if trainer.state.fn == "fit":
-            report = replace(report, picked_checkpoint=True)
-        return replace(outcome, report=report, warnings=warnings)
+            origin = replace(origin, overlap=record.overlap(self._names_scored(trainer, scored, seen)))
+        inputs = Inputs(RowsByRole(main, calibration, self._cohort), origin)
+        effort = Effort.EPOCH if origin.in_fit else Effort.FULL
+        outcome = scoring.score_epoch(inputs, self._settings, self._rule, effort, module.device)
+
+        warnings = [warning for index in rows for warning in seen[index].warnings]
+        for index in rows if origin.in_fit else ():
+            warnings += self._history.warnings(index, seen[index], rows[index])
+        return replace(outcome, warnings=[*warnings, *outcome.warnings])
 
     def _class_names(self, trainer: Any, index: int) -> Sequence[str] | None:
         """The names that a loader's identities are the numbers of, if its data set has any."""

@@ -18,6 +18,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from cove_lightning.core import processes
 from cove_lightning.core.rows import Rows, ids_from_embeddings
+from cove_lightning.core.warning_classes import COVEWarning, InputWarning
 
 _MAY_REPEAT = (
     "It cannot be told whether processes repeat each other's samples, which would raise the TAR: the loader has no "
@@ -92,11 +93,6 @@ class LoaderRows:
     shares: list[ProcessRows]
 
     @property
-    def has_ids(self) -> bool:
-        """Whether the steps gave sample ids."""
-        return all(batch.sample_ids for share in self.shares for batch in share.batches)
-
-    @property
     def identities(self) -> list[str]:
         """The identity of each row."""
         return [name for share in self.shares for batch in share.batches for name in batch.identities]
@@ -107,9 +103,9 @@ class LoaderRows:
         return not all(share.steady for share in self.shares)
 
     @property
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[COVEWarning]:
         """What may make the TAR wrong."""
-        return [] if self._is_one_data_set else [_MAY_REPEAT]
+        return [] if self._is_one_data_set else [InputWarning(_MAY_REPEAT)]
 
     @property
     def _is_one_data_set(self) -> bool:
@@ -143,15 +139,16 @@ class IdHistory:
     def __init__(self) -> None:
         self._first: dict[int, int] = {}
 
-    def warnings(self, loader: int, epoch: LoaderRows, rows: Rows) -> list[str]:
-        """A warning if the ids that were made for an epoch's rows may stand for other samples in another."""
-        if epoch.has_ids:
+    def warnings(self, loader: int, epoch: LoaderRows, rows: Rows) -> list[COVEWarning]:
+        """Return a warning if the ids that were made for this epoch may stand for other samples in another epoch."""
+        if rows.has_own_ids:
             return []
         if epoch.is_shuffled:
-            return [f"The order of the loader's sampler cannot be told without disturbing it, {_UNSTEADY}"]
-        roll = hash(frozenset(zip(rows.identities, rows.sample_ids or (), strict=True)))
-        changed = self._first.setdefault(loader, roll) != roll
-        return [f"The loader's samples or their order changed between epochs, {_UNSTEADY}"] if changed else []
+            return [COVEWarning(f"The order of the loader's sampler cannot be told without disturbing it, {_UNSTEADY}")]
+        ids = hash(frozenset(zip(rows.identities, rows.sample_ids or (), strict=True)))
+        if self._first.setdefault(loader, ids) == ids:
+            return []
+        return [COVEWarning(f"The loader's samples or their order changed between epochs, {_UNSTEADY}")]
 
 
 def _distinct(shares: list[ProcessRows]) -> list[ProcessRows]:

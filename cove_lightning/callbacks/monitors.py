@@ -29,10 +29,10 @@ def require_in_reach(trainer: Any, prefix: str, outcome: Outcome) -> None:
     monitored = {key for key, _ in _monitors(trainer)}
     for figure, reason in outcome.unreachable.items():
         if (key := f"{prefix}_{figure}") in monitored:
-            other = ""
-            if outcome.in_reach is not None and far_key(outcome.in_reach) not in outcome.unreachable:
-                add = "" if outcome.in_reach in outcome.tars else f", and add {far_text(outcome.in_reach)} to `far`"
-                other = f" Or monitor {prefix}_{far_key(outcome.in_reach)}, which is in reach{add}."
+            far, other = outcome.reachable_far, ""
+            if far is not None and far_key(far) not in outcome.unreachable:
+                add = "" if far_key(far) in outcome.figures else f", and add {far_text(far)} to `far`"
+                other = f" Or monitor {prefix}_{far_key(far)}, which is in reach{add}."
             raise ValueError(f"{key} is monitored, but cannot change, and so would pick no best epoch. {reason}{other}")
 
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,6 +12,7 @@ from cove_lightning.core.options import MODALITIES
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import warn
+from cove_lightning.evaluation.inputs import Origin
 from cove_lightning.overlap.record import without_hashes
 from cove_lightning.report.in_checkpoints import weights_at
 from cove_lightning.report.report import Report
@@ -21,17 +21,16 @@ from cove_lightning.storage import files, folders, npz
 FOLDER = "cove"
 
 
-def with_provenance(report: Report, trainer: Any, module: Any, loader: Any) -> Report:
-    """The report, naming the weights, and the encoder and the data wherever the module and the loader know them."""
+def describe_origin(trainer: Any, module: Any, loader: Any) -> Origin:
+    """Name the weights that are evaluated, and the encoder and the data if the module and the loader know them."""
     fitting = trainer.state.fn == "fit"
     checkpoint = weights_at(trainer.global_step) if trainer.global_step else None
     if trainer.ckpt_path and not fitting:
         checkpoint = Path(trainer.ckpt_path).name
     held = [each for each in module.modules() if hasattr(type(each), "preprocessor") and hasattr(each, "backbone")]
     encoder = without_hashes(_encoder(trainer, module)) or (held[0].origin if len(held) == 1 else None)
-    return replace(
-        report, checkpoint=checkpoint, encoder=encoder, data=_description(trainer.datamodule) or _data(loader)
-    )
+    data = _description(trainer.datamodule) or _data(loader)
+    return Origin(encoder=encoder, checkpoint=checkpoint, data=data, in_fit=fitting)
 
 
 def _data(loader: Any) -> dict[str, Any] | None:
@@ -92,10 +91,14 @@ def save(reports: Mapping[str, Report], trainer: Any) -> list[str]:
     return _with_each_logger(write, "report", trainer)
 
 
-def save_embeddings(name: str, rows: Rows, trainer: Any, module: Any) -> None:
-    """Save some rows in the same places, as an npz file that gives the same figures."""
+def save_embeddings(rows_by_name: Mapping[str, Rows | None], trainer: Any, module: Any) -> None:
+    """Save each set of rows where the reports go, as an npz file that gives the same figures."""
     encoder = _encoder(trainer, module)
-    contents = {f"{name}.npz": npz.to_npz(exact.unit_vectors(rows.vectors), rows.labels, encoder)}
+    contents = {
+        f"{name}.npz": npz.to_npz(exact.unit_vectors(rows.vectors), rows.labels, encoder)
+        for name, rows in rows_by_name.items()
+        if rows is not None
+    }
 
     def write(folder: str) -> None:
         if folders.is_url(folder):

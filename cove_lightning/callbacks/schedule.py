@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from cove_lightning.core.warning_classes import COVEWarning
+
 
 @dataclass
 class Schedule:
@@ -49,12 +51,11 @@ class Schedule:
         last_step = trainer.max_steps if period else trainer.estimated_stepping_batches
         return bool(0 <= (trainer.max_epochs or -1) < epochs or 0 <= last_step < steps)
 
-    def warning(self) -> str | None:
-        """What to say if training ends now."""
-        if not self.skipped_latest:
-            return None
+    def final_warnings(self) -> list[COVEWarning]:
+        """Return a warning if training ends now with its last validation not scored."""
         missed = "the last validation was not scored" if self.scored_any else "no validation was scored"
-        return (
+        text = (
             f"Training ended before the next epoch that every_n_epochs={self.every_n_epochs} scores, so {missed}. "
             "Call `trainer.validate()` to score the final weights, or lower `every_n_epochs`."
         )
+        return [COVEWarning(text)] if self.skipped_latest else []

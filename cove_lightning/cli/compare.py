@@ -9,10 +9,9 @@ from typing import Any
 from cove_lightning.cli import console
 from cove_lightning.cli.parser import Comparing, parse
 from cove_lightning.cli.requests import Run
-from cove_lightning.cli.runs import PreparedRun, check, folder_name
+from cove_lightning.cli.runs import LoadedRun, PreparedRun, check, folder_name
 from cove_lightning.core.launch import is_first_rank
-from cove_lightning.evaluation.contenders import by_score, compare_rows, contender_name, require_untrained
-from cove_lightning.evaluation.protocol import RowsByRole
+from cove_lightning.evaluation.contenders import compare_inputs, name_contenders, settings_by_score
 from cove_lightning.report.comparison import Comparison, files_of_comparison
 from cove_lightning.report.figures import cove_rows
 from cove_lightning.report.gaps import allowed_drop
@@ -79,42 +78,28 @@ def _of_runs(options: Comparing, output: Path) -> Comparison | None:
         )
     if len({run.trials for run in runs}) > 1:
         raise ValueError("A comparison shares its trials. Give every run the same `trials`.")
-    settings = by_score(shared.pop(), scores, options.top_k)
+    settings = settings_by_score(shared.pop(), scores, options.top_k)
     # Every contender gives up the cohort that any of the scores needs.
     runs = [replace(run, cohort=run.cohort or settings[0].cohort) for run in runs]
     for run in runs:
         check(run)
-    labels = [contender_name(str(run.name), each.score, len(runs), len(settings)) for run in runs for each in settings]
-    allowed_drop(options.baseline, options.max_drop, labels)
-    places = {label: f"{index}-{folder_name(label)}" for index, label in enumerate(labels, 1)}
+    contenders = name_contenders([str(run.name) for run in runs], settings)
+    allowed_drop(options.baseline, options.max_drop, list(contenders))
+    places = {label: f"{index}-{folder_name(label)}" for index, label in enumerate(contenders, 1)}
     layout = Layout(COMPARISON, list(places.values()))
     folders.require_free(output, layout.names, layout.earlier)
     prepared = _prepared(runs)
     if not is_first_rank():
         return None
 
-    loaded = {name: each.load() for name, each in prepared.items()}
-    data = {name: each.data for name, each in loaded.items()}
-    _require_same_samples(data)
-    others = list(data.values())[1:]
-    if runs[0].preparation.reading.max_per_identity and not all(own.embeddings.sample_ids for own in others):
+    loaded = {name: each.load(for_comparison=True) for name, each in prepared.items()}
+    _require_same_samples(loaded)
+    have_ids = all("sample_ids" in each.source.labels for each in list(loaded.values())[1:])
+    if runs[0].preparation.reading.max_per_identity and not have_ids:
         raise ValueError("Without sample ids, `max_per_identity` would keep other samples of each file. Leave it out.")
-    for name, each in loaded.items():
-        if options.baseline is not None and each.run.check_overlap and each.is_labelled:
-            require_untrained({name: each.sources["embeddings"].encoder}, set(each.data.identities()))
-    trials = {name: each.trials for name, each in loaded.items() if each.trials}
-    comparison = compare_rows(
-        data if all(each.is_labelled for each in loaded.values()) else {},
-        settings,
-        trials=trials,
-        baseline=options.baseline,
-        max_drop=options.max_drop,
-    )
-    reports = {
-        label: own.finish(comparison.reports[label])
-        for name, own in loaded.items()
-        for label in (contender_name(name, each.score, len(data), len(settings)) for each in settings)
-    }
+    inputs = {name: each.inputs for name, each in loaded.items()}
+    comparison = compare_inputs(inputs, settings, baseline=options.baseline, max_drop=options.max_drop)
+    reports = {label: loaded[name].for_display(comparison.reports[label]) for label, (name, _) in contenders.items()}
     comparison = replace(comparison, reports=reports)
     inner: dict[str, bytes] = {}
     for label, report in reports.items():
@@ -137,14 +122,16 @@ def _prepared(runs: list[Run]) -> dict[str, PreparedRun]:
         ) from error
 
 
-def _require_same_samples(data: Mapping[str, RowsByRole]) -> None:
-    def samples(own: RowsByRole) -> list[Any]:
+def _require_same_samples(loaded: Mapping[str, LoadedRun]) -> None:
+    def samples(run: LoadedRun) -> list[Any]:
+        if run.inputs.rows is None:
+            return sorted(run.source.names)
         return [
             sorted(zip(rows.identities, rows.sample_ids, strict=True)) if rows.sample_ids else rows.identities
-            for rows in own.present().values()
+            for rows in run.inputs.rows.present().values()
         ]
 
-    (first, expected), *others = ((name, samples(own)) for name, own in data.items())
+    (first, expected), *others = ((name, samples(run)) for name, run in loaded.items())
     for name, found in others:
         if found != expected:
             raise ValueError(f"{first} and {name} must hold the same samples, with the same ids or in the same order.")

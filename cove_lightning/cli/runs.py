@@ -19,10 +19,10 @@ from cove_lightning.data import reading
 from cove_lightning.data.benchmarks.catalogue import BENCHMARKS
 from cove_lightning.data.schema import modality_of
 from cove_lightning.data.source import Source
-from cove_lightning.evaluation import api
+from cove_lightning.evaluation.inputs import Inputs, Origin
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
+from cove_lightning.evaluation.reporting import make_report
 from cove_lightning.evaluation.standard.trial_list import TrialList
-from cove_lightning.report.overlap import with_encoder
 from cove_lightning.report.report import Report
 
 
@@ -51,7 +51,7 @@ class PreparedRun:
                     raise ValueError(" ".join([str(error), *sources["embeddings"].cautions])) from error
         self._run, self._loaders = run, preparing.fill_caches(sources, run.preparation)
 
-    def load(self) -> "LoadedRun":
+    def load(self, *, for_comparison: bool = False) -> "LoadedRun":
         """Its rows. This can be done once, since the unrounded embeddings are then let go."""
         run, sources = self._run, {role: self._loaders.pop(role)() for role in list(self._loaders)}
         main = sources["embeddings"]
@@ -59,67 +59,64 @@ class PreparedRun:
             encoder_match.require_same(main.encoder, each.encoder, each.name)
         device = run.preparation.machine.scoring_device
         data = RowsByRole(**{role: rows.to(device) for role, rows in _by_role(run, sources).present().items()})
-        is_labelled, trials = "identities" in main.labels, None
+        is_labelled = "identities" in main.labels
+        trials = None
         if main.trials:
             rows = _rows_of(main).to(device) if _pools_of(main) else data.embeddings
             cohort = None if is_labelled else data.cohort
             trials = TrialList.from_arguments(main.trials.among(main), rows.vectors, rows.sides, cohort)
-        sources = {role: replace(source, embeddings=None) for role, source in sources.items()}
-        return LoadedRun(run, sources, data, is_labelled, trials)
+        looked_up = data.scored_identities(run.settings.ignore_identities) if run.check_overlap and is_labelled else ()
+        origin = _origin(run, sources, for_comparison).with_encoder(main.encoder, looked_up)
+        return LoadedRun(run, replace(main, embeddings=None), Inputs(data if is_labelled else None, origin, trials))
 
 
 @dataclass(frozen=True)
 class LoadedRun:
-    """The rows of a run, and the sources that they come from. Only a trial list can do without being labelled."""
+    """A run with its inputs, and with the source of its main data, whose samples a report shows."""
 
     run: Run
-    sources: dict[str, Source]
-    data: RowsByRole
-    is_labelled: bool
-    trials: TrialList | None
+    source: Source
+    inputs: Inputs
 
     def reports(self) -> Iterator[Report]:
-        """The report at each calibration size."""
+        """Yield the report at each calibration size."""
         for settings in self.run.sweep:
-            report = api.run(self.data if self.is_labelled else None, settings, trials=self.trials)
-            yield self.finish(report, is_shown=True)
+            yield self.for_display(make_report(self.inputs, settings).report)
 
-    def finish(self, report: Report, *, is_shown: bool = False) -> Report:
-        """The report with where it came from, its previews, and its remarks with options spelled as flags.
-
-        A report that `is_shown` tells the doubts about identities itself. A comparison tells only `data_warnings`.
-        """
-        main = self.sources["embeddings"]
-        data = main.description | {role: each.description for role, each in self.sources.items() if each is not main}
-        if _pools_of(main):
-            data["cohort_pool"] = "calibration" if _pool_share(self.run) else None
-            report = replace(report, settings=replace(report.settings, cohort=_pool_share(self.run)))
-        of_inputs = [
-            message
-            for each in self.sources.values()
-            if each.doubts
-            for message in doubts.warning_messages(each.names, each.doubts)
-        ]
-        of_trials = main.trials.contradictions(main) if main.trials else []
+    def for_display(self, report: Report) -> Report:
+        """Return the report with previews of the samples that it names, and with options written as flags."""
         named = {sample for part in (report.mistakes, report.diagnostics) if part for sample in part.samples()}
         shown = {}
-        if named and main.dataset is not None:
+        if named and self.source.dataset is not None:
             from cove_lightning.data.previews import previews
 
-            shown = previews(main, named)
-        if main.dataset is not None:
-            data["modality"] = modality_of(main.dataset)
-        is_checked = self.run.check_overlap and self.is_labelled
-        report = with_encoder(report, main.encoder, self.data.identities() if is_checked else ())
-        cautions = () if is_shown else main.cautions
+            shown = previews(self.source, named)
+        # A benchmark's cohort reaches the evaluation as rows, but the user asked for it as a share.
+        cohort = _pool_share(self.run) if _pools_of(self.source) else report.settings.cohort
         return replace(
             report,
-            data=data,
+            settings=replace(report.settings, cohort=cohort),
             notes=list(map(as_flags, report.notes)),
             warnings=list(map(as_flags, report.warnings)),
-            data_warnings=list(map(as_flags, [*cautions, *report.data_warnings, *of_inputs, *of_trials])),
+            data_warnings=list(map(as_flags, report.data_warnings)),
             previews=shown,
         )
+
+
+def _origin(run: Run, sources: Mapping[str, Source], for_comparison: bool) -> Origin:
+    """Describe a run's data, with the doubts about it."""
+    main = sources["embeddings"]
+    data = main.description | {role: each.description for role, each in sources.items() if each is not main}
+    if _pools_of(main):
+        data["cohort_pool"] = "calibration" if _pool_share(run) else None
+    if main.dataset is not None:
+        data["modality"] = modality_of(main.dataset)
+    # A report's own page tells the cautions from `data`. A comparison shows only each report's `data_warnings`.
+    found = list(main.cautions) if for_comparison else []
+    for each in sources.values():
+        found += doubts.warning_messages(each.names, each.doubts) if each.doubts else []
+    found += main.trials.contradictions(main) if main.trials else []
+    return Origin(data=data, doubts=found)
 
 
 def _read(run: Run) -> dict[str, Source]:

@@ -72,8 +72,7 @@ def build_population(roles: Mapping[str, Rows], seed: int, template_size: int | 
         sample_ids=sample_ids,
         row_in_role=np.concatenate([np.arange(size) for size in sizes]),
     )
-    ids_are_given = batches[0].sample_ids is not None and not batches[0].ids_are_made
-    population = replace(population, sample=sample_codes(population, ids_are_given=ids_are_given))
+    population = replace(population, sample=sample_codes(population, ids_are_given=batches[0].has_own_ids))
     copies = max(copies - int(population.listed_twice.sum()), 0)
     if template_size is not None:
         population = population.with_templates(template_size)

@@ -85,6 +85,8 @@ class Rows:
         batches = [batch for batch in batches if len(batch)]
         if not batches:
             raise ValueError("Found no samples.")
+        if len(batches) == 1:
+            return batches[0]
         require_same_width([batch.vectors for batch in batches])
         columns: dict[str, Any] = {}
         for name in HEADERS:
@@ -104,6 +106,11 @@ class Rows:
     def labels(self) -> dict[str, list[str] | None]:
         """Every column of labels, by name."""
         return {name: getattr(self, name) for name in HEADERS}
+
+    @property
+    def has_own_ids(self) -> bool:
+        """Whether the user gave the sample ids."""
+        return self.sample_ids is not None and not self.ids_are_made
 
     def __len__(self) -> int:
         return len(self.vectors)

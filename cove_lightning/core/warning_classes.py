@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Iterable
 
 # A warning points past these, at the line of the user's own program.
 _PASSED_OVER = ("cove_lightning", "contextlib")
@@ -35,3 +36,9 @@ def warn(message: str, category: type[COVEWarning] = COVEWarning, *, every_time:
     module = frame.f_globals.get("__name__", "<string>")
     shown = None if every_time else frame.f_globals.setdefault("__warningregistry__", {})
     warnings.warn_explicit(message, category, frame.f_code.co_filename, frame.f_lineno, module, shown)
+
+
+def warn_all(found: Iterable[COVEWarning], prefix: str = "") -> None:
+    """Give each distinct warning once, with `prefix` before its text."""
+    for category, text in dict.fromkeys((type(each), str(each)) for each in found):
+        warn(prefix + text, category)

@@ -1,25 +1,14 @@
 """`evaluate` and `sweep`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-import torch
-
-from cove_lightning.core import devices, options
-from cove_lightning.core.provenance import provenance_of
+from cove_lightning.core import options
 from cove_lightning.core.rules import DEFAULT_RULES
-from cove_lightning.core.scoring import exact
-from cove_lightning.core.warning_classes import InputWarning, warn
-from cove_lightning.deploy.arguments import common_encoder
-from cove_lightning.evaluation.measuring import measure
-from cove_lightning.evaluation.protocol import Protocol, RowsByRole, given_rows
-from cove_lightning.evaluation.score_trial import with_score_trial
+from cove_lightning.core.warning_classes import warn_all
+from cove_lightning.evaluation.inputs import read_inputs
+from cove_lightning.evaluation.reporting import make_report, warnings_in
 from cove_lightning.evaluation.settings import Settings
-from cove_lightning.evaluation.standard.trial_list import TrialList, measure_trial_list
-from cove_lightning.evaluation.summary import summarise, summarise_list
-from cove_lightning.report.overlap import with_encoder
-from cove_lightning.report.records import Remark
 from cove_lightning.report.report import Report
 
 
@@ -118,29 +107,24 @@ def evaluate(
         >>> result.tar, result.measured_far, round(result.level, 4)
         (1.0, 0.0, 0.0074)
     """
-    arguments = locals()
-    settings = Settings.from_arguments(arguments)
-    data, listed = data_of_call(arguments)
-    warn_of_inputs(data.absent(settings.ignore_identities) if data else ())
-    description = common_encoder(encoder, embeddings=embeddings, calibration=calibration, cohort=cohort)
-    report = run(data, settings, trials=listed)
-    report = with_encoder(report, description, data.identities() if data and check_overlap else ())
-    warn_of_inputs(report.data_warnings)
-    warn_of_remarks(report)
-    return with_provenance(report, embeddings, told_doubts(embeddings, calibration, cohort))
-
-
-def with_provenance(report: Report, embeddings: Any, doubts: Sequence[str]) -> Report:
-    """Return the report with the data that `load_embeddings` embedded, if it did, and with the doubts about that."""
-    return replace(report, data=provenance_of(embeddings).data, data_warnings=[*report.data_warnings, *doubts])
-
-
-def told_doubts(*given: Any) -> list[str]:
-    """The doubts that some loaded embeddings record, after a warning unless loading gave one."""
-    recorded = list(map(provenance_of, given))
-    for provenance in recorded:
-        provenance.warn()
-    return [message for provenance in recorded for message in provenance.messages()]
+    settings = Settings.from_arguments(locals())
+    inputs = read_inputs(
+        settings,
+        embeddings,
+        identities,
+        calibration=calibration,
+        cohort=cohort,
+        trials=trials,
+        encoder=encoder,
+        check_overlap=check_overlap,
+        sample_ids=sample_ids,
+        groups=groups,
+        sides=sides,
+        sessions=sessions,
+    )
+    report = make_report(inputs, settings).report
+    warn_all(warnings_in(report, inputs.origin))
+    return report
 
 
 def sweep(embeddings: Any, identities: Any, *, num_calibration: Sequence[int], **settings: Any) -> list[Report]:
@@ -168,47 +152,3 @@ def sweep(embeddings: Any, identities: Any, *, num_calibration: Sequence[int], *
         for size in sorted(set(sizes), reverse=True)
     }
     return [reports[size] for size in sizes]
-
-
-def data_of_call(arguments: Mapping[str, Any]) -> tuple[RowsByRole | None, TrialList | None]:
-    """The labelled rows and the trial list among the arguments of `evaluate`. One of them may be lacking."""
-    trials = arguments.get("trials")
-    if trials is None or arguments["identities"] is not None:
-        data = RowsByRole.of_call(arguments)
-        rows = data.embeddings
-        # A published list keeps its trials between copies, which share a sample id.
-        ids = provenance_of(arguments["embeddings"]).listed_ids or rows.sample_ids
-        return data, None if trials is None else TrialList.from_arguments(trials, rows.vectors, rows.sides, None, ids)
-    if idle := [name for name in ("calibration", "groups", "sides", "sessions") if arguments.get(name) is not None]:
-        raise ValueError(f"`{idle[0]}` has no effect on a trial list without identities. Give those, or leave it out.")
-    matrix = exact.as_matrix(arguments["embeddings"])
-    cohort = given_rows(arguments)[1]
-    return None, TrialList.from_arguments(
-        trials, exact.quantise(matrix), cohort=cohort, sample_ids=arguments.get("sample_ids")
-    )
-
-
-def run(data: RowsByRole | None, settings: Settings, *, trials: TrialList | None = None) -> Report:
-    """`evaluate`, on data and settings that are already checked. Without data, there must be trials."""
-    if data is None:
-        assert trials is not None
-        return summarise_list(trials, settings, measure_trial_list(trials, trials.build_score(settings), settings))
-
-    def report_on(device: torch.device) -> Report:
-        protocol = Protocol(data.to(device), settings)
-        measured = measure(protocol, trials=trials and trials.to(device))
-        return with_score_trial(summarise(protocol, measured), protocol)
-
-    return devices.run_scoring(data.device, report_on)
-
-
-def warn_of_inputs(doubts: Sequence[str]) -> None:
-    """Give each doubt about labels or inputs as an `InputWarning`."""
-    for doubt in doubts:
-        warn(doubt, InputWarning)
-
-
-def warn_of_remarks(report: Report, prefix: str = "") -> None:
-    """Give each of a report's `warnings` as the class that its code calls for."""
-    for remark in map(Remark, report.warning_codes, report.warnings):
-        warn(prefix + remark.text, remark.category)

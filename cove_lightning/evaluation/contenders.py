@@ -2,43 +2,30 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from inspect import signature
 from itertools import combinations, product
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.special import ndtri
 
-from cove_lightning.core import devices, options
-from cove_lightning.core.encoder_match import description_of
+from cove_lightning.core import options
 from cove_lightning.core.options import DEFAULT_COHORT_SHARE
 from cove_lightning.core.rows import ids_from_embeddings
 from cove_lightning.core.scoring.scores import needs_cohort
-from cove_lightning.deploy.arguments import common_encoder
+from cove_lightning.core.warning_classes import warn_all
 from cove_lightning.evaluation.api import (
-    data_of_call,
     evaluate,
-    run,
-    told_doubts,
-    warn_of_inputs,
-    warn_of_remarks,
-    with_provenance,
 )
-from cove_lightning.evaluation.measurements import Measurements, Rate
-from cove_lightning.evaluation.measuring import measure
-from cove_lightning.evaluation.protocol import Protocol, RowsByRole
+from cove_lightning.evaluation.inputs import Inputs, read_inputs
+from cove_lightning.evaluation.measurements import Rate
+from cove_lightning.evaluation.protocol import RowsByRole
+from cove_lightning.evaluation.reporting import Effort, make_report, warnings_in
 from cove_lightning.evaluation.settings import Settings
-from cove_lightning.evaluation.standard.trial_list import TrialList
-from cove_lightning.evaluation.summary import summarise
-from cove_lightning.overlap.record import look_up
 from cove_lightning.report.comparison import Comparison
 from cove_lightning.report.figures import COVERAGE
 from cove_lightning.report.gaps import Difference, Gate, SearchDifference, allowed_drop
-from cove_lightning.report.overlap import with_encoder
 from cove_lightning.report.records import Code
-from cove_lightning.report.report import Report
 
 
 def compare(
@@ -80,67 +67,63 @@ def compare(
     Raises:
         ValueError: If there are fewer than two contenders, or the data or an option is unusable.
     """
-    named = isinstance(embeddings, Mapping)
-
-    def own(pool: Any, name: str) -> Any:
-        if not named or not options.holds_rows(pool):
-            return pool
-        by_name = pool.get("embeddings") if isinstance(pool, Mapping) else pool[0]
-        if not isinstance(by_name, Mapping) or name not in by_name:
-            raise ValueError(f"A calibration or cohort pool needs embeddings by name too, and has none for {name!r}.")
-        return {**pool, "embeddings": by_name[name]} if isinstance(pool, Mapping) else (by_name[name], *pool[1:])
-
-    call = signature(evaluate).bind(embeddings, identities, groups=groups, sample_ids=sample_ids, **settings).arguments
-    checked = Settings.from_arguments(call | {"cohort": cohort}, cohort_top_k=None)
-    roles = {
-        str(name): {"embeddings": matrix, "calibration": own(calibration, name), "cohort": own(cohort, name)}
-        for name, matrix in (embeddings if named else {"": embeddings}).items()
+    signature(evaluate).bind(embeddings, identities, **settings)  # an unknown option raises as it would there
+    shared = Settings.from_arguments(settings | {"cohort": cohort, "cohort_top_k": None})
+    if isinstance(embeddings, Mapping):
+        by_name = {
+            str(name): (matrix, _pool_of(calibration, name), _pool_of(cohort, name))
+            for name, matrix in embeddings.items()
+        }
+        encoders = _encoders_by_name(encoder, by_name)
+    else:
+        by_name = {"": (embeddings, calibration, cohort)}
+        encoders = {"": encoder}
+    inputs = {
+        name: read_inputs(
+            shared,
+            matrix,
+            identities,
+            calibration=own_calibration,
+            cohort=own_cohort,
+            trials=settings.get("trials"),
+            encoder=encoders.get(name),
+            check_overlap=check_overlap,
+            sample_ids=sample_ids,
+            groups=groups,
+            sides=settings.get("sides"),
+            sessions=settings.get("sessions"),
+        )
+        for name, (matrix, own_calibration, own_cohort) in by_name.items()
     }
-    given = {name: data_of_call(call | each) for name, each in roles.items()}
-    stated = _descriptions(encoder if named or encoder is None else {"": encoder}, given)
-    descriptions = {name: common_encoder(stated.get(name), **each) for name, each in roles.items()}
-    first = next((data for data, _ in given.values()), None)
-    warn_of_inputs(first.absent(checked.ignore_identities) if first else ())
-    scores = by_score(checked, options.as_list(score), settings.get("cohort_top_k"))
-    looked_up = first.identities() if first and check_overlap else ()
-    if baseline is not None:
-        require_untrained(descriptions, set(looked_up) - set(checked.ignore_identities or ()))
-    comparison = compare_rows(
-        {name: data for name, (data, _) in given.items() if data},
-        scores,
-        trials={name: listed for name, (_, listed) in given.items() if listed},
-        baseline=baseline,
-        max_drop=max_drop,
-    )
-    warn_of_inputs(next(iter(comparison.reports.values())).data_warnings)
-    for name, description in descriptions.items():
-        doubts = told_doubts(*roles[name].values())
-        for each in scores:
-            label = contender_name(name, each.score, len(given), len(scores))
-            report = with_encoder(comparison.reports[label], description, looked_up)
-            comparison.reports[label] = with_provenance(report, roles[name]["embeddings"], doubts)
-    for name, report in comparison.reports.items():
-        warn_of_remarks(report, f"For {name}: ")
+    scores = settings_by_score(shared, options.as_list(score), settings.get("cohort_top_k"))
+    comparison = compare_inputs(inputs, scores, baseline=baseline, max_drop=max_drop)
+    found = []
+    for name, (encoder_name, _) in name_contenders(inputs, scores).items():
+        found += warnings_in(comparison.reports[name], inputs[encoder_name].origin, f"For {name}: ")
+    warn_all(found)
     return comparison
 
 
-def _descriptions(encoders: Any, names: Collection[str]) -> dict[str, dict[str, Any]]:
-    """The descriptions of some of the encoders that are compared, by their names."""
+def _pool_of(pool: Any, name: Any) -> Any:
+    """Return one encoder's part of a calibration or cohort pool whose embeddings are given by name."""
+    if not options.holds_rows(pool):
+        return pool
+    by_name = pool.get("embeddings") if isinstance(pool, Mapping) else pool[0]
+    if not isinstance(by_name, Mapping) or name not in by_name:
+        raise ValueError(f"A calibration or cohort pool needs embeddings by name too, and has none for {name!r}.")
+    own = by_name[name]
+    return {**pool, "embeddings": own} if isinstance(pool, Mapping) else (own, *pool[1:])
+
+
+def _encoders_by_name(encoders: Any, names: Collection[str]) -> dict[str, Any]:
     if encoders is None:
         return {}
     if not isinstance(encoders, Mapping) or not set(map(str, encoders)).issubset(names):
         raise ValueError(f"Give `encoder` by name too, as a mapping from any of {', '.join(names)}.")
-    return {str(name): description_of(each) for name, each in encoders.items()}
+    return {str(name): each for name, each in encoders.items()}
 
 
-def require_untrained(descriptions: Mapping[str, Mapping[str, Any] | None], identities: Collection[str]) -> None:
-    """Refuse to judge a gate on identities that trained one of its encoders, which could pass a worse model."""
-    for name, description in descriptions.items():
-        if overlap := look_up(description, identities):
-            raise ValueError(f"The gate cannot judge {name or 'this encoder'}. {overlap}")
-
-
-def by_score(settings: Settings, scores: Sequence[str], cohort_top_k: int | None) -> list[Settings]:
+def settings_by_score(settings: Settings, scores: Sequence[str], cohort_top_k: int | None) -> list[Settings]:
     """Settings for each score that share their draws. `cohort_top_k` applies to `snorm` alone."""
     scores = list(dict.fromkeys(options.check_choice("score", score, options.SCORES) for score in scores))
     if settings.cohort is None and any(map(needs_cohort, scores)):
@@ -151,36 +134,43 @@ def by_score(settings: Settings, scores: Sequence[str], cohort_top_k: int | None
     ]
 
 
-def compare_rows(
-    encoders: Mapping[str, RowsByRole],
+def name_contenders(encoders: Collection[str], scores: Sequence[Settings]) -> dict[str, tuple[str, Settings]]:
+    """Pair each encoder with each score's settings, under a name that says whichever of the two varies."""
+    contenders = {}
+    for encoder, settings in product(encoders, scores):
+        parts = [encoder] * (len(encoders) > 1) + [settings.score] * (len(scores) > 1)
+        contenders[", ".join(parts)] = encoder, settings
+    return contenders
+
+
+def compare_inputs(
+    inputs: Mapping[str, Inputs],
     scores: Sequence[Settings],
     *,
-    trials: Mapping[str, TrialList] | None = None,
     baseline: str | None = None,
     max_drop: float | None = None,
 ) -> Comparison:
-    """`compare`, on checked data and the settings of each score. `trials` are by encoder too, and may stand alone."""
-    trials = trials or {}
-    contenders = encoders or trials
-    if len(contenders) * len(scores) < 2:
+    """Evaluate each encoder's checked inputs under each score's settings, and compare the results."""
+    contenders = name_contenders(inputs, scores)
+    names = list(contenders)
+    if len(names) < 2:
         raise ValueError("A comparison needs at least two encoders or two scores.")
-    names = [
-        contender_name(encoder, each.score, len(contenders), len(scores))
-        for encoder, each in product(contenders, scores)
-    ]
     drop = allowed_drop(baseline, max_drop, names)
-    aligned = _with_common_ids(encoders) if encoders else {}
+    for encoder, each in inputs.items():
+        if baseline is not None and each.origin.overlap:  # it could pass a worse model
+            raise ValueError(f"The gate cannot judge {encoder or 'this encoder'}. {each.origin.overlap}")
+    rows = _with_common_ids({encoder: each.rows for encoder, each in inputs.items() if each.rows})
     reports, measured = {}, {}
-    for name, (encoder, settings) in zip(names, product(contenders, scores), strict=True):
-        if not encoders:
-            reports[name] = run(None, replace(settings, cohort=None), trials=trials[encoder])
-            continue
-        work = partial(_measured_on, aligned[encoder], settings, trials.get(encoder))
-        measured[name], report = devices.run_scoring(aligned[encoder].device, work)
+    for name, (encoder, settings) in contenders.items():
+        given = inputs[encoder]
+        if given.rows is None:  # no share can be held out without identities
+            settings = replace(settings, cohort=None)
+        evaluation = make_report(replace(given, rows=rows.get(encoder)), settings, Effort.COMPARISON)
+        report, measured[name] = evaluation.report, evaluation.measured
+        if report.mistakes and given.rows and rows[encoder].embeddings.ids_are_made:
+            report = replace(report, mistakes=report.mistakes.without_ids())
         reports[name] = report
-        if report.mistakes and aligned[encoder].embeddings.sample_ids != encoders[encoder].embeddings.sample_ids:
-            reports[name] = replace(report, mistakes=report.mistakes.without_ids())  # those were made up here
-    first = next(iter(measured.values()), Measurements())
+    first = measured[names[0]]
     differences: list[Difference] = []
     for far in first.reweighted:
         cove = scores[0].cove(far)
@@ -203,24 +193,12 @@ def compare_rows(
     )
 
 
-def _measured_on(
-    data: RowsByRole, settings: Settings, trials: TrialList | None, device: torch.device
-) -> tuple[Measurements, Report]:
-    protocol = Protocol(data.to(device), settings)
-    measured = measure(protocol, reweight=True, trials=trials and trials.to(device))
-    return measured, summarise(protocol, measured)
-
-
-def contender_name(encoder: str, score: str, encoders: int, scores: int) -> str:
-    """Whichever of the encoder and the score vary."""
-    return score if encoders == 1 else encoder if scores == 1 else f"{encoder}, {score}"
-
-
 def _with_common_ids(encoders: Mapping[str, RowsByRole]) -> dict[str, RowsByRole]:
     """Draws follow sample ids. Rows without any get one from all the encoders' embeddings of them."""
     result = dict(encoders)
-    for role, first in next(iter(encoders.values())).present().items():
-        if first.sample_ids is not None or len(encoders) == 1:
+    roles = next(iter(encoders.values())).present() if len(encoders) > 1 else {}
+    for role, first in roles.items():
+        if first.sample_ids is not None:
             continue
         batches = {name: getattr(data, role) for name, data in encoders.items()}
         ids = ids_from_embeddings(list(batches.values()))

@@ -1,6 +1,5 @@
 """Who does what in an evaluation: the cohort, the identities that calibrate or are tried, and each draw's units."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +15,7 @@ from cove_lightning.core.population import NO_UNIT
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import Rule
 from cove_lightning.core.scoring.scores import make_score, needs_cohort
+from cove_lightning.core.warning_classes import COVEWarning, InputWarning
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.grouping import Grouping
 from cove_lightning.evaluation.search.galleries import Search
@@ -33,11 +33,6 @@ class RowsByRole:
     calibration: Rows | None = None
     cohort: Rows | None = None
 
-    @classmethod
-    def of_call(cls, arguments: Mapping[str, Any]) -> "RowsByRole":
-        """The data among the arguments of `evaluate`."""
-        return cls(Rows.from_mapping(arguments), *given_rows(arguments))
-
     def present(self) -> dict[str, Rows]:
         """The roles that have rows of their own."""
         return {role: rows for role, rows in vars(self).items() if rows is not None}
@@ -51,22 +46,25 @@ class RowsByRole:
         """Return the same data with the embeddings on another device."""
         return replace(self, embeddings=self.embeddings.to(device))
 
-    def identities(self) -> list[str]:
-        """The identity of each row that may calibrate or be tried."""
-        return [*self.embeddings.identities, *(self.calibration.identities if self.calibration else ())]
+    def scored_identities(self, ignored: tuple[str, ...] | None) -> set[str]:
+        """Return the identities that may calibrate or be tried."""
+        calibrating = self.calibration.identities if self.calibration else ()
+        return {*self.embeddings.identities, *calibrating}.difference(ignored or ())
 
-    def absent(self, ignored: tuple[str, ...] | None) -> list[str]:
-        """A warning if some label to ignore is in no role."""
-        return absent_labels(ignored or (), *(rows.identities for rows in self.present().values()))
+    def absent_label_warnings(self, ignored: tuple[str, ...] | None) -> list[COVEWarning]:
+        """Return a warning if a label that is to be ignored is on no row."""
+        identities = (rows.identities for rows in self.present().values())
+        return [InputWarning(text) for text in absent_labels(ignored or (), *identities)]
 
 
-def given_rows(arguments: Mapping[str, Any]) -> tuple[Rows | None, Rows | None]:
-    """The rows of the options `calibration` and `cohort`, where a call gives any."""
-    calibration, cohort = arguments.get("calibration"), arguments.get("cohort")
-    return (
-        None if calibration is None else Rows.from_argument("calibration", calibration),
-        Rows.from_argument("cohort", cohort, needs_identities=False) if options.holds_rows(cohort) else None,
-    )
+def calibration_rows(calibration: Any) -> Rows | None:
+    """Return the rows of the argument `calibration`, or None if it was left out."""
+    return None if calibration is None else Rows.from_argument("calibration", calibration)
+
+
+def cohort_rows(cohort: Any) -> Rows | None:
+    """Return the rows of the argument `cohort`, or None if it is a share or was left out."""
+    return Rows.from_argument("cohort", cohort, needs_identities=False) if options.holds_rows(cohort) else None
 
 
 class Protocol:
@@ -147,11 +145,15 @@ class Protocol:
         """The FARs to report. With none in reach the largest default stays, so that the report can say why."""
         return self.settings.far or self.defaults_in_reach or DEFAULT_FARS[:1]
 
+    @property
+    def asked(self) -> list[Rule]:
+        """Each rule that was asked for, at each FAR to report."""
+        return [rule for far in self.fars for rule in self.settings.rules_at(far)]
+
     @cached_property
     def rules(self) -> list[Rule]:
-        """The rules to run: those asked for, at each FAR that their yardstick reaches."""
-        asked = (rule for far in self.fars for rule in self.settings.rules_at(far))
-        return [rule for rule in asked if self.calibrated.reaches(rule.yardstick)]
+        """The rules to run: those of `asked` whose FAR is in reach."""
+        return [rule for rule in self.asked if self.calibrated.reaches(rule.yardstick)]
 
     @property
     def reachable(self) -> list[float]:

@@ -20,20 +20,20 @@ from cove_lightning.evaluation.settings import (
     Settings,
 )
 from cove_lightning.report.figures import SIGNIFICANCE
-from cove_lightning.report.records import Code, Remark
+from cove_lightning.report.records import Code
 
 
-def warnings_of(protocol: Protocol, measured: Measurements) -> Iterator[Remark]:
+def coded_warnings(protocol: Protocol, measured: Measurements) -> Iterator[tuple[Code, str]]:
     """Signs that the guarantee may not carry over."""
-    yield from (Remark(Code.OVER_LEVEL, text) for text in _over_level(protocol, measured))
-    yield from (Remark(Code.OVER_FPIR, text) for text in _over_fpir(protocol, measured))
+    yield from ((Code.OVER_LEVEL, text) for text in _over_level(protocol, measured))
+    yield from ((Code.OVER_FPIR, text) for text in _over_fpir(protocol, measured))
     if (p_value := measured.shift_p_value) is not None and p_value <= SIGNIFICANCE:
-        yield Remark(
+        yield (
             Code.SHIFT,
             f"The trial identities have heavier impostor tails than the calibration identities (p = {p_value:.3f}).",
         )
     if count := protocol.intake.unlike_repeats:
-        yield Remark(
+        yield (
             Code.REPEATS,
             f"{count:,} rows repeat an identity and sample id with a different embedding, and were left out. Check "
             "that `sample_ids` are unique over the whole data set, that no random augmentation is on, and that a "

@@ -11,9 +11,7 @@ from cove_lightning.core.scoring.scores import Score, Whitened
 from cove_lightning.evaluation.measuring import measure_tar
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import Settings
-from cove_lightning.report.figures import leading_row
-from cove_lightning.report.records import ScoreTrial
-from cove_lightning.report.report import Report
+from cove_lightning.report.records import Result, ScoreTrial
 
 # A quarter of the samples have a sixteenth of the pairs. Under the least, fixed costs outweigh those.
 SHARE_OF_SAMPLES, LEAST_SAMPLES, MOST_SAMPLES = 0.25, 2500, 10_000
@@ -23,11 +21,14 @@ MOST_DRAWS = 10
 IDENTITY_MARGIN = 8
 
 
-def with_score_trial(report: Report, protocol: Protocol) -> Report:
-    """The report with both scores' TARs at its headline FAR, if it is of plain cosines and the data allows them."""
-    settings, row = protocol.settings, leading_row(report.results)
+def compare_scores(protocol: Protocol, row: Result | None) -> ScoreTrial | None:
+    """Measure the TAR of both scores at the FAR of `row`, on a part of the data.
+
+    It returns None unless the evaluation uses the cosine without a cohort, and the data allows both scores.
+    """
+    settings = protocol.settings
     if row is None or settings.score != Score.name or protocol.cohort_identities:
-        return report
+        return None
     small = replace(
         settings,
         far=(row.far,),
@@ -43,10 +44,10 @@ def with_score_trial(report: Report, protocol: Protocol) -> Report:
     tars = {}
     for score in (Whitened.name, Score.name):
         if (tar := _tar(data, replace(small, score=score), protocol.size, row.far)) is None:
-            return report
+            return None
         tars[score] = tar
     samples = sum(map(len, data.present().values()))
-    return replace(report, score_trial=ScoreTrial(far=row.far, samples=samples, draws=small.draws, **tars))
+    return ScoreTrial(far=row.far, samples=samples, draws=small.draws, **tars)
 
 
 def _tar(data: RowsByRole, settings: Settings, most_calibrating: int, far: float) -> float | None:

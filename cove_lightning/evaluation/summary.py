@@ -2,7 +2,7 @@
 
 import platform
 from collections import Counter
-from dataclasses import fields
+from dataclasses import fields, replace
 from importlib.metadata import version
 from statistics import fmean, median_low
 from typing import Any
@@ -16,47 +16,62 @@ from cove_lightning.core.rules import Rule
 from cove_lightning.evaluation import remarks
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.grouping import Grouping
+from cove_lightning.evaluation.inputs import Origin
 from cove_lightning.evaluation.measurements import Figures, Measurements, Rate
 from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.search.galleries import Search
 from cove_lightning.evaluation.settings import LIST_OPTIONS, Settings
 from cove_lightning.evaluation.standard.trial_list import TrialList
 from cove_lightning.report.figures import COVERAGE
-from cove_lightning.report.records import CellResult, Counts, Fingerprint, Result, SearchResult, Setup
+from cove_lightning.report.records import CellResult, Code, Counts, Fingerprint, Result, ScoreTrial, SearchResult, Setup
 from cove_lightning.report.report import Report
 
 
-def summarise(protocol: Protocol, measured: Measurements) -> Report:
-    """The report of an evaluation."""
+def result_rows(protocol: Protocol, measured: Measurements) -> list[Result]:
+    """Return a result for each rule at each FAR."""
+    return [Result(**_row(protocol, protocol.calibrated, rule, measured.figures.get(rule))) for rule in protocol.asked]
+
+
+def summarise(
+    protocol: Protocol, measured: Measurements, origin: Origin, results: list[Result], score_trial: ScoreTrial | None
+) -> Report:
+    """Build the report of an evaluation with identities. `results` are its `result_rows`."""
     settings, population, search = protocol.settings, protocol.population, protocol.search
-    rules = [rule for far in protocol.fars for rule in settings.rules_at(far)]
     sessions = population.session is not None
     setup = _setup(settings, two_sided=population.two_sided, across_sessions=sessions, num_calibration=protocol.size)
-    warned = list(remarks.warnings_of(protocol, measured))
+    warned = list(remarks.coded_warnings(protocol, measured))
+    notes = remarks.notes_of(protocol, measured)
+    if origin.overlap:
+        warned.append((Code.OVERLAP, str(origin.overlap)))
+    elif origin.overlap is not None:
+        # The pages have a sentence of their own for identities that picked the checkpoint.
+        notes.append(str(replace(origin.overlap, validated=None)))
     return _report(
         setup,
         measured,
+        origin,
         counts=_counts(protocol),
         fingerprint=Fingerprint(_labels_hash(protocol), hashing.short_hash(setup.protocol)),
-        results=[Result(**_row(protocol, protocol.calibrated, rule, measured.figures.get(rule))) for rule in rules],
+        results=results,
         cells=[
             _cell_row(protocol, name, cell, rule, measured.cells.get(name, {}).get(rule))
             for name, cell in (protocol.grouping.within if protocol.grouping else {}).items()
-            for rule in rules
+            for rule in protocol.asked
         ],
         searches=[_search_row(search, fpir, measured) for fpir in settings.fpir or ()] if search else [],
         search_curve=sorted(
             (rule.fpir, each.dir.mean) for rule, each in measured.searches.items() if each.dir.mean is not None
         ),
-        warnings=[each.text for each in warned],
-        warning_codes=[str(each.code) for each in warned],
-        data_warnings=protocol.intake.doubts,
-        notes=remarks.notes_of(protocol, measured),
+        score_trial=score_trial,
+        warnings=[text for _, text in warned],
+        warning_codes=[code.value for code, _ in warned],
+        data_warnings=[*protocol.intake.doubts, *origin.doubts],
+        notes=notes,
     )
 
 
-def summarise_list(trials: TrialList, settings: Settings, measured: Measurements) -> Report:
-    """The report of a trial list whose identities are not known."""
+def summarise_trial_list(trials: TrialList, settings: Settings, measured: Measurements, origin: Origin) -> Report:
+    """Build the report of a trial list whose identities are not known."""
     used = Settings.from_mapping({name: getattr(settings, name) for name in LIST_OPTIONS})
     setup = _setup(used, num_calibration=0, draws=0)
     cohort = trials.cohort.identities if trials.cohort else []
@@ -70,15 +85,21 @@ def summarise_list(trials: TrialList, settings: Settings, measured: Measurements
         cohort_units=min(len(cohort), MAX_COHORT),
     )
     notes = remarks.notes_of_list(settings, int((~trials.same).sum()))
-    return _report(setup, measured, counts=counts, results=[], warnings=[], notes=notes)
+    doubts = list(origin.doubts)
+    return _report(setup, measured, origin, counts=counts, results=[], warnings=[], data_warnings=doubts, notes=notes)
 
 
-def _report(setup: Setup, measured: Measurements, **rest: Any) -> Report:
-    """A report with the measurements that go into it as they are, and the `rest` of its fields."""
+def _report(setup: Setup, measured: Measurements, origin: Origin, **other_fields: Any) -> Report:
+    """Build a report. This is the one place where an evaluation makes one."""
+    picked_checkpoint = None if origin.overlap is None else origin.overlap.picked_checkpoint
     libraries = {name: version(name) for name in ("cove-lightning", "torch", "numpy")}
     return Report(
         format_version=setup.format_needed,
         settings=setup,
+        encoder=origin.encoder,
+        checkpoint=origin.checkpoint,
+        data=origin.data,
+        picked_checkpoint=origin.in_fit or picked_checkpoint,
         metrics=measured.standard.values if measured.standard else {},
         metric_counts=measured.standard.counts if measured.standard else None,
         cmc=measured.standard.cmc if measured.standard else [],
@@ -90,7 +111,7 @@ def _report(setup: Setup, measured: Measurements, **rest: Any) -> Report:
         diagnostics=measured.diagnostics,
         shift_p_value=measured.shift_p_value,
         versions={"python": platform.python_version(), **libraries},
-        **rest,
+        **other_fields,
     )
 
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,13 @@ from cove_lightning.core import options, processes
 from cove_lightning.core.rows import MERGED_AT_ONCE, Rows, ends_in_small_pieces, require_same_width
 from cove_lightning.core.rules import DEFAULT_RULES
 from cove_lightning.core.scoring import exact
-from cove_lightning.core.warning_classes import warn
-from cove_lightning.evaluation.protocol import RowsByRole, given_rows
+from cove_lightning.core.warning_classes import warn_all
+from cove_lightning.evaluation.inputs import Inputs
+from cove_lightning.evaluation.protocol import RowsByRole, calibration_rows, cohort_rows
+from cove_lightning.evaluation.reporting import Effort
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.metrics import scoring
+from cove_lightning.report.figures import far_key
 from cove_lightning.report.report import Report
 
 
@@ -72,13 +76,15 @@ class COVEFAR(Metric):
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
+        settings = Settings.from_arguments(locals(), rules=())
         # A rank with a cached result would stay out of the gather that the others enter.
         super().__init__(**{"compute_with_cache": False, **kwargs})
         self.far = options.check_share("far", far)
-        self._settings = scoring.check_rule(rule, Settings.from_arguments(locals()))
+        self._settings = scoring.with_rule(settings, rule)
         self._rule = rule
         self._settings.check_calibration_pool(calibration is not None)
-        self._calibration, self._cohort = given_rows(locals())
+        self._calibration = calibration_rows(calibration)
+        self._cohort = cohort_rows(cohort)
         # Of the latest gather: how many rows each process had, and whether torch.distributed joined them.
         self._rows_by_process: list[int] = []
         self._by_torch = True
@@ -108,7 +114,8 @@ class COVEFAR(Metric):
         Raises:
             ValueError: If an argument has the wrong shape or type. Bad values are warned of by `compute()`.
         """
-        batch = scoring.rows_among(locals())
+        optional = {"sample_ids": sample_ids, "groups": groups, "sides": sides, "sessions": sessions}
+        batch = scoring.batch_rows({"embeddings": embeddings, "identities": identities, **optional})
         if not len(batch):
             return
         require_same_width([*self.vectors[:1], batch.vectors])
@@ -137,7 +144,7 @@ class COVEFAR(Metric):
 
     def compute(self) -> Tensor:
         """The TAR at the guaranteed FAR, as a float32 scalar. It is 0, with a warning, if the data allows none."""
-        tar = self._score(self._settings, scoring.Effort.TAR).tars[self.far]
+        tar = self._score(self._settings, Effort.TAR).figures[far_key(self.far)]
         return torch.tensor(tar, dtype=torch.float32, device=self.device)
 
     def report(
@@ -156,10 +163,19 @@ class COVEFAR(Metric):
 
         Call it on every rank, before the reset.
         """
-        asked = locals() | {"rules": [*options.as_list(rules), self._rule]}
+        asked = {
+            "rules": [*options.as_list(rules), self._rule],
+            "diagnostics": diagnostics,
+            "fpir": fpir,
+            "gallery_size": gallery_size,
+            "metrics": metrics,
+            "target_prior": target_prior,
+            "miss_cost": miss_cost,
+            "false_accept_cost": false_accept_cost,
+        }
         settings = Settings.from_mapping(vars(self._settings) | asked)
         with self.sync_context(self.dist_sync_fn, should_sync=self._to_sync):
-            return self._score(settings, scoring.Effort.FULL).report
+            return self._score(settings, Effort.FULL).report
 
     def reset(self) -> None:
         """Forget all the batches."""
@@ -198,25 +214,25 @@ class COVEFAR(Metric):
             for rows, line in zip(vectors.split([len(line[0]) for line in lines]), lines, strict=True):
                 yield Rows(rows.cpu(), *line)
 
-    def _score(self, settings: Settings, effort: scoring.Effort) -> scoring.Outcome:
-        batches = list(self._batches())
-        has_ids = all(batch.sample_ids for batch in batches)
-        device = next((each.device for each in self.vectors[:1] if each.is_cuda), self.device)
+    def _score(self, settings: Settings, effort: Effort) -> scoring.Outcome:
+        """Score the state, on the first process alone if torch.distributed gathered it, and give the warnings."""
         sizes = self._rows_by_process if self._is_synced else []
-
-        def data() -> RowsByRole:
-            rows = Rows.concatenate(batches)
-            return RowsByRole(rows if has_ids else _without_padding(rows, sizes), self._calibration, self._cohort)
-
-        def work() -> scoring.Outcome:
-            return scoring.score(data, settings, self._rule, effort, device, has_ids=has_ids)
-
+        work = partial(self._score_here, settings, effort, sizes)
         outcome = processes.run_on_first(work, self.process_group) if sizes[1:] and self._by_torch else work()
-        warnings = outcome.warnings
-        if warnings and not _is_in_a_sanity_check():
-            for warning in warnings:
-                warn(f"COVEFAR: {warning}", type(warning))
+        if outcome.warnings and not _is_in_a_sanity_check():
+            warn_all(outcome.warnings, "COVEFAR: ")
         return outcome
+
+    def _score_here(self, settings: Settings, effort: Effort, rows_by_process: Sequence[int]) -> scoring.Outcome:
+        try:
+            rows = Rows.concatenate(list(self._batches()))
+        except ValueError as error:
+            return scoring.failed_epoch(error, settings)
+        if not rows.sample_ids:
+            rows = _without_padding(rows, rows_by_process)
+        device = self.vectors[0].device if self.vectors[0].is_cuda else self.device
+        inputs = Inputs(RowsByRole(rows, self._calibration, self._cohort))
+        return scoring.score_epoch(inputs, settings, self._rule, effort, device)
 
 
 def _without_padding(rows: Rows, sizes: Sequence[int]) -> Rows:

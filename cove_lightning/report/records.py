@@ -5,8 +5,6 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
-from cove_lightning.core.warning_classes import COVEWarning, GuaranteeWarning, InputWarning
-
 _OF_THE_PROTOCOL = (
     *("score", "cohort", "cohort_top_k", "split", "num_calibration", "confidence", "probe_in_calibration"),
     *("two_sided", "template_size", "across_sessions", "per_group"),
@@ -322,19 +320,6 @@ class Code(StrEnum):
     SHIFT = "shift"
     REPEATS = "repeats"
     OVERLAP = "overlap"
-
-
-@dataclass(frozen=True)
-class Remark:
-    """One of a report's warnings."""
-
-    code: str
-    text: str
-
-    @property
-    def category(self) -> type[COVEWarning]:
-        """The class of warning to give it as."""
-        return InputWarning if self.code == Code.REPEATS else GuaranteeWarning
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -13,6 +13,7 @@ from cove_lightning.core import options
 from cove_lightning.core.labels import as_labels
 from cove_lightning.hub import fetching, remote
 from cove_lightning.report import in_checkpoints, sharing
+from cove_lightning.report.figures import PLAIN, dir_key, far_key
 from cove_lightning.report.records import Code, Findings, Result, SearchResult
 from cove_lightning.report.render import pages, terminal
 from cove_lightning.report.render.elements import Block
@@ -92,6 +93,24 @@ class Report(Findings, terminal.Printable):
         present = ", ".join(f"{row.fpir:g}" for row in self.searches)
         known = f"The report has the FPIRs {present}" if present else "Evaluate with `fpir` to get one"
         raise ValueError(f"No search at FPIR {fpir}. {known}.")
+
+    def scalars(self, rule: str = "cove") -> dict[str, float]:
+        """Return the figures as the callback logs them, under its keys without the stage, for any logger.
+
+        Args:
+            rule: Whose TARs to give.
+
+        Returns:
+            A key such as `tar_far_1e_3` for each FAR and `dir_fpir_1e_2` for each FPIR, which is 0 if that rate is out
+            of reach. The standard metrics follow, such as `eer`, `rank1` and `plain_tar_far_1e_3`.
+
+        Raises:
+            ValueError: If the report has results, but none of this rule.
+        """
+        tars = {far_key(row.far): self.result(row.far, rule).tar or 0.0 for row in self.results}
+        dirs = {dir_key(row.fpir): row.dir or 0.0 for row in self.searches}
+        standard = {PLAIN + key if key.startswith("tar_") else key: value for key, value in self.metrics.items()}
+        return tars | dirs | standard
 
     def to_dict(self) -> dict[str, Any]:
         """The report as the built-in types of report.json."""

@@ -5,10 +5,11 @@ import pytest
 from support import NOISY, noisy
 
 from cove_lightning import compare, evaluate
-from cove_lightning.evaluation import contenders
+from cove_lightning.evaluation import reporting
 from cove_lightning.evaluation.engine.ladder import Ladder
 from cove_lightning.evaluation.engine.scored_trials import NOTHING, Accepted
-from cove_lightning.evaluation.protocol import Protocol, RowsByRole
+from cove_lightning.evaluation.inputs import read_inputs
+from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.settings import Settings
 
 
@@ -22,7 +23,7 @@ def test_spreads_and_errors_are_those_of_a_sample_of_draws():
 @pytest.mark.parametrize("sides", [None, ["probe", "reference", "probe"] * 40])
 def test_an_identitys_influence_on_the_far_is_what_leaving_it_out_changes(sides):
     embeddings, identities = noisy()
-    data = RowsByRole.of_call({"embeddings": embeddings, "identities": identities, "sides": sides})
+    data = read_inputs(Settings(), embeddings, identities, sides=sides).rows
     cell = Protocol(data, Settings()).whole
     impostors = Ladder(cell, cell.tried).trials(0)
     threshold = impostors.scores[200]
@@ -32,9 +33,9 @@ def test_an_identitys_influence_on_the_far_is_what_leaving_it_out_changes(sides)
 
 
 def test_a_comparisons_interval_is_1_96_errors_of_both_kinds(monkeypatch):
-    measured, measure = [], contenders.measure
+    measured, measure = [], reporting.measure
     monkeypatch.setattr(
-        contenders, "measure", lambda *given, **how: measured.append(measure(*given, **how)) or measured[-1]
+        reporting, "measure", lambda *given, **how: measured.append(measure(*given, **how)) or measured[-1]
     )
     embeddings, identities = noisy()
     outcome = compare({"a": embeddings, "b": embeddings[:, :8]}, identities, **NOISY, draws=9)

@@ -13,7 +13,8 @@ from cove_lightning.core.budgets import Guarantee, Shape
 from cove_lightning.core.rules import Capped, Cove
 from cove_lightning.evaluation import grouping
 from cove_lightning.evaluation.engine import bootstrap, loop
-from cove_lightning.evaluation.protocol import Protocol, RowsByRole
+from cove_lightning.evaluation.inputs import read_inputs
+from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.settings import Settings
 
 
@@ -21,7 +22,7 @@ class Layout:
     """The data as the brute force sees it. Only who is drawn, and which samples are pooled, comes from the package."""
 
     def __init__(self, data, options):
-        protocol = Protocol(RowsByRole.of_call(data), Settings.from_arguments(options))
+        protocol = Protocol(read_inputs(Settings(), **data).rows, Settings.from_arguments(options))
         population, rows = protocol.population, protocol.population.rows
         self.identities, self.groups = data["identities"], data.get("groups") if options.get("per_group") else None
         embeddings = data["embeddings"].astype(float)

@@ -6,7 +6,8 @@ from support import labelled, noisy, shared_file
 
 from cove_lightning import Gallery, Report, compare, evaluate, plan
 from cove_lightning.evaluation.engine import graph
-from cove_lightning.evaluation.protocol import Protocol, RowsByRole
+from cove_lightning.evaluation.inputs import read_inputs
+from cove_lightning.evaluation.protocol import Protocol
 from cove_lightning.evaluation.search import identification
 from cove_lightning.evaluation.settings import Settings
 
@@ -34,7 +35,7 @@ def test_each_draw_is_what_a_gallery_does(columns, options, basis, shallow, monk
     data, options = labelled(7, 80, *columns, width=5), options | {"far": 0.5, "fpir": 0.25, "draws": 4}
     row, protocol = (
         evaluate(**data, **options).search(0.25),
-        Protocol(RowsByRole.of_call(data), Settings.from_arguments(options)),
+        Protocol(read_inputs(Settings(), **data).rows, Settings.from_arguments(options)),
     )
     embeddings, identities, rows = data["embeddings"], data["identities"], protocol.population.rows
     probes = np.flatnonzero(data["sides"] == "probe") if "sides" in data else np.arange(len(identities))
