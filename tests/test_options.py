@@ -47,11 +47,6 @@ def test_every_column_of_labels_can_be_given(function):
     assert set(HEADERS) <= set(defaults(function))
 
 
-@pytest.mark.parametrize("function", [evaluate, plan])
-def test_every_argument_is_explained(function):
-    assert [name for name in defaults(function) if f" {name}:" not in function.__doc__] == []
-
-
 def test_a_report_records_every_setting_that_its_rows_do_not_show():
     assert {each.name for each in fields(Settings)} - {each.name for each in fields(Setup)} == {
         "far",

@@ -1,4 +1,4 @@
-"""The identities that a loader's batches show, by their names where the data set has any."""
+"""Reading the identities of a loader's batches, as class names where the data set has them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -51,7 +51,7 @@ def class_names(loader: Any) -> Sequence[str] | None:
 
 
 def labels_in(batch: Any, *, has_class_names: bool = False) -> Any:
-    """Return the labels of a batch or of a step's output, or None if it does not say which values those are."""
+    """Return the labels of a batch or of a step's output, or None if it is not clear which values are the labels."""
     if isinstance(batch, Mapping):
         keys = (*_KEYS, "label") if has_class_names else _KEYS
         return next((batch[key] for key in keys if batch.get(key) is not None), None)
@@ -59,13 +59,13 @@ def labels_in(batch: Any, *, has_class_names: bool = False) -> Any:
 
 
 def as_text(labels: Any) -> list[str] | None:
-    """Spell labels as everything else does. It returns None for values that are no labels, such as floats."""
+    """Return labels as tidy text, or None for values that cannot be labels, such as floats."""
     with suppress(ValueError):
         return as_labels(labels, "identities", allow_missing=True)
     return None
 
 
-def named(labels: set[str], names: Sequence[str] | None) -> set[str]:
+def to_class_names(labels: set[str], names: Sequence[str] | None) -> set[str]:
     """Replace labels by their class names, if every label is the number of one."""
     if names is None or not all(label.isdecimal() and int(label) < len(names) for label in labels):
         return labels

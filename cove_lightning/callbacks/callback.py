@@ -1,7 +1,6 @@
-"""`COVECallback`: Lightning hooks around the engine."""
+"""`COVECallback`: the Lightning hooks that collect an epoch's embeddings, score them and log the figures."""
 
 import os
-import pkgutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,9 +11,9 @@ import lightning.pytorch
 import pytorch_lightning
 import torch
 
-from cove_lightning.callbacks import batch_labels, epochs, loaders, monitors, outputs, remembering, schedule
+from cove_lightning.callbacks import batch_labels, epochs, loaders, monitors, outputs, recording, schedule, steps
 from cove_lightning.core import options, processes
-from cove_lightning.core.rows import Rows, has_identities
+from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import DEFAULT_RULES, RULES
 from cove_lightning.core.warning_classes import COVEWarning, warn, warn_all
 from cove_lightning.evaluation.inputs import Inputs
@@ -33,40 +32,61 @@ from cove_lightning.storage import files
 
 # Lightning ships under two names, and each Trainer wants its own base class.
 class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
-    """Logs the TAR at guaranteed FARs after each validation or test epoch.
+    """Log the TAR at guaranteed FARs after each validation or test epoch.
 
-    The module's step returns a mapping with `embeddings` and `identities`, and optionally `sample_ids`, `groups`,
-    `sides` and `sessions`. Each of those keys may be singular too. The logged keys are
-    `{stage}[_{name}][_{loader}]_tar_far_{far}`, such as `val_tar_far_1e_3`. Where the data allows no TAR, the callback
-    warns with the cause and logs 0. `fpir` adds keys such as `val_dir_fpir_1e_2`, and `metrics` adds keys such as
-    `val_rank10`, `val_map_at_r`, `val_eer` and `val_plain_tar_far_1e_3`.
+    The module's step returns a mapping with `embeddings` of shape `(batch, width)` and `identities`, and optionally
+    `sample_ids`, `groups`, `sides` and `sessions`. Each key may also be singular. The logged keys are
+    `{stage}[_{name}][_{loader}]_tar_far_{far}`, such as `val_tar_far_1e_3`. If an epoch's data allows no TAR, the
+    callback warns with the cause and logs 0.
 
-    Checkpoints keep its reports, and keyed hashes of the identities that `fit` trained and validated on. Training
-    identities are read from a batch's or a training step's key `identities`, or from a data set with class names.
+    Checkpoints keep the reports, and keyed hashes of the identities that `fit` trained and validated on. Training
+    identities are read from the key `identities` of a batch or a training step, or from a data set with class names.
 
     Args:
-        name: Tells several callbacks' keys and checkpoint states apart. Callbacks that share a FAR need one each.
-        extract: From `(module, outputs, batch)` to that mapping, for a step that returns something else. It may be
-            the dotted name of such a function.
-        calibration_loader: The index or key of a loader to calibrate on. The others are tried against it.
+        far: One FAR or several to guarantee.
+        num_calibration: Calibration identities in each draw. By default half of all, and 2,000 at most.
+        draws: How many calibration sets to average over.
+        score: `cosine`, `whitened`, `csls` or `snorm`. All but the first take a cohort.
+        rules: The rules to put in the report beside `cove`, or `"all"`.
+        confidence: Keep the FAR of a single calibration set with this probability, and not only on average.
+        probe_in_calibration: Use the stricter rule that still holds when the probe's identity is in calibration.
+        split: `random` or `group`. With `calibration_loader` it is `fixed`.
+        cohort: The share of identities to hold out as a cohort, or a pool `(embeddings, identities)` of others.
+        cohort_top_k: For `snorm`, use only each sample's k highest cohort scores.
+        diagnostics: Also report look-alikes, the worst impostor pairs and likely label errors.
+        template_size: Make each identity's reference the mean of this many of its samples.
+        per_group: Calibrate each group by itself, so that the FAR holds within each.
+        fpir: Also evaluate a search at these FPIRs, and log keys such as `val_dir_fpir_1e_2`.
+        gallery_size: The identities that such a search enrols. By default half of all.
+        metrics: Standard metrics to log too, under keys such as `val_eer` and `val_plain_tar_far_1e_3`: `"all"`, or
+            any of `tar`, `eer`, `min_dcf`, `map`, `map_at_r` and `rank<k>`.
+        target_prior: For `min_dcf`, the share of trials that are true matches.
+        miss_cost: For `min_dcf`, the cost of a missed match.
+        false_accept_cost: For `min_dcf`, the cost of a false accept.
+        ignore_identities: Labels that name nobody, such as -1. Their rows are left out.
+        rule: Whose TAR to log. With `confidence`, `cove_capped` keeps the same promise, most often with more matches.
+        seed: Picks the draws. The global random state is neither read nor changed.
+        name: Goes into the keys, to tell several callbacks apart. Callbacks that share a FAR need one each.
+        extract: A function from `(module, outputs, batch)` to the mapping, or its dotted name, for a step that
+            returns something else.
+        calibration_loader: The index or key of a loader to calibrate on. The other loaders are tried against it.
         probe_loader: The index or key of a loader of probes, which is scored together with `reference_loader`.
         reference_loader: The index or key of the loader of their references.
         prog_bar: Show the figures in the progress bar.
-        every_n_epochs: In `fit()`, score only every so many epochs, and the last. Monitors wait out the others.
+        every_n_epochs: In `fit`, score only every so many epochs, and the last. Monitors wait for those epochs.
         save_embeddings: Save the latest embeddings beside the reports, as `val.npz` or the like.
         save_report: Save each report under `cove/`, where each logger keeps the run's files.
-        push_to_hub: A repository to push to after `validate()` or `test()`, never during `fit()`.
+        push_to_hub: A repository to push the reports to after `validate` or `test`, and never during `fit`.
         hub_private: Whether a repository that the push creates is private.
         hub_create_pr: Push as a pull request.
-        check_overlap: Look for scored identities that trained the module. With any, it warns, and the report promises
-            no FAR. The other options are those of `evaluate`.
+        check_overlap: Warn, and promise no FAR in the report, if identities that are scored also trained the module.
 
     Raises:
-        ValueError: If an option is unusable or, in a run, a step returns no such mapping, or a monitor could pick no
-            best epoch: its mode is wrong, or its FAR is out of reach. One epoch's bad embeddings only warn.
+        ValueError: If an option is unusable. In a run, also if a step returns no such mapping, or if a monitor could
+            not pick a best epoch because its mode is wrong or its FAR is out of reach.
 
     Attributes:
-        reports: The latest report of each stage and loader, by the start of its keys, such as `val`.
+        reports: The latest report of each stage and loader, by the prefix of its keys, such as `val`.
     """
 
     def __init__(
@@ -118,24 +138,26 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             )
         self._cohort = cohort_rows(cohort)
         self._name = loaders.key_part(name) if name else None
-        self._extract = None if extract is None else _function(extract)
+        self._reader = steps.StepReader(extract)
         self._roles = loaders.LoaderRoles(calibration_loader, probe_loader, reference_loader)
         self._prog_bar = prog_bar
         self._check_overlap = check_overlap
-        self._save_report, self._save_embeddings = save_report, save_embeddings
+        self._save_report = save_report
+        self._save_embeddings = save_embeddings
         self._repository = None if push_to_hub is None else remote.check_repository(push_to_hub)
         self._push = partial(sharing.push, private=hub_private, create_pr=hub_create_pr)
         self._received: dict[int, epochs.StepRows] = defaultdict(epochs.StepRows)
-        # The loaders whose steps give other identities than the labels of their batches, which class names are for.
+        # Loaders whose steps return other identities than their batches' labels, so that class names do not apply.
         self._relabelled: set[int] = set()
-        self._resumed, self._is_due = False, True
+        self._resumed = False
+        self._is_due = True
         self._schedule = schedule.Schedule(options.check_integer("every_n_epochs", every_n_epochs, 1))
         self._pause = monitors.Pause()
         self._history = epochs.IdHistory()
-        self._recorder: remembering.Recorder | None = None
+        self._recorder: recording.Recorder | None = None
         self._warned: set[str] = set()
         self._has_scored = False
-        # Hashes of some weights: as the running validation sees them, and as each report did.
+        # Hashes of a few tensors, now and for each report. They show whether a checkpoint holds a report's weights.
         self._weights: dict[str, str] = {}
         self._weights_of_reports: dict[str, dict[str, str]] = {}
         self.reports: dict[str, Report] = {}
@@ -180,7 +202,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._history = epochs.IdHistory()
-        self._warned, self._has_scored = set(), False
+        self._warned = set()
+        self._has_scored = False
         if stage == "fit":  # earlier reports may be of another model, and a resumed run loads its own after this
             self.reports = {}
         if stage != "predict" and trainer.world_size > processes.process_count():
@@ -189,7 +212,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
                 "through which COVECallback gathers their samples. Validate on one device, or use COVEFAR with a "
                 "`dist_sync_fn` and a `distributed_available_fn`."
             )
-        _require_distinct([key for each in _ours(trainer) for key in each._keys(each._prefix("val", None))])
+        _require_distinct([key for each in _cove_callbacks(trainer) for key in each._keys(each._prefix("val", None))])
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._pause.end()
@@ -202,7 +225,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._schedule.start(trainer)
-        self._recorder = remembering.Recorder(trainer, pl_module) if self is _ours(trainer)[0] else None
+        self._recorder = recording.Recorder(trainer, pl_module) if self is _cove_callbacks(trainer)[0] else None
         # A run that was saved as a validation ended goes on with that epoch's last hooks, but without its keys.
         if trainer.ckpt_path is not None and trainer.val_dataloaders is not None:
             self._pause.begin(trainer, self._logged_keys(trainer, "val"))
@@ -213,7 +236,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._recorder:
-            self._recorder.note_step(trainer.train_dataloader, batch, outputs)
+            self._recorder.add_step(trainer.train_dataloader, batch, outputs)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._recorder:
@@ -224,10 +247,10 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._warn_once(self._schedule.final_warnings())
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._start(trainer, "val")
+        self._start_epoch(trainer, "val")
 
     def on_test_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._start(trainer, "test")
+        self._start_epoch(trainer, "test")
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -236,11 +259,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             return
         if not self._received:  # by now, a callback that averages weights has swapped them in
             self._weights = {} if _is_sharded(trainer) else weights.hashes_by_name(pl_module)
-        step = outputs if self._extract is None else self._extract(pl_module, outputs, batch)
-        usable = isinstance(step, Mapping) and step.get("embeddings") is not None and has_identities(step)
-        if step is not None and not usable:
-            raise ValueError(self._unusable(trainer, step))
-        rows = None if step is None else scoring.batch_rows(step).to("cpu")
+        rows = self._reader.read(trainer, pl_module, outputs, batch)
         self._received[dataloader_idx].add(rows)
         if rows and batch_labels.as_text(batch_labels.labels_in(batch, has_class_names=True)) != rows.identities:
             self._relabelled.add(dataloader_idx)
@@ -248,10 +267,10 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     on_test_batch_end = on_validation_batch_end
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._finish(trainer, pl_module, "val")
+        self._end_epoch(trainer, pl_module, "val")
 
     def on_test_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._finish(trainer, pl_module, "test")
+        self._end_epoch(trainer, pl_module, "test")
 
     def _prefix(self, stage: str, loader: str | None) -> str:
         return "_".join(part for part in (stage, self._name, loader and loaders.key_part(loader)) if part)
@@ -259,18 +278,18 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def _keys(self, prefix: str) -> list[str]:
         return [f"{prefix}_{name}" for name in scoring.monitor_modes(self._settings)]
 
-    def _layout(self, trainer: Any, stage: str) -> list[tuple[str, loaders.ScoredSet]]:
-        """Each data set that is scored, with the start of its keys."""
+    def _scored_sets(self, trainer: Any, stage: str) -> list[tuple[str, loaders.ScoredSet]]:
+        """Return each data set that is scored, with the prefix of its keys."""
         names = [name for name, _ in loaders.named_loaders(trainer)]
-        return [(self._prefix(stage, each.name), each) for each in self._roles.among(names, stage)]
+        return [(self._prefix(stage, each.name), each) for each in self._roles.scored_sets(names, stage)]
 
     def _logged_keys(self, trainer: Any, stage: str) -> list[str]:
-        return [key for prefix, _ in self._layout(trainer, stage) for key in self._keys(prefix)]
+        return [key for prefix, _ in self._scored_sets(trainer, stage) for key in self._keys(prefix)]
 
     def _check_modes(self, trainer: Any) -> None:
         """Refuse a monitor that would keep the worst epoch."""
         figures = scoring.monitor_modes(self._settings)
-        prefixes = [prefix for prefix, _ in self._layout(trainer, "val")]
+        prefixes = [prefix for prefix, _ in self._scored_sets(trainer, "val")]
         modes = {f"{prefix}_{name}": mode for prefix in prefixes for name, mode in figures.items()}
         for fault in monitors.wrong_modes(trainer, modes):
             if not monitors.is_debugging(trainer):
@@ -283,97 +302,77 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._warned.update(f"{prefix}{each}" for each in new)
         warn_all(new, prefix)
 
-    def _start(self, trainer: Any, stage: str) -> None:
+    def _start_epoch(self, trainer: Any, stage: str) -> None:
         self._received.clear()
         self._relabelled.clear()
         in_training = trainer.state.fn == "fit" and not trainer.sanity_checking
-        self._resumed = in_training and trainer.ckpt_path is not None and loaders.resumed(trainer)
-        self._is_due = not in_training or self._schedule.take_turn(trainer)
-        _require_distinct([key for each in _ours(trainer) for key in each._logged_keys(trainer, stage)])
+        self._resumed = in_training and trainer.ckpt_path is not None and loaders.is_resumed(trainer)
+        self._is_due = not in_training or self._schedule.start_validation(trainer)
+        _require_distinct([key for each in _cove_callbacks(trainer) for key in each._logged_keys(trainer, stage)])
         if trainer.state.fn == "fit":
             self._check_modes(trainer)
 
-    def _unusable(self, trainer: Any, step: Any) -> str:
-        found = type(step).__name__
-        if isinstance(step, Mapping):
-            found = f"the keys {[key for key, value in step.items() if value is not None]}"
-        wanted = 'COVECallback needs a mapping with "embeddings" and "identities" from'
-        if self._extract is not None:
-            return f"{wanted} `extract`, found {found}."
-        return (
-            f"{wanted} {'test' if trainer.testing else 'validation'}_step, found {found}. Return one, or pass "
-            "`extract=lambda module, outputs, batch: {...}`."
-        )
-
     def _idle_loaders(self, trainer: Any, received: Mapping[int, epochs.StepRows]) -> set[int]:
-        """The loaders of other tasks: those whose every batch was passed over, on every rank."""
-        own = [(index, each.passed_over, bool(each.batches)) for index, each in received.items()]
+        """Return the loaders of other tasks: those whose steps returned None on every rank."""
+        own = [(index, each.skipped, bool(each.batches)) for index, each in received.items()]
         everyone = [each for part in processes.gather(own) for each in part]
-        passed = {index for index, passed_over, _ in everyone if passed_over}
+        passed = {index for index, skipped, _ in everyone if skipped}
         used = {index for index, _, has_rows in everyone if has_rows}
         if not passed or used:
             return passed - used
         if trainer.testing:
-            warn(f"{self._unusable(trainer, None)} Nothing is logged.")
+            warn(f"{self._reader.explain_unusable(trainer, None)} Nothing is logged.")
             return passed
-        if self._extract is None:
-            raise ValueError(self._unusable(trainer, None))
+        if self._reader.extract is None:
+            raise ValueError(self._reader.explain_unusable(trainer, None))
         return set()  # a monitored key must still be logged
 
-    def _finish(self, trainer: Any, module: Any, stage: str) -> None:
+    def _end_epoch(self, trainer: Any, module: Any, stage: str) -> None:
+        """Gather the epoch's rows from every process, score each data set, and log its figures."""
         received, self._received = self._received, defaultdict(epochs.StepRows)
-        steps = sum(each.steps for each in received.values())
-        in_part = self._is_due and self._resumed and not all(processes.gather(loaders.ran_whole(trainer, steps)))
-        if in_part:
+        step_count = sum(each.steps for each in received.values())
+        is_partial = (
+            self._is_due and self._resumed and not all(processes.gather(loaders.ran_all_batches(trainer, step_count)))
+        )
+        if is_partial:
             warn(
-                "COVECallback: The run resumed inside validation, and Lightning ran only some of its batches, so this "
-                "epoch has no TAR. Loggers get none, and callbacks that monitor it pass over the epoch."
+                "COVECallback: The run resumed in the middle of validation, so Lightning skipped batches and this "
+                "epoch is not scored. Nothing is logged, and callbacks that monitor the TAR wait for the next epoch."
             )
-        if in_part or not self._is_due:
+        if is_partial or not self._is_due:
             self._pause.begin(trainer, self._logged_keys(trainer, stage))
             return
         self._pause.end()
         idle = self._idle_loaders(trainer, received)
         if trainer.sanity_checking:
             return
-        seen = [received[index].gathered(loader) for index, (_, loader) in enumerate(loaders.named_loaders(trainer))]
-        if recorder := _ours(trainer)[0]._recorder:
+        gathered = [received[index].gather(loader) for index, (_, loader) in enumerate(loaders.named_loaders(trainer))]
+        if recorder := _cove_callbacks(trainer)[0]._recorder:
             recorder.gather()
-            for index, each in enumerate(seen):
-                recorder.note(VALIDATED, each.identities, self._class_names(trainer, index))
-        fresh = {}
-        for prefix, scored in self._layout(trainer, stage):
+            for index, each in enumerate(gathered):
+                recorder.add_labels(VALIDATED, each.identities, self._class_names(trainer, index))
+        new_reports = {}
+        for prefix, scored in self._scored_sets(trainer, stage):
             if idle.issuperset(scored.sides):
                 continue
-            outcome = processes.run_on_first(partial(self._score, trainer, module, prefix, scored, seen))
+            outcome = processes.run_on_first(partial(self._score, trainer, module, prefix, scored, gathered))
             if trainer.state.fn == "fit" and not self._has_scored and not monitors.is_debugging(trainer):
                 monitors.require_in_reach(trainer, prefix, outcome)
-            for name, value in outcome.figures.items():
-                # The value is the same on every rank, and a maximum, unlike a mean, leaves it so to the bit.
-                figure = torch.tensor(value, dtype=torch.float32, device=module.device)
-                module.log(
-                    f"{prefix}_{name}",
-                    figure,
-                    prog_bar=self._prog_bar,
-                    sync_dist=True,
-                    reduce_fx="max",
-                    batch_size=1,
-                    add_dataloader_idx=False,
-                )
+            self._log(module, prefix, outcome.figures)
             self._warn_once(outcome.warnings, f"COVECallback ({prefix}): ")
             self.reports.pop(prefix, None)
             if outcome.report is not None:
-                fresh[prefix] = self.reports[prefix] = outcome.report
+                new_reports[prefix] = self.reports[prefix] = outcome.report
                 self._weights_of_reports[prefix] = self._weights
-        self._has_scored |= bool(fresh)
-        self._deliver(trainer, stage, fresh)
+        self._has_scored |= bool(new_reports)
+        self._publish(trainer, stage, new_reports)
 
     def _score(
-        self, trainer: Any, module: Any, prefix: str, scored: loaders.ScoredSet, seen: Sequence[epochs.LoaderRows]
+        self, trainer: Any, module: Any, prefix: str, scored: loaders.ScoredSet, gathered: Sequence[epochs.LoaderRows]
     ) -> scoring.Outcome:
         """Score one data set of the epoch. Only the first process runs this."""
         try:
-            rows = {index: seen[index].rows(scored.sides.get(index)) for index in scored.loaders}
+            rows = {index: gathered[index].rows(scored.sides.get(index)) for index in scored.loaders}
             main = Rows.concatenate([rows[index] for index in scored.sides])
         except ValueError as error:
             return scoring.failed_epoch(error, self._settings)
@@ -383,34 +382,50 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
         origin = outputs.describe_origin(trainer, module, loaders.named_loaders(trainer)[scored.loaders[0]][1])
         if self._check_overlap and (record := weights.record_of(module)):
-            origin = replace(origin, overlap=record.overlap(self._names_scored(trainer, scored, seen)))
+            origin = replace(origin, overlap=record.overlap(self._scored_identities(trainer, scored, gathered)))
         inputs = Inputs(RowsByRole(main, calibration, self._cohort), origin)
         effort = Effort.EPOCH if origin.in_fit else Effort.FULL
         outcome = scoring.score_epoch(inputs, self._settings, self._rule, effort, module.device)
 
-        warnings = [warning for index in rows for warning in seen[index].warnings]
+        warnings = [warning for index in rows for warning in gathered[index].warnings]
         for index in rows if origin.in_fit else ():
-            warnings += self._history.warnings(index, seen[index], rows[index])
+            warnings += self._history.warnings(index, gathered[index], rows[index])
         return replace(outcome, warnings=[*warnings, *outcome.warnings])
 
+    def _log(self, module: Any, prefix: str, figures: Mapping[str, float]) -> None:
+        for name, value in figures.items():
+            # The value is the same on every rank. A maximum keeps it to the bit, and a mean would not.
+            module.log(
+                f"{prefix}_{name}",
+                torch.tensor(value, dtype=torch.float32, device=module.device),
+                prog_bar=self._prog_bar,
+                sync_dist=True,
+                reduce_fx="max",
+                batch_size=1,
+                add_dataloader_idx=False,
+            )
+
     def _class_names(self, trainer: Any, index: int) -> Sequence[str] | None:
-        """The names that a loader's identities are the numbers of, if its data set has any."""
+        """Return the class names that a loader's numbered identities stand for, if its data set has any."""
         return None if index in self._relabelled else batch_labels.class_names(loaders.named_loaders(trainer)[index][1])
 
-    def _names_scored(self, trainer: Any, scored: loaders.ScoredSet, seen: Sequence[epochs.LoaderRows]) -> set[str]:
-        """The identities that calibrate or are tried, as training would have recorded them."""
+    def _scored_identities(
+        self, trainer: Any, scored: loaders.ScoredSet, gathered: Sequence[epochs.LoaderRows]
+    ) -> set[str]:
+        """Return the identities that calibrate or are tried, spelled as training recorded its own."""
         names: set[str] = set()
         for index in scored.loaders:
-            labels = set(seen[index].identities).difference(self._settings.ignore_identities or ())
-            names |= batch_labels.named(labels, self._class_names(trainer, index))
+            labels = set(gathered[index].identities).difference(self._settings.ignore_identities or ())
+            names |= batch_labels.to_class_names(labels, self._class_names(trainer, index))
         return names
 
-    def _deliver(self, trainer: Any, stage: str, reports: dict[str, Report]) -> None:
+    def _publish(self, trainer: Any, stage: str, reports: dict[str, Report]) -> None:
+        """Send an epoch's reports to the loggers, the run's folder and the Hub, as the options ask."""
         if trainer.fast_dev_run or not reports or not trainer.is_global_zero:
             return
         for prefix, report in reports.items():
             outputs.log_plot(report, f"{prefix}_cove", trainer)
-        places = outputs.save(reports, trainer) if self._save_report else []
+        places = outputs.save_reports(reports, trainer) if self._save_report else []
         if self._repository is None or trainer.state.fn == "fit":
             return
         named = {
@@ -420,19 +435,9 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         try:
             self._push(named, self._repository)
         except Exception as error:  # the Hub's client has no one base class for its errors
-            places = places if self._save_report else outputs.save(reports, trainer)
+            places = places if self._save_report else outputs.save_reports(reports, trainer)
             kept = f"saved in {places[0]}, for `cove push`" if places else "in `callback.reports`"
             warn(f"COVECallback: {error} The report is {kept}.")
-
-
-def _function(extract: Any) -> Callable[..., Any]:
-    try:
-        function = pkgutil.resolve_name(extract) if isinstance(extract, str) else extract
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"`extract` is {extract!r}, which cannot be imported: {error}.") from error
-    if not callable(function):
-        raise ValueError(f"`extract` must be a function or its dotted name, found {extract!r}.")
-    return function
 
 
 def _is_sharded(trainer: Any) -> bool:
@@ -441,7 +446,7 @@ def _is_sharded(trainer: Any) -> bool:
     return not kinds.isdisjoint(("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy"))
 
 
-def _ours(trainer: Any) -> list[COVECallback]:
+def _cove_callbacks(trainer: Any) -> list[COVECallback]:
     return [callback for callback in trainer.callbacks if isinstance(callback, COVECallback)]
 
 

@@ -13,11 +13,11 @@ from cove_lightning.core.warning_classes import warn
 
 
 def named_loaders(trainer: Any) -> list[tuple[str, Any]]:
-    """The running loop's loaders by `dataloader_idx`, each named by the keys and indices that lead to it."""
+    """Return the running loop's loaders in the order of `dataloader_idx`, each named by its index or key."""
     given = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
     leaves = [id(each) for each in CombinedLoader(given).flattened]
     if len(leaves) > 1:
-        mode = _of_the_loop(trainer, "_combined_loader._mode", "sequential", "several loaders run one after another")
+        mode = _read_from_loop(trainer, "_combined_loader._mode", "sequential", "several loaders run one after another")
         if mode != "sequential":
             return [(f"one CombinedLoader in {mode} mode", given)]
 
@@ -31,8 +31,8 @@ def named_loaders(trainer: Any) -> list[tuple[str, Any]]:
     return list(walk(given))
 
 
-def _of_the_loop(trainer: Any, name: str, default: Any, assumption: str) -> Any:
-    """What only the Trainer's private evaluation loop tells, or with a warning the default."""
+def _read_from_loop(trainer: Any, name: str, default: Any, assumption: str) -> Any:
+    """Read an attribute of the Trainer's private evaluation loop. If it is gone, warn and return `default`."""
     try:
         return attrgetter(f"_evaluation_loop.{name}")(trainer)
     except AttributeError:
@@ -41,17 +41,19 @@ def _of_the_loop(trainer: Any, name: str, default: Any, assumption: str) -> Any:
 
 
 def key_part(name: str) -> str:
-    """A name in the characters that every logger and file system takes."""
+    """Return a name with only the characters that every logger and file system takes."""
     return re.sub(r"[^A-Za-z0-9_]", "_", name)
 
 
-def resumed(trainer: Any) -> bool:
-    """Whether a loop that is about to start counts some batches as done, by an earlier run."""
-    return bool(_of_the_loop(trainer, "batch_progress.current.ready", 0, "a resumed validation runs all its batches"))
+def is_resumed(trainer: Any) -> bool:
+    """Whether the validation that is about to start counts batches as done by an earlier run."""
+    return bool(
+        _read_from_loop(trainer, "batch_progress.current.ready", 0, "a resumed validation runs all its batches")
+    )
 
 
-def ran_whole(trainer: Any, steps: int) -> bool:
-    """Whether a resumed loop saw every batch even so, as it does if a stream of unknown length starts again."""
+def ran_all_batches(trainer: Any, steps: int) -> bool:
+    """Whether a resumed validation still saw every batch, as it does when a stream starts again."""
     planned = sum(trainer.num_val_batches)
     if planned == float("inf"):
         return not any(hasattr(loader, "load_state_dict") for _, loader in named_loaders(trainer))
@@ -60,11 +62,11 @@ def ran_whole(trainer: Any, steps: int) -> bool:
 
 @dataclass(frozen=True)
 class ScoredSet:
-    """One data set to score.
+    """One data set to score, which comes from one loader or several.
 
     Attributes:
-        name: Its part of the keys, unless it is the only one.
-        sides: The index of each of its loaders, with the side that all that loader's rows take, if any.
+        name: Its name in the logged keys, or None if it is the only data set.
+        sides: For the index of each of its loaders, the side of all that loader's rows, or None.
         calibration: The index of the loader to calibrate on.
     """
 
@@ -90,8 +92,8 @@ class LoaderRoles:
         if (self.probe_loader is None) != (self.reference_loader is None):
             raise ValueError("`probe_loader` and `reference_loader` go together. Give both, or neither.")
 
-    def among(self, names: list[str], stage: str) -> list[ScoredSet]:
-        """The data sets that loaders of these names make."""
+    def scored_sets(self, names: list[str], stage: str) -> list[ScoredSet]:
+        """Return the data sets to score, given the names of a stage's loaders."""
         indices = {str(index): index for index in range(len(names))} | {name: index for index, name in enumerate(names)}
         found: dict[str, int] = {}
         for option, wanted in vars(self).items():

@@ -1,4 +1,4 @@
-"""What the callback owes to those that monitor its keys, such as `ModelCheckpoint` and `EarlyStopping`."""
+"""Checking and pausing what monitors the logged keys, such as `ModelCheckpoint` and `EarlyStopping`."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -13,7 +13,7 @@ _NEVER = "never"
 
 
 def wrong_modes(trainer: Any, modes: Mapping[str, str]) -> Iterator[str]:
-    """Describe each monitor that seeks the wrong end of its key. `modes` has the right mode for each key."""
+    """Yield a message for each monitor that would keep the worst value. `modes` has each key's right mode."""
     for key, monitor in _monitors(trainer):
         right, mode = modes.get(key), getattr(monitor, "mode", None)
         if {right, mode} == {"min", "max"}:
@@ -37,23 +37,23 @@ def require_in_reach(trainer: Any, prefix: str, outcome: Outcome) -> None:
 
 
 def is_debugging(trainer: Any) -> bool:
-    """Whether a run validates on only some batches, so that what it cannot reach says nothing of a full run."""
+    """Whether a run validates on only a part of its batches, so that a full run may reach stricter FARs."""
     is_whole = isinstance(trainer.limit_val_batches, float) and trainer.limit_val_batches == 1
     return bool(trainer.fast_dev_run or trainer.overfit_batches or not is_whole)
 
 
 def _monitors(trainer: Any) -> list[tuple[str, Any]]:
-    """Each monitored key, with the callback or the scheduler that monitors it."""
+    """Return each monitored key, with the callback or the scheduler that monitors it."""
     callbacks = [(getattr(each, "monitor", None), each) for each in trainer.callbacks]
     schedulers = [(each.monitor, each.scheduler) for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
     return [(key, monitor) for key, monitor in (*callbacks, *schedulers) if isinstance(key, str)]
 
 
 class Pause:
-    """Keeps the monitors of some keys from acting while those have no fresh value.
+    """Keeps the monitors of the given keys from acting in an epoch that is not scored.
 
-    Any stand-in would do harm: an old value would pick the wrong weights, a bad one would use up patience, NaN would
-    stop the run, and a key that is merely missing would raise.
+    Logging a substitute would do harm: an old value would pick the wrong weights, a bad one would use up patience, and
+    NaN would stop the run. A key that is merely missing would raise.
     """
 
     def __init__(self) -> None:

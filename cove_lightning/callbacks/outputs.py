@@ -1,4 +1,4 @@
-"""Where the callback's reports go, and what they say was evaluated. No failure here may end a training run."""
+"""What a report says was evaluated, and where plots, reports and embeddings go. A failed save only warns."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -28,13 +28,13 @@ def describe_origin(trainer: Any, module: Any, loader: Any) -> Origin:
     if trainer.ckpt_path and not fitting:
         checkpoint = Path(trainer.ckpt_path).name
     held = [each for each in module.modules() if hasattr(type(each), "preprocessor") and hasattr(each, "backbone")]
-    encoder = without_hashes(_encoder(trainer, module)) or (held[0].origin if len(held) == 1 else None)
-    data = _description(trainer.datamodule) or _data(loader)
+    encoder = without_hashes(_describe_encoder(trainer, module)) or (held[0].origin if len(held) == 1 else None)
+    data = _description(trainer.datamodule) or _describe_data(loader)
     return Origin(encoder=encoder, checkpoint=checkpoint, data=data, in_fit=fitting)
 
 
-def _data(loader: Any) -> dict[str, Any] | None:
-    """What a loader's data set, of `datasets` or torchvision, is called. That may be a path, so it counts as local."""
+def _describe_data(loader: Any) -> dict[str, Any] | None:
+    """Name a loader's data set, of `datasets` or torchvision. The name may be a path, so it counts as local."""
     dataset = dataset_of(loader)
     name = getattr(getattr(dataset, "info", None), "dataset_name", None) or getattr(dataset, "root", None)
     if not isinstance(name, str | os.PathLike):
@@ -43,7 +43,7 @@ def _data(loader: Any) -> dict[str, Any] | None:
     return {"name": os.fspath(name), "local": True, "modality": modality}
 
 
-def _encoder(trainer: Any, module: Any) -> dict[str, Any] | None:
+def _describe_encoder(trainer: Any, module: Any) -> dict[str, Any] | None:
     # Describing an encoder hashes its weights, which is too slow for every epoch.
     encoder = None if trainer.state.fn == "fit" else _description(module)
     if encoder and trainer.precision != "32-true":
@@ -58,7 +58,7 @@ def _description(owner: Any) -> dict[str, Any] | None:
 
 def log_plot(report: Report, key: str, trainer: Any) -> None:
     """Send the report's plots to each logger that takes a figure."""
-    takers = [logger for logger in trainer.loggers if hasattr(logger, "log_image") or _can(logger, "add_figure")]
+    takers = [logger for logger in trainer.loggers if hasattr(logger, "log_image") or _has_method(logger, "add_figure")]
     if not takers:
         return
     from cove_lightning.report.render import plots
@@ -74,15 +74,15 @@ def log_plot(report: Report, key: str, trainer: Any) -> None:
             warn(f"COVECallback could not send its plot to {type(logger).__name__}: {error}")
 
 
-def _can(logger: Any, method: str) -> bool:
+def _has_method(logger: Any, method: str) -> bool:
     """Whether a logger has an experiment with this method. A logger need not have one, and may raise when asked."""
     with suppress(Exception):
         return hasattr(logger.experiment, method)
     return False
 
 
-def save(reports: Mapping[str, Report], trainer: Any) -> list[str]:
-    """Save each report under its name, with each logger's files of this run, and return the places where it worked."""
+def save_reports(reports: Mapping[str, Report], trainer: Any) -> list[str]:
+    """Save each report under its name, among each logger's files of this run. Return the places that worked."""
 
     def write(folder: str) -> None:
         for name, report in reports.items():
@@ -93,7 +93,7 @@ def save(reports: Mapping[str, Report], trainer: Any) -> list[str]:
 
 def save_embeddings(rows_by_name: Mapping[str, Rows | None], trainer: Any, module: Any) -> None:
     """Save each set of rows where the reports go, as an npz file that gives the same figures."""
-    encoder = _encoder(trainer, module)
+    encoder = _describe_encoder(trainer, module)
     contents = {
         f"{name}.npz": npz.to_npz(exact.unit_vectors(rows.vectors), rows.labels, encoder)
         for name, rows in rows_by_name.items()
@@ -114,7 +114,7 @@ def _with_each_logger(write: Callable[[str], None], what: str, trainer: Any) -> 
     for logger in trainer.loggers or [None]:
         place = f"the files of {type(logger).__name__}"
         try:
-            if hasattr(logger, "run_id") and _can(logger, "log_artifacts"):
+            if hasattr(logger, "run_id") and _has_method(logger, "log_artifacts"):
                 place = f"{FOLDER} among the artifacts of the MLflow run {logger.run_id}"
                 with TemporaryDirectory() as draft:
                     write(draft)
@@ -129,7 +129,7 @@ def _with_each_logger(write: Callable[[str], None], what: str, trainer: Any) -> 
 
 
 def _run_folder(logger: Any, root: str) -> str:
-    """A logger's folder for this run, or else the one under which Lightning puts the run's checkpoints."""
+    """Return a logger's folder for this run, or else the one under which Lightning puts the run's checkpoints."""
     if logger is None or logger.log_dir:
         return os.fspath(root if logger is None else logger.log_dir).rstrip("/")
     version = f"version_{logger.version}" if isinstance(logger.version, int) else logger.version

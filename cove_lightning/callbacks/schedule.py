@@ -9,11 +9,11 @@ from cove_lightning.core.warning_classes import COVEWarning
 
 @dataclass
 class Schedule:
-    """Every so many epochs, and each validation that may be the last.
+    """Decides which validations to score: that of every n-th epoch, and any that may be the last.
 
     Attributes:
         step: The global step of the latest validation, or of the start of training.
-        longest_gap: The most steps that a validation has come after the one before.
+        longest_gap: The most steps that have passed between two validations.
     """
 
     every_n_epochs: int
@@ -30,8 +30,8 @@ class Schedule:
         batches = trainer.val_check_batch if self.step and isinstance(trainer.val_check_batch, int) else 0
         self.longest_gap = math.ceil(batches / trainer.accumulate_grad_batches) * (trainer.check_val_every_n_epoch or 1)
 
-    def take_turn(self, trainer: Any) -> bool:
-        """Count a validation that starts, and say whether to score it."""
+    def start_validation(self, trainer: Any) -> bool:
+        """Count a validation that starts, and return whether to score it."""
         self.longest_gap = max(self.longest_gap, trainer.global_step - self.step)
         self.step = trainer.global_step
         is_due = not (trainer.current_epoch + 1) % self.every_n_epochs or self._may_be_last(trainer)

@@ -11,6 +11,7 @@ from cove_lightning.cli.parser import Comparing, parse
 from cove_lightning.cli.requests import Run
 from cove_lightning.cli.runs import LoadedRun, PreparedRun, check, folder_name
 from cove_lightning.core.launch import is_first_rank
+from cove_lightning.encoders.checkpoints import CheckpointMismatchError
 from cove_lightning.evaluation.contenders import compare_inputs, name_contenders, settings_by_score
 from cove_lightning.report.comparison import Comparison, files_of_comparison
 from cove_lightning.report.figures import cove_rows
@@ -112,9 +113,9 @@ def _of_runs(options: Comparing, output: Path) -> Comparison | None:
 def _prepared(runs: list[Run]) -> dict[str, PreparedRun]:
     try:
         return {str(run.name): PreparedRun(run) for run in runs}
-    except ValueError as error:
+    except CheckpointMismatchError as error:
         shared, *others = {run.preparation.model.checkpoint for run in runs}
-        if shared is None or others or not runs[1:] or Path(shared).name not in str(error):
+        if shared is None or others or not runs[1:]:
             raise
         raise ValueError(
             f"{error} `checkpoint` is loaded into every contender. To give each its own, write ENCODER@CHECKPOINT, or "

@@ -27,7 +27,7 @@ from cove_lightning.report.report import Report
 
 
 def folder_name(name: str) -> str:
-    """A name that is safe as one folder."""
+    """Return a name with only the characters that are safe in a folder's name."""
     return re.sub(r"[^\w.-]+", "-", name).strip(".-") or "run"
 
 
@@ -52,7 +52,7 @@ class PreparedRun:
         self._run, self._loaders = run, preparing.fill_caches(sources, run.preparation)
 
     def load(self, *, for_comparison: bool = False) -> "LoadedRun":
-        """Its rows. This can be done once, since the unrounded embeddings are then let go."""
+        """Read the embeddings and quantise them. This works only once, since the float embeddings are then freed."""
         run, sources = self._run, {role: self._loaders.pop(role)() for role in list(self._loaders)}
         main = sources["embeddings"]
         for each in sources.values():
@@ -148,18 +148,18 @@ def _read(run: Run) -> dict[str, Source]:
 
 
 def _rows_of(source: Source) -> Rows:
-    """Without identities, each row has its own name in their place."""
+    """Quantise a source. If it has no identities, each row's name stands in for one."""
     return Rows.from_embeddings(source.embeddings, **{"identities": source.names} | source.counted_labels)
 
 
 def _pools_of(source: Source) -> list[str]:
-    """Each row's pool, if it is a benchmark with both."""
+    """Return each row's pool if the source is a benchmark with both pools, and otherwise nothing."""
     pools = source.dataset["pool"][:] if len(source.description.get("pools", ())) > 1 else []
     return pools if len(set(pools)) > 1 else []
 
 
 def _pool_share(run: Run) -> float | None:
-    """The share of a benchmark's calibration pool that is the cohort, as in the paper."""
+    """Return the share of a benchmark's calibration pool that is held out as the cohort, as in the paper."""
     if isinstance(run.cohort, str):
         return None
     return run.cohort or (options.DEFAULT_COHORT_SHARE if needs_cohort(run.settings.score) else None)

@@ -1,4 +1,4 @@
-"""From the rows of some roles to one population: checked as a whole, ordered, and rid of repeats."""
+"""Building one `Population` from the rows of all roles: checked together, put in a seeded order, without repeats."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ class Intake:
         samples: How many distinct samples there were, before any were pooled into templates.
         unlike_repeats: How many dropped rows repeated a sample id with a clearly different embedding.
         copies: How many kept rows equal an earlier one of their identity, and are not known to be the same sample.
-        doubts: Warnings about the labels, which name some of them.
+        doubts: Warnings about the labels. They quote labels, and so must not be published.
     """
 
     population: Population
@@ -35,10 +35,10 @@ class Intake:
 
 
 def build_population(roles: Mapping[str, Rows], seed: int, template_size: int | None = None) -> Intake:
-    """The population of some roles that share no identity."""
-    _check(roles)
+    """Check the rows of roles that must share no identity, and join them into one population."""
+    _check_roles(roles)
     batches = list(roles.values())
-    names, codes = factorise(_column(batches, "identities"))
+    names, codes = factorise(_joined_column(batches, "identities"))
     doubts = check_identities(names)
     keys = hashing.identity_keys(names, seed)
     by_key = np.argsort(keys)
@@ -46,17 +46,17 @@ def build_population(roles: Mapping[str, Rows], seed: int, template_size: int | 
 
     device = batches[0].vectors.device
     vectors = torch.cat([batch.vectors.to(device) for batch in batches]) if batches[1:] else batches[0].vectors
-    sample_ids, sessions = _column(batches, "sample_ids"), _column(batches, "sessions")
-    is_reference = np.array(_column(batches, "sides")) == REFERENCE if batches[0].sides else None
+    sample_ids, sessions = _joined_column(batches, "sample_ids"), _joined_column(batches, "sessions")
+    is_reference = np.array(_joined_column(batches, "sides")) == REFERENCE if batches[0].sides else None
     runs, run_keys = identity, keys[identity]
     if is_reference is not None:
         runs, run_keys = 2 * identity + is_reference, np.where(is_reference, hashing.mix(run_keys), run_keys)
     # Equal rows of unlike sessions are told apart by those, so that their order is no matter of chance.
     marks = hashing.text_keys(each or "" for each in sessions) if any(sessions) else np.uint64(0)
-    rows, unlike_repeats, contents = _order(vectors, runs, run_keys, sample_ids, marks)
+    rows, unlike_repeats, contents = _sort_and_drop_repeats(vectors, runs, run_keys, sample_ids, marks)
     copies = len(rows) - len(np.unique(hashing.mix(contents[rows]) ^ keys[identity[rows]]))
 
-    sizes, groups = [len(batch) for batch in batches], _groups(batches)
+    sizes, groups = [len(batch) for batch in batches], _group_by_identity(batches)
     role = np.empty(len(names), dtype=object)
     role[identity] = np.repeat(list(roles), sizes)
     population = Population(
@@ -72,21 +72,25 @@ def build_population(roles: Mapping[str, Rows], seed: int, template_size: int | 
         sample_ids=sample_ids,
         row_in_role=np.concatenate([np.arange(size) for size in sizes]),
     )
-    population = replace(population, sample=sample_codes(population, ids_are_given=batches[0].has_own_ids))
+    population = replace(population, sample=_shared_sample_codes(population, ids_are_given=batches[0].has_own_ids))
     copies = max(copies - int(population.listed_twice.sum()), 0)
     if template_size is not None:
         population = population.with_templates(template_size)
     return Intake(population, len(rows), unlike_repeats, copies, doubts)
 
 
-def _column(batches: Sequence[Rows], name: str) -> list[Any]:
+def _joined_column(batches: Sequence[Rows], name: str) -> list[Any]:
     return [each for batch in batches for each in getattr(batch, name) or repeat(None, len(batch))]
 
 
-def _order(
+def _sort_and_drop_repeats(
     vectors: torch.Tensor, runs: np.ndarray, run_keys: np.ndarray, sample_ids: list[str | None], marks: Any
 ) -> tuple[np.ndarray, int, np.ndarray]:
-    """The rows to keep, by run and then in hashed order; the unlike repeats among the rest; and each row's hash."""
+    """Sort rows by run and then by hash, and drop those that repeat a sample id.
+
+    Returns:
+        The rows to keep, how many dropped rows had a clearly different embedding, and a hash of every row.
+    """
     contents = hashing.row_keys(vectors.cpu().numpy())
     has_id = np.array([sample_id is not None for sample_id in sample_ids])
     keys = contents ^ marks
@@ -106,7 +110,7 @@ def _order(
     return order[np.lexsort((shuffle, runs[order]))], unlike_repeats, contents
 
 
-def _check(roles: Mapping[str, Rows]) -> None:
+def _check_roles(roles: Mapping[str, Rows]) -> None:
     require_same_width([batch.vectors for batch in roles.values()])
     seen: dict[str, set[str]] = {}
     sided = [name for name, batch in roles.items() if batch.sides]
@@ -130,7 +134,7 @@ def _check(roles: Mapping[str, Rows]) -> None:
         seen[name] = identities
 
 
-def _groups(batches: list[Rows]) -> dict[str, str]:
+def _group_by_identity(batches: list[Rows]) -> dict[str, str]:
     groups: dict[str, str] = {}
     for batch in batches:
         for identity, group in zip(batch.identities, batch.groups or (), strict=False):
@@ -142,20 +146,23 @@ def _groups(batches: list[Rows]) -> dict[str, str]:
     return groups
 
 
-def sample_codes(population: Population, *, ids_are_given: bool) -> np.ndarray | None:
-    """A code for each unit, which a probe shares with the reference that is the same sample. None if none is.
+def _shared_sample_codes(population: Population, *, ids_are_given: bool) -> np.ndarray | None:
+    """Find samples that are listed as both a probe and a reference, and so must not be their own match.
 
-    An id need only be unique within its side, so the two must share their identity and embedding too. Without the
-    user's ids, equal embeddings may be two samples. They are one only if a whole side is repeated in the other.
+    An id need only be unique within its side, so the two rows must also share their identity and embedding. Without
+    the user's ids, equal embeddings may be two samples: they count as one only if a whole side is repeated.
+
+    Returns:
+        A code for each unit, which is equal for the two units of such a sample, or None if there is no such sample.
     """
     if population.is_reference is None:
         return None
-    probes, references = _pairs(population, [population.sample_ids[row] for row in population.rows])
+    probes, references = _pair_equal_marks(population, [population.sample_ids[row] for row in population.rows])
     alike = exact.nearly_equal(population.vectors, probes, references)
     probes, references = probes[alike], references[alike]
     if not ids_are_given and not _is_a_whole_side(population, len(probes)):
         contents = hashing.row_keys(population.vectors.cpu().numpy())
-        probes, references = _pairs(population, contents.tolist())
+        probes, references = _pair_equal_marks(population, contents.tolist())
         # Where each identity has one embedding, the encoder is perfect or has collapsed.
         varied = len(set(zip(population.identity.tolist(), contents.tolist(), strict=True))) > len(population.names)
         if not (varied and _is_a_whole_side(population, len(probes))):
@@ -165,8 +172,8 @@ def sample_codes(population: Population, *, ids_are_given: bool) -> np.ndarray |
     return codes if len(probes) else None
 
 
-def _pairs(population: Population, marks: Sequence[object]) -> tuple[np.ndarray, np.ndarray]:
-    """The probes and references of one identity that have the same mark, each in one pair at most."""
+def _pair_equal_marks(population: Population, marks: Sequence[object]) -> tuple[np.ndarray, np.ndarray]:
+    """Pair probes with references of the same identity and the same mark. Each unit is in one pair at most."""
     seen: Counter[object] = Counter()
     waiting: dict[object, int] = {}
     pairs = []

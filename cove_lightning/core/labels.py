@@ -25,14 +25,14 @@ _FULLY_SHOWN_DIGITS = 11
 
 
 def tidy_label(text: str) -> str:
-    """One spelling for texts that look the same, since two would make two identities."""
+    """Return one spelling for labels that look the same, since two spellings would make two identities."""
     if not text.isascii():
         text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").strip(_INVISIBLE)
     return text.rstrip("\0").strip().replace("\r\n", "\n")  # fixed-width exports pad with NUL, which NumPy drops
 
 
 def as_labels(values: Any, name: str, count: int | None = None, *, allow_missing: bool = False) -> list[str]:
-    """Integers or strings as tidy text, one for each of `count` rows. Only their types and number are checked.
+    """Convert integers or strings to `count` tidy labels. Only their types and number are checked.
 
     With `allow_missing`, None and NaN become the blank label, as an empty cell of a table does.
     """
@@ -71,26 +71,26 @@ def is_missing(value: Any) -> bool:
 
 
 def factorise(labels: Iterable[Label]) -> tuple[list[Label], np.ndarray]:
-    """The distinct labels as first met, and each label's position among them."""
+    """Return the distinct labels in the order first met, and each label's position among them."""
     positions: dict[Label, int] = {}
     codes = np.fromiter((positions.setdefault(label, len(positions)) for label in labels), dtype=np.int64)
     return list(positions), codes
 
 
 def ignored_labels(ignore_identities: Any) -> frozenset[str]:
-    """The option `ignore_identities` as tidy labels. One label may stand for a list of one."""
+    """Return the option `ignore_identities` as a set of tidy labels. It may be one label or several."""
     given = [ignore_identities] if isinstance(ignore_identities, str | int | np.integer) else ignore_identities
     given = () if given is None else list(given) if isinstance(given, Set) else given
     return frozenset(as_labels(given, "`ignore_identities`", allow_missing=True))
 
 
 def kept_rows(identities: Sequence[str], ignored: Collection[str]) -> list[int]:
-    """The rows whose identity is not among the `ignored_labels`."""
+    """Return the positions of the rows whose identity is not ignored."""
     return [row for row, identity in enumerate(identities) if identity not in ignored]
 
 
 def absent_labels(ignored: Collection[str], *identities: Iterable[str]) -> list[str]:
-    """A warning if some of the `ignored_labels` are in none of these columns of identities."""
+    """Return a warning if an ignored label is in none of the columns of identities."""
     absent = sorted(set(ignored).difference(*identities)) if ignored else []
     text = (
         f"`ignore_identities` names {absent!r:.200}, which no row has. Check the spelling; in YAML, put a label with "
@@ -123,14 +123,14 @@ def check_identities(identities: Iterable[str], *, can_ignore: bool = True) -> l
 
 
 def find_damage(identities: Collection[str]) -> tuple[str, str] | None:
-    """One of these distinct identities that cannot be trusted, and words that follow "the identity is" to say why."""
+    """Return an identity that cannot be trusted, with the end of a sentence "the identity is ..." that says why."""
     if "" in identities:
         return "", "empty. Fill it in, or leave such samples out by adding '' to `ignore_identities`."
     return next(((label, cause) for label, cause, certain in _numeric_faults(identities) if certain), None)
 
 
 def rounding_of(label: str) -> str | None:
-    """Words that follow "the label is", if it is a number in a notation that has lost some of its digits."""
+    """If a label is a number that has lost digits, return the end of a sentence "the label is ..." that says so."""
     if not (match := _SCIENTIFIC.fullmatch(label)):
         return None
     decimals, digits = len(match[1] or ""), int(match[2]) + 1
@@ -144,13 +144,13 @@ def rounding_of(label: str) -> str | None:
 
 
 def spelling_key(label: str) -> str:
-    """A text that is the same for any two labels that `check_identities` would take for two spellings of one."""
+    """Return a key that is equal for labels which `check_identities` takes for two spellings of one."""
     decimal = _DECIMAL.fullmatch(label)
     return _normal_spelling(decimal[1] if decimal and not decimal[2].strip("0") else label)
 
 
 def _spelling_warnings(identities: Iterable[str]) -> list[str]:
-    """Labels that differ only in how they were typed. They are not joined, since some data means the difference."""
+    """Warn of labels that differ only in how they were typed. They are not merged, since they may really differ."""
     first: dict[str, str] = {}
     twins = [
         (twin, label)
@@ -176,7 +176,7 @@ def _normal_spelling(label: str) -> str:
 
 
 def _numeric_faults(identities: Iterable[str]) -> list[tuple[str, str, bool]]:
-    """For each harm that ids take as numbers: a label that shows it, the cause, and whether it is certain."""
+    """Find ids that were damaged as numbers. Each fault has an example, its cause, and whether it is certain."""
     numbers = [label for label in identities if label[-1:].isdigit()]
     whole = {label for label in numbers if label.removeprefix("-").isdecimal()}
     others = sorted(label for label in numbers if label not in whole and label.removeprefix("-")[0].isdigit())

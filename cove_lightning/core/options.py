@@ -32,10 +32,10 @@ Check = Callable[[str, Any], Any]
 
 
 def check_share(name: str, value: Any) -> float:
-    """`value` as a float strictly between 0 and 1. Text is taken because YAML reads `1e-4` as a string."""
+    """Return `value` as a float strictly between 0 and 1. It may be text, because YAML reads `1e-4` as a string."""
     try:
         number = float(value)
-        if _is_narrow(value):
+        if _has_low_precision(value):
             number = _shortest_decimal(value)
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be a number between 0 and 1, found {value!r}.") from None
@@ -47,25 +47,25 @@ def check_share(name: str, value: Any) -> float:
 
 
 def check_cosine(name: str, value: Any) -> float:
-    """`value` as a float strictly between -1 and 1."""
+    """Return `value` as a float strictly between -1 and 1."""
     if isinstance(value, bool) or not isinstance(value, Real) or not -1 < float(value) < 1:
         raise ValueError(f"{name} must be a number strictly between -1 and 1, found {value!r}.")
     return float(value)
 
 
-def _is_narrow(value: Any) -> bool:
+def _has_low_precision(value: Any) -> bool:
     return str(getattr(value, "dtype", "")).endswith(("float32", "float16"))
 
 
 def _shortest_decimal(value: Any) -> float:
-    """The decimal that a number of low precision stands for: a float32 0.01 is a hair under 0.01."""
+    """Return the decimal that a float32 or float16 stands for. A float32 0.01 is slightly under 0.01."""
     decimals = (float(f"{float(value):.{digits}g}") for digits in range(1, 10))
     narrowed = value.new_tensor if hasattr(value, "new_tensor") else value.dtype.type
     return next((each for each in decimals if float(narrowed(each)) == float(value)), float(value))
 
 
 def check_integer(name: str, value: Any, least: int, most: int | None = None) -> int:
-    """`value` as an int within the given bounds."""
+    """Return `value` as an int within the given bounds."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise ValueError(f"{name} must be a whole number, found {value!r}.")
     if int(value) < least:
@@ -76,23 +76,23 @@ def check_integer(name: str, value: Any, least: int, most: int | None = None) ->
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
-    """`value`, if it is one of `choices`."""
+    """Return `value` if it is one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}; found {value!r}.")
     return value
 
 
 def as_list(value: Any) -> list[Any]:
-    """One value or several, as a list."""
+    """Return one value or several as a list."""
     if hasattr(value, "tolist"):
-        if not _is_narrow(value):
+        if not _has_low_precision(value):
             return as_list(value.tolist())
         return list((value.to_numpy() if hasattr(value, "to_numpy") else value).reshape(-1))
     return list(value) if isinstance(value, Collection) and not isinstance(value, str) else [value]
 
 
 def check_cohort_top_k(score: str, value: Any) -> int | None:
-    """The k of adaptive S-norm, which no other score has."""
+    """Return the k of adaptive S-norm, and refuse one for any other score."""
     if value is None:
         return None
     if score != "snorm":
@@ -101,25 +101,31 @@ def check_cohort_top_k(score: str, value: Any) -> int | None:
 
 
 def check_precision(value: Any) -> str:
-    """Lightning's name for a precision, which may be given without its second half."""
+    """Return Lightning's name for a precision, which may be shortened as in `bf16`."""
     return check_choice(
         "precision", {name.split("-")[0]: name for name in PRECISIONS}.get(str(value), value), PRECISIONS
     )
 
 
 def holds_rows(value: Any) -> bool:
-    """Whether an option that takes either a share or embeddings was given the latter."""
+    """Whether an option that takes either a share or embeddings was given embeddings."""
     return isinstance(value, tuple | list | Mapping) or getattr(value, "ndim", 0) > 1
 
 
-def no_proof(option: str, other: str) -> str:
-    """The refusal of two options under which the guarantee is not proved."""
+def no_proof_message(option: str, other: str) -> str:
+    """Return the message that refuses two options under which the guarantee is not proved."""
     return f"There is no proof of the guarantee for `{option}` together with `{other}`. Leave one of them out."
 
 
 @dataclass(frozen=True)
 class Declaration:
-    """`check` takes an option's name and value, and returns the value in built-in types. `flag` is for argparse."""
+    """What is declared of one option, beside its name and default.
+
+    Attributes:
+        help: The text of its flag.
+        check: Takes the option's name and value, and returns the value in built-in types or raises `ValueError`.
+        flag: Further arguments for argparse.
+    """
 
     help: str
     check: Check | None
@@ -128,7 +134,7 @@ class Declaration:
 
 @dataclass(frozen=True)
 class Section:
-    """Options that are held together in one field, less those that the holder declares in its own way."""
+    """A field that holds a group of other options. `without` names those that the holder declares itself."""
 
     kind: type["Options"]
     title: str | None
@@ -136,19 +142,19 @@ class Section:
 
 
 def option(default: Any, help: str, check: Check | None = None, **flag: Any) -> Any:
-    """A field of `Options`. A default of None means that the option may be left out, and is not checked."""
+    """Declare a field of `Options`. If its default is None, a value of None is not checked."""
     if check is None and "choices" in flag:
         check = partial(check_choice, choices=flag["choices"])
     return field(default=default, metadata={Declaration: Declaration(help, check, flag)})
 
 
 def switch(help: str, *, default: bool = False) -> Any:
-    """An option that is on or off."""
+    """Declare an option that is on or off."""
     return option(default, help, lambda _, value: bool(value))
 
 
 def copy_of(owner: type["Options"], name: str, help: str | None = None, **flag: Any) -> Any:
-    """The option that `owner` declares, perhaps with help that suits another command."""
+    """Declare an option as `owner` does, perhaps with help that suits another command."""
     original = next(each for each in fields(owner) if each.name == name)
     declared = original.metadata[Declaration]
     changed = replace(declared, help=help or declared.help, flag={**declared.flag, **flag})
@@ -156,17 +162,17 @@ def copy_of(owner: type["Options"], name: str, help: str | None = None, **flag: 
 
 
 def section(kind: type["Options"], title: str | None = None, *, without: tuple[str, ...] = ()) -> Any:
-    """A field that holds other `Options`, which `--help` lists under `title`."""
+    """Declare a field that holds other `Options`, which `--help` lists under `title`."""
     return field(default_factory=kind, metadata={Section: Section(kind, title, without)})
 
 
 def integer_check(least: int, most: int | None = None) -> Check:
-    """The check of a whole number."""
+    """Return a check for an integer within the given bounds."""
     return partial(check_integer, least=least, most=most)
 
 
 def list_check(check: Check) -> Check:
-    """The check of an option that takes one value or several, which become a tuple without repeats."""
+    """Return a check for one value or several, which gives a tuple without repeats."""
 
     def each(name: str, values: Any) -> tuple[Any, ...]:
         if not as_list(values):
@@ -178,7 +184,7 @@ def list_check(check: Check) -> Check:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Declared options. They are checked whenever they are made, so holding one means that it is usable."""
+    """A dataclass of declared options. Making one runs every option's check."""
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -188,7 +194,7 @@ class Options:
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any], **changes: Any) -> Self:
-        """These options from a flat mapping that may hold others too, such as a function's arguments."""
+        """Pick these options from a flat mapping that may hold other keys too, such as a function's arguments."""
         values, own = {**values, **changes}, {}
         for each in fields(cls):
             if inner := each.metadata.get(Section):
@@ -201,7 +207,7 @@ class Options:
 
     @classmethod
     def declared(cls, title: str | None = None) -> Iterator[tuple[str | None, Field[Any]]]:
-        """Every option, those of sections too, with the title that it is listed under."""
+        """Yield every option, also those of sections, with the title that `--help` lists it under."""
         for each in fields(cls):
             if inner := each.metadata.get(Section):
                 nested = inner.kind.declared(inner.title or title)

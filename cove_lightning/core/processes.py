@@ -16,12 +16,12 @@ def is_distributed() -> bool:
 
 
 def process_count(group: Any = None) -> int:
-    """How many processes take part."""
+    """Return how many processes take part."""
     return distributed.get_world_size(group) if is_distributed() else 1
 
 
 def gather(value: Value, group: Any = None) -> list[Value]:
-    """Every process's value. Unlike a gather of tensors, it survives empty and uneven ones."""
+    """Return every process's value. Unlike a gather of tensors, this takes empty and uneven values."""
     if process_count(group) == 1:
         return [value]
     values: list[Any] = [None] * process_count(group)
@@ -30,7 +30,7 @@ def gather(value: Value, group: Any = None) -> list[Value]:
 
 
 def gather_with(function: Callable[..., Any], tensors: Value, device: torch.device, group: Any = None) -> list[Value]:
-    """Every process's tensors, through a user's gather. That is given one shape on all, and never an empty one."""
+    """Return every process's tensors through a user's gather function, padded so that it sees one shape."""
     stream = io.BytesIO()
     torch.save(tensors, stream)
     own = torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)

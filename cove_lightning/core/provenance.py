@@ -14,7 +14,7 @@ from cove_lightning.core import doubts
 
 @dataclass(frozen=True)
 class Provenance:
-    """What is known of how some embeddings were made.
+    """What is known of how a matrix of embeddings was made.
 
     Attributes:
         encoder: The description of the encoder, if that is known.
@@ -32,7 +32,7 @@ class Provenance:
     data: dict[str, Any] | None = None
 
     def messages(self) -> list[str]:
-        """One sentence for each kind of doubt that some rows have."""
+        """Return one sentence for each kind of doubt that any row has."""
         return doubts.warning_messages(self.names, self.doubts) if any(self.doubts) else []
 
     def warn(self) -> None:
@@ -52,7 +52,7 @@ def record(holder: Any, provenance: Provenance) -> None:
 
 
 def provenance_of(embeddings: Any) -> Provenance:
-    """The provenance of a matrix, of a mapping with `embeddings`, or of a pair `(embeddings, identities)`."""
+    """Return the provenance of a matrix, of a mapping with `embeddings`, or of a pair `(embeddings, identities)`."""
     matrix = embeddings
     if isinstance(embeddings, Mapping):
         matrix = embeddings.get("embeddings")
@@ -62,5 +62,5 @@ def provenance_of(embeddings: Any) -> Provenance:
 
 
 def recorded_encoder(embeddings: Any) -> dict[str, Any] | None:
-    """The description of the encoder that an argument of embeddings records, in any of its forms, or None."""
+    """Return the description of the encoder that made loaded embeddings, or None if it is not known."""
     return provenance_of(embeddings).encoder

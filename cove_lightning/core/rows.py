@@ -54,12 +54,12 @@ class Rows:
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "Rows":
-        """The rows in a mapping that may hold more, such as a step's output or a function's arguments."""
+        """Read rows from a mapping with `embeddings` and labels, which may hold other keys too."""
         return cls.from_embeddings(values["embeddings"], **label_columns_in(values))
 
     @classmethod
     def from_argument(cls, name: str, value: Any, *, needs_identities: bool = True) -> "Rows":
-        """The rows of an option: a mapping with a step's keys, or `(embeddings, identities)` and perhaps sample ids.
+        """Read a pool: a mapping with `embeddings` and labels, or `(embeddings, identities)` and perhaps sample ids.
 
         Unless it `needs_identities`, embeddings alone will do, and each row is then an identity of its own.
         """
@@ -81,7 +81,7 @@ class Rows:
 
     @classmethod
     def concatenate(cls, batches: Sequence["Rows"]) -> "Rows":
-        """All the rows of several batches."""
+        """Join the rows of several batches."""
         batches = [batch for batch in batches if len(batch)]
         if not batches:
             raise ValueError("Found no samples.")
@@ -120,23 +120,23 @@ class Rows:
         return replace(self, vectors=self.vectors[list(rows)], **picked)
 
     def without_identities(self, identities: Collection[str] | None) -> "Rows":
-        """The rows of all other identities."""
+        """Return the rows whose identity is not among the given ones."""
         return self[kept_rows(self.identities, set(identities))] if identities else self
 
     def append_to(self, batches: list["Rows"]) -> None:
-        """Add these rows to a list, whose small batches are joined now and then."""
+        """Append these rows to a list of batches, and join its small batches now and then."""
         batches.append(self)
         if ends_in_small_pieces([batch.vectors for batch in batches[-MERGED_AT_ONCE:]]):
             with suppress(ValueError):  # batches that do not fit together are reported when they are scored
                 batches[-MERGED_AT_ONCE:] = [Rows.concatenate(batches[-MERGED_AT_ONCE:])]
 
     def describe(self, row: int) -> str:
-        """A row's number and labels, for messages."""
+        """Return a row's number and labels, for messages."""
         sample = f", sample {self.sample_ids[row]!r}" if self.sample_ids else ""
         return f"{row} (identity {self.identities[row]!r}{sample})"
 
     def to(self, device: torch.device | str) -> "Rows":
-        """The same rows on another device."""
+        """Return the same rows on another device."""
         return replace(self, vectors=self.vectors.to(device))
 
 
@@ -154,23 +154,23 @@ def has_identities(pool: Any) -> bool:
 
 
 def _is_pair(pool: Any) -> bool:
-    """Embeddings alone, as a list of rows, are more than three."""
+    """Whether a pool is `(embeddings, identities)`, perhaps with ids. A list of embeddings has more than three rows."""
     return isinstance(pool, tuple | list) and len(pool) in (2, 3)
 
 
 def ends_in_small_pieces(matrices: Sequence[Tensor]) -> bool:
-    """Whether to join the last `MERGED_AT_ONCE`. Kept apart, they fragment the heap to several times their size."""
+    """Whether the last `MERGED_AT_ONCE` matrices should be joined. Many small ones would fragment the heap."""
     tail = matrices[-MERGED_AT_ONCE:]
     return len(tail) == MERGED_AT_ONCE and all(matrix.nbytes < SMALL_BYTES for matrix in tail)
 
 
 def normalise_sides(sides: Iterable[str]) -> list[str]:
-    """Each side as probe or reference, under whichever of its names it was written. An unknown one stays as it is."""
+    """Return each side as `probe` or `reference`, whichever synonym it used. An unknown side is left as it is."""
     return [SIDES.get(side.casefold(), side) for side in sides]
 
 
 def check_side(text: object, name: str = "a sample") -> str:
-    """`probe` or `reference` from any of their names, or an error in which `name` says where the text stood."""
+    """Return a side as `probe` or `reference`, or raise an error in which `name` says where it stood."""
     (side,) = normalise_sides([str(text)])
     if side not in SIDES:
         raise ValueError(f"A side is probe or reference, or else query or gallery; {name} has {text!r}.")
@@ -178,7 +178,7 @@ def check_side(text: object, name: str = "a sample") -> str:
 
 
 def require_known_sides(sides: Iterable[str], name: str) -> None:
-    """Refuse a side that is neither probe nor reference, among those of the rows that messages call `name`."""
+    """Refuse any side that is neither probe nor reference. `name` says whose sides they are."""
     for side in sorted(set(sides)):
         check_side(side, name)
 

@@ -20,7 +20,7 @@ class GuaranteeWarning(COVEWarning):
 
 
 class InputWarning(COVEWarning):
-    """Some inputs or labels may not be what was meant, such as a blank image, a cut text or a file that is left out."""
+    """Inputs or labels may not be what was meant, such as a blank image, a cut text or a file that is left out."""
 
 
 def warn(message: str, category: type[COVEWarning] = COVEWarning, *, every_time: bool = False) -> None:

@@ -12,6 +12,10 @@ from cove_lightning.overlap.weights import remember
 from cove_lightning.storage.checkpoint_files import read_checkpoint
 
 
+class CheckpointMismatchError(ValueError):
+    """A checkpoint's weights are not those of the model that it was to be loaded into."""
+
+
 def load_into(modules: Sequence[nn.Module], path: Path) -> None:
     """Load the first of these modules whose keys are the checkpoint's, perhaps all under one prefix.
 
@@ -32,7 +36,8 @@ def load_into(modules: Sequence[nn.Module], path: Path) -> None:
         try:
             module.load_state_dict({name: stored[prefix + plain] for plain, name in own.items()})
         except RuntimeError as error:
-            raise ValueError(f"{path} does not fit the model: {' '.join(str(error).split()):.400}") from error
+            cause = " ".join(str(error).split())
+            raise CheckpointMismatchError(f"{path} does not fit the model: {cause:.400}") from error
         remember(module, _training_record(content, weights, path))
         return
     missing, spare = min(misfits, key=lambda misfit: sum(map(len, misfit)))
@@ -41,7 +46,7 @@ def load_into(modules: Sequence[nn.Module], path: Path) -> None:
         for words, names in (("Weights that it lacks", missing), ("Weights that would go unused", spare))
         if names
     ]
-    raise ValueError(
+    raise CheckpointMismatchError(
         f"{path} does not fit the model. {' '.join(found)} As `encoder`, name a function that builds the whole module "
         "that was trained."
     )

@@ -46,7 +46,7 @@ def evaluate(
     encoder: Any = None,
     check_overlap: bool = True,
 ) -> Report:
-    """Measure the TAR that some embeddings reach at guaranteed FARs.
+    """Measure the TAR that embeddings reach at guaranteed FARs.
 
     Args:
         embeddings: A tensor or array of shape `(samples, width)`. Products run on its device.
@@ -65,7 +65,7 @@ def evaluate(
             any of `sample_ids`, `groups` and `sides`.
         cohort: Such a pool, its embeddings alone, or the share of identities to hold out. Cohort scores take 0.2
             by default.
-        cohort_top_k: For `snorm`, use only each unit's k highest cohort scores.
+        cohort_top_k: For `snorm`, use only each sample's k highest cohort scores.
         groups: A category for each row, for results by group.
         sample_ids: An id for each row. Draws then depend on ids and not on embeddings, and repeats count once.
         sides: `probe` or `reference` for each row, where the two are unlike. `query` and `gallery` mean the same.
@@ -74,7 +74,7 @@ def evaluate(
         per_group: Calibrate each group by itself, so that the FAR holds within each.
         fpir: Also evaluate a search of a gallery, in which this share of strangers may get a match.
         gallery_size: The identities that each such gallery enrols. By default half of all.
-        metrics: The standard metrics to put in `report.metrics`, which carry no guarantee: `"all"`, or some of `tar`,
+        metrics: The standard metrics to put in `report.metrics`, which carry no guarantee: `"all"`, or any of `tar`,
             `eer`, `min_dcf`, `rank1` and `map`. Beyond those five there are `map_at_r` and any `rank<k>`.
         target_prior: For `min_dcf`, the share of trials that are true matches.
         miss_cost: For `min_dcf`, the cost of a missed match.
@@ -87,7 +87,7 @@ def evaluate(
         encoder: The `Encoder` that made the embeddings, or its `description`, for the report to name. By default it
             is the one that the result of `load_embeddings` records.
         check_overlap: Look for identities that are recorded as having trained the encoder. With any, the report
-            promises no FAR. Switch it off where they only share their labels with those.
+            promises no FAR. Switch it off if other identities merely have the same labels.
 
     Returns:
         A `Report`, whose `result(far)` has the TAR at each FAR.
@@ -96,9 +96,9 @@ def evaluate(
         ValueError: If the data or an option is unusable. An unreachable FAR is a row of the report, not an error.
 
     Warns:
-        GuaranteeWarning: If the identities that are tried are clearly unlike those that calibrate, or if some
+        GuaranteeWarning: If the identities that are tried are clearly unlike those that calibrate, or if any
             trained the `encoder`.
-        InputWarning: If some labels or rows are in doubt, or are left out.
+        InputWarning: If labels or rows look wrong, or are left out.
 
     Example:
         >>> import torch
@@ -128,7 +128,7 @@ def evaluate(
 
 
 def sweep(embeddings: Any, identities: Any, *, num_calibration: Sequence[int], **settings: Any) -> list[Report]:
-    """Measure the TAR that some embeddings reach at guaranteed FARs, for several sizes of calibration set.
+    """Measure the TAR that embeddings reach at guaranteed FARs, for several sizes of calibration set.
 
     Args:
         embeddings: A tensor or array of shape `(samples, width)`.

@@ -124,7 +124,7 @@ def _encoders_by_name(encoders: Any, names: Collection[str]) -> dict[str, Any]:
 
 
 def settings_by_score(settings: Settings, scores: Sequence[str], cohort_top_k: int | None) -> list[Settings]:
-    """Settings for each score that share their draws. `cohort_top_k` applies to `snorm` alone."""
+    """Return settings for each score, all with the same draws. `cohort_top_k` applies to `snorm` alone."""
     scores = list(dict.fromkeys(options.check_choice("score", score, options.SCORES) for score in scores))
     if settings.cohort is None and any(map(needs_cohort, scores)):
         settings = replace(settings, cohort=DEFAULT_COHORT_SHARE)
@@ -194,7 +194,7 @@ def compare_inputs(
 
 
 def _with_common_ids(encoders: Mapping[str, RowsByRole]) -> dict[str, RowsByRole]:
-    """Draws follow sample ids. Rows without any get one from all the encoders' embeddings of them."""
+    """Give rows without sample ids the same ids under every encoder, so that all encoders get the same draws."""
     result = dict(encoders)
     roles = next(iter(encoders.values())).present() if len(encoders) > 1 else {}
     for role, first in roles.items():
@@ -208,7 +208,11 @@ def _with_common_ids(encoders: Mapping[str, RowsByRole]) -> dict[str, RowsByRole
 
 
 def _gaps(rates: Mapping[str, tuple[Rate, Any]]) -> Iterator[tuple[str, str, float, float | None, float | None]]:
-    """From each contender's rate by draw and by reweighting: of each two, which is ahead, by how much, and the ends."""
+    """Yield, for each two contenders, the better one, the worse one, the gap between them and its interval.
+
+    Args:
+        rates: For each contender, its rate in each draw and its rate under each reweighting of the identities.
+    """
     means = {name: rate.mean or 0.0 for name, (rate, _) in rates.items()}
     for better, worse in combinations(sorted(means, key=means.__getitem__, reverse=True), 2):
         (high, high_reweighted), (low, low_reweighted) = rates[better], rates[worse]

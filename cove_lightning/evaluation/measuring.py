@@ -1,4 +1,4 @@
-"""The engine as one function, from a protocol to plain measurements."""
+"""The entry to the engine: from a protocol to plain measurements."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -26,16 +26,16 @@ from cove_lightning.evaluation.standard.trial_list import TrialList, measure_tri
 
 
 def measure(protocol: Protocol, *, reweight: bool = False, trials: TrialList | None = None) -> Measurements:
-    """All that a report needs. With `reweight`, also what a comparison's intervals need."""
-    standard, tail = _standard(protocol)
-    measured = replace(_guaranteed(protocol, tail, reweight), standard=standard)
+    """Measure everything that a report shows. With `reweight`, also what a comparison's intervals need."""
+    standard, tail = _standard_metrics(protocol)
+    measured = replace(_measure_rules(protocol, tail, reweight), standard=standard)
     if trials is None:
         return measured
     return replace(measured, listed=measure_trial_list(trials, protocol.whole.score, protocol.settings).listed)
 
 
-def _standard(protocol: Protocol) -> tuple[StandardMetrics | None, Edges | None]:
-    """The standard metrics and, where their pass meets every pair that the draws need, the highest of those."""
+def _standard_metrics(protocol: Protocol) -> tuple[StandardMetrics | None, Edges | None]:
+    """Return the standard metrics, and the highest-scoring pairs if their pass met every pair that the draws need."""
     # With no FAR in reach, the standard metrics are all that a report can show.
     if not (names := protocol.settings.metrics or (() if protocol.rules else METRICS)):
         return None, None
@@ -46,16 +46,16 @@ def _standard(protocol: Protocol) -> tuple[StandardMetrics | None, Edges | None]
         return all_pairs.measure_standard(whole, names, advance, collector)
 
 
-def _guaranteed(protocol: Protocol, tail: Edges | None, reweight: bool) -> Measurements:
+def _measure_rules(protocol: Protocol, tail: Edges | None, reweight: bool) -> Measurements:
     settings, grouping = protocol.settings, protocol.grouping
     # A guarantee for each group survives a change in the groups' shares, which the shift test would flag.
     shift_p_value = None if grouping else _shift_p_value(protocol.whole)
-    measured = Measurements(shift_p_value=shift_p_value, searches=_searches(protocol, tail, reweight))
+    measured = Measurements(shift_p_value=shift_p_value, searches=_measure_searches(protocol, tail, reweight))
     if not protocol.rules:
-        return _explained(protocol, measured, None)
+        return _add_explanations(protocol, measured, None)
     leads = [settings.cove(far) for far in protocol.reachable]
 
-    def measured_cell(cell: Cell, advance: Callable[[int], None]) -> tuple[Measurements, DrawResults]:
+    def measure_cell(cell: Cell, advance: Callable[[int], None]) -> tuple[Measurements, DrawResults]:
         tally = leads if protocol.population.groups and not grouping else []
         done = run_draws(cell, protocol.rules, measure_far=True, tally=tally, known=tail, advance=advance)
         found = replace(
@@ -63,7 +63,7 @@ def _guaranteed(protocol: Protocol, tail: Edges | None, reweight: bool) -> Measu
             figures=done.figures(with_variation=True),
             groups=[row for rule, each in done.tallies.items() for row in each.results(rule.far, done.series[rule])],
             sampling=describe_sampling(done.genuine, done.series),
-            tied=_tied(cell, leads),
+            tied=_has_ties(cell, leads),
             reweighted=reweighting.reweight_tars(done, leads) if reweight else {},
         )
         return found, done
@@ -71,24 +71,24 @@ def _guaranteed(protocol: Protocol, tail: Edges | None, reweight: bool) -> Measu
     cells = grouping.cells if grouping else [protocol.whole]
     with progress("Draws", len(cells) * settings.draws) as advance:
         if grouping is None:
-            found, done = measured_cell(protocol.whole, advance)
-            return _explained(protocol, found, done)
-        return _explained(protocol, pool_cells(grouping, [measured_cell(cell, advance)[0] for cell in cells]), None)
+            found, done = measure_cell(protocol.whole, advance)
+            return _add_explanations(protocol, found, done)
+        return _add_explanations(protocol, pool_cells(grouping, [measure_cell(cell, advance)[0] for cell in cells]), None)
 
 
 def measure_tar(protocol: Protocol, rules: Sequence[Rule]) -> Measurements:
-    """The TAR alone of some of the protocol's rules, which takes no impostor trial."""
+    """Measure only the TAR of the given rules. No impostor trial is scored."""
     if not (rules := [rule for rule in rules if rule in protocol.rules]):
         return Measurements()
     parts = []
     for cell in protocol.grouping.within.values() if protocol.grouping else [protocol.whole]:
         figures = run_draws(cell, rules, measure_far=False).figures()
         nothing = not any(each.tar.mean for each in figures.values())
-        parts.append(Measurements(figures=figures, tied=nothing and _tied(cell, rules)))
+        parts.append(Measurements(figures=figures, tied=nothing and _has_ties(cell, rules)))
     return pool_cells(protocol.grouping, parts) if protocol.grouping else parts[0]
 
 
-def _searches(protocol: Protocol, tail: Edges | None, reweight: bool) -> dict[SearchRule, SearchFigures]:
+def _measure_searches(protocol: Protocol, tail: Edges | None, reweight: bool) -> dict[SearchRule, SearchFigures]:
     if (search := protocol.search) is None:
         return {}
     asked = protocol.settings.fpir or ()
@@ -99,8 +99,8 @@ def _searches(protocol: Protocol, tail: Edges | None, reweight: bool) -> dict[Se
         return measure_search(search, protocol.whole.units, rules, tail, reweight=reweight, advance=advance)
 
 
-def _explained(protocol: Protocol, measured: Measurements, done: DrawResults | None) -> Measurements:
-    """With what explains the TAR, and the tails that diagnostics or a FAR over its level call for, over all groups."""
+def _add_explanations(protocol: Protocol, measured: Measurements, done: DrawResults | None) -> Measurements:
+    """Add the score histograms and the worst pairs. For diagnostics or a FAR over its level, add the tails too."""
     settings, whole, fars = protocol.settings, protocol.whole, protocol.reachable
     genuine = done.genuine if done else GenuineTrials(whole)
     separation, mistakes = explaining.explain(whole, genuine, done, protocol.fars)
@@ -121,8 +121,8 @@ def _explained(protocol: Protocol, measured: Measurements, done: DrawResults | N
     return replace(measured, zoo_indices=zoo_indices)
 
 
-def _tied(cell: Cell, rules: Sequence[Rule]) -> bool:
-    """Whether a long run of equal scores spans the strictest budget of the first draw."""
+def _has_ties(cell: Cell, rules: Sequence[Rule]) -> bool:
+    """Whether, in the first draw, a long run of equal scores spans the rank at which the strictest FAR cuts."""
     shape = cell.shapes[0]
     budget = min((budget for rule in rules if (budget := rule.budget(shape)) > 0), default=0)
     depth = min(2 * budget + 2, shape.pairs())
@@ -133,7 +133,7 @@ def _tied(cell: Cell, rules: Sequence[Rule]) -> bool:
 
 
 def _shift_p_value(cell: Cell) -> float | None:
-    """The shift test between the calibration and the trial identities, if the split keeps them apart."""
+    """Test whether the calibration and the trial identities differ. Under the random split they cannot."""
     if cell.settings.split == "random":
         return None
     population = cell.population

@@ -49,6 +49,10 @@ class PlanRow:
     """One valid rule at one FAR, or for a search at one FPIR. A field is None where it needs a missing input.
 
     Attributes:
+        rule: The rule's name.
+        promise: What the rule guarantees, in words.
+        far: The FAR, or for a search the FPIR.
+        confidence: The probability with which a single calibration set keeps it, or None if it holds on average.
         identities_needed: The fewest calibration identities with which the rule accepts anything.
         reachable: Whether the given identities are that many.
         level: COVE's mean FAR with the given identities.
@@ -106,12 +110,12 @@ def plan(
 
 
 def plan_rows(planning: Planning) -> list[PlanRow]:
-    """`plan`, on checked options."""
+    """Return the rows of `plan` for options that are already checked."""
     for other in ("two_sided", "num_groups", "fpir"):
         if planning.probe_in_calibration and getattr(planning, other):
-            raise ValueError(options.no_proof("probe_in_calibration", other))
+            raise ValueError(options.no_proof_message("probe_in_calibration", other))
     if planning.fpir and planning.num_groups:
-        raise ValueError(options.no_proof("num_groups", "fpir"))
+        raise ValueError(options.no_proof_message("num_groups", "fpir"))
     rules: list[Rule] = []
     for far in planning.far or (() if planning.fpir else DEFAULT_FARS):
         if far < SMALLEST_FAR:

@@ -1,4 +1,4 @@
-"""Who does what in an evaluation: the cohort, the identities that calibrate or are tried, and each draw's units."""
+"""The roles in an evaluation: the cohort, the identities that calibrate or are tried, and each draw's samples."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,14 +27,14 @@ THINNED_FROM = 10_000
 
 @dataclass(frozen=True)
 class RowsByRole:
-    """The data of an evaluation. `calibration` belongs to the fixed split, and `cohort` is a given one."""
+    """The rows of an evaluation. `calibration` is the pool of the fixed split, and `cohort` a cohort given as rows."""
 
     embeddings: Rows
     calibration: Rows | None = None
     cohort: Rows | None = None
 
     def present(self) -> dict[str, Rows]:
-        """The roles that have rows of their own."""
+        """Return the rows of each role that has any, by the role's name."""
         return {role: rows for role, rows in vars(self).items() if rows is not None}
 
     @property
@@ -68,10 +68,11 @@ def cohort_rows(cohort: Any) -> Rows | None:
 
 
 class Protocol:
-    """An evaluation, laid out and checked. Making one scores nothing.
+    """Who calibrates and who is tried in an evaluation. Making one checks the data, and scores nothing.
 
     Attributes:
-        calibrating, tried: The identities that may calibrate and be tried. They are the same under the random split.
+        calibrating: The identities that may calibrate.
+        tried: The identities that may be tried. Under the random split they are the same ones.
         rows_by_role: The rows that were given, less those of ignored identities.
         cohort: The cohort's units.
         size: The number m of identities in a draw.
@@ -80,7 +81,7 @@ class Protocol:
 
     def __init__(self, data: RowsByRole, settings: Settings, *, in_training: bool = False) -> None:
         self._in_training = in_training
-        self.settings = settings = _completed(settings, data)
+        self.settings = settings = _fit_settings_to_data(settings, data)
         present = {role: rows.without_identities(settings.ignore_identities) for role, rows in data.present().items()}
         self.rows_by_role = present
         self.intake = build_population(present, settings.seed, settings.template_size)
@@ -102,7 +103,7 @@ class Protocol:
 
     @cached_property
     def whole(self) -> Cell:
-        """All the data as one cell."""
+        """All the data as one cell, with the calibration set of each draw."""
         keys = self.population.keys[self.calibrating]
         drawn, draws = [], []
         for index in range(self.settings.draws):
@@ -136,7 +137,7 @@ class Protocol:
 
     @cached_property
     def defaults_in_reach(self) -> tuple[float, ...]:
-        """The default FARs that most draws reach, under `per_group` in some group."""
+        """The default FARs that most draws reach. Under `per_group`, one group that reaches a FAR is enough."""
         cells = self.grouping.within.values() if self.grouping else [self.whole]
         return tuple(far for far in DEFAULT_FARS if any(self.settings.cove(far).reaches(each.shape) for each in cells))
 
@@ -161,12 +162,12 @@ class Protocol:
         return [far for far in self.fars if self.settings.cove(far) in self.rules]
 
     @property
-    def spared(self) -> int:
-        """Identities that could calibrate, but must stay out of a draw to be tried."""
+    def least_tried(self) -> int:
+        """How many of the identities that could calibrate must stay out of a draw, to be tried."""
         return 2 if self.settings.split == "random" else 0
 
     def default_size(self, available: int) -> int:
-        """The m that is taken when this many identities can calibrate."""
+        """Return the default number of identities in a draw, when `available` identities can calibrate."""
         return min(available // 2 if self.settings.split == "random" else available, DEFAULT_MOST_CALIBRATION)
 
     def _split(self) -> tuple[np.ndarray, np.ndarray]:
@@ -198,7 +199,7 @@ class Protocol:
         return np.flatnonzero([name in cohort for name in population.names])
 
     def _cohort_units(self, held_out: np.ndarray) -> np.ndarray:
-        """The cohort's units. One that is also scored, under another identity, would bend the score towards it."""
+        """Return the cohort's units, less any that is also scored, since that would bias its own score."""
         population = self.population
         units = population.sample_evenly(held_out, options.MAX_COHORT, options.MAX_COHORT)
         if not len(units):
@@ -225,18 +226,18 @@ class Protocol:
     def _check(self) -> None:
         beside = f" beside the cohort's {self.cohort_identities:,}" if self.cohort_identities else ""
         available = len(self.calibrating)
-        if len(self.tried) < 2 or available <= self.spared:
-            counts = f"{available}" if self.spared else f"{available} to calibrate and {len(self.tried)} to try"
+        if len(self.tried) < 2 or available <= self.least_tried:
+            counts = f"{available}" if self.least_tried else f"{available} to calibrate and {len(self.tried)} to try"
             raise ValueError(
                 f"Too few identities: found {counts}{beside}. An evaluation needs at least one to calibrate and two "
                 "others for an impostor trial. Check that the labels name identities, and that all the data arrived."
             )
         if not len(trial_pairs.identities_with_trials(self.population, self.tried)):
             raise ValueError(self._why_no_genuine_trial())
-        if self.size > available - self.spared:
+        if self.size > available - self.least_tried:
             raise ValueError(
-                f"num_calibration is {self.size:,}, which takes {self.size + self.spared:,} identities; found "
-                f"{available:,}{beside}. Add identities, or set `num_calibration={available - self.spared}` or less."
+                f"num_calibration is {self.size:,}, which takes {self.size + self.least_tried:,} identities; found "
+                f"{available:,}{beside}. Add identities, or set `num_calibration={available - self.least_tried}` or less."
             )
         self.settings.check_drawn_units(self.size, "draws")
 
@@ -267,10 +268,10 @@ class Protocol:
         )
 
 
-def _completed(settings: Settings, data: RowsByRole) -> Settings:
+def _fit_settings_to_data(settings: Settings, data: RowsByRole) -> Settings:
     settings.check_calibration_pool(data.calibration is not None)
     if settings.probe_in_calibration and data.embeddings.sides:
-        raise ValueError(options.no_proof("probe_in_calibration", "sides"))
+        raise ValueError(options.no_proof_message("probe_in_calibration", "sides"))
     if settings.per_group and not all(rows.groups for rows in (data.embeddings, data.calibration) if rows is not None):
         raise ValueError("`per_group` needs the group of every identity that calibrates or is tried. Give `groups`.")
     if data.cohort is not None:

@@ -1,4 +1,4 @@
-"""What a reader should be told beside the figures. No remark names an identity, so all of them can be published."""
+"""The warnings and notes of a report. None of them names an identity, so all of them can be published."""
 
 from collections.abc import Iterator, Sequence
 from math import ceil
@@ -24,7 +24,7 @@ from cove_lightning.report.records import Code
 
 
 def coded_warnings(protocol: Protocol, measured: Measurements) -> Iterator[tuple[Code, str]]:
-    """Signs that the guarantee may not carry over."""
+    """Yield the code and the text of each sign that the guarantee may not hold."""
     yield from ((Code.OVER_LEVEL, text) for text in _over_level(protocol, measured))
     yield from ((Code.OVER_FPIR, text) for text in _over_fpir(protocol, measured))
     if (p_value := measured.shift_p_value) is not None and p_value <= SIGNIFICANCE:
@@ -41,36 +41,36 @@ def coded_warnings(protocol: Protocol, measured: Measurements) -> Iterator[tuple
         )
 
 
-def notes_of(protocol: Protocol, measured: Measurements) -> list[str]:
-    """Why a figure is missing, approximate or surprising."""
+def report_notes(protocol: Protocol, measured: Measurements) -> list[str]:
+    """Return the notes that say why a figure is missing, approximate or surprising."""
     leads = [protocol.settings.cove(far) for far in protocol.fars]
     missing = dict.fromkeys(missing_tars(protocol, measured, leads).values())
-    small = [remark for rule in leads if rule in protocol.rules for remark in small_groups(protocol, rule)]
+    small = [remark for rule in leads if rule in protocol.rules for remark in _small_group_notes(protocol, rule)]
     return [
         *missing,
         *missing_dirs(protocol, measured).values(),
         *small,
-        *ties(measured),
-        *_left_out(protocol),
-        *copies(protocol),
-        *_sampling(protocol, measured),
-        *_of_standard_metrics(protocol, measured),
+        *tie_notes(measured),
+        *_left_out_notes(protocol),
+        *copy_notes(protocol),
+        *_sampling_notes(protocol, measured),
+        *_standard_metric_notes(protocol, measured),
     ]
 
 
-def notes_of_list(settings: Settings, impostor_pairs: int) -> list[str]:
-    """The notes of a trial list whose identities are not known."""
+def trial_list_notes(settings: Settings, impostor_pairs: int) -> list[str]:
+    """Return the notes of a trial list whose identities are not known."""
     notes = [
         "There is no guarantee, because the identities behind the trials are not known. A list reuses its identities, "
         "so its pairs are no random draw. With the identity of each sample, the report has COVE's figures too."
     ]
-    idle = [f"`{name}`" for name in settings.changed(*vars(settings)) if name not in LIST_OPTIONS]
+    idle = [f"`{name}`" for name in settings.non_default(*vars(settings)) if name not in LIST_OPTIONS]
     idle += [name for name in settings.metrics if name not in PAIR_METRICS]
     notes += [f"Without identities these have no effect: {', '.join(idle)}."] if idle else []
     return notes + _too_few_pairs(settings, impostor_pairs, "the list's")
 
 
-def _of_standard_metrics(protocol: Protocol, measured: Measurements) -> list[str]:
+def _standard_metric_notes(protocol: Protocol, measured: Measurements) -> list[str]:
     settings, standard = protocol.settings, measured.standard
     notes = []
     if standard is None and settings.metrics:
@@ -89,7 +89,7 @@ def _of_standard_metrics(protocol: Protocol, measured: Measurements) -> list[str
                 "The cohort is a share of the list's own identities, which skews the listed trials' scores. For "
                 "figures as published, give other data as `cohort`."
             )
-    elif (idle := settings.changed(*COST_OPTIONS)) and not (standard and "min_dcf" in standard.values):
+    elif (idle := settings.non_default(*COST_OPTIONS)) and not (standard and "min_dcf" in standard.values):
         notes.append(f"`{idle[0]}` has no effect without min_dcf among the `metrics`.")
     return notes
 
@@ -104,7 +104,7 @@ def _too_few_pairs(settings: Settings, pairs: int, whose: str) -> list[str]:
 
 
 def missing_tars(protocol: Protocol, measured: Measurements, rules: Sequence[Rule]) -> dict[Rule, str]:
-    """For each of some rules that has no TAR, the reason."""
+    """Return the reason why each of the given rules has no TAR, for those that have none."""
     no_trials = (
         "No draw left an identity with two samples to try, so there is no TAR. Add samples, lower "
         "`num_calibration` or raise `draws`."
@@ -117,7 +117,7 @@ def missing_tars(protocol: Protocol, measured: Measurements, rules: Sequence[Rul
 
 
 def missing_dirs(protocol: Protocol, measured: Measurements) -> dict[float, str]:
-    """For each FPIR without a DIR, the reason."""
+    """Return the reason why each FPIR has no DIR, for those that have none."""
     reasons, search = {}, protocol.search
     for rule in map(search.rule, protocol.settings.fpir or ()) if search else ():
         if search and rule not in measured.searches:
@@ -132,26 +132,26 @@ def missing_dirs(protocol: Protocol, measured: Measurements) -> dict[float, str]
 
 
 def _over_fpir(protocol: Protocol, measured: Measurements) -> Iterator[str]:
-    """A warning for each FPIR that is passed by more than the luck of who calibrates and who is a stranger allows."""
+    """Yield a warning for each FPIR that the measured FPIR exceeds by more than chance explains."""
     search = protocol.search
     for rule, figures in measured.searches.items():
         if search and rule.fpir in (protocol.settings.fpir or ()) and (mean := figures.fpir.mean):
             sizes = len(search.draws[0].calibrating), len(search.draws[0].strangers)
             variance = sum(1 / (rule.fpir * max(size, 1)) for size in sizes)
-            if _improbable(mean / rule.fpir, variance + ((figures.fpir.error or 0.0) / mean) ** 2):
+            if _is_improbable(mean / rule.fpir, variance + ((figures.fpir.error or 0.0) / mean) ** 2):
                 yield (
                     f"At FPIR {rule.fpir:g} the measured FPIR is {mean:.3g}, significantly over it. These strangers "
                     "are unlike the samples that calibrate: calibrate on strangers like them."
                 )
 
 
-def _improbable(ratio: float, variance: float) -> bool:
-    """A ratio is positive and skewed, so a gamma with mean 1 fits it better than a normal."""
+def _is_improbable(ratio: float, variance: float) -> bool:
+    """Whether a ratio with mean 1 is significantly high. It is positive and skewed, so a gamma models it."""
     return bool(gammaincc(1 / variance, ratio / variance) <= SIGNIFICANCE)
 
 
-def _left_out(protocol: Protocol) -> Iterator[str]:
-    """The genuine trials that sides, templates or sessions rule out."""
+def _left_out_notes(protocol: Protocol) -> Iterator[str]:
+    """Yield notes on the true matches that sides, templates or sessions rule out."""
     population = protocol.population
     count = len(protocol.tried) - len(trial_pairs.identities_with_trials(population, protocol.tried))
     if count and (population.two_sided or population.session is not None):
@@ -166,8 +166,8 @@ def _left_out(protocol: Protocol) -> Iterator[str]:
         )
 
 
-def ties(measured: Measurements) -> list[str]:
-    """A remark if many scores are equal."""
+def tie_notes(measured: Measurements) -> list[str]:
+    """Return a note if many scores are equal."""
     text = (
         "Many impostor scores are ties. A tie counts against a trial, so the FAR stays under the level, and the TAR "
         "is 0 if genuine scores tie too, as they do when a model has collapsed."
@@ -175,18 +175,18 @@ def ties(measured: Measurements) -> list[str]:
     return [text] if measured.tied else []
 
 
-def copies(protocol: Protocol) -> list[str]:
-    """A remark if some genuine trials pair equal embeddings."""
+def copy_notes(protocol: Protocol) -> list[str]:
+    """Return a note if samples of one identity have equal embeddings."""
     count = protocol.intake.copies
     text = (
-        f"Samples with the very embedding of another of their identity: {count:,}. Such pairs are easy, and raise the "
-        "TAR. If they are repeats, remove them, or give them the same sample id."
+        f"Samples with the same embedding as another sample of their identity: {count:,}. Such pairs are easy, and "
+        "raise the TAR. If they are repeats, remove them, or give them the same sample id."
     )
     return [text] if count else []
 
 
 def _over_level(protocol: Protocol, measured: Measurements) -> Iterator[str]:
-    """A warning for each FAR whose measured value is further over the level than two pools of one population go."""
+    """Yield a warning for each FAR whose measured value exceeds the level by more than chance explains."""
     if protocol.settings.split == "random":
         return
     for far, zoo_index in measured.zoo_indices.items():
@@ -199,7 +199,7 @@ def _over_level(protocol: Protocol, measured: Measurements) -> Iterator[str]:
         shapes = (Shape.balanced(len(each), protocol.population.two_sided) for each in pools)
         variance = sum(relative_error(level, shape, zoo_index or 0.0) ** 2 for shape in shapes)
         variance += ((rate.error or 0.0) / rate.mean) ** 2
-        if _improbable(rate.mean / level, variance):
+        if _is_improbable(rate.mean / level, variance):
             yield (
                 f"At FAR {far:g} the measured FAR is {rate.mean:.3g}, {rate.mean / level:.1f} times the level "
                 f"of {level:.3g} (the FAR that COVE has on average) and significantly over it. "
@@ -207,7 +207,7 @@ def _over_level(protocol: Protocol, measured: Measurements) -> Iterator[str]:
             )
 
 
-def _sampling(protocol: Protocol, measured: Measurements) -> list[str]:
+def _sampling_notes(protocol: Protocol, measured: Measurements) -> list[str]:
     parts = []
     if sizes_of_genuine := measured.sampling.genuine:
         parts.append("genuine trials use {:,} samples of {:,} identities, at most {} of each".format(*sizes_of_genuine))
@@ -216,9 +216,9 @@ def _sampling(protocol: Protocol, measured: Measurements) -> list[str]:
         parts.append(f"impostor trials at FAR {far:g} use {span} samples")
     if protocol.whole.is_thinned and measured.figures:
         draws = max(int(np.isfinite(each.far.by_draw).sum()) for each in measured.figures.values())
-        parts.append(f"to spare the training run, the FAR is measured in {draws} draws")
+        parts.append(f"to save time in training, the FAR is measured in {draws} draws")
     if count := measured.sampling.cells:
-        parts.append(f"{count:,} cells use a part of their samples")
+        parts.append(f"{count:,} groups or pairs of groups use a part of their samples")
     if count := measured.sampling.cross_cells or 0:
         parts.append(f"the measured FAR and the level between groups come from {count:,} pairs of groups")
     total = int(protocol.population.counts[protocol.tried].sum())
@@ -230,19 +230,19 @@ def _sampling(protocol: Protocol, measured: Measurements) -> list[str]:
 
 
 def explain_unreachable(protocol: Protocol, rule: Rule) -> str:
-    """The reason, in the terms of the evaluation's own options."""
+    """Say why a rule's FAR is out of reach, and which options or how many identities would reach it."""
     settings, needed = protocol.settings, rule.identities_needed(protocol.population.two_sided)
     at = "" if settings.confidence is None else f" at confidence {settings.confidence:g}"
     text = f"FAR {rule.far:g} is unreachable{at} with m = {protocol.size:,}. It needs {needed:,} calibration identities"
     if protocol.grouping:
         largest = max(cell.shape.size for cell in protocol.grouping.within.values())
         return f"{text} of one group, and the largest has about {largest:,}. Merge groups, or ask for a larger FAR."
-    if (drawn := _drawn_for(protocol, rule)) > needed:
-        text, needed = f"{text}, or about {drawn:,} drawn, since some lack the side that they are asked for", drawn
+    if (drawn := _draw_size_needed(protocol, rule)) > needed:
+        text, needed = f"{text}, or about {drawn:,} drawn, as not all have both a probe and a reference", drawn
     if needed > options.MAX_CALIBRATION:
         return f"{text}, over the limit of {options.MAX_CALIBRATION:,}: ask for a larger FAR."
     where = "in all" if settings.split == "random" else "on the calibration side"
-    setting = f"set `num_calibration={needed}` with {_with_cohort(protocol, needed + protocol.spared):,} {where}"
+    setting = f"set `num_calibration={needed}` with {_with_cohort(protocol, needed + protocol.least_tried):,} {where}"
     found = len(protocol.calibrating) + (0 if settings.cohort is None else protocol.cohort_identities)
     if needed > DEFAULT_MOST_CALIBRATION:
         return f"{text}: {setting}. Found {found:,}."
@@ -251,8 +251,8 @@ def explain_unreachable(protocol: Protocol, rule: Rule) -> str:
     return f"{text}: {by_default:,} {where} {how}, or {setting}. Found {found:,}."
 
 
-def small_groups(protocol: Protocol, rule: Rule) -> list[str]:
-    """A remark if some groups, but not all, accept nothing in most draws."""
+def _small_group_notes(protocol: Protocol, rule: Rule) -> list[str]:
+    """Return a note if a part of the groups is too small to accept anything in most draws."""
     cells = protocol.grouping.within.values() if protocol.grouping else ()
     if not (count := sum(not rule.reaches(cell.shape) for cell in cells)):
         return []
@@ -263,8 +263,8 @@ def small_groups(protocol: Protocol, rule: Rule) -> list[str]:
     ]
 
 
-def _drawn_for(protocol: Protocol, rule: Rule) -> int:
-    """How many identities a typical draw must pick to reach a rule's FAR, given how many have each side."""
+def _draw_size_needed(protocol: Protocol, rule: Rule) -> int:
+    """Return how many identities a draw must pick to reach a rule's FAR, since not all have both sides."""
     has_side = np.mean(protocol.population.run_counts[protocol.calibrating] > 0, axis=0)
     if not protocol.population.two_sided or not has_side.all():
         return 0

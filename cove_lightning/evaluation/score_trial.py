@@ -1,4 +1,4 @@
-"""A small separate run of the cosine and the whitened score, so that the advice on them is measured."""
+"""A small separate run of the cosine and the whitened score, so that the report's advice on them is measured."""
 
 import warnings
 from dataclasses import replace
@@ -13,11 +13,11 @@ from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.report.records import Result, ScoreTrial
 
-# A quarter of the samples have a sixteenth of the pairs. Under the least, fixed costs outweigh those.
+# A quarter of the samples have a sixteenth of the pairs. Below LEAST_SAMPLES, fixed costs take most of the time.
 SHARE_OF_SAMPLES, LEAST_SAMPLES, MOST_SAMPLES = 0.25, 2500, 10_000
 LEAST_OF_EACH = 3
 MOST_DRAWS = 10
-# Of the identities, 40% calibrate. This many times those that the FAR needs leave it several pairs to rest on.
+# Keep this many times the identities that the FAR needs. With 40% calibrating, several pairs then set the threshold.
 IDENTITY_MARGIN = 8
 
 
@@ -51,7 +51,7 @@ def compare_scores(protocol: Protocol, row: Result | None) -> ScoreTrial | None:
 
 
 def _tar(data: RowsByRole, settings: Settings, most_calibrating: int, far: float) -> float | None:
-    """COVE's TAR, or None if too few identities are left or the score cannot take these embeddings."""
+    """Return COVE's TAR, or None if too few identities are left or the score cannot take these embeddings."""
     try:
         with warnings.catch_warnings(action="ignore"):  # the user did not ask for this run
             protocol = Protocol(data, settings)
@@ -62,7 +62,7 @@ def _tar(data: RowsByRole, settings: Settings, most_calibrating: int, far: float
 
 
 def _part_of(protocol: Protocol, least_identities: int) -> RowsByRole:
-    """A seeded part of the rows: fewer samples of each identity first, and then fewer identities."""
+    """Pick a seeded part of the rows: first fewer samples of each identity, and then fewer identities."""
     settings, given = protocol.settings, protocol.rows_by_role
     samples = build_population(given, settings.seed).population if settings.template_size else protocol.population
     most = int(np.clip(SHARE_OF_SAMPLES * len(samples), LEAST_SAMPLES, MOST_SAMPLES))

@@ -29,7 +29,7 @@ def _rule_names(name: str, value: Any) -> tuple[str, ...]:
 
 
 def rank_of(metric: str) -> int | None:
-    """The k of a metric that is called `rank<k>`."""
+    """Return the k of a metric called `rank<k>`, or None for any other metric."""
     return int(metric[4:]) if re.fullmatch("rank[1-9][0-9]*", metric) else None
 
 
@@ -68,7 +68,7 @@ class Settings(Options):
     )
     draws: int = option(100, "calibration sets to average over", integer_check(1, options.MAX_DRAWS))
     rules: tuple[str, ...] = option(
-        DEFAULT_RULES, f"all, or some of {', '.join(RULES)}", _rule_names, choices=(*RULES, "all"), metavar="RULE"
+        DEFAULT_RULES, f"all, or any of {', '.join(RULES)}", _rule_names, choices=(*RULES, "all"), metavar="RULE"
     )
     confidence: float | None = option(
         None, "keep the FAR of a single calibration set with this probability", options.check_share
@@ -86,7 +86,7 @@ class Settings(Options):
     gallery_size: int | None = option(None, "identities to enrol in that search (default: half)", integer_check(1))
     metrics: tuple[str, ...] = option(
         (),
-        f"standard metrics, with no guarantee: some of {', '.join(METRICS)}, or all five; map_at_r; any rank<k>",
+        f"standard metrics, with no guarantee: any of {', '.join(METRICS)}, or all five; map_at_r; any rank<k>",
         _metric_names,
         metavar="METRIC",
     )
@@ -100,7 +100,7 @@ class Settings(Options):
         None, "a share of the identities to hold out", lambda _, value: options.check_share("A cohort share", value)
     )
     cohort_top_k: int | None = option(
-        None, "adaptive S-norm: use each unit's k highest cohort scores", integer_check(2, options.MAX_COHORT)
+        None, "adaptive S-norm: use each sample's k highest cohort scores", integer_check(2, options.MAX_COHORT)
     )
     ignore_identities: tuple[str, ...] | None = option(
         None, "labels to leave out, such as -1", _labels, metavar="LABEL"
@@ -116,9 +116,9 @@ class Settings(Options):
         self.rules_at(min(self.far or DEFAULT_FARS))  # these refuse a promise that cannot be made
         for other in ("template_size", "per_group", "fpir"):
             if self.probe_in_calibration and getattr(self, other):
-                raise ValueError(options.no_proof("probe_in_calibration", other))
+                raise ValueError(options.no_proof_message("probe_in_calibration", other))
         if self.per_group and self.fpir:
-            raise ValueError(options.no_proof("per_group", "fpir"))
+            raise ValueError(options.no_proof_message("per_group", "fpir"))
         if self.gallery_size and not self.fpir:
             raise ValueError("`gallery_size` is that of a search, and has no effect without `fpir`. Give that too.")
         if self.per_group and self.split == "group":
@@ -128,7 +128,7 @@ class Settings(Options):
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any], **changes: Any) -> Self:
-        """The settings among a public function's arguments, where `cohort` may be rows instead of a share."""
+        """Pick the settings from a public function's arguments. A `cohort` that is rows, and no share, is left out."""
         cohort = arguments.get("cohort")
         return cls.from_mapping(arguments, cohort=None if options.holds_rows(cohort) else cohort, **changes)
 
@@ -140,10 +140,10 @@ class Settings(Options):
             raise ValueError(f'A calibration pool belongs to the fixed split, not {self.split}: set `split="fixed"`.')
 
     def check_drawn_units(self, size: int, what: str) -> None:
-        """Refuse more units in all than the engine holds, where each of `what`, such as draws, has `size`."""
+        """Refuse more samples than the engine can hold. `what` names the sets of `size` samples, such as draws."""
         if size * self.draws > options.MAX_DRAWN_UNITS:
             raise ValueError(
-                f"{self.draws:,} {what} of {size:,} units pass the limit of {options.MAX_DRAWN_UNITS:,} in all. Set "
+                f"{self.draws:,} {what} of {size:,} samples pass the limit of {options.MAX_DRAWN_UNITS:,} in all. Set "
                 f"`draws={options.MAX_DRAWN_UNITS // size}` or less."
             )
 
@@ -154,21 +154,21 @@ class Settings(Options):
         return miss / min(miss, false_accept), false_accept / min(miss, false_accept)
 
     def plain_fars(self, impostor_pairs: int) -> tuple[float, ...]:
-        """The FARs of the plain TAR: those asked for, or else the defaults that so many pairs can show."""
+        """Return the FARs of the plain TAR: those asked for, or else the defaults that so many pairs can measure."""
         return self.far or tuple(far for far in DEFAULT_FARS if largest_count(far, impostor_pairs)) or DEFAULT_FARS[:1]
 
-    def changed(self, *names: str) -> list[str]:
-        """Those of some options that are not at their defaults."""
+    def non_default(self, *names: str) -> list[str]:
+        """Return those of the named options that are not at their defaults."""
         return [name for name in names if getattr(self, name) != getattr(Settings, name)]
 
     def guarantee(self, far: float) -> Guarantee:
-        """What these settings promise at a FAR."""
+        """Return what these settings promise at a FAR."""
         return Guarantee(far, self.confidence, self.probe_in_calibration)
 
     def cove(self, far: float) -> Cove:
-        """The rule that every evaluation runs."""
+        """Return the COVE rule at a FAR. Every evaluation runs it."""
         return Cove(self.guarantee(far))
 
     def rules_at(self, far: float) -> list[Rule]:
-        """The rules that were asked for."""
+        """Return each rule that was asked for, at a FAR."""
         return [RULES[name](self.guarantee(far)) for name in self.rules]

@@ -1,4 +1,4 @@
-"""From measurements to a report."""
+"""Building a report from the engine's measurements."""
 
 import platform
 from collections import Counter
@@ -29,7 +29,7 @@ from cove_lightning.report.report import Report
 
 def result_rows(protocol: Protocol, measured: Measurements) -> list[Result]:
     """Return a result for each rule at each FAR."""
-    return [Result(**_row(protocol, protocol.calibrated, rule, measured.figures.get(rule))) for rule in protocol.asked]
+    return [Result(**_result_fields(protocol, protocol.calibrated, rule, measured.figures.get(rule))) for rule in protocol.asked]
 
 
 def summarise(
@@ -40,7 +40,7 @@ def summarise(
     sessions = population.session is not None
     setup = _setup(settings, two_sided=population.two_sided, across_sessions=sessions, num_calibration=protocol.size)
     warned = list(remarks.coded_warnings(protocol, measured))
-    notes = remarks.notes_of(protocol, measured)
+    notes = remarks.report_notes(protocol, measured)
     if origin.overlap:
         warned.append((Code.OVERLAP, str(origin.overlap)))
     elif origin.overlap is not None:
@@ -84,7 +84,7 @@ def summarise_trial_list(trials: TrialList, settings: Settings, measured: Measur
         cohort_identities=len(set(cohort)),
         cohort_units=min(len(cohort), MAX_COHORT),
     )
-    notes = remarks.notes_of_list(settings, int((~trials.same).sum()))
+    notes = remarks.trial_list_notes(settings, int((~trials.same).sum()))
     doubts = list(origin.doubts)
     return _report(setup, measured, origin, counts=counts, results=[], warnings=[], data_warnings=doubts, notes=notes)
 
@@ -121,7 +121,7 @@ def _setup(settings: Settings, **known: Any) -> Setup:
 
 
 def _labels_hash(protocol: Protocol) -> str:
-    """A hash of every sample's role and labels, but for its id, which differs with how the data is read."""
+    """Hash every sample's role and labels. Sample ids are left out, since they depend on how the data was read."""
     keys = []
     for role, rows in protocol.rows_by_role.items():
         columns = [each for name, each in rows.labels.items() if each and name != "sample_ids"]
@@ -146,13 +146,13 @@ def _counts(protocol: Protocol) -> Counts:
 
 
 def _cell_row(protocol: Protocol, name: str, cell: Cell, rule: Rule, figures: Figures | None) -> CellResult:
-    row = _row(protocol, cell, rule, figures) | {"reachable": cell.reaches(rule.yardstick)}
+    row = _result_fields(protocol, cell, rule, figures) | {"reachable": cell.reaches(rule.yardstick)}
     # Each draw's figure for each of thousands of groups would swell the report.
     brief: dict[str, Any] = {key: value for key, value in row.items() if not key.endswith("_by_draw")}
     return CellResult(group=name, identities=len(cell.tried), num_calibration=cell.shape.size, **brief)
 
 
-def _row(protocol: Protocol, calibrated: Cell | Grouping, rule: Rule, figures: Figures | None) -> dict[str, Any]:
+def _result_fields(protocol: Protocol, calibrated: Cell | Grouping, rule: Rule, figures: Figures | None) -> dict[str, Any]:
     level = calibrated.level(rule.yardstick)
     measured: dict[str, Any] = {}
     if figures:
@@ -161,7 +161,7 @@ def _row(protocol: Protocol, calibrated: Cell | Grouping, rule: Rule, figures: F
                 name: rate.mean,
                 f"{name}_error": rate.error,
                 f"{name}_spread": rate.spread,
-                f"{name}_by_draw": _listed(rate),
+                f"{name}_by_draw": _by_draw(rate),
             }
         measured |= _tar_interval(figures) | {
             "share_over_level": figures.far.share_over(level),
@@ -180,12 +180,13 @@ def _row(protocol: Protocol, calibrated: Cell | Grouping, rule: Rule, figures: F
 
 
 def _tar_interval(figures: Figures) -> dict[str, float]:
-    """A result's `tar_population_error`, `tar_low` and `tar_high`. They need two draws and two identities."""
+    """Return a result's `tar_population_error`, `tar_low` and `tar_high`. They need two draws and two identities."""
     tar, spread, varied = figures.tar.mean, figures.tar.spread, figures.variation
     if tar is None or spread is None or varied is None or varied.identities < 2:
         return {}
     draws = int(np.isfinite(figures.tar.by_draw).sum())
-    parts, freedoms = np.array([varied.error**2, spread**2 / draws]), np.array([varied.freedom, draws - 1])
+    parts = np.array([varied.error**2, spread**2 / draws])
+    freedoms = np.array([varied.freedom, draws - 1])
     variance = float(parts.sum())
     # Wilson's interval, on as many independent trials as would give this variance. Where all identities agree, the
     # variance says nothing, and each counts as one trial.
@@ -193,7 +194,8 @@ def _tar_interval(figures: Figures) -> dict[str, float]:
     if variance > 0 and 0 < tar < 1:
         trials, freedom = tar * (1 - tar) / variance, 1 / float(np.sum((parts / variance) ** 2 / freedoms))
     pull = float(stdtrit(freedom, (1 + COVERAGE) / 2)) ** 2 / trials
-    centre, reach = (tar + pull / 2) / (1 + pull), (pull * tar * (1 - tar) + pull**2 / 4) ** 0.5 / (1 + pull)
+    centre = (tar + pull / 2) / (1 + pull)
+    reach = (pull * tar * (1 - tar) + pull**2 / 4) ** 0.5 / (1 + pull)
     return {
         "tar_population_error": variance**0.5,
         "tar_low": min(max(centre - reach, 0.0), tar),
@@ -208,7 +210,7 @@ def _search_row(search: Search, fpir: float, measured: Measurements) -> SearchRe
     found: dict[str, Any] = {}
     if figures:
         for name, rate in (("dir", figures.dir), ("measured_fpir", figures.fpir)):
-            found |= {name: rate.mean, f"{name}_error": rate.error, f"{name}_by_draw": _listed(rate)}
+            found |= {name: rate.mean, f"{name}_error": rate.error, f"{name}_by_draw": _by_draw(rate)}
         found |= {
             "wrong_match": figures.wrong_match.mean,
             "share_over_fpir": figures.fpir.share_over(fpir),
@@ -228,5 +230,5 @@ def _search_row(search: Search, fpir: float, measured: Measurements) -> SearchRe
     )
 
 
-def _listed(rate: Rate) -> list[float | None]:
+def _by_draw(rate: Rate) -> list[float | None]:
     return [None if np.isnan(value) else value for value in rate.by_draw.tolist()]

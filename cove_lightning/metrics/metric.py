@@ -1,4 +1,4 @@
-"""`COVEFAR`: state and synchronisation around the engine."""
+"""`COVEFAR`: the torchmetrics metric, which keeps the embeddings and gathers them from every process."""
 
 import inspect
 import json
@@ -27,15 +27,28 @@ from cove_lightning.report.report import Report
 
 
 class COVEFAR(Metric):
-    """The true-accept rate at a guaranteed false-accept rate, over all the embeddings seen since the last reset.
+    """The true-accept rate (TAR) at a guaranteed false-accept rate (FAR), over all embeddings since the last reset.
 
-    `compute()` returns one scalar, the TAR that `evaluate` gives. Where the data allows none (non-finite embeddings,
-    too few identities, an unreachable FAR) it warns with the cause and returns 0. Under DDP call it on every rank.
+    `compute()` returns one scalar, the TAR that `evaluate` gives. If the data allows none (non-finite embeddings, too
+    few identities, a FAR out of reach), it warns with the cause and returns 0. Under DDP, call it on every rank.
 
     Args:
         far: The FAR to guarantee.
-        rule: Whose TAR to give. Under `confidence`, `cove_capped` keeps the same promise, most often with more matches.
-        kwargs: Those of `torchmetrics.Metric`. The other options are those of `evaluate`.
+        num_calibration: Calibration identities in each draw. By default half of all, and 2,000 at most.
+        draws: How many calibration sets to average over.
+        score: `cosine`, `whitened`, `csls` or `snorm`. All but the first take a cohort.
+        confidence: Keep the FAR of a single calibration set with this probability, and not only on average.
+        probe_in_calibration: Use the stricter rule that still holds when the probe's identity is in calibration.
+        split: `random`, `fixed` (needs `calibration`) or `group` (needs `groups` in each update).
+        calibration: The pool `(embeddings, identities)` that the fixed split calibrates on.
+        cohort: The share of identities to hold out as a cohort, or a pool `(embeddings, identities)` of others.
+        cohort_top_k: For `snorm`, use only each sample's k highest cohort scores.
+        template_size: Make each identity's reference the mean of this many of its samples.
+        per_group: Calibrate each group by itself, so that the FAR holds within each.
+        ignore_identities: Labels that name nobody, such as -1. Their rows are left out.
+        rule: Whose TAR to give. With `confidence`, `cove_capped` keeps the same promise, most often with more matches.
+        seed: Picks the draws. The global random state is neither read nor changed.
+        **kwargs: The options of `torchmetrics.Metric`.
 
     Example:
         >>> identities = torch.arange(30).repeat(2)
@@ -51,7 +64,7 @@ class COVEFAR(Metric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
 
-    # Integers, which `.to(dtype)` leaves alone. No setting shapes them, so a collection may share them.
+    # The state is integers, which `.to(dtype)` leaves alone. No option affects it, so a collection may share it.
     # `labels` holds a line of JSON for each batch.
     vectors: list[Tensor]
     labels: list[Tensor]
@@ -85,7 +98,7 @@ class COVEFAR(Metric):
         self._settings.check_calibration_pool(calibration is not None)
         self._calibration = calibration_rows(calibration)
         self._cohort = cohort_rows(cohort)
-        # Of the latest gather: how many rows each process had, and whether torch.distributed joined them.
+        # From the latest gather: how many rows each process had, and whether torch.distributed gathered them.
         self._rows_by_process: list[int] = []
         self._by_torch = True
         self.add_state("vectors", default=[], dist_reduce_fx=None)
@@ -137,13 +150,22 @@ class COVEFAR(Metric):
         sides: Any = None,
         sessions: Any = None,
     ) -> None:
-        """Add a batch and return None: one batch holds too few identities for a TAR of its own."""
+        """Add a batch as `update` does, and return None: one batch holds too few identities for a TAR of its own.
+
+        Args:
+            embeddings: Shape `(batch, width)`.
+            identities: An integer or string for each row.
+            sample_ids: An id for each row.
+            groups: A category for each row.
+            sides: `probe` or `reference`, for each row or for the whole batch.
+            sessions: A camera, video or recording for each row.
+        """
         # A collection that has merged its members' states still calls each member here.
         self.vectors, self.labels = list(self.vectors), list(self.labels)
         self.update(embeddings, identities, sample_ids=sample_ids, groups=groups, sides=sides, sessions=sessions)
 
     def compute(self) -> Tensor:
-        """The TAR at the guaranteed FAR, as a float32 scalar. It is 0, with a warning, if the data allows none."""
+        """Return the TAR as a float32 scalar. It is 0, with a warning, if the data allows none."""
         tar = self._score(self._settings, Effort.TAR).figures[far_key(self.far)]
         return torch.tensor(tar, dtype=torch.float32, device=self.device)
 
@@ -159,9 +181,18 @@ class COVEFAR(Metric):
         miss_cost: float = 1.0,
         false_accept_cost: float = 1.0,
     ) -> Report | None:
-        """The full report, or None with a warning if the data allows none. The options are those of `evaluate`.
+        """Return the full report, or None with a warning if the data allows none. Call it on every rank.
 
-        Call it on every rank, before the reset.
+        Args:
+            rules: The rules to run beside `cove`, or `"all"`.
+            diagnostics: Also find look-alikes, the worst impostor pairs and likely label errors.
+            fpir: Also evaluate a search of a gallery, in which this share of strangers may get a match.
+            gallery_size: The identities that such a search enrols. By default half of all.
+            metrics: The standard metrics to add: `"all"`, or any of `tar`, `eer`, `min_dcf`, `map`, `map_at_r` and
+                `rank<k>`.
+            target_prior: For `min_dcf`, the share of trials that are true matches.
+            miss_cost: For `min_dcf`, the cost of a missed match.
+            false_accept_cost: For `min_dcf`, the cost of a false accept.
         """
         asked = {
             "rules": [*options.as_list(rules), self._rule],
@@ -184,11 +215,20 @@ class COVEFAR(Metric):
         super().reset()
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
-        """Plot the present TAR, or the given ones, and return the figure and its axes."""
+        """Plot the TAR, and return the figure and its axes.
+
+        Args:
+            val: One result of `compute` or several. By default it is called.
+            ax: The matplotlib axes to draw on. By default new ones.
+        """
         return self._plot(val, ax)
 
     def set_dtype(self, dst_type: str | torch.dtype) -> "COVEFAR":
-        """Do nothing: the state is exact integers, which a cast would corrupt."""
+        """Do nothing: the state is exact integers, which a cast would corrupt.
+
+        Args:
+            dst_type: It is ignored.
+        """
         return self
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:

@@ -113,9 +113,9 @@ def score_epoch(inputs: Inputs, settings: Settings, rule: str, effort: Effort, d
         lack = f"There is no {' or '.join(absent)} without both true matches and pairs of different identities"
         warnings.append(COVEWarning(f"{lack}, so each is given as its worst."))
     if not any(figures[far_key(each.far)] for each in rules):
-        warnings += map(COVEWarning, remarks.ties(measured))
+        warnings += map(COVEWarning, remarks.tie_notes(measured))
     elif not inputs.rows.embeddings.has_own_ids:  # equal rows may then be one sample that came twice
-        warnings += map(InputWarning, remarks.copies(protocol))
+        warnings += map(InputWarning, remarks.copy_notes(protocol))
     reachable_far = min(protocol.reachable or protocol.defaults_in_reach, default=None)
     return Outcome(figures, warnings, no_tars | no_dirs, reachable_far, report)
 

@@ -13,19 +13,31 @@ _OF_THE_PROTOCOL = (
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """One rule at one FAR. Figures are means over draws, and None where the FAR is unreachable.
+    """The figures of one rule at one FAR. They are means over the draws, and None if the FAR is out of reach.
 
     Attributes:
-        level: COVE's mean FAR, `budget` over the number of pairs. It is at most `far`. Where draws differ
-            in size it is their mean, and `budget` their median. For `cove_capped` both are that rule's own.
-        reachable: Whether COVE can accept anything at this FAR, in some draw.
+        rule: The rule's name.
+        far: The FAR that was asked for.
+        level: The FAR that COVE has on average: `budget` over the number of pairs, which is at most `far`. For
+            `cove_capped` it is that rule's own.
+        budget: The worst rank among the calibration pairs that is accepted. If draws differ in size, the median.
+        reachable: Whether COVE can accept anything at this FAR, in any draw.
+        promise: What the rule guarantees, in words.
         identities_needed: With fewer calibration identities than this, the rule accepts nothing.
-        tar_low, tar_high: The 95% interval of COVE's mean TAR on the population that the identities come from.
-        tar_population_error: The standard error behind it, which counts the luck of the identities and of the draws.
-        tar_error, measured_far_error: Standard errors on these identities, from the draws and any sampling of trials.
-        tar_spread, measured_far_spread: Standard deviations between draws.
-        share_over_level, share_over_far: The shares of draws whose FAR exceeds the level, and the FAR asked for.
+        tar: The share of true matches that are accepted.
+        tar_low: The lower end of the 95% interval of COVE's TAR on new identities like these.
+        tar_high: The upper end of that interval.
+        tar_population_error: The standard error behind that interval, from the choice of identities and of draws.
+        tar_error: The standard error of `tar` on these identities, from the draws and any sampling of trials.
+        tar_spread: The standard deviation of the TAR between draws.
+        measured_far: The share of impostor pairs that are accepted.
+        measured_far_error: The standard error of `measured_far` on these identities.
+        measured_far_spread: The standard deviation of the measured FAR between draws.
+        share_over_level: The share of draws whose measured FAR exceeds `level`.
+        share_over_far: The share of draws whose measured FAR exceeds `far`.
         sampled: Whether trials were sampled, which makes the oracle, the spreads and the shares approximate.
+        tar_by_draw: The TAR of each draw.
+        measured_far_by_draw: The measured FAR of each draw.
     """
 
     rule: str
@@ -62,15 +74,27 @@ class CellResult(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class SearchResult:
-    """A search at one FPIR. Figures are means over draws, and None where the FPIR is unreachable.
+    """The figures of a search at one FPIR. They are means over the draws, and None if the FPIR is out of reach.
 
     Attributes:
+        fpir: The share of strangers that may get a match, as it was asked for.
+        gallery_size: The identities that are enrolled.
         calibrated_on: `strangers`, the `gallery` itself, or probes of the `enrolled`.
-        num_calibration, budget: The calibration scores of a typical draw, and the worst rank that is a match.
+        num_calibration: The number of calibration scores in a typical draw.
         level: The most that the FPIR is on average. It is at most `fpir`.
+        budget: The worst rank among the calibration scores that is a match.
+        reachable: Whether anything can be matched at this FPIR.
+        promise: What is guaranteed, in words.
+        identities_needed: With fewer calibration identities than this, nothing is matched.
         dir: The share of enrolled identities' probes that get their own identity.
-        wrong_match: The share of them that get another, which is not promised.
+        dir_error: The standard error of `dir`.
+        wrong_match: The share of those probes that get another identity. It is not guaranteed.
         measured_fpir: The share of strangers that get a match.
+        measured_fpir_error: The standard error of `measured_fpir`.
+        share_over_fpir: The share of draws whose measured FPIR exceeds `fpir`.
+        sampled: Whether the probes were sampled.
+        dir_by_draw: The DIR of each draw.
+        measured_fpir_by_draw: The measured FPIR of each draw.
     """
 
     fpir: float
@@ -265,7 +289,7 @@ class Mistakes:
 
 
 def with_pairs(mistakes: Mistakes, change: Callable[[list[Pair]], list[Pair]]) -> Mistakes:
-    """Some mistakes with every list of pairs changed."""
+    """Return a copy of `mistakes` with `change` applied to each list of pairs."""
     lists: dict[str, Any] = {name: change(each) for name, each in vars(mistakes).items() if isinstance(each, list)}
     return replace(mistakes, **lists)
 

@@ -40,14 +40,21 @@ class Report(Findings, terminal.Printable):
     """What an evaluation found, for one score, split, calibration size and confidence. `evaluate` makes it.
 
     Attributes:
-        encoder, data, checkpoint: What was evaluated, where that is known.
+        format_version: The oldest format of report.json that can hold this report.
+        settings: The options that the evaluation ran with.
+        counts: The numbers of samples and identities.
+        encoder: The encoder's description, if it is known.
+        data: The data's description, if it is known.
+        checkpoint: The name of the weights, if it is known.
+        versions: The versions of Python and of the libraries.
         picked_checkpoint: Whether these identities were validated on in training, or None if that is not known.
         fingerprint: Hashes of its labels and its protocol. Reports can be compared where both agree.
         warnings: Signs that the guarantee may not carry over.
         warning_codes: The kind of each of those, in their order: `over_level`, `over_fpir`, `shift`, `repeats` or
             `overlap`.
-        data_warnings: Doubts about labels or inputs. They name some, and so are never pushed.
+        data_warnings: Doubts about labels or inputs. They quote those, and so are never pushed.
         notes: Why a figure is missing, approximate or surprising.
+        shift_p_value: Under the fixed and group splits, the p-value of the test that both pools are alike.
         results: A row for each FAR and rule.
         cells: Under `per_group`, a row for each group, FAR and rule.
         searches: A row for each FPIR.
@@ -60,14 +67,21 @@ class Report(Findings, terminal.Printable):
         score_trial: The TARs of the cosine and the whitened score in a small separate run, on which advice rests.
         separation: Histograms of the scores, and the DET curve.
         mistakes: The worst false accepts and missed matches, and likely label errors. They are never pushed.
+        groups: With `groups` and one calibration for all, the TAR and the measured FAR of each group.
+        diagnostics: With `diagnostics=True`, the look-alikes and suspect pairs.
         previews: A `thumbnail` or the `text` of each sample named, by its identity and id on two lines.
     """
 
     def result(self, far: float, rule: str = "cove", *, group: int | str | None = None) -> Result:
-        """The `Result` of one rule at one FAR: for all the data or, under `per_group`, within one `group`.
+        """Return the `Result` of one rule at one FAR.
+
+        Args:
+            far: One of the FARs that were evaluated.
+            rule: One of the rules that were run.
+            group: Under `per_group`, the group whose result to give. By default the result is of all the data.
 
         Raises:
-            ValueError: If the report has no such row. The message lists those that it has.
+            ValueError: If the report has no such result. The message lists those that it has.
         """
         rows: Sequence[Result] = self.results
         if not rows:
@@ -86,7 +100,14 @@ class Report(Findings, terminal.Printable):
         raise ValueError(f"No result for {rule} at FAR {far}. The report has the FARs {fars} and the rules {rules}.")
 
     def search(self, fpir: float) -> SearchResult:
-        """The `SearchResult` at one FPIR. It raises `ValueError` if that FPIR was not evaluated."""
+        """Return the `SearchResult` at one FPIR.
+
+        Args:
+            fpir: One of the FPIRs that were evaluated.
+
+        Raises:
+            ValueError: If the report has no search at that FPIR.
+        """
         for row in self.searches:
             if math.isclose(row.fpir, options.check_share("fpir", fpir), rel_tol=1e-12):
                 return row
@@ -113,15 +134,19 @@ class Report(Findings, terminal.Printable):
         return tars | dirs | standard
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as the built-in types of report.json."""
+        """Return the report in the built-in types of report.json."""
         # By itself msgspec would leave out the fields that an older file lacked.
         plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(asdict(self)))
         return plain
 
     def save(self, folder: str | os.PathLike[str]) -> Any:
-        """Write report.json, report.md, report.html and the plots into a folder, and return its `Path`.
+        """Write report.json, report.md, report.html and the plots into a folder.
 
-        The folder may be an fsspec URL such as `s3://logs/run`, which is returned as it is.
+        Args:
+            folder: A path, or an fsspec URL such as `s3://logs/run`.
+
+        Returns:
+            The folder as a `Path`, or the URL as it was given.
 
         Raises:
             FileExistsError: If the folder holds a file of one of these names that is not a report's, or was changed.
@@ -180,7 +205,7 @@ class Report(Findings, terminal.Printable):
         return parse_report(content, file)
 
     def plot(self) -> "Figure":
-        """A pyplot figure of the TAR, the measured FAR and the spread over draws; with no TAR, of the scores."""
+        """Return a pyplot figure of the TAR, the measured FAR and their spread; without a TAR, of the scores."""
         from matplotlib import pyplot
 
         from cove_lightning.report.render import plots
@@ -223,7 +248,7 @@ class Report(Findings, terminal.Printable):
 
 
 def parse_report(content: bytes, source: object) -> Report:
-    """The report in some JSON, which messages call `source`."""
+    """Read a report from JSON. `source` names it in messages."""
     return migrated(files.from_json(content, Report, FORMAT_VERSION, source))
 
 
@@ -235,7 +260,7 @@ def migrated(report: Report) -> Report:
 
 
 def of_checkpoint(source: str | os.PathLike[str], name: str, *, or_default: bool = False) -> Report:
-    """A checkpoint's report of some name. With `or_default`, the one that picked it if none has that name."""
+    """Read the report of a given name from a checkpoint. With `or_default`, fall back on the one that picked it."""
     from cove_lightning.storage.checkpoint_files import read_checkpoint  # it brings torch
 
     path, asked = Path(source).expanduser(), None if name == sharing.DEFAULT_NAME else name
@@ -257,7 +282,7 @@ def _code_of_released(warning: str) -> str:
 
 
 def files_of_report(report: Report, inside: str = "") -> dict[str, bytes]:
-    """A report's files by name, perhaps in a sub-folder, with report.json and then their list last."""
+    """Return the content of each of a report's files, by its path under `inside`. report.json and the list are last."""
     from cove_lightning.report.render import plots
 
     pictures = plots.pictures(report)

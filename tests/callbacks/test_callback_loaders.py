@@ -93,7 +93,7 @@ def test_fit_says_when_epochs_cannot_share_their_draws():
             return super().__iter__()
 
     for data, cause in (
-        (loader(*noisy(), shuffle=True), "cannot be told"),
+        (loader(*noisy(), shuffle=True), "shuffles its samples"),
         (DataLoader(Reshuffled(ROWS), batch_size=16), "changed between epochs"),
     ):
         with pytest.warns(UserWarning, match=f"{cause}.*`sample_ids`"):

@@ -514,7 +514,7 @@ class Verifier(Deployed):
     def _rule(self, far: float | None, confidence: float | None, rule: str | None, variant: bool = False) -> Cove:
         if variant and (self.groups or self.two_sided):
             other = "per_group" if self.groups else "template_size" if self.template_size else "sides"
-            raise ValueError(options.no_proof("probe_in_calibration", other))
+            raise ValueError(options.no_proof_message("probe_in_calibration", other))
         return rule_for_call(self.promise, far, confidence, rule, variant)
 
     def _trials(self, probes: Any, references: Any, groups: Any, encoder: Any, batch_size: int) -> Trials:

@@ -88,8 +88,8 @@ def build_graph(
     tried = pairs.unique_positions(genuine.probes[above], genuine.references[above], rung_units)
     nodes = pairs.unique_positions(drawn, tried)
     all_pairs, rung_pairs = (cell.population.shape_of(units).pairs() for units in (nodes, rung_units))
-    spared = len(cell.draws) * cell.shape.pairs() if depth >= max(orders) else 0
-    if all_pairs > _pairs_between(cell, drawn, tried) + spared + rung_pairs:
+    least_tried = len(cell.draws) * cell.shape.pairs() if depth >= max(orders) else 0
+    if all_pairs > _pairs_between(cell, drawn, tried) + least_tried + rung_pairs:
         return TailGraph.from_edges(
             pairs.scan_between(cell.units, drawn, tried, floor, budget, identity), len(identity)
         )

@@ -16,7 +16,7 @@ BATCHES_HELD = 256
 
 
 class Recorder:
-    """The identities of one `fit`, which it ties to the module's weights until `end`. Every process makes one."""
+    """Collects the identities of one `fit`, and ties them to the module's weights. Every process makes one."""
 
     def __init__(self, trainer: Any, module: Any) -> None:
         # A resumed run keeps its key, so that an identity which comes again adds no hash.
@@ -37,16 +37,16 @@ class Recorder:
         self._record: TrainingRecord | None = None
         # Lightning calls no callback for a checkpoint of weights only, but it does take the module's state_dict.
         self._hook = module.register_state_dict_post_hook(weights.write_to_state_dict)
-        self.note(TRAINED, getattr(trainer.datamodule, "training_identities", ()))
+        self.add_labels(TRAINED, getattr(trainer.datamodule, "training_identities", ()))
         self.start_epoch(module)
 
     def start_epoch(self, module: Any) -> None:
-        """Take up layers that were unfrozen, and loaders that were reloaded."""
+        """Notice layers that were unfrozen, and loaders that were reloaded, since the last epoch."""
         self._names.clear()
         weights.start_training(module, self.record)
 
-    def note_step(self, loaders: Any, batch: Any, outputs: Any) -> None:
-        """Take the identities of a training step, from each loader's batch or else from the step's output."""
+    def add_step(self, loaders: Any, batch: Any, outputs: Any) -> None:
+        """Add the identities of a training step, from each loader's batch or else from the step's output."""
         parts = list(batch_labels.by_loader(loaders, batch))
         for loader, part in parts:
             if id(loader) not in self._names:
@@ -63,9 +63,9 @@ class Recorder:
         if len(self._unread) >= BATCHES_HELD:
             self._read_batches()
 
-    def note(self, role: str, labels: Iterable[str], names: Sequence[str] | None = None) -> None:
-        """Take labels that were `TRAINED` or `VALIDATED` on. `names` are the class names of their data set, if any."""
-        new = batch_labels.named(set(labels), names) - self._labels[role] - {""}
+    def add_labels(self, role: str, labels: Iterable[str], names: Sequence[str] | None = None) -> None:
+        """Add labels that were `TRAINED` or `VALIDATED` on. `names` are the class names of their data set, if any."""
+        new = batch_labels.to_class_names(set(labels), names) - self._labels[role] - {""}
         if names is not None:
             self._roles_with_names.add(role)
         if new:
@@ -74,10 +74,10 @@ class Recorder:
             self._record = None
 
     def gather(self) -> None:
-        """Take the training identities of the other processes. Every process must call this."""
+        """Add the training identities of the other processes. Every process must call this."""
         self._read_batches()
         for labels, gaps in processes.gather((self._unshared, self._gaps)):
-            self.note(TRAINED, labels)
+            self.add_labels(TRAINED, labels)
             self._gaps |= gaps
         self._unshared = set()
         self._gaps.discard(Gap.OTHER_PROCESSES)
@@ -96,7 +96,7 @@ class Recorder:
         return TrainingRecord(self._record.parts, tuple(sorted(self._gaps)))
 
     def end(self, module: Any) -> None:
-        """Leave the record with the weights as they are now."""
+        """Stop recording, and tie the record to the weights as they are now."""
         self._hook.remove()
         weights.end_training(module)
 
@@ -108,4 +108,4 @@ class Recorder:
             if (text := batch_labels.as_text(labels)) is None:
                 self._gaps.add(Gap.UNLABELLED)
             else:
-                self.note(TRAINED, text, names)
+                self.add_labels(TRAINED, text, names)
