@@ -73,7 +73,9 @@ def _measure_rules(protocol: Protocol, tail: Edges | None, reweight: bool) -> Me
         if grouping is None:
             found, done = measure_cell(protocol.whole, advance)
             return _add_explanations(protocol, found, done)
-        return _add_explanations(protocol, pool_cells(grouping, [measure_cell(cell, advance)[0] for cell in cells]), None)
+        return _add_explanations(
+            protocol, pool_cells(grouping, [measure_cell(cell, advance)[0] for cell in cells]), None
+        )
 
 
 def measure_tar(protocol: Protocol, rules: Sequence[Rule]) -> Measurements:

@@ -234,10 +234,10 @@ class Protocol:
             )
         if not len(trial_pairs.identities_with_trials(self.population, self.tried)):
             raise ValueError(self._why_no_genuine_trial())
-        if self.size > available - self.least_tried:
+        if self.size > (largest := available - self.least_tried):
             raise ValueError(
                 f"num_calibration is {self.size:,}, which takes {self.size + self.least_tried:,} identities; found "
-                f"{available:,}{beside}. Add identities, or set `num_calibration={available - self.least_tried}` or less."
+                f"{available:,}{beside}. Add identities, or set `num_calibration={largest}` or less."
             )
         self.settings.check_drawn_units(self.size, "draws")
 

@@ -29,7 +29,10 @@ from cove_lightning.report.report import Report
 
 def result_rows(protocol: Protocol, measured: Measurements) -> list[Result]:
     """Return a result for each rule at each FAR."""
-    return [Result(**_result_fields(protocol, protocol.calibrated, rule, measured.figures.get(rule))) for rule in protocol.asked]
+    return [
+        Result(**_result_fields(protocol, protocol.calibrated, rule, measured.figures.get(rule)))
+        for rule in protocol.asked
+    ]
 
 
 def summarise(
@@ -152,7 +155,9 @@ def _cell_row(protocol: Protocol, name: str, cell: Cell, rule: Rule, figures: Fi
     return CellResult(group=name, identities=len(cell.tried), num_calibration=cell.shape.size, **brief)
 
 
-def _result_fields(protocol: Protocol, calibrated: Cell | Grouping, rule: Rule, figures: Figures | None) -> dict[str, Any]:
+def _result_fields(
+    protocol: Protocol, calibrated: Cell | Grouping, rule: Rule, figures: Figures | None
+) -> dict[str, Any]:
     level = calibrated.level(rule.yardstick)
     measured: dict[str, Any] = {}
     if figures:

@@ -106,7 +106,7 @@ def test_samples_that_arrive_twice_are_warned_of_or_counted_once():
     twice = [torch.cat([each, each]) for each in noisy()]
     drawn = RandomSampler(ROWS, replacement=True, generator=torch.Generator().manual_seed(0))
     for data in (stream(*twice), loader(*noisy(), sampler=drawn)):
-        with pytest.warns(UserWarning, match="very embedding of another"):
+        with pytest.warns(UserWarning, match="same embedding as another"):
             logged(data)
     assert logged(loader(*twice, labels={"sample_ids": [*range(120)] * 2})) == {KEY: tar(*noisy())}
 
@@ -148,7 +148,7 @@ def test_a_combined_loader_that_is_not_sequential_is_one_data_set():
         callback = COVECallback(**NOISY)
         assert list(trainer(callback).validate(Joining(), combined(mode), verbose=False)[0]) == [KEY]
         assert callback.report.counts.samples == samples
-    with pytest.warns(UserWarning, match="very embedding of another"):
+    with pytest.warns(UserWarning, match="same embedding as another"):
         logged(combined("max_size_cycle"), Joining())
     with pytest.raises(ValueError, match=r"max_size mode.*sequential"):
         logged(combined("max_size"), Joining(), probe_loader=0, reference_loader=1)
@@ -202,7 +202,7 @@ def test_a_resume_inside_validation_gives_no_tar_from_a_part():
     best, logger = ModelCheckpoint("best", monitor=KEY, mode="max"), CSVLogger("logs")
     stopping = EarlyStopping(KEY, mode="max", divergence_threshold=0.01)
     run = trainer(COVECallback(**NOISY), best, stopping, max_epochs=3, logger=logger)
-    with pytest.warns(UserWarning, match="resumed inside validation"):
+    with pytest.warns(UserWarning, match="resumed in the middle of validation"):
         run.fit(Passthrough(), *data, ckpt_path="on_exception.ckpt")
     assert best.best_model_score == tar(*noisy())
     with Path(logger.experiment.metrics_file_path).open() as lines:

@@ -65,7 +65,7 @@ def test_two_processes_give_the_one_process_result(tmp_path):
         for name in ("padding with ids", "tensor parallel", "unsharded stream", "two loaders", "callback, sides"):
             assert cases[name]["warnings"] == [], name
         assert ["of their identity: 1." in each for each in cases["padding"]["warnings"]] == [True]
-        assert ["repeat each other" in each for each in cases["sharded stream"]["warnings"]] == [True]
+        assert ["repeated each other" in each for each in cases["sharded stream"]["warnings"]] == [True]
         assert cases["uneven"]["warnings"] == []
         assert cases["metric, padding"]["report"] == evaluate(*with_singleton(), **NOISY).to_dict()
         assert (cases["text"]["tars"], cases["text"]["report"]["counts"]["identities"]) == ([1, 1], 20)

@@ -188,7 +188,7 @@ def test_sampled_pairs_of_groups_give_the_far_of_all_of_them(monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"template_size": 2}, {"per_group": True, "confidence": 0.5}])
-@pytest.mark.filterwarnings("ignore:COVEFAR. Samples with the very embedding")
+@pytest.mark.filterwarnings("ignore:COVEFAR. Samples with the same embedding")
 def test_row_order_batching_and_the_way_in_change_nothing(options):
     data, options = labelled(6, 90, "sides", "sessions", "groups"), options | {"far": 0.2, "draws": 4}
     report, order = evaluate(**data, **options), np.random.default_rng(0).permutation(len(data["identities"]))

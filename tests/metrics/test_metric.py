@@ -86,7 +86,7 @@ def test_text_identities_stay_apart():
     embeddings, identities = one_hot()
     names = ["007", "7", "zèbre", "Nadia", "7a", "7-1", *map(str, range(100, 114))]
     metric = fed(COVEFAR(far=0.01, num_calibration=13), embeddings, [names[each] for each in identities], 7)
-    with pytest.warns(UserWarning, match="very embedding"):
+    with pytest.warns(UserWarning, match="same embedding"):
         assert (metric.compute(), metric.report().counts.identities) == (1, 20)
 
 
@@ -183,7 +183,7 @@ def test_an_empty_batch_fixes_no_width():
 
 def test_samples_that_arrive_twice_are_warned_of_or_counted_once():
     metric = fed(fed(COVEFAR(**NOISY), *noisy()), *noisy())
-    with pytest.warns(UserWarning, match="very embedding of another of their identity: 120"):
+    with pytest.warns(UserWarning, match="same embedding as another sample of their identity: 120"):
         metric.compute()
     metric.reset()
     for _ in range(2):
@@ -193,7 +193,7 @@ def test_samples_that_arrive_twice_are_warned_of_or_counted_once():
 
 def test_a_dist_sync_fn_does_the_gathering():
     metric = COVEFAR(**NOISY, dist_sync_fn=lambda tensor, group: [tensor] * 2, distributed_available_fn=lambda: True)
-    with pytest.warns(UserWarning, match="very embedding"):
+    with pytest.warns(UserWarning, match="same embedding"):
         assert fed(metric, *noisy(), 50).report().counts.samples == 240
     with pytest.raises(ValueError, match="`dist_sync_fn`"):
         fed(COVEFAR(**NOISY, distributed_available_fn=lambda: True), *noisy()).compute()
