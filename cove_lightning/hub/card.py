@@ -41,7 +41,7 @@ def with_result(card: str, model: str, name: str, result: dict[str, Any] | None,
 
 
 def _edited(front: str, source: str, added: list[dict[str, Any]]) -> str:
-    before = yaml.safe_load(front) or {}
+    before = _load(front)
     if not isinstance(before, dict) or not isinstance(before.get(INDEX) or [], list):
         raise ValueError(f"The card's front matter must be a mapping, and its {INDEX} a list. Mend it first.")
     entries = before.get(INDEX) or []
@@ -57,7 +57,7 @@ def _edited(front: str, source: str, added: list[dict[str, Any]]) -> str:
             if not (flags and all(flags))
         ] + added
         edited = _spliced(front, ours, added, wanted)
-    after = yaml.safe_load(edited) or {}
+    after = _load(edited)
     if _dump(after | {INDEX: after.get(INDEX) or []}) != _dump(before | {INDEX: wanted}):
         raise ValueError(f"The card's {INDEX} cannot be edited without changing other metadata. Simplify its YAML.")
     return edited
@@ -93,7 +93,11 @@ def _field(mapping: Any, name: str) -> tuple[yaml.Node, Any]:
 
 def _end(front: str, node: yaml.Node) -> int:
     """Where a node's last line ends. A block's own end mark would take in the comments after it."""
+    outer = set()
     while isinstance(node, yaml.CollectionNode) and not node.flow_style:
+        if node in outer:
+            raise yaml.YAMLError(f"{INDEX} contains itself, through an alias")
+        outer.add(node)
         node = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
     return front.index("\n", node.end_mark.index - 1) + 1
 
@@ -108,8 +112,22 @@ def _is_ours(result: Any, source: str) -> bool:
     )
 
 
+def _load(front: str) -> Any:
+    try:
+        return yaml.safe_load(front) or {}
+    except (ValueError, LookupError, AttributeError) as error:  # PyYAML lets these out, as for the date 2024-13-01
+        raise yaml.YAMLError(f"a value is not a valid date, number or boolean ({error})") from None
+
+
+class _Dumper(yaml.SafeDumper):
+    """Escapes line breaks in texts. Written as they are, Unicode's other line breaks would not read back."""
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
+
+
 def _dump(value: object) -> str:
-    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True, width=10_000)
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10_000)
 
 
 def _in_style_of(card: str, text: str) -> str:
