@@ -3,6 +3,7 @@
 from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import pyarrow
 import pyarrow.parquet
@@ -55,19 +56,25 @@ def require_whole(path: Path) -> None:
 
 
 def parquet_rows(path: Path, kept: Collection[str] | None) -> Generator[Row, None, None]:
-    """Each row. Of a list or a struct outside the `kept` keys, only its presence is read."""
+    """Each row. Of a list, a struct or a date outside the `kept` keys, only its presence is read."""
     with opened(path) as file:
         keys, number = Keys(file.schema_arrow.names), 0
         for batch in file.iter_batches(_BATCH_ROWS):
             columns = [
-                [present or None for present in column.is_valid().to_pylist()]
-                if kept is not None
-                and key not in kept
-                and not names_a_part(key)
-                and pyarrow.types.is_nested(column.type)
-                else column.to_pylist()
+                _cells(path, key, column, is_kept=kept is None or key in kept or names_a_part(key))
                 for key, column in zip(keys, batch.columns, strict=True)
             ]
             for cells in zip(*columns, strict=True):
                 number += 1
                 yield number, keys, cells
+
+
+def _cells(path: Path, key: str, column: pyarrow.Array, *, is_kept: bool) -> list[Any]:
+    if not is_kept and (pyarrow.types.is_nested(column.type) or pyarrow.types.is_temporal(column.type)):
+        return [present or None for present in column.is_valid().to_pylist()]
+    try:
+        return column.to_pylist()
+    except OverflowError:
+        raise ValueError(
+            f"The column {key} of {path} holds a date outside the years 1 to 9999. Save it as text, or leave it out."
+        ) from None
