@@ -19,12 +19,20 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 from hub_server import HubServer
+from hypothesis import HealthCheck, settings
 from support import shared_file, write_photos
 
 from cove_lightning.cli.main import main
 from cove_lightning.core.scoring import screening
 
 EXACT_INT8 = cache(screening._is_exact)
+
+# Property tests are seeded, and have no clock. The examples of a test share its folder, and overwrite its files.
+settings.register_profile(
+    "quick", max_examples=50, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=2000, derandomize=False)
+settings.load_profile("quick")
 
 
 def pytest_collection_finish():
