@@ -12,7 +12,7 @@ from support import noisy, shared_file
 from cove_lightning import COVEFAR, Gallery, GuaranteeWarning, InputWarning, Verifier, compare, evaluate
 from cove_lightning.core.scoring import exact, whitening
 from cove_lightning.core.scoring.whitening import Whitening
-from cove_lightning.evaluation import api, score_trial
+from cove_lightning.evaluation import reporting
 
 
 def lopsided(identities, each=3, seed=0, width=24):
@@ -134,7 +134,7 @@ def test_the_advice_gives_the_tars_of_a_comparison_and_changes_no_other_figure(m
     assert f"whitened accepted {trial.whitened:.1%} of true matches and cosine {trial.cosine:.1%}" in said
     assert "--score whitened" in said
     assert "no part in this choice" in said
-    monkeypatch.setattr(api, "with_score_trial", lambda report, protocol: report)
+    monkeypatch.setattr(reporting, "compare_scores", lambda protocol, row: None)
     assert evaluate(*data, **options) == replace(report, score_trial=None)
 
 
@@ -144,12 +144,11 @@ def test_whitening_is_not_advised_where_it_gains_nothing_or_the_far_would_be_out
     assert evaluate(*lopsided(100), far=0.01, draws=3, score="csls").score_trial is None
 
 
-def test_large_data_is_tried_on_a_part_that_ignores_row_order(monkeypatch):
-    monkeypatch.setattr(score_trial, "LEAST_SAMPLES", 400)
-    rows, identities = lopsided(200, each=6)
+def test_large_data_is_tried_on_a_part_that_ignores_row_order():
+    rows, identities = lopsided(900, each=4)
     first, second = (evaluate(rows[::step], identities[::step], far=0.01, draws=2).score_trial for step in (1, -1))
     assert first == second
-    assert first.samples == 399
+    assert first.samples == 2499
 
 
 @pytest.mark.slow

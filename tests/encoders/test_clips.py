@@ -118,9 +118,8 @@ def test_a_clip_past_the_limit_is_refused_before_it_is_decoded(monkeypatch):
             read_audio(source)
 
 
-def test_a_clip_that_hides_its_length_meets_the_limit_too(monkeypatch):
-    monkeypatch.setattr(clips, "MOST_SECONDS", 1)
-    soundfile.write("clip.flac", tone(seconds=4), RATE)
+def test_a_clip_that_hides_its_length_meets_the_limit_too():
+    soundfile.write("clip.flac", np.zeros(3 * 3600 * 100), 100)  # three hours, at 100 samples a second
     content = Path("clip.flac").read_bytes()
     with pytest.raises(ValueError, match="longer than the limit"):
         read_audio(content[:22] + bytes(4) + content[26:])

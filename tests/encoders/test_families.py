@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,6 @@ from small_models import CLIP, HYPERPARAMS, TEXT, TEXTS, Faces, assert_embeds, c
 from support import write_photos
 
 from cove_lightning import load_encoder
-from cove_lightning.encoders import request
 
 ARCFACE = "mean=127.5,std=127.5,channels=rgb"
 
@@ -233,16 +233,16 @@ def test_a_sentence_model_that_was_saved_with_its_adapter_applies_it():
 
 
 @pytest.mark.parametrize(
-    ("file", "package"),
+    ("file", "module", "package"),
     [
-        ("open_clip_config.json", "open_clip_torch"),
-        ("hyperparams.yaml", "speechbrain"),
-        ("adapter_config.json", "peft"),
-        ("model.onnx", "onnxruntime"),
+        ("open_clip_config.json", "open_clip", "open_clip_torch"),
+        ("hyperparams.yaml", "speechbrain", "speechbrain"),
+        ("adapter_config.json", "peft", "peft"),
+        ("model.onnx", "onnxruntime", "onnxruntime"),
     ],
 )
-def test_a_missing_library_is_named(monkeypatch, file, package):
-    monkeypatch.setattr(request, "find_spec", lambda module: None)
+def test_a_missing_library_is_named(monkeypatch, file, module, package):
+    monkeypatch.setitem(sys.modules, module, None)  # Python then takes it for not installed
     Path(file).write_text("{}")
     with pytest.raises(ValueError, match=f"pip install {package}"):
         load_encoder(file if file.endswith("onnx") else ".")

@@ -15,7 +15,6 @@ import pytest
 from support import ROOT, noisy
 
 from cove_lightning import Report, Verifier
-from cove_lightning.data import reading
 from cove_lightning.report.render import plots
 from cove_lightning.storage import files, folders, locks, switch
 from cove_lightning.storage.reports import PLOTS, listed, with_list
@@ -47,8 +46,8 @@ def listing(folder="out"):
         ("compare --score cosine csls", "2-csls/report.html"),
     ],
 )
-def test_a_users_file_is_refused_before_any_work(cove, monkeypatch, arguments, name):
-    monkeypatch.setattr(reading, "open_source", lambda *_: pytest.fail("The work began."))
+def test_a_users_file_is_refused_before_any_work(cove, arguments, name):
+    Path("e.npz").write_text("Reading this would give another error.")
     Path("out", name).parent.mkdir(parents=True)
     Path("out", name).write_text("mine")
     assert f"holds a {name} that" in cove(*arguments.split(), "--data", "e.npz", "--output", "out", code=2).err
