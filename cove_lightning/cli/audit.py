@@ -45,7 +45,7 @@ def _describe(found: Audit) -> list[Block]:
     elif found.measured_far_interval[1] <= found.far:
         verdict = Text(f"The whole interval is within the FAR of {asked}.")
     else:
-        verdict = Text(f"The interval holds the FAR of {asked}, so these identities neither refute nor confirm it.")
+        verdict = Text(f"The interval contains the FAR of {asked}, so these identities neither refute nor confirm it.")
     method = (
         "The intervals allow for trials that share identities. They are approximate, and too "
         "narrow if look-alikes are rare."

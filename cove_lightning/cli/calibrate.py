@@ -77,7 +77,7 @@ def _read(name: str, options: Calibrating) -> Source:
     read = partial(reading.read_source, name, options.preparation.reading)
     if options.identity_per_row:
         if "identities" in (source := read(Naming.CATALOGUE)).labels:
-            raise ValueError(f"{name} has identities, which say more. Leave `identity_per_row` out.")
+            raise ValueError(f"{name} has identities of its own. Leave `identity_per_row` out.")
         return source.with_identity_per_row()
     try:
         return read()
@@ -131,7 +131,7 @@ def _worst_group(verifier: Verifier, loaded: dict[str, Any], options: Calibratin
                 worst = max(measured, key=lambda row: (row.within_far or 0) / row.far)
                 rate = f"{rate_text(worst.within_far)} where the FAR is {far_text(worst.far)}"
                 return [Text(f"The worst group is {worst.group}: its own impostors pass at {rate}. {PER_GROUP}")]
-    return [Text(f"The identities are too few to find the worst group. {PER_GROUP}")]
+    return [Text(f"There are too few identities to find the worst group. {PER_GROUP}")]
 
 
 def _by_far(verifier: Verifier, by_far: list[list[Reach]], gallery: int | None) -> TableBlock:
@@ -141,7 +141,7 @@ def _by_far(verifier: Verifier, by_far: list[list[Reach]], gallery: int | None) 
         accepts = f"up to {count_text((gallery or 0) * reach.far)}" if reach.level else MISSING
         rows.append([far_text(reach.far), level, _fixed_threshold(verifier, reach), *([accepts] if gallery else [])])
     return TableBlock(
-        ["FAR", "COVE's level", "optional fixed threshold", *(["false accepts a query"] if gallery else [])], rows
+        ["FAR", "COVE's level", "optional fixed threshold", *(["false accepts per query"] if gallery else [])], rows
     )
 
 
@@ -155,7 +155,7 @@ def _fixed_threshold(verifier: Verifier, reach: Reach) -> str:
     except ValueError:
         return f"needs {needed():,} identities"
     steady = needed(threshold.STEADY_PAIRS)
-    return text if verifier.num_calibration >= steady else f"{text} (unsteady under {steady:,} identities)"
+    return text if verifier.num_calibration >= steady else f"{text} (unstable under {steady:,} identities)"
 
 
 def _by_group(verifier: Verifier, by_far: list[list[Reach]]) -> TableBlock:

@@ -2,6 +2,7 @@
 
 from cove_lightning.cli import console, preparing
 from cove_lightning.cli.requests import Exporting
+from cove_lightning.core.feedback import counted
 from cove_lightning.core.provenance import provenance_of
 from cove_lightning.data.choices import Naming
 from cove_lightning.data.loaded import require_npz
@@ -19,5 +20,5 @@ def run(options: Exporting) -> int:
         provenance_of(saved).warn()
         saved.save(options.output)
         beside = ", ".join(name for name in saved if name != "embeddings").replace("_", " ") or "no labels"
-        console.say(f"Saved {len(saved['embeddings']):,} embeddings in {options.output}, with {beside}.")
+        console.say(f"Saved {counted(len(saved['embeddings']), 'embedding')} in {options.output}, with {beside}.")
     return 0

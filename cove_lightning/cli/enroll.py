@@ -75,7 +75,7 @@ def _new(options: Enrolling, output: Path) -> Gallery | None:
         raise ValueError("Give what to enrol as `data`. To change a saved gallery, give `add`, `remove` or `merge`.")
     named = (Path(each).expanduser().resolve() for each in (options.data, options.calibration, options.cohort) if each)
     if repeated := [path for path, count in Counter(named).items() if count > 1]:
-        raise ValueError(f"{repeated[0]} is given twice. `data`, `calibration` and `cohort` must be other samples.")
+        raise ValueError(f"{repeated[0]} is given twice. `data`, `calibration` and `cohort` must be different samples.")
     folders.require_free(output, [GALLERY.manifest_file], GALLERY.files_in)
     if holds_gallery(output) and not options.replace:
         raise ValueError(
@@ -158,12 +158,12 @@ def _to_enrol(name: str, options: Enrolling) -> tuple[Source, bool]:
     names = source.labels.get("identities") or source.ids
     if not names and not options.identity_per_row:
         raise ValueError(
-            f"{name} has no names for what it holds. Give it a column identity or id, or name one as "
+            f"{name} has no names for its samples. Give it a column identity or id, or name one as "
             f"`identity_column`; for an npy file, give `labels`. {preparing.IDENTITY_PER_ROW}"
         )
     is_per_row = options.identity_per_row and "identities" not in source.labels
     if options.identity_per_row and not is_per_row:
-        warn(f"`identity_per_row` has no effect, since {name} has names for what it holds.")
+        warn(f"`identity_per_row` has no effect, since {name} has names for its samples.")
     if "identities" not in source.labels and source.description["kind"] == "folder":
         names = [tidy_label(PurePosixPath(each).stem) for each in names]
     named = source.with_labels(identities=names) if names else source.with_identity_per_row()
@@ -192,7 +192,7 @@ def _to_calibrate_on(name: str, enrolled: Source, options: Enrolling) -> Source:
             source = source.with_labels(identities=[f"{each} (calibration)" for each in names])
     else:
         raise ValueError(
-            f"{name} does not say whose its samples are. Give it identities, or give `matches`; if none of them "
+            f"{name} has no identities. Add them, or give `matches`; if none of them "
             "is enrolled, set `unmatched_are_strangers=True`."
         )
     # A gallery has no use for the references, so they are not embedded, nor for the other columns.

@@ -36,7 +36,7 @@ def run(options: MatchJob) -> int:
     """Take the first step if there is data, and the second if there are answers."""
     output = Path(options.output).expanduser()
     if options.answers and options.matches:
-        raise ValueError("`matches` stands in for the person who gives `answers`. Leave one of them out.")
+        raise ValueError("`matches` replaces the `answers` of a review. Leave one of them out.")
     if options.matches:
         table_files.existing("matches", options.matches)
     if options.data is None or options.answers:

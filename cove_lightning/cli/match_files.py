@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from cove_lightning.cli import console
+from cove_lightning.core.feedback import counted
 from cove_lightning.core.labels import is_missing
 from cove_lightning.core.rows import HEADERS
 from cove_lightning.core.warning_classes import InputWarning, warn
@@ -101,10 +102,12 @@ class KeptRows:
     def load(cls, folder: Path, fixed: Commitment) -> Self:
         """The rows of a job, with a warning for each input that has changed since."""
         if not (path := folder / ROWS_FILE).is_file():
-            raise ValueError(f"{folder} has no {ROWS_FILE}. A matching that was saved from Python is decided there.")
+            raise ValueError(
+                f"{folder} has no {ROWS_FILE}. A matching that was saved from Python must be decided from Python."
+            )
         kept = files.from_json(path.read_bytes(), cls, ROWS_VERSION, path)
         if kept.job != fixed.sha256 or [len(table.ids) for table in kept.tables] != fixed.rows:
-            raise ValueError(f"{path} is of another job. Restore it, or start a new job.")
+            raise ValueError(f"{path} belongs to another job. Restore it, or start a new job.")
         for table in kept.tables:
             if files.sha256_of(Path(table.path)) not in (None, table.sha256):
                 warn(
@@ -217,7 +220,7 @@ def summary(
         right: Whether each answer said "same".
         truth: For each table, each row's true group, if a table of matches stood in for the review.
     """
-    names = " and ".join(f"{Path(table.path).name} ({len(table.ids):,} rows)" for table in kept.tables)
+    names = " and ".join(f"{Path(table.path).name} ({counted(len(table.ids), 'row')})" for table in kept.tables)
     title = f"Matches between {names}" if kept.tables[1:] else f"Duplicates in {names}"
     sizes = np.bincount(found.groups)
     sizes = sizes[sizes > 1]
@@ -285,6 +288,6 @@ def _against(truth: list[np.ndarray], found: MatchList) -> Text:
     first, second = (np.bincount(each, minlength=count) for each in (truth[0], truth[-1]))
     true_pairs = first @ second if truth[1:] else first @ (first - 1) // 2
     return Text(
-        f"The table of matches stood in for the review. By it, the list has {right.sum():,} of the {true_pairs:,} "
-        f"true pairs, and {(~right).sum():,} wrong ones."
+        f"The table of matches replaced the review. According to it, the list has {right.sum():,} of the "
+        f"{true_pairs:,} true pairs, and {counted(int((~right).sum()), 'wrong one')}."
     )

@@ -49,9 +49,9 @@ class Comparing(Runs):
     """The options of `cove compare`, where each source or encoder is a run, and each run meets every score."""
 
     baseline: str | None = option(
-        None, "make it a gate: exit with 1 unless every other contender keeps up with this one"
+        None, "exit with 1 if any other contender may be worse than this one by more than --max-drop"
     )
-    max_drop: float | None = option(None, "the TAR that a contender may lose, by the end of its interval (default: 0)")
+    max_drop: float | None = option(None, "the TAR that a contender may lose, judged by its interval (default: 0)")
     reports: tuple[str, ...] | None = option(None, "rank these folders, checkpoints or Hub repositories instead")
     report_name: str = option("default", "the name that those reports were pushed under", aliases=("--name",))
     json: bool = switch("print the TARs, their differences and the gate as one JSON object")
@@ -113,7 +113,7 @@ COMMANDS = {
     "verify": Command(
         Verifying,
         "Decide one pair, or a table of pairs. Exits with 0 if all are accepted, 1 if any is rejected, 2 on an error, "
-        "and 3 if a sample is a calibration unit.",
+        "and 3 if a sample is one of the calibration samples.",
         "--verifier VERIFIER [--far FAR] (PROBE REFERENCE | --pairs TABLE | --threshold) [options]",
         once=("pairs",),
     ),
@@ -149,7 +149,7 @@ COMMANDS = {
     "embed": Command(
         Exporting, "Save embeddings that every other command reads.", "--data DATA [options]", takes_config=True
     ),
-    "push": Command(Pushing, "Push a saved report or comparison to the Hub, or if told to a verifier or a gallery."),
+    "push": Command(Pushing, "Push a saved report, comparison, verifier or gallery to the Hub."),
 }
 
 

@@ -36,7 +36,7 @@ def run(options: Planning) -> int:
             "the FAR falls."
         )
     if options.gallery_size is not None:
-        columns["false accepts a query"] = lambda row: count_text(row.false_accepts)
+        columns["false accepts per query"] = lambda row: count_text(row.false_accepts)
     table = TableBlock(list(columns), [[cell(row) for cell in columns.values()] for row in rows], labels=3)
     console.show([table, *(Text(note, "note") for note in notes)])
     return 0

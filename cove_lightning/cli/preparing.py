@@ -10,6 +10,7 @@ from typing import Any
 
 from cove_lightning.cli.requests import DEFAULT_DATA, RECORDED, Model, Preparation, Verifying, with_own_checkpoint
 from cove_lightning.core import feedback, versions
+from cove_lightning.core.feedback import counted
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.data.loaded import Embeddings
 from cove_lightning.data.source import STAND_IN_WIDTH, Source
@@ -23,7 +24,7 @@ DEFAULT_ENCODERS = {
 }
 IDENTITY_PER_ROW = (
     "Or set `identity_per_row=True` to take each row or file as an identity of its own. That assumes that no two are "
-    "of one identity: a duplicate passes for a very close impostor, and a few of them can end all matching."
+    "of one identity: a duplicate counts as a very close impostor, and a few of them can prevent every match."
 )
 
 
@@ -76,7 +77,8 @@ def recorded_encoder(description: Mapping[str, Any] | None, named: Model | Verif
     """The recorded encoder, checked. `named` says where it and its checkpoint are now, and whether its code may run."""
     if description is None:
         raise ValueError(
-            "It was made from saved embeddings, so it has no encoder. Give embeddings, or use it from Python."
+            "This verifier or gallery was made from saved embeddings, so it has no encoder. Give embeddings, or use it "
+            "from Python."
         )
     from cove_lightning.encoders.loading import load_recorded
 
@@ -95,8 +97,8 @@ def _announce(source: Source) -> None:
 
     name = " and ".join(filter(None, (source.name, source.description.get("references", {}).get("name"))))
     identities = source.labels.get("identities")
-    whose = f" of {len(set(identities)):,} identities" if identities else ""
-    feedback.say(f"{name}: {len(source):,} {modality_of(source.dataset)} samples{whose}.")
+    whose = f" of {counted(len(set(identities)), 'identity')}" if identities else ""
+    feedback.say(f"{name}: {counted(len(source), modality_of(source.dataset) + ' sample')}{whose}.")
     if "terms" in source.description:
         feedback.say(source.description["terms"])
 

@@ -62,7 +62,7 @@ class Model(Options):
     checkpoint: str | None = option(
         None, "trained weights: a Lightning checkpoint or a state dict; or write ENCODER@CHECKPOINT"
     )
-    revision: str | None = option(None, "of the model")
+    revision: str | None = option(None, "the model's branch, tag or commit")
     precision: int | str = option("32-true", ", ".join(options.PRECISIONS))
     trust_remote_code: bool = switch("let the model's repository run its own code")
 
@@ -93,7 +93,7 @@ class Run(Options):
     """
 
     data: str | None = option(None, f"{_SOURCES} (default: {DEFAULT_DATA})")
-    trials: str | None = option(None, "a trial list of VoxCeleb, Kaldi or LFW, for its figures as published")
+    trials: str | None = option(None, "a trial list of VoxCeleb, Kaldi or LFW, to compute its published figures")
     calibration: str | None = option(None, "the data to calibrate on under the fixed split, unless it is a benchmark's")
     cohort: float | str | None = option(
         None,
@@ -129,10 +129,12 @@ class Calibrating(Options):
         None, "a share of the identities to leave out, which may then be enrolled or tried", options.check_share
     )
     identity_per_row: bool = switch("the data has no labels, and no two of its rows or files are of one identity")
-    far: tuple[float, ...] | None = copy_of(Settings, "far", "one FAR to remember, or several to describe it at")
+    far: tuple[float, ...] | None = copy_of(
+        Settings, "far", "one FAR for the verifier to remember, or several to print its figures for"
+    )
     confidence: float | None = copy_of(Settings, "confidence")
     rule: str | None = option(
-        None, "of the promise (default: cove_capped under a confidence)", choices=tuple(RANKING_RULES)
+        None, "the rule that decides (default: cove_capped under a confidence)", choices=tuple(RANKING_RULES)
     )
     template_size: int | None = copy_of(Settings, "template_size")
     per_group: bool = copy_of(Settings, "per_group")
@@ -163,13 +165,15 @@ class Verifying(Options):
         Calibrating, "rule", "(default: the remembered one, or else cove_capped under a confidence)"
     )
     groups: tuple[str, ...] | None = option(
-        None, "the probe's and the reference's, if it has groups", nargs=2, metavar="GROUP"
+        None, "the probe's group and the reference's, if the verifier has groups", nargs=2, metavar="GROUP"
     )
     probe_in_calibration: bool = copy_of(Settings, "probe_in_calibration")
-    text_files: bool = switch("the texts are in the files named")
+    text_files: bool = switch("read each text from the file that is named")
     pairs: str | None = option(None, "a table of pairs")
-    pair_columns: tuple[str, ...] = option(("probe", "reference"), "of that table", nargs=2, metavar="NAME")
-    encoding: str = copy_of(Choices, "encoding", "of that table")
+    pair_columns: tuple[str, ...] = option(
+        ("probe", "reference"), "the probe and reference columns of --pairs", nargs=2, metavar="NAME"
+    )
+    encoding: str = copy_of(Choices, "encoding", "the text encoding of --pairs")
     encoder: str | None = copy_of(Model, "encoder", "where the verifier's encoder is now, or your own module:function")
     checkpoint: str | None = copy_of(Model, "checkpoint", "where the encoder's trained weights are, if they have moved")
     trust_remote_code: bool = copy_of(Model, "trust_remote_code")
@@ -216,10 +220,10 @@ class Enrolling(Options):
     output: str = option("cove-gallery", "the gallery's folder")
     replace: bool = switch("with --data, replace the gallery that the folder holds")
     add: str | None = option(None, "more data to enrol in the saved gallery")
-    unsearched: bool = switch("no search of the gallery decided who is added, so any number may be")
-    remove: tuple[str, ...] | None = option(None, "identities for it to forget, before any are added", metavar="NAME")
-    merge: tuple[str, ...] | None = option(None, "names in it that are one identity", metavar="NAME")
-    into: str | None = option(None, "the name that they keep (default: the first)", metavar="NAME")
+    unsearched: bool = switch("declare that no search of the gallery decided who is added, which lifts the limit")
+    remove: tuple[str, ...] | None = option(None, "identities to remove, before any are added", metavar="NAME")
+    merge: tuple[str, ...] | None = option(None, "enrolled names that are one identity", metavar="NAME")
+    into: str | None = option(None, "the name that --merge keeps (default: the first)", metavar="NAME")
     fpir: float | None = option(
         None, "the share of strangers that may get a match (default: 0.01)", options.check_share
     )
@@ -227,11 +231,13 @@ class Enrolling(Options):
     calibration: str | None = option(None, "samples captured like future probes (default: the gallery's own)")
     matches: str | None = copy_of(Choices, "matches", "a table of the ids of calibration and enrolled rows that match")
     match_columns: tuple[str, ...] | None = copy_of(
-        Choices, "match_columns", "of that table: the calibration ids, the enrolled ids, and perhaps a label"
+        Choices, "match_columns", "the columns of --matches: the calibration ids, the enrolled ids, and perhaps a label"
     )
     identity_per_row: bool = copy_of(Calibrating, "identity_per_row")
     unmatched_are_strangers: bool = switch("calibration rows with no match or identity are known not to be enrolled")
-    reference_encoding: str | None = copy_of(Choices, "reference_encoding", "of the table to enrol, if it differs")
+    reference_encoding: str | None = copy_of(
+        Choices, "reference_encoding", "the text encoding of the table to enrol, if it differs"
+    )
     score: str = copy_of(Settings, "score")
     cohort: str | None = option(None, "data of other identities, for the scores whitened, csls and snorm")
     cohort_top_k: int | None = copy_of(Settings, "cohort_top_k")
@@ -267,9 +273,9 @@ class MatchJob(Options):
     review_size: int | None = option(
         None, "the pairs that a person will answer for (default: 200)", integer_check(1, options.MAX_REVIEWED)
     )
-    seed: int | None = option(None, "picks those pairs (default: 0)", integer_check(0))
+    seed: int | None = option(None, "picks the pairs to review (default: 0)", integer_check(0))
     answers: str | None = option(None, "the table of answers, from which the matches are listed")
-    matches: str | None = copy_of(Choices, "matches", "a complete table of the true matches, to stand in for a person")
+    matches: str | None = copy_of(Choices, "matches", "a complete table of the true matches, in place of a review")
     match_columns: tuple[str, ...] | None = copy_of(Choices, "match_columns")
     reference_encoding: str | None = copy_of(Choices, "reference_encoding")
     preparation: Preparation = section(

@@ -8,6 +8,7 @@ from typing import Any
 
 from cove_lightning.cli import console, preparing
 from cove_lightning.cli.requests import Searching
+from cove_lightning.core.feedback import counted
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.core.rows import HEADERS, PROBE
 from cove_lightning.core.rules.best_score import SEARCH_RULES
@@ -45,7 +46,7 @@ def run(options: Searching) -> int:
     console.say("\n- ".join(each.text for each in guarantee.search_promise(rule)))
     matched, left_out = len(source) - ours["match"].count(None), ours["p_value"].count(None)
     unsearched = f" Probes that were not searched: {left_out:,}. The column reason says why." if left_out else ""
-    console.say(f"Matched {matched:,} of {len(source):,} probes.{unsearched} Saved {options.output}.")
+    console.say(f"Matched {matched:,} of {counted(len(source), 'probe')}.{unsearched} Saved {options.output}.")
     return 0
 
 

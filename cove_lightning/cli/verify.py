@@ -10,6 +10,7 @@ from typing import Any
 
 from cove_lightning.cli import console, preparing
 from cove_lightning.cli.requests import Verifying
+from cove_lightning.core.feedback import counted
 from cove_lightning.data.schema import modality_of_file
 from cove_lightning.data.tables import table_files
 from cove_lightning.deploy import threshold
@@ -46,7 +47,7 @@ def run(request: Verifying) -> int:
     _print_decisions(columns, output, as_json=request.json)
     if units := sum(columns["calibration_unit"]):
         console.say(
-            f"Warning: pairs with a sample identical to a calibration unit: {units:,}. The "
+            f"Warning: pairs with a sample identical to a calibration sample: {units:,}. The "
             "guarantee does not cover them, and at strict FARs even genuine ones are rejected. Do not enrol "
             "calibration identities."
         )
@@ -68,7 +69,7 @@ def _warn_of_idle_options(request: Verifying, verifier: Verifier) -> None:
     elif request.pairs.lower().endswith((".parquet", ".xlsx")):
         console.warn_of_idle(request, ["encoding"], "on this kind of table")
     if verifier.encoder and verifier.encoder.get("modality") != "text":
-        console.warn_of_idle(request, ["text_files"], "unless the verifier is one of texts")
+        console.warn_of_idle(request, ["text_files"], "unless the verifier compares texts")
 
 
 def _decide(verifier: Verifier, request: Verifying, output: Path | None) -> dict[str, list[Any]]:
@@ -132,7 +133,9 @@ def _print_decisions(columns: Mapping[str, list[Any]], output: Path | None, *, a
     rows = list(zip(*columns.values(), strict=True))
     if output:
         reports.write_table(output, pages.to_csv(list(columns), rows))
-        console.say(f"Accepted {columns['decision'].count('accept'):,} of {len(rows):,} pairs. Saved {output}.")
+        console.say(
+            f"Accepted {columns['decision'].count('accept'):,} of {counted(len(rows), 'pair')}. Saved {output}."
+        )
     if as_json:
         sys.stdout.writelines(json.dumps(dict(zip(columns, row, strict=True)), default=str) + "\n" for row in rows)
     elif not output:
@@ -140,7 +143,7 @@ def _print_decisions(columns: Mapping[str, list[Any]], output: Path | None, *, a
             [
                 probe,
                 reference,
-                decision + (" (calibration unit)" if unit else f" ({reason})" if reason else ""),
+                decision + (" (calibration sample)" if unit else f" ({reason})" if reason else ""),
                 rate_text(p_value),
                 str(load),
                 f"{score:.4f}",
@@ -177,7 +180,7 @@ def _read_samples(verifier: Verifier, request: Verifying) -> AskedPairs:
         raise ValueError("The probe or the reference is empty.")
     if verifier.groups and not request.groups:
         raise ValueError(
-            "This verifier was calibrated for each group. Give the probe's and the reference's as `groups`."
+            "This verifier was calibrated for each group. Give the probe's group and the reference's as `groups`."
         )
     groups = request.groups if verifier.groups else None
     return AskedPairs([[name] for name in samples], [[name] for name in groups or ()], {}, Path())
@@ -190,7 +193,9 @@ def _read_table(verifier: Verifier, request: Verifying) -> AskedPairs:
     more = (f"{reference}_{index}" for index in range(2, (verifier.template_size or 1) + 1))
     own = list(map(table.require, (probe, reference, *more)))
     if len(set(own)) < len(own):
-        raise ValueError(f"`pair_columns` names {own[0]} twice, so each sample would meet itself. Name two columns.")
+        raise ValueError(
+            f"`pair_columns` names {own[0]} twice, so each sample would be compared with itself. Name two columns."
+        )
     groups = []
     if verifier.groups and request.groups:
         groups = [[name] * len(table.places) for name in request.groups]

@@ -41,3 +41,9 @@ def say(message: str) -> None:
 def progress(label: str, total: int) -> AbstractContextManager[Advance]:
     """Return a context manager whose value is the function that advances a progress bar of `total` steps."""
     return _listener.get().progress(label, total)
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a number and its noun for a message, such as "1 pair" or "2,000 identities"."""
+    plural = f"{noun[:-1]}ies" if noun.endswith("ty") else f"{noun}s"
+    return f"{count:,} {noun if count == 1 else plural}"

@@ -55,10 +55,10 @@ def _path(name: str, value: Any) -> str:
 class Choices(Options):
     """How to read a source. Free of heavy imports, so that the command line can build it at once."""
 
-    modality: str | None = option(None, "what to embed, where the data leaves doubt", choices=options.MODALITIES)
+    modality: str | None = option(None, "what to embed, if the data holds several kinds", choices=options.MODALITIES)
     identity_depth: int = option(1, "how many levels of folders make an identity", integer_check(1))
     session_depth: int | None = option(None, "how many levels of folders make a session", integer_check(1))
-    identity_column: str = option("identity", "of a table or Hub data set")
+    identity_column: str = option("identity", "the column of identities in a table or Hub data set")
     input_column: Sequence[str] | None = option(
         None, "the column of paths, texts, images or clips, or several of texts to join", _names, metavar="NAME"
     )
@@ -69,7 +69,10 @@ class Choices(Options):
     references: str | None = option(None, "a table of references; the data is then a table of probes", _path)
     matches: str | None = option(None, "a table of the ids of probes and references that match", _path)
     match_columns: Sequence[str] | None = option(
-        None, "of that table: the probes' ids, the references' ids, and perhaps a label", _names, metavar="NAME"
+        None,
+        "the columns of --matches: the probes' ids, the references' ids, and perhaps a label",
+        _names,
+        metavar="NAME",
     )
     id_column: Sequence[str] = option(
         ("id",), "the ids that matches refer to: one name, or the probes' and the references'", _names, metavar="NAME"
@@ -77,11 +80,11 @@ class Choices(Options):
     pair_columns: Sequence[str] | None = option(
         None, "read labelled pairs: one sample, the other, the label", nargs=3, metavar="NAME"
     )
-    encoding: str = option("utf-8-sig", "of a CSV, TSV or JSON Lines file")
-    reference_encoding: str | None = option(None, "of the table of references, if it differs")
-    data_config: str | None = option(None, "of a Hub data set")
-    data_split: str | None = option(None, "of a Hub data set")
-    data_revision: str | None = option(None, "of a Hub data set or benchmark")
+    encoding: str = option("utf-8-sig", "the text encoding of a CSV, TSV or JSON Lines file")
+    reference_encoding: str | None = option(None, "the text encoding of the table of references, if it differs")
+    data_config: str | None = option(None, "the configuration of a Hub data set")
+    data_split: str | None = option(None, "the split of a Hub data set")
+    data_revision: str | None = option(None, "the branch, tag or commit of a Hub data set or benchmark")
     pool: str | None = option(None, "use one pool of a benchmark, not both", choices=("calibration", "test"))
     archive: str | None = option(None, "a folder with a benchmark's official archive unpacked")
     paper_identities: bool = switch("use the paper's In-shop identities")
@@ -89,7 +92,7 @@ class Choices(Options):
     ignore_identities: Sequence[str] | None = option(None, "labels to leave out, such as -1", metavar="LABEL")
     max_identities: int | None = option(None, "keep this many identities, for a quick look", integer_check(1))
     max_per_identity: int | None = option(None, "keep this many samples of each, on each side", integer_check(1))
-    seed: int = option(0, "of every random choice")
+    seed: int = option(0, "the seed of every random choice")
 
     def __post_init__(self) -> None:
         super().__post_init__()

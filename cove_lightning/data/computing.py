@@ -76,7 +76,7 @@ def _tell_of_unreadable(source: Source, reasons: dict[int, str], skip: bool, cac
     told = table_files.summary(f"Empty or unreadable samples in {source.name}", lines, cache)
     if not skip:
         kept = " Finished embeddings are kept." if cache else ""
-        raise ValueError(f"{told}\nMend or remove these, or set `skip_unreadable=True`.{kept}")
+        raise ValueError(f"{told}\nFix or remove these, or set `skip_unreadable=True`.{kept}")
     for line in told.splitlines():
         feedback.say(f"Skipped. {line}")
 

@@ -35,7 +35,7 @@ _REASONS = {
     "loose_files": "Files outside any identity's folder were left out: {}.",
     "unknown_suffix": "Files with no known suffix were left out: {}. Give samples the suffix of their format.",
     "other_modality": "Files of another kind were left out: {}. To read that kind, give `modality`.",
-    "not_utf8_names": "Files whose path is not UTF-8 were left out: {}. Rename them to have them read.",
+    "not_utf8_names": "Files whose path is not UTF-8 were left out: {}. Rename them.",
     "not_files": "Pipes, sockets, devices and loops of links were left out: {}.",
     "hidden": "Hidden files and folders were left out: {}.",
     "system_folders": "Folders of thumbnails, snapshots or deleted files were left out: {}.",

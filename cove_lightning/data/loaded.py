@@ -164,7 +164,7 @@ def load_embeddings(
 def require_npz(path: str | os.PathLike[str]) -> Path:
     """The path of a file of embeddings that can be written and read again, and replaces no file of the user's."""
     if Path(path).suffix.lower() != ".npz":
-        raise ValueError(f"The file of embeddings must end in .npz, or nothing would read it. Found {path}.")
+        raise ValueError(f"The file of embeddings must end in .npz, or it could not be read back. Found {path}.")
     path = Path(path).expanduser()
     files.require_file(path)
     if path.is_file() and path.stat().st_size and not npz.is_ours(path):

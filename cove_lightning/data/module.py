@@ -69,7 +69,7 @@ class IdentityDataModule(LightningDataModule):
     def train_dataloader(self) -> DataLoader:
         """Return a shuffled loader of `train`."""
         if self._given["train"] is None:
-            raise ValueError("Fitting needs data of its own identities: give it as `train`.")
+            raise ValueError("Fitting needs training data, of other identities than `data`. Give it as `train`.")
         return self._loader(self._given["train"], "train")
 
     def val_dataloader(self) -> Any:

@@ -153,6 +153,6 @@ def with_copies_counted_once(source: Source, contents: Sequence[Hashable]) -> So
         return source
     feedback.say(
         f"Samples of {source.name} that are copies of another of their identity: {count:,}. An evaluation or a "
-        "verifier counts each content once."
+        "verifier counts each set of copies once."
     )
     return replace(source, counted_ids=counted, description=source.description | {"copies": count})

@@ -60,6 +60,8 @@ def _split_saved(saved: Mapping[str, Any], shares: Mapping[str, float], identiti
             )
         identities = saved[key]
     if "trials" in saved:
-        raise ValueError("A trial list names rows of the whole. Read the embeddings without `trials` to cut them.")
+        raise ValueError(
+            "A trial list refers to rows of the whole set. To split the embeddings, read them without `trials`."
+        )
     labels = as_labels(identities, "identities", len(saved["embeddings"]))
     return {name: select_rows(saved, rows) for name, rows in roles.rows_by_role(labels, shares, seed).items()}

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from cove_lightning.core import options
+from cove_lightning.core.feedback import counted
 from cove_lightning.core.intake import build_population
 from cove_lightning.core.population import Population
 from cove_lightning.core.rows import has_identities, require_same_width
@@ -40,7 +41,9 @@ class Cohort:
         if cohort is None:
             return None
         if isinstance(cohort, float):
-            raise ValueError(f"Here `cohort` must be samples of other identities, and not a share. Found {cohort!r}.")
+            raise ValueError(
+                f"Here `cohort` must be samples of other identities, not a fraction of them. Found {cohort!r}."
+            )
         rows = rows_of_pool("cohort", cohort, needs_identities=False)
         found = cls.from_population(build_population({"cohort": rows}, seed).population)
         return found if has_identities(cohort) else found and replace(found, identities=frozenset())
@@ -78,14 +81,14 @@ class Cohort:
         """Refuse to enrol, or to calibrate a gallery on, an identity of this cohort."""
         if self.identities is None:
             warn(
-                "This gallery was saved without the names of its cohort, so it cannot check that you enrol none of "
-                "them, which would void the guarantee. Build it again to have that checked.",
+                "This gallery was saved without the names of its cohort, so it cannot check for them. Enrolling one "
+                "would void the guarantee. Build it again to have that checked.",
                 GuaranteeWarning,
             )
         elif shared := self.identities.intersection(identities):
             raise ValueError(
-                f"The cohort shares {len(shared):,} identities with the gallery or its calibration, such as "
-                f"{min(shared)!r}. The guarantee needs them disjoint."
+                f"The cohort shares {counted(len(shared), 'identity')} with the gallery or its calibration, such as "
+                f"{min(shared)!r}. The guarantee needs other identities in the cohort."
             )
 
 
@@ -93,9 +96,9 @@ def require_other_rows(cohort: Tensor, scored: Tensor, name: str, describe: Call
     """Refuse a cohort that holds any quantised row of the argument `name`, whatever its label."""
     if len(shared := np.flatnonzero(exact.are_among(scored, cohort))):
         raise ValueError(
-            f"{len(shared):,} rows of {name} are in the cohort too, such as row {describe(int(shared[0]))}. That voids "
-            "the guarantee, and can multiply the false accepts many times. Take the cohort from other identities, or "
-            "leave these rows out of one of the two."
+            f"The cohort also holds {counted(len(shared), 'row')} of {name}, such as row {describe(int(shared[0]))}. "
+            "That voids the guarantee, and can multiply the false accepts many times. Take the cohort from other "
+            "identities, or leave these rows out of one of the two."
         )
 
 

@@ -98,8 +98,8 @@ class Deployed:
         loaded._note_version(source, manifest.sha256)
         if loaded.overlap:
             warn(
-                f"By their labels, some identities of the {cls._format.noun} in {source} trained its encoder, "
-                "so its guarantee does not hold. Build it again with others.",
+                f"By their labels, identities of the {cls._format.noun} in {source} trained its encoder, "
+                "so its guarantee does not hold. Build it again with other identities.",
                 GuaranteeWarning,
             )
         return loaded
@@ -200,7 +200,7 @@ class Deployed:
         noun = self._format.noun
         proof = " If that encoder did make them, give the inputs with `encoder`, or what load_embeddings returns."
         return ValueError(
-            f"The {name} are unlike all the embeddings of this {noun}, as those of another encoder are, so its "
+            f"The {name} look like another encoder's: they are unlike all the embeddings of this {noun}, so its "
             f"guarantee cannot hold for them. Embed them with the encoder of this {noun} ({self._encoder_name}), or "
             f"calibrate again on embeddings like them.{proof if self.encoder else ''}"
         )

@@ -96,7 +96,7 @@ class Format(Generic[AnyManifest]):
             try:
                 safetensors.torch.save_file(stored, path, {_SEAL: _fields_hash(files.to_json(manifest))})
             except safetensors.SafetensorError as error:
-                raise OSError(f"Cannot draft the {self.noun} in the temporary folder {draft}: {error}") from None
+                raise OSError(f"Cannot prepare the {self.noun} in the temporary folder {draft}: {error}") from None
             units = path.read_bytes()
         manifest = replace(manifest, sha256=manifest.checksum(units))
         return {self._units_file(manifest): units, self.manifest_file: files.to_json(manifest)}
@@ -157,7 +157,7 @@ class Format(Generic[AnyManifest]):
         try:
             tensors = safetensors.torch.load(units)
         except safetensors.SafetensorError as error:
-            raise ValueError(f"The units of the {what} are not safetensors: {error}.") from None
+            raise ValueError(f"The embeddings of the {what} are not a safetensors file: {error}.") from None
         seal = json.loads(_split(units)[0]).get("__metadata__", {}).get(_SEAL)
         # Release 0.1.0 wrote format 1 with no seal.
         if (seal or manifest.format_version > 1) and seal != _fields_hash(written):
@@ -166,7 +166,7 @@ class Format(Generic[AnyManifest]):
                 "Restore that file, or calibrate again."
             )
         if self.required not in tensors or not _are_sound(tensors, manifest, tensors[self.required].shape[-1]):
-            raise ValueError(f"The {what} does not hold {self.required} units in the form that COVE writes.")
+            raise ValueError(f"The {what} does not hold {self.required} embeddings in the form that COVE writes.")
         return manifest, tensors
 
     def _units_file(self, manifest: Manifest) -> str:

@@ -51,9 +51,10 @@ def warn_if_unsteady(pairs: int, remedy: str) -> None:
     """Warn that a threshold rests on few `pairs`, if it does."""
     if pairs < STEADY_PAIRS:
         warn(
-            f"This threshold rests on {f'only {pairs} calibration pairs' if pairs > 1 else 'a single calibration pair'}"
-            ". It keeps its promise, but another seed or calibration set could give it several times the false "
-            f"accepts, or a fraction of the true matches. {remedy}"
+            "This threshold depends on "
+            f"{f'only {pairs} calibration pairs' if pairs > 1 else 'a single calibration pair'}. It keeps its promise, "
+            "but another seed or calibration set could give it several times the false accepts, or a fraction of the "
+            f"true matches. {remedy}"
         )
 
 
@@ -61,7 +62,7 @@ def cosine_threshold(calibration: Units, guarantee: Guarantee) -> float:
     """The cosine above which accepting a pair keeps a guarantee."""
     if calibration.score.whitening:
         raise ValueError(
-            "No cosine threshold stands for the whitened score: on embeddings that are not whitened it would accept "
+            "No cosine threshold can replace the whitened score: on embeddings that are not whitened it would accept "
             'most impostors. Decide with the verifier itself, or calibrate with `score="cosine"`.'
         )
     shape = calibration.shape
@@ -73,8 +74,8 @@ def cosine_threshold(calibration: Units, guarantee: Guarantee) -> float:
             f"verifier has {shape.size:,}. COVE itself needs {Cove(guarantee).identities_needed(shape.two_sided):,}."
         )
     steady = identities_needed(guarantee, shape.two_sided, STEADY_PAIRS)
-    remedy = f"{steady:,} calibration identities would steady it, or a higher `far`."
-    warn_if_unsteady(order.place, f"{remedy} The verifier's own decisions rest on all its pairs.")
+    remedy = f"{steady:,} calibration identities or a higher `far` would make it stable."
+    warn_if_unsteady(order.place, f"{remedy} The verifier's own decisions use all its calibration pairs.")
     units = Score().units(calibration.vectors, calibration.is_reference)
     if order.among_all:
         raw = CalibrationSet(units).kth(order.place)

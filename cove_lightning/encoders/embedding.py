@@ -17,6 +17,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch.utils.data import DataLoader, Dataset
 
 from cove_lightning.core import feedback, processes
+from cove_lightning.core.feedback import counted
 from cove_lightning.core.launch import is_first_rank
 from cove_lightning.encoders.cache import EmbeddingCache
 from cove_lightning.encoders.encoder import Encoder
@@ -175,7 +176,7 @@ def fill_cache(
     ]
     batches = [batch for batch in batches if batch]
     missing = sum(map(len, batches))
-    feedback.say(f"Embedding {missing:,} distinct samples; {len(rows) - missing:,} are in the cache.")
+    feedback.say(f"Embedding {counted(missing, 'distinct sample')}; {len(rows) - missing:,} in the cache already.")
     if not rows or (not batches and machine.num_nodes == 1):
         return {}
     if machine.add_to_cache and is_first_rank():

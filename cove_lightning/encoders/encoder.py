@@ -323,7 +323,7 @@ def _take_up_decoding(encoder: Encoder, decoding: int) -> None:
         )
     if decoding != encoder._decoding:
         advice = (
-            f"{_FAULTS_OF_DECODING_1[encoder.modality]} Calibrate again with a newly loaded encoder to mend that."
+            f"{_FAULTS_OF_DECODING_1[encoder.modality]} To correct that, calibrate again with a newly loaded encoder."
             if decoding < newest
             else "Load a separate encoder for each verifier."
         )

@@ -221,7 +221,7 @@ def _published(request: Request, checkpoint: Path | None) -> Encoder:
             raise ValueError("An ONNX file holds its own weights. Leave `checkpoint` out.")
         encoder = Encoder(onnx_models.load(request, request.onnx_file))
     else:
-        request.refuse_options("preprocessing", because="has its own, and only an ONNX file does not")
+        request.refuse_options("preprocessing", because="has its own preprocessing. Only an ONNX file needs it stated")
         request = _with_saved_options(request)
         if request.keeps_whole_image:
             request.refuse_options("crop", because="is given whole images when `image_size` has a height and a width")
@@ -233,8 +233,8 @@ def _published(request: Request, checkpoint: Path | None) -> Encoder:
             encoder(steps.collate([steps.transform(Image.new("RGB", (64, 64)))]))
     if OPTIONS_FILE in request.repository.unknown:
         request.warnings.append(
-            f"Which files {request.location} has cannot be told offline, so those in the cache are taken for all. "
-            "Load it once with a connection to check that."
+            f"The files of {request.location} cannot be listed offline, so the cached files are assumed to be "
+            "complete. Load it once with a connection to check that."
         )
     encoder._origin = request.origin
     for message in dict.fromkeys(request.warnings):

@@ -17,10 +17,10 @@ class Machine(Options):
     batch_size: int | None = option(
         None, "samples embedded at once (default: 32 on a CUDA GPU, else 16)", integer_check(1)
     )
-    accelerator: str = option("auto", "Lightning's: cpu, gpu, mps or auto")
+    accelerator: str = option("auto", "Lightning's accelerator: cpu, gpu, mps or auto")
     devices: int | str = option("1", "a number of GPUs or CPU processes, a list such as 0,2, or auto")
     num_nodes: int = option(1, "machines that take part", integer_check(1))
-    strategy: str = option("auto", "Lightning's", choices=("auto", "ddp"))
+    strategy: str = option("auto", "Lightning's strategy", choices=("auto", "ddp"))
     num_workers: int | None = option(
         None,
         "decoding processes for each device (default: spare cores, 8 at most; 0 on macOS and Windows)",

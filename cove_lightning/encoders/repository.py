@@ -79,7 +79,7 @@ class Repository:
                 return None
             raise ValueError(
                 f"{name} of {self.location} is not in the cache and could not be fetched, and the model could embed "
-                "otherwise without it. Load it once with a connection; for a private model, run `hf auth login`."
+                "differently without it. Load it once with a connection; for a private model, run `hf auth login`."
             ) from error
         self.commit = self.commit or path.parents[name.count("/")].name
         return path

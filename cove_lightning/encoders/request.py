@@ -26,7 +26,7 @@ class Request(EncoderOptions):
         timm_name: Set where timm's own registry describes the model, and the repository only holds its weights.
         adapter: The repository of a PEFT adapter for this model, whose tokenizer or processor goes before its own.
         recorded: The description that the model is restored from, if it is.
-        loading_1_record: A description with loading 1. The model is then built as release 0.1 built it, faults included.
+        loading_1_record: `recorded`, if it has loading 1. The model is then built as release 0.1 did, faults included.
         saved_size: The `image_size` with which an encoder was saved to these files.
         faults: What loading 1 gets wrong for this model.
         warnings: What to tell the caller once the model is loaded.
@@ -85,8 +85,8 @@ class Request(EncoderOptions):
         asked = self.height_and_width
         if asked and asked != (height, width) and (height != width or asked[0] * asked[1] == height * width):
             raise ValueError(
-                f"The positions of {self.location} were learnt for {height} by {width} pixels, and cannot be fitted to "
-                f"{asked[0]} by {asked[1]}. Choose another size, such as `image_size=({height}, {width})`."
+                f"The position embeddings of {self.location} were learnt for {height} by {width} pixels, and cannot be "
+                f"fitted to {asked[0]} by {asked[1]}. Choose another size, such as `image_size=({height}, {width})`."
             )
 
     def applies_correction(self, fault: str) -> bool:

@@ -50,7 +50,7 @@ def reader(
         if doubt and must_be_latest and revision is None:
             raise ValueError(
                 f"The cached {name} of {repo_id} may be out of date: {doubt}. It could accept someone whom the latest "
-                "one rejects. Try again later or, to use it all the same, set HF_HUB_OFFLINE=1 or give a revision."
+                "one rejects. Try again later or, to use it anyway, set HF_HUB_OFFLINE=1 or give a revision."
             )
         if doubt:
             warn(f"{prefix}{name} of {repo_id} is read from the cache, and may be out of date: {doubt}.")

@@ -70,7 +70,7 @@ class Overlap:
                 f"By their labels, none of these {self.checked:,} identities trained the encoder in a recorded run."
             )
         if self.validated:
-            return f"{answer} Of these identities, {self.validated:,} picked its checkpoint in validation."
+            return f"{answer} Of these identities, {self.validated:,} were used to pick its checkpoint."
         return answer
 
 

@@ -57,7 +57,7 @@ def _tell_of_copy(copy: Iterable[str], folder: object) -> None:
     for name in copy:
         warn(
             f"The earlier result in {folder} had no list of its files, so changes to them could not be seen. They are "
-            f"kept in {name} there. Delete that if none was yours."
+            f"kept in {name} there. Delete that file if you had changed none of them."
         )
 
 

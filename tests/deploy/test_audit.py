@@ -145,7 +145,7 @@ def test_calibration_identities_are_left_out_under_any_layout_and_seed(layout, r
         with pytest.raises(ValueError, match="recognised only by name"):
             verifier.audit(**given(slice(None)), identities=identities + renamed)
         return
-    with pytest.warns(UserWarning, match="^60 identities .* left out"):
+    with pytest.warns(UserWarning, match="leaves out 60 identities"):
         audit = verifier.audit(**given(slice(None)), identities=identities + renamed)
     assert (audit.identities, audit.tar, audit.measured_far) == pytest.approx((40, alone.tar, alone.measured_far))
 
@@ -153,7 +153,7 @@ def test_calibration_identities_are_left_out_under_any_layout_and_seed(layout, r
 def test_other_samples_of_calibration_identities_are_known_by_name_unless_names_agree_by_chance(hub):
     embeddings, identities = hub_model(num_identities=300, samples_per_identity=2)
     verifier = Verifier.from_samples(embeddings[:400:2], identities[:400:2], far=0.01)
-    with pytest.warns(UserWarning, match="^3 identities"):
+    with pytest.warns(UserWarning, match="leaves out 3 identities"):
         assert verifier.audit(embeddings[395::2], identities[395::2]).identities == 100
     assert verifier.audit(embeddings[400:], identities[400:] - 200).identities == 100
     assert json.loads(verifier.push_to_hub("me/verifier", dry_run=True).files["verifier.json"])["label_hashes"] == []
@@ -177,7 +177,7 @@ def test_a_few_namesakes_and_those_of_the_cohort_are_left_out_however_weak_the_e
     verifier = Verifier.from_samples(
         rows[:200], range(200), far=0.1, score="csls", cohort=(rows[200:220], range(-40, -20))
     )
-    with pytest.warns(UserWarning, match="^3 identities"):
+    with pytest.warns(UserWarning, match="leaves out 3 identities"):
         assert verifier.audit(rows[297:], [-30, *range(198, 300)]).identities == 100
 
 

@@ -13,6 +13,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from cove_lightning.core import options
+from cove_lightning.core.feedback import counted
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import hub_datasets, schema
 from cove_lightning.data.benchmarks import archives, catalogue
@@ -172,7 +173,7 @@ def _check(
         for each in (True, False)
     ]
     if shared := pools[0] & pools[1]:
-        raise ValueError(f"The pools of {name} share {len(shared):,} identities, such as {min(shared)}.")
+        raise ValueError(f"The pools of {name} share {counted(len(shared), 'identity')}, such as {min(shared)}.")
     expected = {"rows": benchmark.rows, "identities": benchmark.identities, "calibration rows": benchmark.pool_rows}
     if choices.paper_identities:
         expected["identities"] = catalogue.INSHOP_PAPER_IDENTITIES

@@ -19,7 +19,7 @@ def read_vectors(path: Path, encoding: str) -> tuple[list[str], np.ndarray]:
     try:
         import kaldi_native_io
     except ImportError:
-        raise ValueError(f'Reading {path} takes a Kaldi library: pip install "cove-lightning[kaldi]".') from None
+        raise ValueError(f'Reading {path} needs a Kaldi library: pip install "cove-lightning[kaldi]".') from None
     if path.suffix.lower() == ".ark":
         vectors = _archive(kaldi_native_io, path)
     else:
@@ -112,7 +112,7 @@ def _as_vector(values: np.ndarray, path: Path, key: str) -> np.ndarray:
     """A copy of an utterance's vector, which may be stored as a matrix of one row."""
     if values.ndim == 2 and len(values) != 1:
         raise ValueError(
-            f"{path} holds a matrix of {len(values):,} rows for {key!r}, as features of frames are. Give one vector "
-            "for each utterance."
+            f"{path} holds a matrix of {len(values):,} rows for {key!r}, which looks like frame features. Give one "
+            "vector for each utterance."
         )
     return np.array(values).reshape(-1)

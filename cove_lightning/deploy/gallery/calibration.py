@@ -68,7 +68,7 @@ def probes_in(calibration: Any) -> Rows:
         return rows
     require_known_sides(rows.sides, "calibration")
     if PROBE not in rows.sides:
-        raise ValueError("`calibration` holds only references. Give samples that are captured like probes.")
+        raise ValueError("`calibration` holds only references. Give samples that are captured like future probes.")
     return rows[[row for row, side in enumerate(rows.sides) if side == PROBE]]
 
 
@@ -125,4 +125,4 @@ def shortfall(rule: SearchRule, size: int) -> str:
     )
     if isinstance(rule, Strangers):
         return f"{text} Give more as `calibration`, or raise `fpir`."
-    return f"{text} {Strangers(rule.fpir).identities_needed():,} strangers as `calibration` would do too."
+    return f"{text} {Strangers(rule.fpir).identities_needed():,} strangers as `calibration` would also be enough."

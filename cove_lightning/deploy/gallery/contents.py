@@ -116,11 +116,12 @@ class Contents:
         room = base // BASE_PER_SEARCHED
         if names and len(searched) > room and self._is_exposed_to_searches:
             raise ValueError(
-                f"This gallery calibrates on its own identities, so it takes new ones up to a tenth of its base of "
-                f"{base:,}. That leaves room for {max(room - len(self.searched), 0):,}, and these are {len(names):,}. "
-                "Enrolling only probes that found no match hides close pairs, and can multiply the FPIR. If no search "
-                "decided who is enrolled, set `unsearched=True`. Otherwise build the gallery again with strangers as "
-                "`calibration`, and it takes any number."
+                "This gallery calibrates on its own identities, so it takes new ones up to a tenth of its base of "
+                f"{base:,} (the identities that no search picked). That leaves room for "
+                f"{max(room - len(self.searched), 0):,}, and you are adding {len(names):,}. Enrolling only probes that "
+                "found no match hides close pairs, and can multiply the FPIR. If no search decided who is enrolled, "
+                "set `unsearched=True`. Otherwise build the gallery again with strangers as `calibration`, and it "
+                "takes any number."
             )
         return replace(self, searched=searched)
 
@@ -130,8 +131,9 @@ class Contents:
         if self._is_exposed_to_searches and len(self.searched) * LEAST_BASE_PER_SEARCHED > base:
             raise ValueError(
                 f"This gallery calibrates on its own identities, and a search may have picked {len(self.searched):,} "
-                f"of them beside a base of {base:,}. That hides close pairs, so its FPIR does not hold. Build it again "
-                "with strangers as `calibration`, or with all its identities at once if no search picked them."
+                f"of them, against {base:,} that no search picked. That hides close pairs, so its FPIR does not hold. "
+                "Build it again with strangers as `calibration`, or with all its identities at once if no search "
+                "picked them."
             )
 
     def without(self, keys: np.ndarray) -> "Contents":

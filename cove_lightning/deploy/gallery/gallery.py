@@ -103,7 +103,7 @@ class Gallery(Deployed):
         self._configure(rows.vectors, fpir, confidence, score, Cohort.from_argument(cohort, seed), cohort_top_k)
         calibrating.require_strangers(self.confidence, given.identities if given else (), rows.identities)
         if given is None and self._score.cohort_is_reference is not None:
-            raise ValueError("The cohort has two sides, so probes are unlike the gallery. Give some as `calibration`.")
+            raise ValueError("The cohort has two sides, so `calibration` is needed. Give it probes.")
         arguments.require_sides(self.encoder, given is not None, "For a gallery, give probes as `calibration`.")
         like = self._units(rows.vectors[:0], enrolled=True)
         self._contents = Contents.empty(like, None, self.fpir, None, seed)
@@ -227,13 +227,13 @@ class Gallery(Deployed):
             ValueError: If the FPIR is unreachable, or the score is not the cosine.
         """
         if needs_cohort(self.score):
-            raise ValueError(f'No cosine threshold stands for the {self.score} score. Enrol with `score="cosine"`.')
+            raise ValueError(f'No cosine threshold can replace the {self.score} score. Enrol with `score="cosine"`.')
         self._contents.require_sound()
         calibrated = self._contents.calibrated
         if calibrated.shortfall:
             raise ValueError(calibrated.shortfall)
         steady = calibrated.rule.identities_needed(threshold.STEADY_PAIRS)
-        remedy = f"{steady:,} {calibrated.rule.calibrates_on} would steady it, or a higher `fpir`."
+        remedy = f"{steady:,} {calibrated.rule.calibrates_on} or a higher `fpir` would make it stable."
         threshold.warn_if_unsteady(calibrated.depth, remedy)
         return threshold.as_cosine(calibrated.threshold, self.width)
 
@@ -375,7 +375,7 @@ class Gallery(Deployed):
         return partial(self._versions.require_in_repository, repo_id) if repo_id in self._versions.by_place else None
 
     def _footprint(self, contents: Contents) -> footprint.Footprint:
-        """Return the test for another encoder. To keep `add` cheap, it is remade only when the size doubles or halves."""
+        """Return the test for another encoder. It is remade only if the size doubles or halves, so `add` is cheap."""
         size = len(contents.enrolled.keys).bit_length()
         if (found := self._footprint_by_size.get(size)) is None:
             found = footprint.Footprint(contents.one_of_each(footprint.KNOWN_UNITS))
@@ -455,7 +455,10 @@ class Gallery(Deployed):
             if not unsearched and before.calibrated.depth:  # while nothing is matched, a search picks nobody
                 after = after.with_searched([rows.identities[row] for row in firsts[~before.enrolled.has(keys)]])
             if self.confidence is not None and len(before.calibrated.samples) and not len(after.calibrated.samples):
-                warn(f"{after.calibrated.shortfall} This has enrolled the last of its strangers.", GuaranteeWarning)
+                warn(
+                    f"{after.calibrated.shortfall} All its strangers are now enrolled.",
+                    GuaranteeWarning,
+                )
             self._change_to(after)
 
     def _change_to(self, contents: Contents) -> None:

@@ -128,7 +128,7 @@ class VersionsSeen:
         if place in self.by_place and present != self.by_place[place]:
             raise ValueError(
                 f"The gallery in {folder} was changed since this one was loaded or saved, and saving would undo that. "
-                f"{_REDO}, best inside `Gallery.editing`, which makes other processes wait."
+                f"{_REDO}, preferably inside `Gallery.editing`, which makes other processes wait."
             )
         if present not in list(self.by_place.values()):  # the folder may be a copy of one that is known
             raise ValueError(

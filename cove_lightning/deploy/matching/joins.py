@@ -84,8 +84,8 @@ def require_few_copies(copies: np.ndarray, rows: np.ndarray) -> None:
     if (pairs := int((copies * (copies - 1) // 2).sum())) > options.MAX_PROPOSALS:
         raise ValueError(
             f"Rows with equal embeddings make {pairs:,} pairs, and a matching proposes {options.MAX_PROPOSALS:,} at "
-            f"most. The commonest stands {copies.max():,} times, first as usable row {rows[copies.argmax()]}. Keep one "
-            "of each set of equal rows, or compare columns that tell them apart."
+            f"most. The most common one occurs {copies.max():,} times, first at usable row {rows[copies.argmax()]}. "
+            "Keep one of each set of equal rows, or compare columns that tell them apart."
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from cove_lightning.core import hashing, options
+from cove_lightning.core.feedback import counted
 from cove_lightning.core.rows import PROBE, REFERENCE
 from cove_lightning.core.rules.discovery import DiscoveryRule
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
@@ -240,8 +241,8 @@ def _checked(answers: Any, count: int) -> np.ndarray:
     # Text is refused, since "no" would count as true.
     if odd := [place for place, each in enumerate(given) if not (_is_number(each) and each in (0, 1))]:
         raise ValueError(
-            f"Each answer is True or False, but {len(odd):,} are not, such as number {odd[0]}: {given[odd[0]]!r:.40}. "
-            "Answer every pair, with False where you are unsure."
+            f"Each answer must be True or False. Found {counted(len(odd), 'other value')}, such as number {odd[0]}: "
+            f"{given[odd[0]]!r:.40}. Answer every pair, with False where you are unsure."
         )
     return np.array(list(map(bool, given)), dtype=bool)
 

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from cove_lightning.core import doubts, options
+from cove_lightning.core.feedback import counted
 from cove_lightning.core.rows import require_same_width
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
@@ -114,6 +115,9 @@ def _quantised(slices: Iterator[_Slice], name: str, count: int, left_out: dict[i
         example = f"such as row {row} ({left_out[row]})"
         if vectors is None or not usable:
             raise ValueError(f"None of the {count:,} {name} can be matched, {example}.")
-        warn(f"Of the {name}, {len(left_out):,} are never proposed, {example}. Rows count from 0.", InputWarning)
+        warn(
+            f"Of the {name}, {counted(len(left_out), 'row')} will never be proposed, {example}. Rows count from 0.",
+            InputWarning,
+        )
     assert vectors is not None
     return UsableRows(vectors[: len(usable)], np.array(usable), dict(sorted(left_out.items())))

@@ -5,13 +5,14 @@ import math
 import numpy as np
 
 from cove_lightning.core import options
+from cove_lightning.core.feedback import counted
 from cove_lightning.core.rules.discovery import DEFAULT_CONFIDENCE, DiscoveryRule
 from cove_lightning.core.scoring.scores import Whitened
 from cove_lightning.deploy.matching.commitment import Commitment
 
 # So many answers in a row are taken as a sign of what their neighbours would say.
 LEAST_RUN = 5
-_IN_LARGE_GROUPS = ' Whitening hides items that stand hundreds of times. For those, try `score="cosine"`.'
+_IN_LARGE_GROUPS = ' Whitening hides items that occur hundreds of times. For those, try `score="cosine"`.'
 _OTHER_PROPOSALS = "other columns, another encoder or `score`, or a higher `min_score`"
 
 
@@ -20,8 +21,8 @@ def summary_of(fixed: Commitment) -> list[str]:
     rule = fixed.rule
     sizes = np.bincount(fixed.groups_of(fixed.pairs))
     lines = [
-        f"Proposed {rule.proposals:,} pairs in {(sizes > 1).sum():,} groups, the largest of {sizes.max():,} rows, by "
-        f"the {fixed.score} score with a floor of {fixed.floor:.2f}.",
+        f"Proposed {counted(rule.proposals, 'pair')} in {counted(int((sizes > 1).sum()), 'group')}, the largest of "
+        f"{sizes.max():,} rows, by the {fixed.score} score with a minimum of {fixed.floor:.2f}.",
         _cap_of(fixed),
     ]
     if rule.reviewed == rule.proposals:
@@ -40,8 +41,8 @@ def shortfall_of(rule: DiscoveryRule) -> str:
     if rule.is_in_reach:
         return ""
     return (
-        f"{rule.reviewed:,} answers cannot reach an FDR of {rule.fdr:g}, so only reviewed pairs will be listed. Before "
-        f"anyone answers, set `review_size={rule.answers_needed()}` or more, or raise `fdr`."
+        f"{counted(rule.reviewed, 'answer')} cannot reach an FDR of {rule.fdr:g}, so only reviewed pairs will be "
+        f"listed. Before anyone answers, set `review_size={rule.answers_needed()}` or more, or raise `fdr`."
     )
 
 
@@ -71,8 +72,8 @@ def advice_of(fixed: Commitment, right: np.ndarray, cut: int) -> str:
     rule, in_order = fixed.rule, right[np.argsort(fixed.places)]
     if not rule.is_in_reach:
         return (
-            f"{rule.reviewed:,} answers cannot reach an FDR of {rule.fdr:g}, so only confirmed pairs are listed. Start "
-            f"a new job with `review_size={rule.answers_needed()}` or more, that proposes other pairs: "
+            f"{counted(rule.reviewed, 'answer')} cannot reach an FDR of {rule.fdr:g}, so only confirmed pairs are "
+            f"listed. Start a new job with `review_size={rule.answers_needed()}` or more, that proposes other pairs: "
             f"{_OTHER_PROPOSALS}."
         )
     if not rule.proposals:
@@ -85,7 +86,7 @@ def advice_of(fixed: Commitment, right: np.ndarray, cut: int) -> str:
         # A floor that is given also drops the mutual pairs under it, so the advised one must keep those.
         lower = min([fixed.next_score - 0.1, *(fixed.scores if fixed.rows[1:] else ())])
         return (
-            'The answers for the last proposals were all "same", so more matches may score under the floor of '
+            'The answers for the last proposals were all "same", so more matches may score under the minimum of '
             f"{fixed.floor:.2f}. To propose those, start a new job with a lower `min_score`, such as "
             f"{max(math.floor(100 * lower) / 100, -0.99):.2f}."
         ) + (_IN_LARGE_GROUPS if fixed.score == Whitened.name else "")
@@ -97,8 +98,8 @@ def nothing_proposed(fixed: Commitment) -> str:
     if not isinstance(fixed.next_score, float):
         return "Only one row can be matched, so it has no duplicates."
     return (
-        f"No pair reaches the floor of {fixed.floor:g}: the best scores {fixed.next_score:.3f}. If there should be "
-        "matches, give a `min_score` under that, or compare other columns."
+        f"No pair reaches the minimum score of {fixed.floor:g}: the best pair scores {fixed.next_score:.3f}. If there "
+        "should be matches, give a `min_score` under that, or compare other columns."
     )
 
 
@@ -130,6 +131,6 @@ def _cap_of(fixed: Commitment) -> str:
     if not fixed.capped_at:
         return ""
     return (
-        f"A matching proposes {options.MAX_PROPOSALS:,} pairs at most, so some groups of {fixed.capped_at:,} rows or "
-        "more stay in pieces. To join those, match one row of each piece in a new job."
+        f"A matching proposes {options.MAX_PROPOSALS:,} pairs at most, so groups of {fixed.capped_at:,} rows or more "
+        "may be left in pieces. To join those, match one row of each piece in a new job."
     )

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import betaincinv, ndtri, stdtrit
 
 from cove_lightning.core import trial_pairs
+from cove_lightning.core.feedback import counted
 from cove_lightning.core.population import Population
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring.scores import Units
@@ -82,12 +83,12 @@ class Audit:
             return ""
         cells = self.exceeded_cells
         where = ", ".join(map(str, cells[:NAMED_CELLS])) or "on such identities"
-        more = f", and in {len(cells) - NAMED_CELLS:,} more cells" if cells[NAMED_CELLS:] else ""
+        more = f", and for {counted(len(cells) - NAMED_CELLS, 'more group pair')}" if cells[NAMED_CELLS:] else ""
         found = f"This verifier's FAR is over {self.far:g} {where}{more}."
         if self.confidence is None:
             return (
-                f"{found} It keeps that FAR only on average over calibration sets, and 4 or 5 sets in 10 run over it "
-                "by chance. To keep it for the one set that you deploy, calibrate with `confidence=0.95`."
+                f"{found} It keeps that FAR only on average over calibration sets, and 4 or 5 sets in 10 exceed it by "
+                "chance. To keep it for the one set that you deploy, calibrate with `confidence=0.95`."
             )
         return (
             f"{found} At a confidence of {self.confidence:g} that is seldom chance: these identities may be unlike "
@@ -126,7 +127,7 @@ class _FalseAccepts:
         kept = population.count_by_run(units)
         self._present, self._names = kept > 0, cells.names
         if not identity_pairs(self._present):
-            raise ValueError("An audit needs two new identities that make an impostor trial.")
+            raise ValueError("An audit needs an impostor pair, so at least two new identities.")
         self._group = cells.places_of(population.groups or ()) if cells.groups else np.zeros(len(kept), dtype=np.int64)
         keys, weights = [np.empty(0, dtype=np.int64)], [np.empty(0)]
         groups = self._group[population.identity] if cells.groups else None

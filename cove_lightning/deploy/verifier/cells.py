@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cove_lightning.core.feedback import counted
 from cove_lightning.core.labels import as_labels, factorise
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring.calibration_set import CalibrationSet
@@ -102,7 +103,8 @@ class Cells:
         short = [pair for pair in pairs if not rule.budget(self.set_of(pair).shape)]
         if short:
             reasons = " ".join(self.reach(rule, pair).shortfall for pair in short[:LISTED_CELLS])
-            more = f" So it is in {len(short) - LISTED_CELLS:,} more cells." if short[LISTED_CELLS:] else ""
+            others = len(short) - LISTED_CELLS
+            more = f" It is unreachable for {counted(others, 'more group pair')}." if others > 0 else ""
             warn(f"{reasons}{more} Nothing is accepted{' there' if self.groups else ''}.", GuaranteeWarning)
 
     def _shortfall(self, far: float, needed: int, pair: GroupPair) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cove_lightning.core import hashing
+from cove_lightning.core.feedback import counted
 from cove_lightning.core.population import Population
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
@@ -48,8 +49,8 @@ def own_identities(
     found.update(named)
     if found:
         warn(
-            f"{len(found):,} identities have a sample that is a calibration unit, or are otherwise known from "
-            "calibration or the cohort, and were left out of the audit.",
+            f"The audit leaves out {counted(len(found), 'identity')} of calibration or the cohort, recognised by an "
+            "equal sample or by name.",
             InputWarning,
         )
     return {samples.names[identity] for identity in found}
@@ -75,9 +76,9 @@ def _known_by_name(samples: Population, units: Tensor, label_hashes: Sequence[st
         return shared
     if 2 * np.count_nonzero(10 * ranks <= len(units)) > len(ranks):  # a weak encoder still puts them near the top
         warn(
-            f"{len(shared):,} identities have the names of calibration identities, and resemble those more than chance "
-            "would have it. They are kept in the audit, since both sets may be numbered alike. If they are the same "
-            "identities, leave them out; if not, give them other names.",
+            f"{len(shared):,} identities have the names of calibration identities, and resemble them more than "
+            "expected by chance. They are kept in the audit, since both sets may be numbered alike. If they are the "
+            "same identities, leave them out; if not, give them other names.",
             InputWarning,
         )
     return []

@@ -419,8 +419,8 @@ class Verifier(Deployed):
         """
         if self.groups:
             raise ValueError(
-                "The shift test pools all groups, so it would flag a change in their shares, which this verifier "
-                "withstands. Use its audit."
+                "The shift test pools all groups, so it would flag a change in their sizes, which does not harm this "
+                "verifier. Use its audit."
             )
         self._check_origin(embeddings)
         population = self._pooled(self._samples(embeddings, seed, identities=identities, sides=sides))
@@ -443,7 +443,7 @@ class Verifier(Deployed):
         contents = VERIFIER.pack(*self._stored())
         if with_roles:
             if not self._samples_by_role:
-                raise ValueError("Only a verifier that `from_samples` has just made knows its roles.")
+                raise ValueError("`with_roles` needs a verifier made by `from_samples`, not a loaded one.")
             listed = {
                 (role, *sample)
                 for role, columns in self._samples_by_role.items()

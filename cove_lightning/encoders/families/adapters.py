@@ -11,6 +11,7 @@ from typing import Any
 import transformers
 from torch import nn
 
+from cove_lightning.core.feedback import counted
 from cove_lightning.encoders.backbone import Backbone, describe_tokenizer
 from cove_lightning.encoders.families import vetting
 from cove_lightning.encoders.repository import Repository
@@ -108,8 +109,8 @@ def _merge(request: Request, model: Any, folder: Path, *, full_names: bool) -> N
                 f"{request.location} is an adapter of the kind {kind}, which cannot be checked. {merge_it}"
             )
         raise ValueError(
-            f"The adapter {request.location} has no trained values for {len(lacking):,} weights, such as {lacking[0]}. "
-            "Check that its weights file belongs to its adapter_config.json."
+            f"The adapter {request.location} has no trained values for {counted(len(lacking), 'weight')}, such as "
+            f"{lacking[0]}. Check that its weights file belongs to its adapter_config.json."
         )
     wrapped.merge_and_unload()
     for name, each in model.named_parameters():
@@ -150,6 +151,6 @@ def _require_same_tokenizer(request: Request, backbone: Backbone) -> None:
         )
         if describe_tokenizer(own, 0)["tokenizer"] != backbone.recipe.preprocessing.get("tokenizer"):
             raise ValueError(
-                f"{path.name} in {request.location} is of another tokenizer than its base model's. Save the adapter "
-                "with sentence-transformers, which then keeps both."
+                f"{path.name} in {request.location} describes another tokenizer than its base model's. Save the "
+                "adapter with sentence-transformers, which then keeps both."
             )

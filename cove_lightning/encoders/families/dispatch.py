@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from cove_lightning.core.feedback import counted
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.families import vetting
 from cove_lightning.encoders.modes import PrivateRandomness
@@ -34,7 +35,7 @@ def _without_adapter(request: Request) -> Backbone:
     if not all(isinstance(module, dict) for module in modules):
         raise ValueError(f"modules.json in {request.location} is damaged. Save or download the model again.")
     if modules and (request.loading_1_record or {}).get("library") == "transformers":
-        request.applies_correction(f"The modules.json of {request.location}, which says how it pools, is passed over.")
+        request.applies_correction(f"The modules.json of {request.location}, which says how it pools, is ignored.")
     elif modules:
         vetting.fetch_settings(request, modules, is_text=True)
         return _without_random_weights(partial(_family("sentence_models").load, request, config), request)
@@ -73,9 +74,9 @@ def _transformers_model(request: Request, config: dict[str, Any], modules: list[
     if not offered and not (model_type and request.modality and request.pooling):
         known = ", ".join(dict.fromkeys(kind for family in families.values() for kind in family.POOLINGS))
         raise ValueError(
-            f"{request.location} has the model type {model_type}, whose right embedding is not known here. The known "
-            f"types are {known}. Give `modality` and `pooling` to choose an output yourself, or wrap your own module "
-            "in `Encoder`."
+            f"{request.location} has the model type {model_type}, whose embedding output is not known to COVE. The "
+            f"known types are {known}. Give `modality` and `pooling` to choose an output yourself, or wrap your own "
+            "module in `Encoder`."
         )
     modality = request.choose_modality(*offered or families)
     # A two-tower model has only its projection to give, whatever a modules.json would say.
@@ -114,9 +115,9 @@ def _without_random_weights(load: Callable[[], Backbone], request: Request) -> B
             random = differing_weights(backbone.model, load().model)
     if random:
         raise ValueError(
-            f"{request.location} has no trained values for {len(random)} weights, such as {random[0]}, so its "
-            "embeddings would be random. Check that its weights file belongs to its config, and that their names have "
-            "no prefix."
+            f"{request.location} has no trained values for {counted(len(random), 'weight')}, such as {random[0]}, so "
+            "its embeddings would be random. Check that its weights file belongs to its config, and that their names "
+            "have no prefix."
         )
     return backbone
 

@@ -15,6 +15,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
+from cove_lightning.core.feedback import counted
 from cove_lightning.encoders import checkpoints
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.encoder import Encoder
@@ -46,7 +47,8 @@ def load(name: str, checkpoint: Path | None) -> Encoder:
         checkpoints.load_into(modules, checkpoint)
     elif not torch.equal(state, torch.get_rng_state()) and (random := differing_weights(built, build())):
         raise ValueError(
-            f"{name} leaves {len(random):,} weights random, such as {random[0]}. Give the trained ones as `checkpoint`."
+            f"{name} leaves {counted(len(random), 'weight')} random, such as {random[0]}. Give the trained ones as "
+            "`checkpoint`."
         )
     # An edit that is too slight for the fingerprint must still not be served from the cache.
     with suppress(OSError, TypeError):

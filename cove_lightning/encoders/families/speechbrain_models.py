@@ -100,7 +100,7 @@ def _built(request: Request, text: str) -> dict[str, Any]:
         code := sorted(tag for tag in tags if tag and not _HARMLESS_TAG.fullmatch(tag))
     ):
         raise ValueError(
-            f"{_CONFIG} in {request.location} runs code of its choice, such as {code[0]}. Read it, then set "
+            f"{_CONFIG} in {request.location} can run arbitrary code, such as {code[0]}. Read it, then set "
             "`trust_remote_code=True`."
         )
     # Importing SpeechBrain would otherwise lower the precision of every matrix product in the process.

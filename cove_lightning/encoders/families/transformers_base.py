@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from cove_lightning.core.feedback import counted
 from cove_lightning.encoders.backbone import Backbone, Recipe
 from cove_lightning.encoders.families import vetting
 from cove_lightning.encoders.request import Request
@@ -59,7 +60,7 @@ def load_model(request: Request, pooling: str, known_types: Collection[str], kin
     own_classes = [name for name in config.get("auto_map") or () if name.startswith("AutoModel")]
     if own_classes and kind.__name__ not in own_classes:
         request.refuse(
-            f"The code of {request.location} defines {own_classes[0]} but no {kind.__name__}, so it is passed over.",
+            f"The code of {request.location} defines {own_classes[0]} but no {kind.__name__}, so that code is ignored.",
             "Build the model in a function, and name that as `encoder`.",
         )
     arguments |= {"revision": request.commit, "trust_remote_code": request.trust_remote_code}
@@ -77,8 +78,8 @@ def load_model(request: Request, pooling: str, known_types: Collection[str], kin
             random.append(key)
     if random:
         raise ValueError(
-            f"{request.location} has no trained values for {len(random)} weights, such as {random[0]}, so its "
-            f"{pooling} embeddings would be random. Choose another pooling or model."
+            f"{request.location} has no trained values for {counted(len(random), 'weight')}, such as {random[0]}, so "
+            f"its {pooling} embeddings would be random. Choose another pooling or model."
         )
     chosen = request.pooling is not None and config["model_type"] in known_types
     check_unused(request, model, loading["unexpected_keys"], chosen=chosen)

@@ -64,7 +64,7 @@ def require_trust(request: Request, folder: str = "") -> bool:
         return False
     if not request.trust_remote_code:
         request.refuse(
-            f"{request.location} has its own code, without which it may embed otherwise.",
+            f"{request.location} has its own code, without which it may embed differently.",
             "Read it, then set `trust_remote_code=True`.",
         )
     model_type = request.repository.settings(str(PurePosixPath(folder, "config.json"))).get("model_type")
