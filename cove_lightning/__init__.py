@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from cove_lightning.data.benchmarks.benchmark_pools import load_benchmark as load_benchmark
     from cove_lightning.data.loaded import Embeddings as Embeddings
     from cove_lightning.data.loaded import load_embeddings as load_embeddings
+    from cove_lightning.data.loaded import split_by_identity as split_by_identity
     from cove_lightning.data.module import IdentityDataModule as IdentityDataModule
     from cove_lightning.data.reading import load_data as load_data
-    from cove_lightning.data.splitting import split_by_identity as split_by_identity
     from cove_lightning.data.synthetic import hub_model as hub_model
     from cove_lightning.deploy.gallery.gallery import Gallery as Gallery
     from cove_lightning.deploy.gallery.results import Candidate as Candidate
@@ -63,7 +63,7 @@ _HOMES = {
     "load_embeddings": "data.loaded",
     "load_encoder": "encoders.loading",
     "plan": "evaluation.planning",
-    "split_by_identity": "data.splitting",
+    "split_by_identity": "data.loaded",
     "sweep": "evaluation.api",
     # The types that those return.
     "Audit": "deploy.verifier.auditing",

@@ -1,4 +1,4 @@
-"""`load_embeddings`, and the `Embeddings` that it returns."""
+"""`load_embeddings`, the `Embeddings` that it returns, and `split_by_identity`, which cuts those or any data set."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,13 +6,14 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from cove_lightning.core import doubts, provenance
+from cove_lightning.core import doubts, provenance, roles
+from cove_lightning.core.labels import as_labels
 from cove_lightning.core.rows import HEADERS, check_side
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.data import reading
 from cove_lightning.data.choices import Choices, Naming
-from cove_lightning.data.schema import modality_of
+from cove_lightning.data.schema import column, modality_of
 from cove_lightning.data.source import Source, take_rows
 from cove_lightning.encoders.machine import Machine
 from cove_lightning.storage import files, npz
@@ -174,7 +175,7 @@ def require_npz(path: str | os.PathLike[str]) -> Path:
     return path
 
 
-def select_rows(saved: Mapping[str, Any], rows: Sequence[int]) -> dict[str, Any]:
+def _select_rows(saved: Mapping[str, Any], rows: Sequence[int]) -> dict[str, Any]:
     """Select rows of embeddings and their labels. `Embeddings` keep their doubts and their encoder's description."""
     columns = {name: take_rows(each if hasattr(each, "ndim") else list(each), rows) for name, each in saved.items()}
     if not isinstance(saved, Embeddings):
@@ -191,3 +192,55 @@ def _with_columns(source: Source, columns: Mapping[str, Any]) -> Embeddings:
     saved.clear()
     saved.update(columns)
     return saved
+
+
+def split_by_identity(data: Any, shares: Mapping[str, float], *, identities: Any = "identity", seed: int = 0) -> Any:
+    """Cut a data set into parts that share no identity.
+
+    Args:
+        data: A `datasets.Dataset`, what `load_embeddings` returns, or anything with a length and indexing, such as a
+            torch data set.
+        shares: Each part's share of the identities, by name. They add up to 1.
+        identities: The name of the identity column, or an identity for each row.
+        seed: Picks the parts.
+
+    Returns:
+        A `datasets.DatasetDict` for a `datasets.Dataset`. For saved embeddings, a dict of parts in the form that
+        `load_embeddings` gives. Otherwise a dict of torch `Subset`s.
+
+    Example:
+        >>> parts = split_by_identity(range(8), {"train": 0.75, "validation": 0.25}, identities=[0, 1, 2, 3] * 2)
+        >>> len(parts["train"]), len(parts["validation"])
+        (6, 2)
+    """
+    if isinstance(data, Mapping) and "embeddings" in data:
+        return _split_saved(data, shares, identities, seed)
+    import datasets
+    from torch.utils.data import Subset
+
+    tabular = isinstance(data, datasets.Dataset)
+    if isinstance(identities, str) and not tabular:
+        raise ValueError(
+            f"{type(data).__name__} has no columns to name. Give an identity for each row as `identities`."
+        )
+    labels = column(data, identities) if isinstance(identities, str) else as_labels(identities, "identities", len(data))
+    rows = roles.rows_by_role(labels, shares, seed)
+    if tabular:
+        return datasets.DatasetDict({name: data.select(part) for name, part in rows.items()})
+    return {name: Subset(data, part) for name, part in rows.items()}
+
+
+def _split_saved(saved: Mapping[str, Any], shares: Mapping[str, float], identities: Any, seed: int) -> dict[str, Any]:
+    if isinstance(identities, str):
+        key = {header: name for name, header in HEADERS.items()}.get(identities, identities)
+        if key not in saved:
+            raise ValueError(
+                f"The embeddings have no {key}, only {', '.join(saved)}. Give an identity for each row as `identities`."
+            )
+        identities = saved[key]
+    if "trials" in saved:
+        raise ValueError(
+            "A trial list refers to rows of the whole set. To split the embeddings, read them without `trials`."
+        )
+    labels = as_labels(identities, "identities", len(saved["embeddings"]))
+    return {name: _select_rows(saved, rows) for name, rows in roles.rows_by_role(labels, shares, seed).items()}

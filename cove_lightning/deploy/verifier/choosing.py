@@ -17,7 +17,7 @@ from cove_lightning.core.scoring.scores import needs_cohort
 from cove_lightning.core.warning_classes import InputWarning, warn
 from cove_lightning.deploy.arguments import require_sides
 from cove_lightning.deploy.cohort import NO_COHORT, Cohort
-from cove_lightning.deploy.verifier import recognising
+from cove_lightning.deploy.verifier import auditing
 
 HELD_BACK = "held back"
 
@@ -108,9 +108,7 @@ def from_roles(
         population.names[each]
         for each in np.r_[owners, np.setdiff1d(calibrating, owners), population.identities_in_role("cohort")]
     ]
-    chosen = CalibrationUnits(
-        population.vectors_and_sides(units)[0], shape.probes, groups, recognising.hashes_of(names)
-    )
+    chosen = CalibrationUnits(population.vectors_and_sides(units)[0], shape.probes, groups, auditing.hashes_of(names))
     return chosen, Cohort.from_population(population)
 
 

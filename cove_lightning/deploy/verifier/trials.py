@@ -14,8 +14,8 @@ from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.calibration_set import CalibrationSet
 from cove_lightning.core.scoring.scores import Units, needs_cohort
+from cove_lightning.deploy.verifier.auditing import is_among
 from cove_lightning.deploy.verifier.cells import Cells
-from cove_lightning.deploy.verifier.recognising import is_among
 
 CHUNK_VALUES = 1 << 21
 DOUBTED_ALIKE = "an input is in doubt, and the two share one embedding"

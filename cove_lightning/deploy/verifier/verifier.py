@@ -22,7 +22,7 @@ from cove_lightning.deploy import arguments, saved_units, threshold
 from cove_lightning.deploy.cohort import Cohort, require_other_rows, score_with, tensors_of
 from cove_lightning.deploy.deployed import Deployed
 from cove_lightning.deploy.footprint import MANY_ROWS, Footprint
-from cove_lightning.deploy.verifier import auditing, choosing, recognising
+from cove_lightning.deploy.verifier import auditing, choosing
 from cove_lightning.deploy.verifier.cells import IDLE_GROUPS, Cells, Reach
 from cove_lightning.deploy.verifier.choosing import CalibrationUnits
 from cove_lightning.deploy.verifier.promise import VERIFIER, Promise, VerifierManifest, make_promise, rule_for_call
@@ -376,7 +376,7 @@ class Verifier(Deployed):
         if not is_checked and self._footprint.foreign_samples(samples.vectors, [self._calibration.vectors]):
             raise self._other_encoder_error("embeddings")
         own, cohort = self._calibration, self._cells.whole.units.score.cohort
-        known = recognising.own_identities(samples, own.vectors, cohort, own.label_hashes, self.template_size)
+        known = auditing.own_identities(samples, own.vectors, cohort, own.label_hashes, self.template_size)
         present = sorted(set(filter(None, samples.groups or ())))
         self._cells.warn_of_unreachable(chosen, [(name, name) for name in present] if self.groups else [None])
         population = self._pooled(samples)
