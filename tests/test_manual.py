@@ -63,7 +63,7 @@ def pages_to_run():
 
 
 @pytest.mark.parametrize(("page", "blocks"), pages_to_run())
-@pytest.mark.filterwarnings("ignore:The matches in .* may not be distinct", "ignore:This threshold rests on")
+@pytest.mark.filterwarnings("ignore:The matches in .* may not be distinct", "ignore:This threshold depends on")
 @pytest.mark.slow
 def test_the_examples_run(page, blocks, users_files, hub, capsys):
     from cove_lightning.cli.main import main

@@ -104,7 +104,7 @@ def test_a_verifier_and_a_gallery_refuse_those_that_trained_the_encoder(trained)
             with pytest.raises(ValueError, match=r"Of these 90 identities, 30 trained the encoder.*check_overlap"):
                 build(**{role: mixed})
         assert "none of these 30 identities" in str(Verifier.from_samples(fresh).overlap)
-        assert str(Verifier.from_samples(picking).overlap).endswith("30 picked its checkpoint in validation.")
+        assert str(Verifier.from_samples(picking).overlap).endswith("30 were used to pick its checkpoint.")
     assert Verifier.from_samples(mixed, check_overlap=False).overlap is None
     Gallery(mixed, check_overlap=False).add(mixed["embeddings"][:1], ["secret-train-0"])
     gallery = Gallery.from_pretrained(Gallery(fresh, fpir=0.2).save_pretrained("gallery"))
@@ -198,7 +198,7 @@ def test_the_commands_say_what_they_found_and_the_hub_gets_no_hash(trained, cove
         assert "--no-check-overlap" in refused
     cove("embed", "--data", "validation.csv", *TUNED)
     printed = " ".join(cove("enroll", "--data", "cove-embeddings.npz", "--fpir", 0.2).out.split())
-    assert "30 picked its checkpoint" in printed
+    assert "30 were used to pick its checkpoint" in printed
     cove("evaluate", "--data", "cove-embeddings.npz", "--draws", 3)
     report = Report.load("cove-output")
     assert (report.picked_checkpoint, report.checkpoint, report.warning_codes) == (True, "best.ckpt", [])

@@ -194,7 +194,7 @@ def test_verify_decides_a_table_and_flags_calibration_units(verify, tmp_path):
     own = "".join(f"../photos/item0/{index}.png;b/0.png\n" for index in range(3))
     (tmp_path / "new/pairs.csv").write_text(f"Probe;Reference;ID;score\n=1+1/0.png;=1+1/1.png;007;9\n{own}")
     assert (
-        "identical to a calibration unit" in verify("--pairs", "new/pairs.csv", "--output", "decided.csv", code=3).err
+        "identical to a calibration sample" in verify("--pairs", "new/pairs.csv", "--output", "decided.csv", code=3).err
     )
     first, *others = csv.DictReader(Path("decided.csv").read_text("utf-8-sig").splitlines())
     embeddings = load_encoder("model", image_size=32).embed(["new/=1+1/0.png", "new/=1+1/1.png"])
@@ -216,7 +216,7 @@ def test_verify_refuses_another_encoder_and_finds_a_moved_one(verify, tmp_path):
     verify(*pair, "--encoder", "moved")
 
 
-@pytest.mark.filterwarnings("ignore:This threshold rests on")
+@pytest.mark.filterwarnings("ignore:This threshold depends on")
 def test_a_fixed_threshold_or_the_identities_that_it_takes(verify):
     expected = Verifier.from_pretrained("cove-verifier").cosine_threshold(far=0.2)
     assert 0 <= float(verify("--threshold", "--far", 0.2).out) - expected < 1e-6

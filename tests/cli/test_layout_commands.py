@@ -21,8 +21,8 @@ def test_a_single_far_is_remembered_with_its_confidence(cove, photos, tmp_path):
     found = json.loads(cove(*VERIFY, *pair, "--json", code=int(not expected.accepted)).out)
     assert (found["p_value"], bool(found["reason"])) == (expected.p_value.item(), expected.over_cap.item())
     cove(*VERIFY, *pair, "--far", 0.5, warns="Leave --far and --confidence out")
-    printed = cove(*VERIFY, "--threshold", warns="rests on only 3 calibration pairs").out
-    with pytest.warns(UserWarning, match="rests on only 3"):
+    printed = cove(*VERIFY, "--threshold", warns="depends on only 3 calibration pairs").out
+    with pytest.warns(UserWarning, match="depends on only 3"):
         assert float(printed) == pytest.approx(verifier.cosine_threshold(), abs=1e-6)
     cove("calibrate", *photos, "--far", 0.2, 0.1)
     assert "Give the FAR to keep as --far" in cove(*VERIFY, *pair, code=2).err

@@ -57,7 +57,7 @@ def shops():
 def job(cove):
     """The rows of review.csv, with a header."""
     shops()
-    assert 'of the answers must be "same"' in " ".join(cove(*PROPOSE, warns="never proposed").err.split())
+    assert 'of the answers must be "same"' in " ".join(cove(*PROPOSE, warns="never be proposed").err.split())
     rows = read("job/review.csv")
     return [list(rows[0]), *(list(row.values()) for row in rows)]
 
@@ -123,7 +123,7 @@ def test_missing_unclear_and_foreign_answers_are_refused_by_row(cove, job):
     assert f"answer is missing for {job[12][0]}" in refusal(rows[:-1] + job[-1:])
     assert "answer is 'ja'" in refusal(answered(job, "ja"))
     assert "answer is no, but an earlier row" in refusal(rows + answered(job, "no")[1:2])
-    cove(*PROPOSE[:5], "--output", "other", "--fdr", 0.3, "--review-size", 12, warns="never proposed")
+    cove(*PROPOSE[:5], "--output", "other", "--fdr", 0.3, "--review-size", 12, warns="never be proposed")
     assert "not of this job's sample" in refusal(rows, "other")
     assert "there is no file" in cove("match", "--output", "job", "--answers", "lost.csv", code=2).err
     assert not Path("job/matches.csv").exists()
@@ -148,7 +148,7 @@ def test_the_second_step_cannot_change_the_promise(cove, job, flag):
 
 
 def test_a_second_run_never_overwrites_answers_and_a_changed_input_is_told(cove, job):
-    cove(*PROPOSE, warns="never proposed")
+    cove(*PROPOSE, warns="never be proposed")
     write("job/review.csv", answered(job, "same"))
     before = Path("job/review.csv").read_bytes()
     write("ours.csv", [["id", "name"], ["1", "something else"]])
@@ -209,7 +209,7 @@ def test_the_users_ids_and_headers_come_back_as_written(cove):
 def test_a_job_with_the_same_names_and_other_columns_takes_no_answers_of_the_first(cove, job):
     write("answers.csv", answered(job, "same"))
     Path("ours.csv").write_text(Path("ours.csv").read_text().replace("\n0", "\n9"))
-    cove(*PROPOSE[:6], "other", *PROPOSE[7:], warns="never proposed")
+    cove(*PROPOSE[:6], "other", *PROPOSE[7:], warns="never be proposed")
     assert Path("other/matching.json").read_bytes() == Path("job/matching.json").read_bytes()
     assert "not of this job's" in cove("match", "--output", "other", "--answers", "answers.csv", code=2).err
 
@@ -225,7 +225,7 @@ def test_answers_in_any_kind_of_file_keep_their_job(cove, job, name):
 def test_a_job_may_lie_beside_its_tables(cove):
     shops()
     for _ in range(2):
-        said = cove(*PROPOSE[:6], ".", *PROPOSE[7:], warns="never proposed").err
+        said = cove(*PROPOSE[:6], ".", *PROPOSE[7:], warns="never be proposed").err
     assert "every column of the sampled rows" in " ".join(said.split())
     write("answers.csv", [["pair", "answer"], *([row["pair"], "same"] for row in read("review.csv"))])
     cove("match", "--output", ".", "--answers", "answers.csv")
@@ -245,7 +245,7 @@ def test_faults_are_found_before_an_encoder_is_loaded(cove, monkeypatch):
 @pytest.mark.slow
 def test_a_damaged_image_has_its_own_reason(cove, photos):
     Path("photos/item0/1.png").write_text("no picture")
-    cove("match", *photos, "--output", "job", warns="1 are never proposed")
+    cove("match", *photos, "--output", "job", warns="1 row will never be proposed")
     assert "data:image" in Path("job/review.html").read_text("utf-8")
     write("answers.csv", [["pair", "answer"], *([row["pair"], "no"] for row in read("job/review.csv"))])
     cove("match", "--output", "job", "--answers", "answers.csv")

@@ -38,7 +38,7 @@ def test_a_signal_while_embedding_keeps_every_finished_batch(cove, photos, monke
 
     monkeypatch.setattr(Encoder, "forward", stopping)
     assert message in cove("calibrate", *photos, "--batch-size", 8, code=code).err
-    assert "16 are in the cache" in cove("calibrate", *photos, "--batch-size", 8).err
+    assert "16 in the cache already" in cove("calibrate", *photos, "--batch-size", 8).err
 
 
 @pytest.mark.parametrize(("number", "code", "message"), SIGNALS)

@@ -118,7 +118,7 @@ def test_options_that_do_nothing_say_so(cove, hub):
     said = cove(*VERIFY, "card", "card", "--gallery-size", 5, "--encoding", "cp1252").err
     assert re.findall(r"(\S+) has no effect", said) == ["--gallery-size", "--encoding"]
     threshold = ["--far", 0.3, "--threshold", "--batch-size", 2]
-    said = cove("verify", "--verifier", STORED / "verifier", *threshold, warns="rests on only 3").err
+    said = cove("verify", "--verifier", STORED / "verifier", *threshold, warns="depends on only 3").err
     assert re.findall(r"(\S+) has no effect", said) == ["--batch-size"]
     said = cove("push", STORED / "verifier", "me/model", "--verifier", "--name", "x").err
     assert re.findall(r"(\S+) has no effect", said) == ["--name"]

@@ -94,14 +94,14 @@ def test_what_is_saved_keeps_its_map_and_never_fits_it_again(monkeypatch):
         each.add(new[:3], ["new"] * 3)
     assert loaded.search(new, top_k=2).candidates == gallery.search(new, top_k=2).candidates
     for each in (gallery.cosine_threshold, lambda: verifier.cosine_threshold(far=0.3)):
-        with pytest.raises(ValueError, match="No cosine threshold stands for the whitened score"):
+        with pytest.raises(ValueError, match="No cosine threshold can replace the whitened score"):
             each()
 
 
 def test_an_audit_knows_its_own_identities_and_counts_what_verify_accepts():
     rows, identities = lopsided(140)
     verifier = Verifier.from_samples(rows[:300], identities[:300], score="whitened", far=0.05)
-    with pytest.warns(InputWarning, match="100 identities have a sample"):
+    with pytest.warns(InputWarning, match="leaves out 100 identities"):
         audit = verifier.audit(rows, [f"renamed {each}" for each in identities])
     first, second = np.array(np.triu_indices(120, 1)) + 300
     accepted, same = verifier.verify(rows[first], rows[second]).numpy(), identities[first] == identities[second]

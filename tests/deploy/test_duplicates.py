@@ -147,7 +147,7 @@ def test_past_the_limit_on_pairs_only_the_largest_groups_stay_in_pieces(monkeypa
     rows, identities = clustered([60, *[3] * 40], 0.05)
     found = truthfully(Matching(rows, score="cosine", min_score=0.9), identities)
     assert pairs_within(identities) - set(combinations(range(60), 2)) < as_set(found.pairs) < pairs_within(identities)
-    assert "stay in pieces" in found.advice
+    assert "left in pieces" in found.advice
 
 
 def test_a_few_more_proposals_than_answers_still_pass():
@@ -164,6 +164,6 @@ def test_an_advised_floor_is_above_the_jobs_own_and_an_empty_list_has_advice():
         scores = np.array(fixed.scores)[fixed.places]
         found = matching.decide(scores > np.sort(scores)[1])
         assert all(float(each) > 0.41 for each in re.findall(r"min_score=([\d.]+)", found.advice))
-    assert "No pair reaches the floor of 0.99" in Matching(rows, min_score=0.99).decide([]).advice
+    assert "No pair reaches the minimum score of 0.99" in Matching(rows, min_score=0.99).decide([]).advice
     matching = Matching(rows[:20])
     assert "new job" in matching.decide([False] * len(matching.to_review)).advice

@@ -224,7 +224,7 @@ def test_bad_input_changes_nothing():
         (lambda: gallery.search(embeddings, top_k=0), "top_k"),
         (lambda: Gallery(embeddings, range(40), confidence=0.9), "only for strangers"),
         (lambda: Gallery(embeddings[:20], range(20), score="csls", cohort=embeddings[20:]).cosine_threshold(), "csls"),
-        (lambda: Gallery(embeddings, range(40), score="whitened", cohort=0.2), "not a share"),
+        (lambda: Gallery(embeddings, range(40), score="whitened", cohort=0.2), "not a fraction"),
         (
             lambda: Gallery(
                 embeddings, range(40), score="csls", cohort={"embeddings": -embeddings, "identities": range(40)}

@@ -233,7 +233,7 @@ def test_a_new_name_is_doubted_beside_an_old_one_and_old_doubts_are_not_repeated
 
 def test_enrolling_the_last_stranger_of_a_confident_gallery_is_warned_of():
     gallery = Gallery(ROWS[:9], range(9), fpir=0.3, confidence=0.6, calibration=(ROWS[9:19], range(9, 19)))
-    with pytest.warns(UserWarning, match="unreachable .* the last of its strangers"):
+    with pytest.warns(UserWarning, match="unreachable .* All its strangers"):
         gallery.add(ROWS[19:29], range(9, 19))
 
 
@@ -290,7 +290,7 @@ def test_a_cosine_threshold_is_safe_for_probes_that_tie_it_and_warns_if_it_rests
         setting = units[[int(gallery.threshold_pairs()[-1].identity)]]
         assert gallery.search(setting).identities == [None]
         assert 0 < gallery.cosine_threshold() - (setting @ units[:100].T).max() < 2e-3
-    with pytest.warns(UserWarning, match="only 2 calibration pairs.* 1,099 enrolled identities would steady it"):
+    with pytest.warns(UserWarning, match="only 2 calibration pairs.* 1,099 enrolled identities or a higher"):
         Gallery(units[:300], range(300)).cosine_threshold()
 
 
@@ -313,7 +313,7 @@ def test_a_write_that_fails_inside_safetensors_is_an_os_error(monkeypatch):
     before = {path: path.read_bytes() for path in gallery.save_pretrained("saved").iterdir()}
     monkeypatch.setattr(safetensors.torch, "save_file", lambda stored, path, _: save_file(stored, path / "absent"))
     gallery.remove(3)
-    with pytest.raises(OSError, match="Cannot draft the gallery"):
+    with pytest.raises(OSError, match="Cannot prepare the gallery"):
         gallery.save_pretrained("saved")
     assert {path: path.read_bytes() for path in Path("saved").iterdir()} == before
 

@@ -115,7 +115,7 @@ def test_blank_and_missing_rows_are_never_proposed():
     with pytest.warns(InputWarning):
         matching = Matching(probes, references, encoder=load_encoder("trigrams"))
     assert sorted(matching.proposals.tolist()) == [[0, 3], [5, 2]]
-    with pytest.warns(InputWarning, match="2 are never proposed, such as row 0"):
+    with pytest.warns(InputWarning, match="2 rows will never be proposed, such as row 0"):
         assert Matching([[0, 0], [1, 0], [np.nan, 1], [1, 0.1]]).proposals.tolist() == [[1, 3]]
 
 
@@ -135,7 +135,9 @@ def test_a_table_past_a_limit_is_refused_before_it_is_embedded():
 def test_rows_keep_their_numbers_and_reasons_across_slices():
     texts = [f"{row * 7919} {row * 104729}" for row in range(2100)]
     texts[1500], texts[2050], texts[2099] = "", "NULL", texts[1600]
-    with pytest.warns(InputWarning, match=r"2 are never proposed, such as row 1500 \(it is (empty|blank)") as caught:
+    with pytest.warns(
+        InputWarning, match=r"2 rows will never be proposed, such as row 1500 \(it is (empty|blank)"
+    ) as caught:
         matching = Matching(texts, encoder=load_encoder("trigrams"), score="cosine", min_score=0.99)
     assert (len(caught), matching.proposals.tolist()) == (1, [[1600, 2099]])
     assert "mark of a missing value" in commitment_of(matching).left_out[0][2050]

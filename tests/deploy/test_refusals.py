@@ -42,7 +42,7 @@ def test_a_cohort_that_holds_scored_rows_is_refused_under_any_names(score):
             lambda **options: Gallery(ROWS[:9], range(9), calibration=(ROWS[9:100], range(9, 100)), **options),
             lambda **options: Gallery(ROWS[:9], range(9), **options).add(ROWS[99:100], ["late"]),
         ):
-            with pytest.raises(ValueError, match=r"1 rows of \w+ are in the cohort too"):
+            with pytest.raises(ValueError, match=r"cohort also holds 1 row of"):
                 build(**options)
 
 
@@ -184,7 +184,7 @@ def test_a_save_undoes_no_change_that_it_has_not_seen():
 
 @pytest.mark.filterwarnings("error::cove_lightning.GuaranteeWarning")
 def test_an_unsteady_threshold_keeps_the_guarantee_and_so_is_a_minor_warning():
-    with pytest.warns(UserWarning, match="rests on") as caught:
+    with pytest.warns(UserWarning, match="depends on") as caught:
         assert Verifier(noisy()[0][::3].to(torch.float64), far=0.1).cosine_threshold() < 1
     assert [issubclass(each.category, GuaranteeWarning) for each in caught] == [False]
 
@@ -197,5 +197,5 @@ def test_a_gallery_that_grew_by_searches_and_then_loses_its_base_refuses_to_sear
     assert gallery.search(samples[:1]).identities == ["0"]
     gallery.remove(39)
     for call in (gallery.cosine_threshold, lambda: gallery.search(samples[:1])):
-        with pytest.raises(ValueError, match="may have picked 10 of them beside a base of 39"):
+        with pytest.raises(ValueError, match="may have picked 10 of them, against 39"):
             call()

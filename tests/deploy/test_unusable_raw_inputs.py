@@ -64,7 +64,7 @@ def test_an_empty_or_invisible_text_rejects_its_own_pair_alone(trigrams):
     assert len(caught) == 1
     assert found.accepted.tolist() == [True] + [False] * (1 + len(blanks))
     assert found.reasons == ["", "the reference is blank or silent"] + ["the probe is blank or silent"] * len(blanks)
-    with pytest.warns(InputWarning, match="blank|missing-value"):
+    with pytest.warns(InputWarning, match="blank|missing value"):
         reasons = gallery.search([*INVISIBLE, "nan\u2060"], encoder=encoder).reasons
     assert all(each.startswith("not searched: it is blank") for each in reasons)
 

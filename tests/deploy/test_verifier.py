@@ -147,7 +147,7 @@ def test_a_fixed_threshold_is_a_calibration_pair_plus_the_rounding_margin_or_say
     verifier, cosines = Verifier(units), brute_force.score_matrix(units) / 4093**2
     # Only the matching reaches 0.04, where the threshold is its highest pair.
     with pytest.warns(
-        UserWarning, match="rests on a single calibration pair.* 498 calibration identities would steady"
+        UserWarning, match="depends on a single calibration pair.* 498 calibration identities or a higher"
     ):
         highest = verifier.cosine_threshold(far=0.04)
     pair = highest - 2 * 2 / 4093

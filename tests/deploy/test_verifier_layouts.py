@@ -156,7 +156,7 @@ def test_a_group_that_calibration_lacks_accepts_nothing():
     with pytest.warns(UserWarning, match="within the group '1': it needs 13 .* has 10 of '1'.*0 of 'new'"):
         accepted = verifier.verify(*same, far=0.01, groups=([0, 1, 0, 0], [0, 1, "new", 1]))
     assert accepted.tolist() == [True, False, False, True]
-    with pytest.warns(UserWarning, match="rests on only [45] calibration pairs"):
+    with pytest.warns(UserWarning, match="depends on only [45] calibration pairs"):
         assert verifier.cosine_threshold(far=0.1, groups=(0, 0)) > verifier.cosine_threshold(far=0.5, groups=(0, 1))
     for refused, message in (
         (lambda: verifier.verify(*same, far=0.01), "Give `groups` as a pair"),
@@ -217,6 +217,6 @@ def test_the_two_sided_shift_test_and_fixed_threshold():
     assert verifiers[0].shift_test(**sample(99, 0.3)) < 0.01
     fresh = torch.nn.functional.normalize(torch.tensor(sample(98, 0)["embeddings"]))
     cosines = fresh[:120:2] @ fresh[121::2].T
-    with pytest.warns(UserWarning, match="rests on only 6"):
+    with pytest.warns(UserWarning, match="depends on only 6"):
         thresholds = [each.cosine_threshold(far=0.1) for each in verifiers]
     assert 0.05 < np.mean([(cosines > each).double().mean() for each in thresholds]) < 0.11

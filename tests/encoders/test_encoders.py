@@ -307,7 +307,7 @@ def test_weights_that_a_library_would_leave_random_are_refused(tmp_path, library
     safetensors.torch.save_file(
         {name: each.clone() for name, each in weights.items() if name != lost}, "model/model.safetensors"
     )
-    with pytest.raises(ValueError, match="no trained values for 1 weights"):
+    with pytest.raises(ValueError, match="no trained values for 1 weight,"):
         load_encoder("model")
 
 

@@ -112,7 +112,7 @@ def test_offline_without_a_list_an_image_model_loads_with_a_warning_and_a_text_m
         for file in small.files_of(name):
             huggingface_hub.HfApi().hf_hub_download(f"me/{name}", file)
     go_offline()
-    with pytest.warns(UserWarning, match="cannot be told offline"):
+    with pytest.warns(UserWarning, match="cannot be listed offline"):
         assert torch.equal(load_encoder("me/vit").embed(images()), load_encoder("vit").embed(images()))
     with pytest.raises(ValueError, match=r"modules\.json of me/bert was never fetched"):
         load_encoder("me/bert")

@@ -65,7 +65,7 @@ def test_the_variant_holds_with_the_probe_in_calibration():
 
 
 @pytest.mark.parametrize(("m", "far"), [(30, 0.1), (150, 0.05)])
-@pytest.mark.filterwarnings("ignore:This threshold rests on")
+@pytest.mark.filterwarnings("ignore:This threshold depends on")
 def test_a_fixed_threshold_holds_on_unrounded_cosines(m, far):
     rates = []
     for seed in range(200):
