@@ -27,10 +27,4 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      # The default torch brings about 6 GB of CUDA, which would crowd the runner's disk. make keeps the torch that it finds.
-      - name: Install torch for the CPU
-        run: |
-          python3 -m venv .venv
-          .venv/bin/pip install --quiet --upgrade pip
-          .venv/bin/pip install --quiet torch torchvision torchaudio --index-url https://download.pytorch.org/whl/cpu
       - run: .ci/run
