@@ -41,6 +41,15 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
+def without_lazy_modules(monkeypatch, request):
+    """Hypothesis asks every loaded module for its file, on which SpeechBrain's stand-ins import absent libraries."""
+    if request.node.get_closest_marker("hypothesis"):
+        for name, module in list(sys.modules.items()):
+            if type(module).__module__.startswith("speechbrain"):
+                monkeypatch.delitem(sys.modules, name)
+
+
+@pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path, request):
     """Keeps each test's files in its own folder, and its requests on this machine unless it is marked `download`."""
     monkeypatch.chdir(tmp_path)

@@ -128,8 +128,8 @@ def in_own_group(rank):
 
 
 def main():
-    rank, scored, score = int(os.environ["LOCAL_RANK"]), [], scoring.score
-    scoring.score = lambda *given, **options: scored.append(1) or score(*given, **options)
+    rank, scored, score = int(os.environ["LOCAL_RANK"]), [], scoring.score_epoch
+    scoring.score_epoch = lambda *given, **options: scored.append(1) or score(*given, **options)
     embeddings, identities = noisy()
     spoiled = embeddings.index_fill(0, torch.tensor(5), torch.nan)
     vectors, labels = (each[rank::2].flip(0) if rank else each[::2] for each in one_hot())

@@ -119,8 +119,8 @@ def test_padding_of_an_own_sampler_is_dropped_unless_a_step_drops_rows():
     def share(rows):
         received = StepRows()
         received.add(Rows.from_embeddings(torch.eye(4)[:rows], range(rows)))
-        found = received.share(DataLoader(range(7), batch_size=4, sampler=Own(range(7), 2, 1)))
-        return sum(map(len, found.batches)), found.sharded
+        found = received.own_rows(DataLoader(range(7), batch_size=4, sampler=Own(range(7), 2, 1)))
+        return sum(map(len, found.batches)), found.is_sharded
 
     assert (share(4), share(3)) == ((3, True), (3, False))
 

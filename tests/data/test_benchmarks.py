@@ -76,7 +76,7 @@ def test_a_changed_or_gated_mirror_says_what_differs(hub):
     with pytest.raises(ValueError, match=r"should have the columns.*label.*species"):
         load_benchmark("cub")
     serve(hub, "sop", **{split: {"item_id": [1], "category": ["mug"]} for split in ("train", "test")})
-    with pytest.raises(ValueError, match="share 1 identities"):
+    with pytest.raises(ValueError, match="share 1 identity"):
         load_benchmark("sop", check_counts=False)
     serve(hub, "imagenet", gated=True, validation={"label": [0]})
     with pytest.raises(ValueError, match=r"gated\. Accept its terms.*hf auth login"):

@@ -73,8 +73,8 @@ def test_embeddings_and_doubts_that_are_not_added_leave_nothing(embed):
 
 def embed_as_rank(rank, port):
     os.environ |= {"LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    machine = Machine(accelerator="cpu", devices=2, batch_size=2, cache_dir="cache", num_workers=0)
-    options = preparing.without_caching(Preparation(model=Model(encoder=f"{__name__}:thumbnails"), machine=machine))
+    machine = Machine(accelerator="cpu", devices=2, batch_size=2, cache_dir="cache", num_workers=0, add_to_cache=False)
+    options = Preparation(model=Model(encoder=f"{__name__}:thumbnails"), machine=machine)
     if loaded := preparing.embedded({"probes": read_source("photos", options.reading)}, options):
         loaded["probes"].save("probes.npz")
 
