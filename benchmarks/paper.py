@@ -145,7 +145,7 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", "At FAR|The trial identities")  # the shifts are made on purpose
     options = parse("evaluate", sys.argv[1:])
     run, folder = options.planned[0], Path(options.output)
-    data, draws = PreparedRun(run).load().inputs.rows.embeddings, run.settings.draws
+    data, draws = PreparedRun(run).embed().load().inputs.rows.embeddings, run.settings.draws
     folder.mkdir(parents=True, exist_ok=True)
     real = {"sample_ids": data.sample_ids, "draws": draws}
     by_group = partial(evaluate, data.vectors, data.identities, groups=data.groups, split="group", **real)

@@ -36,13 +36,6 @@ class ProxyLearner(LightningModule):
 
     test_step = validation_step
 
-    # Kept apart from the weights, the proxies leave a checkpoint that `load_encoder` reads as it is.
-    def on_save_checkpoint(self, checkpoint):
-        checkpoint["proxies"] = checkpoint["state_dict"].pop("proxies")
-
-    def on_load_checkpoint(self, checkpoint):
-        checkpoint["state_dict"]["proxies"] = checkpoint["proxies"]
-
     def configure_optimizers(self):
         return torch.optim.AdamW([{"params": self.encoder.parameters()}, {"params": self.proxies, "lr": 1e-2}], lr=1e-3)
 

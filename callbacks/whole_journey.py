@@ -40,7 +40,7 @@ if __name__ == "__main__":
     # Prove that it is no worse than the model that it started from.
     encoders = {
         "base": load_encoder(BASE, image_size=SIZE),
-        "tuned": load_encoder(BASE, image_size=SIZE, checkpoint=best.best_model_path),
+        "tuned": load_encoder(BASE, image_size=SIZE, checkpoint=best.best_model_path, prefix="encoder."),
     }
     judges = parts["gate"]
     embeddings = {name: encoder.embed(judges["image"]) for name, encoder in encoders.items()}

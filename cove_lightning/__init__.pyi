@@ -1,5 +1,6 @@
 # The public names. `__init__.py` reads this list, and so do type checkers and editors.
 from .callbacks.callback import COVECallback as COVECallback
+from .callbacks.evaluator import COVEEvaluator as COVEEvaluator
 from .core.warning_classes import COVEWarning as COVEWarning
 from .core.warning_classes import GuaranteeWarning as GuaranteeWarning
 from .core.warning_classes import InputWarning as InputWarning

@@ -19,6 +19,7 @@ def blob_id(content):
 class Repository:
     private: bool = False
     gated: bool = False
+    needs_token: bool = False
     commits: dict = field(default_factory=dict)
     refs: dict = field(default_factory=dict)
 
@@ -121,6 +122,8 @@ class Handler(BaseHTTPRequestHandler):
             r"(?:/api/models|/api/datasets|/datasets)?/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", path
         )
         repository = match and self.server.repositories.get(match[1])
+        if repository and repository.needs_token and self.headers.get("Authorization") != f"Bearer {self.server.token}":
+            return self.refuse(401, "RepoNotFound")
         if not repository:
             return self.refuse(404, "RepoNotFound")
         if repository.gated:

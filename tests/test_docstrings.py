@@ -36,7 +36,7 @@ def public_callables():
                 yield pytest.param(method, id=f"{name}.{member}")
 
 
-@pytest.mark.parametrize("function", public_callables())
+@pytest.mark.parametrize("function", list(public_callables()))
 def test_a_docstring_lists_the_arguments_of_the_signature(function):
     assert function.__doc__
     assert entries(function, "Args") == [name for name in inspect.signature(function).parameters if name != "self"]

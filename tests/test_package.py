@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "deploy": BASE | {"encoders"},
     "evaluation": BASE | {"deploy"},
     "metrics": BASE | {"evaluation"},
-    "callbacks": BASE | {"evaluation", "metrics"},
+    "callbacks": BASE | {"encoders", "data", "evaluation", "metrics"},
     "cli": BASE | {"encoders", "data", "deploy", "evaluation"},
 }
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import runpy
@@ -6,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import hf_hub_download
-from support import ROOT, shared_file
+from huggingface_hub import ModelCard, hf_hub_download
+from support import ROOT, run_python, shared_file
 
 from cove_lightning import Report, Verifier, load_data, load_encoder
 
@@ -79,3 +80,47 @@ def test_the_whole_journey(recipe, base_model, hub):
     everyone = sorted(set(load_data("omniglot", identity_depth=2)["identity"]))
     with pytest.raises(ValueError, match="100 trained the encoder"):
         Verifier.from_samples(torch.eye(len(everyone)), everyone, encoder=saved)
+
+
+def test_a_transformers_trainer_picks_its_best_model_by_the_guaranteed_tar(recipe):
+    before, after = re.search(r"([\d.]+) before, ([\d.]+) after", recipe("metrics/transformers_trainer.py")).groups()
+    state = json.loads(max(Path().rglob("trainer_state.json"), key=os.path.getmtime).read_text())
+    logged = [each["eval_tar_far_1e_2"] for each in state["log_history"] if "eval_tar_far_1e_2" in each]
+    assert float(after) == pytest.approx(max(logged), abs=1e-4)
+    assert float(after) > float(before) + 0.3
+
+
+@pytest.mark.long
+def test_fabric_gives_the_one_process_tar_on_two():
+    found = re.search(r"([\d.]+) on 2 processes, ([\d.]+) on one", run_python(ROOT / "metrics/fabric_loop.py").stdout)
+    assert 0 < float(found[1]) == float(found[2]) < 1
+
+
+@pytest.mark.long
+def test_sentence_transformers_keeps_the_best_model_and_writes_its_card(recipe):
+    printed = recipe("callbacks/sentence_trainer.py", shared_file("abt-buy"), "--steps", 20)
+    before, best = map(float, re.search(r"([\d.]+) before, ([\d.]+) at step", printed).groups())
+    assert best > before + 0.02
+    (result,) = ModelCard.load("cove-output/model/README.md").data.eval_results
+    assert (result.task_type, result.metric_type, result.dataset_type) == ("verification", "tar_far_1e_3", "abt_buy")
+
+
+@pytest.mark.long
+def test_a_module_that_knows_nothing_of_us(recipe, cove):
+    assert "cove_lightning" not in (ROOT / "callbacks/reid_model.py").read_text()
+    with zipfile.ZipFile(shared_file("omniglot.zip")) as archive:
+        for name in filter(re.compile(r"omniglot/[A-F].*_0[1-5]\.png").match, archive.namelist()):
+            _, alphabet, character, file = name.split("/")
+            split = ("train", "train", "val", "fresh")[int(character[-2:]) % 4]
+            folder = Path("data", split, f"{alphabet}-{character}")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes(archive.read(name))
+    printed = recipe("callbacks/reid.py", "data", "--epochs", 2)
+    trained, fresh = (len(list(Path("data", split).iterdir())) for split in ("train", "fresh"))
+    assert f"cannot calibrate. Of these {trained} identities, {trained} trained the encoder" in printed
+    assert f"none of these {fresh} identities trained" in printed
+
+    tar, checkpoint = re.search(r"0.01: ([\d.]+) in (.*)", printed).groups()
+    model = "--encoder reid_model:Net --transform reid_model:transform --prefix net. --checkpoint"
+    cove("evaluate", "--data", "data/val", "--far", 0.01, "--num-workers", 0, *model.split(), checkpoint)
+    assert Report.load("cove-output").result(0.01).tar == pytest.approx(float(tar), abs=1e-3)

@@ -66,11 +66,20 @@ class WithMetric(Passthrough):
         return batch
 
 
+class Tapped(Passthrough):
+    def __init__(self):
+        super().__init__()
+        self.neck = torch.nn.Identity()
+
+    def validation_step(self, batch, batch_idx):
+        self.neck(batch["embeddings"])
+
+
 def by_callback(data, module=None, fit=False, **options):
     callback = COVECallback(**NOISY, check_overlap=False, **options)
     run = trainer(callback, devices=2, strategy="ddp", max_epochs=1, enable_checkpointing=False)
     if fit:
-        run.fit(Passthrough(), loader(*noisy(4)), data)
+        run.fit(module or Passthrough(), loader(*noisy(4)), data)
     else:
         run.validate(module or Passthrough(), data, verbose=False)
     logged = {key: value.item() for key, value in run.callback_metrics.items()}
@@ -139,6 +148,7 @@ def main():
         "padding in fit": lambda: by_callback(loader(*with_singleton()), fit=True),
         "padding with ids": lambda: by_callback(loader(*with_singleton(), ids=True), WithMetric()),
         "callback, empty rank": lambda: by_callback(DataLoader(FirstRankOnly(), batch_size=16)),
+        "submodule": lambda: by_callback(loader(*with_singleton()), Tapped(), fit=True, embeddings="neck"),
         "callback, NaN": lambda: by_callback(loader(spoiled, identities)),
         "uneven": lambda: by_metric([(embeddings[rows], identities[rows]) for rows in uneven]),
         "metric, padding": lambda: by_metric([[each[torch.arange(rank, 122, 2) % 121] for each in with_singleton()]]),

@@ -11,8 +11,8 @@ import lightning.pytorch
 import pytorch_lightning
 import torch
 
-from cove_lightning.callbacks import batch_labels, epochs, loaders, monitors, outputs, recording, schedule, steps
-from cove_lightning.core import options, processes
+from cove_lightning.callbacks import epochs, loaders, monitors, naming, outputs, recording, schedule, steps
+from cove_lightning.core import batches, options, processes
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.rules import DEFAULT_RULES, RULES
 from cove_lightning.core.warning_classes import COVEWarning, warn, warn_all
@@ -20,7 +20,6 @@ from cove_lightning.evaluation.inputs import Inputs
 from cove_lightning.evaluation.protocol import RowsByRole, cohort_rows
 from cove_lightning.evaluation.reporting import Effort
 from cove_lightning.evaluation.settings import Settings
-from cove_lightning.hub import remote
 from cove_lightning.metrics import scoring
 from cove_lightning.overlap import hash_keys, weights
 from cove_lightning.overlap.record import VALIDATED, TrainingRecord
@@ -34,16 +33,19 @@ from cove_lightning.storage import files
 class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """Log the TAR at guaranteed FARs after each validation or test epoch.
 
-    The module's step returns a mapping with `embeddings` of shape `(batch, width)` and `identities`, and optionally
-    `sample_ids`, `groups`, `sides` and `sessions`. Each key may also be singular. The logged keys are
-    `{stage}[_{name}][_{loader}]_tar_far_{far}`, such as `val_tar_far_1e_3`. If an epoch's data allows no TAR, the
-    callback warns with the cause and logs 0.
+    Name the submodule that gives the embeddings, and the labels are read from the batch. Or let the step return
+    `(embeddings, labels)`, or a mapping with `embeddings` of shape `(batch, width)` and `identities`. Such a mapping,
+    or a batch that is one, may also have `sample_ids`, `groups`, `sides` and `sessions`, each in the singular too. The
+    logged keys are `{stage}[_{name}][_{loader}]_tar_far_{far}`, such as `val_tar_far_1e_3`. If an epoch's data allows
+    no TAR, the callback warns with the cause and logs 0.
 
-    Checkpoints keep the reports, and keyed hashes of the identities that `fit` trained and validated on. Training
-    identities are read from the key `identities` of a batch or a training step, or from a data set with class names.
+    Checkpoints keep the reports, and keyed hashes of the identities that `fit` trained and validated on.
 
     Args:
         far: One FAR or several to guarantee.
+        embeddings: The name of the submodule whose output in the step is the embeddings, such as `"net.neck"`.
+        identities: The key or position of the identities in a batch. By default it is the second item of a tuple, or
+            the key `identities`, `labels` or `targets` of a mapping, or one of those in the singular.
         num_calibration: Calibration identities in each draw. By default half of all, and 2,000 at most.
         draws: How many calibration sets to average over.
         score: `cosine`, `whitened`, `csls` or `snorm`. All but the first take a cohort.
@@ -67,12 +69,14 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         rule: Whose TAR to log. With `confidence`, `cove_capped` keeps the same promise, most often with more matches.
         seed: Picks the draws. The global random state is neither read nor changed.
         name: Goes into the keys, to tell several callbacks apart. Callbacks that share a FAR need one each.
+        key_separator: What stands between the parts of a key: `_`, or `/` for keys such as `val/tar_far_1e_3`.
         extract: A function from `(module, outputs, batch)` to the mapping, or its dotted name, for a step that
             returns something else.
         calibration_loader: The index or key of a loader to calibrate on. The other loaders are tried against it.
         probe_loader: The index or key of a loader of probes, which is scored together with `reference_loader`.
         reference_loader: The index or key of the loader of their references.
         prog_bar: Show the figures in the progress bar.
+        plots: Send each report's plots to the loggers that take images.
         every_n_epochs: In `fit`, score only every so many epochs, and the last. Monitors wait for those epochs.
         save_embeddings: Save the latest embeddings beside the reports, as `val.npz` or the like.
         save_report: Save each report under `cove/`, where each logger keeps the run's files.
@@ -82,17 +86,20 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         check_overlap: Warn, and promise no FAR in the report, if identities that are scored also trained the module.
 
     Raises:
-        ValueError: If an option is unusable. In a run, also if a step returns no such mapping, or if a monitor could
-            not pick a best epoch because its mode is wrong or its FAR is out of reach.
+        ValueError: If an option is unusable. In a run, also if a step gives no embeddings or labels, if it calls the
+            named submodule twice or never, or if a monitor could not pick a best epoch because its mode is wrong or
+            its FAR is out of reach.
 
     Attributes:
-        reports: The latest report of each stage and loader, by the prefix of its keys, such as `val`.
+        reports: The latest report of each stage and loader, by a name such as `val` or `val_birds`.
     """
 
     def __init__(
         self,
         *,
         far: float | Sequence[float] = (1e-2, 1e-3),
+        embeddings: str | None = None,
+        identities: str | int | None = None,
         num_calibration: int | None = None,
         draws: int = 100,
         score: str = "cosine",
@@ -116,11 +123,13 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         rule: str = "cove",
         seed: int = 0,
         name: str | None = None,
+        key_separator: str = "_",
         extract: Callable[[Any, Any, Any], Mapping[str, Any] | None] | str | None = None,
         calibration_loader: str | int | None = None,
         probe_loader: str | int | None = None,
         reference_loader: str | int | None = None,
         prog_bar: bool = False,
+        plots: bool = True,
         every_n_epochs: int = 1,
         save_embeddings: bool = False,
         save_report: bool = False,
@@ -138,17 +147,15 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             )
         self._cohort = cohort_rows(cohort)
         self._name = loaders.key_part(name) if name else None
-        self._reader = steps.StepReader(extract)
+        self._reader = steps.StepReader(embeddings, identities, extract)
+        self._separator = options.check_choice("key_separator", key_separator, ("_", "/"))
         self._roles = loaders.LoaderRoles(calibration_loader, probe_loader, reference_loader)
         self._prog_bar = prog_bar
         self._check_overlap = check_overlap
-        self._save_report = save_report
         self._save_embeddings = save_embeddings
-        self._repository = None if push_to_hub is None else remote.check_repository(push_to_hub)
-        self._push = partial(sharing.push, private=hub_private, create_pr=hub_create_pr)
+        self._publisher = outputs.Publisher(plots, save_report, push_to_hub, hub_private, hub_create_pr)
         self._received: dict[int, epochs.StepRows] = defaultdict(epochs.StepRows)
-        # Loaders whose steps return other identities than their batches' labels, so that class names do not apply.
-        self._relabelled: set[int] = set()
+        self._namer = naming.Namer(())
         self._resumed = False
         self._is_due = True
         self._schedule = schedule.Schedule(options.check_integer("every_n_epochs", every_n_epochs, 1))
@@ -202,6 +209,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._history = epochs.IdHistory()
+        self._namer = naming.Namer(self._settings.ignore_identities or ())
         self._warned = set()
         self._has_scored = False
         if stage == "fit":  # earlier reports may be of another model, and a resumed run loads its own after this
@@ -212,10 +220,13 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
                 "through which COVECallback gathers their samples. Validate on one device, or use COVEFAR with a "
                 "`dist_sync_fn` and a `distributed_available_fn`."
             )
-        _require_distinct([key for each in _cove_callbacks(trainer) for key in each._keys(each._prefix("val", None))])
+        _require_distinct([key for each in _cove_callbacks(trainer) for key in each._keys(each._key_start("val"))])
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._pause.end()
+        self._namer = naming.Namer(())
+        if self._reader.tap:
+            self._reader.tap.detach()
         if self._recorder:
             self._recorder.end(pl_module)
             self._recorder = None
@@ -225,7 +236,10 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._schedule.start(trainer)
-        self._recorder = recording.Recorder(trainer, pl_module) if self is _cove_callbacks(trainer)[0] else None
+        if self._reader.tap:  # without a sanity check, a wrong name would otherwise cost an epoch
+            self._reader.tap.find_in(pl_module)
+        if self is _cove_callbacks(trainer)[0]:
+            self._recorder = recording.Recorder(trainer, pl_module, self._reader)
         # A run that was saved as a validation ended goes on with that epoch's last hooks, but without its keys.
         if trainer.ckpt_path is not None and trainer.val_dataloaders is not None:
             self._pause.begin(trainer, self._logged_keys(trainer, "val"))
@@ -247,10 +261,17 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._warn_once(self._schedule.final_warnings())
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._start_epoch(trainer, "val")
+        self._start_epoch(trainer, pl_module, "val")
 
     def on_test_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._start_epoch(trainer, "test")
+        self._start_epoch(trainer, pl_module, "test")
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._reader.start_step()
+
+    on_test_batch_start = on_validation_batch_start
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -260,9 +281,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         if not self._received:  # by now, a callback that averages weights has swapped them in
             self._weights = {} if _is_sharded(trainer) else weights.hashes_by_name(pl_module)
         rows = self._reader.read(trainer, pl_module, outputs, batch)
-        self._received[dataloader_idx].add(rows)
-        if rows and batch_labels.as_text(batch_labels.labels_in(batch, has_class_names=True)) != rows.identities:
-            self._relabelled.add(dataloader_idx)
+        self._received[dataloader_idx].add(rows, self._reader.batch_key(rows, batch) if rows else None)
 
     on_test_batch_end = on_validation_batch_end
 
@@ -272,25 +291,27 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def on_test_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_epoch(trainer, pl_module, "test")
 
-    def _prefix(self, stage: str, loader: str | None) -> str:
-        return "_".join(part for part in (stage, self._name, loader and loaders.key_part(loader)) if part)
+    def _key_start(self, stage: str, loader: str | None = None) -> str:
+        """Return what a data set's keys start with, such as `val_` or `val/birds/`."""
+        parts = (stage, self._name, loader and loaders.key_part(loader))
+        return "".join(part + self._separator for part in parts if part)
 
-    def _keys(self, prefix: str) -> list[str]:
-        return [f"{prefix}_{name}" for name in scoring.monitor_modes(self._settings)]
+    def _keys(self, start: str) -> list[str]:
+        return [start + name for name in scoring.monitor_modes(self._settings)]
 
     def _scored_sets(self, trainer: Any, stage: str) -> list[tuple[str, loaders.ScoredSet]]:
-        """Return each data set that is scored, with the prefix of its keys."""
+        """Return each data set that is scored, with the start of its keys."""
         names = [name for name, _ in loaders.named_loaders(trainer)]
-        return [(self._prefix(stage, each.name), each) for each in self._roles.scored_sets(names, stage)]
+        return [(self._key_start(stage, each.name), each) for each in self._roles.scored_sets(names, stage)]
 
     def _logged_keys(self, trainer: Any, stage: str) -> list[str]:
-        return [key for prefix, _ in self._scored_sets(trainer, stage) for key in self._keys(prefix)]
+        return [key for start, _ in self._scored_sets(trainer, stage) for key in self._keys(start)]
 
     def _check_modes(self, trainer: Any) -> None:
         """Refuse a monitor that would keep the worst epoch."""
         figures = scoring.monitor_modes(self._settings)
-        prefixes = [prefix for prefix, _ in self._scored_sets(trainer, "val")]
-        modes = {f"{prefix}_{name}": mode for prefix in prefixes for name, mode in figures.items()}
+        starts = [start for start, _ in self._scored_sets(trainer, "val")]
+        modes = {start + name: mode for start in starts for name, mode in figures.items()}
         for fault in monitors.wrong_modes(trainer, modes):
             if not monitors.is_debugging(trainer):
                 raise ValueError(fault)
@@ -302,9 +323,10 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._warned.update(f"{prefix}{each}" for each in new)
         warn_all(new, prefix)
 
-    def _start_epoch(self, trainer: Any, stage: str) -> None:
+    def _start_epoch(self, trainer: Any, module: Any, stage: str) -> None:
         self._received.clear()
-        self._relabelled.clear()
+        if self._reader.tap:  # also in an epoch that is not scored, or torch.compile would keep a graph without it
+            self._reader.tap.attach(module)
         in_training = trainer.state.fn == "fit" and not trainer.sanity_checking
         self._resumed = in_training and trainer.ckpt_path is not None and loaders.is_resumed(trainer)
         self._is_due = not in_training or self._schedule.start_validation(trainer)
@@ -320,7 +342,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         used = {index for index, _, has_rows in everyone if has_rows}
         if not passed or used:
             return passed - used
-        if trainer.testing:
+        if trainer.testing and not self._reader.tap:
             warn(f"{self._reader.explain_unusable(trainer, None)} Nothing is logged.")
             return passed
         if self._reader.extract is None:
@@ -330,6 +352,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def _end_epoch(self, trainer: Any, module: Any, stage: str) -> None:
         """Gather the epoch's rows from every process, score each data set, and log its figures."""
         received, self._received = self._received, defaultdict(epochs.StepRows)
+        if self._reader.tap:
+            self._reader.tap.detach()
         step_count = sum(each.steps for each in received.values())
         is_partial = (
             self._is_due and self._resumed and not all(processes.gather(loaders.ran_all_batches(trainer, step_count)))
@@ -350,39 +374,48 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         if recorder := _cove_callbacks(trainer)[0]._recorder:
             recorder.gather()
             for index, each in enumerate(gathered):
-                recorder.add_labels(VALIDATED, each.identities, self._class_names(trainer, index))
+                recorder.add_labels(VALIDATED, each.identities, _class_names(trainer, index, each))
         new_reports = {}
-        for prefix, scored in self._scored_sets(trainer, stage):
+        for start, scored in self._scored_sets(trainer, stage):
             if idle.issuperset(scored.sides):
                 continue
-            outcome = processes.run_on_first(partial(self._score, trainer, module, prefix, scored, gathered))
+            name = outputs.report_name(start)
+            outcome = processes.run_on_first(partial(self._score, trainer, module, name, scored, gathered))
             if trainer.state.fn == "fit" and not self._has_scored and not monitors.is_debugging(trainer):
-                monitors.require_in_reach(trainer, prefix, outcome)
-            self._log(module, prefix, outcome.figures)
-            self._warn_once(outcome.warnings, f"COVECallback ({prefix}): ")
-            self.reports.pop(prefix, None)
+                monitors.require_in_reach(trainer, start, outcome)
+            self._log(module, start, outcome.figures)
+            self._warn_once(outcome.warnings, f"COVECallback ({name}): ")
+            self.reports.pop(name, None)
             if outcome.report is not None:
-                new_reports[prefix] = self.reports[prefix] = outcome.report
-                self._weights_of_reports[prefix] = self._weights
+                new_reports[start] = self.reports[name] = outcome.report
+                self._weights_of_reports[name] = self._weights
         self._has_scored |= bool(new_reports)
-        self._publish(trainer, stage, new_reports)
+        self._publisher.send(trainer, stage, new_reports)
 
     def _score(
-        self, trainer: Any, module: Any, prefix: str, scored: loaders.ScoredSet, gathered: Sequence[epochs.LoaderRows]
+        self, trainer: Any, module: Any, name: str, scored: loaders.ScoredSet, gathered: Sequence[epochs.LoaderRows]
     ) -> scoring.Outcome:
         """Score one data set of the epoch. Only the first process runs this."""
+        every_loader = [loader for _, loader in loaders.named_loaders(trainer)]
         try:
-            rows = {index: gathered[index].rows(scored.sides.get(index)) for index in scored.loaders}
+            numbered = {index: gathered[index].rows(scored.sides.get(index)) for index in scored.loaders}
+            rows = self._namer.rename(numbered, gathered, every_loader) or numbered
             main = Rows.concatenate([rows[index] for index in scored.sides])
         except ValueError as error:
             return scoring.failed_epoch(error, self._settings)
         calibration = None if scored.calibration is None else rows[scored.calibration]
         if self._save_embeddings and not trainer.fast_dev_run:
-            outputs.save_embeddings({prefix: main, f"{prefix}.calibration": calibration}, trainer, module)
+            outputs.save_embeddings({name: main, f"{name}.calibration": calibration}, trainer, module)
 
-        origin = outputs.describe_origin(trainer, module, loaders.named_loaders(trainer)[scored.loaders[0]][1])
+        origin = outputs.describe_origin(trainer, module, every_loader[scored.loaders[0]])
         if self._check_overlap and (record := weights.record_of(module)):
-            origin = replace(origin, overlap=record.overlap(self._scored_identities(trainer, scored, gathered)))
+            # They must be spelled as training recorded its own, even where they are scored by their numbers.
+            identities: set[str] = set()
+            for index, own in rows.items():
+                labels = set(own.identities).difference(self._settings.ignore_identities or ())
+                names = _class_names(trainer, index, gathered[index]) if rows is numbered else None
+                identities |= batches.to_class_names(labels, names)
+            origin = replace(origin, overlap=record.overlap(identities))
         inputs = Inputs(RowsByRole(main, calibration, self._cohort), origin)
         effort = Effort.EPOCH if origin.in_fit else Effort.FULL
         outcome = scoring.score_epoch(inputs, self._settings, self._rule, effort, module.device)
@@ -392,11 +425,11 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             warnings += self._history.warnings(index, gathered[index], rows[index])
         return replace(outcome, warnings=[*warnings, *outcome.warnings])
 
-    def _log(self, module: Any, prefix: str, figures: Mapping[str, float]) -> None:
+    def _log(self, module: Any, key_start: str, figures: Mapping[str, float]) -> None:
         for name, value in figures.items():
             # The value is the same on every rank. A maximum keeps it to the bit, and a mean would not.
             module.log(
-                f"{prefix}_{name}",
+                key_start + name,
                 torch.tensor(value, dtype=torch.float32, device=module.device),
                 prog_bar=self._prog_bar,
                 sync_dist=True,
@@ -405,39 +438,10 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
                 add_dataloader_idx=False,
             )
 
-    def _class_names(self, trainer: Any, index: int) -> Sequence[str] | None:
-        """Return the class names that a loader's numbered identities stand for, if its data set has any."""
-        return None if index in self._relabelled else batch_labels.class_names(loaders.named_loaders(trainer)[index][1])
 
-    def _scored_identities(
-        self, trainer: Any, scored: loaders.ScoredSet, gathered: Sequence[epochs.LoaderRows]
-    ) -> set[str]:
-        """Return the identities that calibrate or are tried, spelled as training recorded its own."""
-        names: set[str] = set()
-        for index in scored.loaders:
-            labels = set(gathered[index].identities).difference(self._settings.ignore_identities or ())
-            names |= batch_labels.to_class_names(labels, self._class_names(trainer, index))
-        return names
-
-    def _publish(self, trainer: Any, stage: str, reports: dict[str, Report]) -> None:
-        """Send an epoch's reports to the loggers, the run's folder and the Hub, as the options ask."""
-        if trainer.fast_dev_run or not reports or not trainer.is_global_zero:
-            return
-        for prefix, report in reports.items():
-            outputs.log_plot(report, f"{prefix}_cove", trainer)
-        places = outputs.save_reports(reports, trainer) if self._save_report else []
-        if self._repository is None or trainer.state.fn == "fit":
-            return
-        named = {
-            prefix.removeprefix(stage).removeprefix("_") or sharing.DEFAULT_NAME: each
-            for prefix, each in reports.items()
-        }
-        try:
-            self._push(named, self._repository)
-        except Exception as error:  # the Hub's client has no one base class for its errors
-            places = places if self._save_report else outputs.save_reports(reports, trainer)
-            kept = f"saved in {places[0]}, for `cove push`" if places else "in `callback.reports`"
-            warn(f"COVECallback: {error} The report is {kept}.")
+def _class_names(trainer: Any, index: int, rows: epochs.LoaderRows) -> Sequence[str] | None:
+    """Return the class names that a loader's numbered identities stand for, if its data set has any."""
+    return batches.class_names(getattr(loaders.named_loaders(trainer)[index][1], "dataset", None), rows.batch_key)
 
 
 def _is_sharded(trainer: Any) -> bool:

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from cove_lightning.core import processes
+from cove_lightning.core.batches import Key
 from cove_lightning.core.rows import Rows, ids_from_embeddings
 from cove_lightning.core.warning_classes import COVEWarning, InputWarning
 
@@ -39,12 +40,14 @@ class ProcessRows:
         positions: Each row's position in the data set, if that is known.
         is_sharded: Whether a sampler divides one data set among the processes, and its padding is accounted for.
         is_repeatable: Whether the rows can be expected in this order in every epoch.
+        batch_keys: Where each batch had the step's identities. None stands for a batch that had other labels.
     """
 
     batches: list[Rows]
     positions: list[str] | None = None
     is_sharded: bool = False
     is_repeatable: bool = True
+    batch_keys: frozenset[Key | None] = frozenset()
 
 
 @dataclass
@@ -55,11 +58,13 @@ class StepRows:
     sizes: dict[int, int] = field(default_factory=dict)
     steps: int = 0
     skipped: bool = False
+    batch_keys: set[Key | None] = field(default_factory=set)
 
-    def add(self, rows: Rows | None) -> None:
-        """Take a step's rows, or None for a batch of another task."""
+    def add(self, rows: Rows | None, batch_key: Key | None = None) -> None:
+        """Take a step's rows, or None for a batch of another task. `batch_key` is where the batch had their labels."""
         self.skipped |= rows is None
         if rows:
+            self.batch_keys.add(batch_key)
             rows.append_to(self.batches)
             self.sizes[self.steps] = len(rows)
         self.steps += 1
@@ -83,9 +88,8 @@ class StepRows:
 
     def gather(self, loader: Any) -> "LoaderRows":
         """Return the rows of all the processes. Every process must call this."""
-        return LoaderRows(
-            _without_repeated_processes([part for part in processes.gather(self.own_rows(loader)) if part.batches])
-        )
+        own = replace(self.own_rows(loader), batch_keys=frozenset(self.batch_keys))
+        return LoaderRows(_without_repeated_processes([part for part in processes.gather(own) if part.batches]))
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,19 @@ class LoaderRows:
     def identities(self) -> list[str]:
         """The identity of each row."""
         return [name for part in self.parts for batch in part.batches for name in batch.identities]
+
+    @property
+    def batch_key(self) -> Key | None:
+        """Where every batch had the identities, or None if a step gave others. Only then do class names apply."""
+        keys = {key for part in self.parts for key in part.batch_keys}
+        return keys.pop() if len(keys) == 1 else None
+
+    @property
+    def positions(self) -> list[str] | None:
+        """Each row's position in the data set, if that is known and the steps gave no ids."""
+        if self._is_one_data_set and all(part.positions for part in self.parts):
+            return [position for part in self.parts for position in part.positions or ()]
+        return None
 
     @property
     def is_shuffled(self) -> bool:
@@ -126,8 +143,8 @@ class LoaderRows:
         return rows if rows.sample_ids else replace(rows, sample_ids=self._ids(rows), ids_are_made=True)
 
     def _ids(self, rows: Rows) -> list[str]:
-        if self._is_one_data_set and all(part.positions for part in self.parts):
-            return [position for part in self.parts for position in part.positions or ()]
+        if positions := self.positions:
+            return positions
         if self.is_shuffled:
             return ids_from_embeddings([rows])
         # Processes are taken to have had the samples in turn, as most streams deal them out.

@@ -24,15 +24,15 @@ def wrong_modes(trainer: Any, modes: Mapping[str, str]) -> Iterator[str]:
             )
 
 
-def require_in_reach(trainer: Any, prefix: str, outcome: Outcome) -> None:
+def require_in_reach(trainer: Any, key_start: str, outcome: Outcome) -> None:
     """Refuse a monitored figure that no weights could give on this data, since it would keep only the first epoch."""
     monitored = {key for key, _ in _monitors(trainer)}
     for figure, reason in outcome.unreachable.items():
-        if (key := f"{prefix}_{figure}") in monitored:
+        if (key := key_start + figure) in monitored:
             far, other = outcome.reachable_far, ""
             if far is not None and far_key(far) not in outcome.unreachable:
                 add = "" if far_key(far) in outcome.figures else f", and add {far_text(far)} to `far`"
-                other = f" Or monitor {prefix}_{far_key(far)}, which is in reach{add}."
+                other = f" Or monitor {key_start}{far_key(far)}, which is in reach{add}."
             raise ValueError(f"{key} is monitored, but cannot change, and so would pick no best epoch. {reason}{other}")
 
 

@@ -1,19 +1,23 @@
 """What a report says was evaluated, and where plots, reports and embeddings go. A failed save only warns."""
 
+import glob
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from cove_lightning.callbacks.batch_labels import dataset_of
+from cove_lightning.core import batches
 from cove_lightning.core.options import MODALITIES
 from cove_lightning.core.rows import Rows
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.evaluation.inputs import Origin
+from cove_lightning.hub import remote
 from cove_lightning.overlap.record import without_hashes
+from cove_lightning.report import sharing
 from cove_lightning.report.in_checkpoints import weights_at
 from cove_lightning.report.report import Report
 from cove_lightning.storage import files, folders, npz
@@ -35,12 +39,11 @@ def describe_origin(trainer: Any, module: Any, loader: Any) -> Origin:
 
 def _describe_data(loader: Any) -> dict[str, Any] | None:
     """Name a loader's data set, of `datasets` or torchvision. The name may be a path, so it counts as local."""
-    dataset = dataset_of(loader)
-    name = getattr(getattr(dataset, "info", None), "dataset_name", None) or getattr(dataset, "root", None)
-    if not isinstance(name, str | os.PathLike):
+    dataset = batches.without_subsets(getattr(loader, "dataset", None))[0]
+    if (name := batches.name_of(dataset)) is None:
         return None
     modality = next((each for each in MODALITIES if each in (getattr(dataset, "column_names", None) or ())), None)
-    return {"name": os.fspath(name), "local": True, "modality": modality}
+    return {"name": name, "local": True, "modality": modality}
 
 
 def _describe_encoder(trainer: Any, module: Any) -> dict[str, Any] | None:
@@ -56,7 +59,45 @@ def _description(owner: Any) -> dict[str, Any] | None:
     return dict(owner.description) if ours and owner.description else None
 
 
-def log_plot(report: Report, key: str, trainer: Any) -> None:
+@dataclass(frozen=True)
+class Publisher:
+    """Sends an epoch's reports to the loggers, the run's folder and the Hub, as the callback's options ask."""
+
+    plots: bool
+    save_report: bool
+    repository: str | None
+    private: bool
+    create_pr: bool
+
+    def __post_init__(self) -> None:
+        if self.repository is not None:
+            remote.check_repository(self.repository)
+
+    def send(self, trainer: Any, stage: str, reports: Mapping[str, Report]) -> None:
+        """Send reports, which are given by the start of their logged keys, such as `val_` or `val/birds/`."""
+        if trainer.fast_dev_run or not reports or not trainer.is_global_zero:
+            return
+        for start, report in reports.items() if self.plots else ():
+            _log_plot(report, f"{start}cove", trainer)
+        named = {report_name(start): report for start, report in reports.items()}
+        places = _save_reports(named, trainer) if self.save_report else []
+        if self.repository is None or trainer.state.fn == "fit":
+            return
+        pushed = {name[len(stage) + 1 :] or sharing.DEFAULT_NAME: report for name, report in named.items()}
+        try:
+            sharing.push(pushed, self.repository, private=self.private, create_pr=self.create_pr)
+        except Exception as error:  # the Hub's client has no one base class for its errors
+            places = places if self.save_report else _save_reports(named, trainer)
+            kept = f"saved in {places[0]}, for `cove push`" if places else "in `callback.reports`"
+            warn(f"COVECallback: {error} The report is {kept}.")
+
+
+def report_name(key_start: str) -> str:
+    """Return what a report is called, given the start of its logged keys: `val_birds` for `val/birds/`."""
+    return key_start[:-1].replace("/", "_")
+
+
+def _log_plot(report: Report, key: str, trainer: Any) -> None:
     """Send the report's plots to each logger that takes a figure."""
     takers = [logger for logger in trainer.loggers if hasattr(logger, "log_image") or _has_method(logger, "add_figure")]
     if not takers:
@@ -81,7 +122,7 @@ def _has_method(logger: Any, method: str) -> bool:
     return False
 
 
-def save_reports(reports: Mapping[str, Report], trainer: Any) -> list[str]:
+def _save_reports(reports: Mapping[str, Report], trainer: Any) -> list[str]:
     """Save each report under its name, among each logger's files of this run. Return the places that worked."""
 
     def write(folder: str) -> None:
@@ -121,11 +162,21 @@ def _with_each_logger(write: Callable[[str], None], what: str, trainer: Any) -> 
                     logger.experiment.log_artifacts(logger.run_id, draft, FOLDER)
             elif (place := f"{_run_folder(logger, trainer.default_root_dir)}/{FOLDER}") not in places:
                 write(place)
+            if _has_method(logger, "use_artifact"):
+                _add_to_wandb_run(logger.experiment, place)
         except Exception as error:  # loggers and remote file systems each fail in their own way
             warn(f"COVECallback could not save its {what} in {place}: {error}")
         else:
             places.append(place)
     return places
+
+
+def _add_to_wandb_run(run: Any, folder: str) -> None:
+    """Make a folder's files those of a Weights & Biases run, which sends only what it is told of."""
+    folder = os.path.abspath(folder)  # noqa: PTH100 (its parent must stay the run's)
+    for pattern in ("*.npz", "*/[!.]*"):
+        if any(Path(folder).glob(pattern)):
+            run.save(f"{glob.escape(folder)}/{pattern}", base_path=str(Path(folder).parent), policy="now")
 
 
 def _run_folder(logger: Any, root: str) -> str:

@@ -1,13 +1,14 @@
 """Records the identities that a `fit` trains and validates on. Labels stay in memory, and only hashes are saved."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
-from cove_lightning.callbacks import batch_labels
-from cove_lightning.core import processes
+from cove_lightning.callbacks.steps import StepReader
+from cove_lightning.core import batches, processes
+from cove_lightning.core.rows import label_columns_in
 from cove_lightning.overlap import hash_keys, weights
 from cove_lightning.overlap.record import TRAINED, VALIDATED, Gap, TrainingRecord
 
@@ -18,7 +19,8 @@ BATCHES_HELD = 256
 class Recorder:
     """Collects the identities of one `fit`, and ties them to the module's weights. Every process makes one."""
 
-    def __init__(self, trainer: Any, module: Any) -> None:
+    def __init__(self, trainer: Any, module: Any, reader: StepReader) -> None:
+        self._reader = reader
         # A resumed run keeps its key, so that an identity which comes again adds no hash.
         earlier = weights.record_of(module).key_ids
         key = processes.run_on_first(
@@ -47,14 +49,17 @@ class Recorder:
 
     def add_step(self, loaders: Any, batch: Any, outputs: Any) -> None:
         """Add the identities of a training step, from each loader's batch or else from the step's output."""
-        parts = list(batch_labels.by_loader(loaders, batch))
+        parts = list(_by_loader(loaders, batch))
+        returned = label_columns_in(outputs)["identities"] if isinstance(outputs, Mapping) else None
         for loader, part in parts:
+            key = batches.identity_key(part, self._reader.identities)
             if id(loader) not in self._names:
-                self._names[id(loader)] = batch_labels.class_names(loader)
-            names = self._names[id(loader)]
-            labels = batch_labels.labels_in(part, has_class_names=names is not None)
-            if labels is None:
-                labels, names = batch_labels.labels_in(outputs), None
+                self._names[id(loader)] = batches.class_names(getattr(loader, "dataset", None), key)
+            labels, names = batches.value_at(part, key), self._names[id(loader)]
+            is_sure = key in (self._reader.identities, *batches.IDENTITY_KEYS) or names is not None
+            is_likely = self._reader.follows_batches and returned is None and _could_be_labels(labels, part)
+            if labels is None or not (is_sure or is_likely):
+                labels, names = returned, None
                 if parts[1:]:  # the output may not cover this loader
                     self._unread.append((None, None))
             self._unread.append((labels.detach() if isinstance(labels, Tensor) else labels, names))
@@ -65,7 +70,7 @@ class Recorder:
 
     def add_labels(self, role: str, labels: Iterable[str], names: Sequence[str] | None = None) -> None:
         """Add labels that were `TRAINED` or `VALIDATED` on. `names` are the class names of their data set, if any."""
-        new = batch_labels.to_class_names(set(labels), names) - self._labels[role] - {""}
+        new = batches.to_class_names(set(labels), names) - self._labels[role] - {""}
         if names is not None:
             self._roles_with_names.add(role)
         if new:
@@ -105,7 +110,26 @@ class Recorder:
         for labels, names in unread:
             if isinstance(labels, Tensor):
                 labels = labels.flatten()
-            if (text := batch_labels.as_text(labels)) is None:
+            if (text := batches.as_text(labels)) is None:
                 self._gaps.add(Gap.UNLABELLED)
             else:
                 self.add_labels(TRAINED, text, names)
+
+
+def _by_loader(loaders: Any, batch: Any) -> Iterator[tuple[Any, Any]]:
+    """Pair each training loader with its part of a batch. Lightning nests the parts as the loaders are nested."""
+    if isinstance(loaders, Mapping) and isinstance(batch, Mapping) and loaders.keys() == batch.keys():
+        for key in loaders:
+            yield from _by_loader(loaders[key], batch[key])
+    elif isinstance(loaders, list | tuple) and isinstance(batch, list | tuple) and len(loaders) == len(batch):
+        for loader, part in zip(loaders, batch, strict=True):
+            yield from _by_loader(loader, part)
+    elif batch is not None:  # a loader that has run out gives None
+        yield loaders, batch
+
+
+def _could_be_labels(values: Any, batch: Any) -> bool:
+    """Whether what stands in the place of labels cannot be the second half of a batch of pairs: tokens, or texts."""
+    if isinstance(values, Tensor):
+        return values.numel() == len(values) if values.ndim else True
+    return not isinstance(batch, list | tuple) or type(values) is not type(batch[0])

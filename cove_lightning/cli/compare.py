@@ -8,10 +8,9 @@ from typing import Any
 
 from cove_lightning.cli import console
 from cove_lightning.cli.parser import Comparing, parse
-from cove_lightning.cli.requests import Run
+from cove_lightning.cli.requests import Model, Run
 from cove_lightning.cli.runs import LoadedRun, PreparedRun, check, folder_name
 from cove_lightning.core.launch import is_first_rank
-from cove_lightning.encoders.checkpoints import CheckpointMismatchError
 from cove_lightning.evaluation.contenders import compare_inputs, name_contenders, settings_by_score
 from cove_lightning.report.comparison import Comparison, files_of_comparison
 from cove_lightning.report.figures import cove_rows
@@ -111,16 +110,27 @@ def _of_runs(options: Comparing, output: Path) -> Comparison | None:
 
 
 def _prepared(runs: list[Run]) -> dict[str, PreparedRun]:
-    try:
-        return {str(run.name): PreparedRun(run) for run in runs}
-    except CheckpointMismatchError as error:
-        shared, *others = {run.preparation.model.checkpoint for run in runs}
-        if shared is None or others or not runs[1:]:
-            raise
-        raise ValueError(
-            f"{error} `checkpoint` is loaded into every contender. To give each its own, write ENCODER@CHECKPOINT, or "
-            "list them as the runs of a config."
-        ) from error
+    """Embed each run's data, once it is known that every contender can take its options."""
+    prepared = {str(run.name): PreparedRun(run) for run in runs}
+    for name, each in prepared.items() if runs[1:] else ():
+        try:
+            each.check_encoder()
+        except ValueError as error:
+            raise ValueError(f"The contender {name}: {error}{_advice_on_shared_options(runs)}") from error
+    return {name: each.embed() for name, each in prepared.items()}
+
+
+def _advice_on_shared_options(runs: list[Run]) -> str:
+    first, *others = (asdict(run.preparation.model) for run in runs)
+    shared = [
+        key
+        for key, value in first.items()
+        if value != getattr(Model, key) and all(each[key] == value for each in others)
+    ]
+    if not shared:
+        return ""
+    flag = shared[0].replace("_", "-")
+    return f' Every contender gets --{flag}. For one alone, put it in quotes with that one: "ENCODER --{flag} ...".'
 
 
 def _require_same_samples(loaded: Mapping[str, LoadedRun]) -> None:

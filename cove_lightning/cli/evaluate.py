@@ -1,6 +1,8 @@
 """`cove evaluate`: one run or several, each saved in a folder of its own, with one table of them all."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from cove_lightning.cli.parser import Evaluating
 from cove_lightning.cli.requests import Run
 from cove_lightning.cli.runs import PreparedRun, check, folder_name
 from cove_lightning.core.launch import is_first_rank
+from cove_lightning.core.processes import process_count
 from cove_lightning.core.rules import Cove, get_rule
 from cove_lightning.core.rules.compared import Oracle, Quantile
 from cove_lightning.report.render import outline, pages
@@ -29,64 +32,113 @@ _FIGURES = {
 
 @dataclass(frozen=True)
 class SavedReport:
-    """One report of a run, and where it is. A run that is the only one has no name."""
+    """One report of a run, and its folder within the output. A run that is the only one has no name."""
 
     name: str
     run: Run
     report: Report
-    folder: Path
+    place: str
 
 
 def run(options: Evaluating) -> int:
-    """Save each run's report at each calibration size in the place of an earlier result, and show them."""
-    runs, output = options.planned, Path(options.output).expanduser()
-    names = [str(run.name or f"run {index}") for index, run in enumerate(runs, 1)] if runs[1:] else [""]
-    if len(set(map(folder_name, names))) < len(names):
-        raise ValueError("Two runs would write to one folder. Give each its own name.")
-    for run in runs:
-        check(run)
-        if unknown := [key for key in run.published or () if key not in _FIGURES]:
-            raise ValueError(f"A run's published values are among {', '.join(_FIGURES)}; found {unknown[0]}.")
-    places = [
-        Path(name and folder_name(name), f"m{settings.num_calibration}" if run.sweep[1:] else "").as_posix()
-        for name, run in zip(names, runs, strict=True)
-        for settings in run.sweep
-    ]
-    has_summary = len(places) > 1 or any(run.published for run in runs)
+    """Save each run's report at each calibration size in the place of an earlier result, and show them.
+
+    Of several runs, one that fails stops no other. The exit code is then that of an error.
+    """
+    output, runs = Path(options.output).expanduser(), _named_runs(options)
+    places = [place for name, run in runs.items() for place in _places(name, run)]
+    has_summary = len(places) > 1 or any(run.published for run in runs.values())
     # Several runs also replace one report, and one report replaces several runs.
     layout = Layout(SUMMARY, ["", *places]) if has_summary else Layout(REPORT)
+    failures: dict[str, str] = {}
 
     def earlier(folder: Path) -> list[str]:
-        return layout.earlier(folder) + listed(folder, SUMMARY.listing)
+        kept = tuple(f"{folder_name(name)}/" for name in failures)
+        return [name for name in layout.earlier(folder) + listed(folder, SUMMARY.listing) if not name.startswith(kept)]
 
-    folders.require_free(output, (Layout(SUMMARY, places) if has_summary else layout).names, earlier)
-    prepared = [PreparedRun(each) for each in runs]
+    if options.only:
+        for place in places:
+            folders.require_free(output / place, Layout(REPORT).names, Layout(REPORT).earlier)
+    else:
+        folders.require_free(output, (Layout(SUMMARY, places) if has_summary else layout).names, earlier)
+    saved = _evaluated(runs, failures)
     if not is_first_rank():
         return 0
-    made = (
-        (name, each, report)
-        for name, each, ready in zip(names, runs, prepared, strict=True)
-        for report in ready.load().reports()
-    )
-    saved: list[SavedReport] = []
-    contents: dict[str, bytes] = {}
-    for place, (name, run, report) in zip(places, made, strict=True):
-        saved.append(SavedReport(name, run, report, output / place))
-        contents |= files_of_report(report, place)
-    if has_summary:
-        summary = {"summary.md": pages.to_markdown(_summary_of(saved)).encode()}
-        contents = with_list(SUMMARY.listing, summary, contents)
-    folders.save(output, contents, earlier, layout.unsure)
-    for done in saved:
-        console.show(done.report if options.details else outline.screen_blocks(done.report))
-        console.say(f"Saved {done.folder / 'report.html'}, with report.json and the plots.")
-    if has_summary:
-        console.show(_summary_of(saved))
+    if options.only:  # the other runs' reports and their summary stay as they are
+        for each in saved:
+            each.report.save(output / each.place)
+    elif saved:
+        contents = {name: file for each in saved for name, file in files_of_report(each.report, each.place).items()}
+        if has_summary:
+            summary = {"summary.md": pages.to_markdown(_summary_of(saved, failures)).encode()}
+            contents = with_list(SUMMARY.listing, summary, contents)
+        folders.save(output, contents, earlier, layout.unsure)
+    for each in saved:
+        console.show(each.report if options.details else outline.screen_blocks(each.report))
+        console.say(f"Saved {output / each.place / 'report.html'}, with report.json and the plots.")
+    if has_summary and saved:
+        console.show(_summary_of(saved, failures))
+    if failures:
+        raise ValueError(f"Of {len(runs)} runs, these failed: {'; '.join(failures)}. Repeat one with `only`.")
     return 0
 
 
-def _summary_of(saved: Sequence[SavedReport]) -> list[Block]:
-    """One table of all the reports."""
+def _named_runs(options: Evaluating) -> dict[str, Run]:
+    """Return the checked runs that are to be done. A run that is the only one of its config has no name."""
+    runs = options.planned
+    names = [str(run.name or f"run {index}") for index, run in enumerate(runs, 1)] if runs[1:] else [""]
+    if len(set(map(folder_name, names))) < len(names):
+        raise ValueError("Two runs would write to one folder. Give each its own name.")
+    if unknown := [name for name in options.only or () if name not in names]:
+        known = f"The runs are: {'; '.join(names)}." if runs[1:] else "It picks among the `runs` of a config."
+        raise ValueError(f"`only` names {unknown[0]!r}, which is no run. {known}")
+    chosen = {name: run for name, run in zip(names, runs, strict=True) if name in (options.only or names)}
+    for run in chosen.values():
+        check(run)
+        if unknown := [key for key in run.published or () if key not in _FIGURES]:
+            raise ValueError(f"A run's published values are among {', '.join(_FIGURES)}; found {unknown[0]}.")
+    return chosen
+
+
+def _places(name: str, run: Run) -> list[str]:
+    """Return the folder of each of a run's reports, within the output."""
+    sizes = [f"m{settings.num_calibration}" for settings in run.sweep] if run.sweep[1:] else [""]
+    return [Path(name and folder_name(name), size).as_posix() for size in sizes]
+
+
+def _evaluated(runs: Mapping[str, Run], failures: dict[str, str]) -> list[SavedReport]:
+    """Return the reports of the runs that work, and add the others to `failures`. All ranks embed, and one scores."""
+    prepared, saved = {}, []
+    for name, run in runs.items():
+        with _noting_failure(name, failures if len(runs) > 1 else None):
+            prepared[name] = PreparedRun(run).embed()
+    for name, ready in prepared.items() if is_first_rank() else ():
+        with _noting_failure(name, failures if len(runs) > 1 else None):
+            reports = zip(ready.load().reports(), _places(name, runs[name]), strict=True)
+            saved += [SavedReport(name, runs[name], report, place) for report, place in reports]
+    return saved
+
+
+@contextmanager
+def _noting_failure(name: str, failures: dict[str, str] | None) -> Iterator[None]:
+    """Tell of a run's error and go on, unless there is no list of `failures`."""
+    try:
+        yield
+    except Exception as error:
+        console.RUNNING.raise_if_stopped()
+        # A refusal comes on every rank alike. Any other error may have left the other ranks waiting.
+        if (
+            failures is None
+            or os.environ.get("COVE_DEBUG")
+            or not (isinstance(error, ValueError) or process_count() < 2)
+        ):
+            raise
+        failures[name] = console.as_flags(str(error) if isinstance(error, ValueError | OSError) else repr(error))
+        console.say(f"The run {name} failed: {failures[name]}")
+
+
+def _summary_of(saved: Sequence[SavedReport], failures: Mapping[str, str]) -> list[Block]:
+    """One table of all the reports, and why any run has none."""
     header = ["run", "m", "FAR", *(label for label, _ in _FIGURES.values())]
     blocks: list[Block] = [
         Text("All runs", "title"),
@@ -94,7 +146,7 @@ def _summary_of(saved: Sequence[SavedReport]) -> list[Block]:
     ]
     if any(each.run.published for each in saved):
         blocks.append(Text("Published values are in brackets.", "note"))
-    return blocks
+    return blocks + [Text(f"The run {name} failed: {reason}") for name, reason in failures.items()]
 
 
 def _rows(saved: SavedReport) -> Iterator[list[str]]:

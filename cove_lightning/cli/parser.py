@@ -1,8 +1,11 @@
 """The commands and their options. Nothing here may import torch, so that `--help` answers at once."""
 
+import shlex
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
 from typing import Any, Self
 
 from cove_lightning.cli.flags import Parser
@@ -13,6 +16,7 @@ from cove_lightning.cli.requests import (
     Enrolling,
     Exporting,
     MatchJob,
+    Model,
     Pushing,
     Run,
     Searching,
@@ -37,11 +41,12 @@ class Evaluating(Runs):
     """The options of `cove evaluate`."""
 
     details: bool = switch("also print the compared rules and the notes on the method, which the saved report has")
+    only: tuple[str, ...] | None = option(None, "of a config's runs, do only those of these names", metavar="NAME")
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any], **changes: Any) -> Self:
         planned = tuple(_planned({**values, **changes}))
-        return cls(output=values["output"], details=values["details"], planned=planned)
+        return cls(output=values["output"], details=values["details"], only=values["only"], planned=planned)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,14 +68,33 @@ class Comparing(Runs):
         sources, encoders = values["data"] or [DEFAULT_DATA], values["encoder"] or [None]
         if sum(len(each) > 1 for each in (sources, encoders, values["runs"] or ())) > 1:
             raise ValueError("Vary one thing: the encoders, the files of embeddings, or a config's runs.")
-        planned = (
-            replace(run, name=run.name or (run.data if sources[1:] else _encoder_name(run, values) or run.data))
-            for source in sources
-            for encoder in encoders
-            for run in _planned({**values, "data": source, "encoder": encoder, "score": "cosine", "cohort_top_k": None})
-        )
+        planned = []
+        for source, contender in product(sources, encoders):
+            encoder, flags = _split_flags(contender)
+            changed = {**values, "data": source, "encoder": encoder, "score": "cosine", "cohort_top_k": None}
+            for run in _planned(changed | _own_options(encoder, flags)):
+                name = run.data if sources[1:] else contender if flags else _encoder_name(run, values) or run.data
+                planned.append(replace(run, name=run.name or name))
         own = {name: values[name] for name in ("output", "baseline", "max_drop", "reports", "report_name", "json")}
         return cls(**own, planned=tuple(planned), scores=tuple(values["score"]), top_k=values["cohort_top_k"])
+
+
+def _split_flags(contender: str | None) -> tuple[str | None, str]:
+    """Split "ENCODER --flag VALUE" into the encoder and its own flags. A path that exists is not split."""
+    if not contender or Path(contender).expanduser().exists():
+        return contender, ""
+    encoder, dashes, flags = contender.partition(" --")
+    return encoder.strip(), dashes.lstrip() + flags
+
+
+def _own_options(encoder: str | None, flags: str) -> dict[str, Any]:
+    """Return the options that a contender's own flags set, which are those of an encoder."""
+    parser = Parser(prog="cove compare")
+    parser.add_options(Model)
+    try:
+        return parser.values(parser.parse_args(shlex.split(flags), defaults=False))
+    except ValueError as error:
+        raise ValueError(f"Among the flags of {encoder}, which may only be an encoder's: {error}") from None
 
 
 def _encoder_name(run: Run, shared: Mapping[str, Any]) -> str | None:
@@ -100,8 +124,9 @@ COMMANDS = {
     "evaluate": Command(Evaluating, "Measure an encoder's TAR at guaranteed FARs.", "[options]", takes_config=True),
     "compare": Command(
         Comparing,
-        "Rank several encoders or scores on the same draws, or reports that were made apart. With --baseline, it "
-        "exits with 0 if the gate is passed, 1 if it is failed, and 2 if it cannot be judged.",
+        "Rank several encoders or scores on the same draws, or reports that were made apart. An encoder may have flags "
+        'of its own, in quotes: --encoder "A --image-size 224" B. With --baseline, it exits with 0 if the gate is '
+        "passed, 1 if it is failed, and 2 if it cannot be judged.",
         "[options]",
         takes_config=True,
         several=("data", "encoder", "score"),

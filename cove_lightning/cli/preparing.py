@@ -39,23 +39,28 @@ def fill_caches(
     """
     loaders: dict[str, Callable[[], Source]] = {role: partial(copy, source) for role, source in sources.items()}
     raw = {role: source for role, source in sources.items() if not source.is_embedded}
-    if not raw:
-        if given := [key for key, value in asdict(options.model).items() if value and key != "precision"]:
-            raise ValueError(f"{next(iter(sources.values())).name} holds embeddings already. Leave `{given[0]}` out.")
-        return loaders
     for source in raw.values():
         _announce(source)
-    # Lightning is slow to import, so a mistake in the data is reported first.
+    if (encoder := encoder_for(sources, options, stored)) is None:
+        return loaders
     from cove_lightning.data.computing import embed
 
-    recorded = next((source.encoder for source in sources.values() if source.encoder), None)
-    if stored is None and (recorded is None or chosen_options(options.model)):
-        encoder = named_encoder(next(iter(raw.values())), options.model)
-    else:
-        encoder = recorded_encoder(recorded if stored is None else stored.encoder, options.model)
     for role, source in raw.items():
         loaders[role] = embed(source, encoder, options.machine, side=sides.get(role), skip=options.skip_unreadable)
     return loaders
+
+
+def encoder_for(sources: Mapping[str, Source], options: Preparation, stored: Deployed | None = None) -> Any:
+    """Load the one encoder that the sources need, or return None if all hold embeddings already."""
+    raw = [source for source in sources.values() if not source.is_embedded]
+    if not raw:
+        if given := [key for key, value in asdict(options.model).items() if value and key != "precision"]:
+            raise ValueError(f"{next(iter(sources.values())).name} holds embeddings already. Leave `{given[0]}` out.")
+        return None
+    recorded = next((source.encoder for source in sources.values() if source.encoder), None)
+    if stored is None and (recorded is None or chosen_options(options.model)):
+        return named_encoder(raw[0], options.model)
+    return recorded_encoder(recorded if stored is None else stored.encoder, options.model)
 
 
 def embedded(
@@ -84,7 +89,14 @@ def recorded_encoder(description: Mapping[str, Any] | None, named: Model | Verif
 
     versions.hide_loading_bars()
     name, checkpoint = with_own_checkpoint(named.encoder, named.checkpoint)
-    return load_recorded(description, moved_to=name, checkpoint=checkpoint, trust_remote_code=named.trust_remote_code)
+    return load_recorded(
+        description,
+        moved_to=name,
+        checkpoint=checkpoint,
+        prefix=named.prefix,
+        transform=named.transform,
+        trust_remote_code=named.trust_remote_code,
+    )
 
 
 def chosen_options(model: Model) -> list[str]:

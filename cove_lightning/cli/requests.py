@@ -50,6 +50,7 @@ class Model(Options):
     encoder: str | None = option(
         None, "a Hub or timm name, folder, ONNX file, module:function or trigrams (default: a small model for the data)"
     )
+    transform: str | None = option(None, "for your own module, the function that prepares one input, as module:name")
     pooling: str | None = option(None, "another output than the model's usual one, such as cls or mean")
     image_size: tuple[int, ...] | None = option(
         None, "pixels a side; or a height and a width, to resize the whole image with no crop", metavar="PIXELS"
@@ -62,6 +63,7 @@ class Model(Options):
     checkpoint: str | None = option(
         None, "trained weights: a Lightning checkpoint or a state dict; or write ENCODER@CHECKPOINT"
     )
+    prefix: str | None = option(None, "the model's name within the checkpoint, such as net.; other weights are left")
     revision: str | None = option(None, "the model's branch, tag or commit")
     precision: int | str = option("32-true", ", ".join(options.PRECISIONS))
     trust_remote_code: bool = switch("let the model's repository run its own code")
@@ -176,6 +178,8 @@ class Verifying(Options):
     encoding: str = copy_of(Choices, "encoding", "the text encoding of --pairs")
     encoder: str | None = copy_of(Model, "encoder", "where the verifier's encoder is now, or your own module:function")
     checkpoint: str | None = copy_of(Model, "checkpoint", "where the encoder's trained weights are, if they have moved")
+    prefix: str | None = copy_of(Model, "prefix")
+    transform: str | None = copy_of(Model, "transform")
     trust_remote_code: bool = copy_of(Model, "trust_remote_code")
     batch_size: int = option(32, "samples embedded at once", integer_check(1))
     output: str | None = option(None, "write the decisions to this CSV file")
@@ -187,7 +191,8 @@ class Verifying(Options):
 
 
 # What is saved records its encoder. All that is left to say is where that is now, and whether its code may run.
-RECORDED = tuple(each.name for each in fields(Model) if each.name not in ("encoder", "checkpoint", "trust_remote_code"))
+_LOCATING = ("encoder", "transform", "checkpoint", "prefix", "trust_remote_code")
+RECORDED = tuple(each.name for each in fields(Model) if each.name not in _LOCATING)
 
 
 @dataclass(frozen=True, kw_only=True)

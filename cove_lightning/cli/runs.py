@@ -1,10 +1,11 @@
 """One run of `cove evaluate` or `cove compare`: its data by role, and its reports with where they came from."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from hashlib import file_digest
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from cove_lightning.data import reading
 from cove_lightning.data.benchmarks.catalogue import BENCHMARKS
 from cove_lightning.data.schema import modality_of
 from cove_lightning.data.source import Source
+from cove_lightning.encoders.preprocessor import require_fit
 from cove_lightning.evaluation.inputs import Inputs, Origin
 from cove_lightning.evaluation.protocol import Protocol, RowsByRole
 from cove_lightning.evaluation.reporting import make_report
@@ -33,12 +35,14 @@ def folder_name(name: str) -> str:
 
 def check(run: Run) -> None:
     """Refuse, before anything is embedded, a run whose options do not go together."""
-    own_pools = run.settings.split == "fixed" and run.data in BENCHMARKS and run.preparation.reading.pool is None
+    choices = run.preparation.reading
+    has_both_pools = run.data in BENCHMARKS and choices.pool is None and choices.protocol != "official"
+    own_pools = run.settings.split == "fixed" and has_both_pools
     run.sweep[0].check_calibration_pool(run.calibration is not None or own_pools)
 
 
 class PreparedRun:
-    """A run whose data is in the cache. Every rank makes one, and only the first goes on to `load` it."""
+    """A run whose data is read and checked. Every rank makes one and calls `embed`, and only the first `load`."""
 
     def __init__(self, run: Run) -> None:
         sources = _read(run)
@@ -49,7 +53,23 @@ class PreparedRun:
                     Protocol(stand_ins, settings)
                 except ValueError as error:  # no report will tell of doubts that may be the cause
                     raise ValueError(" ".join([str(error), *sources["embeddings"].cautions])) from error
-        self._run, self._loaders = run, preparing.fill_caches(sources, run.preparation)
+        self._run = run
+        self._sources = sources
+        self._loaders: dict[str, Callable[[], Source]] = {}
+
+    def check_encoder(self) -> None:
+        """Refuse an encoder that cannot be loaded with its options, or does not suit the data. It is not kept."""
+        with preparing.silently():
+            encoder = preparing.encoder_for(self._sources, self._run.preparation)
+        for source in self._sources.values():
+            if not source.is_embedded:
+                require_fit(encoder, modality_of(source.dataset), "sides" in source.labels)
+
+    def embed(self) -> Self:
+        """Put what the cache lacks of the data into it."""
+        self._loaders = preparing.fill_caches(self._sources, self._run.preparation)
+        self._sources = {}
+        return self
 
     def load(self, *, for_comparison: bool = False) -> "LoadedRun":
         """Read the embeddings and quantise them. This works only once, since the float embeddings are then freed."""

@@ -27,7 +27,7 @@ class EncoderDescription(TypedDict, total=False):
     The keys from `modality` to `reference_prompt` are the options of `load_encoder`, as they took effect.
     """
 
-    name: str | None  # None where a local path was kept off the Hub
+    name: str | None  # None for a model in memory, and where a local path was kept off the Hub
     local: bool
     revision: str | None
     commit: str | None
@@ -63,6 +63,11 @@ NEEDS_SIDES = (
     "The encoder has one prompt for probes and another for references, so every sample needs its side: without sides "
     "the guarantee does not hold. Give the data its sides, or use one `prompt` for all."
 )
+MAKE_ENCODER = (
+    "load_encoder makes one from a name (of a Hub repository, a timm model, a folder, an ONNX file or "
+    "module:function), a recorded description, a SentenceTransformer, a timm model, a transformers model with its "
+    "`processor`, or any torch module with a `transform`."
+)
 # A sketch is part of the verifier's format: these two numbers, and the signs below, must stay as they are.
 _DIRECTIONS = 12
 _STEPS = 500
@@ -72,7 +77,9 @@ def description_of(encoder: Any) -> dict[str, Any]:
     """Return a copy of an `Encoder`'s description, given the encoder or the description."""
     description = getattr(encoder, "description", encoder)
     if not isinstance(description, Mapping):
-        raise ValueError(f"encoder must be an Encoder or its description, found {type(encoder).__name__}.")
+        raise ValueError(
+            f"encoder must be an Encoder or its description, found {type(encoder).__name__}. {MAKE_ENCODER}"
+        )
     return dict(description)
 
 

@@ -19,6 +19,8 @@ MERGED_AT_ONCE = 64
 SMALL_BYTES = 1 << 22
 PROBE, REFERENCE = "probe", "reference"
 SIDES = {PROBE: PROBE, "query": PROBE, REFERENCE: REFERENCE, "gallery": REFERENCE}
+# Keys of booleans, with the side that True stands for.
+SIDE_FLAGS = {f"is_{name}": side for name, side in SIDES.items()}
 
 
 @dataclass(frozen=True)
@@ -144,8 +146,37 @@ HEADERS: dict[str, str] = {each.name: each.metadata["header"] for each in fields
 
 
 def label_columns_in(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return each column of labels in a mapping, or None. A key may be singular too, as a table's header is."""
-    return {name: values.get(header) if values.get(name) is None else values[name] for name, header in HEADERS.items()}
+    """Return each column of labels in a mapping, or None. A key may be singular too, as a table's header is.
+
+    Sides may be booleans under a key that says which is which, such as `is_query`.
+    """
+    found = {name: values.get(header) if values.get(name) is None else values[name] for name, header in HEADERS.items()}
+    flags = {key: values[key] for key in SIDE_FLAGS if values.get(key) is not None}
+    return found | {"sides": sides_from_flags(flags)} if flags and found["sides"] is None else found
+
+
+def sides_from_flags(flags: Mapping[str, Any]) -> list[str] | None:
+    """Return the sides that columns such as `is_query` give, or None if every sample is on both sides."""
+    readings, truths = [], set()
+    for key, column in flags.items():
+        values = [each.casefold() for each in as_labels(np.atleast_1d(_plain(column)), key)]
+        if odd := set(values) - {"true", "1", "false", "0"}:
+            raise ValueError(f"{key} must be true or false for each sample, found {min(odd)!r}.")
+        if_false = REFERENCE if SIDE_FLAGS[key] == PROBE else PROBE
+        readings.append([SIDE_FLAGS[key] if each in ("true", "1") else if_false for each in values])
+        truths |= {each in ("true", "1") for each in values}
+    if all(each == readings[0] for each in readings):
+        return readings[0]
+    if truths == {True}:
+        return None
+    raise ValueError(
+        f"By {' and '.join(flags)}, only a part of the samples is on both sides or on neither. List a sample once for "
+        "each of its sides, with `sides`."
+    )
+
+
+def _plain(column: Any) -> Any:
+    return column.tolist() if hasattr(column, "tolist") else column
 
 
 def has_identities(pool: Any) -> bool:
@@ -173,7 +204,8 @@ def check_side(text: object, name: str = "a sample") -> str:
     """Return a side as `probe` or `reference`, or raise an error in which `name` says where it stood."""
     (side,) = normalise_sides([str(text)])
     if side not in SIDES:
-        raise ValueError(f"A side is probe or reference, or else query or gallery; {name} has {text!r}.")
+        hint = " Give booleans under the key `is_query` or `is_gallery`." if str(text) in ("True", "False") else ""
+        raise ValueError(f"A side is probe or reference, or else query or gallery; {name} has {text!r}.{hint}")
     return side
 
 

@@ -20,11 +20,12 @@ _FOUND_BY_NAME = {
 }
 _OF_TWO_TABLES = ("references", "matches", "match_columns", "id_column", "reference_encoding")
 _READERS_OF = {
-    **dict.fromkeys(("pool", "archive", "paper_identities"), ("benchmark",)),
-    **dict.fromkeys(("data_config", "data_split"), ("hub",)),
+    **dict.fromkeys(("pool", "protocol", "archive", "paper_identities"), ("benchmark",)),
+    "data_config": ("hub",),
+    "data_split": ("hub", "dataset"),
     **dict.fromkeys(
         ("input_column", *(f"{header}_column" for header in _FOUND_BY_NAME if header != "identity")),
-        ("table", "matched", "hub", "embeddings", "npy"),
+        ("table", "matched", "hub", "dataset", "torch", "embeddings", "npy"),
     ),
     "labels": ("npy", "Kaldi"),
     "data_revision": ("benchmark", "hub"),
@@ -32,6 +33,7 @@ _READERS_OF = {
     "pair_columns": ("pairs",),
     **dict.fromkeys(_OF_TWO_TABLES, ("matched",)),
 }
+PROTOCOLS = ("cove", "official")
 
 
 class Naming(Enum):
@@ -83,9 +85,12 @@ class Choices(Options):
     encoding: str = option("utf-8-sig", "the text encoding of a CSV, TSV or JSON Lines file")
     reference_encoding: str | None = option(None, "the text encoding of the table of references, if it differs")
     data_config: str | None = option(None, "the configuration of a Hub data set")
-    data_split: str | None = option(None, "the split of a Hub data set")
+    data_split: str | None = option(None, "the split of a Hub data set, a save_to_disk folder or Parquet shards")
     data_revision: str | None = option(None, "the branch, tag or commit of a Hub data set or benchmark")
-    pool: str | None = option(None, "use one pool of a benchmark, not both", choices=("calibration", "test"))
+    pool: str | None = option(None, "use one pool of a benchmark, not both", choices=("calibration", "train", "test"))
+    protocol: str | None = option(
+        None, "official: a benchmark's splits as in metric-learning papers, by default test", choices=PROTOCOLS
+    )
     archive: str | None = option(None, "a folder with a benchmark's official archive unpacked")
     paper_identities: bool = switch("use the paper's In-shop identities")
     check_counts: bool = switch("only warn if a benchmark's counts are off", default=True)

@@ -1,7 +1,7 @@
-"""Embedding the samples of a source through the cache."""
+"""Embedding the samples of a source through the cache, and batches that cannot be cached."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
@@ -17,13 +17,16 @@ from cove_lightning.core.launch import is_first_rank
 from cove_lightning.data import schema
 from cove_lightning.data.source import Source, with_copies_counted_once
 from cove_lightning.data.tables import table_files
-from cove_lightning.encoders import alike
+from cove_lightning.encoders import alike, preprocessed
 from cove_lightning.encoders.cache import EmbeddingCache
 from cove_lightning.encoders.embedding import fill_cache
-from cove_lightning.encoders.encoder import Encoder, embed_with_doubts, of_side
+from cove_lightning.encoders.encoder import Encoder, embed_preprocessed, embed_with_doubts, of_side
 from cove_lightning.encoders.inputs.decoded import CHANGED
 from cove_lightning.encoders.machine import Machine
-from cove_lightning.encoders.preprocessor import cannot_read, require_fit
+from cove_lightning.encoders.preprocessor import Batch, cannot_read, require_fit
+
+# A loader's batches are not cut again.
+_WHOLE = 2**31
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,43 @@ def embed(
         # The list names samples, so it goes where only the user can read it.
         _tell_of_unreadable(source, reasons, skip, parts[0].cache.make_folder() if machine.add_to_cache else None)
     return partial(_from_cache, replace(source, unreadable=reasons), samples, parts, hashes)
+
+
+def embed_batches(
+    batches: Iterable[Any], encoder: Encoder, machine: Machine, skip: bool
+) -> tuple[Source, list[Hashable]]:
+    """Embed lists of raw inputs, or preprocessed batches, as they come and on one device.
+
+    Returns:
+        The readable rows as a source without labels. And for each of them, a key that its copies share, or None.
+    """
+    parts: list[Tensor] = []
+    doubts: list[Any] = []
+    contents: list[Hashable] = []
+    unreadable: dict[int, str] = {}
+    examples = preprocessed.examples_of(encoder.backbone)
+    home = encoder._weights_device
+    try:
+        encoder.to(machine.scoring_device if machine.uses_cuda else home)
+        for inputs in batches:
+            if preprocessed.is_preprocessed(inputs):
+                embeddings = embed_preprocessed(encoder, preprocessed.checked(inputs, examples), _WHOLE)
+                known = Batch(doubts=[[]] * len(embeddings), contents=[None] * len(embeddings))
+            else:
+                embeddings, known = embed_with_doubts(encoder, inputs, _WHOLE, None, skip=True)
+            unreadable |= {len(doubts) + len(unreadable) + row: why for row, why in known.unreadable.items()}
+            parts += [embeddings.cpu()] if len(embeddings) else []
+            doubts += known.doubts
+            contents += known.contents
+    finally:
+        encoder.to(home)
+    names = [f"sample {row}" for row in range(len(doubts) + len(unreadable))]
+    source = Source(name="the data", names=names, encoder=dict(encoder.description), unreadable=unreadable)
+    _tell_of_unreadable(source, unreadable, skip)
+    if not parts:
+        raise ValueError("No sample of the data could be read.")
+    readable = source.take([row for row in range(len(names)) if row not in unreadable])
+    return replace(readable, embeddings=torch.cat(parts), doubts=doubts), contents
 
 
 def _tell_of_unreadable(source: Source, reasons: dict[int, str], skip: bool, cache: Path | None = None) -> None:

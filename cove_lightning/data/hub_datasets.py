@@ -119,10 +119,11 @@ def _fetch(repository: str, choices: Choices) -> tuple[datasets.Dataset, str, st
     return loaded, commit, str(split)
 
 
-def from_parquet(paths: Sequence[Path]) -> datasets.Dataset:
+def from_parquet(paths: Sequence[Path], cache_dir: str | None = None) -> datasets.Dataset:
     """Parquet files as one data set."""
     try:
-        return datasets.Dataset.from_parquet([glob.escape(str(path)) for path in paths])  # it takes patterns
+        patterns = [glob.escape(str(path)) for path in paths]
+        return datasets.Dataset.from_parquet(patterns, cache_dir=cache_dir)
     except (*_DAMAGE, OSError, ValueError) as error:
         for path in paths:  # `datasets` does not say which is at fault
             parquet.require_whole(path)
@@ -138,51 +139,52 @@ def read_media_parquet(path: Path, choices: Choices) -> Source:
 def in_schema(dataset: datasets.Dataset, choices: Choices, origin: object) -> Source:
     """A data set's chosen columns under the schema's names."""
     dataset = _with_clips_joined(dataset)
-    names = {column_key(name): name for name in dataset.column_names}
-
-    def named(wanted: str) -> str:
-        if column_key(wanted) not in names:
-            raise ValueError(f"{origin} has no column {wanted}. Its columns are {', '.join(dataset.column_names)}.")
-        return names[column_key(wanted)]
-
-    kinds = {name: _modality(name, feature) for name, feature in dataset.features.items()}
-    inputs = list(dict.fromkeys(map(named, choices.input_column or ())))
-    if inputs:
-        source = inputs[0]
-    else:
-        fitting = [name for name, kind in kinds.items() if kind and choices.modality in (None, kind)]
-        fitting = [name for name in fitting if kinds[name] != "text"] or fitting
-        if len(fitting) != 1:
-            raise ValueError(f"Name the column to embed as `input_column`: one of {', '.join(dataset.column_names)}.")
-        source = fitting[0]
-    for each in inputs or [source]:
-        if kinds[each] in (None, "text") and vectors.are_vectors(dataset.select_columns(each)[:100][each]):
-            raise vectors.not_samples(origin, each)
-        if inputs[1:] and (kinds[each] or choices.modality or "text") != "text":
-            raise schema.not_joinable(origin, each)
-    modality = kinds[source] or choices.modality or "text"
+    result, inputs = inputs_of(dataset, choices, origin)
     found = label_columns.find(dataset.column_names, choices)
     for header, usual in choices.label_columns.items():
         if header not in found and (header == "identity" or choices.column_of(header)):
-            named(usual[0])
-    label_columns.warn_of_unused(origin, dataset.column_names, [source, *found.values()], choices)
+            _column_called(usual[0], dataset, origin)
+    label_columns.warn_of_unused(origin, dataset.column_names, [inputs[0], *found.values()], choices)
     columns = dict.fromkeys(("identity", "group", "sample_id")) | found
 
-    if inputs[1:]:
-        result = datasets.Dataset.from_dict({source: schema.joined_texts([_texts(dataset, each) for each in inputs])})
-    else:
-        result = dataset.select_columns(source)
-    result = result if source == modality else result.rename_column(source, modality)
-    if not schema.holds_arrays(result.features[modality]):
-        result = result.cast_column(modality, schema.media_feature(modality, decode=True))
-    if modality != "text" and (parts := file_parts.part_columns(dataset.column_names, choices)):
-        parts = [name for name in parts if name != source and not kinds[name]]
+    if "text" not in result.features and (parts := file_parts.part_columns(dataset.column_names, choices)):
+        parts = [name for name in parts if name not in inputs and not _modality(name, dataset.features[name])]
         places = {name: dataset.select_columns(name)[:][name] for name in parts}
         file_parts.require_whole_files(origin, places, [list(schema.content_hashes(result))], choices)
     for role, name in columns.items():
         if name:
             result = result.add_column(role, named_labels(dataset, name, allow_missing=role == "identity"))
-    return Source(result, {"columns": {"input": schema.one_or_all(inputs or [source]), **columns}})
+    return Source(result, {"columns": {"input": schema.one_or_all(inputs), **columns}})
+
+
+def inputs_of(dataset: datasets.Dataset, choices: Choices, origin: object) -> tuple[datasets.Dataset, list[str]]:
+    """Return the samples alone, in a column that is named after their modality, and the columns that they came from."""
+    kinds = {name: _modality(name, feature) for name, feature in dataset.features.items()}
+    inputs = list(dict.fromkeys(_column_called(name, dataset, origin) for name in choices.input_column or ()))
+    if not inputs:
+        inputs = [name for name, kind in kinds.items() if kind and choices.modality in (None, kind)]
+        inputs = [name for name in inputs if kinds[name] != "text"] or inputs
+        if len(inputs) != 1:
+            raise ValueError(f"Name the column to embed as `input_column`: one of {', '.join(dataset.column_names)}.")
+    for each in inputs:
+        if kinds[each] in (None, "text") and vectors.are_vectors(dataset.select_columns(each)[:100][each]):
+            raise vectors.not_samples(origin, each)
+        if inputs[1:] and (kinds[each] or choices.modality or "text") != "text":
+            raise schema.not_joinable(origin, each)
+    first, modality = inputs[0], kinds[inputs[0]] or choices.modality or "text"
+    if inputs[1:]:
+        samples = datasets.Dataset.from_dict({first: schema.joined_texts([_texts(dataset, each) for each in inputs])})
+    else:
+        samples = dataset.select_columns(first)
+    samples = samples if first == modality else samples.rename_column(first, modality)
+    return schema.with_input_type(samples, modality, decode=True), inputs
+
+
+def _column_called(wanted: str, dataset: datasets.Dataset, origin: object) -> str:
+    names = {column_key(name): name for name in dataset.column_names}
+    if column_key(wanted) not in names:
+        raise ValueError(f"{origin} has no column {wanted}. Its columns are {', '.join(dataset.column_names)}.")
+    return names[column_key(wanted)]
 
 
 def _with_clips_joined(dataset: datasets.Dataset) -> datasets.Dataset:

@@ -84,15 +84,20 @@ def read_folder(root: Path, depth: int, modality: str | None, session_depth: int
     dataset = schema.make_dataset(
         modality,
         schema.from_files(modality, [os.sep.join((str(root), *parts)) for parts in chosen]),  # noqa: PTH118 (speed)
-        ["/".join(map(tidy_label, parts[:depth])) for parts in chosen],
+        [name_of(parts[:depth]) for parts in chosen],
         group=[tidy_label(parts[0]) for parts in chosen] if depth > 1 else None,
-        sample_id=_sample_ids(chosen),
+        sample_id=sample_ids_of(chosen),
         session=None if session_depth is None else _sessions(chosen, session_depth),
     )
     layout = {"identity_depth": depth, "nested": nested, "other_files": len(files) - len(chosen)}
     layout |= {} if session_depth is None else {"session_depth": session_depth}
     counted = {reason: len(left_out[reason]) for reason in _REASONS if reason in left_out}
     return Source(dataset, {"kind": "folder", **layout, "left_out": counted}, cautions=[if_nested] if nested else [])
+
+
+def name_of(folders: _Parts) -> str:
+    """Return the label of an identity or a session, from the names of its folders."""
+    return "/".join(map(tidy_label, folders))
 
 
 def is_flat(root: Path) -> bool:
@@ -106,7 +111,7 @@ def _sessions(files: Sequence[_Parts], depth: int) -> list[str]:
             f"Samples in no session's folder, {depth} levels down: {len(shallow):,}, such as "
             f"{schema.display_name('/'.join(shallow[0]))}. Move them into one, or change `session_depth`."
         )
-    return ["/".join(map(tidy_label, parts[:depth])) for parts in files]
+    return [name_of(parts[:depth]) for parts in files]
 
 
 def _reason_against(parts: _Parts, kind: str | None, modality: str, depth: int) -> str | None:
@@ -119,7 +124,7 @@ def _reason_against(parts: _Parts, kind: str | None, modality: str, depth: int) 
     return None if schema.is_utf8("".join(parts)) else "not_utf8_names"
 
 
-def _sample_ids(files: Sequence[_Parts]) -> list[str]:
+def sample_ids_of(files: Sequence[_Parts]) -> list[str]:
     """Paths as ids. Those that tidy to one label are numbered, or all but one would be dropped as repeats."""
     copies: Counter[str] = Counter()
     ids = []

@@ -100,7 +100,7 @@ class Embeddings(dict[str, Any]):
 
 
 def load_embeddings(
-    source: str | os.PathLike[str],
+    source: Any,
     *,
     encoder: Any = None,
     labelled: bool = True,
@@ -113,8 +113,9 @@ def load_embeddings(
 
     Args:
         source: An npz, safetensors, npy, ark or scp file, or a table with an embedding in each row. With `encoder`,
-            whatever `load_data` takes.
-        encoder: An `Encoder` for the samples. What it has embedded before comes from the cache.
+            whatever `load_data` takes, or a torch data set or loader whose inputs are preprocessed already.
+        encoder: An `Encoder` for the samples. What it has embedded before comes from the cache, except for the
+            images and tensors that a torch data set or a transform makes.
         labelled: Whether the rows must have identities. Without, a table's `id` column gives their `sample_ids`.
         side: Embed all the samples as `probe` or as `reference`, where the encoder has a prompt for each.
         trials: The file of a trial list. Only the identities that it names are kept.
@@ -135,31 +136,51 @@ def load_embeddings(
     for_encoder = [*of_machine, *["side"] * (side is not None), *["skip_unreadable"] * skip_unreadable]
     if encoder is None and for_encoder:
         raise ValueError(f"`{for_encoder[0]}` has no effect without `encoder`. Give that too, or leave it out.")
-    if encoder is None and Path(source).expanduser().is_dir():
-        raise ValueError(f"{source} is a folder, not a file of embeddings. To embed its samples, give `encoder`.")
-    embedded = True if encoder is None else None
-    if trials is None:
-        naming = Naming.IDENTITIES if labelled else Naming.CATALOGUE
-        found = reading.selected(reading.open_source(source, chosen, naming, embedded=embedded), chosen)
-    else:
-        from cove_lightning.data.trial_lists import read_with_trials
-
-        found = read_with_trials(source, trials, chosen)
-        for message in found.trials.contradictions(found):
-            warn(message, InputWarning)
-    if found.is_embedded != (encoder is None):
-        cure = "embeddings already. Leave `encoder` out" if found.is_embedded else "samples. Give `encoder`"
-        raise ValueError(f"{source} holds {cure}.")
     if encoder is not None:
         from cove_lightning.data.computing import embed
+        from cove_lightning.encoders.encoder import require_encoder
 
-        found = embed(found, encoder, machine, side=side and check_side(side, "`side`"), skip=skip_unreadable)()
+        require_encoder(encoder)
+        side = side and check_side(side, "`side`")
+    if reading.is_name(source):
+        found = _read_named(source, chosen, trials, labelled=labelled, has_encoder=encoder is not None)
+    elif encoder is None or trials is not None:
+        raise ValueError(
+            f"Found a {type(source).__name__}. Without `encoder`, and with `trials`, the data must be the name of a "
+            "file. Embeddings that are in memory can go to `evaluate` as they are."
+        )
+    else:
+        found = reading.read_object(source, chosen, encoder, machine, skip_unreadable)
+    if encoder is not None:
+        found = found if found.is_embedded else embed(found, encoder, machine, side=side, skip=skip_unreadable)()
         doubts.warn_about(found.names, found.doubts)
         found = replace(found, has_warned=True)
     saved = Embeddings(found)
     if not labelled and found.counted_ids:  # such rows are searched or enrolled, each under its own id
         saved["sample_ids"] = found.labels["sample_ids"]
     return saved
+
+
+def _read_named(
+    name: str | os.PathLike[str], choices: Choices, trials: Any, *, labelled: bool, has_encoder: bool
+) -> Source:
+    """Read a source that holds samples if there is an encoder, and otherwise embeddings."""
+    if not has_encoder and Path(name).expanduser().is_dir():
+        raise ValueError(f"{name} is a folder, not a file of embeddings. To embed its samples, give `encoder`.")
+    if trials is None:
+        naming = Naming.IDENTITIES if labelled else Naming.CATALOGUE
+        found = reading.open_source(name, choices, naming, embedded=None if has_encoder else True)
+        found = reading.selected(found, choices)
+    else:
+        from cove_lightning.data.trial_lists import read_with_trials
+
+        found = read_with_trials(name, trials, choices)
+        for message in found.trials.contradictions(found):
+            warn(message, InputWarning)
+    if found.is_embedded == has_encoder:
+        cure = "embeddings already. Leave `encoder` out" if found.is_embedded else "samples. Give `encoder`"
+        raise ValueError(f"{name} holds {cure}.")
+    return found
 
 
 def require_npz(path: str | os.PathLike[str]) -> Path:

@@ -1,6 +1,5 @@
 """`IdentityDataModule`: labelled samples, preprocessed for an encoder."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -12,11 +11,11 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from cove_lightning.core import options
-from cove_lightning.core.rows import HEADERS
 from cove_lightning.data import reading, schema
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.source import Source, count_copies, counted_ids
 from cove_lightning.data.tables import file_parts
+from cove_lightning.encoders.encoder import require_encoder
 from cove_lightning.encoders.preprocessor import Collator, require_fit
 
 
@@ -24,7 +23,7 @@ class IdentityDataModule(LightningDataModule):
     """Batches of `inputs`, `identities`, `sample_ids` and perhaps `groups`, for validating and testing an `Encoder`.
 
     Args:
-        data: What `load_data` takes, or a `datasets.Dataset` in its schema. A mapping of those, such as a benchmark's
+        data: Whatever `load_data` takes or returns. A mapping of those, such as a benchmark's
             pools, gives one loader for each. A data set's `with_transform` is applied before the encoder's
             preprocessing. Images or clips of one content within an identity get one sample id, and so count once.
         train: Data of other identities, for `fit`.
@@ -32,7 +31,7 @@ class IdentityDataModule(LightningDataModule):
         encoder: Whose preprocessing to use. By default the Trainer's module, or the `Encoder` that it holds.
         batch_size: The number of samples in a batch.
         num_workers: The number of processes that decode samples for each loader.
-        data_options: The keyword arguments of `load_data`, for data that is given by name.
+        data_options: The keyword arguments of `load_data`, for data that `load_data` has not read yet.
     """
 
     def __init__(
@@ -93,9 +92,9 @@ class IdentityDataModule(LightningDataModule):
     def _loader(self, given: Any, *key: str) -> DataLoader:
         training = key == ("train",)
         if key not in self._sources:
-            named = isinstance(given, str | os.PathLike)
             choices = self._choices.for_other_sources if training else self._choices
-            source = reading.read_samples(given, choices) if named else Source(given)
+            is_in_schema = "identity" in (getattr(given, "column_names", None) or ())
+            source = Source(given) if is_in_schema else reading.read_samples(given, choices)
             self._sources[key] = _prepared(source, training=training)
         dataset = self._sources[key].dataset
         encoder, modality = self._find_encoder(), schema.modality_of(dataset)
@@ -113,7 +112,7 @@ class IdentityDataModule(LightningDataModule):
 
     def _find_encoder(self) -> Any:
         if self._encoder is not None:
-            return self._encoder
+            return require_encoder(self._encoder)
         modules = self.trainer.lightning_module.modules() if self.trainer else ()
         found = [module for module in modules if hasattr(module, "preprocessor")]
         if len(found) != 1:
@@ -127,11 +126,6 @@ def _prepared(source: Source, *, training: bool) -> Source:
     """A source whose rows are ready to be collated: with sample ids, and with the data set's own transform."""
     given, description = source.dataset, source.description
     dataset, modality = given.with_format(None), schema.modality_of(given)
-    if "identity" not in dataset.column_names:
-        raise ValueError(
-            f"The data needs an identity column; found {dataset.column_names}. Rename its columns, or read it "
-            "with `load_data`."
-        )
     dataset = schema.with_sample_ids(dataset)
     has_transform = given.format["type"] == "custom"
     if not training and modality != "text":
@@ -147,14 +141,11 @@ def _prepared(source: Source, *, training: bool) -> Source:
 def _contents(dataset: Any, has_transform: bool) -> list[Any]:
     """A key for each image or clip, which its copies share."""
     hashes = list(schema.content_hashes(dataset))
-    others = [name for name in dataset.column_names if name not in (*options.MODALITIES, *HEADERS.values())]
-    if not has_transform:
-        places = {name: dataset.select_columns(name)[:][name] for name in file_parts.part_columns(others, Choices())}
-        file_parts.require_whole_files("the data set", places, [hashes], Choices())
-    elif others:  # the transform may cut unlike parts out of one file, by any of these columns
-        return [
-            digest and (digest, repr(row)) for digest, row in zip(hashes, dataset.select_columns(others), strict=True)
-        ]
+    if has_transform:
+        return schema.contents_under_transform(dataset, hashes, options.MODALITIES)
+    parts = file_parts.part_columns(dataset.column_names, Choices())
+    places = {name: dataset.select_columns(name)[:][name] for name in parts}
+    file_parts.require_whole_files("the data set", places, [hashes], Choices())
     return hashes
 
 

@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cove_lightning.core import hashing, labels, options
-from cove_lightning.core.rows import HEADERS, SIDES, normalise_sides
+from cove_lightning.core.rows import HEADERS, SIDE_FLAGS, SIDES, normalise_sides, sides_from_flags
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import InputWarning, warn
-from cove_lightning.data import identity_folders, schema
+from cove_lightning.data import identity_folders, saved_datasets, schema
 from cove_lightning.data.benchmarks.catalogue import BENCHMARKS
 from cove_lightning.data.choices import Choices, Naming
 from cove_lightning.data.embeddings import arrays
 from cove_lightning.data.source import Source
 from cove_lightning.data.tables import listings, parquet, table_files, two_tables
+from cove_lightning.encoders.machine import Machine
 from cove_lightning.hub.fetching import similar_path
 
 if TYPE_CHECKING:
@@ -27,11 +28,13 @@ if TYPE_CHECKING:
 GLYPHS = "glyphs"
 
 
-def load_data(source: str | os.PathLike[str], **choices: Any) -> "datasets.Dataset":
+def load_data(source: Any, **choices: Any) -> "datasets.Dataset":
     """Read images, clips or texts with their identities.
 
     Args:
-        source: A benchmark's name, `glyphs`, a folder of identities, a table, or a Hub data set.
+        source: A benchmark's name, `glyphs`, a folder of identities, a table, a Hub data set, a `save_to_disk`
+            folder, or Parquet shards as a folder, a pattern or a list. Or a `datasets.Dataset` or `DatasetDict`, an
+            `ImageFolder`, or a torch data set or loader of raw inputs and labels.
         **choices: How to read the source, such as `identity_depth`, `identity_column`, `pair_columns` and
             `max_identities`. docs/data.md lists them all.
 
@@ -45,13 +48,32 @@ def load_data(source: str | os.PathLike[str], **choices: Any) -> "datasets.Datas
     return read_samples(source, Choices(**choices)).dataset
 
 
-def read_samples(name: str | os.PathLike[str], choices: Choices) -> Source:
+def is_name(source: Any) -> bool:
+    """Whether data is given by a name or a path, and not as an object."""
+    return isinstance(source, str | os.PathLike)
+
+
+def read_object(
+    data: Any, choices: Choices, encoder: Any = None, machine: Machine | None = None, skip: bool = False
+) -> Source:
+    """The rows of data in memory that the options keep. With an encoder, they may come back embedded."""
+    from cove_lightning.data import in_memory
+
+    source = in_memory.read_object(data, choices, encoder, machine or Machine(), skip)
+    choices.require_applicable(source.name, source.description["kind"])
+    source = source if source.is_embedded else _with_its_labels(source, choices)
+    return selected(replace(source, description={"name": source.name, "local": True} | source.description), choices)
+
+
+def read_samples(name: Any, choices: Choices) -> Source:
     """A source with identities that must hold samples, and not embeddings."""
-    if Path(name).suffix.lower() in arrays.SUFFIXES and Path(name).expanduser().is_file():
+    if is_name(name) and Path(name).suffix.lower() in arrays.SUFFIXES and Path(name).expanduser().is_file():
         raise ValueError(
             f"{name} holds embeddings, not samples. Give it to the command, or read it with `load_embeddings()`."
         )
-    source = selected(open_source(name, choices, embedded=False), choices)
+    source = (
+        selected(open_source(name, choices, embedded=False), choices) if is_name(name) else read_object(name, choices)
+    )
     source.dataset.info.dataset_name = source.name  # it stays with every part, so that a callback can name its data
     return source
 
@@ -99,9 +121,9 @@ def open_source(
         warn(message, InputWarning)
     if source.dataset is not None:
         _warn_of_idle_options(name, source, choices)
-        source = _with_its_labels(source)
+        source = _with_its_labels(source, choices)
     elif "sides" in source.labels:
-        source = source.with_labels(sides=normalise_sides(source.labels["sides"]))
+        source = source.with_labels(sides=_plain_sides(source.labels["sides"], choices))
     is_local = name != arrays.HUB_MODEL and source.description["kind"] not in ("built-in", "benchmark", "hub")
     description = {"name": os.fspath(name), "local": is_local} | source.description
     return replace(source, name=os.fspath(name), description=description)
@@ -146,6 +168,8 @@ def _read_other(
         from cove_lightning.data.benchmarks.benchmark_pools import read_benchmark
 
         return read_benchmark(name, choices)
+    if saved_datasets.is_saved(path):
+        return saved_datasets.read_saved(path, choices)
     if path.is_dir():
         if naming is Naming.PROBES or (naming is not Naming.IDENTITIES and identity_folders.is_flat(path)):
             found = identity_folders.read_folder(path, 0, choices.modality)
@@ -195,11 +219,17 @@ def _did_you_mean(path: Path) -> str:
     return f" Did you mean {similar}?" if similar else ""
 
 
-def _with_its_labels(source: Source) -> Source:
+def _plain_sides(sides: list[str], choices: Choices) -> list[str]:
+    """Return sides as probe and reference. A `side_column` such as is_query holds booleans."""
+    flag = (choices.side_column or "").casefold()
+    return (flag in SIDE_FLAGS and sides_from_flags({flag: sides})) or normalise_sides(sides)
+
+
+def _with_its_labels(source: Source, choices: Choices) -> Source:
     """A source of samples with plain sides and, if it has identities, sample ids. Its `labels` are its columns."""
     dataset = source.dataset
-    if "side" in dataset.column_names and (sides := schema.column(dataset, "side")) != normalise_sides(sides):
-        dataset = dataset.remove_columns("side").add_column("side", normalise_sides(sides))
+    if "side" in dataset.column_names and (sides := schema.column(dataset, "side")) != _plain_sides(sides, choices):
+        dataset = dataset.remove_columns("side").add_column("side", _plain_sides(sides, choices))
     if "identity" in dataset.column_names:
         dataset = schema.with_sample_ids(dataset)
     columns = {name: schema.column(dataset, header) for name, header in HEADERS.items() if header in dataset.features}
@@ -218,7 +248,7 @@ def _warn_of_idle_options(name: object, source: Source, choices: Choices) -> Non
     kind = source.description["kind"]
     applies = {
         "encoding": kind in ("table", "pairs", "matched"),  # which say so themselves where it does not
-        "identity_column": kind in ("table", "hub"),
+        "identity_column": kind in ("table", "hub", "dataset"),
         "side_column": kind != "matched",
         "check_counts": kind == "benchmark",
         "modality": choices.modality in source.dataset.column_names,

@@ -11,6 +11,7 @@ import numpy as np
 
 from cove_lightning.core import options
 from cove_lightning.core.labels import as_labels
+from cove_lightning.core.rows import HEADERS
 from cove_lightning.storage import files
 
 if TYPE_CHECKING:
@@ -69,7 +70,15 @@ def make_dataset(
 
     given = {modality: inputs, "identity": identities, **labels}
     columns = {name: each for name, each in given.items() if each is not None}
-    return Dataset.from_dict(columns).cast_column(modality, media_feature(modality, decode=True))
+    return with_input_type(Dataset.from_dict(columns), modality, decode=True)
+
+
+def with_input_type(dataset: "Dataset", modality: str, *, decode: bool) -> "Dataset":
+    """Return the data set with its input column in our type. Casting texts would copy them, and show a progress bar."""
+    feature = dataset.features[modality]
+    if holds_arrays(feature) or feature == media_feature(modality, decode=decode):
+        return dataset
+    return dataset.cast_column(modality, media_feature(modality, decode=decode))
 
 
 def from_files(modality: str, paths: Iterable[str | PurePath]) -> list[str | None]:
@@ -102,11 +111,7 @@ def _read_text(path: Path) -> str | None:
 
 def undecoded(dataset: "Dataset") -> "Dataset":
     """The data set with images and clips as `bytes` and `path`, for the encoder to decode."""
-    modality = modality_of(dataset)
-    plain = dataset.with_format(None)
-    if holds_arrays(dataset.features[modality]):
-        return plain
-    return plain.cast_column(modality, media_feature(modality, decode=False))
+    return with_input_type(dataset.with_format(None), modality_of(dataset), decode=False)
 
 
 def holds_arrays(feature: object) -> bool:
@@ -138,6 +143,14 @@ def content_hashes(dataset: "Dataset") -> Iterator[str | None]:
                 yield digest and digest[:32]
             except (OSError, AttributeError, TypeError):
                 yield None
+
+
+def contents_under_transform(dataset: "Dataset", hashes: Sequence[str | None], inputs: Sequence[str]) -> list[Any]:
+    """Return a key for each sample that its copies share. A transform may cut a file by any column but the labels."""
+    others = [name for name in dataset.column_names if name not in (*inputs, *HEADERS, *HEADERS.values())]
+    if not others:
+        return list(hashes)
+    return [digest and (digest, repr(row)) for digest, row in zip(hashes, dataset.select_columns(others), strict=True)]
 
 
 def _hash_of_array(clip: Mapping[str, Any] | None) -> str | None:

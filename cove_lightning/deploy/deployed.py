@@ -209,7 +209,8 @@ class Deployed:
         """Refuse an encoder of raw inputs that is not the recorded one."""
         if not hasattr(encoder, "backbone"):
             raise ValueError(
-                f"To embed inputs, `encoder` must be an Encoder, as load_encoder gives. Found {type(encoder).__name__}."
+                f"To embed inputs, `encoder` must be an Encoder, found {type(encoder).__name__}. "
+                + encoder_match.MAKE_ENCODER
             )
         if self.encoder is not None:
             self.check_encoder(encoder)

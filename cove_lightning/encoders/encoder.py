@@ -19,7 +19,7 @@ from cove_lightning.core.doubts import warn_about
 from cove_lightning.core.encoder_match import OPTIONS, SIDE_PROMPTS, EncoderDescription
 from cove_lightning.core.rows import check_side
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
-from cove_lightning.encoders import alike
+from cove_lightning.encoders import alike, preprocessed
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
 from cove_lightning.encoders.fingerprint import Snapshot, fingerprint
 from cove_lightning.encoders.inputs.decoded import NEWEST_DECODING, name_of, require_list
@@ -42,7 +42,7 @@ _CHECKED: "WeakKeyDictionary[Encoder, tuple[Snapshot, EncoderDescription]]" = We
 
 
 class Encoder(LightningModule):
-    """A model with its preprocessing. `load_encoder` makes one from a name; this constructor wraps your own module.
+    """A model with its preprocessing. `load_encoder` makes one; this constructor wraps your own module, with no copy.
 
     It starts in evaluation mode. To fine-tune it, hold it in your own LightningModule and call `train()`.
 
@@ -70,9 +70,13 @@ class Encoder(LightningModule):
         name: str | None = None,
     ) -> None:
         super().__init__()
+        if not isinstance(model, nn.Module):
+            raise ValueError(
+                f"`model` must be a torch module, found {type(model).__name__}. For a name, use load_encoder."
+            )
         if not isinstance(model, Backbone):
-            if transform is None:
-                raise ValueError("Your own module needs a `transform`, from one input to its tensor.")
+            if not callable(transform):
+                raise ValueError("Your own module needs a `transform`: a function from one input to its tensor.")
             modality = options.check_choice("modality", modality, options.MODALITIES)
             recipe = Recipe(
                 library="torch", architecture=type(model).__name__, modality=modality, sampling_rate=sampling_rate
@@ -121,7 +125,7 @@ class Encoder(LightningModule):
         Args:
             inputs: A batch, as `preprocess` returns it.
         """
-        if isinstance(inputs, list) and isinstance(inputs[0], Mapping) and "rows" in inputs[0]:
+        if preprocessed.is_in_parts(inputs):
             order = torch.cat([part["rows"] for part in inputs]).argsort()
             return torch.cat([self._embed_part(part) for part in inputs])[order]
         lowered = _AUTOCAST[self._precision]
@@ -144,13 +148,14 @@ class Encoder(LightningModule):
     def _on_device(self, inputs: Any) -> Any:
         return self.transfer_batch_to_device(inputs, self._weights_device, 0)
 
-    def embed(self, samples: Sequence[Any], *, batch_size: int = 32, side: str | None = None) -> Tensor:
+    def embed(self, samples: Any, *, batch_size: int = 32, side: str | None = None) -> Tensor:
         """Embed samples in evaluation mode, in the encoder's own precision, and without gradients.
 
         Inputs that could be accepted as others, such as blank images and cut texts, give an `InputWarning`.
 
         Args:
-            samples: A list or a column of paths, bytes, `PIL` images or texts.
+            samples: A list or a column of paths, bytes, `PIL` images or texts. Or a batch that is preprocessed
+                already, as a tensor or a mapping of tensors, in which blank and cut inputs go unnoticed.
             batch_size: How many go through the model at once.
             side: `probe` or `reference`. It is needed only where each has its own prompt.
 
@@ -159,7 +164,11 @@ class Encoder(LightningModule):
 
         Raises:
             ValueError: If the samples are a whole table, a mapping or a set, or there are none, or any is unreadable.
+                Also if a preprocessed batch has another shape or type than the encoder's own preprocessing gives.
         """
+        if preprocessed.is_preprocessed(samples):
+            inputs = preprocessed.checked(samples, preprocessed.examples_of(self.backbone))
+            return embed_preprocessed(self, inputs, batch_size)
         embeddings, known = embed_with_doubts(self, samples, batch_size, side)
         warn_about(known.names, known.doubts)
         return embeddings
@@ -228,6 +237,13 @@ class Encoder(LightningModule):
         return Path(folder).expanduser()
 
 
+def require_encoder(encoder: Any) -> Encoder:
+    """Return the argument `encoder`, or refuse it unless it is an `Encoder`."""
+    if not isinstance(encoder, Encoder):
+        raise ValueError(f"`encoder` must be an Encoder, found {type(encoder).__name__}. {encoder_match.MAKE_ENCODER}")
+    return encoder
+
+
 def of_side(encoder: Encoder, side: str | None) -> Encoder:
     """An encoder that shares the weights, and embeds every sample as one side's. With one prompt it is the same."""
     side = side if side is None else check_side(side, "`side`")
@@ -239,6 +255,14 @@ def of_side(encoder: Encoder, side: str | None) -> Encoder:
         view = Encoder(encoder.backbone.of_side(side), precision=encoder._precision)
     view._origin = encoder._origin
     return view
+
+
+def embed_preprocessed(encoder: Encoder, inputs: Any, batch_size: int) -> Tensor:
+    """Embed a batch that is in the form that the model takes."""
+    slices = preprocessed.in_slices(inputs, options.check_integer("batch_size", batch_size, 1))
+    device = encoder._weights_device
+    with evaluating(encoder), torch.no_grad(), without_autocast(device), PrivateRandomness(), new_tensors_on(device):
+        return torch.cat([encoder(encoder._on_device(each)).float() for each in slices])
 
 
 def embed_with_doubts(
@@ -253,6 +277,7 @@ def embed_with_doubts(
     Raises:
         UnreadableError: Unless `skip` is set, for all the samples that cannot be read.
     """
+    require_encoder(encoder)
     require_list(samples, "samples")
     if not len(samples):
         raise ValueError("embed takes a list with at least one sample.")

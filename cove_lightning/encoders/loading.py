@@ -1,37 +1,42 @@
-"""`load_encoder`: from one string, or from a recorded description, to an `Encoder`."""
+"""`load_encoder`: from a name, a recorded description or a model in memory to an `Encoder`."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
 import torch
 from PIL import Image
+from torch import nn
 
 from cove_lightning.core import encoder_match, options
 from cove_lightning.core.devices import CPU
 from cove_lightning.core.encoder_match import OPTIONS, EncoderOptions
 from cove_lightning.core.warning_classes import warn
-from cove_lightning.encoders import alike, checkpoints, request
+from cove_lightning.encoders import alike, live, request
 from cove_lightning.encoders.backbone import Backbone
+from cove_lightning.encoders.checkpoints import Checkpoint
 from cove_lightning.encoders.encoder import OPTIONS_FILE, Encoder, differences_from
 from cove_lightning.encoders.families import dispatch, onnx_models, own_models, trigrams
 from cove_lightning.encoders.modes import PrivateRandomness, evaluating, new_tensors_on
 from cove_lightning.encoders.preprocessor import is_out_of_memory
 from cove_lightning.encoders.request import Request
 from cove_lightning.overlap.record import TrainingRecord
-from cove_lightning.overlap.weights import remember
+from cove_lightning.overlap.weights import record_of, remember
 from cove_lightning.storage import files, locks
 
 MOST_PIXELS_A_SIDE = 4096
 
 
 def load_encoder(
-    name: str | os.PathLike[str] | Mapping[str, Any],
+    name: str | os.PathLike[str] | Mapping[str, Any] | nn.Module,
     *,
+    transform: Callable[[Any], Any] | str | None = None,
+    processor: Any = None,
     modality: str | None = None,
     pooling: str | None = None,
     image_size: int | tuple[int, int] | None = None,
@@ -41,6 +46,7 @@ def load_encoder(
     reference_prompt: str | None = None,
     preprocessing: str | Mapping[str, Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    prefix: str | None = None,
     revision: str | None = None,
     precision: str = "32-true",
     trust_remote_code: bool = False,
@@ -50,7 +56,12 @@ def load_encoder(
     Args:
         name: A Hub repository, a timm name such as `resnet50.a1_in1k`, a folder, an ONNX file, or your own function as
             `my_package.models:build`. Or `trigrams`, which embeds names and codes with no model. Or a recorded
-            description, such as `verifier.encoder`, whose commit, options and decoding are restored and checked.
+            description, such as `verifier.encoder`, whose commit, options and decoding are restored and checked. Or
+            a model in memory: a `SentenceTransformer`, a timm model, a transformers model or your own module. That is
+            copied, so the encoder does not change it, and does not follow its later training.
+        transform: For your own module, a function from one RGB image, text or clip to its tensor, or that function's
+            name as `module:name`. The module's own output is then the embedding, whatever library it is of.
+        processor: For a transformers model in memory, its tokenizer, image processor or feature extractor.
         modality: `image`, `text` or `audio`. It picks the tower of CLIP and SigLIP, by default the image one.
         pooling: Another output than the family's default. docs/models.md lists them.
         image_size: The side in pixels that images are brought to, with the model's own crop. Or `(height, width)`, to
@@ -61,12 +72,14 @@ def load_encoder(
         reference_prompt: The prompt of references, where it differs from that of probes.
         preprocessing: For an ONNX file, how its inputs are prepared, such as `mean=127.5,std=127.5,channels=rgb`.
         checkpoint: A Lightning checkpoint or a state dict, whose keys must all fit. It is read as weights only.
+        prefix: The model's name within the checkpoint, such as `"net."`. Other weights, such as a loss's, are left.
         revision: A branch, tag or commit. The commit that it resolves to is recorded.
         precision: `32-true`, `bf16-mixed` or `16-mixed`. Under `32-true`, a description or function keeps its own.
         trust_remote_code: Allow the repository's own code to run.
 
     Returns:
-        An `Encoder` in evaluation mode. A published model is on the CPU, with float32 weights.
+        An `Encoder` in evaluation mode. A library's model has float32 weights. It is on the CPU, or on the device of
+        the model that it is a copy of.
 
     Raises:
         ValueError: If the model cannot be found, is not supported, would embed otherwise than its makers intend, or
@@ -85,21 +98,54 @@ def load_encoder(
     precision = options.check_precision(precision)
     lowered = None if precision == "32-true" else precision
     given = [key for key, value in (choices | {"revision": revision}).items() if value is not None]
+    if processor is not None and (transform is not None or not isinstance(name, nn.Module)):
+        raise ValueError("`processor` is for a transformers model in memory, with no `transform`. Leave it out.")
     if isinstance(name, Mapping):
-        if given:
+        if given := given + ["transform"] * (transform is not None):
             raise ValueError(f"A recorded description decides the encoder's options. Leave `{given[0]}` out.")
         return load_recorded(
             {**name, "precision": lowered} if lowered else name,
             checkpoint=checkpoint,
+            prefix=prefix,
             trust_remote_code=trust_remote_code,
             if_moved='Give its new path, as in load_encoder({**verifier.encoder, "name": path}), or load it by its new '
             "name and pass it to the verifier's check_encoder.",
         )
     if name is None:
         raise ValueError("The encoder's name is None. A verifier records one only if it was calibrated with `encoder`.")
-    if own_models.is_function(name) and (extra := [key for key in given if key != "modality"]):
-        raise ValueError(f"{name} decides the encoder's options. Leave `{extra[0]}` out, or set it in that function.")
-    return _load(name, revision, checkpoint, lowered, trust_remote_code=trust_remote_code, **choices)
+    if not isinstance(name, str | os.PathLike | nn.Module):
+        raise ValueError(f"A {type(name).__name__} is no encoder. {encoder_match.MAKE_ENCODER}")
+    model = live.unwrapped(name) if isinstance(name, nn.Module) else name
+    if _is_own(model, transform) and (extra := [key for key in given if key != "modality"]):
+        owner = model if isinstance(model, str) else f"Your own {type(model).__name__}"
+        raise ValueError(f"{owner} decides the encoder's options. Leave `{extra[0]}` out, or set it in that code.")
+    if revision is not None and isinstance(model, nn.Module):
+        raise ValueError("A model in memory has no revisions. Leave `revision` out.")
+    source = _Model(model, revision, Checkpoint.of(checkpoint, prefix), transform, processor)
+    return _load(source, lowered, trust_remote_code=trust_remote_code, **choices)
+
+
+@dataclass(frozen=True)
+class _Model:
+    """A model's name or the model itself, with the arguments of `load_encoder` that complete it."""
+
+    given: str | os.PathLike[str] | nn.Module
+    revision: str | None
+    checkpoint: Checkpoint | None
+    transform: Any = None
+    processor: Any = None
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        return f"This {type(self.given).__name__}" if isinstance(self.given, nn.Module) else str(self.given)
+
+
+def _is_own(model: Any, transform: Any) -> bool:
+    """Whether the user's own code decides how a model embeds."""
+    if isinstance(model, nn.Module):
+        return transform is not None or bool(own_models.encoders_in(model))
+    return own_models.is_function(model)
 
 
 def load_recorded(
@@ -107,6 +153,8 @@ def load_recorded(
     *,
     moved_to: str | os.PathLike[str] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    prefix: str | None = None,
+    transform: str | None = None,
     trust_remote_code: bool = False,
     if_moved: str = "Say where it is now with `encoder`.",
 ) -> Encoder:
@@ -120,16 +168,19 @@ def load_recorded(
     if is_own and not moved_to:
         raise ValueError(
             f"The recorded encoder, {known_as}, is your own module, which a stored file never imports by itself. Name "
-            "the function that builds it as `encoder`, in the form module:function, with its `checkpoint` if it has "
-            "one. In Python, pass the Encoder to the verifier's check_encoder."
+            "the function that builds it as `encoder`, in the form module:function, with its `checkpoint` and its "
+            "`transform` if it has those. In Python, pass the Encoder to the verifier's check_encoder."
         )
     if not name or (not moved_to and recorded.get("local") and not Path(name).exists()):
         raise ValueError(
-            f"The verifier's encoder was a file or folder that is not here ({name or 'unnamed'}). {if_moved}"
+            f"The verifier's encoder was a file or folder that is not here ({name or 'unnamed, or in memory'}). "
+            + if_moved
         )
     choices = {key: recorded.get(key) for key in OPTIONS}
     choices["image_size"] = _checked_size(recorded.get("image_size"))
     checkpoint = checkpoint or _recorded_checkpoint(recorded, name)
+    if checkpoint and prefix is None and isinstance(recorded.get("checkpoint"), Mapping):
+        prefix = recorded["checkpoint"].get("prefix")
     choices["preprocessing"] = recorded.get("preprocessing") if recorded.get("library") == "onnxruntime" else None
     choices["recorded"] = recorded
     choices["loading_1_record"] = recorded if encoder_match.loading_of(recorded) == 1 else None
@@ -137,7 +188,8 @@ def load_recorded(
     precision = recorded.get("precision") if recorded.get("precision") in options.PRECISIONS else None
     commit = recorded.get("commit") if name == recorded.get("name") else None
     try:
-        encoder = _load(name, commit, checkpoint, precision, trust_remote_code=trust_remote_code, **choices)
+        model = _Model(name, commit, Checkpoint.of(checkpoint, prefix), transform)
+        encoder = _load(model, precision, trust_remote_code=trust_remote_code, **choices)
     except ValueError as error:
         raise ValueError(f"This verifier was calibrated with {known_as}. {error}") from error
     if found := differences_from(encoder, recorded):
@@ -172,38 +224,51 @@ def _recorded_checkpoint(recorded: Mapping[str, Any], name: str | os.PathLike[st
 
 # Inference tensors count no writes, so every check of the encoder would have to hash them again.
 @torch.inference_mode(False)
-def _load(
-    name: str | os.PathLike[str],
-    revision: str | None,
-    checkpoint: str | os.PathLike[str] | None,
-    precision: str | None,
-    **choices: Any,
-) -> Encoder:
-    weights = Path(checkpoint).expanduser().resolve() if checkpoint else None
-    if own_models.is_function(name):
-        encoder = own_models.load(str(name), weights)
-        if choices["modality"] not in (None, encoder.modality):
-            raise ValueError(
-                f"{name} embeds {encoder.modality}, not {choices['modality']}. Give its Encoder that modality, or "
-                "choose another."
-            )
+def _load(model: _Model, precision: str | None, **choices: Any) -> Encoder:
+    given, name, checkpoint = model.given, model.name, model.checkpoint
+    if isinstance(given, nn.Module):
+        encoder = _copy_of(given, model, choices)
+    elif own_models.is_function(given):
+        encoder = own_models.load(name, checkpoint, model.transform, choices["modality"])
         encoder._origin = {"name": name, "local": True, "function": True}
-    elif name == trigrams.NAME:
-        encoder = _trigrams(choices | {"revision": revision, "checkpoint": checkpoint, "precision": precision})
+    elif model.transform is not None:
+        raise ValueError(f"{name} has its own preprocessing. Leave `transform` out, or give the module itself.")
+    elif given == trigrams.NAME:
+        encoder = _trigrams(choices | {"revision": model.revision, "checkpoint": checkpoint, "precision": precision})
     else:
         # Importing timm takes seconds, and a text model that was recorded under this name is not in its registry.
         recorded = choices.get("recorded", {})
-        ask_timm = not (recorded.get("modality") == "text" and recorded.get("name") == name)
-        with locks.reading(name), new_tensors_on(CPU):  # a save at the same time would leave files of two models
-            encoder = _published(replace(request.find(name, revision, ask_timm=ask_timm), **choices), weights)
-    if weights:
-        encoder._origin["checkpoint"] = {"name": str(weights), "local": True}
+        ask_timm = not (recorded.get("modality") == "text" and recorded.get("name") == given)
+        with locks.reading(given), new_tensors_on(CPU):  # a save at the same time would leave files of two models
+            encoder = _published(replace(request.find(given, model.revision, ask_timm=ask_timm), **choices), checkpoint)
+    if checkpoint:
+        encoder._origin["checkpoint"] = checkpoint.description
     if encoder.backbone.recipe.library == "onnxruntime" and precision not in (None, "32-true"):
         raise ValueError(f"{name} runs in the precision that it was exported in. Leave `precision` out.")
     encoder._precision = precision or encoder._precision
     with evaluating(encoder):
-        alike.check_encoder(encoder.backbone, encoder._weights_device, str(name), is_recorded="recorded" in choices)
+        alike.check_encoder(encoder.backbone, encoder._weights_device, name, is_recorded="recorded" in choices)
     return encoder
+
+
+def _copy_of(module: nn.Module, model: _Model, choices: Mapping[str, Any]) -> Encoder:
+    """Copy a model in memory. A library's goes through its folder, so that it embeds exactly as it would from there."""
+    if _is_own(module, model.transform):
+        copy = live.copy_of(module)
+        return own_models.of_module(copy, model.name, model.checkpoint, model.transform, choices["modality"])
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder, new_tensors_on(CPU):
+        with PrivateRandomness():
+            live.save(module, model.processor, Path(folder))
+        found = replace(request.find(folder, None), **choices)
+        try:
+            encoder = _published(found, model.checkpoint)
+        except ValueError as error:
+            error.args = (str(error).replace(found.location, f"this {type(module).__name__}"),)
+            raise
+    if not model.checkpoint:
+        remember(encoder.backbone, record_of(module))
+    encoder._origin = {"name": None, "local": True}
+    return encoder.to(next(module.parameters()).device)
 
 
 def _trigrams(choices: Mapping[str, Any]) -> Encoder:
@@ -215,7 +280,7 @@ def _trigrams(choices: Mapping[str, Any]) -> Encoder:
     return Encoder(trigrams.Trigrams())
 
 
-def _published(request: Request, checkpoint: Path | None) -> Encoder:
+def _published(request: Request, checkpoint: Checkpoint | None) -> Encoder:
     if request.onnx_file:
         if checkpoint:
             raise ValueError("An ONNX file holds its own weights. Leave `checkpoint` out.")
@@ -277,10 +342,10 @@ def _with_saved_options(request: Request) -> Request:
     return replace(request, saved_size=saved.image_size, **kept)
 
 
-def _backbone(request: Request, checkpoint: Path | None) -> Backbone:
+def _backbone(request: Request, checkpoint: Checkpoint | None) -> Backbone:
     backbone = dispatch.build(request)
     if checkpoint:
-        checkpoints.load_into([Encoder(backbone), backbone.model], checkpoint)
+        checkpoint.load_into([Encoder(backbone), backbone.model])
     elif not request.timm_name and (saved := request.repository.find(OPTIONS_FILE)):
         remember(backbone, TrainingRecord.within(msgspec.json.decode(saved.read_text("utf-8-sig"))))
     backbone.faults = list(dict.fromkeys(request.faults)) if request.loading_1_record else []

@@ -83,7 +83,7 @@ class Gap(StrEnum):
 
 
 _REASONS: dict[str, str] = {
-    Gap.UNLABELLED: 'some training batches showed no identities. Give each batch the key "identities"',
+    Gap.UNLABELLED: "some training batches showed no identities. Tell the callback where they are, as `identities`",
     Gap.OTHER_PROCESSES: "the weights were saved in the middle of an epoch, with the identities of one process only",
     Gap.RELEASE_0_3: "its training was recorded by release 0.3, which could miss batches",
 }

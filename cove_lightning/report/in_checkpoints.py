@@ -12,7 +12,7 @@ from cove_lightning.storage import folders
 
 SUFFIXES = (".ckpt", ".pt", ".pth")
 _OURS = "COVECallback["
-_LOGGED_KEY = re.compile(r"(val.*?)_(?:plain_)?(?:(tar_far_\w+)|dir_fpir_\w+|rank\d+|map|map_at_r|eer|min_dcf)")
+_LOGGED_KEY = re.compile(r"(val.*?)[_/](?:plain_)?(?:(tar_far_\w+)|dir_fpir_\w+|rank\d+|map|map_at_r|eer|min_dcf)")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class KeptReport:
 
     def was_logged_as(self, key: str) -> bool:
         """Return whether a logged key is one of this report's. Callbacks without a name differ only in their FARs."""
-        parts = _LOGGED_KEY.fullmatch(key)
+        parts = _LOGGED_KEY.fullmatch(key.replace("/", "_"))
         fars = self.callback.removesuffix("]").rpartition(":")[2].split(",")
         return parts is not None and parts[1] == self.prefix and parts[2] in (None, *fars)
 

@@ -30,7 +30,7 @@ def test_two_processes_give_the_one_process_result(tmp_path):
         **dict.fromkeys(
             ("callback, empty rank", "tensor parallel", "unsharded stream", "sharded stream"), by_position(*noisy())
         ),
-        "padding in fit": replace(padded, picked_checkpoint=True, score_trial=None),
+        **dict.fromkeys(("padding in fit", "submodule"), replace(padded, picked_checkpoint=True, score_trial=None)),
         "own gather": evaluate(*noisy(), **NOISY),
         "uneven": evaluate(*noisy(), **NOISY),
         "empty rank": evaluate(*noisy(), **NOISY),

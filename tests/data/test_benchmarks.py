@@ -3,6 +3,7 @@
 import gzip
 import os
 import shutil
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -86,6 +87,7 @@ def test_a_changed_or_gated_mirror_says_what_differs(hub):
 def test_the_real_cub_annotations_add_up():
     pools = load_benchmark("cub", archive=shared_file("annotations/cub"))
     assert (list(pools.num_rows.values()), list(map(len, identities(pools)))) == ([5864, 5924], [100, 100])
+    assert pools["test"].features["label"].names[100] == "101.White_Pelican"
 
 
 def test_the_real_cars_annotations_need_the_test_file_with_labels(tmp_path):
@@ -99,6 +101,7 @@ def test_the_real_cars_annotations_need_the_test_file_with_labels(tmp_path):
     undecoded = pools.cast_column("image", datasets.Image(decode=False))
     paths = {image["path"] for pool in undecoded.values() for image in pool["image"]}
     assert (len(paths), list(map(len, identities(pools)))) == (8144 + 8041, [98, 98])
+    assert pools["test"].features["label"].names[0] == "AM General Hummer SUV 2000"
 
 
 SOP_HEADER = "image_id class_id super_class_id path\n"
@@ -133,6 +136,52 @@ def test_official_archives(tmp_path, name):
         (tmp_path / path).write_bytes(content)
     data = load_data(name, archive=str(tmp_path), check_counts=False)
     assert (set(data["identity"]), [image.size for image in data["image"]]) == (expected, [(4, 4)] * len(images))
+
+
+def test_official_splits_have_class_names_and_follow_cache_dir_and_token(hub, tmp_path, monkeypatch):
+    names = [f"bird {number}" for number in range(200)]
+    rows = datasets.Dataset.from_dict(
+        {"image": [photo(0), photo(1)], "label": [99, 100]},
+        datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=names)),
+    )
+    rows.to_parquet(tmp_path / "rows.parquet")
+    files = {f"data/{split}-0.parquet": (tmp_path / "rows.parquet").read_bytes() for split in ("train", "test")}
+    hub.add(BENCHMARKS["cub"].repository, files, sha=BENCHMARKS["cub"].revision, needs_token=True)
+    monkeypatch.delenv("HF_TOKEN")
+    options = {"protocol": "official", "check_counts": False, "cache_dir": tmp_path / "own"}
+    with pytest.raises(ValueError, match="could not be fetched"):
+        load_benchmark("cub", **options)
+    splits = load_benchmark("cub", token=hub.token, **options)
+    assert {name: set(each["label"]) for name, each in splits.items()} == {"train": {99}, "test": {100}}
+    test = load_benchmark("cub", split="test", token=hub.token, **options)
+    assert test.features["label"].int2str(test[0]["label"]) == "bird 100"
+    assert all(Path(each["filename"]).is_relative_to(tmp_path / "own") for each in test.cache_files)
+    assert len(list((tmp_path / "own").rglob("test-0.parquet"))) == 1
+    assert not list((tmp_path / "hub-cache").rglob("*.parquet"))
+    with pytest.raises(ValueError, match="train, test"):
+        load_benchmark("cub", split="calibration", **options)
+
+
+def test_inshops_official_test_split_has_its_query_and_gallery_sides(tmp_path):
+    rows = [(1, "train"), (1, "train"), (2, "query"), (2, "gallery"), (3, "gallery")]
+    lines = ["5", "image_name item_id evaluation_status"]
+    for number, (item, split) in enumerate(rows):
+        path = tmp_path / f"img/MEN/Denim/id_0000000{item}/{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(photo(number)["bytes"])
+        lines.append(f"{path.relative_to(tmp_path).as_posix()}  id_0000000{item}  {split}")
+    (tmp_path / "Eval").mkdir()
+    (tmp_path / "Eval/list_eval_partition.txt").write_text("\n".join(lines))
+    options = {"protocol": "official", "archive": tmp_path, "check_counts": False}
+    splits = load_benchmark("inshop", **options)
+    assert (list(splits["train"]["identity"]), "side" in splits["train"].features) == (["id_00000001"] * 2, False)
+    by_name = load_data("inshop", **options | {"archive": str(tmp_path)})
+    for test in (splits["test"], load_data(splits["test"]), by_name):
+        assert list(test["side"]) == ["probe", "reference", "reference"]
+    assert list(load_data(splits["test"])["sample_id"]) == list(by_name["sample_id"])
+    for name in ("inshop", "imagenet"):
+        with pytest.raises(ValueError, match="for inshop from its official `archive`"):
+            load_benchmark(name, protocol="official")
 
 
 def test_imagenets_flat_archive_takes_the_mirrors_labels_from_the_devkit(tmp_path):

@@ -11,12 +11,13 @@ _DEVKIT = "ILSVRC2012_devkit_t12"
 
 
 class Entry(NamedTuple):
-    """One image, with its `label` as the Hub mirror's identity column has it."""
+    """One image, with its `label` as the Hub mirror's identity column has it, and its class's name if it has one."""
 
     path: Path
     label: str
     split: str = ""
     group: str | None = None
+    class_name: str | None = None
 
 
 def _lines(path: Path, form: str, headers: int = 0) -> list[list[str]]:
@@ -39,7 +40,7 @@ def _cub(root: Path) -> Iterator[Entry]:
     for image, path in _lines(root / "images.txt", r"\d+ \S+"):
         if image not in classes:
             raise ValueError(f"image_class_labels.txt has no class for image {image} of images.txt")
-        yield Entry(root / "images" / path, str(classes[image] - 1))
+        yield Entry(root / "images" / path, str(classes[image] - 1), class_name=path.split("/")[0])
 
 
 def _records(path: Path, name: str, *fields: str) -> Any:
@@ -48,13 +49,21 @@ def _records(path: Path, name: str, *fields: str) -> Any:
 
     try:
         records = loadmat(path, squeeze_me=True)[name].reshape(-1)
-        records[list(fields)]
+        for field in fields:
+            records[field]
     except Exception as error:  # SciPy raises whatever its parser runs into
         raise ValueError(f"{path} is damaged or holds no {name} ({error!r})") from error
     return records
 
 
+def _car_names(root: Path) -> dict[int, str]:
+    """The name of each class by its number from 0, if the archive has the devkit's list."""
+    path = next(filter(Path.is_file, (root / "devkit" / "cars_meta.mat", root / "cars_meta.mat")), None)
+    return dict(enumerate(map(str, _records(path, "class_names")))) if path else {}
+
+
 def _cars(root: Path) -> Iterator[Entry]:
+    class_names = _car_names(root)
     for folder in ("cars_train", "cars_test"):
         names = [f"{folder}_annos_withlabels.mat", f"{folder}_annos.mat"]
         paths = [path for name in names for path in (root / name, root / "devkit" / name) if path.is_file()]
@@ -64,7 +73,8 @@ def _cars(root: Path) -> Iterator[Entry]:
         if "class" not in annotations.dtype.names:
             raise ValueError(f"{paths[0].name} has no classes, so it is the devkit's own. Get {names[0]}")
         for row in annotations:
-            yield Entry(root / folder / str(row["fname"]), str(int(row["class"]) - 1))
+            number = int(row["class"]) - 1
+            yield Entry(root / folder / str(row["fname"]), str(number), class_name=class_names.get(number))
 
 
 def _sop(root: Path) -> Iterator[Entry]:
@@ -75,9 +85,9 @@ def _sop(root: Path) -> Iterator[Entry]:
 
 def _inshop(root: Path) -> Iterator[Entry]:
     images = root / "Img" if (root / "Img" / "img").is_dir() else root
-    for path, _, _ in _lines(root / "Eval" / "list_eval_partition.txt", r"([^/ ]+/){4}\S+ \S+ \S+", headers=2):
+    for path, _, split in _lines(root / "Eval" / "list_eval_partition.txt", r"([^/ ]+/){4}\S+ \S+ \S+", headers=2):
         parts = path.split("/")
-        yield Entry(images / path, "_".join(parts[1:4]), group=parts[2])
+        yield Entry(images / path, "_".join(parts[1:4]), split, parts[2])
 
 
 def _imagenet(root: Path) -> Iterator[Entry]:
@@ -88,7 +98,9 @@ def _imagenet(root: Path) -> Iterator[Entry]:
         yield from _flat_imagenet(root, flat)
     for label, folder in enumerate(classes):
         files = (path for path in sorted(folder.iterdir()) if not path.name.startswith("."))
-        yield from (Entry(path, str(label)) for path in files if modality_of_file(path.name) == "image")
+        yield from (
+            Entry(path, str(label), class_name=folder.name) for path in files if modality_of_file(path.name) == "image"
+        )
 
 
 def _flat_imagenet(root: Path, images: list[Path]) -> Iterator[Entry]:
@@ -106,7 +118,7 @@ def _flat_imagenet(root: Path, images: list[Path]) -> Iterator[Entry]:
     for path in images:
         if (label := by_name.get(path.name)) is None:
             raise ValueError(f"{devkit} has no class for {path.name}")
-        yield Entry(path, label)
+        yield Entry(path, label, class_name=leaves[int(label)][0])
 
 
 READERS: dict[str, Callable[[Path], Iterator[Entry]]] = {

@@ -7,6 +7,8 @@ from hashlib import sha1
 
 import numpy as np
 
+POOLS = ("calibration", "test")
+OFFICIAL_SPLITS = ("train", "test")
 PAPER_SEED = 20260926
 _NON_COMMERCIAL = "For non-commercial research only."
 _UNSTATED = "The mirror states no terms: check the original's before any use beyond research."
@@ -21,6 +23,7 @@ class Benchmark:
         calibrates: From each row's identity and split to whether it is in the calibration pool.
         rows, identities: What the whole must add up to.
         pool_rows: What the calibration pool must add up to, where that is known.
+        is_official: Whether its pools are the `train` and `test` of the metric-learning papers.
         identify: From a value of `identity_column`, and whether the paper's identities are wanted, to an identity.
     """
 
@@ -33,6 +36,7 @@ class Benchmark:
     rows: int
     identities: int
     pool_rows: int | None = None
+    is_official: bool = False
     terms: str
     identify: Callable[[str, bool], str] = lambda value, paper: value
 
@@ -66,6 +70,7 @@ BENCHMARKS = {
         rows=11_788,
         identities=200,
         pool_rows=5_864,
+        is_official=True,
         terms=f"CUB-200-2011 (Wah et al., 2011). {_UNSTATED}",
     ),
     "cars": Benchmark(
@@ -75,6 +80,7 @@ BENCHMARKS = {
         rows=16_185,
         identities=196,
         pool_rows=8_054,
+        is_official=True,
         terms=f"Stanford Cars (Krause et al., 2013). {_NON_COMMERCIAL}",
     ),
     "sop": Benchmark(
@@ -86,6 +92,7 @@ BENCHMARKS = {
         rows=120_053,
         identities=22_634,
         pool_rows=59_551,
+        is_official=True,
         terms="Stanford Online Products. The mirror is said to be under the MIT licence: check before relying on it.",
     ),
     "inshop": Benchmark(
@@ -121,3 +128,4 @@ BENCHMARKS = {
 }
 INSHOP_PAPER_IDENTITIES = 8_079
 INSHOP_ARCHIVE_ROWS = 52_712
+INSHOP_OFFICIAL_TRAIN_ROWS = 25_882

@@ -1,4 +1,4 @@
-"""An encoder from the user's own function, named as `my_package.models:build`."""
+"""An encoder from the user's own function, named as `my_package.models:build`, or from their own module."""
 
 import inspect
 import pkgutil
@@ -16,8 +16,8 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from cove_lightning.core.feedback import counted
-from cove_lightning.encoders import checkpoints
 from cove_lightning.encoders.backbone import Backbone
+from cove_lightning.encoders.checkpoints import Checkpoint
 from cove_lightning.encoders.encoder import Encoder
 from cove_lightning.encoders.families.dispatch import differing_weights
 
@@ -37,15 +37,16 @@ def is_function(name: object) -> bool:
     return isinstance(name, str) and bool(_NAME.fullmatch(name)) and not Path(name).exists()
 
 
-def load(name: str, checkpoint: Path | None) -> Encoder:
+def load(name: str, checkpoint: Checkpoint | None, transform: Any = None, modality: str | None = None) -> Encoder:
     """Call the function, and load the checkpoint into what it returns."""
     build, state = _function(name), torch.get_rng_state()
     built = build()
-    encoder = _encoder_of(built, name)
-    if checkpoint:
-        modules = [built, built.backbone.model] if built is encoder else [built]
-        checkpoints.load_into(modules, checkpoint)
-    elif not torch.equal(state, torch.get_rng_state()) and (random := differing_weights(built, build())):
+    encoder = of_module(built, name, checkpoint, transform, modality)
+    if (
+        not checkpoint
+        and not torch.equal(state, torch.get_rng_state())
+        and (random := differing_weights(built, build()))
+    ):
         raise ValueError(
             f"{name} leaves {counted(len(random), 'weight')} random, such as {random[0]}. Give the trained ones as "
             "`checkpoint`."
@@ -54,20 +55,43 @@ def load(name: str, checkpoint: Path | None) -> Encoder:
     with suppress(OSError, TypeError):
         recipe, source = encoder.backbone.recipe, Path(inspect.getfile(build)).read_bytes()
         encoder.backbone.recipe = replace(recipe, configuration=recipe.configuration + sha256(source).hexdigest())
+    return encoder
+
+
+def of_module(module: Any, name: str, checkpoint: Checkpoint | None, transform: Any, modality: str | None) -> Encoder:
+    """Return the encoder of a module that we may change, with the checkpoint's weights. Messages call it `name`."""
+    if isinstance(transform, str):
+        transform = _imported(transform)
+    if transform is None:
+        encoder = _encoder_of(module, name)
+    elif encoders_in(module) or not isinstance(module, nn.Module):
+        raise ValueError(f"`transform` is for a torch module that holds no Encoder, which {name} is not. Leave it out.")
+    else:
+        encoder = Encoder(module, transform=transform, modality=modality or "image")
+    if modality not in (None, encoder.modality):
+        raise ValueError(
+            f"{name} embeds {encoder.modality}, not {modality}. Give its Encoder that modality, or choose another."
+        )
+    if checkpoint:
+        checkpoint.load_into([module, module.backbone.model] if module is encoder else [module])
     return encoder.eval()
 
 
-def _function(name: str) -> Callable[[], Any]:
+def _imported(name: str) -> Any:
     # `python` looks in the working directory and an installed script does not. Loader workers need it there too.
     if not {"", str(Path.cwd())} & set(sys.path):
         sys.path.append(str(Path.cwd()))
     try:
-        build: Callable[[], Any] = pkgutil.resolve_name(name)
+        return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(
             f"{name} cannot be imported: {error}. Name a module that is installed or in the working directory, without "
             ".py, and then a function in it."
         ) from error
+
+
+def _function(name: str) -> Callable[[], Any]:
+    build: Callable[[], Any] = _imported(name)
     try:
         inspect.signature(build).bind()
     except (TypeError, ValueError) as error:
@@ -75,14 +99,19 @@ def _function(name: str) -> Callable[[], Any]:
     return build
 
 
+def encoders_in(module: Any) -> list[Encoder]:
+    """Return the encoders among a module and its submodules."""
+    return [each for each in module.modules() if isinstance(each, Encoder)] if isinstance(module, nn.Module) else []
+
+
 def _encoder_of(built: Any, name: str) -> Encoder:
     if isinstance(built, Encoder):
         return built
-    held = [each for each in built.modules() if isinstance(each, Encoder)] if isinstance(built, nn.Module) else []
+    held = encoders_in(built)
     if len(held) != 1:
         raise ValueError(
-            f"{name} must return an Encoder, or a module that holds one; found a {type(built).__name__} with "
-            f"{len(held)}. Return Encoder(model, transform=...), which says how inputs are prepared."
+            f"{name} must give an Encoder, or a module that holds one; found a {type(built).__name__} with "
+            f"{len(held)}. For a module of your own, give `transform`, which prepares one input for it."
         )
     inner = held[0].backbone
     if type(built).forward not in (nn.Module.forward, LightningModule.forward):
