@@ -17,11 +17,11 @@ from cove_lightning.core import encoder_match, options
 from cove_lightning.core.devices import CPU
 from cove_lightning.core.encoder_match import OPTIONS, EncoderOptions
 from cove_lightning.core.warning_classes import warn
-from cove_lightning.encoders import alike, live, request
+from cove_lightning.encoders import alike, live, own_models, request
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.checkpoints import Checkpoint
 from cove_lightning.encoders.encoder import OPTIONS_FILE, Encoder, differences_from
-from cove_lightning.encoders.families import dispatch, onnx_models, own_models, trigrams
+from cove_lightning.encoders.families import dispatch, onnx_models, trigrams
 from cove_lightning.encoders.modes import PrivateRandomness, evaluating, new_tensors_on
 from cove_lightning.encoders.preprocessor import is_out_of_memory
 from cove_lightning.encoders.request import Request

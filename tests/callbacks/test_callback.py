@@ -145,7 +145,7 @@ def test_extract_and_the_message_without_it():
         def validation_step(self, batch, batch_idx):
             return None
 
-    with pytest.raises(ValueError, match=r"found NoneType.*extract="):
+    with pytest.raises(ValueError, match=r"found NoneType.*embeddings="):
         trainer(COVECallback()).validate(Silent(), NoisyData())
     callback = COVECallback(**NOISY, extract=lambda module, outputs, batch: batch)
     assert trainer(callback).validate(Silent(), NoisyData()) == [{KEY: tar(*noisy())}]

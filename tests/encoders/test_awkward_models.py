@@ -31,7 +31,7 @@ def test_a_checkpoint_loads_whatever_its_hyperparameters_hold(zipped):
     held = [defaultdict(dict, now={"a": 1}), AttributeDict(a=1, b=2), Steps([1]), Names("ab"), deque("ab"), Trap()]
     content = {"state_dict": trained.state_dict(), "hyper_parameters": held}
     torch.save(content, "last.ckpt", _use_new_zipfile_serialization=zipped)
-    checkpoints.load_into([loaded], Path("last.ckpt"))
+    checkpoints.Checkpoint(Path("last.ckpt")).load_into([loaded])
     assert torch.equal(loaded.weight, trained.weight)
     assert not Path("ran").exists()
 

@@ -164,7 +164,7 @@ def test_mistakes_in_naming_a_function_get_a_message(own, hub):
     for name, options, message in [
         ("my_package.modles:build", {}, "cannot be imported"),
         ("my_package.models:shrink", {}, "no arguments"),
-        ("my_package.models:Net", {}, "must return an Encoder"),
+        ("my_package.models:Net", {}, "give `transform`"),
         ("my_package.models:build", {"pooling": "max"}, "Leave `pooling` out"),
         ("my_package.models:build", {"checkpoint": "none.ckpt"}, "is not a file"),
         ("hf-hub:build", {}, "no such model"),

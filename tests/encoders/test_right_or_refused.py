@@ -31,7 +31,7 @@ def released(name, library="transformers", **options):
     """The description that release 0.1 gave for this call."""
     with pytest.warns(UserWarning, match=KEPT):
         return small.as_released(
-            loading._load(name, None, None, None, loading_1_record={"library": library}, **options)
+            loading._load(loading._Model(name, None, None), None, loading_1_record={"library": library}, **options)
         )
 
 
