@@ -11,6 +11,7 @@ if __name__ == "__main__":
     fabric.launch()
     # An odd number of samples, so that the sampler repeats one. Its id makes it count once.
     embeddings, identities = (torch.as_tensor(each[:-1]) for each in hub_model(num_identities=200))
+    embeddings = embeddings[:, :16]
     dataset = TensorDataset(embeddings, identities, torch.arange(len(identities)))
 
     metric = COVEFAR(far=1e-2).to(fabric.device)
