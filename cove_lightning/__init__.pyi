@@ -32,6 +32,7 @@ from .evaluation.planning import plan as plan
 from .hub.remote import Push as Push
 from .metrics.metric import COVEFAR as COVEFAR
 from .overlap.record import Overlap as Overlap
+from .publishing import publish as publish
 from .report.comparison import Comparison as Comparison
 from .report.gaps import Gate as Gate
 from .report.records import Result as Result

@@ -103,6 +103,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"error": "Invalid credentials"}, 401)
         if path == "/api/repos/create":
             return self.create(json.loads(self.body))
+        if path == "/api/repos/delete":
+            asked = json.loads(self.body)
+            del self.server.repositories[f"{asked['organization']}/{asked['name']}"]
+            return self.reply({})
         if path == "/api/validate-yaml":
             return self.reply({"errors": [], "warnings": []})
         if path.startswith("/large/"):
@@ -135,7 +139,7 @@ class Handler(BaseHTTPRequestHandler):
             match[1], repository, sha, unquote(match[4] or "")
         )
 
-    do_GET = do_HEAD = do_POST = do_PUT = handle_any
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = handle_any
 
     def create(self, asked):
         name = f"{asked['organization']}/{asked['name']}"
@@ -193,7 +197,7 @@ class Handler(BaseHTTPRequestHandler):
         answers = [
             {
                 "path": path,
-                "uploadMode": "lfs" if path.endswith((".png", ".safetensors")) else "regular",
+                "uploadMode": "lfs" if path.endswith((".png", ".safetensors", ".onnx")) else "regular",
                 "shouldIgnore": any(fnmatch(path, line) for line in files.get(".gitignore", b"").decode().split()),
                 "oid": blob_id(files[path]) if path in files else None,
             }

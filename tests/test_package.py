@@ -25,7 +25,7 @@ MAY_IMPORT = {
     "evaluation": BASE | {"deploy"},
     "metrics": BASE | {"evaluation"},
     "callbacks": BASE | {"encoders", "data", "evaluation", "metrics"},
-    "cli": BASE | {"encoders", "data", "deploy", "evaluation"},
+    "cli": BASE | {"encoders", "data", "deploy", "evaluation", "publishing"},
 }
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 HUB_MODEL_AND_DATA_LIBRARIES = ["huggingface_hub", "httpx2", "transformers", "timm", "datasets", "pyarrow"]

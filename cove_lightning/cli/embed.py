@@ -1,7 +1,7 @@
 """`cove embed`."""
 
 from cove_lightning.cli import console, preparing
-from cove_lightning.cli.requests import Exporting
+from cove_lightning.cli.requests import Embedding
 from cove_lightning.core.feedback import counted
 from cove_lightning.core.provenance import provenance_of
 from cove_lightning.data.choices import Naming
@@ -10,7 +10,7 @@ from cove_lightning.data.reading import read_source
 from cove_lightning.storage import files
 
 
-def run(options: Exporting) -> int:
+def run(options: Embedding) -> int:
     """Save the embeddings, and say what the file holds."""
     choices = options.preparation.reading
     files.require_file(require_npz(options.output), [options.data, choices.labels])

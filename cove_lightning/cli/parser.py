@@ -13,6 +13,7 @@ from cove_lightning.cli.requests import (
     DEFAULT_DATA,
     Auditing,
     Calibrating,
+    Embedding,
     Enrolling,
     Exporting,
     MatchJob,
@@ -172,9 +173,18 @@ COMMANDS = {
         once=("data", "references", "answers"),
     ),
     "embed": Command(
-        Exporting, "Save embeddings that every other command reads.", "--data DATA [options]", takes_config=True
+        Embedding, "Save embeddings that every other command reads.", "--data DATA [options]", takes_config=True
     ),
-    "push": Command(Pushing, "Push a saved report, comparison, verifier or gallery to the Hub."),
+    "export": Command(
+        Exporting,
+        "Write a verifier's or a gallery's decision as one ONNX file, which runs without torch.",
+        "(--verifier VERIFIER | --gallery GALLERY) [--output FILE] [options]",
+    ),
+    "push": Command(
+        Pushing,
+        "Send an encoder, its report and its verifier or gallery to the Hub in one commit, or a comparison.",
+        "[FOLDER] REPOSITORY [--encoder ENCODER] [--report FOLDER] [--verifier [FOLDER]] [options]",
+    ),
 }
 
 

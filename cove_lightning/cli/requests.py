@@ -289,7 +289,7 @@ class MatchJob(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Exporting(Options):
+class Embedding(Options):
     """The options of `cove embed`."""
 
     data: str = copy_of(Calibrating, "data", required=True)
@@ -302,11 +302,43 @@ class Exporting(Options):
 class Pushing(Options):
     """The options of `cove push`."""
 
-    folder: str = option(None, "where it was saved, or a checkpoint with a report", positional=True)
-    repository: str = option(None, "owner/name", positional=True)
-    verifier: bool = switch("push the verifier, which holds embeddings")
-    gallery: bool = switch("push the gallery, which holds embeddings and names")
+    places: tuple[str, ...] = option(
+        (),
+        "owner/name, perhaps after the folder of a report or a comparison, or a checkpoint with a report",
+        positional=True,
+        nargs="+",
+        metavar="[FOLDER] REPOSITORY",
+    )
+    report: str | None = option(None, "the folder of a report to send, or a checkpoint with one")
+    verifier: str | None = option(
+        None, "send this verifier, which holds embeddings (default: FOLDER)", nargs="?", const="", metavar="FOLDER"
+    )
+    gallery: str | None = option(
+        None,
+        "send this gallery, which holds embeddings and names (default: FOLDER)",
+        nargs="?",
+        const="",
+        metavar="FOLDER",
+    )
+    base_model: str | None = option(None, "the repository that the encoder was trained from (default: read from it)")
+    samples: tuple[str, ...] | None = option(
+        None, "real inputs on which to check your own module's export", metavar="INPUT"
+    )
+    modality: str | None = option(None, "what the encoder embeds, if it could be several", choices=options.MODALITIES)
     name: str = option("default", "what the data is called on the card; a push replaces the one of the same name")
     public: bool = switch("make a new repository public, and let a verifier or a gallery go to a public one")
     create_pr: bool = switch("open a pull request")
     dry_run: bool = switch("show what would be sent, and send nothing")
+    model: Model = section(Model, "the encoder to send")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exporting(Options):
+    """The options of `cove export`."""
+
+    verifier: str | None = option(None, "a verifier's folder or Hub repository")
+    gallery: str | None = option(None, "a gallery's folder or Hub repository")
+    output: str = option("cove-decision.onnx", "the ONNX file to write")
+    far: float | None = copy_of(Verifying, "far")
+    confidence: float | None = copy_of(Verifying, "confidence")
+    rule: str | None = copy_of(Verifying, "rule")

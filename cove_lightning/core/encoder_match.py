@@ -33,6 +33,9 @@ class EncoderDescription(TypedDict, total=False):
     commit: str | None
     function: bool  # whether `name` is the user's own function
     checkpoint: dict[str, Any]
+    tuned: bool  # whether its weights were changed after it was loaded by `name`
+    base_model: str  # the Hub repository that it was built on
+    beside: dict[str, Any]  # in a loaded verifier or gallery: the folder or the commit that also holds a model
     library: str
     library_version: str
     architecture: str

@@ -14,10 +14,12 @@ from cove_lightning.core.provenance import recorded_encoder
 from cove_lightning.core.scoring import exact
 from cove_lightning.core.warning_classes import GuaranteeWarning, warn
 from cove_lightning.deploy.saved_units import Format, version_in
-from cove_lightning.hub import card, remote
+from cove_lightning.hub import card, remote, stored_model
+from cove_lightning.hub.drafts import OUR_FOLDER, Draft, Part
 from cove_lightning.overlap.record import Overlap
 from cove_lightning.report.render import guarantee, pages
 from cove_lightning.report.render.elements import Block, Text
+from cove_lightning.storage import files
 
 
 class Deployed:
@@ -134,30 +136,72 @@ class Deployed:
         """
         from cove_lightning.hub import client
 
-        noun = self._format.noun
-        manifest, tensors, about = self._published()
-        public = replace(manifest, encoder=remote.without_local_names(manifest.encoder))
-        made_by = Text(f"Its embeddings come from {(public.encoder or {}).get('name') or 'its own encoder'}.")
-        void = [guarantee.VOID] if self.overlap else []
-        section = pages.to_markdown([Text(f"COVE {noun}", "heading"), made_by, *void, *about, guarantee.CREDIT])
-        contents, manifest_file = self._format.pack(public, tensors), self._format.manifest_file
-        check = self._check_before_push(repo_id)
-        push = client.push(
-            repo_id,
-            contents,
-            lambda text, _: card.with_section(text, noun, section),
-            replaces=self._format.units_pattern,
-            inspect=check and {manifest_file: check},
-            message=f"Add a COVE {noun}",
-            private=private,
-            confidential=True,
-            create_pr=create_pr,
-            dry_run=dry_run,
-            token=token,
-        )
+        part, message = self._part(private=private), f"Add a COVE {self._format.noun}"
+        push = client.push(repo_id, [part], message, private=private, create_pr=create_pr, dry_run=dry_run, token=token)
         if not (dry_run or create_pr):
-            self._note_version(repo_id, version_in(contents[manifest_file]), is_repository=True)
+            self._note_push(repo_id, push)
         return push
+
+    def _part(self, *, private: bool, is_beside_encoder: bool = False) -> Part:
+        """Return the part of a push that sends the files, and puts the guarantee and code that runs on the card."""
+        form = self._format
+        manifest, tensors, about = self._published()
+
+        def add(draft: Draft) -> None:
+            if private:
+                draft.require_private()
+            if (check := self._check_before_push(draft.repo_id)) and (present := draft.read(*form.pushed_manifests)):
+                check(present)
+            held = stored_model.saved_options(draft).get("weights")
+            is_beside = bool(self.encoder and held and held == self.encoder.get("weights"))
+            encoder = _as_pushed(self.encoder, is_beside)
+            contents = form.pack(replace(manifest, encoder=encoder), tensors)
+            # A repository of nothing else keeps the layout that every release reads.
+            is_shared = (
+                is_beside_encoder or stored_model.holds_model(draft) or form.pushed_manifests[1] in draft.present
+            )
+            place = OUR_FOLDER if is_shared else ""
+            earlier = [*form.pushed_manifests, form.units_pattern, OUR_FOLDER + form.units_pattern]
+            draft.replace(earlier, {place + name: content for name, content in contents.items()})
+
+            is_found = is_beside or bool(encoder and (stored_model.is_named_whole(encoder) or encoder.get("beside")))
+            code = card.python_block(self._example(draft.repo_id, encoder if is_found else None))
+            made_by = Text(f"Its embeddings come from {stored_model.encoder_phrase(self.encoder, draft)}.")
+            blocks = [made_by, *[guarantee.VOID] * bool(self.overlap), *about, guarantee.CREDIT]
+            section = f"## COVE {form.noun}\n\n{code}\n\n{pages.to_markdown(blocks)}"
+            draft.card = card.with_section(draft.card, form.noun, section, at_top=True)
+            draft.card = card.with_metadata(draft.card, {"tags": [card.OWNER]})
+
+        return add
+
+    @classmethod
+    def _require_fit(cls, draft: Draft) -> None:
+        """Refuse a commit that takes away the model which the repository's verifier or gallery needs."""
+        form = cls._format
+        if set(form.pushed_manifests) & set(draft.files) or not (written := draft.read(*form.pushed_manifests)):
+            return
+        encoder = files.from_json(
+            written, form.manifest, form.newest, f"{form.manifest_file} in {draft.repo_id}"
+        ).encoder
+        if encoder and not stored_model.is_named_whole(encoder) and stored_model.is_other_model(encoder, draft):
+            raise ValueError(
+                f"{draft.repo_id} holds a {form.noun} of other weights, which would stop working. Give a `{form.noun}` "
+                "of the new encoder too, or publish to another repository."
+            )
+
+    def _note_push(self, repo_id: str, push: remote.Push) -> None:
+        (written,) = (push.files[name] for name in self._format.pushed_manifests if name in push.files)
+        self._note_version(repo_id, version_in(written), is_repository=True)
+
+    def _example(self, repo_id: str, encoder: Mapping[str, Any] | None) -> str:
+        """Return code for the card: on raw inputs if `load_encoder` will find this `encoder`, and else on embeddings."""
+        raise NotImplementedError
+
+    def _onnx_metadata(self, promise: Mapping[str, Any], about: Sequence[Block]) -> dict[str, Any]:
+        """Return what an exported file says of itself."""
+        texts = [each.text for each in (*[guarantee.VOID] * bool(self.overlap), *about) if isinstance(each, Text)]
+        promise = {**promise, "score": self.score, "conditions": texts}
+        return {"format_version": 1, "promise": promise, "encoder": remote.without_local_names(self.encoder)}
 
     def _note_version(self, source: str | os.PathLike[str], version: str, *, is_repository: bool = False) -> None:
         """Take note of the checksum of what was just read from a folder or a repository, or written there."""
@@ -220,3 +264,25 @@ class Deployed:
             "Calibrate it with `encoder=` to have that checked.",
             GuaranteeWarning,
         )
+
+
+def _as_pushed(encoder: Mapping[str, Any] | None, is_beside: bool) -> dict[str, Any] | None:
+    """Return a description without local names. One whose model is in the same repository names no other place."""
+    public: dict[str, Any] | None = remote.without_local_names(encoder)
+    if public is None:
+        return None
+    if is_beside or public.get("beside", {}).get("local"):
+        public.pop("beside", None)
+    if not is_beside:
+        return public
+    base = {"base_model": name} if (name := stored_model.base_model_in(public)) else {}
+    kept = {key: value for key, value in public.items() if key not in ("checkpoint", "function", "revision", "commit")}
+    return kept | base | {"name": None, "local": True}
+
+
+def loading_code(kind: str, repo_id: str, with_encoder: bool) -> str:
+    """Return the first lines of a card's code, which load a `Verifier` or a `Gallery` and perhaps its encoder."""
+    lines = [f"from cove_lightning import {kind}{', load_encoder' * with_encoder}", ""]
+    lines.append(f'{kind.lower()} = {kind}.from_pretrained("{repo_id}")')
+    lines += [f"encoder = load_encoder({kind.lower()}.encoder)"] * with_encoder
+    return "\n".join(lines)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from hashlib import sha256
@@ -19,7 +20,8 @@ from torch import Tensor
 from cove_lightning.core.encoder_match import has_two_prompts
 from cove_lightning.core.scoring import exact, whitening
 from cove_lightning.core.scoring.scores import Whitened
-from cove_lightning.hub import fetching
+from cove_lightning.hub import fetching, stored_model
+from cove_lightning.hub.drafts import OUR_FOLDER
 from cove_lightning.storage import files, folders, locks
 
 ROLES = "identities.csv"  # written by `cove calibrate`, and never pushed
@@ -82,6 +84,11 @@ class Format(Generic[AnyManifest]):
         return f"{self.noun}.json"
 
     @property
+    def pushed_manifests(self) -> tuple[str, str]:
+        """Where a repository may have the manifest, in the order in which a load looks."""
+        return self.manifest_file, OUR_FOLDER + self.manifest_file
+
+    @property
     def units_pattern(self) -> str:
         """What the name of any file of units matches."""
         return f"{self.noun}-{'[0-9a-f]' * 12}.safetensors"
@@ -126,20 +133,35 @@ class Format(Generic[AnyManifest]):
     def load(
         self, source: str | os.PathLike[str], revision: str | None, token: str | None
     ) -> tuple[AnyManifest, dict[str, Tensor]]:
-        """A checked manifest and its tensors, from a folder or a Hub repository."""
-        reader = fetching.reader(source, "", revision, token, must_be_latest=True)
+        """A checked manifest and its tensors, from a folder or a Hub repository, in its root or under cove/.
+
+        If the manifest's encoder cannot be found by its name and a model lies beside it, `beside` says where.
+        """
+        reader = fetching.reader(source, revision, token, must_be_latest=True)
         what, is_folder = f"{self.noun} in {source}", Path(source).expanduser().is_dir()
+        prefix = ""
 
         def read(name: str) -> bytes:
-            if is_folder and not Path(source, name).expanduser().exists():
+            if is_folder and not Path(source, prefix, name).expanduser().exists():
                 raise FileNotFoundError(
                     f"{source} lacks {name}. A {self.noun} is {self.manifest_file} and one safetensors file: give the "
                     "folder that it was saved in, or copy all of that folder."
                 )
-            return reader(name)
+            content: bytes = reader.read(prefix + name)
+            return content
+
+        def read_manifest() -> bytes:
+            nonlocal prefix
+            failures = []
+            for prefix in ("", OUR_FOLDER):  # noqa: B007 (`read` uses it)
+                try:
+                    return read(self.manifest_file)
+                except OSError as error:
+                    failures.append(error)
+            raise next((each for each in failures if isinstance(each, ConnectionError)), failures[0])
 
         def stored() -> tuple[bytes, AnyManifest, bytes]:
-            written = read(self.manifest_file)
+            written = read_manifest()
             manifest = files.from_json(written, self.manifest, self.newest, f"{self.manifest_file} in {source}")
             named = re.fullmatch("[0-9a-f]{64}", manifest.sha256)
             return written, manifest, read(self._units_file(manifest)) if named else b""
@@ -167,11 +189,20 @@ class Format(Generic[AnyManifest]):
             )
         if self.required not in tensors or not _are_sound(tensors, manifest, tensors[self.required].shape[-1]):
             raise ValueError(f"The {what} does not hold {self.required} embeddings in the form that COVE writes.")
+        if manifest.encoder and not stored_model.is_named_whole(manifest.encoder) and _has_model(reader):
+            manifest = replace(manifest, encoder=manifest.encoder | {"beside": reader.place})
         return manifest, tensors
 
     def _units_file(self, manifest: Manifest) -> str:
         """Named by its content, so that a save never touches the file that the old manifest points to."""
         return f"{self.noun}-{manifest.sha256[:12]}.safetensors"
+
+
+def _has_model(reader: Any) -> bool:
+    for name in (*reversed(stored_model.OPTIONS_FILES), "config.json"):
+        with suppress(OSError):
+            return bool(reader.read(name))
+    return False
 
 
 def version_in(manifest: bytes) -> str:

@@ -19,6 +19,7 @@ from cove_lightning.overlap import weights
 from cove_lightning.overlap.record import TrainingRecord
 
 _CPU_SECONDS_AT_ONCE = 30
+_WHOLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class Recipe(EncoderOptions):
     """How a model embeds. Its options, and the fields up to `preprocessing`, go into reports.
 
     Attributes:
+        is_exported: It is a user's own module, which was saved as ONNX.
         own_code: The repository's code runs where transformers also has a stock class.
         similarity: What the model declares that it is scored by, where that ranks pairs otherwise than the cosine.
     """
@@ -36,6 +38,7 @@ class Recipe(EncoderOptions):
     modality: str
     preprocessing: dict[str, Any] = field(default_factory=dict)
     configuration: str = ""
+    is_exported: bool = False
     own_code: bool = False
     similarity: str | None = None
     sampling_rate: int = 16_000
@@ -43,8 +46,8 @@ class Recipe(EncoderOptions):
 
     @property
     def is_own(self) -> bool:
-        """Whether this is a user's own module, and not one that `load_encoder` made."""
-        return self.library == "torch"
+        """Whether this is a user's own module, or its export, and not a published model."""
+        return self.library == "torch" or self.is_exported
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,15 @@ class Backbone(nn.Module):
         )
         return sha256(b"".join(digests)).hexdigest()
 
+    def buffers_hash(self) -> str:
+        """Return a hash of the integers and booleans in the model's state, which `weights_hash` leaves out."""
+        digests = sorted(
+            sha256(each.cpu().long().contiguous().numpy().tobytes()).digest()
+            for name, each in self.state_dict().items()
+            if isinstance(each, Tensor) and each.dtype in _WHOLE and not name.endswith("num_batches_tracked")
+        )
+        return sha256(b"".join(digests)).hexdigest()[:16]
+
     @property
     def is_sharded(self) -> bool:
         """Whether other processes hold parts of the weights, as under FSDP, so that one alone cannot use them."""
@@ -137,12 +149,9 @@ class Backbone(nn.Module):
         embeddings: Tensor = self.model(**inputs) if isinstance(inputs, Mapping) else self.model(inputs)
         return embeddings
 
-    def save(self, folder: Path) -> None:
-        """Write the model as its own library does."""
-        raise ValueError(
-            "An encoder built from your own module cannot be rebuilt from a folder. Save its weights yourself, and "
-            "wrap it in `Encoder` again."
-        )
+    def save(self, folder: Path) -> Any:
+        """Write the model as its own library does. An ONNX model also returns what cove_encoder.json says of it."""
+        raise NotImplementedError
 
 
 def stack_by_shape(features: Sequence[Any]) -> Any:

@@ -34,6 +34,7 @@ _FIRST_DECODERS = {"image": ("pillow", "torchvision"), "audio": ("soundfile", "s
 # A fingerprint has float noise, so it is compared and never hashed.
 _NOT_IN_KEY = (
     *("name", "local", "revision", "fingerprint", "decoding", "loading", "function", "checkpoint", "similarity"),
+    *("tuned", "base_model"),
     *ENTRIES,
 )
 # What any release writes into the cache's root, which may hold the user's own files too.

@@ -25,10 +25,11 @@ from cove_lightning.encoders.fingerprint import Snapshot, fingerprint
 from cove_lightning.encoders.inputs.decoded import NEWEST_DECODING, name_of, require_list
 from cove_lightning.encoders.modes import PrivateRandomness, evaluating, new_tensors_on, without_autocast
 from cove_lightning.encoders.preprocessor import Batch, Preprocessor, UnreadableError, naming
-from cove_lightning.overlap.weights import record_of
+from cove_lightning.hub import stored_model
+from cove_lightning.hub.stored_model import OPTIONS_FILE
+from cove_lightning.overlap.weights import hash_of, record_of
 from cove_lightning.storage import files, folders
 
-OPTIONS_FILE = "cove_encoder.json"
 # What a saved encoder that has no list of its files may hold. Left beside another model, these would be read as its.
 _MODEL_FILES = ("model*.safetensors*", "modules.json", "*config*.json", "tokenizer.json", "[0-9]_*/*")
 _CHEAP_BATCH = 1024
@@ -88,6 +89,7 @@ class Encoder(LightningModule):
         self._decoding = NEWEST_DECODING[self.modality]
         self._origin: dict[str, Any] = {"name": name or model.recipe.architecture, "local": False}
         self._differs_from_loading_1 = False
+        self._loaded_values: list[str] | None = None
         self.eval()
 
     @property
@@ -189,7 +191,24 @@ class Encoder(LightningModule):
     @property
     def origin(self) -> dict[str, Any]:
         """The part of `description` that says which model this is. It costs nothing, since it hashes no weights."""
-        return self._origin | {"architecture": self.backbone.recipe.architecture, "modality": self.modality}
+        return (
+            self._origin
+            | self._training_marks()
+            | {"architecture": self.backbone.recipe.architecture, "modality": self.modality}
+        )
+
+    def _sampled_values(self) -> list[str]:
+        return [hash_of(weight) for weight in self.parameters()]
+
+    def _training_marks(self) -> dict[str, Any]:
+        """Return the key `tuned` if the weights are no longer those that the encoder's name leads to."""
+        if (
+            self._loaded_values is None
+            or self.backbone.weights_dtype != torch.float32
+            or self._weights_device.type == "meta"
+        ):
+            return {}
+        return {} if self._sampled_values() == self._loaded_values else {"tuned": True}
 
     @property
     def description(self) -> EncoderDescription:
@@ -215,26 +234,63 @@ class Encoder(LightningModule):
         if not sharded:
             with evaluating(self):
                 behaviour["fingerprint"] = fingerprint(self.backbone, self._weights_device)
-        description: EncoderDescription = json.loads(json.dumps(self._origin | fields | extra | behaviour))
+        description: EncoderDescription = json.loads(
+            json.dumps(self._origin | self._training_marks() | fields | extra | behaviour)
+        )
         return description
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
+    def save_pretrained(self, folder: str | os.PathLike[str], *, samples: Sequence[Any] = ()) -> Path:
         """Write the model and its options to a folder that `load_encoder` reads back, and return the folder.
+
+        A library's model is saved in that library's layout. Your own module is saved as ONNX with its preprocessing, so
+        that loading it runs none of your code, and a verifier that was calibrated with the module takes it.
 
         Args:
             folder: Where to write. It is created if it does not exist.
+            samples: A few real inputs, on which the export of your own module is checked too.
 
         Raises:
-            ValueError: For your own module or an ONNX file, which cannot be rebuilt from a folder.
+            ValueError: If your own module or its transform cannot be exported, or the export embeds otherwise.
         """
-        chosen = {key: getattr(self.backbone.recipe, key) for key in OPTIONS} | record_of(self.backbone).entry()
-        # A reader of format 1 would drop the prompts, or build the model by loading 1. One of format 2 knows no height.
-        newer = self.backbone.side_steps or self.backbone.recipe.own_code or self._differs_from_loading_1
-        format_version = 3 if isinstance(chosen["image_size"], tuple) else 2 if newer else 1
         with folders.filling(folder, OPTIONS_FILE, unlisted=_MODEL_FILES) as draft:
-            self.backbone.save(draft)
-            (draft / OPTIONS_FILE).write_bytes(files.to_json({"format_version": format_version, **chosen}))
+            (draft / OPTIONS_FILE).write_bytes(files.to_json(write_model(self, draft, samples)))
         return Path(folder).expanduser()
+
+
+def write_model(encoder: Encoder, folder: Path, samples: Sequence[Any]) -> dict[str, Any]:
+    """Write an encoder's model into an empty folder, and return the content of its cove_encoder.json."""
+    backbone, recipe = encoder.backbone, encoder.backbone.recipe
+    if recipe.library == "torch":
+        from cove_lightning.encoders.exporting import export
+
+        require_list(samples, "samples")
+        onnx = export(backbone, folder, [encoder.preprocessor.read(*each).value for each in encoder._named(samples)])
+    else:
+        onnx = backbone.save(folder)
+    # A reader of format 1 would drop the prompts, or build the model by loading 1. One of format 2 knows no height.
+    is_newer = backbone.side_steps or recipe.own_code or encoder._differs_from_loading_1
+    format_version = 4 if onnx else 3 if isinstance(recipe.image_size, tuple) else 2 if is_newer else 1
+    known = {"weights": backbone.weights_hash(), "base_model": base_model_of(encoder), "onnx": onnx}
+    options = {"format_version": format_version} | {key: getattr(recipe, key) for key in OPTIONS}
+    return options | {key: value for key, value in known.items() if value} | record_of(backbone).entry()
+
+
+def base_model_of(model: nn.Module) -> str | None:
+    """Return the one Hub repository that a model was loaded from or built on, as far as it or its parts remember."""
+    names: set[Any] = set()
+    waiting = [model]
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, Encoder):
+            name = stored_model.base_model_in(part._origin)
+        else:
+            config = getattr(part, "pretrained_cfg", None)
+            name = config.get("hf_hub_id") if isinstance(config, Mapping) else vars(part).get("name_or_path")
+            name = None if name and Path(name).exists() else stored_model.base_model_in({"name": name})
+        names.add(name)
+        waiting += [] if name else part.children()
+    names.discard(None)
+    return names.pop() if len(names) == 1 else None
 
 
 def require_encoder(encoder: Any) -> Encoder:
@@ -254,6 +310,7 @@ def of_side(encoder: Encoder, side: str | None) -> Encoder:
     with evaluating(encoder):  # a new encoder puts the shared model into evaluation mode
         view = Encoder(encoder.backbone.of_side(side), precision=encoder._precision)
     view._origin = encoder._origin
+    view._loaded_values = encoder._loaded_values
     return view
 
 

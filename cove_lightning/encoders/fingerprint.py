@@ -5,7 +5,6 @@ Stored verifiers are compared on those inputs, so the inputs must stay as they a
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from hashlib import sha256
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -29,7 +28,6 @@ _TOLERANCE = {"text": 0.001, "audio": 0.001, "image": 0.015}
 _ACCELERATOR_TOLERANCE = 0.03
 _LOWERED_TOLERANCE = 0.15
 _REPEATS = 3
-_WHOLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _TEXTS = (
     "where is the parcel that i sent",
     "  Zoë's CAFÉ, No. 42:\tthe Quick brown fox paid $1,305.79 (twice)?! Привет 水 ",
@@ -44,7 +42,7 @@ def fingerprint(backbone: Backbone, device: torch.device) -> dict[str, Any]:
     if backbone.weights_dtype in (torch.float16, torch.bfloat16) or versions.matmul_precision(cuda=False) == "bf16":
         tolerance = _LOWERED_TOLERANCE
     # Libraries add and drop index buffers between releases, so only a user's own are held to the bit.
-    exact = {"tolerance": tolerance, "buffers": _buffers_hash(backbone) if recipe.is_own else None}
+    exact = {"tolerance": tolerance, "buffers": backbone.buffers_hash() if recipe.is_own else None}
     sides = [backbone.of_side(side) for side in backbone.side_steps] or [backbone]
 
     def measure() -> dict[str, Any]:
@@ -98,16 +96,6 @@ def fixed_inputs(recipe: Recipe) -> Iterator[Any]:
             noise = fixed_bytes(f"clip {pitch}", len(time)) / 255 - 0.5
             sweep = np.sin(2 * np.pi * pitch * time * (1 + time)) * np.sin(7 * time)
             yield (loudness * (sweep + 0.3 * noise)).astype(np.float32)
-
-
-def _buffers_hash(backbone: Backbone) -> str:
-    """Return a hash of the integers and booleans in a model's state, which the hash of its weights leaves out."""
-    digests = sorted(
-        sha256(each.cpu().long().contiguous().numpy().tobytes()).digest()
-        for name, each in backbone.state_dict().items()
-        if isinstance(each, Tensor) and each.dtype in _WHOLE and not name.endswith("num_batches_tracked")
-    )
-    return sha256(b"".join(digests)).hexdigest()[:16]
 
 
 class Snapshot:

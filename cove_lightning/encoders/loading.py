@@ -20,16 +20,29 @@ from cove_lightning.core.warning_classes import warn
 from cove_lightning.encoders import alike, live, own_models, request
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.checkpoints import Checkpoint
-from cove_lightning.encoders.encoder import OPTIONS_FILE, Encoder, differences_from
+from cove_lightning.encoders.encoder import Encoder, base_model_of, differences_from
 from cove_lightning.encoders.families import dispatch, onnx_models, trigrams
+from cove_lightning.encoders.families.onnx_graphs import FILE as ONNX_FILE
+from cove_lightning.encoders.families.onnx_graphs import SavedOnnx
 from cove_lightning.encoders.modes import PrivateRandomness, evaluating, new_tensors_on
 from cove_lightning.encoders.preprocessor import is_out_of_memory
 from cove_lightning.encoders.request import Request
+from cove_lightning.hub.remote import REPOSITORY
+from cove_lightning.hub.stored_model import OPTIONS_FILE, OPTIONS_FILES
 from cove_lightning.overlap.record import TrainingRecord
 from cove_lightning.overlap.weights import record_of, remember
 from cove_lightning.storage import files, locks
 
 MOST_PIXELS_A_SIDE = 4096
+NEWEST_FORMAT = 4
+_USUAL_ONNX = (f"onnx/{ONNX_FILE}", ONNX_FILE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Saved(EncoderOptions):
+    """The part of cove_encoder.json that decides how a saved encoder embeds."""
+
+    onnx: SavedOnnx | None = None
 
 
 def load_encoder(
@@ -155,6 +168,7 @@ def load_recorded(
     checkpoint: str | os.PathLike[str] | None = None,
     prefix: str | None = None,
     transform: str | None = None,
+    commit: str | None = None,
     trust_remote_code: bool = False,
     if_moved: str = "Say where it is now with `encoder`.",
 ) -> Encoder:
@@ -162,6 +176,14 @@ def load_recorded(
 
     A description is data from anywhere, so a function is imported only if it is named in `moved_to`.
     """
+    beside = None if moved_to or checkpoint or transform else recorded.get("beside")
+    if isinstance(beside, Mapping) and beside.get("name"):
+        rest = {key: value for key, value in recorded.items() if key != "beside"}
+        try:
+            return _load_beside(rest, beside, trust_remote_code)
+        except ValueError:
+            if not rest.get("name"):
+                raise
     name = moved_to or recorded.get("name")
     known_as = recorded.get("name") or "a local encoder"
     is_own = recorded.get("library") == "torch" or recorded.get("function") or own_models.is_function(name)
@@ -186,7 +208,8 @@ def load_recorded(
     choices["loading_1_record"] = recorded if encoder_match.loading_of(recorded) == 1 else None
     # A Trainer has precisions that an encoder lacks.
     precision = recorded.get("precision") if recorded.get("precision") in options.PRECISIONS else None
-    commit = recorded.get("commit") if name == recorded.get("name") else None
+    precision = None if is_own and not own_models.is_function(name) else precision  # its export runs in float32
+    commit = commit or (recorded.get("commit") if name == recorded.get("name") else None)
     try:
         model = _Model(name, commit, Checkpoint.of(checkpoint, prefix), transform)
         encoder = _load(model, precision, trust_remote_code=trust_remote_code, **choices)
@@ -202,6 +225,15 @@ def load_recorded(
     return encoder
 
 
+def _load_beside(recorded: Mapping[str, Any], place: Mapping[str, Any], trust_remote_code: bool) -> Encoder:
+    """Load a described encoder from the folder or the commit that its verifier came from, which holds it whole."""
+    name = str(place["name"])
+    if not (Path(name).is_dir() if place.get("local") else REPOSITORY.fullmatch(name)):  # never a function to import
+        raise ValueError(f"The verifier's encoder was in {name}, which is not here. Load the verifier again.")
+    whole = {key: value for key, value in recorded.items() if key != "checkpoint"}
+    return load_recorded(whole, moved_to=name, commit=place.get("commit"), trust_remote_code=trust_remote_code)
+
+
 def _checked_size(image_size: Any) -> int | tuple[int, int] | None:
     """One side, or a height and a width. Flags and stored files give those as a list."""
     if image_size is None:
@@ -215,7 +247,8 @@ def _checked_size(image_size: Any) -> int | tuple[int, int] | None:
 def _recorded_checkpoint(recorded: Mapping[str, Any], name: str | os.PathLike[str]) -> str | None:
     stored = recorded.get("checkpoint")
     # A folder that an encoder was saved to since then holds the trained weights itself.
-    if not isinstance(stored, Mapping) or (name != recorded.get("name") and Path(name, OPTIONS_FILE).is_file()):
+    is_saved = any(Path(name, each).is_file() for each in OPTIONS_FILES)
+    if not isinstance(stored, Mapping) or (name != recorded.get("name") and is_saved):
         return None
     if not Path(path := stored.get("name") or "").is_file():
         raise ValueError(f"The encoder's checkpoint is not here ({path or 'unnamed'}). Give `checkpoint`.")
@@ -267,7 +300,7 @@ def _copy_of(module: nn.Module, model: _Model, choices: Mapping[str, Any]) -> En
             raise
     if not model.checkpoint:
         remember(encoder.backbone, record_of(module))
-    encoder._origin = {"name": None, "local": True}
+    encoder._origin = {"name": None, "local": True} | ({"base_model": base} if (base := base_model_of(module)) else {})
     return encoder.to(next(module.parameters()).device)
 
 
@@ -281,13 +314,14 @@ def _trigrams(choices: Mapping[str, Any]) -> Encoder:
 
 
 def _published(request: Request, checkpoint: Checkpoint | None) -> Encoder:
+    saved = {} if request.onnx_file or request.timm_name else _saved_options(request)
+    request = _with_saved_options(request, saved) if saved else _with_only_onnx(request)
     if request.onnx_file:
         if checkpoint:
             raise ValueError("An ONNX file holds its own weights. Leave `checkpoint` out.")
         encoder = Encoder(onnx_models.load(request, request.onnx_file))
     else:
         request.refuse_options("preprocessing", because="has its own preprocessing. Only an ONNX file needs it stated")
-        request = _with_saved_options(request)
         if request.keeps_whole_image:
             request.refuse_options("crop", because="is given whole images when `image_size` has a height and a width")
         with _refusing_size(request):
@@ -301,7 +335,10 @@ def _published(request: Request, checkpoint: Checkpoint | None) -> Encoder:
             f"The files of {request.location} cannot be listed offline, so the cached files are assumed to be "
             "complete. Load it once with a connection to check that."
         )
-    encoder._origin = request.origin
+    encoder._origin = request.origin | ({"base_model": saved["base_model"]} if saved.get("base_model") else {})
+    if not checkpoint:
+        remember(encoder.backbone, TrainingRecord.within(saved))
+        encoder._loaded_values = encoder._sampled_values()
     for message in dict.fromkeys(request.warnings):
         warn(message)
     if encoder.backbone.faults:
@@ -328,10 +365,32 @@ def _refusing_size(request: Request, *others: type[Exception]) -> Iterator[None]
         ) from error
 
 
-def _with_saved_options(request: Request) -> Request:
-    if request.timm_name or not (path := request.repository.find(OPTIONS_FILE)):
+def _saved_options(request: Request) -> dict[str, Any]:
+    """Return the checked content of a saved encoder's cove_encoder.json. It is empty if the model has none."""
+    if not (path := request.repository.first(*OPTIONS_FILES)):
+        return {}
+    files.from_json(path.read_bytes(), _Saved, NEWEST_FORMAT, f"{OPTIONS_FILE} in {request.location}")
+    return dict(msgspec.json.decode(path.read_text("utf-8-sig")))
+
+
+def _with_only_onnx(request: Request) -> Request:
+    """Return a request for the ONNX file of a repository that has its model in no other form."""
+    repository = request.repository
+    if request.onnx_file or request.timm_name or repository.listed(r".*\.(safetensors|bin|ckpt|pt|pth)"):
         return request
-    saved = files.from_json(path.read_bytes(), EncoderOptions, 3, f"{OPTIONS_FILE} in {request.location}")
+    is_listed = repository.names is not None and repository.find("tokenizer.json")
+    return replace(request, onnx_file=next((each for each in _USUAL_ONNX if is_listed and repository.find(each)), None))
+
+
+def _with_saved_options(request: Request, content: Mapping[str, Any]) -> Request:
+    saved = msgspec.convert(content, _Saved)
+    if saved.onnx:
+        fixed = OPTIONS if saved.onnx.module else ("modality",)
+        if other := [key for key in fixed if getattr(request, key) not in (None, getattr(saved, key))]:
+            raise ValueError(
+                f"{request.location} was exported with the {other[0]} {getattr(saved, other[0])}. Leave it out."
+            )
+        request = replace(request, onnx_file=ONNX_FILE, saved_onnx=saved.onnx)
     if request.modality not in (None, saved.modality):
         return request
     if request.prompt is not None:
@@ -346,7 +405,5 @@ def _backbone(request: Request, checkpoint: Checkpoint | None) -> Backbone:
     backbone = dispatch.build(request)
     if checkpoint:
         checkpoint.load_into([Encoder(backbone), backbone.model])
-    elif not request.timm_name and (saved := request.repository.find(OPTIONS_FILE)):
-        remember(backbone, TrainingRecord.within(msgspec.json.decode(saved.read_text("utf-8-sig"))))
     backbone.faults = list(dict.fromkeys(request.faults)) if request.loading_1_record else []
     return backbone

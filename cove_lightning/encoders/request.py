@@ -28,6 +28,7 @@ class Request(EncoderOptions):
         recorded: The description that the model is restored from, if it is.
         loading_1_record: `recorded`, if it has loading 1. The model is then built as release 0.1 did, faults included.
         saved_size: The `image_size` with which an encoder was saved to these files.
+        saved_onnx: What cove_encoder.json says of an encoder that was saved as ONNX.
         faults: What loading 1 gets wrong for this model.
         warnings: What to tell the caller once the model is loaded.
     """
@@ -41,6 +42,7 @@ class Request(EncoderOptions):
     recorded: Mapping[str, Any] | None = None
     loading_1_record: Mapping[str, Any] | None = None
     saved_size: int | tuple[int, int] | None = None
+    saved_onnx: Any = None
     faults: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -57,7 +59,7 @@ class Request(EncoderOptions):
     @property
     def origin(self) -> dict[str, Any]:
         """What a description records of where the model is."""
-        name = f"{self.location}/{self.onnx_file}" if self.onnx_file else self.location
+        name = f"{self.location}/{self.onnx_file}" if self.onnx_file and not self.saved_onnx else self.location
         return {
             "name": f"timm/{self.timm_name}" if self.timm_name else name,
             "local": self.repository.is_folder,
@@ -153,7 +155,10 @@ def find(name: str | os.PathLike[str], revision: str | None, *, ask_timm: bool =
             raise ValueError(f"{name} is on this machine, and so has no revisions. Leave `revision` out.")
         if path.is_dir():
             return Request(Repository.open(str(path.resolve())))
-        return Request(Repository.open(str(path.parent.resolve())), onnx_file=path.name)
+        # A clone of a repository has its ONNX files in a folder, and their tokenizer above that.
+        is_in_clone = path.parent.name == "onnx" and (path.absolute().parents[1] / "tokenizer.json").is_file()
+        root = path.absolute().parents[1 if is_in_clone else 0]
+        return Request(Repository.open(str(root.resolve())), onnx_file=path.absolute().relative_to(root).as_posix())
     bare = text.removeprefix("timm/")
     if ask_timm and "/" not in bare and not is_onnx and (request := _from_timm(bare, revision)):
         return request

@@ -1,10 +1,11 @@
 """The calls to the Hub's client, which is slow to import."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from fnmatch import fnmatch
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import (
     CommitOperationAdd,
@@ -25,6 +26,7 @@ from huggingface_hub.errors import (
 
 from cove_lightning.core import versions
 from cove_lightning.core.warning_classes import warn
+from cove_lightning.hub.drafts import Draft, Part, SentFiles
 from cove_lightning.hub.remote import CARD, Push, check_repository, outage_behind, refusal_behind
 
 ATTEMPTS = 3
@@ -32,33 +34,47 @@ CONFLICTS = (409, 412)
 _TRY_AGAIN = "It is safe to try again."
 
 
-def reader(
-    repo_id: str, prefix: str, revision: str | None, token: str | None, *, must_be_latest: bool, not_here: str
-) -> Callable[[str], bytes]:
-    """A function that reads files by name from under `prefix` in one commit of a repository.
+@dataclass
+class Reader:
+    """Reads files by their paths, all from the commit that the first came from.
 
-    Args:
+    Attributes:
+        revision: What was asked for, and after the first file its commit.
         must_be_latest: During an outage, refuse a cached copy unless `revision` or offline mode asks for it.
         not_here: How an error starts, which says that the name is no folder either.
     """
-    api = HfApi(token=token)
 
-    def read(name: str) -> bytes:
-        nonlocal revision
-        with _explained(f"{not_here}, and {prefix}{name} could not be read from the Hub"):
-            path, doubt = _fetched_or_cached(api, repo_id, prefix + name, revision)
-        if doubt and must_be_latest and revision is None:
+    repo_id: str
+    revision: str | None
+    token: str | None
+    must_be_latest: bool
+    not_here: str
+
+    def read(self, name: str) -> bytes:
+        """Return a file's content."""
+        with _explained(f"{self.not_here}, and {name} could not be read from the Hub"):
+            path, doubt = _fetched_or_cached(HfApi(token=self.token), self.repo_id, name, self.revision)
+        if doubt and self.must_be_latest and self.revision is None:
             raise ValueError(
-                f"The cached {name} of {repo_id} may be out of date: {doubt}. It could accept someone whom the latest "
-                "one rejects. Try again later or, to use it anyway, set HF_HUB_OFFLINE=1 or give a revision."
+                f"The cached {name} of {self.repo_id} may be out of date: {doubt}. It could accept someone whom the "
+                "latest one rejects. Try again later or, to use it anyway, set HF_HUB_OFFLINE=1 or give a revision."
             )
         if doubt:
-            warn(f"{prefix}{name} of {repo_id} is read from the cache, and may be out of date: {doubt}.")
-        # The cache files a download under its commit. Later files must come from the same one.
-        revision = _commit_of(path, prefix + name)
+            warn(f"{name} of {self.repo_id} is read from the cache, and may be out of date: {doubt}.")
+        self.revision = _commit_of(path, name)  # the cache files a download under its commit
         return path.read_bytes()
 
-    return read
+    def names(self) -> list[str]:
+        """Return the repository's files, or none if the Hub does not list them."""
+        with suppress(Exception):
+            info = HfApi(token=self.token).model_info(self.repo_id, revision=self.revision)
+            return [sibling.rfilename for sibling in info.siblings or ()]
+        return []
+
+    @property
+    def place(self) -> dict[str, Any]:
+        """Where the files came from, as an encoder's description names a place."""
+        return {"name": self.repo_id, "local": False, "commit": self.revision}
 
 
 def _fetched_or_cached(api: HfApi, repo_id: str, name: str, revision: str | None) -> tuple[Path, str | None]:
@@ -91,60 +107,67 @@ def _commit_of(cached: Path, name: str) -> str:
 
 def push(
     repo_id: str,
-    files: Mapping[str, bytes],
-    edit_card: Callable[[str, str], str],
-    *,
-    replaces: str | None = None,
-    inspect: Mapping[str, Callable[[bytes], None]] | None = None,
+    parts: Sequence[Part],
     message: str,
+    *,
     private: bool,
-    confidential: bool = False,
     create_pr: bool,
     dry_run: bool,
     token: str | None,
 ) -> Push:
-    """Commit files and an edit of the card together, on top of the very commit whose card was read.
-
-    Args:
-        edit_card: From the present card and the repository's URL to the new card.
-        replaces: A pattern for files of an earlier push, which are deleted unless they are sent again.
-        inspect: By path, a function that checks the file which this push is about to replace.
-        confidential: The files are not for everyone, so `private` also refuses a repository that is public already.
-    """
+    """Commit what the parts add to a draft, on top of the very commit that they saw. A failure changes nothing."""
     api = HfApi(token=token)
     check_repository(repo_id)
-    url = f"{api.endpoint}/{repo_id}"
     attempts_left = ATTEMPTS
-    with _explained(f"The push to {repo_id} failed"):
+    with _explained(f"The push to {repo_id} failed"), ExitStack() as undoing:
         while True:
-            head, present, card, is_public = _read_head(api, repo_id, create=not dry_run, private=private)
-            if confidential and private and is_public:
-                raise ValueError(
-                    f"{repo_id} is public, so anyone could read the embeddings and names in this push. Push to a "
-                    "private repository or, to publish them, set private=False (--public)."
-                )
-            for path, look_at in (inspect or {}).items():
-                if path in present:
-                    look_at(Path(api.hf_hub_download(repo_id, path, revision=head)).read_bytes())
-            contents = {**files, CARD: edit_card(card, url).encode()}
+            head, draft = _read_head(api, repo_id, private)
+            for part in parts:
+                part(draft)
+            contents = {**draft.files, CARD: draft.card.encode()}
+            sent = SentFiles(contents)
+            result = Push(None, sent, sent.sizes(), sorted(draft.deleted))
             if dry_run:
-                return Push(None, contents)
-            stale = [path for path in present if replaces and fnmatch(path, replaces) and path not in contents]
+                return result
+            if head is None:
+                head = _create(api, repo_id, private, undoing)
+                if head is None:  # someone else has just made it
+                    continue
             additions = [CommitOperationAdd(path, content) for path, content in contents.items()]
             _upload(api, repo_id, additions, create_pr)
-            operations: list[CommitOperationAdd | CommitOperationDelete] = [
-                *additions,
-                *map(CommitOperationDelete, stale),
-            ]
+            operations: list[Any] = [*additions, *map(CommitOperationDelete, result.deleted)]
             try:
                 commit = api.create_commit(
                     repo_id, operations, commit_message=message, parent_commit=head, create_pr=create_pr
                 )
-                return Push(commit.pr_url or commit.commit_url, contents)
             except HfHubHTTPError as error:
                 attempts_left -= 1
                 if error.response.status_code not in CONFLICTS or not attempts_left:
                     raise
+            else:
+                undoing.pop_all()
+                return replace(result, url=commit.pr_url or commit.commit_url)
+
+
+def _create(api: HfApi, repo_id: str, private: bool, undoing: ExitStack) -> str | None:
+    """Create a repository and return its first commit, or None if it exists. `undoing` deletes it while it is empty."""
+    try:
+        api.create_repo(repo_id, private=private)
+    except HfHubHTTPError as error:
+        if error.response.status_code != CONFLICTS[0]:
+            raise
+        api.model_info(repo_id)  # it may be one that this token cannot see
+        return None
+    first = api.model_info(repo_id)
+
+    def delete_if_untouched() -> None:
+        with suppress(Exception):  # the push's own error says more
+            now = api.model_info(repo_id)
+            if now.sha == first.sha and {each.rfilename for each in now.siblings or ()} <= {".gitattributes"}:
+                api.delete_repo(repo_id)
+
+    undoing.callback(delete_if_untouched)
+    return first.sha
 
 
 def _upload(api: HfApi, repo_id: str, additions: list[CommitOperationAdd], create_pr: bool) -> None:
@@ -158,26 +181,27 @@ def _upload(api: HfApi, repo_id: str, additions: list[CommitOperationAdd], creat
         )
 
 
-def _read_head(api: HfApi, repo_id: str, *, create: bool, private: bool) -> tuple[str | None, list[str], str, bool]:
-    """The head commit, its files, its card, and whether the repository may be public."""
+def _read_head(api: HfApi, repo_id: str, private: bool) -> tuple[str | None, Draft]:
+    """Return the head commit and an empty draft on top of it. The commit is None if there is no repository yet."""
+    url = f"{api.endpoint}/{repo_id}"
     try:
         info = api.model_info(repo_id)
     except GatedRepoError:
         raise
     except RepositoryNotFoundError:
-        info = None
-    if info is None:
-        if not create:
-            return None, [], "", not private
-        api.create_repo(repo_id, private=private, exist_ok=True)
-        info = api.model_info(repo_id)
+        return None, Draft(repo_id, url, not private, [], "", lambda name: b"")
+
+    def fetch(name: str) -> bytes:
+        return Path(api.hf_hub_download(repo_id, name, revision=info.sha)).read_bytes()
+
     try:
-        card = Path(api.hf_hub_download(repo_id, CARD, revision=info.sha)).read_bytes().decode()
+        card = fetch(CARD).decode()
     except EntryNotFoundError as error:
         if not versions.is_absent_from_hub(error):
             raise
         card = ""
-    return info.sha, [sibling.rfilename for sibling in info.siblings or []], card, not info.private
+    present = [sibling.rfilename for sibling in info.siblings or []]
+    return info.sha, Draft(repo_id, url, not info.private, present, card, fetch)
 
 
 @contextmanager

@@ -1,23 +1,35 @@
 """Reading files from a folder or from the Hub alike."""
 
 import os
-from collections.abc import Callable
+from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 from cove_lightning.core.warning_classes import warn
 from cove_lightning.hub.remote import REPOSITORY
 
 
+@dataclass(frozen=True)
+class FolderReader:
+    """Reads a folder as `client.Reader` reads a repository."""
+
+    folder: Path
+
+    def read(self, name: str) -> bytes:
+        """Return a file's content."""
+        return (self.folder / name).read_bytes()
+
+    @property
+    def place(self) -> dict[str, Any]:
+        """Where the files came from, as an encoder's description names a place."""
+        return {"name": str(self.folder.resolve()), "local": True, "commit": None}
+
+
 def reader(
-    source: str | os.PathLike[str],
-    prefix: str,
-    revision: str | None,
-    token: str | None,
-    *,
-    must_be_latest: bool = False,
-) -> Callable[[str], bytes]:
-    """A function that reads files by name from under `prefix`, in a folder or in one commit of a repository.
+    source: str | os.PathLike[str], revision: str | None, token: str | None, *, must_be_latest: bool = False
+) -> Any:
+    """Return a reader of files, in a folder or in one commit of a repository.
 
     Args:
         must_be_latest: During an outage, refuse a cached copy unless `revision` or offline mode asks for it.
@@ -26,7 +38,7 @@ def reader(
     if folder.is_dir():
         if revision is not None:
             warn(f"{source} is a folder, so `revision` has no effect.")
-        return lambda name: (folder / prefix / name).read_bytes()
+        return FolderReader(folder)
     if folder.is_file():
         raise NotADirectoryError(f"{source} is a file. Give the folder that holds it.")
     if not isinstance(source, str) or not REPOSITORY.fullmatch(source):
@@ -35,7 +47,7 @@ def reader(
 
     similar = similar_path(folder)
     not_here = f"{source} is not a folder" + (f" (but {similar} is)" if similar else "")
-    return client.reader(source, prefix, revision, token, must_be_latest=must_be_latest, not_here=not_here)
+    return client.Reader(source, revision, token, must_be_latest, not_here)
 
 
 def similar_path(missing: Path, *, folders_only: bool = True) -> Path | None:

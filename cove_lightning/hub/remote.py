@@ -1,6 +1,7 @@
 """Repositories on the Hub: their names, what may be sent, and telling an outage from a refusal."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from json import JSONDecodeError
 from typing import Any
@@ -17,15 +18,19 @@ _PAGE_CAUSES = "as from a proxy, a network's login or an outage"
 
 @dataclass(frozen=True)
 class Push:
-    """What `push_to_hub` returns.
+    """What `publish` and `push_to_hub` return.
 
     Attributes:
         url: The URL of the commit or the pull request, or None after a dry run.
-        files: The content of each file, by its path in the repository.
+        files: The content of each file, by its path in the repository. Weights are read only when asked for.
+        sizes: The size of each file in bytes.
+        deleted: The files of earlier pushes that this one removes.
     """
 
     url: str | None
-    files: dict[str, bytes] = field(repr=False)
+    files: Mapping[str, bytes] = field(repr=False)
+    sizes: dict[str, int] = field(repr=False)
+    deleted: list[str] = field(repr=False)
 
 
 def check_repository(repo_id: str) -> str:

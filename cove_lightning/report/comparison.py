@@ -8,6 +8,7 @@ from typing import Any
 
 from cove_lightning.core.options import as_list
 from cove_lightning.hub import remote
+from cove_lightning.hub.drafts import Draft
 from cove_lightning.report import gaps, sharing
 from cove_lightning.report.figures import COVERAGE, leading_row
 from cove_lightning.report.gaps import Difference, Gate, SearchDifference
@@ -173,16 +174,15 @@ class Comparison(terminal.Printable):
         heading = Text(f"COVE leaderboard on {sharing.data_name(first, name)}", "heading")
         section = pages.to_markdown([heading, *public._answer(), *public._tables()])
 
-        def edit(text: str, url: str) -> str:
-            link = f"[The full comparison]({url}/blob/main/{place}comparison.md)"
-            return card.with_section(text, f"comparison:{name}", f"{section}\n{link}")
+        def add(draft: Draft) -> None:
+            if replaced := draft.read(place + FILE):
+                sharing.warn_of_other_data(first, name, repo_id, replaced)
+            draft.replace([place + file for file in COMPARISON.names], contents)
+            link = f"[The full comparison]({draft.url}/blob/main/{place}comparison.md)"
+            draft.card = card.with_section(draft.card, f"comparison:{name}", f"{section}\n{link}")
 
-        def inspect(replaced: bytes) -> None:
-            sharing.warn_of_other_data(first, name, repo_id, replaced)
-
-        how: dict[str, Any] = {"private": private, "create_pr": create_pr, "dry_run": dry_run, "token": token}
         message = f"Rank {len(self.reports)} contenders by TAR at a guaranteed FAR ({name})"
-        return client.push(repo_id, contents, edit, inspect={place + FILE: inspect}, message=message, **how)
+        return client.push(repo_id, [add], message, private=private, create_pr=create_pr, dry_run=dry_run, token=token)
 
     def _public(self) -> "Comparison":
         """Return a copy with nothing that names the user's identities or files."""

@@ -48,6 +48,16 @@ def is_checkpoint(source: str | os.PathLike[str]) -> bool:
     return path.suffix in SUFFIXES and not path.is_dir() and not folders.is_url(source)
 
 
+def reports_in(checkpoint: Mapping[str, Any]) -> list[KeptReport]:
+    """Return all the reports that a checkpoint holds."""
+    return [
+        KeptReport(key, prefix, text.encode(), state.get("weights", {}).get(prefix, {}))
+        for key, state in (checkpoint.get("callbacks") or {}).items()
+        if str(key).startswith(_OURS)
+        for prefix, text in state["reports"].items()
+    ]
+
+
 def report_in(checkpoint: Mapping[str, Any], path: Path, name: str | None, *, or_default: bool) -> KeptReport:
     """Choose one of a checkpoint's reports.
 
@@ -56,19 +66,13 @@ def report_in(checkpoint: Mapping[str, Any], path: Path, name: str | None, *, or
             it is the report by whose key the file was picked, or else the only one of validation.
         or_default: Take the default where no report has the name.
     """
-    callbacks: Mapping[Any, Any] = checkpoint.get("callbacks") or {}
-    reports = [
-        KeptReport(key, prefix, text.encode(), state.get("weights", {}).get(prefix, {}))
-        for key, state in callbacks.items()
-        if str(key).startswith(_OURS)
-        for prefix, text in state["reports"].items()
-    ]
+    reports = reports_in(checkpoint)
     if not reports:
         raise ValueError(
             f"{path} holds no report. A checkpoint has one if COVECallback had scored an epoch by then, unless it was "
             "saved with save_weights_only."
         )
-    monitors = _monitors_that_saved(callbacks, path)
+    monitors = _monitors_that_saved(checkpoint["callbacks"], path)
     picked = [each for each in reports if any(map(each.was_logged_as, monitors))]
     fitting = [each for each in reports if name and (each.prefix in (name, f"val_{name}") or each.was_logged_as(name))]
     if name is None or (or_default and not fitting):

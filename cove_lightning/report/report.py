@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -12,6 +12,7 @@ import msgspec
 from cove_lightning.core import options
 from cove_lightning.core.labels import as_labels
 from cove_lightning.hub import fetching, remote
+from cove_lightning.hub.drafts import OUR_FOLDER
 from cove_lightning.report import in_checkpoints, sharing
 from cove_lightning.report.figures import PLAIN, dir_key, far_key
 from cove_lightning.report.records import Code, Findings, Result, SearchResult
@@ -194,7 +195,7 @@ class Report(Findings, terminal.Printable):
                         names = ", ".join(sorted(each.parent.name for each in path.glob(f"cove/*/{FILE}")))
                         found = f"Its reports are named {names}." if names else "Give the folder of a saved report."
                         raise FileNotFoundError(f"{source} holds no {FILE}, and no report named {name}. {found}")
-                file, content = f"{FILE} in {source}", fetching.reader(source, prefix, revision, token)(FILE)
+                file, content = f"{FILE} in {source}", _read_pushed(source, prefix, revision, token)
             if prefix:
                 return parse_report(content, file)
         else:
@@ -245,6 +246,23 @@ class Report(Findings, terminal.Printable):
 
     def _blocks(self) -> list[Block]:
         return summary_blocks(self)
+
+
+def _read_pushed(source: str | os.PathLike[str], prefix: str, revision: str | None, token: str | None) -> bytes:
+    """Read report.json from a folder or a repository. If a repository lacks it, the error lists its reports."""
+    reader = fetching.reader(source, revision, token)
+    try:
+        content: bytes = reader.read(prefix + FILE)
+    except OSError as error:
+        listed = [] if isinstance(error, ConnectionError) or reader.place["local"] else reader.names()
+        names = [path.split("/")[1] for path in listed if PurePosixPath("/", path).match(f"/{OUR_FOLDER}*/{FILE}")]
+        if not names or prefix + FILE in listed:
+            raise
+        raise FileNotFoundError(
+            f"{source} holds no report named {prefix.split('/')[1]}. Its reports are named {', '.join(sorted(names))}: "
+            "give one as `name`."
+        ) from error
+    return content
 
 
 def parse_report(content: bytes, source: object) -> Report:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path, PureWindowsPath
@@ -10,17 +11,21 @@ from typing import Any, TypeVar
 
 from cove_lightning.core.hashing import short_hash
 from cove_lightning.core.warning_classes import warn
-from cove_lightning.hub import card, remote
-from cove_lightning.report.figures import cove_rows, far_key
+from cove_lightning.hub import card, remote, stored_model
+from cove_lightning.hub.drafts import OUR_FOLDER, Draft
+from cove_lightning.report.figures import PLAIN, cove_rows, far_key
 from cove_lightning.report.records import Findings, with_pairs
 from cove_lightning.report.render import pages
 from cove_lightning.report.render.elements import far_text, printable
 from cove_lightning.report.render.headline import is_promised
+from cove_lightning.report.render.metric_section import name_of
 from cove_lightning.report.render.outline import card_blocks, page_blocks
 from cove_lightning.storage import files
+from cove_lightning.storage.reports import REPORT
 
 AnyReport = TypeVar("AnyReport", bound=Findings)
 DEFAULT_NAME = "default"
+REPORT_FILE = "report.json"
 _DOUBTED_DATA = "Some labels or inputs look suspect. The details name them, so only the report's owner has those."
 
 
@@ -30,7 +35,7 @@ def folder(name: str) -> str:
         raise ValueError(
             f"A report's name takes letters, digits, underscores, and single dots or hyphens; found {name!r}."
         )
-    return f"cove/{name}/"
+    return f"{OUR_FOLDER}{name}/"
 
 
 def public(report: AnyReport) -> AnyReport:
@@ -65,41 +70,61 @@ def push(
 ) -> remote.Push:
     """Push reports by name, all in one commit."""
     from cove_lightning.hub import client
+
+    parts = [partial(add_report, report=report, name=name) for name, report in reports.items()]
+    message = f"Report TAR at a guaranteed FAR ({', '.join(reports)})"
+    return client.push(repo_id, parts, message, private=private, create_pr=create_pr, dry_run=dry_run, token=token)
+
+
+def add_report(draft: Draft, report: Findings, name: str) -> None:
+    """Add a report to a commit: its files, its section of the card and, if it may be of this model, its results."""
     from cove_lightning.report.render import plots
 
-    reports = {name: public(report) for name, report in reports.items()}
-    contents: dict[str, bytes] = {}
-    for name, report in reports.items():
-        own = {
-            "report.json": files.to_json(asdict(report)),
-            "report.md": pages.to_markdown(page_blocks(report)).encode(),
-        }
-        contents |= {folder(name) + file: content for file, content in (own | plots.pictures(report)).items()}
+    is_of_another = stored_model.is_other_model(report.encoder, draft)
+    measured = f"It measures {stored_model.encoder_phrase(report.encoder, draft)}"
+    measured += ", which is not this repository's model." if is_of_another else "."
+    report, place = public(report), folder(name)
+    if replaced := draft.read(place + REPORT_FILE):
+        warn_of_other_data(report, name, draft.repo_id, replaced)
+    own = {REPORT_FILE: files.to_json(asdict(report)), "report.md": pages.to_markdown(page_blocks(report)).encode()}
+    draft.replace(_files_of(name), {place + file: content for file, content in (own | plots.pictures(report)).items()})
+    section = pages.to_markdown(card_blocks(report, data_name(report, name), measured), place)
+    link = f"[The full report]({_page_of(draft, name)})"
+    _put_on_card(draft, name, f"{section}\n{link}", None if is_of_another else _index_result(report, name))
 
-    def edit(text: str, url: str) -> str:
-        for name, report in reports.items():
-            page = f"{url}/blob/main/{folder(name)}report.md"
-            section = pages.to_markdown(card_blocks(report, data_name(report, name)), folder(name))
-            text = card.with_section(text, f"report:{name}", f"{section}\n[The full report]({page})")
-            text = card.with_result(text, repo_id.split("/")[1], name, _index_result(report, name), page)
-        return text
 
-    message = f"Report TAR at a guaranteed FAR ({', '.join(reports)})"
-    inspect = {
-        f"{folder(name)}report.json": partial(warn_of_other_data, report, name, repo_id)
-        for name, report in reports.items()
-    }
-    return client.push(
-        repo_id,
-        contents,
-        edit,
-        inspect=inspect,
-        message=message,
-        private=private,
-        create_pr=create_pr,
-        dry_run=dry_run,
-        token=token,
-    )
+def withdraw_other_reports(draft: Draft) -> None:
+    """Remove the reports that were results of the model which a commit replaces. History keeps them."""
+    for path in set(draft.matching(f"{OUR_FOLDER}*/{REPORT_FILE}")) - set(draft.files):
+        name = path.split("/")[1]
+        with suppress(ValueError, AttributeError):  # a damaged one is left as it is
+            encoder = json.loads(draft.fetch(path)).get("encoder") or {}
+            # One that records no weights was a result of whatever model the repository held.
+            is_stale = (
+                stored_model.is_other_model(encoder, draft)
+                if encoder.get("weights")
+                else stored_model.is_changed(draft)
+            )
+            if is_stale and card.with_result(draft.card, "", name, None, str) != draft.card:
+                draft.replace(_files_of(name), {})
+                _put_on_card(draft, name, None, None)
+                warn(
+                    f"The report called {name} in {draft.repo_id} is of the model that this push replaces, so it is "
+                    "withdrawn. Evaluate the new model on that data, and push that report under the same `name`."
+                )
+
+
+def _files_of(name: str) -> list[str]:
+    return [folder(name) + file for file in REPORT.names]
+
+
+def _page_of(draft: Draft, name: str) -> str:
+    return f"{draft.url}/blob/main/{OUR_FOLDER}{name}/report.md"
+
+
+def _put_on_card(draft: Draft, name: str, section: str | None, result: dict[str, Any] | None) -> None:
+    draft.card = card.with_section(draft.card, f"report:{name}", section)
+    draft.card = card.with_result(draft.card, draft.repo_id.split("/")[1], name, result, partial(_page_of, draft))
 
 
 def without_folders(name: str) -> str:
@@ -146,18 +171,20 @@ def _index_result(report: Findings, name: str) -> dict[str, Any] | None:
     # The Hub links a data set by its type, so there the mark goes on the metric.
     repository = data.get("repository")
     dataset = {"type": printable(repository or f"{name}-{mark}"), "name": printable(data_name(report, name))}
-    if data.get("revision"):
-        dataset["revision"] = printable(data["revision"])
+    split = data.get("split") or "+".join(data.get("pools") or ())
+    placed = {"config": data.get("config"), "split": split, "revision": data.get("revision")}
+    dataset |= {key: printable(str(value)) for key, value in placed.items() if value}
     confidence = "" if settings.confidence is None else f", confidence {settings.confidence:g}"
     how = f"{settings.score}, m = {settings.num_calibration}{confidence}"
     sense = "guaranteed" if is_promised(report) else "requested"
-    metrics = [
-        {
-            "type": far_key(row.far) + (f"_{mark}" if repository else ""),
-            "name": f"TAR at {sense} FAR {far_text(row.far)} ({how})",
-            "value": round(row.tar or 0.0, 6),
-        }
+    figures = [
+        (far_key(row.far), f"TAR at {sense} FAR {far_text(row.far)} ({how})", row.tar or 0.0)
         for row in cove_rows(report.results)
+    ]
+    figures += [(PLAIN * key.startswith("tar_") + key, name_of(key), value) for key, value in report.metrics.items()]
+    metrics = [
+        {"type": key + (f"_{mark}" if repository else ""), "name": title, "value": round(value, 6)}
+        for key, title, value in figures
     ]
     task = {"type": "verification", "name": "Verification"}
     return {"task": task, "dataset": dataset, "metrics": metrics} if metrics else None

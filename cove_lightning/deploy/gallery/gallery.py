@@ -22,9 +22,9 @@ from cove_lightning.core.scoring import exact
 from cove_lightning.core.scoring.nearest import Nearest, update_nearest
 from cove_lightning.core.scoring.scores import Units, needs_cohort
 from cove_lightning.core.warning_classes import GuaranteeWarning, InputWarning, warn
-from cove_lightning.deploy import arguments, footprint, threshold
+from cove_lightning.deploy import arguments, footprint, onnx_files, threshold
 from cove_lightning.deploy.cohort import Cohort, require_other_rows, score_with
-from cove_lightning.deploy.deployed import Deployed
+from cove_lightning.deploy.deployed import Deployed, loading_code
 from cove_lightning.deploy.gallery import calibration as calibrating
 from cove_lightning.deploy.gallery import stored
 from cove_lightning.deploy.gallery.calibration import CalibrationScores
@@ -34,6 +34,7 @@ from cove_lightning.deploy.gallery.roster import Part, Roster
 from cove_lightning.deploy.gallery.stored import GALLERY, GalleryManifest, VersionsSeen
 from cove_lightning.deploy.saved_units import version_in
 from cove_lightning.encoders.inputs.decoded import require_list
+from cove_lightning.hub import stored_model
 from cove_lightning.overlap.record import Overlap, look_up
 from cove_lightning.report.render import guarantee
 from cove_lightning.report.render.elements import Block
@@ -323,6 +324,42 @@ class Gallery(Deployed):
                 gallery.save_pretrained(place)
             finally:
                 gallery._edited_folder = None
+
+    def export_onnx(self, path: str | os.PathLike[str]) -> Path:
+        """Write the search as one ONNX file, which needs no torch and holds the enrolled embeddings and names.
+
+        It takes the float32 embeddings `probes`, of shape `(probes, width)`. It gives `matched`, `score`, and the
+        nearest `identity` as its place in `identities`. A zero or non-finite probe is not matched, and gets -1. On
+        ONNX Runtime's CPU provider it decides as `search` does. It cannot notice a blank input, or another encoder's
+        embeddings. Export again after each change.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            ValueError: If the FPIR is unreachable, or the gallery is too large for one file.
+        """
+        contents = self._contents
+        contents.require_sound()
+        enrolled, calibrated = contents.enrolled, contents.calibrated
+        if calibrated.shortfall or not enrolled.samples:
+            raise ValueError(calibrated.shortfall or "This gallery has no identities to search.")
+        names = sorted(enrolled.names)
+        promise = {"fpir": self.fpir, "confidence": self.confidence, "calibrated_on": calibrated.rule.name}
+        metadata = self._onnx_metadata(promise, guarantee.search_promise(calibrated.rule)) | {"identities": names}
+        path = onnx_files.require_ready(path, enrolled.parts[0].units, enrolled.samples, metadata, "gallery")
+        samples = Part.joined(enrolled.parts)
+        samples = samples[np.argsort(samples.owners, kind="stable")]  # a tie goes to the lower key
+        numbers = np.argsort(np.argsort(enrolled.names))[np.searchsorted(enrolled.keys, samples.owners)]
+        return onnx_files.export_gallery(samples.units, numbers, calibrated.threshold, path, metadata)
+
+    def _example(self, repo_id: str, encoder: Mapping[str, Any] | None) -> str:
+        inputs = stored_model.SAMPLES.get(encoder["modality"], "inputs") if encoder else "embeddings"
+        return (
+            f"{loading_code('Gallery', repo_id, bool(encoder))}\n\n\n"
+            f"def identify(probes):  # a list of {inputs}\n"
+            f"    return gallery.search(probes{', encoder=encoder' * bool(encoder)}).identities"
+        )
 
     def __len__(self) -> int:
         return len(self._contents.enrolled.keys)

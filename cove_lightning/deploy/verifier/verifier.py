@@ -18,15 +18,16 @@ from cove_lightning.core.rows import PROBE, REFERENCE, has_identities
 from cove_lightning.core.rules import Cove
 from cove_lightning.core.scoring import exact, shift
 from cove_lightning.core.warning_classes import GuaranteeWarning, InputWarning, warn
-from cove_lightning.deploy import arguments, saved_units, threshold
+from cove_lightning.deploy import arguments, onnx_files, saved_units, threshold
 from cove_lightning.deploy.cohort import Cohort, require_other_rows, score_with, tensors_of
-from cove_lightning.deploy.deployed import Deployed
+from cove_lightning.deploy.deployed import Deployed, loading_code
 from cove_lightning.deploy.footprint import MANY_ROWS, Footprint
 from cove_lightning.deploy.verifier import auditing, choosing
 from cove_lightning.deploy.verifier.cells import IDLE_GROUPS, Cells, Reach
 from cove_lightning.deploy.verifier.choosing import CalibrationUnits
 from cove_lightning.deploy.verifier.promise import VERIFIER, Promise, VerifierManifest, make_promise, rule_for_call
 from cove_lightning.deploy.verifier.trials import Evidence, Trials, gather_evidence, rejection_reasons
+from cove_lightning.hub import stored_model
 from cove_lightning.overlap.record import Overlap, look_up
 from cove_lightning.report.render import guarantee, pages
 from cove_lightning.report.render.elements import Block
@@ -451,6 +452,56 @@ class Verifier(Deployed):
             }
             contents[saved_units.ROLES] = pages.to_csv(saved_units.ROLES_HEADER, sorted(listed))
         return VERIFIER.save(folder, contents)
+
+    def export_onnx(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        far: float | None = None,
+        confidence: float | None = None,
+        rule: str | None = None,
+    ) -> Path:
+        """Write the decision as one ONNX file, which needs no torch and holds the calibration embeddings.
+
+        It takes the float32 embeddings `probes` and `references`, of shape `(pairs, width)`. With templates,
+        `references` are their samples, of shape `(pairs, template_size, width)`. It gives `accepted` and `score`, and
+        rejects a pair with a zero or non-finite embedding. On ONNX Runtime's CPU provider it decides as `verify` does.
+        It cannot notice a blank input, or another encoder's embeddings.
+
+        Args:
+            path: The file to write.
+            far: The false-accept rate to keep, by default the remembered one.
+            confidence: Keep the FAR for this one calibration set with this probability. By default, the remembered one.
+            rule: `cove` or `cove_capped`. With a confidence, the default is the remembered rule or else `cove_capped`.
+
+        Raises:
+            ValueError: If the FAR is unreachable, or the verifier was calibrated `per_group`.
+        """
+        chosen, calibration = self._rule(far, confidence, rule), self._cells.whole
+        if self.groups:
+            raise ValueError(
+                "A verifier with groups cannot be exported. Calibrate one for each group, and export those."
+            )
+        if shortfall := self._cells.reach(chosen, None).shortfall:
+            raise ValueError(shortfall)
+        promise = vars(Promise(chosen.far, chosen.guarantee.confidence, chosen.name))
+        about = guarantee.about_verifier(
+            vars(self._stored()[0]) | {"promise": Promise(**promise)}, self.num_calibration
+        )
+        metadata = self._onnx_metadata(promise | {"num_calibration": self.num_calibration}, about[1:])
+        return onnx_files.export_verifier(calibration, chosen, self.template_size, path, metadata)
+
+    def _example(self, repo_id: str, encoder: Mapping[str, Any] | None) -> str:
+        inputs = stored_model.SAMPLES.get(encoder["modality"], "inputs") if encoder else "embeddings"
+        asked = ["far"] * (not self.promise or self.promise.far is None) + ["groups"] * bool(self.groups)
+        passed = [f"{name}={name}" for name in asked + ["encoder"] * bool(encoder)]
+        reference = "verifier.template(reference)" if self.template_size and not encoder else "[reference]"
+        note = f", the reference a list of {self.template_size}" if self.template_size else ""
+        return (
+            f"{loading_code('Verifier', repo_id, bool(encoder))}\n\n\n"
+            f"def is_same({', '.join(['probe', 'reference', *asked])}):  # {inputs}{note}\n"
+            f"    return bool(verifier.verify({', '.join(['[probe]', reference, *passed])}))"
+        )
 
     def __repr__(self) -> str:
         promise = f", promise={str(self.promise)!r}" if self.promise else ""

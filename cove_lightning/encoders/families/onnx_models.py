@@ -1,21 +1,20 @@
-"""ONNX files of image and speaker models, run on the CPU with the preprocessing that the user states."""
+"""Loading an ONNX file, and the preprocessing that the user states for an image or speaker model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
-from hashlib import file_digest, sha256
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cove_lightning.encoders.backbone import Backbone, Recipe, Steps, stack_by_shape
+from cove_lightning.encoders.families import exported, onnx_texts
+from cove_lightning.encoders.families.onnx_graphs import FLOATS, Graph, OnnxBackbone
 from cove_lightning.encoders.request import Request
 
-_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 _REARRANGING = ("Identity", "Cast", "Transpose", "Reshape")
 # A shift or a divisor of at least this is meant for pixels of 0 to 255.
 _OF_BYTES = 16
@@ -128,106 +127,47 @@ def _checked(kind: type[_Kind], values: dict[str, Any]) -> _Kind:
         raise ValueError(f"`preprocessing` cannot be used: {reason}. {_EXAMPLES}") from None
 
 
-class _Graph(nn.Module):
-    """An ONNX file with one input. Its session cannot be pickled, so each process opens its own."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__()
-        self.path = path
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "session"}
-
-    @cached_property
-    def session(self) -> Any:
-        import onnxruntime
-
-        settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 3
-        return onnxruntime.InferenceSession(str(self.path), settings, providers=["CPUExecutionProvider"])
-
-    @property
-    def shape(self) -> list[int | None]:
-        """The shape of the input, with None where any length will do."""
-        return [each if isinstance(each, int) and each > 0 else None for each in self.session.get_inputs()[0].shape]
-
-    def forward(self, inputs: Tensor, output: str) -> Tensor:
-        (entry,), shape = self.session.get_inputs(), self.shape
-        if inputs.ndim == 2 and len(shape) == 3:  # some models take a waveform as one channel
-            inputs = inputs[:, None]
-        if inputs.ndim != len(shape) or any(
-            own not in (None, given) for own, given in zip(shape[1:], inputs.shape[1:], strict=True)
-        ):
-            raise ValueError(
-                f"{self.path.name} takes the shape {tuple(entry.shape)}, and the stated `preprocessing` gives "
-                f"{tuple(inputs.shape)}."
-            )
-        arrays, size, parts = inputs.float().cpu().numpy().astype(_TYPES[entry.type]), shape[0] or len(inputs), []
-        for start in range(0, len(arrays), size):
-            part = arrays[start : start + size]
-            # A model with a fixed batch is given repeats to fill it.
-            (found,) = self.session.run([output], {entry.name: np.resize(part, (size, *part.shape[1:]))})
-            parts.append(torch.from_numpy(found[: len(part)]))
-        embeddings = torch.cat(parts).to(inputs.device)
-        return embeddings.flatten(1) if sum(each > 1 for each in embeddings.shape[1:]) == 1 else embeddings
-
-
-class OnnxBackbone(Backbone):
-    """`pooling` is the name of one of the model's outputs."""
-
-    digest: str
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        last = self.recipe.preprocessing.get("layout") == "nhwc"
-        embeddings: Tensor = self.model(inputs.permute(0, 2, 3, 1) if last else inputs, self.recipe.pooling)
-        return embeddings
-
-    def weights_hash(self) -> str:
-        return self.digest
-
-    def save(self, folder: Path) -> None:
-        raise ValueError(f"An ONNX model cannot change, so there is nothing to save. Copy {self.model.path}.")
-
-
 def load(request: Request, name: str) -> Backbone:
     """The model in one file of a repository."""
     for module in ("onnxruntime", "onnx"):
         request.require_library(module, "onnx", "onnxruntime onnx kaldi-native-fbank")
     import onnxruntime
 
+    graph, saved = Graph(request.repository, name), request.saved_onnx
+    version = onnxruntime.__version__  # its builds are packages of different names
+    if saved and saved.digest != graph.digest:
+        raise ValueError(f"{name} in {request.location} is not the file that was saved there. Save or copy it again.")
+    if saved and saved.module:
+        return exported.load(request, graph, version)
     request.refuse_options("crop", because="is given whole images")
-    if not (path := request.repository.find(name)):
-        raise ValueError(f"{request.location} has no file {name}.")
-    graph = _Graph(path)
-    try:
-        digest, inputs = _digest(request, name, path), graph.session.get_inputs()
-    except Exception as error:  # protobuf and ONNX Runtime have error classes of their own
-        raise ValueError(f"{name} cannot be read as an ONNX model: {error!s:.300}") from error
-    if len(inputs) != 1 or inputs[0].type not in _TYPES:
-        found = ", ".join(f"{each.name} ({each.type})" for each in inputs)
-        raise ValueError(f"{name} takes {found}. Only models with one input of floats, an image or a clip, can be run.")
-    outputs = [each.name for each in graph.session.get_outputs()]
-    if len(outputs) > 1 and request.pooling is None:
-        raise ValueError(f"{name} has the outputs {', '.join(outputs)}. Name the embedding as `pooling`.")
-    transform = parse_preprocessing(request.preprocessing, graph.shape, request.height_and_width)
+    if "input_ids" in graph.inputs:
+        return onnx_texts.load(request, name, graph, version)
+    if len(graph.inputs) != 1 or not set(graph.inputs.values()) <= set(FLOATS):
+        found = ", ".join(f"{entry} ({kind})" for entry, kind in graph.inputs.items())
+        raise ValueError(
+            f"{name} takes {found}. Only models with one input of floats, an image or a clip, or with a tokenizer's "
+            "input_ids, can be run."
+        )
+    if len(graph.outputs) > 1 and request.pooling is None:
+        raise ValueError(f"{name} has the outputs {', '.join(graph.outputs)}. Name the embedding as `pooling`.")
+    stated = request.preprocessing or (saved and saved.preprocessing) or None
+    transform = parse_preprocessing(stated, graph.shape, request.height_and_width)
     if isinstance(transform, Filterbanks):
         request.require_library("kaldi_native_fbank", "onnx", "kaldi-native-fbank")
     if isinstance(transform, Pixels):
-        _require_one_scaling(request, name, path, inputs[0].name, transform)
+        _require_one_scaling(request, name, graph.paths[0], next(iter(graph.inputs)), transform)
     rate = getattr(transform, "rate", 16_000)
     recipe = Recipe(
         library="onnxruntime",
-        library_version=onnxruntime.__version__,  # its builds are packages of different names
+        library_version=version,
         architecture="onnx",
         modality=request.choose_modality("image" if isinstance(transform, Pixels) else "audio"),
-        pooling=request.choose_pooling(*outputs),
+        pooling=request.choose_pooling(*graph.outputs),
         preprocessing=asdict(transform),
         sampling_rate=rate,
         shortest_clip=rate // 10,
     )
-    backbone = OnnxBackbone(graph, Steps(transform, stack_by_shape), recipe)
-    backbone.digest = digest
-    return backbone
+    return OnnxBackbone(graph, Steps(transform, stack_by_shape), recipe)
 
 
 def _require_one_scaling(request: Request, name: str, path: Path, entry: str, stated: Pixels) -> None:
@@ -265,18 +205,3 @@ def _own_scaling(path: Path, entry: str) -> tuple[bool, bool]:
             continue
         entry = node.output[0]
     return shifts, divides
-
-
-def _digest(request: Request, name: str, path: Path) -> str:
-    """Return a hash of the ONNX file and of the files that hold its weights, which this also fetches."""
-    import onnx
-
-    weights = onnx.load(path, load_external_data=False).graph.initializer
-    others = sorted({entry.value for each in weights for entry in each.external_data if entry.key == "location"})
-    digest = sha256()
-    for file in (name, *(str(PurePosixPath(name).with_name(other)) for other in others)):
-        if not (found := request.repository.find(file)):
-            raise ValueError(f"its weights are in {file}, which is not there")
-        with found.open("rb") as stream:
-            digest.update(file_digest(stream, "sha256").digest())
-    return digest.hexdigest()

@@ -17,7 +17,9 @@ POOLINGS = dict.fromkeys(("wav2vec2", "wavlm", "hubert", "whisper"), ANY_POOLING
 
 
 @dataclass(frozen=True)
-class _Features:
+class Features:
+    """A clip through its feature extractor."""
+
     processor: Any
     fixed_length: bool
 
@@ -67,7 +69,7 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
         sampling_rate=extractor.sampling_rate,
         shortest_clip=2 * extractor.hop_length if whisper else _shortest_clip(model.config, pooling),
     )
-    return AudioBackbone(model, Steps(_Features(extractor, whisper), stack_by_shape), recipe)
+    return AudioBackbone(model, Steps(Features(extractor, whisper), stack_by_shape), recipe)
 
 
 def _shortest_clip(config: Any, pooling: str) -> int:

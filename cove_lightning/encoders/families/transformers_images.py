@@ -32,7 +32,7 @@ _STEPS = ("do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_pad")
 
 
 @dataclass(frozen=True)
-class _Pixels:
+class Pixels:
     """An image through its processor. With `whole`, it is resized to that height and width in place of any crop."""
 
     processor: Any
@@ -76,7 +76,7 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     # MAE hides most patches even in evaluation mode.
     model = base.load_model(request, pooling, POOLINGS, **({"mask_ratio": 0.0} if model_type == "vit_mae" else {}))
     processor = base.pretrained(transformers.AutoImageProcessor, request)
-    at_own_size = _Pixels(processor)
+    at_own_size = Pixels(processor)
     if isinstance(request.image_size, int):
         processor = base.pretrained(
             transformers.AutoImageProcessor, request, **_resized(processor.to_dict(), request.image_size)
@@ -90,12 +90,12 @@ def load(request: Request, config: dict[str, Any]) -> Backbone:
     recipe = base.recipe(
         model, processor, modality="image", pooling=pooling, image_size=request.image_size, preprocessing=preprocessing
     )
-    backbone = ImageBackbone(model, Steps(_Pixels(processor, whole), stack_by_shape), recipe)
+    backbone = ImageBackbone(model, Steps(Pixels(processor, whole), stack_by_shape), recipe)
     backbone.leading_tokens = leading
     return backbone
 
 
-def _leading_tokens(request: Request, model: Any, pixels: _Pixels, pooling: str, preprocessing: dict[str, Any]) -> int:
+def _leading_tokens(request: Request, model: Any, pixels: Pixels, pooling: str, preprocessing: dict[str, Any]) -> int:
     """How many learnt tokens come before the patches. Where loading 1 miscounts them, `preprocessing` is told."""
     tower, config = getattr(model, "vision_model", model), model.config
     weights = dict(tower.named_parameters())

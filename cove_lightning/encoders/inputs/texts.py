@@ -28,7 +28,9 @@ class TokenCheck:
 
     def __init__(self, tokenizer: Any, prompt: str | None, most: float, cleaned: Callable[[str], str] = str) -> None:
         # Each call sets a tokenizer's truncation, so sharing the model's would change it under another thread.
-        self._tokenizer, self._cleaned = deepcopy(tokenizer), cleaned
+        self.tokenizer = deepcopy(tokenizer)
+        self.cleaned = cleaned
+        self.most = most
         self._prompt, self._room = prompt or "", most - tokenizer.num_special_tokens_to_add()
 
     def __call__(self, text: str) -> list[Doubt]:
@@ -36,7 +38,7 @@ class TokenCheck:
         ids = tokens["input_ids"]
         if not ids:
             return [Doubt.BLANK]
-        unknown_id = self._tokenizer.unk_token_id
+        unknown_id = self.tokenizer.unk_token_id
         unknown = [place for place, token in enumerate(ids) if token == unknown_id]
         # One unknown token can stand for a whole sentence in a script without spaces.
         spans = [tokens.token_to_chars(place) for place in unknown] if tokens.is_fast else []
@@ -47,11 +49,11 @@ class TokenCheck:
 
     def knows_part_of(self, text: str) -> bool:
         """Whether more than spaces is left of a text without its unknown tokens."""
-        known = [token for token in self._tokens(text)["input_ids"] if token != self._tokenizer.unk_token_id]
-        return bool(self._tokenizer.decode(known).strip())
+        known = [token for token in self._tokens(text)["input_ids"] if token != self.tokenizer.unk_token_id]
+        return bool(self.tokenizer.decode(known).strip())
 
     def _tokens(self, text: str) -> Any:
-        return self._tokenizer(self._cleaned(text), add_special_tokens=False, verbose=False)
+        return self.tokenizer(self.cleaned(text), add_special_tokens=False, verbose=False)
 
 
 def decode_text(source: Any, check: Callable[[str], list[Doubt]] | None = None, *, keyed: bool = True) -> Decoded:

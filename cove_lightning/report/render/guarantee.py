@@ -62,8 +62,8 @@ def about_verifier(manifest: Mapping[str, Any], size: int) -> list[Text]:
     """What a model card says of a verifier."""
     stored = manifest["promise"]
     use = Text(
-        f"It decides pairs by the {manifest['score']} score, at {stored or 'the FAR that you ask for'}. Load it with "
-        "Verifier.from_pretrained in cove-lightning. It holds one embedding of each calibration identity."
+        f"It decides pairs by the {manifest['score']} score, at {stored or 'the FAR that you ask for'}. It holds "
+        "one embedding of each calibration identity."
     )
     return [
         use,
@@ -90,8 +90,5 @@ def search_promise(rule: SearchRule) -> list[Text]:
 
 def about_gallery(size: int, score: str, rule: SearchRule) -> list[Text]:
     """What a model card says of a gallery."""
-    use = Text(
-        f"It searches {size:,} identities by the {score} score. Load it with Gallery.from_pretrained in "
-        "cove-lightning. It holds their names and embeddings."
-    )
+    use = Text(f"It searches {size:,} identities by the {score} score. It holds their names and embeddings.")
     return [use, *search_promise(rule)]

@@ -10,7 +10,7 @@ from cove_lightning.report.records import Code, Findings, Result
 from cove_lightning.report.render import group_section, guarantee, headline, mistakes
 from cove_lightning.report.render.advice import advice_blocks
 from cove_lightning.report.render.elements import MISSING, Block, Picture, TableBlock, Text, far_text, number, rate_text
-from cove_lightning.report.render.metric_section import CMC, metric_blocks
+from cove_lightning.report.render.metric_section import CMC, metric_blocks, name_of, value_text
 from cove_lightning.report.render.search_section import PICTURE as SEARCH_PICTURE
 from cove_lightning.report.render.search_section import search_blocks
 
@@ -57,6 +57,8 @@ _DATA_NOTES = {
 def title(report: Findings) -> str:
     """Which encoder on which data, where that is known."""
     encoder, data = ((part or {}).get("name") for part in (report.encoder, report.data))
+    if encoder and (report.encoder or {}).keys() & {"checkpoint", "tuned"}:
+        encoder += " (trained further)"
     return "COVE report" + (f": {encoder}" if encoder else "") + (f" on {data}" if data else "")
 
 
@@ -100,12 +102,12 @@ def summary_blocks(report: Findings) -> list[Block]:
     ]
 
 
-def card_blocks(report: Findings, data_name: str) -> list[Block]:
-    """The section of a model card: the data, the score and the promise in a few words, and one plot."""
+def card_blocks(report: Findings, data_name: str, measured: str) -> list[Block]:
+    """The section of a model card: the promise in a few words, and one plot. `measured` says of which encoder."""
     counts, settings = report.counts, report.settings
     modality = (report.data or {}).get("modality") or (report.encoder or {}).get("modality")
     whose = f" of {counts.identities:,} identities" if counts.identities else ""
-    sentences = [f"The data is {data_name}: {counts.samples:,} {_SAMPLES.get(modality, 'samples')}{whose}."]
+    sentences = [measured, f"The data is {data_name}: {counts.samples:,} {_SAMPLES.get(modality, 'samples')}{whose}."]
     if promised_rows(report.results):
         sentences += [
             f"The evaluation uses the {settings.score} score and {settings.num_calibration:,} calibration identities.",
@@ -114,6 +116,9 @@ def card_blocks(report: Findings, data_name: str) -> list[Block]:
     else:
         sentences.append(f"The evaluation uses the {settings.score} score.")
     sentences += [_PICKED[report.picked_checkpoint]] if report.picked_checkpoint is not None else []
+    if report.metrics:
+        figures = ", ".join(f"{name_of(key)} {value_text(key, value)}" for key, value in report.metrics.items())
+        sentences.append(f"With no guarantee: {figures}.")
     sentences += _other_similarity(report)
     sentences += ["The full report has warnings."] if report.warnings or report.data_warnings else []
     return [
