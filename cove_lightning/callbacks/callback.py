@@ -156,6 +156,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._publisher = outputs.Publisher(plots, save_report, push_to_hub, hub_private, hub_create_pr)
         self._received: dict[int, epochs.StepRows] = defaultdict(epochs.StepRows)
         self._namer = naming.Namer(())
+        # For each validation step of this run, whether its identities were its batch's own labels.
+        self._label_sources: set[bool] = set()
         self._resumed = False
         self._is_due = True
         self._schedule = schedule.Schedule(options.check_integer("every_n_epochs", every_n_epochs, 1))
@@ -210,6 +212,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._history = epochs.IdHistory()
         self._namer = naming.Namer(self._settings.ignore_identities or ())
+        self._label_sources = {True} if self._reader.tap and not self._reader.extract else set()
         self._warned = set()
         self._has_scored = False
         if stage == "fit":  # earlier reports may be of another model, and a resumed run loads its own after this
@@ -239,7 +242,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         if self._reader.tap:  # without a sanity check, a wrong name would otherwise cost an epoch
             self._reader.tap.find_in(pl_module)
         if self is _cove_callbacks(trainer)[0]:
-            self._recorder = recording.Recorder(trainer, pl_module, self._reader)
+            self._recorder = recording.Recorder(trainer, pl_module, self._reader.identities, self._label_sources)
         # A run that was saved as a validation ended goes on with that epoch's last hooks, but without its keys.
         if trainer.ckpt_path is not None and trainer.val_dataloaders is not None:
             self._pause.begin(trainer, self._logged_keys(trainer, "val"))
@@ -281,7 +284,10 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         if not self._received:  # by now, a callback that averages weights has swapped them in
             self._weights = {} if _is_sharded(trainer) else weights.hashes_by_name(pl_module)
         rows = self._reader.read(trainer, pl_module, outputs, batch)
-        self._received[dataloader_idx].add(rows, self._reader.batch_key(rows, batch) if rows else None)
+        key = self._reader.batch_key(rows, batch) if rows else None
+        self._received[dataloader_idx].add(rows, key)
+        if rows:
+            self._label_sources.add(key is not None)
 
     on_test_batch_end = on_validation_batch_end
 
@@ -399,7 +405,8 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         every_loader = [loader for _, loader in loaders.named_loaders(trainer)]
         try:
             numbered = {index: gathered[index].rows(scored.sides.get(index)) for index in scored.loaders}
-            rows = self._namer.rename(numbered, gathered, every_loader) or numbered
+            named = self._namer.rename(numbered, gathered, every_loader)
+            rows = named or numbered
             main = Rows.concatenate([rows[index] for index in scored.sides])
         except ValueError as error:
             return scoring.failed_epoch(error, self._settings)
@@ -413,7 +420,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             identities: set[str] = set()
             for index, own in rows.items():
                 labels = set(own.identities).difference(self._settings.ignore_identities or ())
-                names = _class_names(trainer, index, gathered[index]) if rows is numbered else None
+                names = None if named else _class_names(trainer, index, gathered[index])
                 identities |= batches.to_class_names(labels, names)
             origin = replace(origin, overlap=record.overlap(identities))
         inputs = Inputs(RowsByRole(main, calibration, self._cohort), origin)
@@ -439,7 +446,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             )
 
 
-def _class_names(trainer: Any, index: int, rows: epochs.LoaderRows) -> Sequence[str] | None:
+def _class_names(trainer: Any, index: int, rows: epochs.LoaderRows) -> dict[str, str] | None:
     """Return the class names that a loader's numbered identities stand for, if its data set has any."""
     return batches.class_names(getattr(loaders.named_loaders(trainer)[index][1], "dataset", None), rows.batch_key)
 

@@ -23,16 +23,24 @@ class Namer:
         """Return the rows of loaders that are scored together with class names, or None unless all can have them.
 
         Each argument is indexed by the loader's number.
+
+        Raises:
+            ValueError: If the loaders number their classes differently, and names cannot be trusted to mend that.
         """
-        renamed = {}
+        renamed, stores = {}, []
         for index, own in rows.items():
             stored = self._stored(index, getattr(loaders[index], "dataset", None), gathered[index].batch_key)
-            if stored is None or not stored.names.keys() >= set(own.identities):
+            places = gathered[index].positions
+            positions = list(map(int, places)) if places and all(map(str.isdecimal, places)) else None
+            if stored is None or not stored.describe(own.identities, positions):
                 return None
-            # A class of the user's own may have matched its numbers to those of another loader.
-            if len(rows) > 1 and not stored.is_certain:
-                return None
-            renamed[index] = self._renamed(own, stored, gathered[index].positions)
+            renamed[index] = self._renamed(own, stored, positions)
+            stores.append(stored)
+        if any(each.numbers is None and each.names != other.names for each in stores for other in stores):
+            raise ValueError(
+                "The loaders that are scored together have different `classes`, and it cannot be told whether their "
+                "labels are numbered alike. Let the batch or the step give each identity's name."
+            )
         return renamed
 
     def _stored(self, index: int, dataset: Any, key: batches.Key | None) -> StoredLabels | None:
@@ -42,10 +50,10 @@ class Namer:
             self._known[index] = dataset, stored_labels(dataset, key)
         return self._known[index][1]
 
-    def _renamed(self, rows: Rows, stored: StoredLabels, positions: list[str] | None) -> Rows:
+    def _renamed(self, rows: Rows, stored: StoredLabels, positions: list[int] | None) -> Rows:
         # An ignored label that names no class is a class's number, and must still be found.
         numbers = set(self._ignored).difference(stored.names.values())
         rows = replace(rows, identities=[each if each in numbers else stored.names[each] for each in rows.identities])
         if positions is None or not stored.sample_ids:
             return rows
-        return replace(rows, sample_ids=[stored.sample_ids[int(position)] for position in positions])
+        return replace(rows, sample_ids=[stored.sample_ids[position] for position in positions])

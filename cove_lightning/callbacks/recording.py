@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from cove_lightning.callbacks.steps import StepReader
 from cove_lightning.core import batches, processes
 from cove_lightning.core.rows import label_columns_in
 from cove_lightning.overlap import hash_keys, weights
@@ -17,10 +16,19 @@ BATCHES_HELD = 256
 
 
 class Recorder:
-    """Collects the identities of one `fit`, and ties them to the module's weights. Every process makes one."""
+    """Collects the identities of one `fit`, and ties them to the module's weights. Every process makes one.
 
-    def __init__(self, trainer: Any, module: Any, reader: StepReader) -> None:
-        self._reader = reader
+    Args:
+        identities: The callback's option of that name.
+        label_sources: A set that the callback keeps up. It has True once a validation step's identities were its
+            batch's labels, and False once they were others. Then a training batch's labels may be others too.
+    """
+
+    def __init__(self, trainer: Any, module: Any, identities: batches.Key | None, label_sources: set[bool]) -> None:
+        self._identities = identities
+        self._label_sources = label_sources
+        self._has_taken_labels = False
+        self._has_bare_labels = False
         # A resumed run keeps its key, so that an identity which comes again adds no hash.
         earlier = weights.record_of(module).key_ids
         key = processes.run_on_first(
@@ -30,8 +38,8 @@ class Recorder:
         self._key_ids = [*earlier, self._key_id]
         saves = trainer.is_global_zero and not trainer.fast_dev_run
         self._folders = {each.dirpath for each in trainer.checkpoint_callbacks if saves and getattr(each, "dirpath", 0)}
-        self._names: dict[int, Sequence[str] | None] = {}
-        self._unread: list[tuple[Any, Sequence[str] | None]] = []
+        self._names: dict[int, Mapping[str, str] | None] = {}
+        self._unread: list[tuple[Any, Mapping[str, str] | None]] = []
         self._labels: dict[str, set[str]] = {TRAINED: set(), VALIDATED: set()}
         self._roles_with_names: set[str] = set()
         self._gaps: set[str] = set()
@@ -52,13 +60,15 @@ class Recorder:
         parts = list(_by_loader(loaders, batch))
         returned = label_columns_in(outputs)["identities"] if isinstance(outputs, Mapping) else None
         for loader, part in parts:
-            key = batches.identity_key(part, self._reader.identities)
+            key = batches.identity_key(part, self._identities)
             if id(loader) not in self._names:
                 self._names[id(loader)] = batches.class_names(getattr(loader, "dataset", None), key)
             labels, names = batches.value_at(part, key), self._names[id(loader)]
-            is_sure = key in (self._reader.identities, *batches.IDENTITY_KEYS) or names is not None
-            is_likely = self._reader.follows_batches and returned is None and _could_be_labels(labels, part)
-            if labels is None or not (is_sure or is_likely):
+            is_likely = self._label_sources == {True} and returned is None and _could_be_labels(labels, part)
+            if labels is not None and key not in batches.IDENTITY_KEYS and (names or is_likely or key == self._identities):
+                self._has_taken_labels = True
+                self._has_bare_labels |= not names
+            elif labels is None or key not in batches.IDENTITY_KEYS:
                 labels, names = returned, None
                 if parts[1:]:  # the output may not cover this loader
                     self._unread.append((None, None))
@@ -68,7 +78,7 @@ class Recorder:
         if len(self._unread) >= BATCHES_HELD:
             self._read_batches()
 
-    def add_labels(self, role: str, labels: Iterable[str], names: Sequence[str] | None = None) -> None:
+    def add_labels(self, role: str, labels: Iterable[str], names: Mapping[str, str] | None = None) -> None:
         """Add labels that were `TRAINED` or `VALIDATED` on. `names` are the class names of their data set, if any."""
         new = batches.to_class_names(set(labels), names) - self._labels[role] - {""}
         if names is not None:
@@ -98,7 +108,13 @@ class Recorder:
         while self._record and self._folders:
             with suppress(OSError):  # the key is in the cache too, and saving the checkpoint will report the cause
                 hash_keys.write_into(str(self._folders.pop()), self._key_ids)
-        return TrainingRecord(self._record.parts, tuple(sorted(self._gaps)))
+        gaps = set(self._gaps)
+        if self._has_taken_labels and False in self._label_sources:
+            gaps.add(Gap.UNLABELLED)
+        counts = (part.counting for part in self._record.parts if part.role == TRAINED)
+        if self._has_bare_labels and any(counts):
+            gaps.add(Gap.RENUMBERED)
+        return TrainingRecord(self._record.parts, tuple(sorted(gaps)))
 
     def end(self, module: Any) -> None:
         """Stop recording, and tie the record to the weights as they are now."""

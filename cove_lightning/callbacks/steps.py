@@ -1,4 +1,4 @@
-"""Reading the embeddings and labels of one validation or test step, and the labels of a training step."""
+"""Reading the embeddings and labels of one validation or test step."""
 
 import pkgutil
 from collections.abc import Callable, Mapping
@@ -69,11 +69,7 @@ class Tap:
 
 
 class StepReader:
-    """Turns a step into rows, by the callback's options `embeddings`, `identities` and `extract`.
-
-    Attributes:
-        follows_batches: Whether the scored identities are known to be the labels that the batches have.
-    """
+    """Turns a step into rows, by the callback's options `embeddings`, `identities` and `extract`."""
 
     def __init__(
         self, embeddings: str | None, identities: batches.Key | None, extract: Callable[..., Any] | str | None
@@ -85,7 +81,6 @@ class StepReader:
         self.tap = None if embeddings is None else Tap(embeddings)
         self.identities = batches.as_key(identities)
         self.extract = None if extract is None else _resolve_function(extract)
-        self.follows_batches = self.tap is not None and extract is None
 
     def start_step(self) -> None:
         """Forget the submodule's outputs from outside the step, such as those of another callback's calls."""
@@ -125,8 +120,7 @@ class StepReader:
     def batch_key(self, rows: Rows, batch: Any) -> batches.Key | None:
         """Return where a batch has the identities of its step, or None if its labels are others."""
         key = batches.identity_key(batch, self.identities)
-        self.follows_batches = batches.as_text(batches.value_at(batch, key)) == rows.identities
-        return key if self.follows_batches else None
+        return key if batches.as_text(batches.value_at(batch, key)) == rows.identities else None
 
     def explain_unusable(self, trainer: Any, step: Any) -> str:
         """Say what a step gave in place of embeddings, and what to change."""

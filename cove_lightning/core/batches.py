@@ -1,7 +1,7 @@
 """Finding the labels in a loader's batch, and the class names that they stand for."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -78,21 +78,53 @@ def name_of(dataset: Any) -> str | None:
     return os.fspath(name) if isinstance(name, str | os.PathLike) else None
 
 
-def class_names(dataset: Any, key: Key | None) -> Sequence[str] | None:
-    """Return the names of the numbers under a batch's `key`: torchvision's `classes`, or a `ClassLabel`'s names."""
-    dataset = without_subsets(dataset)[0]
-    features = getattr(dataset, "features", None)
-    if isinstance(features, Mapping):
-        return getattr(features.get(column_for(features, key)), "names", None)
-    names = getattr(dataset, "classes", None)
-    if not is_usual(key) or not isinstance(names, list | tuple) or getattr(dataset, "target_transform", None):
+def as_table(dataset: Any) -> Any:
+    """Return a `datasets.Dataset`, or the part of one that torch's `Subset`s keep. Anything else gives None."""
+    whole, positions = without_subsets(dataset)
+    if not any((kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset") for kind in type(whole).__mro__):
         return None
-    # People filter an ImageFolder's samples and number them afresh, which leaves its `classes` stale.
-    if hasattr(dataset, "imgs") and dataset.samples:
-        path, number = dataset.samples[-1][:2]
-        if number not in range(len(names)) or f"/{names[number]}/" not in Path("/", path).as_posix():
-            return None
-    return names
+    return whole if positions is None else whole.select(positions)
+
+
+def stored_numbers(dataset: Any, key: Key | None) -> list[str] | None:
+    """Return the label that a data set stores for each position, before any transform, if it shows them."""
+    if (table := as_table(dataset)) is not None:
+        column = column_for(table.features, key)
+        return column and as_text(table.select_columns(column).with_format(None)[:][column])
+    whole, positions = without_subsets(dataset)
+    samples = getattr(whole, "samples", None) if hasattr(whole, "class_to_idx") else None
+    numbers = as_text([each[1] for each in samples] if samples else getattr(whole, "targets", None))
+    if not numbers or not isinstance(whole, Sized) or len(numbers) != len(whole):
+        return None
+    return numbers if positions is None else [numbers[position] for position in positions]
+
+
+def class_names(dataset: Any, key: Key | None) -> dict[str, str] | None:
+    """Return the name of each number under a batch's `key`, from torchvision's `classes` or a `ClassLabel`.
+
+    A number that the data set does not store has none, since it shows that the labels were numbered afresh.
+    """
+    whole = without_subsets(dataset)[0]
+    features = getattr(whole, "features", None)
+    if isinstance(features, Mapping):
+        names = as_text(getattr(features.get(column_for(features, key)), "names", None))
+    else:
+        names = as_text(getattr(whole, "classes", None)) if is_usual(key) and has_own_classes(whole) else None
+    if not names:
+        return None
+    stored = set(stored_numbers(dataset, key) or ())
+    return {str(number): name for number, name in enumerate(names) if not stored or str(number) in stored}
+
+
+def has_own_classes(dataset: Any) -> bool:
+    """Whether a torchvision data set's `classes` still name its labels. People filter samples and number them afresh."""
+    names = getattr(dataset, "classes", None)
+    if not isinstance(names, list | tuple) or getattr(dataset, "target_transform", None):
+        return False
+    if not hasattr(dataset, "imgs") or not dataset.samples:
+        return True
+    ends = (dataset.samples[0][:2], dataset.samples[-1][:2])
+    return all(n in range(len(names)) and f"/{names[n]}/" in Path("/", path).as_posix() for path, n in ends)
 
 
 def column_for(features: Mapping[str, Any], key: Key | None) -> Any:
@@ -112,8 +144,6 @@ def as_text(labels: Any) -> list[str] | None:
     return None
 
 
-def to_class_names(labels: set[str], names: Sequence[str] | None) -> set[str]:
-    """Replace labels by their class names, if every label is the number of one."""
-    if names is None or not all(label.isdecimal() and int(label) < len(names) for label in labels):
-        return labels
-    return set(as_text([names[int(label)] for label in labels]) or labels)
+def to_class_names(labels: set[str], names: Mapping[str, str] | None) -> set[str]:
+    """Replace labels by their class names, if every label has one."""
+    return {names[label] for label in labels} if names and labels <= names.keys() else labels

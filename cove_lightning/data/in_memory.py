@@ -2,7 +2,9 @@
 
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import random
+from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -13,7 +15,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Subset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler, Subset, default_collate
 
 from cove_lightning.core import batches, options
 from cove_lightning.core.labels import as_labels
@@ -21,7 +23,7 @@ from cove_lightning.core.rows import HEADERS, SIDE_FLAGS, normalise_sides
 from cove_lightning.data import saved_datasets, schema
 from cove_lightning.data.choices import Choices
 from cove_lightning.data.source import Source, take_rows, with_copies_counted_once
-from cove_lightning.data.stored_labels import as_table, folder_files, stored_labels
+from cove_lightning.data.stored_labels import folder_files, stored_labels
 from cove_lightning.encoders import preprocessed
 from cove_lightning.encoders.backbone import stack_by_shape
 from cove_lightning.encoders.machine import Machine
@@ -52,24 +54,39 @@ def read_object(data: Any, choices: Choices, encoder: Any, machine: Machine, ski
     if isinstance(data, list | tuple) and data and all(str(each).endswith(".parquet") for each in data):
         shards = saved_datasets.read_shards([Path(each).expanduser() for each in data], choices, "The Parquet files")
         return replace(shards, name=os.fspath(data[0]))
-    if isinstance(data, Mapping) and data and all(as_table(each) is not None for each in data.values()):
-        if not any(map(_has_transform, data.values())):
+    if isinstance(data, Mapping) and data and all(hasattr(each, "features") for each in data.values()):
+        if all(batches.as_table(each) is not None and not _has_transform(each) for each in data.values()):
             return replace(
                 saved_datasets.read_dataset(data, choices, "The data"),
                 name=batches.name_of(next(iter(data.values()))) or "the data",
             )
         (split,) = saved_datasets.chosen_splits(data, choices, "The data", joins_pools=False)
         data, choices = data[split], replace(choices, data_split=None)
-    with torch.random.fork_rng(devices=()):
-        loader = data if isinstance(data, DataLoader) else None
+    with _keeping_random_states():
         dataset, positions = _dataset_of(data)
+        loader = data if isinstance(data, DataLoader) else DataLoader(dataset, _BATCH_SIZE)
+        is_encoders_own = _has_transform_of(encoder, dataset)
         source = None
-        if loader is None or loader.collate_fn is default_collate:
-            source = _from_storage(dataset if positions is None else Subset(dataset, positions), choices, encoder)
+        if _is_preprocessed_table(dataset, choices):
+            dataset = batches.as_table(dataset) if _has_transform(dataset) else batches.as_table(dataset).with_format("torch")
+        elif loader.collate_fn is default_collate:
+            source = _from_storage(dataset if positions is None else Subset(dataset, positions), choices, is_encoders_own)
         if source is None:
             read = _batches_of(dataset, positions, loader, choices, machine)
             source = _from_batches(read, dataset, positions, choices, encoder, machine, skip)
     return replace(source, name=batches.name_of(dataset) or "the data")
+
+
+@contextmanager
+def _keeping_random_states() -> Iterator[None]:
+    """Put back the global random states, from which the user's samplers and transforms may draw."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with torch.random.fork_rng(devices=()):
+            yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)  # noqa: NPY002
 
 
 def _dataset_of(data: Any) -> tuple[Any, list[int] | None]:
@@ -77,31 +94,47 @@ def _dataset_of(data: Any) -> tuple[Any, list[int] | None]:
     if not isinstance(data, DataLoader):
         is_pairs = isinstance(data, list | tuple) and bool(data) and isinstance(data[0], tuple | Mapping)
         is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__") and type(data).__module__ != "builtins"
-        is_table = hasattr(data, "shape") and as_table(data) is None  # an array or a DataFrame
+        # An array, a DataFrame or one column has no labels.
+        is_table = (hasattr(data, "shape") and batches.as_table(data) is None) or type(data).__name__ == "Column"
         if not (is_pairs or isinstance(data, Dataset) or is_indexed) or is_table or isinstance(data, Mapping):
             raise ValueError(f"A {type(data).__name__} is not data that can be read. {TAKEN}")
         return data, None
     if isinstance(data.dataset, IterableDataset) or data.batch_sampler is None:
         return data.dataset, None
+    if isinstance(data.sampler, RandomSampler) and not data.sampler.replacement and len(data.sampler) == len(data.dataset):  # type: ignore[arg-type]
+        return data.dataset, None
     # A plain batch sampler would drop its last batch, which under shuffling holds other samples each time.
     is_plain = type(data.batch_sampler) is BatchSampler
-    picked = data.batch_sampler.sampler if is_plain else chain.from_iterable(data.batch_sampler)  # type: ignore[attr-defined]
-    positions = sorted(set(map(int, picked)))
+    sampler: Any = data.batch_sampler
+    positions, again = (sorted(set(map(int, sampler.sampler if is_plain else chain(*sampler)))) for _ in range(2))
+    if positions != again:
+        raise ValueError(
+            "The loader's sampler picks other samples on each pass, as one for training does. Give `loader.dataset`, "
+            "or a loader without that sampler."
+        )
     return data.dataset, None if len(positions) == len(data.dataset) else positions  # type: ignore[arg-type]
 
 
 def _has_transform(table: Any) -> bool:
-    return bool(as_table(table).format["type"] == "custom")
+    return bool(batches.as_table(table).format["type"] == "custom")
 
 
-def _from_storage(dataset: Any, choices: Choices, encoder: Any) -> Source | None:
+def _is_preprocessed_table(dataset: Any, choices: Choices) -> bool:
+    """Whether a `datasets` data set has a model's inputs as its columns, and not the samples that they were made of."""
+    table = batches.as_table(dataset)
+    if table is None or not {"input_ids", "pixel_values"} & set(table.column_names):
+        return False
+    return not choices.input_column and not set(options.MODALITIES) & set(table.column_names)
+
+
+def _from_storage(dataset: Any, choices: Choices, has_encoders_transform: bool) -> Source | None:
     """Read the columns or the files that a data set stores, or return None if its items are anything more."""
-    if (table := as_table(dataset)) is not None:
+    if (table := batches.as_table(dataset)) is not None:
         return None if _has_transform(table) else saved_datasets.read_dataset(table, choices, "The data set")
     whole, folder = batches.without_subsets(dataset)[0], folder_files(dataset)
-    if folder is None or getattr(whole.loader, "__module__", None) != "torchvision.datasets.folder":
+    if not (folder and folder.are_items) or getattr(whole.loader, "__module__", None) != "torchvision.datasets.folder":
         return None
-    if whole.transform is not None and not _is_encoders_own(whole.transform, encoder):
+    if whole.transform is not None and not has_encoders_transform:
         return None
     paths = schema.from_files("image", folder.paths)
     return Source(
@@ -109,35 +142,33 @@ def _from_storage(dataset: Any, choices: Choices, encoder: Any) -> Source | None
     )
 
 
-def _is_encoders_own(transform: Any, encoder: Any) -> bool:
-    """Whether an `ImageFolder`'s transform is the encoder's. Another that makes tensors is refused."""
-    if encoder is None or encoder.modality != "image":
+def _has_transform_of(encoder: Any, dataset: Any) -> bool:
+    """Whether a data set's `transform` is the encoder's own. Another that makes tensors of images is refused."""
+    transform = getattr(batches.without_subsets(dataset)[0], "transform", None)
+    if encoder is None or encoder.modality != "image" or not callable(transform):
         return False
     is_same = preprocessed.is_own_transform(transform, encoder.backbone)
     if is_same is False:
         raise ValueError(
             "The data set's transform gives other tensors than the encoder's own preprocessing, which a verifier would "
             "use on new images. Make the data set with no transform. Or, to use its transform, load the encoder as "
-            "`load_encoder(model, transform=dataset.transform)`."
+            "`load_encoder(model, transform=dataset.transform)`, with a model whose own output is the embedding."
         )
     return bool(is_same)
 
 
 def _batches_of(
-    dataset: Any, positions: list[int] | None, loader: DataLoader | None, choices: Choices, machine: Machine
+    dataset: Any, positions: list[int] | None, loader: DataLoader, choices: Choices, machine: Machine
 ) -> Iterable[_Batch]:
-    """Return the batches in the order of the data set, collated by the user's own function if the loader has one."""
-    given = DataLoader(dataset, _BATCH_SIZE) if loader is None else loader
-    is_own = given.collate_fn is not default_collate
-    is_batched = given.batch_sampler is None  # its data set gives whole batches
-    collated = DataLoader(
-        dataset,
-        batch_size=None if is_batched else machine.batch_size or given.batch_size or _BATCH_SIZE,
-        sampler=given.sampler if is_batched and not isinstance(dataset, IterableDataset) else positions,
-        collate_fn=given.collate_fn if is_own else list,
-        num_workers=given.num_workers if machine.num_workers is None else machine.num_workers,
-    )
-    return map(partial(_from_batch if is_own else _from_items, choices=choices), collated)
+    """Return the batches in the order of the data set, collated by the loader's function if that is the user's own."""
+    workers = loader.num_workers if machine.num_workers is None else machine.num_workers
+    if loader.batch_sampler is None:  # its data set gives whole batches
+        return map(partial(_from_batch, choices=choices), loader)
+    size = machine.batch_size or loader.batch_size or _BATCH_SIZE
+    in_order = partial(DataLoader, dataset, size, sampler=positions, num_workers=workers)
+    if loader.collate_fn is default_collate:
+        return map(partial(_from_items, choices=choices), in_order(collate_fn=list))
+    return map(partial(_from_batch, choices=choices), in_order(collate_fn=loader.collate_fn))
 
 
 def _from_items(items: Sequence[Any], choices: Choices) -> _Batch:
@@ -170,15 +201,17 @@ def _from_batch(batch: Any, choices: Choices) -> _Batch:
 
 
 def _inputs_in(batch: Any, identity_key: batches.Key | None, choices: Choices) -> Any:
-    """Return the inputs of an item or a batch. Those of a tokenised one are all but its labels."""
+    """Return the inputs of an item or a batch."""
     if choices.input_column:
         return _column_of(batch, choices.input_column[0])
     if not isinstance(batch, Mapping):
         return batch[1 if identity_key == 0 else 0]
     if key := next((key for key in _INPUT_KEYS if key in batch), None):
         return batch[key]
+    if "input_ids" in batch:
+        return {key: batch[key] for key in ("input_ids", "attention_mask", "token_type_ids") if key in batch}
     others = {key: each for key, each in batch.items() if key not in (*_LABEL_KEYS, identity_key)}
-    return next(iter(others.values())) if len(others) == 1 and "input_ids" not in others else others
+    return next(iter(others.values())) if len(others) == 1 else others
 
 
 def _column_of(batch: Any, column: str) -> Any:
@@ -232,13 +265,14 @@ def _named(
 ) -> dict[str, list[str]]:
     """Return the labels with class names and sample ids, which are those that the callback gives the same samples."""
     count = len(labels["identities"])
-    places = positions if positions and len(positions) == count else range(count)
-    ids = list(map(str, places))
+    whole = range(len(dataset)) if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) else ()
+    places = positions or whole
+    known = list(places) if len(places) == count else None
+    ids = list(map(str, known or range(count)))
     stored = None if key is None else stored_labels(dataset, key)
-    if stored and stored.names.keys() >= set(labels["identities"]):
+    if stored and stored.describe(labels["identities"], known):
         labels = labels | {"identities": [stored.names[each] for each in labels["identities"]]}
-        if stored.sample_ids and count == len(positions or stored.sample_ids):
-            ids = [stored.sample_ids[place] for place in places]
+        ids = [stored.sample_ids[place] for place in known] if known and stored.sample_ids else ids
     sides = {"sides": normalise_sides(labels["sides"])} if "sides" in labels else {}
     return {"sample_ids": ids} | labels | sides
 

@@ -169,6 +169,8 @@ class Encoder(LightningModule):
                 Also if a preprocessed batch has another shape or type than the encoder's own preprocessing gives.
         """
         if preprocessed.is_preprocessed(samples):
+            if side is not None and check_side(side, "`side`") and self.backbone.side_steps:
+                raise ValueError("No prompt can be put before tokens. Give the texts, or leave `side` out.")
             inputs = preprocessed.checked(samples, preprocessed.examples_of(self.backbone))
             return embed_preprocessed(self, inputs, batch_size)
         embeddings, known = embed_with_doubts(self, samples, batch_size, side)

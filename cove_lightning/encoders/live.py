@@ -1,6 +1,6 @@
 """Copies of models that are in memory. The user's own model is never changed, and later training changes no copy."""
 
-from copy import deepcopy
+from copy import copy, deepcopy
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -36,14 +36,14 @@ def library_of(model: nn.Module) -> str | None:
 def copy_of(model: nn.Module) -> nn.Module:
     """Return a copy of the user's own module, with the record of the identities that trained it."""
     try:
-        copy = deepcopy(model)
+        twin = deepcopy(model)
     except (RuntimeError, TypeError) as error:
         raise ValueError(
             f"This {type(model).__name__} cannot be copied: {error!s:.200}. Use `Encoder(model, transform=...)`, which "
             "holds the module itself and puts it in evaluation mode."
         ) from error
-    remember(copy, record_of(model))
-    return copy
+    remember(twin, record_of(model))
+    return twin
 
 
 def save(model: Any, processor: Any, folder: Path) -> None:
@@ -75,6 +75,9 @@ def _save_timm(model: Any, folder: Path) -> None:
     """Save a timm model, and refuse one that timm would not build again from those files."""
     import timm
 
+    if isinstance(model.get_classifier(), nn.Identity):  # people remove it by hand, which leaves `num_classes` stale
+        model = copy(model)
+        model.num_classes = 0
     try:
         timm.models.save_for_hf(model, str(folder), safe_serialization=True)
         weights = {"source": "", "file": str(folder / "model.safetensors"), "custom_load": False}

@@ -16,12 +16,15 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from cove_lightning.core.feedback import counted
+from cove_lightning.encoders import preprocessed
+from cove_lightning.encoders.live import library_of
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.checkpoints import Checkpoint
 from cove_lightning.encoders.encoder import Encoder
 from cove_lightning.encoders.families.dispatch import differing_weights
 
 _NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
+_IMAGENET_CLASSES = (1_000, 11_821, 21_841, 21_843)
 
 
 class _Holder(Backbone):
@@ -68,6 +71,7 @@ def of_module(module: Any, name: str, checkpoint: Checkpoint | None, transform: 
         raise ValueError(f"`transform` is for a torch module that holds no Encoder, which {name} is not. Leave it out.")
     else:
         encoder = Encoder(module, transform=transform, modality=modality or "image")
+        _require_embeddings(encoder, name)
     if modality not in (None, encoder.modality):
         raise ValueError(
             f"{name} embeds {encoder.modality}, not {modality}. Give its Encoder that modality, or choose another."
@@ -75,6 +79,21 @@ def of_module(module: Any, name: str, checkpoint: Checkpoint | None, transform: 
     if checkpoint:
         checkpoint.load_into([module, module.backbone.model] if module is encoder else [module])
     return encoder.eval()
+
+
+def _require_embeddings(encoder: Encoder, name: str) -> None:
+    """Refuse a module and a transform that are still set up for training."""
+    module = encoder.backbone.model
+    if library_of(module) == "sentence-transformers":
+        raise ValueError(f"{name} has its own preprocessing. Leave `transform` out.")
+    classes = getattr(module.get_classifier(), "out_features", 0) if library_of(module) == "timm" else 0
+    if classes in _IMAGENET_CLASSES:
+        raise ValueError(
+            f"{name} ends in a classifier, so its output is {classes:,} class scores and no embedding. Create it with "
+            "`num_classes=0`, or leave `transform` out."
+        )
+    if preprocessed.is_random(encoder.backbone):
+        raise ValueError("The `transform` is random, so one input would get many embeddings. Give that of evaluation.")
 
 
 def _imported(name: str) -> Any:

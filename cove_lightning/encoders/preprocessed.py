@@ -10,12 +10,14 @@ from torch import Tensor
 from cove_lightning.core.devices import CPU
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.fingerprint import fixed_inputs
+from cove_lightning.encoders.preprocessor import digest_of
 from cove_lightning.encoders.modes import PrivateRandomness, new_tensors_on
 
 # Tokenizers differ in whether they give it, and a single text has only zeros there.
 _OPTIONAL = {"token_type_ids"}
 # Libraries round a resized image's pixels differently.
 _RESIZING_NOISE = 0.015
+_TRIALS_OF_RANDOMNESS = 4
 
 
 def is_preprocessed(inputs: Any) -> bool:
@@ -59,7 +61,9 @@ def is_own_transform(transform: Callable[[Any], Any], backbone: Backbone) -> boo
     if transform is backbone.steps.transform:
         return True
     for image in fixed_inputs(backbone.recipe):
-        theirs = transform(image)
+        theirs = None
+        with suppress(Exception):  # it may take other arguments than an image
+            theirs = transform(image)
         if not isinstance(theirs, Tensor):
             return None
         own = backbone.steps.transform(image)
@@ -68,6 +72,16 @@ def is_own_transform(transform: Callable[[Any], Any], backbone: Backbone) -> boo
         if (own.float() - theirs.float()).norm() > _RESIZING_NOISE * own.float().norm():
             return False
     return True
+
+
+def is_random(backbone: Backbone) -> bool:
+    """Whether a transform gives one input other tensors from call to call, as one for training does."""
+    passes = []
+    for seed in range(_TRIALS_OF_RANDOMNESS):
+        with suppress(Exception), PrivateRandomness(seed):
+            steps = backbone.steps
+            passes.append(digest_of([steps.collate([steps.transform(each)]) for each in fixed_inputs(backbone.recipe)]))
+    return len(set(passes)) > 1
 
 
 def in_slices(inputs: Any, size: int) -> Iterator[Any]:

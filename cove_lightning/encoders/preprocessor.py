@@ -192,7 +192,7 @@ class Preprocessor:
 
     def key_of(self, features: Any) -> Hashable:
         """A key for what the model is given of one input. Unlike an embedding, it is the same in any batch."""
-        return _digest(self.steps.collate([features]))
+        return digest_of(self.steps.collate([features]))
 
     def _transformed(self, value: Any, name: object) -> Any:
         """An input's features. A transform refuses an input by raising, or by giving None as face detectors do."""
@@ -260,12 +260,12 @@ def _most_samples(recipe: Recipe) -> int | None:
     return seconds and seconds * recipe.sampling_rate
 
 
-def _digest(inputs: Any) -> Hashable:
+def digest_of(inputs: Any) -> Hashable:
     """A key that is equal for equal tensors, in any nesting. What is of an unknown type equals nothing."""
     if isinstance(inputs, Mapping):
         inputs = list(inputs.items())
     if isinstance(inputs, list | tuple):
-        return tuple(map(_digest, inputs))
+        return tuple(map(digest_of, inputs))
     if isinstance(inputs, Tensor) and inputs.layout == torch.strided and not inputs.is_meta:
         values = inputs.detach().cpu().contiguous().flatten().view(torch.uint8)
         return inputs.shape, sha256(values.numpy().data).digest()
@@ -286,7 +286,7 @@ def _ignores_ends(transform: Callable[[Any], Any], rows: int, columns: int) -> b
                 features = transform(Image.fromarray(pixels if rows > columns else pixels.swapaxes(0, 1)))
         except Exception:  # a user's own transform may take only the images that it was written for
             return False
-        found.append(object() if features is None else _digest(features))
+        found.append(object() if features is None else digest_of(features))
     return found[0] == found[1]
 
 

@@ -79,11 +79,13 @@ class Gap(StrEnum):
 
     UNLABELLED = "unlabelled"
     OTHER_PROCESSES = "other_processes"
+    RENUMBERED = "renumbered"
     RELEASE_0_3 = "release_0_3"
 
 
 _REASONS: dict[str, str] = {
     Gap.UNLABELLED: "some training batches showed no identities. Tell the callback where they are, as `identities`",
+    Gap.RENUMBERED: "its training labels count from 0 or 1, as labels that were numbered afresh for a loss do",
     Gap.OTHER_PROCESSES: "the weights were saved in the middle of an epoch, with the identities of one process only",
     Gap.RELEASE_0_3: "its training was recorded by release 0.3, which could miss batches",
 }

@@ -251,7 +251,17 @@ def test_an_image_folder_gives_the_commands_tar_and_its_overlap_is_found(cove):
         validated(module, DataLoader(Subset(train, range(90)), 50))
 
 
-def test_a_query_and_a_gallery_folder_are_matched_by_their_names():
+class WithPaths(ImageFolder):
+    def __getitem__(self, index):
+        return *super().__getitem__(index), self.samples[index][0]
+
+
+def by_pid(items):
+    return {"x": torch.stack([image for image, _ in items]), "pid": [label for _, label in items]}
+
+
+@pytest.mark.parametrize(("kind", "collate", "key"), [(ImageFolder, None, None), (WithPaths, None, None), (ImageFolder, by_pid, "pid")])
+def test_a_query_and_a_gallery_folder_are_matched_by_their_names(kind, collate, key):
     names = [f"bird {number:02}" for number in range(40)]
     gallery = folder("gallery", names)
     query = folder("query", names)
@@ -261,8 +271,8 @@ def test_a_query_and_a_gallery_folder_are_matched_by_their_names():
     Path("query", names[0]).rmdir()  # every other class now has another number than in the gallery
     for path in Path("gallery").rglob("0.png"):
         path.unlink()
-    data = [DataLoader(ImageFolder(each.root, weakly), 50) for each in (query, gallery)]
-    assert validated(Plain(4), data, probe_loader=0, reference_loader=1).result(0.05).tar > 0.5
+    data = [DataLoader(kind(each.root, weakly), 50, collate_fn=collate) for each in (query, gallery)]
+    assert validated(Plain(4), data, probe_loader=0, reference_loader=1, identities=key).result(0.05).tar > 0.5
 
 
 def test_a_datasets_data_set_gives_the_tar_of_load_embeddings():
@@ -285,6 +295,8 @@ def test_a_datasets_data_set_gives_the_tar_of_load_embeddings():
         (mappings(x=INPUTS, pid=LABELS + 5030), {"identities": "pid"}, 10),
         (tuples(INPUTS, torch.ones(120, 5).long()), {}, None),  # the tokens of a pair's second text
         (tuples(INPUTS, INPUTS), {}, None),
+        (tuples(INPUTS, LABELS), {}, None),  # the same identities, numbered afresh for a loss
+        (mappings(x=INPUTS, label=LABELS % 2), {}, None),  # whether a pair matches
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*trained the encoder")
@@ -293,3 +305,29 @@ def test_training_batches_are_read_as_validation_batches_are(training, options, 
     callback = COVECallback(**NOISY, embeddings="net", **options)
     trainer(callback, max_epochs=1, enable_checkpointing=False).fit(module := Plain(), training, data)
     assert record_of(module).overlap(map(str, range(5000, 5040))).trained == trained
+
+
+def test_class_names_that_may_not_be_the_identities_never_rule_an_overlap_out():
+    class Shifted(ImageFolder):
+        def __getitem__(self, index):
+            image, label = super().__getitem__(index)
+            return image, label - 20
+
+    photos = folder("photos", [f"bird {number:02}" for number in range(60)])
+    upper = Subset(Shifted("photos", weakly), range(60, 180))
+    trainer(COVECallback(**NOISY, embeddings="net"), max_epochs=1, enable_checkpointing=False, limit_val_batches=0).fit(
+        module := Plain(4), DataLoader(upper, 40)
+    )
+    assert record_of(module).overlap(photos.classes[40:]).trained is None
+
+    rows = {"x": INPUTS.tolist(), "label": (LABELS % 2).tolist(), "pid": [f"item {each}" for each in LABELS.tolist()]}
+    table = datasets.Dataset.from_dict(rows).cast_column("label", datasets.ClassLabel(names=["shoe", "bag"]))
+    data = DataLoader(table.with_format("torch"), 40)
+    module = Stepping(lambda module, batch: (module.net(batch["x"]), batch["pid"]))
+    trainer(COVECallback(**NOISY), max_epochs=1, enable_checkpointing=False).fit(module, data, data)
+    assert record_of(module).overlap(rows["pid"]).trained is None
+
+
+def test_a_stream_of_datasets_is_scored():
+    table = datasets.Dataset.from_dict({"x": INPUTS.tolist(), "label": LABELS.tolist()})
+    assert validated(Plain(), DataLoader(table.to_iterable_dataset().with_format("torch"), 40)).results == expected(Plain())

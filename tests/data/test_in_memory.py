@@ -93,6 +93,7 @@ RAW = {
     "its loader": lambda: DataLoader(ImageFolder("photos"), 5, shuffle=True, drop_last=True),
     "own images": lambda: Own(lambda path, name: (Image.open(path), name)),
     "own paths": lambda: Own(lambda path, name: {"image": Path(path), "identity": name}),
+    "a stream of datasets": lambda: datasets.IterableDatasetDict(test=table().to_iterable_dataset()),
     "list": lambda: list(Own(lambda path, name: (path, name))),
     "what load_data gave": lambda: load_data("photos"),
 }
@@ -104,6 +105,7 @@ PREPROCESSED = {
     ),
     "shuffled loader": lambda: DataLoader(WithPaths("photos", thumbnail), 5, shuffle=True, drop_last=True),
     "collate_fn": lambda: DataLoader(ImageFolder("photos"), 5, collate_fn=stacked),
+    "pixel_values": lambda: table().map(lambda row: {"pixel_values": thumbnail(row["photo"])}, remove_columns="photo"),
     "stream": lambda: DataLoader(Stream(), 5),
 }
 
@@ -137,8 +139,9 @@ def test_a_subset_or_a_sampler_keeps_its_own_samples_once(encoder, kind):
 
 
 def test_another_transform_is_never_dropped(encoder):
-    with pytest.raises(ValueError, match=r"other tensors than the encoder's.*transform=dataset.transform"):
-        load_embeddings(ImageFolder("photos", lambda image: 1 - thumbnail(image)), encoder=encoder)
+    for kind in (ImageFolder, WithPaths):
+        with pytest.raises(ValueError, match=r"other tensors than the encoder's.*transform=dataset.transform"):
+            load_embeddings(kind("photos", lambda image: 1 - thumbnail(image)), encoder=encoder)
     with pytest.raises(ValueError, match="own preprocessing gives"):
         load_embeddings(TensorDataset(torch.ones(4, 3, 9, 9), torch.arange(4)), encoder=encoder)
     cropped = ImageFolder("photos", lambda image: image.crop((0, 0, 20, 20)))
@@ -189,3 +192,16 @@ def test_whatever_else_is_given_as_data_is_told_what_is_taken(given):
     for call in (load_data, lambda data: load_embeddings(data, encoder=load_encoder("trigrams"))):
         with pytest.raises(ValueError, match="DatasetDict, an ImageFolder, or a torch data set or loader"):
             call(given)
+
+
+def test_a_sampler_that_picks_at_random_is_refused(encoder):
+    from pytorch_metric_learning.samplers import MPerClassSampler
+
+    folder = ImageFolder("photos", thumbnail)
+    with pytest.raises(ValueError, match=r"Give `loader\.dataset`"):
+        load_embeddings(DataLoader(folder, sampler=MPerClassSampler(folder.targets, 1, length_before_new_iter=4)), encoder=encoder)
+
+
+def test_a_side_that_means_something_else_is_not_read(encoder):
+    with pytest.warns(match="The column side .* is not read"):
+        assert "side" not in load_data(table().add_column("side", ["left", "right"] * 6)).features

@@ -10,6 +10,7 @@ import torch
 import transformers as tf
 from sentence_transformers import SentenceTransformer
 from torch import nn
+from torchvision.transforms import Compose, RandomHorizontalFlip
 from torchvision.transforms.functional import to_tensor
 
 from cove_lightning import IdentityDataModule, Matching, Verifier, evaluate, hub_model, load_embeddings, load_encoder
@@ -79,6 +80,8 @@ def test_options_apply_and_wrappers_are_seen_through():
     options = {"image_size": (64, 32), "pooling": "max"}
     found = load_encoder(torch.compile(model, backend="eager"), **options).embed(IMAGES)
     assert torch.equal(found, load_encoder("model", **options).embed(IMAGES))
+    model.fc = nn.Identity()
+    assert torch.equal(load_encoder(model, **options).embed(IMAGES), found)
     with pytest.raises(ValueError, match="this ResNet embeds image, not text"):
         load_encoder(model, modality="text")
 
@@ -140,6 +143,9 @@ def test_embed_takes_a_preprocessed_batch(kind):
     given = [encoder.preprocess(samples)]
     if kind in ("text", "image"):
         given.append(options["processor"](samples, return_tensors="pt", **{"padding": True} if kind == "text" else {}))
+    if kind == "text":
+        with pytest.raises(ValueError, match="No prompt can be put before tokens"):
+            load_encoder("model", probe_prompt="where ").embed(given[0], side="probe")
     for batch in given:
         torch.testing.assert_close(encoder.embed(batch, batch_size=2), encoder.embed(samples), atol=1e-5, rtol=1e-4)
 
@@ -176,6 +182,8 @@ def test_options_that_do_not_belong_are_refused():
         ("model", {"transform": thumbnail}, "has its own preprocessing"),
         ("model", {"processor": object()}, "`processor` is for a transformers model in memory"),
         ("model", {"prefix": "net."}, "within a `checkpoint`"),
+        (timm.create_model("test_resnet"), {"transform": to_tensor}, "1,000 class scores"),
+        (net(), {"transform": Compose([RandomHorizontalFlip(), thumbnail])}, "`transform` is random"),
         (net(), {"transform": thumbnail, "image_size": 4}, "Leave `image_size` out"),
     ]:
         with pytest.raises(ValueError, match=message):
