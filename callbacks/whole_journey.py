@@ -1,24 +1,40 @@
 """From a training run to a published model, each step on identities of its own: python callbacks/whole_journey.py"""
 
+import os
+import subprocess
 import sys
+from tempfile import TemporaryDirectory
 
 from fine_tune import BASE, KEY, SIZE, ProxyLearner, arguments, samples
+from huggingface_hub import get_token
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from cove_lightning import (
-    Comparison,
     COVECallback,
     IdentityDataModule,
     Report,
     Verifier,
     compare,
+    load_embeddings,
     load_encoder,
+    publish,
     split_by_identity,
 )
 
-SHARES = {"train": 0.5, "validation": 0.15, "gate": 0.2, "calibration": 0.15}
+SHARES = {"train": 0.5, "validation": 0.15, "gate": 0.2, "calibration": 0.13, "new": 0.02}
 FAR = 1e-2
+
+
+def verify_as_a_stranger(repository, images):
+    """Decide one pair in a new process whose cache is empty, so that it has only what the repository holds."""
+    with TemporaryDirectory() as folder:
+        paths = [f"{folder}/{number}.png" for number in range(2)]
+        for image, path in zip(images, paths, strict=True):
+            image.save(path)
+        empty = {"HF_HOME": folder, "HF_HUB_CACHE": f"{folder}/hub", "HF_TOKEN": get_token()}
+        command = [sys.executable, "-m", "cove_lightning", "verify", "--verifier", repository, "--json", *paths]
+        print(subprocess.run(command, env=os.environ | empty, stdout=subprocess.PIPE, text=True).stdout)
 
 
 if __name__ == "__main__":
@@ -50,17 +66,14 @@ if __name__ == "__main__":
         sys.exit(1)
 
     # The checkpoint records who trained it, so calibrating on parts["train"] would be refused.
-    tuned, fresh = encoders["tuned"], parts["calibration"]
-    verifier = Verifier.from_samples(tuned.embed(fresh["image"]), fresh["identity"], far=FAR, encoder=tuned)
+    tuned = encoders["tuned"]
+    verifier = Verifier.from_samples(load_embeddings(parts["calibration"], encoder=tuned), far=FAR)
     print(verifier.overlap)
     verifier.save_pretrained("cove-output/verifier")
     tuned.save_pretrained("cove-output/encoder")
 
-    # Publish both reports, and rank the two models from their repositories, as anyone else could.
+    # Publish all three in one commit, and verify two samples of a new identity as anyone else could.
     if options.owner:
-        repositories = {name: f"{options.owner}/{name}" for name in encoders}
-        for name, report in comparison.reports.items():
-            print(report.push_to_hub(repositories[name], name="characters").url)
-        ranking = Comparison.of_reports(list(repositories.values()), name="characters")
-        print("From the Hub:", ", then ".join(ranking.ranking(FAR)))
-        ranking.push_to_hub(f"{options.owner}/leaderboard", name="characters")
+        repository, report = f"{options.owner}/tuned", comparison.reports["tuned"]
+        print(publish(repository, encoder=tuned, report=report, verifier=verifier, name="characters").url)
+        verify_as_a_stranger(repository, parts["new"].sort("identity")["image"][:2])

@@ -1,7 +1,9 @@
+import csv
 import json
 import os
 import re
 import runpy
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import torch
 from huggingface_hub import ModelCard, hf_hub_download
 from support import ROOT, run_python, shared_file
 
-from cove_lightning import Report, Verifier, load_data, load_encoder
+from cove_lightning import Report, Verifier, load_data, load_encoder, split_by_identity
 
 pytestmark = pytest.mark.download
 BASE = "timm/resnet18.a1_in1k"
@@ -64,7 +66,8 @@ def base_model():
 
 
 @pytest.mark.long
-def test_the_whole_journey(recipe, base_model, hub):
+def test_the_whole_journey(recipe, base_model, hub, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
     hub.add(BASE, base_model)
     with zipfile.ZipFile(shared_file("omniglot.zip")) as archive:
         archive.extractall(
@@ -72,11 +75,15 @@ def test_the_whole_journey(recipe, base_model, hub):
         )
     data = "--data", "omniglot", "--identity-depth", 2, "--identities", 200
     printed = recipe("callbacks/whole_journey.py", *data, "--epochs", 2, "--owner", "me")
-    for said in ("Picked epoch=", "The gate is passed", "none of these", "From the Hub: me/tuned, then me/base"):
+    for said in ("Picked epoch=", "The gate is passed", "none of these"):
         assert said in printed
-    assert b"| me/tuned |" in hub.repositories["me/leaderboard"].files["README.md"]
+    assert ModelCard(hub.repositories["me/tuned"].files["README.md"].decode()).data.base_model == BASE
     saved = load_encoder("cove-output/encoder")
-    Verifier.from_pretrained("cove-output/verifier").check_encoder(saved)
+    chosen = load_data("omniglot", identity_depth=2, max_identities=200, max_per_identity=8)
+    new = split_by_identity(chosen, runpy.run_path(str(ROOT / "callbacks/whole_journey.py"))["SHARES"])["new"]
+    probe, reference = new.sort("identity")["image"][:2]
+    here = Verifier.from_pretrained("cove-output/verifier").explain([probe], [reference], encoder=saved).p_value
+    assert float(re.search(r'"p_value": ([^,]+)', printed)[1]) == pytest.approx(float(here))
     everyone = sorted(set(load_data("omniglot", identity_depth=2)["identity"]))
     with pytest.raises(ValueError, match="100 trained the encoder"):
         Verifier.from_samples(torch.eye(len(everyone)), everyone, encoder=saved)
@@ -124,3 +131,24 @@ def test_a_module_that_knows_nothing_of_us(recipe, cove):
     model = "--encoder reid_model:Net --transform reid_model:transform --prefix net. --checkpoint"
     cove("evaluate", "--data", "data/val", "--far", 0.01, "--num-workers", 0, *model.split(), checkpoint)
     assert Report.load("cove-output").result(0.01).tar == pytest.approx(float(tar), abs=1e-3)
+
+
+@pytest.mark.long
+def test_a_service_without_torch_agrees_with_the_verifier():
+    def names(file):
+        with (shared_file("abt-buy") / file).open(encoding="cp1252") as stream:
+            return {row["id"]: row["name"] for row in csv.DictReader(stream)}
+
+    abt, buy, encoder = names("Abt.csv"), names("Buy.csv"), load_encoder("Xenova/all-MiniLM-L6-v2")
+    matches = list(csv.reader((shared_file("abt-buy") / "abt_buy_perfectMapping.csv").read_text().splitlines()))[1:]
+    pairs = [(buy[probe], abt[reference]) for reference, probe in dict(matches).items()]
+    probes, references = zip(*pairs, strict=True)
+    verifier = Verifier(encoder.embed(probes[:150]), encoder.embed(references[150:300]), far=1e-3, encoder=encoder)
+    asked = [*pairs[300:500], *zip(probes[500:600], references[501:601], strict=True), ("", ""), ("🙂", "🙃")]
+    model = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")).parent
+    blocked = "import runpy, sys; sys.modules['torch'] = None; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    command = "-c", blocked, ROOT / "serving/without_torch.py", verifier.export_onnx("decision.onnx"), model
+    served = list(map(json.loads, run_python(*command, input="\n".join(map(json.dumps, asked))).stdout.split()))
+    with warnings.catch_warnings(action="ignore"):
+        assert served == verifier.verify(*zip(*asked, strict=True), encoder=encoder).tolist()
+    assert 50 < sum(served) < 250

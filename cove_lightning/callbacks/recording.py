@@ -1,6 +1,6 @@
 """Records the identities that a `fit` trains and validates on. Labels stay in memory, and only hashes are saved."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -65,7 +65,11 @@ class Recorder:
                 self._names[id(loader)] = batches.class_names(getattr(loader, "dataset", None), key)
             labels, names = batches.value_at(part, key), self._names[id(loader)]
             is_likely = self._label_sources == {True} and returned is None and _could_be_labels(labels, part)
-            if labels is not None and key not in batches.IDENTITY_KEYS and (names or is_likely or key == self._identities):
+            if (
+                labels is not None
+                and key not in batches.IDENTITY_KEYS
+                and (names or is_likely or key == self._identities)
+            ):
                 self._has_taken_labels = True
                 self._has_bare_labels |= not names
             elif labels is None or key not in batches.IDENTITY_KEYS:

@@ -81,7 +81,9 @@ def name_of(dataset: Any) -> str | None:
 def as_table(dataset: Any) -> Any:
     """Return a `datasets.Dataset`, or the part of one that torch's `Subset`s keep. Anything else gives None."""
     whole, positions = without_subsets(dataset)
-    if not any((kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset") for kind in type(whole).__mro__):
+    if not any(
+        (kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset") for kind in type(whole).__mro__
+    ):
         return None
     return whole if positions is None else whole.select(positions)
 
@@ -117,7 +119,7 @@ def class_names(dataset: Any, key: Key | None) -> dict[str, str] | None:
 
 
 def has_own_classes(dataset: Any) -> bool:
-    """Whether a torchvision data set's `classes` still name its labels. People filter samples and number them afresh."""
+    """Whether a torchvision data set's `classes` still name its labels. People filter and renumber its samples."""
     names = getattr(dataset, "classes", None)
     if not isinstance(names, list | tuple) or getattr(dataset, "target_transform", None):
         return False

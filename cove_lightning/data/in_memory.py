@@ -3,8 +3,8 @@
 import io
 import os
 import random
-from contextlib import contextmanager
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -68,9 +68,13 @@ def read_object(data: Any, choices: Choices, encoder: Any, machine: Machine, ski
         is_encoders_own = _has_transform_of(encoder, dataset)
         source = None
         if _is_preprocessed_table(dataset, choices):
-            dataset = batches.as_table(dataset) if _has_transform(dataset) else batches.as_table(dataset).with_format("torch")
+            dataset = (
+                batches.as_table(dataset) if _has_transform(dataset) else batches.as_table(dataset).with_format("torch")
+            )
         elif loader.collate_fn is default_collate:
-            source = _from_storage(dataset if positions is None else Subset(dataset, positions), choices, is_encoders_own)
+            source = _from_storage(
+                dataset if positions is None else Subset(dataset, positions), choices, is_encoders_own
+            )
         if source is None:
             read = _batches_of(dataset, positions, loader, choices, machine)
             source = _from_batches(read, dataset, positions, choices, encoder, machine, skip)
@@ -101,7 +105,8 @@ def _dataset_of(data: Any) -> tuple[Any, list[int] | None]:
         return data, None
     if isinstance(data.dataset, IterableDataset) or data.batch_sampler is None:
         return data.dataset, None
-    if isinstance(data.sampler, RandomSampler) and not data.sampler.replacement and len(data.sampler) == len(data.dataset):  # type: ignore[arg-type]
+    size = len(data.dataset)  # type: ignore[arg-type]
+    if isinstance(data.sampler, RandomSampler) and not data.sampler.replacement and len(data.sampler) == size:
         return data.dataset, None
     # A plain batch sampler would drop its last batch, which under shuffling holds other samples each time.
     is_plain = type(data.batch_sampler) is BatchSampler
@@ -112,7 +117,7 @@ def _dataset_of(data: Any) -> tuple[Any, list[int] | None]:
             "The loader's sampler picks other samples on each pass, as one for training does. Give `loader.dataset`, "
             "or a loader without that sampler."
         )
-    return data.dataset, None if len(positions) == len(data.dataset) else positions  # type: ignore[arg-type]
+    return data.dataset, None if len(positions) == size else positions
 
 
 def _has_transform(table: Any) -> bool:

@@ -104,7 +104,9 @@ def _of_table(table: Any, column: str) -> StoredLabels | None:
     ids = found.get("sample_id") or schema.ids_from_content(map("#".join, zip(*owners, strict=True)), hashes)
     if "text" in samples.features:  # two records may well have one text
         return StoredLabels(names, labels, ids)
-    return StoredLabels(names, labels, counted_ids(identities, ids, schema.contents_under_transform(table, hashes, inputs)))
+    return StoredLabels(
+        names, labels, counted_ids(identities, ids, schema.contents_under_transform(table, hashes, inputs))
+    )
 
 
 def label_columns_of(table: Any) -> dict[str, str]:

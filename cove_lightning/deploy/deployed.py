@@ -194,7 +194,7 @@ class Deployed:
         self._note_version(repo_id, version_in(written), is_repository=True)
 
     def _example(self, repo_id: str, encoder: Mapping[str, Any] | None) -> str:
-        """Return code for the card: on raw inputs if `load_encoder` will find this `encoder`, and else on embeddings."""
+        """Return code for the card: on raw inputs if there is an `encoder` to be found, and else on embeddings."""
         raise NotImplementedError
 
     def _onnx_metadata(self, promise: Mapping[str, Any], about: Sequence[Block]) -> dict[str, Any]:

@@ -89,8 +89,7 @@ def export_gallery(
     if whitening := units.score.whitening:  # back to what a probe of that sample would be
         anchors = torch.linalg.solve(whitening.matrix.cpu(), anchors.T).T
         anchors = anchors * (exact.LONGEST / anchors.norm(dim=1, keepdim=True)) + whitening.mean.cpu()
-    anchors = torch.nn.functional.normalize(anchors).numpy()
-    probes = _edge_examples(anchors, lambda probes: decide(probes)["matched"])
+    probes = _edge_examples(torch.nn.functional.normalize(anchors).numpy(), lambda probes: decide(probes)["matched"])
     return _save(_gallery_model(units, numbers, threshold), path, metadata, {"probes": probes}, decide(probes))
 
 
@@ -136,7 +135,10 @@ def _verifier_model(calibration: CalibrationSet, rule: Cove, template_size: int 
             "And", accepted, graph("LessOrEqual", count("Greater", scorer.constant(floor)), np.float32(cap))
         )
     outputs = {"accepted": (accepted, ops.BOOL), "score": (scorer.to_user_scale(raw, width), ops.DOUBLE)}
-    inputs = {"probes": ["pairs", width], "references": ["pairs", *[template_size] * bool(template_size), width]}
+    inputs: dict[str, Any] = {
+        "probes": ["pairs", width],
+        "references": ["pairs", *[template_size] * bool(template_size), width],
+    }
     return graph.model(
         inputs, {name: (graph("Squeeze", each, [0]), kind) for name, (each, kind) in outputs.items()}, "pairs"
     )

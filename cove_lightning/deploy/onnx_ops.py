@@ -19,7 +19,7 @@ _SPLIT = 2.0**25
 
 
 class Builder:
-    """Collects nodes. `graph("Add", a, b)` adds one and returns its output's name. An array or a number is a constant."""
+    """Collects nodes. `graph("Add", a, b)` adds one and names its output. Any input but a name is a constant."""
 
     def __init__(self) -> None:
         self._nodes: list[Any] = []

@@ -146,7 +146,10 @@ def _require_same(module: Backbone, loaded: Backbone, inputs: Sequence[Any]) -> 
                 try:
                     found = other(other.steps.collate([other.steps.transform(item)] * count))
                 except Exception as error:  # ONNX Runtime has error classes of its own
-                    raise ValueError(f"the file fails on an input that the module takes: {error!s:.300}") from error
+                    raise ValueError(
+                        f"the file fails on an input that the module takes ({error!s:.200}). If inputs differ in size, "
+                        "bring them to one in the transform"
+                    ) from error
             moved = float((found - expected).norm(dim=1).max() / expected.norm())
             if not moved <= TOLERANCE[module.recipe.modality]:
                 raise ValueError(

@@ -17,11 +17,11 @@ from torch import nn
 
 from cove_lightning.core.feedback import counted
 from cove_lightning.encoders import preprocessed
-from cove_lightning.encoders.live import library_of
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.checkpoints import Checkpoint
 from cove_lightning.encoders.encoder import Encoder
 from cove_lightning.encoders.families.dispatch import differing_weights
+from cove_lightning.encoders.live import library_of
 
 _NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 _IMAGENET_CLASSES = (1_000, 11_821, 21_841, 21_843)

@@ -10,8 +10,8 @@ from torch import Tensor
 from cove_lightning.core.devices import CPU
 from cove_lightning.encoders.backbone import Backbone
 from cove_lightning.encoders.fingerprint import fixed_inputs
-from cove_lightning.encoders.preprocessor import digest_of
 from cove_lightning.encoders.modes import PrivateRandomness, new_tensors_on
+from cove_lightning.encoders.preprocessor import digest_of
 
 # Tokenizers differ in whether they give it, and a single text has only zeros there.
 _OPTIONAL = {"token_type_ids"}

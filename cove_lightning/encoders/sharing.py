@@ -25,7 +25,7 @@ _LIBRARY_NAMES = {"torch": "onnx", "onnxruntime": "onnx"}
 _WITHOUT_US = {
     "timm": 'import timm\n\nmodel = timm.create_model("hf-hub:{0}", pretrained=True)',
     "transformers": 'from transformers import {1}\n\nmodel = {1}.from_pretrained("{0}")',
-    "sentence-transformers": 'from sentence_transformers import SentenceTransformer\n\nmodel = SentenceTransformer("{0}")',
+    "sentence-transformers": 'from sentence_transformers import {1}\n\nmodel = {1}("{0}")',
 }
 
 
@@ -45,7 +45,10 @@ def encoder_part(encoder: Encoder, folder: Path, base_model: str | None, samples
     def add(draft: Draft) -> None:
         earlier = stored_model.saved_options(draft)
         draft.replace([*_MODEL_FILES, *map(str, earlier.get("files", ()))], sent)
-        metadata = {"library_name": _LIBRARY_NAMES.get(library, library), "tags": [_TAGS[encoder.modality]]}
+        metadata: dict[str, Any] = {
+            "library_name": _LIBRARY_NAMES.get(library, library),
+            "tags": [_TAGS[encoder.modality]],
+        }
         base = options.get("base_model")
         if base != draft.repo_id and (base or earlier.get("base_model")):
             metadata["base_model"] = base
@@ -91,7 +94,7 @@ def _usage(encoder: Encoder, repo_id: str) -> str:
         ]
     elif recipe.library in _LIBRARY_NAMES:
         parts.append(
-            f"The model is `model.onnx`, and its preprocessing is in `{OUR_FOLDER}{stored_model.OPTIONS_FILE}`. Loading "
-            "it needs the `onnx` extra of cove-lightning, and runs no code from this repository."
+            f"The model is `model.onnx`, and its preprocessing is in `{OUR_FOLDER}{stored_model.OPTIONS_FILE}`. "
+            "Loading it needs the `onnx` extra of cove-lightning, and runs no code from this repository."
         )
     return "\n\n".join(parts)

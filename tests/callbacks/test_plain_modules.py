@@ -260,7 +260,9 @@ def by_pid(items):
     return {"x": torch.stack([image for image, _ in items]), "pid": [label for _, label in items]}
 
 
-@pytest.mark.parametrize(("kind", "collate", "key"), [(ImageFolder, None, None), (WithPaths, None, None), (ImageFolder, by_pid, "pid")])
+@pytest.mark.parametrize(
+    ("kind", "collate", "key"), [(ImageFolder, None, None), (WithPaths, None, None), (ImageFolder, by_pid, "pid")]
+)
 def test_a_query_and_a_gallery_folder_are_matched_by_their_names(kind, collate, key):
     names = [f"bird {number:02}" for number in range(40)]
     gallery = folder("gallery", names)
@@ -330,4 +332,6 @@ def test_class_names_that_may_not_be_the_identities_never_rule_an_overlap_out():
 
 def test_a_stream_of_datasets_is_scored():
     table = datasets.Dataset.from_dict({"x": INPUTS.tolist(), "label": LABELS.tolist()})
-    assert validated(Plain(), DataLoader(table.to_iterable_dataset().with_format("torch"), 40)).results == expected(Plain())
+    assert validated(Plain(), DataLoader(table.to_iterable_dataset().with_format("torch"), 40)).results == expected(
+        Plain()
+    )

@@ -199,7 +199,9 @@ def test_a_sampler_that_picks_at_random_is_refused(encoder):
 
     folder = ImageFolder("photos", thumbnail)
     with pytest.raises(ValueError, match=r"Give `loader\.dataset`"):
-        load_embeddings(DataLoader(folder, sampler=MPerClassSampler(folder.targets, 1, length_before_new_iter=4)), encoder=encoder)
+        load_embeddings(
+            DataLoader(folder, sampler=MPerClassSampler(folder.targets, 1, length_before_new_iter=4)), encoder=encoder
+        )
 
 
 def test_a_side_that_means_something_else_is_not_read(encoder):

@@ -286,8 +286,6 @@ def test_a_users_own_module():
     assert model.training
     with pytest.raises(ValueError, match=r"found \(1, 3, 2, 2\). Pool"):
         Encoder(model[0], transform=to_tensor).embed(images())
-    with pytest.raises(ValueError, match="cannot be rebuilt"):
-        encoder.save_pretrained("saved")
 
 
 @pytest.mark.parametrize("library", ["timm", "sentence-transformers"])

@@ -7,7 +7,7 @@ from hypothesis import event, example, given
 from hypothesis import strategies as st
 from strategies import damaged, texts, words
 
-from cove_lightning.hub.card import with_result, with_section
+from cove_lightning.hub.card import with_metadata, with_result, with_section
 
 START, END = (f"<!-- cove-lightning:report:{edge} -->" for edge in ("start", "end"))
 OURS = "cove-lightning (faces)"
@@ -79,7 +79,7 @@ def results_of(data, source):
 
 
 def edit(card, result):
-    return with_result(with_section(card, "report", "New text"), "model", "faces", result, "report.md")
+    return with_result(with_section(card, "report", "New text"), "model", "faces", result, lambda name: "report.md")
 
 
 @given(damaged(odd_cards()), st.none() | results)
@@ -107,7 +107,9 @@ def test_a_result_reads_back_and_the_rest_of_the_card_stays(drawn, result):
     card, before = drawn
     edited = edit(card, result)
     after = metadata_of(edited)
-    assert results_of(after, OURS) == [result | {"source": {"name": OURS, "url": "report.md"}}]
+    metrics = [each | {"args": {"cove_report": "faces"}} for each in result.get("metrics", ())]
+    assert results_of(after, OURS) == [result | {"metrics": metrics, "source": {"name": OURS, "url": "report.md"}}]
+    assert after["model-index"][0]["results"][-1]["source"]["name"] == OURS
     assert results_of(after, "theirs") == results_of(before, "theirs")
     assert after | {"model-index": None} == before | {"model-index": None}
     assert edit(edited, result) == edited
@@ -123,3 +125,15 @@ def test_a_section_reads_back_and_replaces_the_earlier_one(drawn, earlier, text)
     assert section.replace("\r", "") == f"\n({text})\n".replace("\r", "")
     parts = re.split(f"^{START}|^{END}", card, flags=re.MULTILINE)
     assert (above, below) == (parts[0], parts[2]) if parts[1:] else above.startswith(card)
+
+
+@given(valid_cards(), words("mit", "a: b"))
+def test_metadata_and_a_section_at_the_top_keep_the_rest_of_the_card(drawn, value):
+    card, before = drawn
+    edited = with_section(
+        with_metadata(card, {"license": value, "tags": ["b"], "absent": None}), "use", "Code", at_top=True
+    )
+    assert metadata_of(edited) == before | {"license": value, "tags": [*before.get("tags", ()), "b"]}
+    body = edited.partition("use:end -->")[2]
+    assert all((line in body) == (line in card) for line in ("Above", "Below", "After"))
+    assert "# Title" not in body

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -95,11 +96,11 @@ def test_their_card_stays_and_a_second_push_replaces_the_first(hub, newline):
     make_report().push_to_hub("me/model")
     second.push_to_hub("me/model")
     text = repository.files["README.md"].decode()
-    ours = text[text.index("  - name: model") : text.index(f"{newline}# about")]
+    (ours,) = re.findall(r"(?s) *- task:\s+type: verification.*?report\.md\r?\n", text)
     assert text.replace(ours, "").startswith(theirs)
     assert text.count(":start -->") == 1
-    *_, entry = entries = front_matter(text)["model-index"]
-    assert (len(entries), entry["results"][0]["metrics"][0]["value"]) == (3, round(second.result(0.05).tar, 6))
+    entry, _ = entries = front_matter(text)["model-index"]
+    assert (len(entries), entry["results"][-1]["metrics"][0]["value"]) == (2, round(second.result(0.05).tar, 6))
     assert (repository.files["model.bin"], repository.private) == (b"weights", False)
 
 
@@ -108,7 +109,7 @@ def test_reports_of_other_names_stand_side_by_side(hub):
     for name, report in reports.items():
         report.push_to_hub("me/model", name=name)
     assert all(Report.load("me/model", name=name).results == report.results for name, report in reports.items())
-    assert len(front_matter(hub.repositories["me/model"].files["README.md"].decode())["model-index"]) == 2
+    assert len(front_matter(hub.repositories["me/model"].files["README.md"].decode())["model-index"][0]["results"]) == 2
 
 
 @pytest.mark.parametrize(
@@ -127,8 +128,8 @@ def test_every_shape_of_front_matter(front):
     def results(text):
         return [each for entry in front_matter(text).get("model-index") or [] for each in entry.get("results", [])]
 
-    once = card.with_result(f"---\n{front}---\nBody\n", "m", "n", {"value": 1}, "url")
-    twice = card.with_result(once, "m", "n", {"value": 2}, "url")
+    once = card.with_result(f"---\n{front}---\nBody\n", "m", "n", {"value": 1}, str)
+    twice = card.with_result(once, "m", "n", {"value": 2}, str)
     assert results(twice)[-1]["value"] == 2
     assert len(results(twice)) == len(results(once)) == 1 + front.count("other")
     assert front_matter(twice).get("license") == ("mit" if "mit" in front else None)

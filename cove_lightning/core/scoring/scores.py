@@ -138,7 +138,7 @@ class SNorm(CohortScore):
         counts = torch.full_like(centre, count, dtype=torch.float64)
         offset = steps.sum(dim=1).double() / counts
         variance = steps.mul_(steps).sum(dim=1).double() / counts - offset * offset
-        return torch.stack([centre + offset, variance.clamp(min=1).sqrt()], dim=1)
+        return torch.stack([centre + offset, exact.square_root(variance.clamp(min=1))], dim=1)
 
     def adjust(self, dots: Tensor, left: Tensor, right: Tensor) -> Tensor:
         dots = dots.double()
