@@ -1,6 +1,5 @@
 """`publish`: an encoder, its report and its verifier in one commit."""
 
-import os
 import shutil
 import tempfile
 import weakref
@@ -12,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 from cove_lightning.core import encoder_match
 from cove_lightning.deploy.gallery.gallery import Gallery
 from cove_lightning.deploy.verifier.verifier import Verifier
-from cove_lightning.hub import client, remote
+from cove_lightning.hub import client, remote, stored_model
 from cove_lightning.hub.drafts import Part
-from cove_lightning.report import in_checkpoints, sharing
-from cove_lightning.report.report import Report, parse_report
+from cove_lightning.overlap.weights import layer_hashes
+from cove_lightning.report import sharing
+from cove_lightning.report.report import Report
 
 if TYPE_CHECKING:
     from cove_lightning.encoders.encoder import Encoder
@@ -71,6 +71,10 @@ def publish(
     deployed = [each for each in (gallery, verifier) if each is not None]
     if encoder is None and (base_model or len(samples)):
         raise ValueError("`base_model` and `samples` belong to an `encoder`. Give that too, or leave them out.")
+    if nouns == ["encoder"] and encoder is not None and encoder.backbone.is_cheap:
+        raise ValueError(
+            "This encoder has no weights, and loads by its name anywhere. Give a `verifier` or a `report`."
+        )
     _require_one_encoder(encoder, report, deployed)
 
     folder = Path(tempfile.mkdtemp())
@@ -119,37 +123,14 @@ def _require_one_encoder(encoder: Any, report: Report | None, deployed: Sequence
     if not known:
         return
     found = encoder_match.differences(known[0], known[-1])
-    if report is not None and (report.encoder or {}).get("weights"):
-        found += encoder_match.differences(known[0], report.encoder or {})
-    elif report is not None and _is_of_other_checkpoint(report, known[0]):
-        found.append(f"the weights of {report.checkpoint}")
+    if report is not None:
+        held = stored_model.identity_of(known[0], [] if encoder is None else layer_hashes(encoder))
+        of_report = stored_model.differences(held, report.encoder, report.layer_hashes)
+        if of_report is None and report.checkpoint and stored_model.is_named_whole(known[0]):
+            of_report = [f"the weights of {report.checkpoint}"]
+        found += of_report or []
     if found:
         raise ValueError(
             f"The parts are of different encoders: one has {'; '.join(found)}. Make them all with the encoder that "
             "you publish, as in `evaluate(**load_embeddings(data, encoder=encoder))`."
         )
-
-
-def _is_of_other_checkpoint(report: Report, encoder: Any) -> bool:
-    """Whether a report from training, which has no hash of its weights, is of other weights than an encoder's."""
-    from cove_lightning.hub.stored_model import is_named_whole
-    from cove_lightning.storage.checkpoint_files import read_checkpoint
-
-    path = (encoder.get("checkpoint") or {}).get("name")
-    if report.checkpoint is None or not path or not os.path.isfile(path):  # noqa: PTH113
-        return report.checkpoint is not None and is_named_whole(encoder)
-    checkpoint = read_checkpoint(Path(path))
-    kept = [(each, parse_report(each.content, path)) for each in in_checkpoints.reports_in(checkpoint)]
-    own = [parsed for each, parsed in kept if in_checkpoints.is_of_its_weights(checkpoint, each, parsed.checkpoint)]
-    if any(_tars(each) == _tars(report) for each in own):
-        return False
-    # Two runs may name their files alike. This file would hold the report of its own validation on the same labels.
-    if report.picked_checkpoint and any(
-        each.fingerprint == report.fingerprint and _tars(each) != _tars(report) for each in own
-    ):
-        return True
-    return report.checkpoint not in (Path(path).name, in_checkpoints.weights_at(checkpoint.get("global_step", 0)))
-
-
-def _tars(report: Report) -> dict[str, float]:
-    return {key: round(value, 3) for key, value in report.scalars().items()}

@@ -168,6 +168,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         self._has_scored = False
         # Hashes of a few tensors, now and for each report. They show whether a checkpoint holds a report's weights.
         self._weights: dict[str, str] = {}
+        self._layers: list[str] = []
         self._weights_of_reports: dict[str, dict[str, str]] = {}
         self.reports: dict[str, Report] = {}
 
@@ -283,6 +284,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             return
         if not self._received:  # by now, a callback that averages weights has swapped them in
             self._weights = {} if _is_sharded(trainer) else weights.hashes_by_name(pl_module)
+            self._layers = [] if _is_sharded(trainer) else weights.layer_hashes(pl_module)
         rows = self._reader.read(trainer, pl_module, outputs, batch)
         key = self._reader.batch_key(rows, batch) if rows else None
         self._received[dataloader_idx].add(rows, key)
@@ -415,6 +417,7 @@ class COVECallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             outputs.save_embeddings({name: main, f"{name}.calibration": calibration}, trainer, module)
 
         origin = outputs.describe_origin(trainer, module, every_loader[scored.loaders[0]])
+        origin = replace(origin, layer_hashes=self._layers)
         if self._check_overlap and (record := weights.record_of(module)):
             # They must be spelled as training recorded its own, even where they are scored by their numbers.
             identities: set[str] = set()

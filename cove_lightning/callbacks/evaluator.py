@@ -1,6 +1,7 @@
 """`COVEEvaluator`: the guaranteed TAR as an evaluator of sentence-transformers."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from cove_lightning.evaluation.protocol import RowsByRole, cohort_rows
 from cove_lightning.evaluation.reporting import Effort
 from cove_lightning.evaluation.settings import Settings
 from cove_lightning.metrics import scoring
+from cove_lightning.overlap.weights import layer_hashes
 from cove_lightning.report.figures import far_key
 from cove_lightning.report.report import Report
 
@@ -89,7 +91,7 @@ class COVEEvaluator(BaseEvaluator):
         self.report: Report | None = None
         # The labels alone decide what is in reach, so a run that could pick no best model is refused before it starts.
         width = STAND_IN_WIDTH if self._cohort is None else self._cohort.vectors.shape[1]
-        rehearsal = self._score(self._source.with_stand_ins(width).embeddings, Effort.TAR, in_fit=False)
+        rehearsal = self._score(self._source.with_stand_ins(width).embeddings, Effort.TAR, Origin())
         if rehearsal.unreachable:
             raise ValueError(next(iter(rehearsal.unreachable.values())))
 
@@ -100,7 +102,8 @@ class COVEEvaluator(BaseEvaluator):
         if not hasattr(model, "encode") or not hasattr(model, "prompts"):
             raise ValueError(f"COVEEvaluator takes a SentenceTransformer, found {type(model).__name__}.")
         in_fit = steps >= 0
-        outcome = self._score(self._embed(model), Effort.EPOCH if in_fit else Effort.FULL, in_fit=in_fit)
+        origin = Origin(layer_hashes=layer_hashes(model), in_fit=in_fit)
+        outcome = self._score(self._embed(model), Effort.EPOCH if in_fit else Effort.FULL, origin)
         warn_all([each for each in outcome.warnings if str(each) not in self._warned], "COVEEvaluator: ")
         self._warned.update(map(str, outcome.warnings))
         self.report = outcome.report
@@ -153,8 +156,8 @@ class COVEEvaluator(BaseEvaluator):
             order += rows
         return torch.cat(parts)[torch.tensor(order).argsort()]
 
-    def _score(self, embeddings: Any, effort: Effort, *, in_fit: bool) -> scoring.Outcome:
+    def _score(self, embeddings: Any, effort: Effort, origin: Origin) -> scoring.Outcome:
         rows = Rows.from_embeddings(embeddings, **self._source.labels)
-        origin = Origin(data=self._source.description | {"modality": "text"}, in_fit=in_fit)
+        origin = replace(origin, data=self._source.description | {"modality": "text"})
         inputs = Inputs(RowsByRole(rows, None, self._cohort), origin)
         return scoring.score_epoch(inputs, self._settings, self._rule, effort, rows.vectors.device)

@@ -7,6 +7,7 @@ from typing import Any
 from cove_lightning.cli import console
 from cove_lightning.cli.requests import Model, Pushing
 from cove_lightning.core import versions
+from cove_lightning.core.encoder_match import OPTIONS
 from cove_lightning.hub.remote import CARD, Push
 from cove_lightning.report import comparison
 from cove_lightning.report.in_checkpoints import is_checkpoint
@@ -54,7 +55,7 @@ def _push(options: Pushing, repository: str) -> Push:
         raise ValueError("Give the folder of the verifier or the gallery after its flag.")
     if options.report is None:
         console.warn_of_idle(options, ["name"], "without a report")
-    if options.model.encoder is None and options.model != Model():
+    if options.model.encoder is None and (options.model != Model() or options.base_model or options.samples):
         raise ValueError("The options of an encoder need `encoder`, which names the model to send.")
     report = None if options.report is None else _report(Path(options.report).expanduser(), options.name)
     if not (options.model.encoder or options.verifier or options.gallery) and report is not None:
@@ -95,5 +96,7 @@ def _encoder(options: Pushing, recorded: Any) -> Any:
     if recorded and recorded.get("weights") and not preparing.chosen_options(options.model):
         return preparing.recorded_encoder(recorded, options.model)
     versions.hide_loading_bars()
-    settings = asdict(options.model)
-    return load_encoder(settings.pop("encoder"), modality=options.modality, **settings)
+    settings: dict[str, Any] = asdict(options.model) | {"modality": options.modality}
+    if recorded and not recorded.get("weights") and not preparing.chosen_options(options.model):  # as in training
+        settings |= {key: recorded[key] for key in OPTIONS if key in recorded}
+    return load_encoder(settings.pop("encoder"), **settings)

@@ -152,9 +152,15 @@ class Deployed:
                 draft.require_private()
             if (check := self._check_before_push(draft.repo_id)) and (present := draft.read(*form.pushed_manifests)):
                 check(present)
-            held = stored_model.saved_options(draft).get("weights")
-            is_beside = bool(self.encoder and held and held == self.encoder.get("weights"))
+            found = stored_model.differences(stored_model.saved_options(draft), self.encoder)
+            is_beside = found == []
             encoder = _as_pushed(self.encoder, is_beside)
+            is_found = is_beside or bool(encoder and (stored_model.is_named_whole(encoder) or encoder.get("beside")))
+            if found and not is_found:
+                raise ValueError(
+                    f"The {form.noun} would not work with the model in {draft.repo_id}: its encoder has "
+                    f"{'; '.join(found)}. Publish its `encoder` with it, or push it to another repository."
+                )
             contents = form.pack(replace(manifest, encoder=encoder), tensors)
             # A repository of nothing else keeps the layout that every release reads.
             is_shared = (
@@ -164,7 +170,6 @@ class Deployed:
             earlier = [*form.pushed_manifests, form.units_pattern, OUR_FOLDER + form.units_pattern]
             draft.replace(earlier, {place + name: content for name, content in contents.items()})
 
-            is_found = is_beside or bool(encoder and (stored_model.is_named_whole(encoder) or encoder.get("beside")))
             code = card.python_block(self._example(draft.repo_id, encoder if is_found else None))
             made_by = Text(f"Its embeddings come from {stored_model.encoder_phrase(self.encoder, draft)}.")
             blocks = [made_by, *[guarantee.VOID] * bool(self.overlap), *about, guarantee.CREDIT]
@@ -183,10 +188,10 @@ class Deployed:
         encoder = files.from_json(
             written, form.manifest, form.newest, f"{form.manifest_file} in {draft.repo_id}"
         ).encoder
-        if encoder and not stored_model.is_named_whole(encoder) and stored_model.is_other_model(encoder, draft):
+        if encoder and not stored_model.is_named_whole(encoder) and stored_model.is_its_model(encoder, draft) is False:
             raise ValueError(
-                f"{draft.repo_id} holds a {form.noun} of other weights, which would stop working. Give a `{form.noun}` "
-                "of the new encoder too, or publish to another repository."
+                f"{draft.repo_id} holds a {form.noun} of other weights or options, which would stop working. Give "
+                f"a `{form.noun}` of the new encoder too, or publish to another repository."
             )
 
     def _note_push(self, repo_id: str, push: remote.Push) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
@@ -27,7 +28,7 @@ from cove_lightning.encoders.modes import PrivateRandomness, evaluating, new_ten
 from cove_lightning.encoders.preprocessor import Batch, Preprocessor, UnreadableError, naming
 from cove_lightning.hub import stored_model
 from cove_lightning.hub.stored_model import OPTIONS_FILE
-from cove_lightning.overlap.weights import hash_of, record_of
+from cove_lightning.overlap.weights import record_of, sampled_values
 from cove_lightning.storage import files, folders
 
 # What a saved encoder that has no list of its files may hold. Left beside another model, these would be read as its.
@@ -89,7 +90,7 @@ class Encoder(LightningModule):
         self._decoding = NEWEST_DECODING[self.modality]
         self._origin: dict[str, Any] = {"name": name or model.recipe.architecture, "local": False}
         self._differs_from_loading_1 = False
-        self._loaded_values: list[str] | None = None
+        self._loaded_values: list[Tensor] | None = None
         self.eval()
 
     @property
@@ -193,24 +194,18 @@ class Encoder(LightningModule):
     @property
     def origin(self) -> dict[str, Any]:
         """The part of `description` that says which model this is. It costs nothing, since it hashes no weights."""
-        return (
-            self._origin
-            | self._training_marks()
-            | {"architecture": self.backbone.recipe.architecture, "modality": self.modality}
-        )
-
-    def _sampled_values(self) -> list[str]:
-        return [hash_of(weight) for weight in self.parameters()]
+        recipe = self.backbone.recipe
+        known = {key: value for key in ("architecture", *OPTIONS) if (value := getattr(recipe, key)) is not None}
+        origin: dict[str, Any] = json.loads(json.dumps(self._origin | self._training_marks() | known))
+        return origin
 
     def _training_marks(self) -> dict[str, Any]:
         """Return the key `tuned` if the weights are no longer those that the encoder's name leads to."""
-        if (
-            self._loaded_values is None
-            or self.backbone.weights_dtype != torch.float32
-            or self._weights_device.type == "meta"
-        ):
+        if self._loaded_values is None or self.backbone.is_sharded or not (now := sampled_values(self)):
             return {}
-        return {} if self._sampled_values() == self._loaded_values else {"tuned": True}
+        pairs = zip(now, self._loaded_values, strict=False)
+        are_kept = all(torch.equal(values, loaded.to(values.dtype)) for values, loaded in pairs)
+        return {} if are_kept and len(now) == len(self._loaded_values) else {"tuned": True}
 
     @property
     def description(self) -> EncoderDescription:
@@ -283,16 +278,20 @@ def base_model_of(model: nn.Module) -> str | None:
     waiting = [model]
     while waiting:
         part = waiting.pop()
-        if isinstance(part, Encoder):
-            name = stored_model.base_model_in(part._origin)
-        else:
-            config = getattr(part, "pretrained_cfg", None)
-            name = config.get("hf_hub_id") if isinstance(config, Mapping) else vars(part).get("name_or_path")
-            name = None if name and Path(name).exists() else stored_model.base_model_in({"name": name})
+        name = stored_model.base_model_in(part._origin) if isinstance(part, Encoder) else _hub_name_of(part)
         names.add(name)
         waiting += [] if name else part.children()
     names.discard(None)
     return names.pop() if len(names) == 1 else None
+
+
+def _hub_name_of(model: nn.Module) -> str | None:
+    """Return the repository that a timm or transformers model remembers. A relative path can look like one."""
+    if isinstance(config := getattr(model, "pretrained_cfg", None), Mapping):
+        return stored_model.base_model_in({"name": config.get("hf_hub_id")})
+    name = stored_model.base_model_in({"name": vars(model).get("name_or_path")})
+    is_downloaded = name and not Path(name).exists() and isinstance(try_to_load_from_cache(name, "config.json"), str)
+    return name if is_downloaded else None
 
 
 def require_encoder(encoder: Any) -> Encoder:

@@ -30,7 +30,7 @@ from cove_lightning.encoders.request import Request
 from cove_lightning.hub.remote import REPOSITORY
 from cove_lightning.hub.stored_model import OPTIONS_FILE, OPTIONS_FILES
 from cove_lightning.overlap.record import TrainingRecord
-from cove_lightning.overlap.weights import record_of, remember
+from cove_lightning.overlap.weights import record_of, remember, sampled_values
 from cove_lightning.storage import files, locks
 
 MOST_PIXELS_A_SIDE = 4096
@@ -338,7 +338,7 @@ def _published(request: Request, checkpoint: Checkpoint | None) -> Encoder:
     encoder._origin = request.origin | ({"base_model": saved["base_model"]} if saved.get("base_model") else {})
     if not checkpoint:
         remember(encoder.backbone, TrainingRecord.within(saved))
-        encoder._loaded_values = encoder._sampled_values()
+        encoder._loaded_values = sampled_values(encoder)
     for message in dict.fromkeys(request.warnings):
         warn(message)
     if encoder.backbone.faults:

@@ -9,17 +9,22 @@ from cove_lightning.encoders.encoder import Encoder, write_model
 from cove_lightning.hub import card, remote, stored_model
 from cove_lightning.hub.drafts import OUR_FOLDER, Draft, Part
 from cove_lightning.overlap.record import without_hashes
+from cove_lightning.overlap.weights import layer_hashes
 from cove_lightning.storage import files
 
-# What an earlier model may have left that would be read as a part of this one, or as another copy of it.
+# The names under which libraries look for a model's parts. An earlier model's would be read as a part of this one.
 _MODEL_FILES = (
-    *stored_model.WEIGHTS,
+    *("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model.bin*", "pytorch_model-*-of-*.bin", "model.onnx"),
+    *("adapter_model.*", "open_clip_model.safetensors", "open_clip_pytorch_model.bin", "hyperparams.yaml"),
+    *(f"{name}_config.json" for name in ("adapter", "open_clip", "preprocessor", "processor", "sentence_bert")),
+    *("config.json", "config_sentence_transformers.json", "modules.json", "tokenizer_config.json", "tokenizer.json"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.txt", "vocab.json", "merges.txt"),
+    *(f"[0-9]_[A-Z]*/{name}" for name in ("config.json", "model.safetensors", "pytorch_model.bin")),
     *stored_model.OPTIONS_FILES,
-    *(f"{name}config.json" for name in ("", "adapter_", "preprocessor_", "processor_", "sentence_bert_", "tokenizer_")),
-    *("config_sentence_transformers.json", "modules.json", "hyperparams.yaml", "*.index.json", "[0-9]_*/*"),
-    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("onnx/*", "openvino/*", ".cove_encoder.files"),
+    ".cove_encoder.files",
 )
+# Where libraries look for other forms of the same weights.
+_EXPORTS = ("onnx/model*.onnx*", "openvino/openvino_model*")
 _TAGS = {"image": "image-feature-extraction", "text": "feature-extraction", "audio": "feature-extraction"}
 _LIBRARY_NAMES = {"torch": "onnx", "onnxruntime": "onnx"}
 _WITHOUT_US = {
@@ -34,28 +39,38 @@ def encoder_part(encoder: Encoder, folder: Path, base_model: str | None, samples
     if encoder.backbone.is_cheap:  # it has no model, and loads by its name anywhere
         return lambda draft: None
     options = without_hashes(write_model(encoder, folder, samples)) or {}
+    options |= stored_model.identity_of(encoder.description, layer_hashes(encoder))
     if base_model is not None:
-        options["base_model"] = remote.check_repository(base_model)
+        remote.check_repository(base_model)
     saved = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     saved.pop(remote.CARD, None)
     sent: dict[str, bytes | Path] = {name: _without_local_paths(path) for name, path in saved.items()}
-    sent[OUR_FOLDER + stored_model.OPTIONS_FILE] = files.to_json(options | {"files": list(saved)})
     library = encoder.backbone.recipe.library
 
     def add(draft: Draft) -> None:
         earlier = stored_model.saved_options(draft)
-        draft.replace([*_MODEL_FILES, *map(str, earlier.get("files", ()))], sent)
+        base = _base_model(draft, base_model, options.get("base_model"), earlier.get("guessed_base_model"))
+        guess = {"guessed_base_model": base} if base == options.get("base_model") and not base_model else {}
+        written = options | {"base_model": base if isinstance(base, str) else None, "files": list(saved)} | guess
+        stale = [*_MODEL_FILES, *map(str, earlier.get("files", ()))]
+        stale += _EXPORTS if earlier.get("weights") != options["weights"] else ()
+        draft.replace(stale, sent | {OUR_FOLDER + stored_model.OPTIONS_FILE: files.to_json(written)})
         metadata: dict[str, Any] = {
             "library_name": _LIBRARY_NAMES.get(library, library),
             "tags": [_TAGS[encoder.modality]],
         }
-        base = options.get("base_model")
-        if base != draft.repo_id and (base or earlier.get("base_model")):
+        if base != draft.repo_id:
             metadata["base_model"] = base
         draft.card = card.with_metadata(draft.card, metadata)
         draft.card = card.with_section(draft.card, "encoder", _usage(encoder, draft.repo_id), at_top=True)
 
     return add
+
+
+def _base_model(draft: Draft, given: str | None, guess: str | None, earlier_guess: str | None) -> Any:
+    """Return the card's `base_model`. A guess never replaces one that the user gave, in a push or on the card."""
+    on_card = card.metadata_of(draft.card).get("base_model")
+    return given or (guess if on_card in (None, earlier_guess) else on_card)
 
 
 def _without_local_paths(path: Path) -> bytes | Path:
@@ -66,7 +81,7 @@ def _without_local_paths(path: Path) -> bytes | Path:
 
     def is_local(key: str, value: Any) -> bool:
         names_place = key.endswith(("name_or_path", "_file")) and isinstance(value, str)
-        return names_place and key != "base_model_name_or_path" and not remote.REPOSITORY.fullmatch(value)
+        return names_place and key != "base_model_name_or_path"
 
     def cleaned(value: Any) -> Any:
         if not isinstance(value, dict):

@@ -23,6 +23,7 @@ class Origin:
     Attributes:
         encoder: The encoder's description, without the hashes of its training identities.
         checkpoint: The name of the weights.
+        layer_hashes: A hash of each layer of the module that was scored, where its weights have no hash as a whole.
         data: The data's description.
         overlap: Whether the evaluated identities trained the encoder, or None if nobody asked.
         in_fit: Whether this is a validation inside `fit`, whose identities pick the checkpoint.
@@ -31,6 +32,7 @@ class Origin:
 
     encoder: dict[str, Any] | None = None
     checkpoint: str | None = None
+    layer_hashes: Sequence[str] = ()
     data: dict[str, Any] | None = None
     overlap: Overlap | None = None
     in_fit: bool = False

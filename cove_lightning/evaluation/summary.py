@@ -101,6 +101,7 @@ def _report(setup: Setup, measured: Measurements, origin: Origin, **other_fields
         settings=setup,
         encoder=origin.encoder,
         checkpoint=origin.checkpoint,
+        layer_hashes=list(origin.layer_hashes),
         data=origin.data,
         picked_checkpoint=origin.in_fit or picked_checkpoint,
         metrics=measured.standard.values if measured.standard else {},

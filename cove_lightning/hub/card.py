@@ -48,6 +48,18 @@ def with_section(card: str, name: str, section: str | None, *, at_top: bool = Fa
     return card[: starts[0].start()] + marked + card[ends[0].end() :]
 
 
+def metadata_of(card: str) -> dict[Any, Any]:
+    """Return the content of a card's front matter."""
+    found: dict[Any, Any] = {}
+
+    def read(front: str) -> str:
+        found.update(_load(front))
+        return front
+
+    _with_front_matter(card, read)
+    return found
+
+
 def with_metadata(card: str, values: Mapping[str, Any]) -> str:
     """Return the card with these keys of its front matter set. A list is added to, and None removes a key."""
 

@@ -1,10 +1,11 @@
 """Which model a repository holds, as far as its files tell, and what a card may say of an encoder."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from cove_lightning.core import encoder_match
 from cove_lightning.hub.drafts import OUR_FOLDER, Draft
 from cove_lightning.hub.remote import REPOSITORY
 
@@ -28,10 +29,35 @@ def holds_model(draft: Draft) -> bool:
     return bool(draft.matching(*WEIGHTS) or set(OPTIONS_FILES) & {*draft.present, *draft.files})
 
 
+def identity_of(description: Mapping[str, Any], layer_hashes: Sequence[str]) -> dict[str, Any]:
+    """Return the entries of a published cove_encoder.json by which other parts are matched to the encoder."""
+    kept = {key: description[key] for key in (*encoder_match.IDENTITY, "fingerprint") if key in description}
+    return {"weights": description.get("weights"), "description": kept, "layer_hashes": list(layer_hashes)}
+
+
+def differences(
+    held: Mapping[str, Any], encoder: Mapping[str, Any] | None, layer_hashes: Sequence[str] = ()
+) -> list[str] | None:
+    """List how an encoder differs from the one whose options are `held`, or return None if that cannot be told.
+
+    Args:
+        encoder, layer_hashes: What a report or a verifier records. A report from training has no hash of the weights.
+    """
+    encoder = {key: value for key, value in (encoder or {}).items() if key != "decoding"}
+    if encoder.get("weights") and held.get("weights"):
+        return encoder_match.differences(held.get("description") or encoder | {"weights": held["weights"]}, encoder)
+    if not layer_hashes or not held.get("layer_hashes"):
+        return None
+    if not set(held["layer_hashes"]) <= set(layer_hashes):
+        return ["other weights"]
+    options = {key: encoder[key] for key in encoder_match.OPTIONS if key in encoder}
+    return encoder_match.differences(held["description"], held["description"] | options)
+
+
 def is_changed(draft: Draft) -> bool:
-    """Whether a commit is known to put other weights in the place of the repository's model."""
-    before = saved_options(replace(draft, files={}, deleted=set())).get("weights")
-    return before is not None and before != saved_options(draft).get("weights")
+    """Whether a commit is known to put another encoder in the place of the repository's."""
+    before = saved_options(replace(draft, files={}, deleted=set()))
+    return bool(differences(before, saved_options(draft).get("description")))
 
 
 def is_named_whole(encoder: Mapping[str, Any]) -> bool:
@@ -40,22 +66,21 @@ def is_named_whole(encoder: Mapping[str, Any]) -> bool:
     return bool(encoder.get("name") and not encoder.get("local") and not is_trained)
 
 
-def is_other_model(encoder: Mapping[str, Any] | None, draft: Draft) -> bool:
-    """Whether a described encoder is known not to be the model of the repository."""
-    if not encoder:
-        return False
-    if encoder.get("weights") and (held := saved_options(draft).get("weights")):
-        return bool(encoder["weights"] != held)
-    name = encoder.get("name") or ""
-    return is_named_whole(encoder) and bool(REPOSITORY.fullmatch(name)) and name.lower() != draft.repo_id.lower()
+def is_its_model(encoder: Mapping[str, Any] | None, draft: Draft, layer_hashes: Sequence[str] = ()) -> bool | None:
+    """Whether a described encoder is the repository's, with the same options. It is None if that cannot be told."""
+    if (found := differences(saved_options(draft), encoder, layer_hashes)) is not None:
+        return not found
+    if encoder and is_named_whole(encoder) and REPOSITORY.fullmatch(encoder["name"]):
+        return bool(encoder["name"].lower() == draft.repo_id.lower())
+    return None
 
 
-def encoder_phrase(encoder: Mapping[str, Any] | None, draft: Draft) -> str:
+def encoder_phrase(encoder: Mapping[str, Any] | None, draft: Draft, layer_hashes: Sequence[str] = ()) -> str:
     """Return what a card calls an encoder. A base model gets no credit for weights that were trained further."""
+    if differences(saved_options(draft), encoder, layer_hashes) == []:
+        return "the model in this repository"
     if not encoder:
         return "an encoder that was not recorded"
-    if encoder.get("weights") and encoder["weights"] == saved_options(draft).get("weights"):
-        return "the model in this repository"
     if is_named_whole(encoder):
         return str(encoder["name"])
     base = base_model_in(encoder)

@@ -72,6 +72,17 @@ def hashes_by_name(module: nn.Module) -> dict[str, str]:
     return {name: hash_of(weight) for name, weight in named[:: 1 + len(named) // _SAMPLED_VALUES]}
 
 
+def layer_hashes(module: nn.Module) -> list[str]:
+    """Return a short hash of each layer's weight. A model that is a part of a module has a subset of the module's."""
+    return sorted({hash_of(weight)[:8] for _, weight in _layers(module)})
+
+
+def sampled_values(module: nn.Module) -> list[Tensor]:
+    """Return a few values of each weight and of each running statistic of a module."""
+    statistics = (each for name, each in module.named_buffers() if "running_" in name)
+    return [_sample(each) for each in (*module.parameters(), *statistics) if _has_values(each)]
+
+
 def hash_of(weight: Tensor) -> str:
     """Return a hash of a few values of a weight, which is cheap enough to take in every epoch."""
     return short_hash(_sample(weight).float().tolist())

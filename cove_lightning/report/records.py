@@ -356,6 +356,7 @@ class Findings:
     encoder: dict[str, Any] | None = None
     data: dict[str, Any] | None = None
     checkpoint: str | None = None
+    layer_hashes: list[str] = field(default_factory=list, compare=False)
     picked_checkpoint: bool | None = None
     fingerprint: Fingerprint | None = None
     versions: dict[str, str]

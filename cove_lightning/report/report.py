@@ -48,6 +48,7 @@ class Report(Findings, terminal.Printable):
         data: The data's description, if it is known.
         checkpoint: The name of the weights, if it is known.
         versions: The versions of Python and of the libraries.
+        layer_hashes: In a report from a trainer, a hash of each layer, by which `publish` knows the weights.
         picked_checkpoint: Whether these identities were validated on in training, or None if that is not known.
         fingerprint: Hashes of its labels and its protocol. Reports can be compared where both agree.
         warnings: Signs that the guarantee may not carry over.

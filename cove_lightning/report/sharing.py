@@ -31,7 +31,7 @@ _DOUBTED_DATA = "Some labels or inputs look suspect. The details name them, so o
 
 def folder(name: str) -> str:
     """Return the folder of the report of this name in a repository."""
-    if not re.fullmatch(r"[A-Za-z0-9_]+([.-][A-Za-z0-9_]+)*", name):
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_]+([.-][A-Za-z0-9_]+)*", name):
         raise ValueError(
             f"A report's name takes letters, digits, underscores, and single dots or hyphens; found {name!r}."
         )
@@ -80,9 +80,12 @@ def add_report(draft: Draft, report: Findings, name: str) -> None:
     """Add a report to a commit: its files, its section of the card and, if it may be of this model, its results."""
     from cove_lightning.report.render import plots
 
-    is_of_another = stored_model.is_other_model(report.encoder, draft)
-    measured = f"It measures {stored_model.encoder_phrase(report.encoder, draft)}"
-    measured += ", which is not this repository's model." if is_of_another else "."
+    is_its_model = stored_model.is_its_model(report.encoder, draft, report.layer_hashes)
+    measured = f"It measures {stored_model.encoder_phrase(report.encoder, draft, report.layer_hashes)}."
+    if is_its_model is False:
+        measured = f"{measured[:-1]}, which is not this repository's model."
+    elif is_its_model is None and stored_model.holds_model(draft):
+        measured += " Whether that is this repository's model could not be checked."
     report, place = public(report), folder(name)
     if replaced := draft.read(place + REPORT_FILE):
         warn_of_other_data(report, name, draft.repo_id, replaced)
@@ -90,7 +93,7 @@ def add_report(draft: Draft, report: Findings, name: str) -> None:
     draft.replace(_files_of(name), {place + file: content for file, content in (own | plots.pictures(report)).items()})
     section = pages.to_markdown(card_blocks(report, data_name(report, name), measured), place)
     link = f"[The full report]({_page_of(draft, name)})"
-    _put_on_card(draft, name, f"{section}\n{link}", None if is_of_another else _index_result(report, name))
+    _put_on_card(draft, name, f"{section}\n{link}", None if is_its_model is False else _index_result(report, name))
 
 
 def withdraw_other_reports(draft: Draft) -> None:
@@ -98,13 +101,11 @@ def withdraw_other_reports(draft: Draft) -> None:
     for path in set(draft.matching(f"{OUR_FOLDER}*/{REPORT_FILE}")) - set(draft.files):
         name = path.split("/")[1]
         with suppress(ValueError, AttributeError):  # a damaged one is left as it is
-            encoder = json.loads(draft.fetch(path)).get("encoder") or {}
+            stored = json.loads(draft.fetch(path))
+            held = stored_model.saved_options(draft)
+            found = stored_model.differences(held, stored.get("encoder"), stored.get("layer_hashes") or ())
             # One that records no weights was a result of whatever model the repository held.
-            is_stale = (
-                stored_model.is_other_model(encoder, draft)
-                if encoder.get("weights")
-                else stored_model.is_changed(draft)
-            )
+            is_stale = stored_model.is_changed(draft) if found is None else bool(found)
             if is_stale and card.with_result(draft.card, "", name, None, str) != draft.card:
                 draft.replace(_files_of(name), {})
                 _put_on_card(draft, name, None, None)

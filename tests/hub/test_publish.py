@@ -203,13 +203,61 @@ def test_a_checkpoints_report_goes_with_that_checkpoints_weights_alone(hub, base
     data = IdentityDataModule("photos", train="train")
     trainer(COVECallback(far=0.1, metrics="eer"), saver, max_epochs=2).fit(Learner(base.backbone), data)
     last = load_encoder("acme/base", image_size=32, checkpoint="run/epoch=1.ckpt")
-    for encoder in (last, load_encoder("acme/base", image_size=32)):
-        with pytest.raises(ValueError, match="the weights of epoch=0"):
+    small_models.save_sentences("text")
+    for encoder in (last, base, load_encoder("acme/base", image_size=32), load_encoder("text")):
+        with pytest.raises(ValueError, match="has other weights"):
             publish("me/reid", encoder=encoder, report=Report.load("run/epoch=0.ckpt"))
+    larger = load_encoder("acme/base", image_size=64, checkpoint="run/epoch=1.ckpt")
+    with pytest.raises(ValueError, match="image_size 32, not 64"):
+        publish("me/reid", encoder=larger, report=Report.load("run/epoch=1.ckpt"))
     assert "and not its weights" in cove("push", "run/epoch=1.ckpt", "me/alone").err
-    cove("push", "run/epoch=1.ckpt", "me/reid", "--encoder", "acme/base", "--image-size", 32)
+    cove("push", "run/epoch=1.ckpt", "me/reid", "--encoder", "acme/base")
+    assert "It measures the model in this repository." in card_of(hub)
+    cove("push", "run/epoch=0.ckpt", "me/reid")
+    assert "which is not this repository's model" in card_of(hub)
+    assert not ModelCard(card_of(hub)).data.eval_results
     assert torch.equal(load_encoder("me/reid").embed(PAIR), last.embed(PAIR))
     assert not any(b"cove_training_identities" in each for each in hub.repositories["me/reid"].files.values())
+
+
+def test_a_second_push_keeps_the_users_own_files_and_base_model(hub, base):
+    own = dict.fromkeys(("best.ckpt", "decision.onnx", "1_data/labels.csv", "vocab.csv", "photos.index.json"), b"mine")
+    encoder = own_module(base)[0]
+    publish("me/reid", encoder=encoder, base_model="acme/true")
+    hub.add("me/reid", hub.repositories["me/reid"].files | own | {"onnx/model.onnx": b"the same"}, private=True)
+    assert not publish("me/reid", encoder=encoder).deleted
+    assert load_encoder("me/reid").embed(PAIR) == pytest.approx(encoder.embed(PAIR), abs=1e-4)
+    assert set(publish("me/reid", encoder=base).deleted) == {"model.onnx", "onnx/model.onnx"}
+    assert ModelCard(card_of(hub)).data.base_model == "acme/true"
+
+
+def test_no_later_push_parts_a_verifier_from_its_encoder(hub, base):
+    publish("me/reid", **parts_of(tuned(base)))
+    before = dict(hub.repositories["me/reid"].files)
+    with pytest.raises(ValueError, match="holds a verifier of other weights or options"):
+        publish("me/reid", encoder=tuned(load_encoder("acme/base", image_size=64)))
+    with pytest.raises(ValueError, match="would not work with the model"):
+        publish("me/reid", verifier=parts_of(tuned(load_encoder("acme/base", image_size=32), 1))["verifier"])
+    with pytest.raises(ValueError, match="has no weights"):
+        publish("me/reid", encoder=load_encoder("trigrams"))
+    assert hub.repositories["me/reid"].files == before
+
+
+def test_a_change_of_running_statistics_counts_as_training_and_a_lower_precision_does_not(base):
+    assert "tuned" not in load_encoder("acme/base").to(torch.bfloat16).description
+    base.train()(base.preprocess(PAIR))
+    assert base.description["tuned"]
+    assert base.to(torch.bfloat16).description["tuned"]
+
+
+def test_a_relative_folder_is_not_published_as_the_base_model(hub):
+    from sentence_transformers import SentenceTransformer
+
+    small_models.save_sentences("secret/text")
+    model = SentenceTransformer("secret/text", device="cpu")
+    Path("secret").rename("elsewhere")
+    publish("me/texts", encoder=load_encoder(model))
+    assert not any(b"secret" in content for content in hub.repositories["me/texts"].files.values())
 
 
 def test_a_lone_report_names_its_encoder_and_is_no_result_of_another_model(hub, base):
