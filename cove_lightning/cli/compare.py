@@ -104,7 +104,7 @@ def _of_runs(options: Comparing, output: Path) -> Comparison | None:
     inner: dict[str, bytes] = {}
     for label, report in reports.items():
         inner |= files_of_report(report, places[label])
-    contents = with_list(COMPARISON.listing, files_of_comparison(comparison), inner)
+    contents = with_list(COMPARISON.listing, files_of_comparison(comparison, places), inner)
     folders.save(output, contents, layout.earlier, layout.unsure)
     return comparison
 

@@ -15,7 +15,7 @@ from cove_lightning.report.gaps import Difference, Gate, SearchDifference
 from cove_lightning.report.in_checkpoints import is_checkpoint
 from cove_lightning.report.records import Code
 from cove_lightning.report.render import headline, metric_section, mistakes, pages, search_section, terminal
-from cove_lightning.report.render.elements import MISSING, Block, Picture, TableBlock, Text, far_text, odds_text
+from cove_lightning.report.render.elements import MISSING, Block, Links, Picture, TableBlock, Text, odds_text
 from cove_lightning.report.render.mistakes import DET
 from cove_lightning.report.report import FORMAT_VERSION, Report, migrated, of_checkpoint
 from cove_lightning.storage import files, folders, locks
@@ -213,7 +213,7 @@ class Comparison(terminal.Printable):
             tables.append(self._table("FPIR", "DIR", dirs, self.search_differences))
         return tables
 
-    def _blocks(self, pictures: Sequence[Picture] = ()) -> list[Block]:
+    def _blocks(self, of_the_page: Sequence[Block] = ()) -> list[Block]:
         tables, first = self._tables(), next(iter(self.reports.values()))
         size, data = f"{first.settings.num_calibration:,} identities", (first.data or {}).get("name")
         how = (
@@ -239,7 +239,7 @@ class Comparison(terminal.Printable):
             *tables,
             *([Text(method, "note")] if tables else []),
             *([] if self.gate is None else _gate_blocks(self.gate, self.coverage)),
-            *pictures,
+            *of_the_page,
             *metric_section.metric_blocks(self.reports),
             *(Text(note, "note") for note in notes),
         ]
@@ -307,9 +307,9 @@ class Comparison(terminal.Printable):
             best, *_ = ranking = sorted(own, key=lambda name: -(own[name] or 0))
             for name in ranking:
                 behind = (self._mark(asked, at, best), "", "") if name == best else _gap(gaps[at, best, name])
-                rows.append([far_text(at), name, f"{own[name]:.4f}", *behind])
+                rows.append([odds_text(at), name, headline.share_text(own[name]), *behind])
         return TableBlock(
-            [asked, "name", figure, "behind by", f"{self.coverage:.0%} interval", "clear"], rows, labels=2
+            [asked, "name", figure, "points behind", f"{self.coverage:.0%} interval", "clear"], rows, labels=2
         )
 
 
@@ -328,7 +328,7 @@ def _left_out(name: str, reason: str) -> str:
 
 
 def _gate_blocks(gate: Gate, coverage: float) -> list[Block]:
-    bar = f"a gain in TAR of {-gate.max_drop:zg} over {gate.baseline}"
+    bar = f"a gain in TAR of {-100 * gate.max_drop:zg} points over {gate.baseline}"
     verdict = {
         True: f"The gate is passed: no contender's interval reaches below {bar}.",
         False: f"The gate is failed: some contender's interval reaches below {bar}.",
@@ -336,29 +336,39 @@ def _gate_blocks(gate: Gate, coverage: float) -> list[Block]:
     }[gate.passed]
     rows = [
         [
-            far_text(check.far),
+            odds_text(check.far),
             check.name,
-            MISSING if check.difference is None else f"{check.difference:+z.4f}",
-            MISSING if check.low is None else f"{check.low:+z.4f} to {check.high:+z.4f}",
+            MISSING if check.difference is None else f"{100 * check.difference:+z.2f}",
+            MISSING if check.low is None else _in_points(check.low, check.high, "+"),
             {True: "yes", False: "no", None: MISSING}[check.passed],
         ]
         for check in gate.checks
     ]
     return [
         Text(verdict, "lead"),
-        TableBlock(["FAR", "name", "gain in TAR", f"{coverage:.0%} interval", "passes"], rows, labels=2),
+        TableBlock(["FAR", "name", "points gained", f"{coverage:.0%} interval", "passes"], rows, labels=2),
         Text("The gate chooses the encoder by these identities, so they must not calibrate its verifier.", "note"),
     ]
 
 
 def _gap(each: Difference | SearchDifference) -> tuple[str, str, str]:
+    behind = f"{100 * each.difference:.2f}"
     if each.low is None:
-        return f"{each.difference:.4f}", "needs two draws", ""
-    return f"{each.difference:.4f}", f"{each.low:z.4f} to {each.high:z.4f}", "yes" if each.low > 0 else "no"
+        return behind, "needs two draws", ""
+    return behind, _in_points(each.low, each.high), "yes" if each.low > 0 else "no"
 
 
-def files_of_comparison(comparison: Comparison) -> dict[str, bytes]:
-    """Return the contents of a comparison's files by name, without the file that lists them."""
+def _in_points(low: float, high: float | None, sign: str = "") -> str:
+    assert high is not None
+    return f"{100 * low:{sign}z.2f} to {100 * high:{sign}z.2f}"
+
+
+def files_of_comparison(comparison: Comparison, places: Mapping[str, str] | None = None) -> dict[str, bytes]:
+    """Return the contents of a comparison's files by name, without the file that lists them.
+
+    Args:
+        places: The sub-folder that holds each contender's report, if those are saved too. The pages link to them.
+    """
     from cove_lightning.report.render import plots
 
     reports = comparison.reports
@@ -366,12 +376,18 @@ def files_of_comparison(comparison: Comparison) -> dict[str, bytes]:
     shown = []
     if comparison.differences or all(DET in mistakes.pictures_of(report) for report in reports.values()):
         shown = [Picture(COMPARISON_PLOT, f"{_TAR_CAPTION if comparison.differences else DET.caption} Shown: {key}.")]
-    blocks = comparison._blocks(shown)
+
+    def blocks(page: str) -> list[Block]:
+        links = (
+            [Links("Each one's report", {name: f"{place}/{page}" for name, place in places.items()})] if places else []
+        )
+        return comparison._blocks([*links, *shown])
+
     pictures = {each.file: plots.contenders(reports) for each in shown}
     rows = [list(vars(difference).values()) for difference in comparison.differences]
     return pictures | {
-        "comparison.md": pages.to_markdown(blocks).encode(),
-        "comparison.html": pages.to_html(blocks, pictures).encode(),
+        "comparison.md": pages.to_markdown(blocks("report.md")).encode(),
+        "comparison.html": pages.to_html(blocks("report.html"), pictures).encode(),
         "comparison.csv": pages.to_csv(list(Difference.__annotations__), rows),
         FILE: files.to_json(asdict(comparison)),
     }

@@ -15,6 +15,7 @@ GOOD_TAR = 0.95
 WORTHWHILE_GAIN = 0.02
 WIDE_INTERVAL = 0.05
 HIGH_ZOO_INDEX = 1.0
+HIGH_GROUP_FAR = 2.0
 _UNDER_SHIFT = "Calibrate on identities like those in deployment. Until then, no rate is promised for those."
 _CHOSEN = "Then calibrate on identities that played no part in this choice."
 
@@ -26,6 +27,7 @@ def advice_blocks(report: Findings) -> list[Block]:
     row = leading_row(report.results)
     steps = [
         *_shift_advice(report),
+        *(_group_advice(report, row) if row else ()),
         *_label_advice(report),
         *_score_advice(report, row),
         *(_tar_advice(report, row) if row else ()),
@@ -50,6 +52,17 @@ def _shift_advice(report: Findings) -> Iterator[str]:
         yield f"{_UNDER_SHIFT} Asked for {asked}, the test identities measured {times:.2f} times that."
     elif headline.is_shifted(report):
         yield _UNDER_SHIFT
+
+
+def _group_advice(report: Findings, row: Result) -> Iterator[str]:
+    groups = [each for each in report.groups if each.far == row.far]
+    worst = max(groups, key=lambda each: each.within_far or 0, default=None)
+    if worst and (times := (worst.within_far or 0) / row.far) >= HIGH_GROUP_FAR:
+        yield (
+            f"If impostors can come from the same group, calibrate each group by itself with per_group (--per-group), "
+            f"at some cost in TAR. Within {worst.group}, which has {worst.identities:,} identities, the FAR measured "
+            f"{times:,.0f} times the {odds_text(row.far)} that is promised for the whole population."
+        )
 
 
 def _label_advice(report: Findings) -> Iterator[str]:

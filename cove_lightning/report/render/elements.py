@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -48,7 +48,24 @@ class Picture:
     caption: str
 
 
-Block = Text | TableBlock | Picture
+@dataclass(frozen=True)
+class Links:
+    """A line of links after a `label`. `targets` maps each link's text to an anchor or a relative path."""
+
+    label: str
+    targets: Mapping[str, str]
+
+
+Block = Text | TableBlock | Picture | Links
+
+
+def anchor(heading: str) -> str:
+    """Return the name by which a link reaches a heading, as GitHub and the Hub make it from Markdown.
+
+    >>> anchor("Look-alikes, in detail")
+    'look-alikes-in-detail'
+    """
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
 
 
 def printable(text: str) -> str:

@@ -15,6 +15,10 @@ DET = Picture(
     "The detection error trade-off (DET) on this data, with no guarantee: the stricter the FAR, the more true matches "
     "are missed. Lower is better.",
 )
+_NUMBERED = (
+    "Each sample is shown by its id, with its identity in brackets. Unless the validation step gives sample_ids, the "
+    "callback's id is the sample's position in the data set, counted from 0."
+)
 BRIEF_ROWS = 3
 PAGE_ROWS = 10
 _NO_MISTAKES = Mistakes(
@@ -59,6 +63,8 @@ def mistake_blocks(report: Findings, rows: int) -> Iterator[Block]:
     if pairs := (full and full.worst_pairs) or quick.false_accepts:
         yield Text("The worst false accepts", "heading")
         yield Text("These are the highest-scoring impostor pairs, and so the first to be accepted wrongly.")
+        if pairs[0].samples[0].isdecimal() and not report.previews:
+            yield Text(_NUMBERED, "note")
         yield _pair_table(report, pairs[:rows], score)
     if pairs := quick.missed_matches:
         yield Text("The worst missed matches", "heading")

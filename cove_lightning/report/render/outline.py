@@ -9,7 +9,18 @@ from cove_lightning.report.figures import cove_rows, promised_rows
 from cove_lightning.report.records import Code, Findings, Result
 from cove_lightning.report.render import group_section, guarantee, headline, mistakes
 from cove_lightning.report.render.advice import advice_blocks
-from cove_lightning.report.render.elements import MISSING, Block, Picture, TableBlock, Text, far_text, number, rate_text
+from cove_lightning.report.render.elements import (
+    MISSING,
+    Block,
+    Links,
+    Picture,
+    TableBlock,
+    Text,
+    anchor,
+    far_text,
+    number,
+    rate_text,
+)
 from cove_lightning.report.render.metric_section import CMC, metric_blocks, name_of, value_text
 from cove_lightning.report.render.search_section import PICTURE as SEARCH_PICTURE
 from cove_lightning.report.render.search_section import search_blocks
@@ -93,6 +104,7 @@ def summary_blocks(report: Findings) -> list[Block]:
     return [
         Text(title(report), "title"),
         *_answer(report),
+        *_promise(report),
         *metric_blocks({"value": report}),
         *search_blocks(report, brief=True),
         *group_section.in_brief(report),
@@ -135,10 +147,11 @@ def card_blocks(report: Findings, data_name: str, measured: str) -> list[Block]:
 
 def page_blocks(report: Findings) -> list[Block]:
     """The whole report, from what any reader can use to what a statistician checks."""
-    scores = mistakes.pictures_of(report)
-    return [
-        Text(title(report), "title"),
-        *_answer(report),
+    scores, promise = mistakes.pictures_of(report), _promise(report)
+    sections = [
+        *advice_blocks(report),
+        *([Text("What is promised", "heading")] if promise else []),
+        *promise,
         *_conditions(report),
         *metric_blocks({"value": report}),
         *_cmc(report),
@@ -147,7 +160,6 @@ def page_blocks(report: Findings) -> list[Block]:
         *scores,
         *mistakes.mistake_blocks(report, mistakes.PAGE_ROWS),
         *mistakes.left_out(report),
-        *advice_blocks(report),
         *_details(report),
         *(PICTURES if cove_rows(report.results) else []),
         *_spread(report),
@@ -157,6 +169,9 @@ def page_blocks(report: Findings) -> list[Block]:
         TableBlock(["setting", "value"], list(_settings(report)), labels=2),
         guarantee.CREDIT,
     ]
+    headings = [block.text for block in sections if isinstance(block, Text) and block.kind == "heading"]
+    contents = Links("On this page", {text: f"#{anchor(text)}" for text in headings})
+    return [Text(title(report), "title"), *_answer(report), contents, *sections]
 
 
 def _cautions(report: Findings) -> list[Block]:
@@ -176,17 +191,18 @@ def _other_similarity(report: Findings) -> list[str]:
 
 
 def _answer(report: Findings) -> list[Block]:
+    return [headline.lead(report), *_cautions(report), *headline.at_a_glance(report)]
+
+
+def _promise(report: Findings) -> list[Block]:
     settings = report.settings
     if not promised_rows(report.results):
-        return [headline.lead(report), *_cautions(report)]
+        return []
     promise = guarantee.promise(
         settings.num_calibration, settings.confidence, settings.probe_in_calibration, per_group=settings.per_group
     )
     kept = f" {promise.text}" if _states_the_promise(report) else ""
     return [
-        headline.lead(report),
-        *_cautions(report),
-        *headline.at_a_glance(report),
         Text(f"COVE decides a pair by comparing it with a calibration set of other identities.{kept}"),
         *guarantee.layout(
             two_sided=settings.two_sided, template_size=settings.template_size, across_sessions=settings.across_sessions
@@ -291,11 +307,27 @@ def _settings(report: Findings) -> Iterator[list[str]]:
         for key, value in (description or {}).items():
             if value is not None and key not in ("local", "fingerprint"):
                 yield [f"{part} {key}", _flat(value)]
+    if asked := _asked_for(report):
+        yield ["asked for", asked]
     parts = {"checkpoint": report.checkpoint, "settings": asdict(report.settings), "counts": asdict(report.counts)}
     if not report.results:  # a list alone has no draws and no identities to count
         used = ("score", "cohort_top_k", "target_prior", "miss_cost", "false_accept_cost")
         parts |= {"settings": {key: getattr(report.settings, key) for key in used}, "counts": None}
     yield from ([part, _flat(value)] for part, value in (parts | {"versions": report.versions}).items() if value)
+
+
+def _asked_for(report: Findings) -> str:
+    """Return the options that chose the report's figures, as a command takes them."""
+    metrics = ("tar" if key.startswith("tar_") else key for key in report.metrics)
+    values = {
+        "--far": [far_text(row.far) for row in report.results],
+        "--rules": [row.rule for row in report.results],
+        "--fpir": [far_text(row.fpir) for row in report.searches],
+        "--gallery-size": [str(row.gallery_size) for row in report.searches],
+        "--metrics": list(metrics),
+    }
+    words = [word for flag, own in values.items() if own for word in (flag, *dict.fromkeys(own))]
+    return " ".join([*words, *(["--diagnostics"] if report.diagnostics else [])])
 
 
 def _flat(value: object) -> str:

@@ -6,11 +6,13 @@ import io
 import re
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader
 
-from cove_lightning.report.render.elements import Block, Picture, TableBlock, Text, printable
+from cove_lightning.report.render.elements import Block, Links, Picture, TableBlock, Text, anchor, printable
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]{}|#~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=\S)")
 _FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@]")
@@ -37,6 +39,9 @@ def to_markdown(blocks: Iterable[Block], pictures_at: str = "") -> str:
             parts.append(_MARKDOWN_FORMS.get(block.kind, "{}").format(_escaped(block.text)))
         elif isinstance(block, Picture):
             parts.append(f"![{_escaped(block.caption)}]({pictures_at}{block.file})\n\n{_escaped(block.caption)}")
+        elif isinstance(block, Links):
+            links = (f"[{_escaped(text)}]({quote(target, safe='/#')})" for text, target in block.targets.items())
+            parts.append(f"{block.label}: {' · '.join(links)}")
         else:
             rule = ["---" if index < block.labels else "--:" for index in range(len(block.header))]
             rows = [
@@ -57,9 +62,10 @@ def to_html(blocks: Sequence[Block], pictures: Mapping[str, bytes], *, whole_pag
 def filled(template: str, **values: Any) -> str:
     """One of this folder's templates, with every value escaped."""
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
-    environment.filters["printable"] = printable
+    environment.filters |= {"printable": printable, "anchor": anchor, "url": partial(quote, safe="/#")}
     environment.tests |= {
         "table": lambda block: isinstance(block, TableBlock),
+        "links": lambda block: isinstance(block, Links),
         "text": lambda block: isinstance(block, Text),
     }
     return environment.get_template(template).render(**values)

@@ -36,7 +36,8 @@ _COLOURS = (
 _LOOKS = dict(zip(RULES, zip(cycle(_COLOURS), cycle("o_s^vxD+*P")), strict=False))
 _APART = tuple(_COLOURS[index] for index in (0, 5, 2, 6, 7, 1, 3, 9))
 # Fewer inches make larger letters, which stay legible on a phone.
-WIDE, SINGLE, COMPACT = (16, 4.2), (7.5, 3.8), (5.6, 3.2)
+WIDE, SINGLE = (16, 5), (5, 3.1)
+DOTS_PER_INCH = 200
 
 
 def _rules(report: Findings) -> dict[str, tuple[list[Result], dict[str, Any]]]:
@@ -50,7 +51,7 @@ def _rules(report: Findings) -> dict[str, tuple[list[Result], dict[str, Any]]]:
                 "marker": marker,
                 "linestyle": "-" if get_rule(rule).valid else "--",
                 "linewidth": 2.5 if get_rule(rule).ranks else 1.2,
-                "label": f"{rule} ({rows[0].promise})".replace("$", r"\$"),
+                "label": f"{rule} ({rows[0].promise})",
             }
             rules[rule] = sorted(rows, key=lambda row: row.far), style
     return rules
@@ -67,8 +68,7 @@ def _far_axis(axes: Axes, fars: list[float], least: float) -> None:
 def _finish(axes: Axes, title: str) -> None:
     axes.set_title(title, loc="left")
     score_plots.lighten(axes)
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(fontsize="small", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    score_plots.legend_below(axes)
 
 
 def draw_tar(axes: Axes, report: Findings) -> None:
@@ -173,7 +173,7 @@ def pictures(report: Findings) -> dict[str, bytes]:
     """Each plot that the page shows as a PNG, by file name."""
     files = {}
     for picture in pictures_of(report):
-        figure = Figure(COMPACT if picture in mistakes.pictures_of(report) else SINGLE, layout="constrained")
+        figure = Figure(SINGLE, layout="constrained")
         _PLOTS[picture.file](figure.subplots(), report)
         files[picture.file] = _png(figure)
     return files
@@ -181,7 +181,7 @@ def pictures(report: Findings) -> dict[str, bytes]:
 
 def contenders(reports: Mapping[str, Findings]) -> bytes:
     """Each report's TAR with its interval or, where no FAR is in reach, its DET curve."""
-    figure = Figure(COMPACT, layout="constrained")
+    figure = Figure(SINGLE, layout="constrained")
     axes = figure.subplots()
     fars = sorted({row.far for report in reports.values() for row in cove_rows(report.results)})
     for index, ((name, report), colour, marker) in enumerate(zip(reports.items(), cycle(_APART), cycle("os^vDP*"))):
@@ -201,8 +201,7 @@ def contenders(reports: Mapping[str, Findings]) -> bytes:
     _far_axis(axes, fars, min(fars))
     axes.set(ylabel="true matches accepted (TAR)", ylim=(0, min(1, axes.get_ylim()[1])))
     score_plots.lighten(axes)
-    for text in figure.legend(frameon=False, fontsize="small", loc="outside lower center", ncols=2).get_texts():
-        text.set_parse_math(False)
+    score_plots.legend_below(axes)
     return _png(figure)
 
 
@@ -212,7 +211,7 @@ def review(places: np.ndarray, right: np.ndarray, listed: np.ndarray, shaded: in
     Args:
         right, listed: For each answer, whether it said "same", and whether its pair is in the list.
     """
-    figure = Figure((COMPACT[0], 2.3), layout="constrained")
+    figure = Figure((5.6, 2.3), layout="constrained")
     axes = figure.subplots()
     if shaded:
         axes.axvspan(0.5, shaded + 0.5, color="0.9")
@@ -230,7 +229,10 @@ def review(places: np.ndarray, right: np.ndarray, listed: np.ndarray, shaded: in
 
 
 def _png(figure: Figure) -> bytes:
-    """A figure's bytes."""
+    """Return a figure of one plot as a PNG. Its legend hangs below, so the picture grows with the legend's length."""
+    if legend := figure.axes[0].get_legend():
+        legend.set_in_layout(False)
     stream = io.BytesIO()
-    figure.savefig(stream, format="png", dpi=140 if figure.get_figwidth() > COMPACT[0] else 190)
+    shown = [*figure.get_default_bbox_extra_artists(), *([legend] if legend else [])]
+    figure.savefig(stream, format="png", dpi=DOTS_PER_INCH, bbox_inches="tight", bbox_extra_artists=shown)
     return stream.getvalue()

@@ -12,6 +12,7 @@ from cove_lightning.report.records import Findings, Separation
 from cove_lightning.report.render.elements import far_text
 
 GENUINE, IMPOSTOR = "#0072B2", "#D55E00"
+LONGEST_IN_TWO_COLUMNS = 28
 _FAR_TICKS = (0.5, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 _MISS_TICKS = (1e-5, 1e-4, 1e-3, 0.01, 0.05, 0.2, 0.5, 0.8, 0.95, 0.99, 0.999, 0.9999, 0.99999)
 
@@ -27,14 +28,13 @@ def draw_scores(axes: Axes, report: Findings) -> None:
     axes.stairs(found.genuine, edges, fill=True, alpha=0.55, color=GENUINE, label="true matches")
     if row and row.far in found.fars:
         threshold = found.thresholds[found.fars.index(row.far)]
-        axes.axvline(
-            threshold, ymax=0.85, color="black", linestyle="--", label=f"threshold for FAR {far_text(row.far)}"
-        )
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.axvline(threshold, color="black", linestyle="--", label=f"threshold for FAR {far_text(row.far)}")
+    axes.locator_params(axis="y", steps=[1, 2, 5, 10])
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set(xlabel=f"{report.settings.score} score", ylabel="share of each kind")
-    axes.set_ylim(0, 1.25 * max(*found.genuine, *found.impostors))
+    axes.set_ylim(0, 1.05 * max(*found.genuine, *found.impostors))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper center", ncols=3, columnspacing=1, handlelength=1.2)
+    legend_below(axes)
 
 
 def draw_det(axes: Axes, report: Findings) -> None:
@@ -73,8 +73,16 @@ def det_axes(axes: Axes) -> None:
     axes.set_yticks(ndtri(misses), [f"{100 * miss:g}%" for miss in misses])
     axes.set(xlim=across, ylim=up, xlabel="false-accept rate (FAR)", ylabel="true matches missed")
     lighten(axes)
-    for text in axes.legend(frameon=False, loc="best").get_texts():
-        text.set_parse_math(False)
+    legend_below(axes)
+
+
+def legend_below(axes: Axes) -> None:
+    """Put the legend under the axis's label, where it hides no data and leaves a phone the plot's whole width."""
+    if labels := axes.get_legend_handles_labels()[1]:
+        columns = 1 if max(map(len, labels)) > LONGEST_IN_TWO_COLUMNS else 2
+        place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.45, 0), "borderaxespad": 3.8}
+        for text in axes.legend(frameon=False, ncols=columns, columnspacing=1, **place).get_texts():
+            text.set_parse_math(False)
 
 
 def lighten(axes: Axes) -> None:

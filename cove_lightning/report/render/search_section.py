@@ -29,8 +29,8 @@ def search_blocks(report: Findings, *, brief: bool) -> Iterator[Block]:
         best = max(found, key=lambda row: row.fpir)
         yield Text(
             f"With {best.gallery_size:,} identities enrolled, {headline.share_text(best.dir)} of their probes are "
-            "identified correctly (the DIR). The share of strangers that get a match (the FPIR) is "
-            f"{_promise(report, best)}."
+            f"identified correctly (the DIR), and {headline.share_text(best.wrong_match)} get a wrong identity. The "
+            f"share of strangers that get a match (the FPIR) is {_promise(report, best)}."
         )
     header = ["FPIR", "promise", "DIR", "wrong identity", "level", "measured FPIR"]
     yield TableBlock(header, [[far_text(row.fpir), *_figures(row)] for row in rows], labels=2)
