@@ -15,6 +15,11 @@ from cove_lightning.core.rules import Cove, Rule
 from cove_lightning.core.scoring.scores import Score, Units
 from cove_lightning.evaluation.settings import Settings
 
+# On up to so many units, every trial that is measured gets its exact decision in every draw.
+MOST_EXACT_UNITS = 20_000
+# No pass over pairs of units takes more units than this.
+MOST_UNITS = 1 << 17
+
 
 @dataclass(frozen=True, kw_only=True)
 class Cell:
@@ -27,7 +32,6 @@ class Cell:
         drawn: For each draw, the identities that it takes out of the trials.
         draws: For each draw, its calibration units: probes first, and otherwise in random order.
         share: The share of the engine's memory and time that the cell may take.
-        is_thinned: Whether the FAR is measured on far fewer impostor trials, and in only a few draws.
     """
 
     settings: Settings
@@ -38,7 +42,6 @@ class Cell:
     drawn: Sequence[np.ndarray]
     draws: Sequence[np.ndarray]
     share: float = 1.0
-    is_thinned: bool = False
     statistics_from: tuple["Cell", np.ndarray] | None = None
 
     @cached_property
@@ -62,6 +65,20 @@ class Cell:
     def shape(self) -> Shape:
         """The shape of the median draw."""
         return sorted(self.shapes, key=lambda shape: shape.pairs(1))[(len(self.shapes) - 1) // 2]
+
+    @cached_property
+    def samples_loads(self) -> bool:
+        """Whether each draw ranks only a sample of its trials, because that costs less than a pass over all pairs.
+
+        No FAR or rule plays a part in this, so that asking for one cannot change the TAR of another.
+        """
+        population = self.population
+        # A small group's own figures would rest on a few ranked trials.
+        has_several_groups = len(set(population.groups or ())) > 1
+        if len(population) <= MOST_EXACT_UNITS or has_several_groups:
+            return False
+        all_pairs = population.shape_of(np.arange(len(population))).pairs()
+        return len(self.draws) * self.shape.pairs() < all_pairs * min(MOST_UNITS / len(population), 1) ** 2
 
     def level(self, rule: Cove) -> float:
         """Return a rule's mean level over the draws."""

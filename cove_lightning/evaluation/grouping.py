@@ -112,7 +112,7 @@ def pool_cells(grouping: Grouping, parts: Sequence[Measurements]) -> Measurement
         figures={rule: _pool_figures(grouping, parts, rule) for rule in rules},
         cells={name: part.figures for name, part in zip(grouping.within, parts, strict=False)},
         sampling=Sampling(
-            cells=sum(bool(part.sampling.genuine or part.sampling.impostors) for part in parts),
+            cells=sum(part.sampling != Sampling() for part in parts),
             cross_cells=len(grouping.cross_cells) if grouping.sampled else None,
         ),
         tied=any(part.tied for part in parts),

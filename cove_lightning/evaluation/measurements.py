@@ -97,12 +97,14 @@ class Sampling:
     Attributes:
         genuine: The numbers of samples and identities kept, and the most samples of one identity, if any were left out.
         impostors: For each FAR that was measured on subsets of the samples, the sizes of those subsets.
+        ranked: The most trials of a kind that a draw expects to rank under one rule, if it does not rank them all.
         cells: Under `per_group`, the number of cells whose trials were sampled.
         cross_cells: The number of cells between two groups that were measured, if not all were.
     """
 
     genuine: tuple[int, int, int] | None = None
     impostors: dict[float, list[int]] = field(default_factory=dict)
+    ranked: int | None = None
     cells: int = 0
     cross_cells: int | None = None
 

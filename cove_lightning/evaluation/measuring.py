@@ -40,7 +40,8 @@ def _standard_metrics(protocol: Protocol) -> tuple[StandardMetrics | None, Edges
     if not (names := protocol.settings.metrics or (() if protocol.rules else METRICS)):
         return None, None
     whole, collector = protocol.whole, None
-    if protocol.settings.split == "random" and not protocol.grouping:
+    reads_a_graph = protocol.search is not None or not whole.samples_loads
+    if reads_a_graph and protocol.settings.split == "random" and not protocol.grouping:
         collector = graph.tail_collector(whole, whole.depths(protocol.rules))
     with progress("Standard metrics", all_pairs.STEPS) as advance:
         return all_pairs.measure_standard(whole, names, advance, collector)
@@ -62,7 +63,7 @@ def _measure_rules(protocol: Protocol, tail: Edges | None, reweight: bool) -> Me
             measured,
             figures=done.figures(with_variation=True),
             groups=[row for rule, each in done.tallies.items() for row in each.results(rule.far, done.series[rule])],
-            sampling=describe_sampling(done.genuine, done.series),
+            sampling=describe_sampling(cell, done.genuine, done.series),
             tied=_has_ties(cell, leads),
             reweighted=reweighting.reweight_tars(done, leads) if reweight else {},
         )
@@ -105,14 +106,19 @@ def _add_explanations(protocol: Protocol, measured: Measurements, done: DrawResu
     """Add the score histograms and the worst pairs. For diagnostics or a FAR over its level, add the tails too."""
     settings, whole, fars = protocol.settings, protocol.whole, protocol.reachable
     genuine = done.genuine if done else GenuineTrials(whole)
-    separation, mistakes = explaining.explain(whole, genuine, done, protocol.fars)
+    ladder = done.ladder if done else None
+    rungs = {rung: None for each in done.series.values() for rung in each.rungs} if done else {}
+    if settings.diagnostics and whole.samples_loads:  # wrong labels are looked for among as many samples as can be
+        ladder = Ladder(whole, whole.tried, full=True)
+        rungs[ladder.trials(0)] = None
+    separation, mistakes = explaining.explain(whole, genuine, rungs, protocol.fars)
     measured = replace(measured, separation=separation, mistakes=mistakes, copy_share=genuine.copy_share())
     if not settings.diagnostics:
         rates = {far: measured.figures[settings.cove(far)].far.mean or 0 for far in fars if settings.split != "random"}
         fars = [far for far, rate in rates.items() if rate > protocol.calibrated.level(settings.cove(far))]
     if not fars or not whole.impostor_pairs.any():
         return measured
-    ladder = done.ladder if done and done.ladder else Ladder(whole, whole.tried)
+    ladder = ladder or Ladder(whole, whole.tried)
     if settings.diagnostics:
         found = explaining.diagnose(whole, genuine, ladder, fars)
         return replace(measured, diagnostics=found, zoo_indices={tail.far: tail.zoo_index for tail in found.tails})

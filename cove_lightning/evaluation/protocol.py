@@ -21,9 +21,6 @@ from cove_lightning.evaluation.grouping import Grouping
 from cove_lightning.evaluation.search.galleries import Search
 from cove_lightning.evaluation.settings import DEFAULT_FARS, DEFAULT_MOST_CALIBRATION, Settings
 
-# Under the random split the measured FAR only checks the arithmetic, so in training it is thinned past so many samples.
-THINNED_FROM = 10_000
-
 
 @dataclass(frozen=True)
 class RowsByRole:
@@ -79,8 +76,7 @@ class Protocol:
         search: The galleries to try too, if an FPIR was asked for.
     """
 
-    def __init__(self, data: RowsByRole, settings: Settings, *, in_training: bool = False) -> None:
-        self._in_training = in_training
+    def __init__(self, data: RowsByRole, settings: Settings) -> None:
         self.settings = settings = _fit_settings_to_data(settings, data)
         present = {role: rows.without_identities(settings.ignore_identities) for role, rows in data.present().items()}
         self.rows_by_role = present
@@ -113,7 +109,6 @@ class Protocol:
             units = self.population.pick_calibration_units(self.calibrating[winners], tickets[winners])
             drawn.append(self.calibrating[winners].astype(np.int32))
             draws.append(units[units != NO_UNIT].astype(np.int32))
-        only_checks = self.settings.split == "random" and not self.population.groups
         return Cell(
             settings=self.settings,
             population=self.population,
@@ -122,7 +117,6 @@ class Protocol:
             tried=self.tried,
             drawn=drawn,
             draws=draws,
-            is_thinned=self._in_training and only_checks and len(self.population) > THINNED_FROM,
         )
 
     @cached_property

@@ -214,9 +214,8 @@ def _sampling_notes(protocol: Protocol, measured: Measurements) -> list[str]:
     for far, sizes in measured.sampling.impostors.items():
         span = f"{sizes[0]:,}" + (f" to {sizes[-1]:,}" if sizes[1:] else "")
         parts.append(f"impostor trials at FAR {far:g} use {span} samples")
-    if protocol.whole.is_thinned and measured.figures:
-        draws = max(int(np.isfinite(each.far.by_draw).sum()) for each in measured.figures.values())
-        parts.append(f"to save time in training, the FAR is measured in {draws} draws")
+    if measured.sampling.ranked:
+        parts.append(f"each draw counts the hub loads of about {measured.sampling.ranked:,} trials near each threshold")
     if count := measured.sampling.cells:
         parts.append(f"{count:,} groups or pairs of groups use a part of their samples")
     if count := measured.sampling.cross_cells or 0:

@@ -24,7 +24,7 @@ class Effort(Enum):
     """How much an evaluation measures. The TAR is the same at every effort."""
 
     TAR = auto()  # no impostor trial, and so no measured FAR
-    EPOCH = auto()  # for an epoch of `fit`: on large data the FAR is measured in only a few draws
+    EPOCH = auto()  # all the figures, as an epoch of `fit` logs them
     FULL = auto()  # also tries the whitened score on a part of the data, for the report's advice
     COMPARISON = auto()  # also reweights the identities, for the interval on a difference
 
@@ -53,7 +53,7 @@ def make_report(
         return Evaluation(summary.summarise_trial_list(trials, settings, measured, inputs.origin), None, measured)
 
     def evaluate_on(device: torch.device) -> Evaluation:
-        protocol = Protocol(rows.to(device), settings, in_training=effort is Effort.EPOCH)
+        protocol = Protocol(rows.to(device), settings)
         if effort is Effort.TAR:
             measured = measure_tar(protocol, protocol.rules)
         else:

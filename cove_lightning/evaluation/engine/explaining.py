@@ -1,6 +1,6 @@
 """What explains a TAR: the distributions of the scores, the worst pairs, look-alikes, and what hub loads cost."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,6 @@ from cove_lightning.core.scoring.scores import Score
 from cove_lightning.core.trial_pairs import partner_weights
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine.ladder import Ladder
-from cove_lightning.evaluation.engine.loop import DrawResults
 from cove_lightning.evaluation.engine.scored_trials import GenuineTrials, ImpostorTrials, ScoredTrials
 from cove_lightning.evaluation.measurements import ROUNDING
 from cove_lightning.report.records import Diagnostics, LoadAcceptance, Lookalike, Mistakes, Pair, Separation, Tail
@@ -50,10 +49,9 @@ class SortedScores(NamedTuple):
 
 
 def explain(
-    cell: Cell, genuine: GenuineTrials, done: DrawResults | None, fars: Sequence[float]
+    cell: Cell, genuine: GenuineTrials, used: Iterable[ImpostorTrials], fars: Sequence[float]
 ) -> tuple[Separation | None, Mistakes | None]:
     """Return the score distributions and the worst pairs, or two Nones without both genuine and impostor trials."""
-    used = dict.fromkeys(rung for each in done.series.values() for rung in each.rungs) if done else {}
     rungs = sorted(used, key=lambda rung: -len(rung.units))
     if not rungs or rungs[-1].floor > -np.inf:
         rungs.append(_pilot(cell))

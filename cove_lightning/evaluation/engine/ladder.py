@@ -7,14 +7,16 @@ import numpy as np
 from cove_lightning.core.scoring import pairs
 from cove_lightning.core.scoring.calibration_set import kth_highest
 from cove_lightning.core.scoring.pairs import Edges
-from cove_lightning.evaluation.calibration_cells import Cell
+from cove_lightning.evaluation.calibration_cells import MOST_EXACT_UNITS, MOST_UNITS, Cell
 from cove_lightning.evaluation.engine import scored_trials
 from cove_lightning.evaluation.engine.scored_trials import ImpostorTrials
 from cove_lightning.evaluation.measurements import ROUNDING
 
 RUNG_EDGES = 1 << 20
 LEAST_RUNG_EDGES = 1 << 15
-THINNED_SHARE = 1 / 8
+# Where loads are sampled, the rungs keep this share of their edges, and the largest has this many units for each one
+# in a draw. It then holds about a hundred false accepts at the strictest FAR in reach.
+SHORT_SHARE, SHORT_UNITS_PER_DRAWN = 1 / 8, 10
 
 
 class Ladder:
@@ -24,13 +26,15 @@ class Ladder:
     is measured on the largest rung whose scores reach down to it. Each rung is scanned when it is first needed.
     """
 
-    def __init__(self, cell: Cell, identities: np.ndarray) -> None:
+    def __init__(self, cell: Cell, identities: np.ndarray, *, full: bool = False) -> None:
+        """A cell that samples its loads gets fewer units and edges, unless the `full` ladder is asked for."""
         self._cell, self._identities = cell, identities
-        self._units = cell.population.sample_evenly(
-            identities, scored_trials.MOST_SAMPLES_EACH, scored_trials.MOST_UNITS
-        )
+        most_units, share = MOST_UNITS, cell.share
+        if cell.samples_loads and not full:
+            most_units = min(max(MOST_EXACT_UNITS, SHORT_UNITS_PER_DRAWN * cell.shape.size), MOST_UNITS)
+            share *= SHORT_SHARE
+        self._units = cell.population.sample_evenly(identities, scored_trials.MOST_SAMPLES_EACH, most_units)
         self._sizes = [len(self._units)]
-        share = cell.share * (THINNED_SHARE if cell.is_thinned else 1)
         self._edges = min(RUNG_EDGES, max(int(RUNG_EDGES * share), LEAST_RUNG_EDGES))
         complete = isqrt(2 * self._edges)
         while self._sizes[-1] > complete:

@@ -17,8 +17,6 @@ from cove_lightning.evaluation.engine.series import GroupTally, Series
 from cove_lightning.evaluation.engine.variation import variation
 from cove_lightning.evaluation.measurements import Figures
 
-THINNED_DRAWS = 8
-
 
 @dataclass(frozen=True)
 class DrawResults:
@@ -34,11 +32,16 @@ class DrawResults:
         """Return each rule's figures. `with_variation` adds the TAR's variation for the rules that rank."""
         return {
             rule: each.figures(
-                threshold_sampled=bool(rule.sees_trials and self.ladder and self.ladder.oracle_is_sampled(rule.far)),
+                decisions_sampled=self._decisions_are_sampled(rule),
                 variation=variation(self.cell, each) if with_variation and rule.ranks else None,
             )
             for rule, each in self.series.items()
         }
+
+    def _decisions_are_sampled(self, rule: Rule) -> bool:
+        if rule.sees_trials:
+            return bool(self.ladder and self.ladder.oracle_is_sampled(rule.far))
+        return rule.ranks and self.cell.samples_loads
 
 
 def run_draws(
@@ -56,7 +59,7 @@ def run_draws(
     series = {rule: Series(len(cell.draws), genuine) for rule in rules if ladder or not rule.sees_trials}
     tallies = {rule: GroupTally(cell) for rule in tally}
     rungs = sorted({ladder.first_rung(rule.far) for rule in rules}) if ladder else []
-    graph = build_graph(cell, cell.depths(rules), genuine, ladder, rungs, known)
+    graph = None if cell.samples_loads else build_graph(cell, cell.depths(rules), genuine, ladder, rungs, known)
     lowest = np.inf  # the lowest calibration score that a draw has read so far: a good guess for the next draw
     for index, shape in enumerate(cell.shapes):
         deepest = max(rule.depth(shape) for rule in rules)
@@ -68,7 +71,7 @@ def run_draws(
             own.thresholds[index] = threshold = rule.threshold(draw)
             if len(genuine):
                 own.add_genuine(index, genuine.rates(draw.accepted(rule, genuine, threshold)), tried)
-            if ladder is None or (cell.is_thinned and index >= THINNED_DRAWS):
+            if ladder is None:
                 continue
             impostors = ladder.rung_for_threshold(rule.far, threshold)
             by_rung[impostors][own] = accepted = draw.accepted(rule, impostors, threshold)

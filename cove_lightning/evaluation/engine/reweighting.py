@@ -34,7 +34,9 @@ def reweight_tars(done: DrawResults, rules: Sequence[Rule]) -> dict[float, Rewei
     cell, ladder = done.cell, done.ladder
     apart = not np.array_equal(cell.calibrating, cell.tried)
     if ladder is None or (apart and identity_pairs(cell.population.run_counts[cell.calibrating] > 0)):
-        ladder = Ladder(cell, cell.calibrating)
+        ladder = Ladder(cell, cell.calibrating, full=True)
+    elif cell.samples_loads:  # the tail of fewer identities varies more, and would widen the interval
+        ladder = Ladder(cell, cell.tried, full=True)
     return {
         rule.far: _reweight_one_far(done, ladder, rule.far, done.series[rule].thresholds)
         for rule in rules

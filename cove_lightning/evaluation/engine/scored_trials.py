@@ -10,10 +10,9 @@ from cove_lightning.core import hashing, trial_pairs
 from cove_lightning.core.population import Population
 from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.core.trial_pairs import identity_pairs, partner_weights
-from cove_lightning.evaluation.calibration_cells import Cell
+from cove_lightning.evaluation.calibration_cells import MOST_UNITS, Cell
 
 MOST_SAMPLES_EACH = 256
-MOST_UNITS = 1 << 17
 # One binary search takes about as long as counting this many trials.
 SEARCH_COST = 32
 NOTHING = np.empty(0, dtype=np.int64)
@@ -21,16 +20,28 @@ NOTHING = np.empty(0, dtype=np.int64)
 
 @dataclass(frozen=True)
 class Accepted:
-    """The trials that a rule accepts in a draw: the first `end`, except those at the sorted positions `rejected`."""
+    """The trials that a rule accepts in a draw: the first `end`, except those at the sorted positions `rejected`.
+
+    Attributes:
+        stand_for: If only a sample of the trials was ranked, how many trials each rejected one stands for.
+    """
 
     end: int
     rejected: np.ndarray
+    stand_for: np.ndarray | None = None
 
     def mask(self) -> np.ndarray:
         """Return which of the first `end` trials are accepted."""
         mask = np.ones(self.end, dtype=bool)
         mask[self.rejected] = False
         return mask
+
+    def total_weight(self, weights: np.ndarray) -> float:
+        """Return the sum of the accepted trials' `weights`, or its estimate from the sample that was ranked."""
+        above = weights[: self.end]
+        if self.stand_for is not None:
+            return max(float(above.sum() - above[self.rejected] @ self.stand_for), 0.0)
+        return float((above * self.mask() if len(self.rejected) else above).sum())
 
 
 class ScoredTrials:
@@ -39,7 +50,10 @@ class ScoredTrials:
     Attributes:
         members, kept: The identities that the units belong to, and the number of units of each.
         sampled: Whether any sample of the eligible identities is left out.
+        weights: Each trial's weight in a rate.
     """
+
+    weights: np.ndarray
 
     def __init__(self, population: Population, units: np.ndarray, eligible: np.ndarray, edges: Edges) -> None:
         """`edges` are positions in `units`, which are a uniform choice among the `eligible` identities' samples."""
@@ -75,6 +89,30 @@ class ScoredTrials:
         """Return which trials from `start` to `end` have both their identities in the mask `tried`."""
         return tried.take(self.probe_identity[start:end]) & tried.take(self.reference_identity[start:end])
 
+    @cached_property
+    def cumulative_weight(self) -> np.ndarray:
+        """Entry i is the total weight of the first i trials."""
+        return np.r_[0, np.cumsum(self.weights)]
+
+    def tickets(self, trials: slice, draw: int) -> np.ndarray:
+        """Return a seeded number from 0 to 1 for each of the trials. Each draw gives them new ones.
+
+        A ticket does not depend on the scores, so two nearly equal epochs pick nearly the same trials.
+        """
+        mask = hashing.text_keys([f"tickets {draw}"]).astype(np.uint32)
+        return (self._ticket_keys[trials] ^ mask) * 2.0**-32
+
+    @cached_property
+    def _ticket_keys(self) -> np.ndarray:
+        population = self.population
+        probes, references = (
+            hashing.derive_keys(
+                population.keys[population.identity[units]] + population.place_in_run[units].astype(np.uint64), side
+            )
+            for side, units in (("probe", self.probes), ("reference", self.references))
+        )
+        return (probes ^ references).astype(np.uint32)
+
     def sampling_error(self, influence: np.ndarray) -> float:
         """Return the standard error that leaving out samples adds to a mean over members, from each one's term."""
         if not self.sampled or len(influence) < 2:
@@ -97,20 +135,16 @@ class GenuineTrials(ScoredTrials):
 
         self._member = np.searchsorted(self.members, self.probe_identity)
         self.pair_counts = np.bincount(self._member, minlength=len(self.members))
+        self.weights = 1 / self.pair_counts[self._member]  # those of one identity add up to 1
         # With trials keyed by member and then position, one search per member counts those above any threshold.
         self._keys = np.sort(self._member * len(self) + np.arange(len(self)))
         self._bases = np.arange(len(self.members)) * len(self)
         self._starts = np.cumsum(self.pair_counts) - self.pair_counts
 
     @cached_property
-    def weights(self) -> np.ndarray:
-        """Each trial's weight. The weights of one identity add up to 1."""
-        return 1 / self.pair_counts[self._member]
-
-    @cached_property
     def cumulative_tar(self) -> np.ndarray:
         """Entry i is the TAR when the first i trials are accepted."""
-        return np.r_[0, np.cumsum(self.weights)] / max(len(self.members), 1)
+        return self.cumulative_weight / max(len(self.members), 1)
 
     def copy_share(self) -> float:
         """Return the share of the trials whose two embeddings are equal, weighted as in the TAR."""
@@ -124,7 +158,7 @@ class GenuineTrials(ScoredTrials):
         else:
             counts = np.searchsorted(self._keys, self._bases + accepted.end) - self._starts
         if len(accepted.rejected):
-            counts -= np.bincount(self._member[accepted.rejected], minlength=len(counts))
+            counts = counts - np.bincount(self._member[accepted.rejected], accepted.stand_for, len(counts))
         return counts / self.pair_counts
 
 
@@ -145,7 +179,7 @@ class ImpostorTrials(ScoredTrials):
     @cached_property
     def cumulative_far(self) -> np.ndarray:
         """Entry i is the rung's FAR when its first i trials are accepted."""
-        return np.r_[0, np.cumsum(self.weights)] / max(self.identity_pairs(), 1)
+        return self.cumulative_weight / max(self.identity_pairs(), 1)
 
     def rates(self, tried: np.ndarray, accepted: Sequence[Accepted]) -> list[float]:
         """Return a draw's FAR under each rule's `accepted`, or NaN if the draw tries no pair of this rung."""
@@ -153,8 +187,7 @@ class ImpostorTrials(ScoredTrials):
             return [np.nan] * len(accepted)
         end = max(each.end for each in accepted)
         weights = self.weights[:end] * self.are_tried(0, end, tried)
-        kept = (weights[: each.end] * each.mask() if len(each.rejected) else weights[: each.end] for each in accepted)
-        return [float(each.sum()) / total for each in kept]
+        return [each.total_weight(weights) / total for each in accepted]
 
     def influences(self, threshold: float) -> np.ndarray:
         """Return each member's influence on the FAR at a threshold, as its term in a mean over the members."""

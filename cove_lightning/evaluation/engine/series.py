@@ -6,8 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from cove_lightning.core.labels import factorise
-from cove_lightning.core.rules import Rule
+from cove_lightning.core.rules import Cove, Rule
 from cove_lightning.evaluation.calibration_cells import Cell
+from cove_lightning.evaluation.engine.sampled_loads import trials_to_rank
 from cove_lightning.evaluation.engine.scored_trials import Accepted, GenuineTrials, ImpostorTrials
 from cove_lightning.evaluation.measurements import Figures, Rate, Sampling, Variation
 from cove_lightning.report.records import GroupResult
@@ -28,7 +29,7 @@ class Series:
         """Record a draw's TAR, the mean of `member_rates` over the members that it `tried`."""
         self.identities_tried[draw] = count = np.count_nonzero(tried)
         if count:
-            self.tar[draw] = member_rates[tried].mean()
+            self.tar[draw] = max(member_rates[tried].mean(), 0)  # an estimate from sampled loads can be negative
         self.member_tar_sums += member_rates * tried
         self.member_draws += tried
 
@@ -37,9 +38,9 @@ class Series:
         self.far[draw] = far
         self.rungs[impostors].append(draw)
 
-    def figures(self, *, threshold_sampled: bool, variation: Variation | None) -> Figures:
+    def figures(self, *, decisions_sampled: bool, variation: Variation | None) -> Figures:
         """Return the figures, once all the draws are recorded."""
-        sampled = threshold_sampled or any(trials.sampled for trials in (self.genuine, *self.rungs))
+        sampled = decisions_sampled or any(trials.sampled for trials in (self.genuine, *self.rungs))
         tar, far = Rate(self.tar, self._shared_tar_error()), Rate(self.far, self._shared_far_error())
         return Figures(tar, far, sampled, self.identities_tried, variation)
 
@@ -59,12 +60,14 @@ class Series:
         return shared
 
 
-def describe_sampling(genuine: GenuineTrials, series: Mapping[Rule, Series]) -> Sampling:
+def describe_sampling(cell: Cell, genuine: GenuineTrials, series: Mapping[Rule, Series]) -> Sampling:
     """Describe how the trials behind the finished series were sampled."""
     used: dict[float, set[ImpostorTrials]] = defaultdict(set)
     for rule, each in series.items():
         used[rule.far].update(each.rungs)
+    ranked = [trials_to_rank(rule, cell.shape) for rule in series if isinstance(rule, Cove)]
     return Sampling(
+        ranked=max(ranked, default=None) if cell.samples_loads else None,
         genuine=(len(genuine.units), len(genuine.members), int(genuine.kept.max())) if genuine.sampled else None,
         impostors={
             far: sorted({len(each.units) for each in rungs})

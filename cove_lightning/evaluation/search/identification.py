@@ -12,13 +12,14 @@ from cove_lightning.core.scoring import blocks, pairs
 from cove_lightning.core.scoring.calibration_set import kth_highest
 from cove_lightning.core.scoring.pairs import Edges
 from cove_lightning.core.scoring.scores import Units
+from cove_lightning.evaluation.calibration_cells import MOST_UNITS
 from cove_lightning.evaluation.engine import graph, reweighting, scored_trials
 from cove_lightning.evaluation.engine.graph import TailGraph
 from cove_lightning.evaluation.measurements import Rate, SearchFigures
 from cove_lightning.evaluation.search.galleries import Search, SearchDraw
 
 # Probes are sampled so that the scan has about as many pairs as the largest one of impostor trials.
-MOST_PAIRS = scored_trials.MOST_UNITS**2 // 2
+MOST_PAIRS = MOST_UNITS**2 // 2
 LEAST_PROBES = 20_000
 
 
@@ -99,7 +100,7 @@ def _sample_probes(population: Population, identities: np.ndarray, references: i
     """Return the units to use as probes, and the share that is left out."""
     is_probe = np.ones(len(population), dtype=bool) if population.is_reference is None else ~population.is_reference
     units = population.sample_evenly(identities, scored_trials.MOST_SAMPLES_EACH, len(population))
-    units = units[is_probe[units]][: min(scored_trials.MOST_UNITS, max(LEAST_PROBES, MOST_PAIRS // references))]
+    units = units[is_probe[units]][: min(MOST_UNITS, max(LEAST_PROBES, MOST_PAIRS // references))]
     return np.sort(units), 1 - len(units) / max(int(population.run_counts[identities, 0].sum()), 1)
 
 
