@@ -26,8 +26,8 @@ class Rate:
 
     @property
     def mean(self) -> float | None:
-        """The mean over draws."""
-        return float(np.nanmean(self.by_draw)) if self._count else None
+        """The mean over draws. An estimate from sampled loads can stray past 0 or 1, and is then clipped."""
+        return float(np.nanmean(self.by_draw).clip(0, 1)) if self._count else None
 
     @property
     def spread(self) -> float | None:

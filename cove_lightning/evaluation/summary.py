@@ -237,4 +237,4 @@ def _search_row(search: Search, fpir: float, measured: Measurements) -> SearchRe
 
 
 def _by_draw(rate: Rate) -> list[float | None]:
-    return [None if np.isnan(value) else value for value in rate.by_draw.tolist()]
+    return [None if np.isnan(value) else value for value in rate.by_draw.clip(0, 1).tolist()]

@@ -127,12 +127,11 @@ class CalibrationSet:
     def count(self, probes: Units, references: Units, counts: Callable[[Tensor], Tensor]) -> np.ndarray:
         """Count the scores between each trial's two units and calibration units that pass the test `counts`."""
         first, second = self._opposite
-        return (
-            counts(torch.cat([probes.score_matrix(first), references.score_matrix(second)], dim=1))
-            .sum(dim=1)
-            .cpu()
-            .numpy()
-        )
+        if first is second:  # one product of twice the rows is the faster
+            counted = counts(probes.joined(references).score_matrix(first).unflatten(0, (2, -1))).sum(dim=(0, 2))
+        else:
+            counted = counts(probes.score_matrix(first)).sum(dim=1) + counts(references.score_matrix(second)).sum(dim=1)
+        return counted.cpu().numpy()
 
     def rank(self, probes: Units, references: Units) -> np.ndarray:
         """Return each trial's rank among all the pairs that it makes with the calibration set."""

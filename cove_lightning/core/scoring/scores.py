@@ -212,6 +212,12 @@ class Units:
         """The shape of the calibration set that these units would make."""
         return Shape(len(self), None if self.is_reference is None else int((~self.is_reference).sum()))
 
+    def joined(self, other: "Units") -> "Units":
+        """Return these units and then those of `other`, without sides."""
+        return Units(
+            self.score, torch.cat([self.vectors, other.vectors]), torch.cat([self.statistics, other.statistics])
+        )
+
     def to_float(self) -> "Units":
         """Return the units in float32, which saves a conversion each time they are scored."""
         return Units(self.score, self.vectors.float(), self.statistics, self.is_reference)

@@ -5,14 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from cove_lightning.core.rules import Cove, Rule
+from cove_lightning.core.rules import Rule
 from cove_lightning.core.scoring import pairs
 from cove_lightning.core.scoring.calibration_set import CalibrationSet, count_at_least, kth_highest
 from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine import bootstrap
 from cove_lightning.evaluation.engine.graph import TailGraph
 from cove_lightning.evaluation.engine.ladder import Ladder
-from cove_lightning.evaluation.engine.sampled_loads import pick_trials
 from cove_lightning.evaluation.engine.scored_trials import NOTHING, Accepted, ScoredTrials
 
 UNITS_AT_ONCE = 1024
@@ -71,19 +70,8 @@ class Draw:
     def accepted(self, rule: Rule, trials: ScoredTrials, threshold: float) -> Accepted:
         """Return the trials that a rule with this threshold accepts. It is right only for identities in `tried`."""
         end = trials.count_above(threshold)
-        if end and self.cell.samples_loads and isinstance(rule, Cove):
-            return Accepted(end, *self._rejected_in_a_sample(rule, trials))
         rejected = rule.find_rejected(self, _GraphCounts(self, trials)) if end else None
         return Accepted(end, NOTHING if rejected is None else rejected)
-
-    def _rejected_in_a_sample(self, rule: Cove, trials: ScoredTrials) -> tuple[np.ndarray, np.ndarray]:
-        """Rank a sample of the trials. Return the positions of those rejected, and how many each stands for."""
-        picked, chances = pick_trials(trials, rule, self.calibration, self.index)
-        is_tried = self.tried[trials.probe_identity[picked]] & self.tried[trials.reference_identity[picked]]
-        picked, chances = picked[is_tried], chances[is_tried]
-        probes, references = self.cell.units[trials.probes[picked]], self.cell.units[trials.references[picked]]
-        is_rejected = ~self.calibration.accepts(probes, references, rule)
-        return picked[is_rejected], 1 / chances[is_rejected]
 
     def neighbours_above(self, floor: float) -> tuple[np.ndarray, np.ndarray] | None:
         """Return the other unit and score of each calibration unit's edges above `floor`, if the graph has all."""

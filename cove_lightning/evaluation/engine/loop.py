@@ -12,6 +12,7 @@ from cove_lightning.evaluation.calibration_cells import Cell
 from cove_lightning.evaluation.engine.draw import Draw
 from cove_lightning.evaluation.engine.graph import build_graph
 from cove_lightning.evaluation.engine.ladder import Ladder
+from cove_lightning.evaluation.engine.sampled_loads import SampledLoads
 from cove_lightning.evaluation.engine.scored_trials import Accepted, GenuineTrials, ImpostorTrials
 from cove_lightning.evaluation.engine.series import GroupTally, Series
 from cove_lightning.evaluation.engine.variation import variation
@@ -60,6 +61,7 @@ def run_draws(
     tallies = {rule: GroupTally(cell) for rule in tally}
     rungs = sorted({ladder.first_rung(rule.far) for rule in rules}) if ladder else []
     graph = None if cell.samples_loads else build_graph(cell, cell.depths(rules), genuine, ladder, rungs, known)
+    decide = SampledLoads().accepted if cell.samples_loads else Draw.accepted
     lowest = np.inf  # the lowest calibration score that a draw has read so far: a good guess for the next draw
     for index, shape in enumerate(cell.shapes):
         deepest = max(rule.depth(shape) for rule in rules)
@@ -70,11 +72,11 @@ def run_draws(
         for rule, own in series.items():
             own.thresholds[index] = threshold = rule.threshold(draw)
             if len(genuine):
-                own.add_genuine(index, genuine.rates(draw.accepted(rule, genuine, threshold)), tried)
+                own.add_genuine(index, genuine.rates(decide(draw, rule, genuine, threshold)), tried)
             if ladder is None:
                 continue
             impostors = ladder.rung_for_threshold(rule.far, threshold)
-            by_rung[impostors][own] = accepted = draw.accepted(rule, impostors, threshold)
+            by_rung[impostors][own] = accepted = decide(draw, rule, impostors, threshold)
             if rule in tallies:
                 tallies[rule].add(impostors, accepted, draw.tried)
         for impostors, asked in by_rung.items():

@@ -20,10 +20,11 @@ NOTHING = np.empty(0, dtype=np.int64)
 
 @dataclass(frozen=True)
 class Accepted:
-    """The trials that a rule accepts in a draw: the first `end`, except those at the sorted positions `rejected`.
+    """The trials that a rule accepts in a draw: the first `end`, except those at the positions `rejected`.
 
     Attributes:
-        stand_for: If only a sample of the trials was ranked, how many trials each rejected one stands for.
+        stand_for: If only a sample of the trials was ranked, how many trials each entry of `rejected` counts as. That
+            is negative for an entry that corrects another.
     """
 
     end: int
@@ -40,7 +41,7 @@ class Accepted:
         """Return the sum of the accepted trials' `weights`, or its estimate from the sample that was ranked."""
         above = weights[: self.end]
         if self.stand_for is not None:
-            return max(float(above.sum() - above[self.rejected] @ self.stand_for), 0.0)
+            return float(above.sum() - above[self.rejected] @ self.stand_for)
         return float((above * self.mask() if len(self.rejected) else above).sum())
 
 

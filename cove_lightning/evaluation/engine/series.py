@@ -29,7 +29,7 @@ class Series:
         """Record a draw's TAR, the mean of `member_rates` over the members that it `tried`."""
         self.identities_tried[draw] = count = np.count_nonzero(tried)
         if count:
-            self.tar[draw] = max(member_rates[tried].mean(), 0)  # an estimate from sampled loads can be negative
+            self.tar[draw] = member_rates[tried].mean()
         self.member_tar_sums += member_rates * tried
         self.member_draws += tried
 
