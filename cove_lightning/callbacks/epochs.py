@@ -208,7 +208,7 @@ def _positions(batches: list[Any], sizes: Mapping[int, int]) -> list[str] | None
         asked = batches[step] if step < len(batches) else []
         asked = _as_list(asked) if isinstance(asked, list | tuple | range | Tensor | np.ndarray) else asked
         asked = asked if isinstance(asked, list) else [asked]
-        if len(asked) != size or not all(isinstance(each, Integral | str) for each in asked):
+        if len(asked) != size or not all(issubclass(kind, Integral | str) for kind in set(map(type, asked))):
             return None
         found += map(str, asked)
     return found

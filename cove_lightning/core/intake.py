@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ def build_population(roles: Mapping[str, Rows], seed: int, template_size: int | 
     # Equal rows of unlike sessions are told apart by those, so that their order is no matter of chance.
     marks = hashing.text_keys(each or "" for each in sessions) if any(sessions) else np.uint64(0)
     rows, unlike_repeats, contents = _sort_and_drop_repeats(vectors, runs, run_keys, sample_ids, marks)
-    copies = len(rows) - len(np.unique(hashing.mix(contents[rows]) ^ keys[identity[rows]]))
+    copies = int(np.count_nonzero(np.diff(np.sort(hashing.mix(contents[rows]) ^ keys[identity[rows]])) == 0))
 
     sizes, groups = [len(batch) for batch in batches], _group_by_identity(batches)
     role = np.empty(len(names), dtype=object)
@@ -64,7 +64,7 @@ def build_population(roles: Mapping[str, Rows], seed: int, template_size: int | 
         keys=keys,
         role=role,
         groups=[groups.get(name) for name in names] if groups else None,
-        vectors=vectors[torch.as_tensor(rows, device=device)],
+        vectors=vectors.index_select(0, torch.as_tensor(rows, device=device)),
         identity=identity[rows].astype(np.int32),
         rows=rows,
         is_reference=None if is_reference is None else is_reference[rows],
@@ -80,7 +80,7 @@ def build_population(roles: Mapping[str, Rows], seed: int, template_size: int | 
 
 
 def _joined_column(batches: Sequence[Rows], name: str) -> list[Any]:
-    return [each for batch in batches for each in getattr(batch, name) or repeat(None, len(batch))]
+    return list(chain.from_iterable(getattr(batch, name) or repeat(None, len(batch)) for batch in batches))
 
 
 def _sort_and_drop_repeats(
@@ -95,7 +95,7 @@ def _sort_and_drop_repeats(
     has_id = np.array([sample_id is not None for sample_id in sample_ids])
     keys = contents ^ marks
     keys[has_id] = hashing.text_keys(sample_id for sample_id in sample_ids if sample_id is not None)
-    order = np.lexsort((contents ^ marks, keys, runs))
+    order = _order_by(runs, keys, contents ^ marks)
     repeats = np.r_[False, (np.diff(runs[order]) == 0) & (np.diff(keys[order]) == 0)]
 
     dropped = repeats & has_id[order]
@@ -107,7 +107,15 @@ def _sort_and_drop_repeats(
     copy = (places - np.maximum.accumulate(np.where(repeats, 0, places))).astype(np.uint64)
     order, copy = order[~dropped], copy[~dropped]
     shuffle = hashing.mix(hashing.mix(keys[order] ^ run_keys[order]) + copy)
-    return order[np.lexsort((shuffle, runs[order]))], unlike_repeats, contents
+    return order[_order_by(runs[order], shuffle)], unlike_repeats, contents
+
+
+def _order_by(runs: np.ndarray, keys: np.ndarray, *tie_breakers: np.ndarray) -> np.ndarray:
+    """Return the stable order by run, then by 64-bit key, and then by any further keys."""
+    # One integer sorts many times faster than several columns, and is enough unless two are equal.
+    packed = runs.astype(np.uint64) << np.uint64(32) | keys >> np.uint64(32)
+    order = np.argsort(packed)
+    return order if np.diff(packed[order]).all() else np.lexsort((*tie_breakers[::-1], keys, runs))
 
 
 def _check_roles(roles: Mapping[str, Rows]) -> None:

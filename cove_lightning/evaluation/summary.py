@@ -130,8 +130,10 @@ def _labels_hash(protocol: Protocol) -> str:
     for role, rows in protocol.rows_by_role.items():
         columns = [each for name, each in rows.labels.items() if each and name != "sample_ids"]
         # Rows that repeat a sample id count once, as they do in the figures.
-        samples = set(zip(*columns, rows.sample_ids or range(len(rows)), strict=True))
-        counts = Counter(sample[:-1] for sample in samples)
+        if rows.sample_ids and len(set(rows.sample_ids)) < len(rows):
+            counts = Counter(sample[:-1] for sample in set(zip(*columns, rows.sample_ids, strict=True)))
+        else:
+            counts = Counter(zip(*columns, strict=True))
         keys.append(hashing.derive_keys(hashing.text_keys(map(ascii, counts.items())), role))
     return f"{np.concatenate(keys).sum():016x}"
 

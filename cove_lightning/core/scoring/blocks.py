@@ -120,6 +120,8 @@ def blocks_of(rows: Units, columns: Units | None = None, codes: screening.Codes 
     size = BLOCK * (CUDA_WIDENING if rows.vectors.is_cuda else 1)
     others = rows if columns is None else columns
     triangular = columns is None and rows.is_reference is None
+    if triangular and rows.vectors.is_cpu and len(rows) <= 2 * size:
+        size = -(-size // 2)  # half of each diagonal block is wasted, and here those would be most of the blocks
     memory = Scratch()
     for down, across in _sides_to_pair(rows, others)[: 1 if columns is None else 2]:
         screen = None

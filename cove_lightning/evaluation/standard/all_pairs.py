@@ -16,7 +16,7 @@ from cove_lightning.evaluation.measurements import StandardMetrics
 from cove_lightning.evaluation.settings import PAIR_METRICS, Settings, rank_of
 from cove_lightning.evaluation.standard import curves
 from cove_lightning.evaluation.standard.curves import NotCounted, Tally, curve_metrics, full_window
-from cove_lightning.evaluation.standard.ranks import Ranks
+from cove_lightning.evaluation.standard.ranks import CMC_RANKS, Ranks
 from cove_lightning.report.records import MetricCounts
 
 # Past either limit a random part of the queries stands for all, each still against every reference.
@@ -24,7 +24,6 @@ MOST_MATCHES = 1 << 24
 MOST_PAIRS = 1 << 33
 FEW_PAIRS = 1 << 21
 STEPS = 100
-CMC_RANKS = (*range(1, 11), 15, 20, 30, 50, 100)
 
 
 def measure_standard(
@@ -39,23 +38,22 @@ def measure_standard(
     layout, settings = _Layout(cell), cell.settings
     if not layout.impostor_pairs:
         return None, None
-    ranks = Ranks(cell.population, cell.units, layout.queries, layout.references)
+    ranks = Ranks(cell.population, cell.units, layout.queries, layout.references, names)
     if not len(ranks.match_scores):
         return None, None
     tail = tail if layout.triangular else None
     # Where every sample is a query, each pair is a match of both its samples.
     genuine = np.sort(ranks.match_scores)[:: 1 + layout.triangular].copy()
     tally = _make_tally(cell, layout, genuine, names) if set(names) & set(PAIR_METRICS) else None
-    deep = "map" in names or "map_at_r" in names
-    is_ranked = deep or any(map(rank_of, names))
+    is_ranked = "map" in names or "map_at_r" in names or any(map(rank_of, names))
     done = 0
     for queries, references, block in layout.impostor_blocks(tail):
         if tally:
             tally.add(_on_host(block, tally))
         if is_ranked:
-            ranks.add(queries, block, deep=deep)
+            ranks.add(queries, block)
             if layout.triangular:
-                ranks.add(references, block.T, deep=deep)
+                ranks.add(references, block.T)
         before, done = done, min(done + block.numel(), layout.pairs)
         advance(STEPS * done // layout.pairs - STEPS * before // layout.pairs)
 

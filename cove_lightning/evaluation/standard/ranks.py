@@ -1,5 +1,7 @@
 """Where each query's matches rank among its impostors, counted block by block."""
 
+from collections.abc import Collection
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,7 +9,9 @@ from torch import Tensor
 from cove_lightning.core.population import Population
 from cove_lightning.core.scoring import blocks
 from cove_lightning.core.scoring.scores import Units
+from cove_lightning.evaluation.settings import rank_of
 
+CMC_RANKS = (*range(1, 11), 15, 20, 30, 50, 100)
 QUERIES_AT_ONCE = 128
 REFERENCES_AT_ONCE = 8192
 VALUES_AT_ONCE = 1 << 22
@@ -24,8 +28,10 @@ class Ranks:
         match_scores: The first query's match scores from the lowest up, then the second's, and so on.
     """
 
-    def __init__(self, population: Population, units: Units, queries: np.ndarray, references: np.ndarray) -> None:
-        """Queries and references are ascending units, which puts each identity's together."""
+    def __init__(
+        self, population: Population, units: Units, queries: np.ndarray, references: np.ndarray, names: Collection[str]
+    ) -> None:
+        """Queries and references are ascending units, which puts each identity's together. `names` are the metrics."""
         step = int(np.clip(VALUES_AT_ONCE // len(references), 1, QUERIES_AT_ONCE))
         owners, scores, sizes = population.identity[references], [], []
         for start in range(0, len(queries), step):
@@ -38,6 +44,9 @@ class Ranks:
         self.match_scores, self._sizes = np.concatenate(scores), np.concatenate(sizes)
         self._starts = self._sizes.cumsum() - self._sizes
         self._impostors_ahead = np.zeros(len(self.match_scores), dtype=np.int32)
+        # How many of each query's matches are counted, from its best down.
+        self._counted = self._sizes.copy() if {"map", "map_at_r"} & set(names) else np.minimum(self._sizes, 1)
+        self._deepest_rank = None if "map" in names else max(*CMC_RANKS, *filter(None, map(rank_of, names)))
         self._memory = blocks.Scratch()
 
     @property
@@ -45,15 +54,11 @@ class Ranks:
         """The queries that have a match. The others do not count, as in Market-1501."""
         return np.flatnonzero(self._sizes)
 
-    def add(self, queries: np.ndarray, impostors: Tensor, *, deep: bool) -> None:
-        """Count a row of impostor scores for each query: against all its matches if `deep`, or else its best."""
-        best, starts = impostors.amax(dim=1).cpu().numpy(), self._starts[queries]
-        if not deep:
-            tops = starts + self._sizes[queries] - 1
-            rows = np.flatnonzero((tops >= starts) & (best >= self.match_scores[tops]))
-            self._count(impostors, rows, tops[rows])
-            return
-        outscored = _search_runs(self.match_scores, starts, self._sizes[queries], best, "right")
+    def add(self, queries: np.ndarray, impostors: Tensor) -> None:
+        """Count a row of impostor scores for each query, against each of its matches that is still counted."""
+        best, ends = impostors.amax(dim=1).cpu().numpy(), self._starts[queries] + self._sizes[queries]
+        starts = ends - self._counted[queries]
+        outscored = _search_runs(self.match_scores, starts, ends - starts, best, "right")
         # Each query's lowest matches are compared with the whole block. Queries with more matches are sorted instead.
         choices = np.arange(SORT_COST + 1)
         layers = int(np.argmin(choices + SORT_COST * (outscored > choices[:, None]).mean(axis=1)))
@@ -68,6 +73,15 @@ class Ranks:
             cutoffs = self.match_scores[places]
             under = _search_runs(scores.ravel(), row * width, np.full(len(row), width), cutoffs, "left")
             self._impostors_ahead[places] += width - under
+        self._drop_outranked(queries[outscored > 0])
+
+    def _drop_outranked(self, queries: np.ndarray) -> None:
+        """Stop counting for matches whose rank is already too deep for any metric. Their counts stay lower bounds."""
+        while self._deepest_rank is not None and len(queries := queries[self._counted[queries] > 0]):
+            counted, sizes = self._counted[queries], self._sizes[queries]
+            ranks = counted + self._impostors_ahead[self._starts[queries] + sizes - counted]
+            queries = queries[ranks > np.where(counted > 1, sizes, np.maximum(sizes, self._deepest_rank))]
+            self._counted[queries] -= 1
 
     def _count(self, impostors: Tensor, rows: np.ndarray, places: np.ndarray) -> None:
         """Count the scores in each of `rows` that are at least the match score at the same entry of `places`."""
