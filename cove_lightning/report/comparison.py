@@ -225,8 +225,8 @@ class Comparison(terminal.Printable):
         )
         method = (
             f"The TAR is the share of true matches that COVE accepts, and the FAR that of impostor pairs. {how} A gap "
-            "is clear if its interval excludes zero. Identities that choose an encoder must not calibrate its "
-            "verifier."
+            "is in percentage points, and is clear if its interval excludes zero. Identities that choose an encoder "
+            "must not calibrate its verifier."
         )
         if first.counts.trial_identities < FEW_IDENTITIES:
             method += f" With fewer than {FEW_IDENTITIES} identities the intervals are rough, and may be too narrow."

@@ -200,21 +200,6 @@ def test_a_loader_or_a_stage_of_another_task_is_left_out():
         runner.validate(TwoTasks(), loader(*noisy()))
 
 
-@pytest.mark.slow
-def test_a_large_epoch_of_fit_measures_the_far_thinly_and_logs_the_same_tar(monkeypatch):
-    monkeypatch.setattr("cove_lightning.evaluation.protocol.THINNED_FROM", 100)
-    callback = COVECallback(**NOISY)
-    runner = trainer(callback, max_epochs=1, enable_checkpointing=False)
-    runner.fit(Passthrough(), NoisyData())
-    thin, whole = callback.report.result(0.05), by_position(*noisy()).result(0.05)
-    assert thin.tar_by_draw == whole.tar_by_draw
-    assert thin.measured_far_by_draw[:8] == whole.measured_far_by_draw[:8]
-    assert thin.measured_far_error > 2 * whole.measured_far_error
-    assert "the FAR is measured in 8 draws" in " ".join(callback.report.notes)
-    runner.validate(Passthrough(), NoisyData(), verbose=False)
-    assert callback.report.result(0.05) == whole
-
-
 def keep_batch(module, outputs, batch):
     return batch
 

@@ -93,6 +93,7 @@ def test_the_graph_only_saves_time(way, monkeypatch):
     options = {"far": (0.1, 1e-2, 2e-3), "num_calibration": 40 if way == "rectangular graph" else 150, "draws": 12}
     if way == "rectangular graph":  # few trial units, as in a very large data set
         monkeypatch.setattr(scored_trials, "MOST_UNITS", 60)
+        monkeypatch.setattr(ladder, "MOST_UNITS", 60)
     graphs = []
     monkeypatch.setattr(loop, "build_graph", lambda *given: graphs.append(graph.build_graph(*given)) or graphs[-1])
     expected = evaluate(embeddings, identities, **options)

@@ -129,7 +129,7 @@ def test_equal_rows_accept_nothing():
 
 
 def test_the_labels_of_a_deep_det_plot_do_not_overlap():
-    figure = Figure(plots.COMPACT, layout="constrained")
+    figure = Figure(plots.SINGLE, layout="constrained")
     axes = figure.subplots()
     score_plots.det_line(axes, SimpleNamespace(fars=[1e-7, 1e-3, 0.9], tars=[1e-5, 0.5, 0.99999]), label="curve")
     score_plots.det_axes(axes)

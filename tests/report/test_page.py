@@ -270,3 +270,49 @@ def test_two_sides_that_share_an_id_keep_their_own_previews():
     source = Source(Dataset.from_dict({"text": ["ours", "theirs"]}), labels=labels, names=["7", "7"])
     shown = previews(source, {("a", "7")})
     assert shown == {"a\n7": {"text": "theirs"}, "a\n7\nreference": {"text": "ours"}}
+
+
+def test_the_page_opens_with_its_contents_and_its_advice():
+    text = page(evaluate(*noisy(), **QUICK))
+    headings = re.findall(r"^## (.*)", text, re.MULTILINE)
+    assert headings[0] == "What would help"
+    assert re.findall(r"\[([^]]*)\]\(#", text.partition("## ")[0]) == headings
+
+
+def test_a_group_far_over_the_far_is_in_the_advice():
+    embeddings, identities = hub_model(num_identities=400, hub_share=0)
+    groups = np.where(identities < 40, "twins", "others")
+    plain = evaluate(embeddings, identities, groups=groups, far=0.01, draws=3)
+    embeddings[identities < 40, 0] += 1
+    report = evaluate(embeddings, identities, groups=groups, far=0.01, draws=3)
+    times = max(row.within_far for row in report.groups) / 0.01
+    said = f"Within twins, which has 40 identities, the FAR measured {times:.0f} times the 1 in 100"
+    assert said in page(report).partition("## What is promised")[0]
+    assert "the FAR measured" not in page(plain)
+
+
+def test_the_sentence_on_a_search_gives_the_wrong_matches_too():
+    report = evaluate(*noisy(), fpir=0.2, **QUICK)
+    assert f"(the DIR), and {report.search(0.2).wrong_match:.1%} get a wrong identity" in page(report)
+
+
+def test_the_options_on_the_page_give_the_same_figures_again(cove):
+    embeddings, identities = noisy()
+    np.savez("saved.npz", embeddings=embeddings, identities=identities)
+    options = {
+        "far": (0.1, 0.015),
+        "fpir": 0.2,
+        "gallery_size": 9,
+        "metrics": ("tar", "eer", "rank5"),
+        "rules": "binomial",
+    }
+    report = evaluate(embeddings, identities, draws=3, **options)
+    asked = re.search(r"\| asked for \| (.*) \|", page(report))[1]
+    cove("evaluate", "--data", "saved.npz", "--draws", 3, *asked.split())
+    again = Report.load("cove-output")
+    assert (again.results, again.searches, again.metrics) == (report.results, report.searches, report.metrics)
+
+
+def test_numbered_samples_have_a_legend():
+    embeddings, identities = noisy()
+    assert "identity in brackets" in page(evaluate(embeddings, identities, sample_ids=range(len(identities)), **QUICK))

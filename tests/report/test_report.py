@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
@@ -21,12 +22,13 @@ STORED = ROOT / "tests" / "stored" / "report_1.json"
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.tags, self.texts, self.sources = set(), [], []
+        self.tags, self.texts, self.sources, self.links = set(), [], [], []
         self.feed(html)
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
-        self.sources += [value for name, value in attributes if name in ("src", "href")]
+        self.sources += [value for name, value in attributes if name == "src"]
+        self.links += [value for name, value in attributes if name == "href"]
 
     def handle_data(self, data):
         self.texts.append(data)
@@ -63,7 +65,9 @@ def test_names_stay_text_in_every_format():
     report = hostile_report()
     report.save("out")
     for page in (Page(Path("out/report.html").read_text()), markdown("out/report.md")):
-        assert not page.tags & {"script", "a"}
+        assert "script" not in page.tags
+        assert page.links
+        assert all(re.fullmatch("#[a-z-]+", link) for link in page.links)
         assert all(printable(name) in page.texts for name in HOSTILE)
         assert len(page.sources) == 5
     assert all(source.startswith("data:image/png") for source in Page(Path("out/report.html").read_text()).sources)

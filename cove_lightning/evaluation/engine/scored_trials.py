@@ -95,13 +95,13 @@ class ScoredTrials:
         """Entry i is the total weight of the first i trials."""
         return np.r_[0, np.cumsum(self.weights)]
 
-    def tickets(self, trials: slice, draw: int) -> np.ndarray:
-        """Return a seeded number from 0 to 1 for each of the trials. Each draw gives them new ones.
+    def tickets(self, count: int, draw: int) -> np.ndarray:
+        """Return a seeded number from 0 to 1 for each of the first `count` trials. Each draw gives them new ones.
 
         A ticket does not depend on the scores, so two nearly equal epochs pick nearly the same trials.
         """
         mask = hashing.text_keys([f"tickets {draw}"]).astype(np.uint32)
-        return (self._ticket_keys[trials] ^ mask) * 2.0**-32
+        return (self._ticket_keys[:count] ^ mask) * 2.0**-32
 
     @cached_property
     def _ticket_keys(self) -> np.ndarray:

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
 from scipy.special import ndtri
 
 from cove_lightning.report.figures import leading_row, promised_rows
@@ -30,7 +29,7 @@ def draw_scores(axes: Axes, report: Findings) -> None:
         threshold = found.thresholds[found.fars.index(row.far)]
         axes.axvline(threshold, color="black", linestyle="--", label=f"threshold for FAR {far_text(row.far)}")
     axes.locator_params(axis="y", steps=[1, 2, 5, 10])
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     axes.set(xlabel=f"{report.settings.score} score", ylabel="share of each kind")
     axes.set_ylim(0, 1.05 * max(*found.genuine, *found.impostors))
     axes.spines[["top", "right"]].set_visible(False)
