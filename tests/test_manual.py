@@ -36,6 +36,10 @@ def users_files(tmp_path, hub):
         save(tmp_path / "models" / name)
         hub.add(name, {path.name: path.read_bytes() for path in (tmp_path / "models" / name).iterdir()})
     write_photos(tmp_path / "photos", ["mug", *map(str, range(39))])
+    for seed, (split, count) in enumerate({"train": 16, "val": 88, "fresh": 44}.items(), 1):
+        write_photos(tmp_path / "data" / split, [f"{split} {number}" for number in range(count)], seed=seed)
+    for name, photo in zip("ab", (tmp_path / "data/val/val 0").iterdir(), strict=True):
+        (tmp_path / f"{name}.png").symlink_to(photo)
     words = [first + second for first in "ab" for second in string.ascii_lowercase]
     (tmp_path / "questions.csv").write_text(
         "text,identity\n" + "".join(f"{each} x,{each}\n{each} y,{each}\n" for each in words)
