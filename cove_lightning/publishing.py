@@ -13,7 +13,6 @@ from cove_lightning.deploy.gallery.gallery import Gallery
 from cove_lightning.deploy.verifier.verifier import Verifier
 from cove_lightning.hub import client, remote, stored_model
 from cove_lightning.hub.drafts import Part
-from cove_lightning.overlap.weights import layer_hashes
 from cove_lightning.report import sharing
 from cove_lightning.report.report import Report
 
@@ -124,8 +123,11 @@ def _require_one_encoder(encoder: Any, report: Report | None, deployed: Sequence
         return
     found = encoder_match.differences(known[0], known[-1])
     if report is not None:
-        held = stored_model.identity_of(known[0], [] if encoder is None else layer_hashes(encoder))
-        of_report = stored_model.differences(held, report.encoder, report.layer_hashes)
+        from cove_lightning.encoders.sharing import layers_of  # it brings Lightning
+
+        held = stored_model.identity_of(known[0], stored_model.NO_LAYERS if encoder is None else layers_of(encoder))
+        layers = stored_model.Layers(report.layer_hashes, report.counts.width)
+        of_report = stored_model.differences(held, report.encoder, layers)
         if of_report is None and report.checkpoint and stored_model.is_named_whole(known[0]):
             of_report = [f"the weights of {report.checkpoint}"]
         found += of_report or []

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from cove_lightning.encoders.encoder import Encoder, write_model
+from cove_lightning.encoders.fingerprint import fixed_inputs, try_embedding
+from cove_lightning.encoders.modes import evaluating
 from cove_lightning.hub import card, remote, stored_model
 from cove_lightning.hub.drafts import OUR_FOLDER, Draft, Part
 from cove_lightning.overlap.record import without_hashes
@@ -39,7 +41,7 @@ def encoder_part(encoder: Encoder, folder: Path, base_model: str | None, samples
     if encoder.backbone.is_cheap:  # it has no model, and loads by its name anywhere
         return lambda draft: None
     options = without_hashes(write_model(encoder, folder, samples)) or {}
-    options |= stored_model.identity_of(encoder.description, layer_hashes(encoder))
+    options |= stored_model.identity_of(encoder.description, layers_of(encoder))
     if base_model is not None:
         remote.check_repository(base_model)
     saved = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
@@ -65,6 +67,14 @@ def encoder_part(encoder: Encoder, folder: Path, base_model: str | None, samples
         draft.card = card.with_section(draft.card, "encoder", _usage(encoder, draft.repo_id), at_top=True)
 
     return add
+
+
+def layers_of(encoder: Encoder) -> stored_model.Layers:
+    """Return what a report from training must agree with. The width is None if the model cannot take a test input."""
+    backbone = next(map(encoder.backbone.of_side, encoder.backbone.side_steps), encoder.backbone)
+    with evaluating(encoder):
+        output, is_embedded = try_embedding(backbone, next(fixed_inputs(backbone.recipe)), encoder._weights_device)
+    return stored_model.Layers(layer_hashes(encoder), output.shape[-1] if is_embedded else None)
 
 
 def _base_model(draft: Draft, given: str | None, guess: str | None, earlier_guess: str | None) -> Any:

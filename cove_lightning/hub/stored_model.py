@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from cove_lightning.core import encoder_match
 from cove_lightning.hub.drafts import OUR_FOLDER, Draft
@@ -14,6 +14,21 @@ OPTIONS_FILE = "cove_encoder.json"
 OPTIONS_FILES = (OPTIONS_FILE, OUR_FOLDER + OPTIONS_FILE)
 SAMPLES = {"image": "image files", "text": "texts", "audio": "audio files"}
 WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "open_clip_*", "adapter_model.*", "*.onnx", "*.ckpt")
+
+
+class Layers(NamedTuple):
+    """How a report from training, which has no hash of the weights as a whole, is matched to an encoder.
+
+    Attributes:
+        hashes: A hash of each layer of the module. An encoder that is a part of the module has a subset of them.
+        width: The width of the embeddings, which tells the part that was scored from one that has a head on top.
+    """
+
+    hashes: Sequence[str] = ()
+    width: int | None = None
+
+
+NO_LAYERS = Layers()
 
 
 def saved_options(draft: Draft) -> dict[str, Any]:
@@ -29,27 +44,34 @@ def holds_model(draft: Draft) -> bool:
     return bool(draft.matching(*WEIGHTS) or set(OPTIONS_FILES) & {*draft.present, *draft.files})
 
 
-def identity_of(description: Mapping[str, Any], layer_hashes: Sequence[str]) -> dict[str, Any]:
+def identity_of(description: Mapping[str, Any], layers: Layers) -> dict[str, Any]:
     """Return the entries of a published cove_encoder.json by which other parts are matched to the encoder."""
     kept = {key: description[key] for key in (*encoder_match.IDENTITY, "fingerprint") if key in description}
-    return {"weights": description.get("weights"), "description": kept, "layer_hashes": list(layer_hashes)}
+    return {
+        "weights": description.get("weights"),
+        "description": kept,
+        "layer_hashes": list(layers.hashes),
+        "width": layers.width,
+    }
 
 
 def differences(
-    held: Mapping[str, Any], encoder: Mapping[str, Any] | None, layer_hashes: Sequence[str] = ()
+    held: Mapping[str, Any], encoder: Mapping[str, Any] | None, layers: Layers = NO_LAYERS
 ) -> list[str] | None:
     """List how an encoder differs from the one whose options are `held`, or return None if that cannot be told.
 
     Args:
-        encoder, layer_hashes: What a report or a verifier records. A report from training has no hash of the weights.
+        encoder, layers: What a report or a verifier records of its encoder.
     """
     encoder = {key: value for key, value in (encoder or {}).items() if key != "decoding"}
     if encoder.get("weights") and held.get("weights"):
         return encoder_match.differences(held.get("description") or encoder | {"weights": held["weights"]}, encoder)
-    if not layer_hashes or not held.get("layer_hashes"):
+    if not layers.hashes or not held.get("layer_hashes"):
         return None
-    if not set(held["layer_hashes"]) <= set(layer_hashes):
+    if not set(held["layer_hashes"]) <= set(layers.hashes):
         return ["other weights"]
+    if held.get("width") not in (None, layers.width):
+        return [f"embeddings of width {layers.width}, not {held['width']}"]
     options = {key: encoder[key] for key in encoder_match.OPTIONS if key in encoder}
     return encoder_match.differences(held["description"], held["description"] | options)
 
@@ -66,19 +88,21 @@ def is_named_whole(encoder: Mapping[str, Any]) -> bool:
     return bool(encoder.get("name") and not encoder.get("local") and not is_trained)
 
 
-def is_its_model(encoder: Mapping[str, Any] | None, draft: Draft, layer_hashes: Sequence[str] = ()) -> bool | None:
+def is_its_model(encoder: Mapping[str, Any] | None, draft: Draft, layers: Layers = NO_LAYERS) -> bool | None:
     """Whether a described encoder is the repository's, with the same options. It is None if that cannot be told."""
-    if (found := differences(saved_options(draft), encoder, layer_hashes)) is not None:
+    if (found := differences(saved_options(draft), encoder, layers)) is not None:
         return not found
     if encoder and is_named_whole(encoder) and REPOSITORY.fullmatch(encoder["name"]):
         return bool(encoder["name"].lower() == draft.repo_id.lower())
     return None
 
 
-def encoder_phrase(encoder: Mapping[str, Any] | None, draft: Draft, layer_hashes: Sequence[str] = ()) -> str:
+def encoder_phrase(encoder: Mapping[str, Any] | None, draft: Draft, layers: Layers = NO_LAYERS) -> str:
     """Return what a card calls an encoder. A base model gets no credit for weights that were trained further."""
-    if differences(saved_options(draft), encoder, layer_hashes) == []:
-        return "the model in this repository"
+    if differences(saved_options(draft), encoder, layers) == []:
+        if encoder and encoder.get("weights"):
+            return "the model in this repository"
+        return "the weights in this repository, with the preprocessing that they were validated with in training"
     if not encoder:
         return "an encoder that was not recorded"
     if is_named_whole(encoder):

@@ -80,8 +80,9 @@ def add_report(draft: Draft, report: Findings, name: str) -> None:
     """Add a report to a commit: its files, its section of the card and, if it may be of this model, its results."""
     from cove_lightning.report.render import plots
 
-    is_its_model = stored_model.is_its_model(report.encoder, draft, report.layer_hashes)
-    measured = f"It measures {stored_model.encoder_phrase(report.encoder, draft, report.layer_hashes)}."
+    layers = stored_model.Layers(report.layer_hashes, report.counts.width)
+    is_its_model = stored_model.is_its_model(report.encoder, draft, layers)
+    measured = f"It measures {stored_model.encoder_phrase(report.encoder, draft, layers)}."
     if is_its_model is False:
         measured = f"{measured[:-1]}, which is not this repository's model."
     elif is_its_model is None and stored_model.holds_model(draft):
@@ -103,7 +104,8 @@ def withdraw_other_reports(draft: Draft) -> None:
         with suppress(ValueError, AttributeError):  # a damaged one is left as it is
             stored = json.loads(draft.fetch(path))
             held = stored_model.saved_options(draft)
-            found = stored_model.differences(held, stored.get("encoder"), stored.get("layer_hashes") or ())
+            layers = stored_model.Layers(stored.get("layer_hashes") or (), stored.get("counts", {}).get("width"))
+            found = stored_model.differences(held, stored.get("encoder"), layers)
             # One that records no weights was a result of whatever model the repository held.
             is_stale = stored_model.is_changed(draft) if found is None else bool(found)
             if is_stale and card.with_result(draft.card, "", name, None, str) != draft.card:

@@ -12,11 +12,14 @@ import small_models
 import timm
 import torch
 from huggingface_hub import ModelCard
+from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
 from modules import trainer
 from support import run_python, write_photos
 from torch import nn
+from torch.utils.data import DataLoader
 from torchvision import transforms
+from torchvision.datasets import ImageFolder
 
 from cove_lightning import (
     COVECallback,
@@ -212,12 +215,31 @@ def test_a_checkpoints_report_goes_with_that_checkpoints_weights_alone(hub, base
         publish("me/reid", encoder=larger, report=Report.load("run/epoch=1.ckpt"))
     assert "and not its weights" in cove("push", "run/epoch=1.ckpt", "me/alone").err
     cove("push", "run/epoch=1.ckpt", "me/reid", "--encoder", "acme/base")
-    assert "It measures the model in this repository." in card_of(hub)
+    assert "It measures the weights in this repository, with" in card_of(hub)
     cove("push", "run/epoch=0.ckpt", "me/reid")
     assert "which is not this repository's model" in card_of(hub)
     assert not ModelCard(card_of(hub)).data.eval_results
     assert torch.equal(load_encoder("me/reid").embed(PAIR), last.embed(PAIR))
     assert not any(b"cove_training_identities" in each for each in hub.repositories["me/reid"].files.values())
+
+
+def test_a_plain_modules_report_goes_with_the_submodule_that_was_scored(hub, base):
+    class Plain(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.trunk, self.head = nn.Sequential(nn.Flatten(), nn.Linear(192, 16)), nn.Linear(16, 30)
+
+        def validation_step(self, batch):
+            self.head(self.trunk(batch[0]))
+
+    module, callback = Plain(), COVECallback(far=0.1, embeddings="trunk")
+    steps = transforms.Compose([transforms.Resize((8, 8)), transforms.ToTensor()])
+    trainer(callback).validate(module, DataLoader(ImageFolder("photos", steps), 16), verbose=False)
+    with_head = load_encoder(nn.Sequential(module.trunk, module.head), transform=steps)
+    with pytest.raises(ValueError, match="width 16, not 30"):
+        publish("me/reid", encoder=with_head, report=callback.report)
+    publish("me/reid", encoder=load_encoder(module.trunk, transform=steps), report=callback.report)
+    assert len(ModelCard(card_of(hub)).data.eval_results) == 1
 
 
 def test_a_second_push_keeps_the_users_own_files_and_base_model(hub, base):

@@ -18,7 +18,7 @@ def workbook_rows(path: Path, needed: Sequence[str], advice: str) -> Generator[R
         with path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
             for about in book.sheets_metadata:
                 if about.typ == SheetTypeEnum.WorkSheet and about.visible == SheetVisibleEnum.Visible:
-                    sheet = book.get_sheet_by_name(about.name)
+                    sheet = book.get_sheet_by_name(about.name, load_merged_cells=path.suffix.lower() != ".ods")
                     rows = sheet.to_python(skip_empty_area=False, nrows=headers.HEADER_WITHIN)
                     opening = [list(map(_as_text, row)) for row in rows]
                     openings += opening
