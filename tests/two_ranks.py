@@ -83,7 +83,7 @@ def by_callback(data, module=None, fit=False, **options):
     else:
         run.validate(module or Passthrough(), data, verbose=False)
     logged = {key: value.item() for key, value in run.callback_metrics.items()}
-    return logged | {"report": callback.report and callback.report.to_dict() | {"checkpoint": None}}
+    return logged | {"report": callback.report and callback.report.to_dict() | {"checkpoint": None, "layer_hashes": []}}
 
 
 def remembered():

@@ -1,7 +1,12 @@
 """All that differs between the versions of our libraries. `make test-floors` runs the tests on the oldest."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
 
 
 def matmul_is_lowered(cuda: bool) -> bool:
@@ -17,6 +22,24 @@ def matmul_precision(cuda: bool) -> str:
     # Since torch 2.9 each backend has a setting, and the older getter raises once one of those has been used.
     setting = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
     return setting or {"highest": "ieee", "high": "tf32", "medium": "bf16"}[torch.get_float32_matmul_precision()]
+
+
+@contextmanager
+def default_device(device: "torch.device") -> Iterator[None]:
+    """Override a default device. In torch 2.7 the outer of two nested device contexts wins, so that one is changed."""
+    from torch.overrides import _get_current_function_mode_stack
+    from torch.utils._device import DeviceContext
+
+    outer = [each for each in _get_current_function_mode_stack() if isinstance(each, DeviceContext)]
+    if not outer or hasattr(outer[-1], "prev_mode"):
+        with device:
+            yield
+        return
+    before, outer[-1].device = outer[-1].device, device
+    try:
+        yield
+    finally:
+        outer[-1].device = before
 
 
 def hub_connection_errors() -> tuple[type[Exception], ...]:

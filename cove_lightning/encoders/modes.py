@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from cove_lightning.core import versions
 from cove_lightning.core.devices import CPU
 
 _LOCK = threading.Lock()
@@ -45,7 +46,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def new_tensors_on(device: torch.device) -> AbstractContextManager[Any]:
     """Override a default device that the caller has set. Without one this does nothing, and slows no torch call."""
-    return nullcontext() if torch.get_default_device() in (CPU, device) else device
+    default = torch.empty(0).device  # in torch 2.7, get_default_device misses a `with torch.device(...)`
+    return nullcontext() if default in (CPU, device) else versions.default_device(device)
 
 
 @contextmanager

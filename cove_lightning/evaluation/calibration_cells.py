@@ -73,9 +73,9 @@ class Cell:
         No FAR or rule plays a part in this, so that asking for one cannot change the TAR of another.
         """
         population = self.population
-        # A small group's own figures would rest on a few ranked trials.
-        has_several_groups = len(set(population.groups or ())) > 1
-        if len(population) <= MOST_EXACT_UNITS or has_several_groups:
+        # Groups that share this cell each get figures, and a small group's would rest on a few ranked trials.
+        is_shared_by_groups = population.groups and not self.settings.per_group
+        if len(population) <= MOST_EXACT_UNITS or is_shared_by_groups:
             return False
         all_pairs = population.shape_of(np.arange(len(population))).pairs()
         return len(self.draws) * self.shape.pairs() < all_pairs * min(MOST_UNITS / len(population), 1) ** 2

@@ -211,7 +211,7 @@ def _explained(failure: str) -> Iterator[None]:
     except Exception as error:
         if outage := outage_behind(error):
             raise ConnectionError(f"{failure}: {outage}. Try again later.") from error
-        if isinstance(error, HfHubHTTPError) and error.response.status_code in CONFLICTS:
+        if isinstance(error, HfHubHTTPError) and error.response is not None and error.response.status_code in CONFLICTS:
             raise OSError(
                 f"{failure}: the repository kept changing, and nothing was overwritten. Try again."
             ) from error

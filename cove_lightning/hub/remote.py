@@ -78,9 +78,10 @@ def answer_behind(error: BaseException | None) -> Any:
     """The Hub's HTTP error that led to an error, or None. The client and `datasets` wrap it in errors of their own."""
     from huggingface_hub.errors import HfHubHTTPError
 
-    while error is not None and not isinstance(error, HfHubHTTPError):
+    # Before 1.0 the client's error for a file that it could not fetch is an HTTP error too, without a response.
+    while error is not None and not (isinstance(error, HfHubHTTPError) and error.response is not None):
         error = error.__cause__ or error.__context__
-    return None if error is None or error.response is None else error
+    return error
 
 
 def refusal_behind(error: BaseException, page: str = "its page") -> str | None:

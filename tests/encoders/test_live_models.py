@@ -54,12 +54,19 @@ LIVE = {
 @pytest.mark.parametrize("kind", LIVE)
 def test_a_model_in_memory_embeds_as_from_its_folder_and_is_not_changed(kind):
     model, options, samples = LIVE[kind]()
+    if kind == "timm with arguments" and not hasattr(timm.models._hub, "get_model_args"):  # older ones forget them
+        with pytest.raises(ValueError, match="Give its `transform`"):
+            load_encoder(model)
+        return
     model.train()
     if hasattr(model, "config") and kind == "text":
         model.config.architectures = None
 
     def state():
-        settings = getattr(model, "pretrained_cfg", None) or model.config.to_dict()
+        settings = (
+            getattr(model, "pretrained_cfg", None)
+            or next(each for each in model.modules() if isinstance(each, tf.PreTrainedModel)).config.to_dict()
+        )
         return deepcopy((repr(model), settings, [each.training for each in model.modules()]))
 
     before, weights, random = state(), deepcopy(model.state_dict()), torch.get_rng_state()
