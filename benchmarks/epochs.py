@@ -18,30 +18,15 @@ from pathlib import Path
 
 import faiss
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from measuring import KERNELS, announce, embeddings_for, half_product, peak_gigabytes, side_by_side, table, timed
 from torch.utils.data import DataLoader, TensorDataset
-from training import TimedCallback
+from training import QUIET, Passthrough, TimedCallback
 
 import cove_lightning
 
 ROUNDS = 3
 data = cache(lambda samples, width: embeddings_for([5] * (samples // 5), width))
-
-
-class Passthrough(LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(1))
-
-    def training_step(self, batch):
-        return self.weight.sum()
-
-    def validation_step(self, batch):
-        return {"embeddings": batch[0], "identities": batch[1]}
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
 def epoch(samples, **options):
@@ -51,8 +36,7 @@ def epoch(samples, **options):
     embeddings, identities = data(samples, 512)
     loader = DataLoader(TensorDataset(embeddings, torch.from_numpy(identities)), batch_size=256)
     callback = TimedCallback(**options)
-    quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
-    trainer = Trainer(callbacks=[callback], max_epochs=1, num_sanity_val_steps=0, accelerator="cpu", **quiet)
+    trainer = Trainer(callbacks=[callback], max_epochs=1, num_sanity_val_steps=0, accelerator="cpu", **QUIET)
     trainer.fit(Passthrough(), DataLoader([0]), loader)
     return callback.seconds
 

@@ -5,12 +5,36 @@ from functools import partial
 
 import datasets
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from measuring import announce, table, timed
+from torch.utils.data import DataLoader
 
 from cove_lightning import COVEFAR, COVECallback, IdentityDataModule, load_data, load_encoder
 
 IMAGES = 8000
+QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
+
+
+class Passthrough(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+
+    def training_step(self, batch):
+        return self.weight.sum()
+
+    def validation_step(self, batch):
+        return {"embeddings": batch[0], "identities": batch[1]}
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class TimedTraining(COVECallback):
+    seconds = 0.0
+
+    def on_train_batch_end(self, *arguments):
+        self.seconds += timed(partial(super().on_train_batch_end, *arguments))
 
 
 class TimedCallback(COVECallback):
@@ -39,8 +63,9 @@ def remembering_costs():
         ("a tensor", list(numbers)),
         ("strings", [list(map(str, each)) for each in numbers.tolist()]),
     ):
-        step = partial(COVECallback().on_train_batch_end, None, None, None)
-        yield name, f"{1e6 * statistics.mean(timed(partial(step, {'identities': each}, 0)) for each in batches):.0f}"
+        callback, loader = TimedTraining(), DataLoader([{"identities": each} for each in batches], None)
+        Trainer(callbacks=[callback], max_epochs=1, limit_val_batches=0, **QUIET).fit(Passthrough(), loader)
+        yield name, f"{1e6 * callback.seconds / len(batches):.0f}"
 
 
 if __name__ == "__main__":
