@@ -112,6 +112,7 @@ def pool_cells(grouping: Grouping, parts: Sequence[Measurements]) -> Measurement
         figures={rule: _pool_figures(grouping, parts, rule) for rule in rules},
         cells={name: part.figures for name, part in zip(grouping.within, parts, strict=False)},
         sampling=Sampling(
+            ranked=max(filter(None, (part.sampling.ranked for part in parts)), default=None),
             cells=sum(part.sampling != Sampling() for part in parts),
             cross_cells=len(grouping.cross_cells) if grouping.sampled else None,
         ),

@@ -215,9 +215,10 @@ def _sampling_notes(protocol: Protocol, measured: Measurements) -> list[str]:
         span = f"{sizes[0]:,}" + (f" to {sizes[-1]:,}" if sizes[1:] else "")
         parts.append(f"impostor trials at FAR {far:g} use {span} samples")
     if measured.sampling.ranked:
-        parts.append(f"each draw counts the hub loads of about {measured.sampling.ranked:,} trials near each threshold")
+        ranked = f"about {measured.sampling.ranked:,} trials of each kind"
+        parts.append(f"each draw counts the hub loads of {ranked} near each threshold")
     if count := measured.sampling.cells:
-        parts.append(f"{count:,} groups or pairs of groups use a part of their samples")
+        parts.append(f"a part of the trials is used in {count:,} of the groups and pairs of groups")
     if count := measured.sampling.cross_cells or 0:
         parts.append(f"the measured FAR and the level between groups come from {count:,} pairs of groups")
     total = int(protocol.population.counts[protocol.tried].sum())

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from cove_lightning import COVEFAR, COVECallback, compare, evaluate
 from cove_lightning.evaluation.calibration_cells import Cell
-from cove_lightning.evaluation.engine import sampled_loads, scored_trials
+from cove_lightning.evaluation.engine import ladder, sampled_loads, scored_trials
 
 pytestmark = pytest.mark.slow
 LARGE = {"far": 1e-3, "num_calibration": 400, "draws": 20}
@@ -146,6 +146,40 @@ def test_sampling_starts_past_20_000_samples_and_gives_one_tar_everywhere(large)
 def test_each_groups_figures_rest_on_every_decision(large):
     report = evaluate(**large, groups=large["identities"] % 50, **LARGE | {"far": 1e-4, "draws": 2})
     assert "hub loads" not in " ".join(report.notes)
+
+
+def test_a_misfiled_sample_is_found_where_the_impostor_trials_hold_one_sample_of_each_identity():
+    random, identities = np.random.default_rng(0), np.repeat(np.arange(7000), 3)
+    centres = random.normal(size=(7000, 32))
+    embeddings = centres[identities] + 0.3 * random.normal(size=(21_000, 32))
+    embeddings[3 * 17] = centres[4242]
+    found = evaluate(embeddings, identities, sample_ids=range(21_000), far=1e-2, draws=2, num_calibration=50).mistakes
+    assert found.samples_searched < 7000
+    assert [(pair.samples[0], pair.identities[1]) for pair in found.misfiled] == [("51", "4242")]
+
+
+def test_the_oracles_error_counts_which_samples_set_its_threshold(monkeypatch):
+    data, options = with_look_alikes(7000, share=0.02), LARGE | {"far": 1e-4, "draws": 4}
+    monkeypatch.setattr(ladder, "MOST_EXACT_UNITS", 4000)
+    reports = [evaluate(**data, **options, seed=seed) for seed in range(4)]
+    monkeypatch.setattr(Cell, "samples_loads", False)
+    exact = evaluate(**data, **options).result(1e-4, "oracle")
+    rows = [report.result(1e-4, "oracle") for report in reports]
+    assert max(abs(row.tar - exact.tar) for row in rows) > 10 * exact.tar_error
+    assert all(abs(row.tar - exact.tar) < 3 * row.tar_error for row in rows)
+    assert "threshold for a sample of the pairs" in " ".join(str(reports[0]).split())
+
+
+def test_equal_draws_whose_samples_hold_no_rejection_still_have_an_error(monkeypatch):
+    pool = with_look_alikes(100, each=1)
+    options = {"split": "fixed", "calibration": (pool["embeddings"], pool["identities"] + 1000), "draws": 2}
+    data = with_look_alikes(400)
+    exact = evaluate(**data, **options, far=1e-2).result(1e-2).tar
+    rank_only(monkeypatch, 8)
+    rows = [evaluate(**data, **options, far=1e-2, seed=seed).result(1e-2) for seed in range(8)]
+    unvaried = [row for row in rows if not row.tar_spread]
+    assert unvaried
+    assert all(0 < abs(row.tar - exact) < 3 * row.tar_error for row in unvaried)
 
 
 @pytest.mark.parametrize("rule", ["cove", "cove_capped"])

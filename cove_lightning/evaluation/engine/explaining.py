@@ -23,6 +23,7 @@ MOST_READ = 20_000
 CLOSEST_CHECKED = 200
 ZOO_FAR = 1e-2
 MOST_OVERLAP = 0.05
+MOST_SUSPECT_PAIRS = 1 << 25
 BINS = 40
 CURVE_FARS = (0.9, 0.7, 0.3, *(float(f"{digit}e-{power}") for power in range(1, 8) for digit in (5, 2, 1)))
 LISTED_MISTAKES, LISTED_DIAGNOSTICS = 5, 10
@@ -66,7 +67,7 @@ def explain(
         false_accepts=_list_pairs(cell, impostors, np.arange(min(len(impostors), MOST_READ))),
         missed_matches=_list_pairs(cell, genuine, lowest),
         near_identical=_list_pairs(cell, impostors, _near_identical_trials(cell, impostors)),
-        misfiled=_find_misfiled(cell, genuine, ranked, impostors, curves[-1]),
+        misfiled=_find_misfiled(cell, genuine, ranked, curves[-1]),
         zoo_index=unit_rates(impostors, impostors.scores[end])[1],
         samples_searched=len(impostors.units),
     )
@@ -92,29 +93,30 @@ def _near_identical_trials(cell: Cell, impostors: ImpostorTrials) -> np.ndarray:
     return np.flatnonzero(plain.to_user_scale(cosines.cpu().numpy()) > exact.SAME_SAMPLE_COSINE)
 
 
-def _find_misfiled(
-    cell: Cell, genuine: GenuineTrials, ranked: SortedScores, impostors: ImpostorTrials, every: SortedScores
-) -> list[Pair]:
+def _find_misfiled(cell: Cell, genuine: GenuineTrials, ranked: SortedScores, every: SortedScores) -> list[Pair]:
     """Find samples that seem to belong to another identity, each paired with its closest sample there.
 
     Such a sample beats the median genuine score with two samples of the other identity, and all its own genuine pairs
-    are in the lowest quarter.
+    are in the lowest quarter. It is scored here, since the impostor trials may hold one sample of each identity.
     """
     median, low = genuine.scores.take(np.searchsorted(ranked.shares, [0.5, 0.75]), mode="clip")
-    suspect = np.zeros(len(cell.population), dtype=bool)
     # Where true matches often score like impostors, such samples are the encoder's fault and not the labels'.
-    suspect[genuine.units] = every.share_above(low) <= MOST_OVERLAP
+    if every.share_above(low) > MOST_OVERLAP:
+        return []
+    best = np.full(len(cell.population), -np.inf)
     for side in (genuine.probes, genuine.references):
-        suspect[side[: genuine.count_above(low)]] = False
-    end = min(impostors.count_above(max(median, impostors.floor)), MOST_READ)
-    ends = np.c_[impostors.probes[:end], impostors.references[:end]]
-    at = np.flatnonzero(suspect[ends.ravel()])
-    sample, other = ends.ravel()[at], ends[:, ::-1].ravel()[at]
-    keys = sample.astype(np.int64) * len(cell.population.names) + cell.population.identity[other]
+        np.maximum.at(best, side, genuine.scores)
+    units, identity = genuine.units, cell.population.identity
+    suspects = units[np.argsort(best[units], kind="stable")[: MOST_SUSPECT_PAIRS // len(units)]]
+    suspects = np.sort(suspects[best[suspects] <= low])
+    owners = identity[suspects], identity[units]
+    close = pairs.scan(cell.units[suspects], cell.units[units], floor=median, budget=MOST_READ, identities=owners)
+    close = close.select(np.lexsort((close.right, close.left, -close.scores))).renumber(suspects, units)
+    keys = close.left.astype(np.int64) * len(cell.population.names) + identity[close.right]
     _, first, counts = np.unique(keys, return_index=True, return_counts=True)
     first = np.sort(first[counts > 1])
-    kept = first[first_of_each(sample[first])[:LISTED_MISTAKES]]
-    return name_pairs(cell, sample[kept], other[kept], cell.units.to_user_scale(impostors.scores[at[kept] // 2]))
+    kept = close.select(first[first_of_each(close.left[first])[:LISTED_MISTAKES]])
+    return name_pairs(cell, kept.left, kept.right, cell.units.to_user_scale(kept.scores.astype(np.float64)))
 
 
 def separation(

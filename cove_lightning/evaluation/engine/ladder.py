@@ -79,10 +79,15 @@ class Ladder:
     def oracle(self, far: float) -> float:
         """Return the lowest threshold whose FAR over all the identities is within COVE's level."""
         if far not in self._oracles:
-            impostors = self.rung_for_level(far, self._level(far))
-            within = int(np.searchsorted(impostors.cumulative_far, self._level(far) * ROUNDING, side="right")) - 1
-            self._oracles[far] = float(impostors.scores[within]) if within < len(impostors) else -np.inf
+            self._oracles[far] = self._threshold(far, self._level(far))
         return self._oracles[far]
+
+    def oracle_range(self, far: float) -> list[float]:
+        """Return the oracle's thresholds for its level less two sampling errors, for the level, and plus two."""
+        level = self._level(far)
+        impostors = self.rung_for_level(far, level)
+        error = impostors.sampling_error(impostors.influences(self.oracle(far)))
+        return [self._threshold(far, max(level + errors * error, 0)) for errors in (-2, 0, 2)]
 
     def oracle_is_sampled(self, far: float) -> bool:
         """Return whether the oracle's threshold rests on a sample of the trials."""
@@ -98,6 +103,11 @@ class Ladder:
 
     def _level(self, far: float) -> float:
         return self._cell.level(self._cell.settings.cove(far))
+
+    def _threshold(self, far: float, level: float) -> float:
+        impostors = self.rung_for_level(far, level)
+        within = int(np.searchsorted(impostors.cumulative_far, level * ROUNDING, side="right")) - 1
+        return float(impostors.scores[within]) if within < len(impostors) else -np.inf
 
     def _scan(self, rung: int, floor: float) -> Edges:
         units = self.units(rung)

@@ -35,9 +35,17 @@ class DrawResults:
             rule: each.figures(
                 decisions_sampled=self._decisions_are_sampled(rule),
                 variation=variation(self.cell, each) if with_variation and rule.ranks else None,
+                threshold_error=self._threshold_error(rule),
             )
             for rule, each in self.series.items()
         }
+
+    def _threshold_error(self, rule: Rule) -> float:
+        """Return how far the oracle's TAR moves within its threshold's error, where the ladder is a short one."""
+        if not (rule.sees_trials and self.ladder and self.cell.samples_loads):
+            return 0.0
+        tars = self.genuine.cumulative_tar[list(map(self.genuine.count_above, self.ladder.oracle_range(rule.far)))]
+        return float(np.abs(tars - tars[1]).max()) / 2
 
     def _decisions_are_sampled(self, rule: Rule) -> bool:
         if rule.sees_trials:
@@ -72,7 +80,7 @@ def run_draws(
         for rule, own in series.items():
             own.thresholds[index] = threshold = rule.threshold(draw)
             if len(genuine):
-                own.add_genuine(index, genuine.rates(decide(draw, rule, genuine, threshold)), tried)
+                own.add_genuine(index, decide(draw, rule, genuine, threshold), tried)
             if ladder is None:
                 continue
             impostors = ladder.rung_for_threshold(rule.far, threshold)

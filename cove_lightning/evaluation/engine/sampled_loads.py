@@ -51,9 +51,11 @@ class SampledLoads:
         picked = picked[draw.tried[trials.probe_identity[picked]] & draw.tried[trials.reference_identity[picked]]]
         probes, references = draw.cell.units[trials.probes[picked]], draw.cell.units[trials.references[picked]]
         is_rejected = ~draw.calibration.accepts(probes, references, rule)
-        corrections = (is_rejected.astype(float) - is_guessed[picked]) / np.minimum(chances[picked], 1)
+        stand_for = 1 / np.minimum(chances[picked], 1)
+        corrections = (is_rejected.astype(float) - is_guessed[picked]) * stand_for
         guessed = np.flatnonzero(is_guessed)
-        return Accepted(end, np.r_[guessed, picked], np.r_[np.ones(len(guessed)), corrections])
+        step = float(np.median(trials.weights[picked] * (stand_for - 1))) if len(picked) else 0.0
+        return Accepted(end, np.r_[guessed, picked], np.r_[np.ones(len(guessed)), corrections], step)
 
 
 def _chances_by_room(draw: Draw, rule: Cove, trials: ScoredTrials) -> np.ndarray:

@@ -25,11 +25,13 @@ class Accepted:
     Attributes:
         stand_for: If only a sample of the trials was ranked, how many trials each entry of `rejected` counts as. That
             is negative for an entry that corrects another.
+        step: The weight that one more rejection in that sample would typically take away.
     """
 
     end: int
     rejected: np.ndarray
     stand_for: np.ndarray | None = None
+    step: float = 0.0
 
     def mask(self) -> np.ndarray:
         """Return which of the first `end` trials are accepted."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from math import hypot
 
 import numpy as np
 
@@ -20,16 +21,18 @@ class Series:
     def __init__(self, draws: int, genuine: GenuineTrials) -> None:
         self.genuine = genuine
         self.tar, self.far, self.thresholds = np.full((3, draws), np.nan)
+        self.steps = np.zeros(draws)  # what one more rejection in a draw's sample would take from its TAR
         self.identities_tried = np.zeros(draws, dtype=np.int64)
         self.member_tar_sums = np.zeros(len(genuine.members))
         self.member_draws = np.zeros(len(genuine.members), dtype=np.int64)
         self.rungs: dict[ImpostorTrials, list[int]] = defaultdict(list)  # the draws that each one measured
 
-    def add_genuine(self, draw: int, member_rates: np.ndarray, tried: np.ndarray) -> None:
-        """Record a draw's TAR, the mean of `member_rates` over the members that it `tried`."""
+    def add_genuine(self, draw: int, accepted: Accepted, tried: np.ndarray) -> None:
+        """Record a draw's TAR, the mean over the members that it `tried`."""
+        member_rates = self.genuine.rates(accepted)
         self.identities_tried[draw] = count = np.count_nonzero(tried)
         if count:
-            self.tar[draw] = member_rates[tried].mean()
+            self.tar[draw], self.steps[draw] = member_rates[tried].mean(), accepted.step / count
         self.member_tar_sums += member_rates * tried
         self.member_draws += tried
 
@@ -38,10 +41,13 @@ class Series:
         self.far[draw] = far
         self.rungs[impostors].append(draw)
 
-    def figures(self, *, decisions_sampled: bool, variation: Variation | None) -> Figures:
-        """Return the figures, once all the draws are recorded."""
+    def figures(self, *, decisions_sampled: bool, variation: Variation | None, threshold_error: float) -> Figures:
+        """Return the figures of the finished draws. `threshold_error` is what a sampled threshold adds to the TAR's."""
         sampled = decisions_sampled or any(trials.sampled for trials in (self.genuine, *self.rungs))
-        tar, far = Rate(self.tar, self._shared_tar_error()), Rate(self.far, self._shared_far_error())
+        # Samples that happen to hold no rejection show no spread, so the error counts one that they may have missed.
+        missed = self.steps.mean() / len(self.steps)
+        tar = Rate(self.tar, hypot(self._shared_tar_error(), missed, threshold_error))
+        far = Rate(self.far, self._shared_far_error())
         return Figures(tar, far, sampled, self.identities_tried, variation)
 
     def _shared_tar_error(self) -> float:

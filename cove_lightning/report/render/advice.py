@@ -104,15 +104,17 @@ def _tar_advice(report: Findings, row: Result) -> Iterator[str]:
     curve, settings = report.separation, report.settings
     reached = max(each.tar or 0 for each in promised_rows(report.results) if each.far == row.far)
     ceiling = curve.tars[curve.fars.index(row.far)] if curve and row.far in curve.fars else None
+    # A few look-alikes can decide the best threshold at a strict FAR, and a sample may hold more or fewer of them.
+    single = "single threshold for a sample of the pairs" if row.sampled else "single threshold for this data"
     if ceiling is not None and ceiling < GOOD_TAR:
         # COVE is no single threshold, so it can pass the best one, which must then not be called a limit.
-        best = f"Even the best single threshold for this data accepts only about {ceiling:.0%} of true matches"
+        best = f"Even the best {single} accepts only about {ceiling:.0%} of true matches"
         if reached >= ceiling:
-            best = "The best single threshold for this data accepts no more true matches than COVE"
+            best = f"The best {single} accepts no more true matches than COVE"
         yield f"Try another encoder, or fine-tune this one. {best} {at}, because genuine and impostor scores overlap."
     # Under a shift, the gap to the best threshold is not caused by too few identities.
     if ceiling is not None and ceiling - reached >= WORTHWHILE_GAIN and settings.split == "random":
-        gap = f"COVE accepts {share_text(reached)} {at}, and the best single threshold about {ceiling:.0%}"
+        gap = f"COVE accepts {share_text(reached)} {at}, and the best {single} about {ceiling:.0%}"
         if settings.per_group:
             yield f"Add identities to small groups, or merge groups. {gap}, but it bounds no FAR within a group."
         else:

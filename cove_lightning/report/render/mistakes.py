@@ -99,14 +99,14 @@ def left_out(report: Findings) -> Iterator[Block]:
             yield Text("The worst pairs are left out of this copy, because they name samples.", "note")
         return
     if not report.diagnostics:
-        none = ". No label error stood out, though errors are hard to see where the scores overlap a lot"
+        none = " No label error stood out, though errors are hard to see where the scores overlap a lot."
         none = "" if quick.near_identical or quick.misfiled else none
         unnamed = not quick.false_accepts[0].samples[0]
         rows = " It also gives the row of each sample above, since these have no ids." if unnamed else ""
         yield Text(
-            f"The impostor pairs come from {quick.samples_searched:,} samples{none}. The option diagnostics "
-            "(--diagnostics) adds a full count of near-identical pairs, and the samples that resemble many identities, "
-            f"if any FAR is reachable.{rows}",
+            f"The worst impostor pairs come from {quick.samples_searched:,} samples, and near-identical pairs were "
+            f"looked for only among those.{none} The option diagnostics (--diagnostics) adds a fuller count of such "
+            f"pairs, and the samples that resemble many identities, if any FAR is reachable.{rows}",
             "note",
         )
     if not report.previews:

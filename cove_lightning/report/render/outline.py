@@ -249,7 +249,7 @@ def _figures(report: Findings) -> list[Block]:
         f"Figures are means of {settings.draws:,} draws. The level is COVE's exact mean FAR{capped}.{compared}"
     )
     notes = [
-        "The ± is one standard error from the draws, on these same identities. Under the "
+        "The ± is one standard error from the draws and any sampling, on these same identities. Under the "
         f"{settings.split} split {_SPLITS.get(settings.split, 'the measured FAR is as shown')}.",
         *report.notes,
     ]
@@ -297,8 +297,8 @@ def _spread(report: Findings) -> list[Block]:
         for row in report.results
         if row.reachable
     ]
-    tar = ["TAR spread", "TAR error from the draws alone", "TAR error for new identities"]
-    header = ["FAR", "rule", *tar, "measured FAR", "its error from the draws", "its spread", "draws over the level"]
+    tar = ["TAR spread", "TAR error on these identities", "TAR error for new identities"]
+    header = ["FAR", "rule", *tar, "measured FAR", "its error", "its spread", "draws over the level"]
     return [TableBlock(header, rows, 2, "Standard errors, and standard deviations between draws")] if rows else []
 
 
