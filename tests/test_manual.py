@@ -59,10 +59,14 @@ def pages_to_run():
     """Today's pages, and those of the latest release whose examples have changed since."""
     today = {page.name: examples(page) for page in PAGES}
     latest = releases()[-1]
-    pages = [pytest.param(name, blocks, id=name) for name, blocks in today.items() if blocks]
+    pages = [
+        pytest.param(name, blocks, id=name, marks=() if name == "README.md" else pytest.mark.long)
+        for name, blocks in today.items()
+        if blocks
+    ]
     for name, blocks in read_json(latest / "examples.json").items():
         if blocks != today.get(name):
-            pages.append(pytest.param(name, blocks, id=f"{latest.name}/{name}"))
+            pages.append(pytest.param(name, blocks, id=f"{latest.name}/{name}", marks=pytest.mark.long))
     return pages
 
 

@@ -43,6 +43,7 @@ def test_short_recipes(recipe, path, printed):
     assert re.search(printed, recipe(path))
 
 
+@pytest.mark.long
 def test_the_lightning_cli_config_logs_its_keys_and_saves_a_report(recipe):
     printed = recipe("callbacks/lightning_cli.py", "validate", "--config", ROOT / "configs/lightning_cli.yaml")
     tars = {far: float(tar) for far, tar in re.findall(r"val_tar_far_(1e_\d)\W+(0\.\d+)", printed)}

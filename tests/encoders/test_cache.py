@@ -71,6 +71,7 @@ def test_unreadable_files_are_named_and_finished_work_is_kept(embedded, tmp_path
     assert (report.data["skipped"], report.counts.samples) == (2, 89)
 
 
+@pytest.mark.long
 def test_a_killed_run_resumes_to_the_uninterrupted_result(embedded, photos, tmp_path):
     killed = subprocess.run(
         [sys.executable, "-c", KILLED_PART_WAY, "evaluate", *photos, "--batch-size", "8"], capture_output=True
@@ -83,6 +84,7 @@ def test_a_killed_run_resumes_to_the_uninterrupted_result(embedded, photos, tmp_
     assert Report.load("resumed") == Report.load("whole")
 
 
+@pytest.mark.long
 def test_two_processes_give_the_one_process_result(cove, photos):
     options = ["evaluate", *photos, "--draws", 5, "--batch-size", 13, "--accelerator", "cpu"]
     done = run_python("-m", "cove_lightning", *options, "--devices", 2, "--output", "two")

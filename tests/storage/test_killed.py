@@ -83,6 +83,7 @@ def saves_of(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["evaluate", "compare", "calibrate", "verifier", "encoder"])
+@pytest.mark.long
 def test_a_kill_leaves_the_old_result_or_the_new_one(kind, tmp_path, monkeypatch):
     draw = functools.cache(lambda text, pictures=plots.pictures: pictures(parse_report(text, "it")))
     monkeypatch.setattr(plots, "pictures", lambda report: draw(files.to_json(report)))  # the forks need not draw again
