@@ -14,7 +14,6 @@ import re
 import shutil
 import sys
 import tempfile
-import warnings
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
@@ -23,9 +22,11 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
 from modules import Passthrough, loader, trainer
 from small_models import TEXTS, images, save_bert, save_timm, save_vit
 from support import ROOT, write_photos
+from torchvision import transforms
 
 import cove_lightning as cove
 from cove_lightning.cli.main import main
@@ -160,7 +161,7 @@ def evidence(verifier, rows, *, grouped=False):
     probes, references = new["embeddings"][:20], new["embeddings"][1:21]
     groups = (new["groups"][:20], new["groups"][1:21]) if grouped else None
     found = verifier.explain(probes, references, groups=groups)
-    far = None if verifier.promise else 0.02
+    far = None if verifier.promise and verifier.promise.far else 0.02
     return {
         "accepted": verifier.verify(probes, references, far=far, groups=groups).tolist(),
         **{name: getattr(found, name).tolist() for name in ("rank", "p_value", "hub_load", "score")},
@@ -327,6 +328,7 @@ def _record_verifiers(rows):
     cohort = {name: sided[name][~own] for name in ("embeddings", "identities", "sides")}
     layouts = {
         "promise": {"far": 0.05, "confidence": 0.8},
+        "confidence": {"confidence": 0.8},
         "sides": {"sides": sided["sides"][own], "score": "snorm", "cohort": cohort},
         "templates": {"template_size": 2},
         "groups": {"groups": first["groups"][own], "per_group": True, "far": 0.1},
@@ -419,6 +421,7 @@ def _record_encoders(scratch):
     cove.load_encoder(scratch / "vit", pooling="mean").save_pretrained("image/encoder")
     save_timm(scratch / "timm", "test_vit", embed_dim=16, depth=1, patch_size=8, img_size=32, num_classes=0)
     cove.load_encoder(scratch / "timm", image_size=32, crop=0.9).save_pretrained("timm/encoder")
+    _record_shaped_encoders(scratch)
     write_photos(scratch / "photos", [f"item{index}" for index in range(30)])
     write_photos(Path("photos"), ["first", "second"], seed=1)
     pairs = [
@@ -426,6 +429,19 @@ def _record_encoders(scratch):
     ]
     for folder in ("image", "timm"):
         _record_calibration(Path(folder), scratch / "photos", pairs, scratch / "cache")
+
+
+def _record_shaped_encoders(scratch):
+    """Two encoders of images that are not square: a library's model, and an own module, which is saved as ONNX."""
+    save_timm(scratch / "resnet", "test_resnet", num_classes=0, channels=(8, 8, 8, 8), stem_width=8)
+    module = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+    transform = transforms.Compose([transforms.Resize((24, 16)), transforms.ToTensor()])
+    for name, encoder in {
+        "timm": cove.load_encoder(scratch / "resnet", image_size=(48, 32)),
+        "module": cove.load_encoder(module, transform=transform),
+    }.items():
+        folder = encoder.save_pretrained(f"shaped/{name}/encoder").parent
+        _write_json(folder / "embeddings.json", encoder.embed(images()).double().numpy().round(6).tolist())
 
 
 def _record_training(rows):
@@ -448,12 +464,14 @@ def _record_remembered(rows):
     embeddings, folder = rows["embeddings"][:60], Path("remembered")
     training, validation = (loader(embeddings, 2 * named(role)) for role in ("trained", "validated"))
     callback = cove.COVECallback(far=0.1, draws=2, save_embeddings=True)
-    running = trainer(callback, max_epochs=1, enable_checkpointing=False, default_root_dir=folder)
+    # The key of the hashes is written into a ModelCheckpoint's folder.
+    running = trainer(callback, ModelCheckpoint(folder, save_top_k=0), max_epochs=1, default_root_dir=folder)
     running.fit(Tuning("text/encoder"), training, validation)
     running.save_checkpoint(folder / "whole.ckpt")
     running.save_checkpoint(folder / "weights.ckpt", weights_only=True)
     for path in folder.glob("*.ckpt"):
         content = torch.load(path, weights_only=True)
+        content.get("callbacks", {}).pop(running.checkpoint_callback.state_key, None)  # it names this machine's folders
         for state in content.get("callbacks", {}).values():
             state["reports"] = {key: text.replace(f"{Path.cwd()}/", "") for key, text in state["reports"].items()}
         torch.save(content, path)
@@ -462,13 +480,8 @@ def _record_remembered(rows):
     description = json.loads(json.dumps(encoder.description).replace(f"{Path.cwd()}/", ""))
     with Path("text/texts.csv").open() as stream:
         vectors = encoder.embed([row["text"] for row in csv.DictReader(stream)][::2])
-    mixed = [*named("trained", 5), *named("validated", 3), *named("new", 22)]
-    for name, identities in (("apart", named("new")), ("overlapping", mixed)):
-        with warnings.catch_warnings(action="ignore", category=cove.GuaranteeWarning):
-            cove.Verifier.from_samples(vectors, identities, far=0.05, encoder=description).save_pretrained(
-                folder / name
-            )
-            cove.Gallery(vectors, identities, fpir=0.2, encoder=description).save_pretrained(folder / name)
+    cove.Verifier.from_samples(vectors, named("new"), far=0.05, encoder=description).save_pretrained(folder / "apart")
+    cove.Gallery(vectors, named("new"), fpir=0.2, encoder=description).save_pretrained(folder / "apart")
 
 
 def _record_matchings():

@@ -142,13 +142,16 @@ def test_a_matching_job_keeps_its_proposals_sample_and_answers(release, path, co
     assert matching.to_review.tolist() == [stored["proposals"][place] for place in stored["sample"]]
     assert read_json(matching.save_pretrained("again") / "matching.json") == stored
     before = read_table(job / "matches.csv")
+    groups_before = read_table(job / "groups.csv") if len(stored["rows"]) == 1 else None
     cove("match", "--output", job, "--answers", job / "answers.csv")
     after = read_table(job / "matches.csv")
     # The rule may cut the list earlier than that release's did, and keeps every confirmed pair.
     assert [row for row in before if row in after] == after
     assert all(row in after for row in before if row["confirmed"] == "yes")
     assert len(after) > 0.95 * len(before)
-    if len(stored["rows"]) == 1:
+    if len(stored["rows"]) == 1 and stored["format_version"] > 1:
+        assert read_table(job / "groups.csv") == groups_before
+    elif len(stored["rows"]) == 1:
         groups = {row["id"]: row["group"] for row in read_table(job / "groups.csv")}
         confirmed = [(row["first_id"], row["second_id"]) for row in after if row["confirmed"] == "yes"]
         assert all(groups[one] == groups[other] for one, other in confirmed)
@@ -166,6 +169,12 @@ def test_a_saved_encoder_keeps_a_prompt_for_each_side(release, path):
     encoder, stored = load_encoder(release / path / "encoder"), read_json(release / path / "embeddings.json")
     for side in recording.SIDES:
         np.testing.assert_allclose(encoder.embed(stored["texts"], side=side), stored[side], atol=1e-3)
+
+
+@stored_with("shaped/*")
+def test_a_saved_encoder_of_images_that_are_not_square_keeps_its_embeddings(release, path):
+    embeddings = load_encoder(release / path / "encoder").embed(recording.images())
+    np.testing.assert_allclose(embeddings, read_json(release / path / "embeddings.json"), atol=1e-3)
 
 
 @every_release
@@ -321,6 +330,13 @@ def test_a_verifier_and_a_gallery_keep_their_overlap_and_say_so(release, path, h
         pushed = loaded.push_to_hub(f"me/{kind.__name__}").files
         assert b"does not hold" in pushed["README.md"]
         assert not [name for name, content in pushed.items() if b"salt" in content]
-        assert not kind.from_pretrained(release / path.with_name("apart")).overlap
+
+
+@stored_with("remembered/apart")
+def test_a_verifier_and_a_gallery_of_new_identities_still_know_who_trained_the_encoder(release, path):
+    for kind in (Verifier, Gallery):
+        overlap = kind.from_pretrained(release / path).overlap
+        assert (overlap.checked, bool(overlap)) == (30, False)
+    load_encoder(release / "text" / "encoder", checkpoint=release / "remembered" / "whole.ckpt")  # brings the key
     with pytest.raises(ValueError, match="1 trained the encoder"):
-        Gallery.from_pretrained(release / path.with_name("apart")).add(torch.ones(1, 16), ["trained 9"])
+        Gallery.from_pretrained(release / path).add(torch.ones(1, 16), ["trained 9"])
