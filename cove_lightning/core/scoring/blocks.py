@@ -78,7 +78,8 @@ class Block:
         """Return the raw scores, with -inf for pairs that do not count. The next block may overwrite them."""
         scores = self.memory.scores(self.left, self.right)
         if self.diagonal:
-            scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).tril_(), -torch.inf)
+            square = scores[:, : len(scores)]
+            square.masked_fill_(torch.ones_like(square, dtype=torch.bool).tril_(), -torch.inf)
         return scores
 
     def screen_pairs(self, floors: np.ndarray | float) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
@@ -98,6 +99,12 @@ class Block:
         screen.next_skip = 0
         rows, columns = (each[found[0] < found[1]] for each in found) if self.diagonal else found
         return rows, columns, screening.rescore(self.left.vectors, self.right.vectors, rows, columns)
+
+    def scores_above(self, floor: float) -> np.ndarray:
+        """Return the raw scores that are strictly above `floor`, which is faster than finding their positions too."""
+        if (screened := self.screen_pairs(floor)) is not None:
+            return np.asarray(screened[2][screened[2] > floor])
+        return _flat_entries_above(self.scores().flatten(), floor)[1]
 
     def above(self, floor: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the positions and raw scores of the pairs that score strictly above `floor`."""
@@ -120,8 +127,10 @@ def blocks_of(rows: Units, columns: Units | None = None, codes: screening.Codes 
     size = BLOCK * (CUDA_WIDENING if rows.vectors.is_cuda else 1)
     others = rows if columns is None else columns
     triangular = columns is None and rows.is_reference is None
-    if triangular and rows.vectors.is_cpu and len(rows) <= 2 * size:
-        size = -(-size // 2)  # half of each diagonal block is wasted, and here those would be most of the blocks
+    # Half of each diagonal square is wasted, and here those would be most of the work. So take thin, whole bands.
+    in_bands = triangular and rows.vectors.is_cpu and len(rows) <= 2 * size
+    if in_bands:
+        size = -(-size // 4)
     memory = Scratch()
     for down, across in _sides_to_pair(rows, others)[: 1 if columns is None else 2]:
         screen = None
@@ -132,7 +141,7 @@ def blocks_of(rows: Units, columns: Units | None = None, codes: screening.Codes 
         # Columns that must first be converted or coded stay few, so that they stay in the processor's cache.
         are_ready = codes is not None or others.vectors.is_floating_point()
         widening = max(1, min(MOST_WIDENING, size // max(len(down), 1))) if are_ready else 1
-        wide = size * widening
+        wide = len(across) + 1 if in_bands else size * widening
         # A screen has no floor until one block is scored in full. So where blocks are wide, that one is narrow.
         opening = max(size // min(widening, MOST_NARROWING), 1) if screen else wide
         for top in range(0, len(down), size):

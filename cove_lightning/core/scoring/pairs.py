@@ -148,7 +148,7 @@ def highest_scores(units: Units, count: int, guess: float = -np.inf) -> np.ndarr
     parts = [np.empty(0, dtype=np.float32)]
     floor, held = guess, 0
     for block in blocks_of(units):
-        parts.append(block.above(floor)[2])
+        parts.append(block.scores_above(floor))
         held += len(parts[-1])
         if held > 2 * count:
             parts = [np.partition(np.concatenate(parts), held - count)[held - count :].copy()]

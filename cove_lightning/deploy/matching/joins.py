@@ -45,7 +45,7 @@ class Links:
                 self._count += len(strong)
                 if self._count > 2 * MOST_STRONG_LINKS:
                     self._keep_strongest()
-                advance(scores.numel() // (1 + block.diagonal))
+                advance(scores.numel() - block.diagonal * len(scores) ** 2 // 2)
 
             nearest, _ = find_neighbours(self._units, None, count, visit)
         self._keep_strongest()

@@ -13,8 +13,7 @@ from cove_lightning.core.trial_pairs import identity_pairs, partner_weights
 from cove_lightning.evaluation.calibration_cells import MOST_UNITS, Cell
 
 MOST_SAMPLES_EACH = 256
-# One binary search takes about as long as counting this many trials.
-SEARCH_COST = 32
+MOST_KNOWN_ENDS = 64
 NOTHING = np.empty(0, dtype=np.int64)
 
 
@@ -139,10 +138,7 @@ class GenuineTrials(ScoredTrials):
         self._member = np.searchsorted(self.members, self.probe_identity)
         self.pair_counts = np.bincount(self._member, minlength=len(self.members))
         self.weights = 1 / self.pair_counts[self._member]  # those of one identity add up to 1
-        # With trials keyed by member and then position, one search per member counts those above any threshold.
-        self._keys = np.sort(self._member * len(self) + np.arange(len(self)))
-        self._bases = np.arange(len(self.members)) * len(self)
-        self._starts = np.cumsum(self.pair_counts) - self.pair_counts
+        self._known_counts = {0: np.zeros(len(self.members), dtype=np.int64)}
 
     @cached_property
     def cumulative_tar(self) -> np.ndarray:
@@ -156,13 +152,19 @@ class GenuineTrials(ScoredTrials):
 
     def rates(self, accepted: Accepted) -> np.ndarray:
         """Return each member's TAR."""
-        if accepted.end < SEARCH_COST * len(self.members):
-            counts = np.bincount(self._member[: accepted.end], minlength=len(self.members))
-        else:
-            counts = np.searchsorted(self._keys, self._bases + accepted.end) - self._starts
+        counts = self._counts_in_first(accepted.end)
         if len(accepted.rejected):
             counts = counts - np.bincount(self._member[accepted.rejected], accepted.stand_for, len(counts))
         return counts / self.pair_counts
+
+    def _counts_in_first(self, end: int) -> np.ndarray:
+        """Count each member's trials among the first `end`. Draws ask for much the same, so start from a known end."""
+        known = min(self._known_counts, key=lambda each: abs(each - end))
+        between = np.bincount(self._member[min(known, end) : max(known, end)], minlength=len(self.members))
+        counts = self._known_counts[known] + (between if end > known else -between)
+        if abs(end - known) > max(len(self.members), len(self) // MOST_KNOWN_ENDS):
+            self._known_counts[end] = counts
+        return counts
 
 
 class ImpostorTrials(ScoredTrials):
