@@ -337,6 +337,7 @@ def test_a_verifier_and_a_gallery_of_new_identities_still_know_who_trained_the_e
     for kind in (Verifier, Gallery):
         overlap = kind.from_pretrained(release / path).overlap
         assert (overlap.checked, bool(overlap)) == (30, False)
-    load_encoder(release / "text" / "encoder", checkpoint=release / "remembered" / "whole.ckpt")  # brings the key
+    if any(release.glob("remembered/*.key")):  # a gallery of 0.3 holds its own key, and must need no checkpoint
+        load_encoder(release / "text" / "encoder", checkpoint=release / "remembered" / "whole.ckpt")
     with pytest.raises(ValueError, match="1 trained the encoder"):
         Gallery.from_pretrained(release / path).add(torch.ones(1, 16), ["trained 9"])

@@ -186,9 +186,7 @@ def test_equal_rows_are_decided_once(monkeypatch):
     monkeypatch.setattr(accepted_pairs, "decided", lambda *given: counts.append(len(given[3])) or decided(*given))
     verifier = Verifier(np.random.default_rng(0).normal(size=(300, 16)))
     assert verifier.audit(np.ones((1000, 16)), range(1000), far=0.01).measured_far == 1
-    *whole_bands, corner = counts  # the last block is too small to be worth searching for equal rows
-    assert set(whole_bands) == {1}
-    assert corner <= accepted_pairs.DENSE_BLOCK
+    assert set(counts) == {1}
 
 
 def test_groups_that_a_verifier_does_not_have_are_warned_of_but_not_a_column_of_them(cove):

@@ -16,7 +16,7 @@ TRIALS_AT_ONCE = 2048
 SCORES_AT_ONCE = 1 << 21
 # Setting a cell up costs more than deciding it, unless its group has over so many calibration units.
 SMALL_GROUP = 128
-DENSE_BLOCK = 1 << 16
+DENSE_BLOCK = 1 << 14
 
 
 def accepted_pairs(
